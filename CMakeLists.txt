@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.25)
+project(attnc VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ATTNC_BUILD_TESTS "Build the tests" ON)
+option(ATTNC_BUILD_EXAMPLES "Build the examples" ON)
+
+include(cmake/Settings.cmake)
+include(cmake/Mlir.cmake)
+
+add_subdirectory(dialect)
+add_subdirectory(compiler)
+add_subdirectory(runtime)
+add_subdirectory(python)
+add_subdirectory(tools)
+if(ATTNC_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(ATTNC_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,95 @@
+// A plan says how to launch a graph's kernels, with no word about attention. Free of MLIR.
+#pragma once
+
+#include "compiler/Signature.h"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace attnc {
+
+/// A number known at launch, as a postfix program. It is evaluated in doubles, which hold every
+/// integer that can occur exactly.
+struct Expression {
+  enum class Op : std::uint8_t {
+    Constant,   ///< pushes `value`
+    Symbol,     ///< pushes Arguments::symbols[value]
+    Scalar,     ///< pushes Arguments::scalars[value]
+    Processors, ///< pushes the SM count of the device in use
+    // Each of these pops b, then a, and pushes the result. Division by zero gives zero.
+    Add,
+    Subtract,
+    Multiply,
+    FloorDivide,
+    CeilDivide,
+    Min,
+    Max,
+  };
+  struct Term {
+    Op op = Op::Constant;
+    double value = 0;
+  };
+  static constexpr int kMaxDepth = 32; ///< of the stack
+
+  std::vector<Term> terms;
+};
+
+struct Parameter {
+  enum class Kind : std::uint8_t {
+    Int32,   ///< `value`; a launch is refused if it doesn't fit
+    Float32, ///< `value`
+    /// `tensor` as `struct { void* data; int64 strides[rank]; int32 sizes[rank]; }`, padded to a
+    /// multiple of 8 bytes. Strides count elements.
+    View,
+    /// `tensor` (rank 4, 16-bit) as a CUtensorMap with its dimensions innermost first, boxes of
+    /// {kBoxColumns, boxRows, 1, 1}, 128-byte swizzle, 128-byte L2 promotion and zero fill. An
+    /// empty tensor is described with sizes of 1: kernels then read only outside it.
+    TensorMap,
+    Workspace, ///< a pointer `offset` bytes into the workspace
+  };
+  static constexpr int kBoxColumns = 64;
+
+  Kind kind = Kind::Int32;
+  std::string name;
+  Expression value;
+  int tensor = -1; ///< index into Signature::tensors
+  int boxRows = 0;
+  std::int64_t offset = 0;
+};
+
+/// One kernel launch. It is skipped where the grid is empty.
+struct Step {
+  std::string kernel;
+  Expression grid; ///< blocks, in one dimension
+  int threads = 0;
+  int sharedBytes = 0; ///< all dynamic
+  /// The kernel itself waits for the work before it in the stream, so it is launched with
+  /// programmatic stream serialization.
+  bool launchesEarly = false;
+  std::vector<Parameter> parameters;
+};
+
+/// The steps reach `tensor` only through an aligned view: unit stride in the last dimension, and
+/// an address and other strides that are non-negative multiples of kAlignment bytes (the stride of
+/// a dimension of size 1 doesn't count). Any other view is replaced by an aligned copy in the
+/// workspace, which `kernel` fills before the steps, for an input, or empties after, for an output.
+///
+/// `kernel` takes two Views of the tensor's rank, source first, and any grid of kThreads threads.
+struct Staging {
+  static constexpr int kAlignment = 16;
+  static constexpr int kThreads = 256;
+
+  int tensor = -1;
+  std::string kernel;
+};
+
+struct Plan {
+  Signature signature;
+  std::vector<Step> steps;
+  std::vector<Staging> stagings;
+  /// Workspace that the steps use, before that of any staged copy. It may hold anything at launch.
+  std::int64_t workspaceBytes = 0;
+};
+
+} // namespace attnc
