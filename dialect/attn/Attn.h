@@ -1,0 +1,45 @@
+// The `attn` dialect. AttnOps.td is its specification.
+#pragma once
+
+#include <mlir/Bytecode/BytecodeOpInterface.h>
+#include <mlir/Dialect/Arith/IR/Arith.h>
+#include <mlir/Dialect/Math/IR/Math.h>
+#include <mlir/IR/Builders.h>
+#include <mlir/IR/OpImplementation.h>
+#include <mlir/Interfaces/InferTypeOpInterface.h>
+#include <mlir/Interfaces/SideEffectInterfaces.h>
+
+namespace attnc::attn {
+
+/// The axes of a tensor of rank 4.
+enum Axis : std::uint8_t { kBatch, kHead, kRow, kColumn };
+
+/// A size: `factor`, times a symbol if there is one.
+struct Dim {
+  int64_t factor = 1;
+  mlir::StringAttr symbol;
+
+  [[nodiscard]] bool isStatic() const { return !symbol; }
+  [[nodiscard]] bool isOne() const { return !symbol && factor == 1; }
+  [[nodiscard]] std::string str() const;
+  bool operator==(const Dim&) const = default;
+};
+
+inline llvm::hash_code hash_value(const Dim& dim) {
+  return llvm::hash_combine(dim.factor, dim.symbol);
+}
+
+/// f16 or bf16.
+inline bool isHalf(mlir::Type type) { return type.isF16() || type.isBF16(); }
+
+/// Checks that a region takes `arguments`, holds only scalar ops, and yields a `result`.
+mlir::LogicalResult verifyScalarRegion(mlir::Region& region, llvm::StringRef name,
+                                       mlir::TypeRange arguments, mlir::Type result);
+
+} // namespace attnc::attn
+
+#include "dialect/attn/AttnDialect.h.inc"
+#define GET_TYPEDEF_CLASSES
+#include "dialect/attn/AttnTypes.h.inc"
+#define GET_OP_CLASSES
+#include "dialect/attn/AttnOps.h.inc"

@@ -1,0 +1,83 @@
+// The dialect's registration and generated code, and its tensor type.
+#include "dialect/attn/Attn.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+#include <mlir/IR/DialectImplementation.h>
+
+#include "dialect/attn/AttnDialect.cpp.inc"
+#define GET_TYPEDEF_CLASSES
+#include "dialect/attn/AttnTypes.cpp.inc"
+#define GET_OP_CLASSES
+#include "dialect/attn/AttnOps.cpp.inc"
+
+using namespace mlir;
+
+namespace attnc::attn {
+namespace {
+
+constexpr size_t kMaxRank = 6;
+constexpr int64_t kMaxFactor = int64_t{1} << 29;
+
+/// dim ::= integer | symbol | integer `*` symbol
+ParseResult parseDim(AsmParser& parser, Dim& dim) {
+  const OptionalParseResult number = parser.parseOptionalInteger(dim.factor);
+  if (number.has_value() && failed(*number)) return failure();
+  if (number.has_value() && failed(parser.parseOptionalStar())) return success();
+  StringRef symbol;
+  if (failed(parser.parseOptionalKeyword(&symbol)))
+    return parser.emitError(parser.getCurrentLocation(),
+                            "expected a size: a number, a symbol, or a multiple such as 4*H");
+  dim.symbol = parser.getBuilder().getStringAttr(symbol);
+  return success();
+}
+
+} // namespace
+
+void AttnDialect::initialize() {
+  addTypes<
+#define GET_TYPEDEF_LIST
+#include "dialect/attn/AttnTypes.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "dialect/attn/AttnOps.cpp.inc"
+      >();
+}
+
+std::string Dim::str() const {
+  if (isStatic()) return std::to_string(factor);
+  return factor == 1 ? symbol.str() : std::to_string(factor) + "*" + symbol.str();
+}
+
+Type TensorType::parse(AsmParser& parser) {
+  const SMLoc location = parser.getCurrentLocation();
+  SmallVector<Dim> shape;
+  Type elementType;
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square,
+                                     [&] { return parseDim(parser, shape.emplace_back()); }) ||
+      parser.parseType(elementType))
+    return {};
+  return parser.getChecked<TensorType>(location, parser.getContext(), ArrayRef(shape), elementType);
+}
+
+void TensorType::print(AsmPrinter& printer) const {
+  printer << '[';
+  llvm::interleaveComma(getShape(), printer, [&](const Dim& dim) { printer << dim.str(); });
+  printer << "] " << getElementType();
+}
+
+LogicalResult TensorType::verify(function_ref<InFlightDiagnostic()> emitError, ArrayRef<Dim> shape,
+                                 Type elementType) {
+  if (shape.empty() || shape.size() > kMaxRank)
+    return emitError() << "a tensor has 1 to " << kMaxRank << " axes, not " << shape.size();
+  for (const Dim& dim : shape)
+    if (dim.factor < 1 || dim.factor > kMaxFactor)
+      return emitError() << "size " << dim.str() << " is out of range: a number in a size is 1 to "
+                         << kMaxFactor;
+  if (!isHalf(elementType) && !elementType.isF32() && !elementType.isSignlessInteger(1) &&
+      !elementType.isSignlessInteger(32) && !elementType.isSignlessInteger(64))
+    return emitError() << "a tensor holds f16, bf16, f32, i1, i32 or i64, not " << elementType;
+  return success();
+}
+
+} // namespace attnc::attn

@@ -1,0 +1,175 @@
+// Result types and verifiers of the ops that stage 4 adds.
+#include "dialect/tile/Verify.h"
+
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
+using namespace mlir;
+
+namespace attnc::tile {
+namespace {
+
+constexpr uint64_t kSwizzleBytes = 1024; // the swizzle repeats after eight rows of a panel
+constexpr uint64_t kWarpgroup = 4;
+
+LogicalResult verifyInWarpgroup(Operation* op) {
+  auto role = op->getParentOfType<RoleOp>();
+  if (role && role.getWarps() == kWarpgroup && !role.getSolo()) return success();
+  return op->emitOpError("needs a role of whole warpgroups (4 warps)");
+}
+
+LogicalResult verifyHasBarriers(Operation* op, Value port) {
+  return ringOf(port).getLockstep() ? op->emitOpError("can't use a lockstep ring") : success();
+}
+
+LogicalResult verifyFitsSlot(Operation* op, Value port, SharedType matrix) {
+  const auto bytes = static_cast<int64_t>(ringOf(port).getBytes());
+  if (matrix.getBytes() <= bytes) return success();
+  return op->emitOpError() << "needs " << matrix.getBytes() << " bytes; a slot has " << bytes;
+}
+
+LogicalResult verifyBank(Operation* op, Value bank, uint64_t banks) {
+  const int64_t index = getConstantIntValue(bank).value_or(0);
+  if (index >= 0 && index < static_cast<int64_t>(banks)) return success();
+  return op->emitOpError() << "uses bank " << index << " of " << banks;
+}
+
+/// The copy engine moves `rows` rows of `matrix` at a time.
+LogicalResult verifyDescriptor(Operation* op, Value descriptor, Matrix matrix, int64_t rows) {
+  auto describe = descriptor.getDefiningOp<DescribeOp>();
+  if (!describe || static_cast<int64_t>(describe.getRows()) != rows)
+    return op->emitOpError() << "needs a tile.describe of " << rows << " rows";
+  return verifyAccess(op, describe.getTensor().getType(), matrix);
+}
+
+} // namespace
+
+LogicalResult verifyUsesPort(Operation* op) {
+  auto open = op->getNumOperands() > 0 ? op->getOperand(0).getDefiningOp<OpenOp>() : nullptr;
+  if (open && open.getRing().getDefiningOp<RingOp>()) return success();
+  return op->emitOpError("needs a port straight from a tile.open of a tile.ring");
+}
+
+LogicalResult DescribeOp::verify() {
+  const attn::TensorType tensor = getTensor().getType();
+  if (tensor.getRank() == 4 && attn::isHalf(tensor.getElementType()) &&
+      tensor.getDim(attn::kColumn).isStatic())
+    return success();
+  return emitOpError("needs a 16-bit tensor with rank 4 and a fixed width");
+}
+
+LogicalResult RoleOp::verify() {
+  if (getBody()->getNumArguments() != 1 || !getBody()->getArgument(0).getType().isInteger(32))
+    return emitOpError("needs its body to take one i32, the instance's number");
+  if (getWarps() != 1 && getWarps() != kWarpgroup) return emitOpError("has 1 or 4 warps");
+  if (getRegisters() && (*getRegisters() % 8 != 0 || getWarps() != kWarpgroup))
+    return emitOpError("can trade registers only in eights, and as a warpgroup");
+  return success();
+}
+
+LogicalResult RingOp::verify() {
+  if (getBytes() % kSwizzleBytes != 0 || getOffset().value_or(0) % kSwizzleBytes != 0 ||
+      getControlOffset().value_or(0) % 16 != 0)
+    return emitOpError("needs slots aligned to 1024 bytes, and control words to 16");
+  return success();
+}
+
+LogicalResult ScratchOp::verify() {
+  if (getBytes() % kSwizzleBytes == 0 && getOffset().value_or(0) % kSwizzleBytes == 0)
+    return success();
+  return emitOpError("needs banks aligned to 1024 bytes");
+}
+
+LogicalResult OpenOp::verify() {
+  auto ring = getRing().getDefiningOp<RingOp>();
+  return ring ? verifyBank(*this, getBank(), ring.getBanks()) : emitOpError("needs a tile.ring");
+}
+
+LogicalResult AwaitOp::verify() {
+  if (getLeaving() == 0 || ringOf(getPort()).getLockstep()) return success();
+  return emitOpError("can leave copies in flight only in a lockstep ring");
+}
+
+LogicalResult PostOp::verify() {
+  if (getMessage().size() != 4) return emitOpError("sends four integers");
+  return verifyHasBarriers(*this, getPort());
+}
+
+LogicalResult FetchOp::verify() { return verifyHasBarriers(*this, getPort()); }
+
+LogicalResult ViewOp::verify() { return verifyFitsSlot(*this, getPort(), getType()); }
+
+LogicalResult CopyOp::verify() {
+  const Matrix matrix = matrixOf(getMatrix());
+  if (failed(verifyFitsSlot(*this, getPort(), getMatrix()))) return failure();
+  const auto tensor = dyn_cast<attn::TensorType>(getSource().getType());
+  if (ringOf(getPort()).getLockstep() != static_cast<bool>(tensor) ||
+      (*this)->getParentOfType<RoleOp>().getSolo() == static_cast<bool>(tensor))
+    return emitOpError("copies a tensor into a lockstep ring, or from a solo role a descriptor "
+                       "into any other");
+  return tensor ? verifyAccess(*this, tensor, matrix)
+                : verifyDescriptor(*this, getSource(), matrix, matrix.rows);
+}
+
+LogicalResult PrefetchOp::verify() {
+  return getSource().getDefiningOp<DescribeOp>() ? success() : emitOpError("needs a tile.describe");
+}
+
+LogicalResult ReadOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at, Adaptor op,
+                                       SmallVectorImpl<Type>& results) {
+  const auto input = dyn_cast<SharedType>(op.getInput().getType());
+  if (!input) return emitOptionalError(at, "tile.read needs a shared matrix");
+  results.push_back(
+      TileType::get(context, input.getRows(), input.getColumns(), input.getElementType()));
+  return success();
+}
+
+LogicalResult StoreAsyncOp::verify() {
+  const Matrix value = matrixOf(getValue());
+  if (failed(verifyInWarpgroup(*this)) ||
+      failed(verifyDescriptor(*this, getTarget(), value, kWarpRows)))
+    return failure();
+  const Value tensor = getTarget().getDefiningOp<DescribeOp>().getTensor();
+  if (!tensor.getDefiningOp<BufferOp>()) return emitOpError("must store into a tile.buffer");
+  const int64_t width = cast<attn::TensorType>(tensor.getType()).getDim(attn::kColumn).factor;
+  if (value.columns % kPanelColumns != 0 &&
+      getConstantIntValue(getColumn()).value_or(0) + value.columns < width)
+    return emitOpError("must store whole panels of 64 columns, or reach the last column");
+  auto scratch = getScratch().getDefiningOp<ScratchOp>();
+  const int64_t bytes =
+      SharedType::get(getContext(), value.rows, value.columns, value.elementType).getBytes();
+  if (value.rows != 64 || !scratch || bytes > static_cast<int64_t>(scratch.getBytes()))
+    return emitOpError() << "needs 64 rows, and a tile.scratch with banks of " << bytes << " bytes";
+  return verifyBank(*this, getBank(), scratch.getBanks());
+}
+
+LogicalResult MatmulAsyncOp::verify() {
+  if (getKeep() && !getAddend()) return emitOpError("has an `if` but no addend");
+  if (!getResult().hasOneUse())
+    return emitOpError("must be used exactly once, by a wait or a further matmul");
+  if (failed(verifyInWarpgroup(*this))) return failure();
+  return verifyProduct(*this, getA(), getB(), getTransposeB(), getAddend());
+}
+
+LogicalResult WaitOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at, Adaptor op,
+                                       SmallVectorImpl<Type>& results) {
+  const auto input = dyn_cast<PendingType>(op.getInput().getType());
+  if (!input) return emitOptionalError(at, "tile.wait needs a pending product");
+  results.push_back(
+      TileType::get(context, input.getRows(), input.getColumns(), input.getElementType()));
+  return success();
+}
+
+LogicalResult UndefinedOp::verify() {
+  return getType().getElementType().isF32() ? success() : emitOpError("gives an f32 tile");
+}
+
+LogicalResult TurnsOp::verify() {
+  auto role = (*this)->getParentOfType<RoleOp>();
+  if (role.getCount() < 2) return emitOpError("needs a role of several instances");
+  int64_t rounds = 0;
+  role->getParentOp()->walk([&](TurnsOp) { ++rounds; });
+  if (rounds > 1) return emitOpError("can be in a kernel only once");
+  return verifyInWarpgroup(*this);
+}
+
+} // namespace attnc::tile

@@ -1,0 +1,304 @@
+// The ops that stage 4 adds.
+
+// ---- The host's plan ---------------------------------------------------------------------------
+
+def Tile_ProcessorsOp : Tile_HostOp<"processors", [Pure]> {
+  let summary = "The number of SMs of the device in use";
+  let results = (outs I32:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_DescribeOp : Tile_HostOp<"describe", [Pure]> {
+  let summary = "Describes a tensor to the copy engine, which moves `rows` rows at a time";
+  let arguments = (ins Attn_Tensor:$tensor, Tile_Count<8, 256>:$rows);
+  let results = (outs Tile_Descriptor:$result);
+  let assemblyFormat = "$tensor `rows` $rows attr-dict `:` type($tensor)";
+  let hasVerifier = 1;
+}
+
+def Tile_CounterOp : Tile_HostOp<"counter", [MemoryEffects<[MemAlloc]>]> {
+  let summary = "Eight bytes of workspace for `tile.claim`, which need no clearing";
+  let results = (outs Tile_Counter:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+// ---- Blocks and roles --------------------------------------------------------------------------
+
+def Tile_BlockOp : Tile_DeviceOp<"block", [Pure]> {
+  let summary = "This block's index in the grid";
+  let results = (outs I32:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_ClaimOp : Tile_OrderedOp<"claim"> {
+  let summary = "The next of the tickets `0` to `total - 1`, which all blocks share";
+  let description = [{ A launch must claim exactly `total` of them, or none. }];
+  let arguments = (ins Tile_Counter:$counter, I32:$total);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$counter `of` $total attr-dict";
+}
+
+def Tile_RoleOp : Tile_OrderedOp<"role", [NoTerminator, SingleBlock, HasParent<"KernelOp">]> {
+  let summary = "Warps that run one program";
+  let description = [{
+    `count` instances run the body, each as one logical thread of `warps` warps, and get their
+    number, which is uniform in a warp. An instance that is `solo` runs in a single thread, and
+    can't hold tiles. `registers` is each thread's budget, where roles trade registers.
+
+    ```mlir
+    tile.role "consumer" count 2 warps 4 registers 232 {
+    ^bb0(%instance: i32):
+    }
+    ```
+  }];
+  let arguments = (ins StrAttr:$name, Tile_Count<1, 32>:$count, Tile_Count<1, 4>:$warps,
+                       OptionalAttr<Tile_Count<24, 256>>:$registers, UnitAttr:$solo);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $name `count` $count `warps` $warps (`registers` $registers^)? (`solo` $solo^)?
+    attr-dict-with-keyword $bodyRegion
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_StartOp : Tile_OrderedOp<"start", [HasParent<"KernelOp">]> {
+  let summary = "Makes the rings ready, and waits for the stream's earlier work";
+  let description = [{
+    What comes before it may overlap the previous kernel. A kernel whose rings aren't in lockstep
+    needs it after them and before its roles.
+  }];
+  let assemblyFormat = "attr-dict";
+}
+
+// ---- Rings -------------------------------------------------------------------------------------
+
+def Tile_RingOp : Tile_OrderedOp<"ring", [HasParent<"KernelOp">]> {
+  let summary = "A first-in, first-out ring of buffers in shared memory";
+  let description = [{
+    Declares `banks` separate rings, each of `depth` slots of `bytes` bytes. A slot goes round
+    through `acquire`, `publish`, `await` and `release`. One instance writes; each of `readers`
+    instances awaits and releases every slot.
+
+    In a `lockstep` ring, every instance of the kernel's only role both writes and reads: they make
+    each copy together, and each `await` is a barrier for them all. `acquire` can't wait there, so
+    every instance must have released the slot before the last such barrier.
+
+    ```mlir
+    %blocks = tile.ring depth 5 bytes 32768 banks 1 readers 2
+    ```
+  }];
+  let arguments = (ins Tile_Count<1, 32>:$depth, Tile_Count<1024, 1048576>:$bytes,
+                       Tile_Count<1, 8>:$banks, Tile_Count<1, 32>:$readers, UnitAttr:$lockstep,
+                       OptionalAttr<Tile_Count<0, 1073741824>>:$offset,
+                       OptionalAttr<Tile_Count<0, 1073741824>>:$controlOffset);
+  let results = (outs Tile_Ring:$result);
+  let assemblyFormat = [{
+    `depth` $depth `bytes` $bytes `banks` $banks `readers` $readers (`lockstep` $lockstep^)?
+    (`at` $offset^)? (`control` $controlOffset^)? attr-dict
+  }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// For each slot: two barriers, and a message of four integers.
+    static constexpr int64_t kControlBytes = 32;
+    int64_t getBufferBytes() { return getBanks() * getDepth() * getBytes(); }
+    int64_t getControlBytes() {
+      return getLockstep() ? 0 : getBanks() * getDepth() * kControlBytes;
+    }
+  }];
+}
+
+def Tile_OpenOp : Tile_OrderedOp<"open", [HasParent<"RoleOp">]> {
+  let summary = "This instance's position in one bank of a ring, at its first slot";
+  let description = [{
+    A port keeps one position for `acquire` and another for `await`.
+  }];
+  let arguments = (ins Tile_Ring:$ring, I32:$bank);
+  let results = (outs Tile_Port:$result);
+  let assemblyFormat = "$ring `[` $bank `]` attr-dict";
+  let hasVerifier = 1;
+}
+
+// Uses a port, which must come straight from `tile.open`.
+def Tile_UsesPort : NativeOpTrait<"UsesPort"> { let cppNamespace = "::attnc::tile"; }
+class Tile_PortOp<string mnemonic> : Tile_OrderedOp<mnemonic, [Tile_UsesPort]>;
+
+def Tile_AcquireOp : Tile_PortOp<"acquire"> {
+  let summary = "The next slot to write, once every reader has released it";
+  let arguments = (ins Tile_Port:$port);
+  let results = (outs Tile_Slot:$slot);
+  let assemblyFormat = "$port attr-dict";
+}
+
+def Tile_PublishOp : Tile_PortOp<"publish"> {
+  let summary = "Hands a slot to its readers, who get it when the copies into it have landed";
+  let description = [{
+    Slots are published in the order of acquiring. One that no copy filled holds garbage.
+  }];
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
+  let assemblyFormat = "$port `[` $slot `]` attr-dict";
+}
+
+def Tile_AwaitOp : Tile_PortOp<"await"> {
+  let summary = "The next slot to read, once it is full";
+  let description = [{
+    In a lockstep ring, it completes all that this instance has published, to any ring, but for the
+    newest `leaving`; the slot must be among those completed. Elsewhere `leaving` is 0.
+  }];
+  let arguments = (ins Tile_Port:$port, DefaultValuedAttr<Tile_Count<0, 32>, "0">:$leaving);
+  let results = (outs Tile_Slot:$slot);
+  let assemblyFormat = "$port (`leaving` $leaving^)? attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_ReleaseOp : Tile_PortOp<"release"> {
+  let summary = "Gives a slot back; no matmul in flight may still read it";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
+  let assemblyFormat = "$port `[` $slot `]` attr-dict";
+}
+
+def Tile_PostOp : Tile_PortOp<"post"> {
+  let summary = "Sends four integers along with an acquired slot";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, Variadic<I32>:$message);
+  let assemblyFormat = "$port `[` $slot `]` `(` $message `)` attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_FetchOp : Tile_PortOp<"fetch"> {
+  let summary = "The integers that came with an awaited slot, as values uniform in a warp";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
+  let results = (outs I32:$first, I32:$second, I32:$third, I32:$fourth);
+  let assemblyFormat = "$port `[` $slot `]` attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_ViewOp : Tile_DeviceOp<"view", [Pure, Tile_UsesPort]> {
+  let summary = "A slot's buffer as a matrix, valid until the slot is released";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
+  let results = (outs Tile_Shared:$result);
+  let assemblyFormat = "$port `[` $slot `]` attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+// ---- Moving data -------------------------------------------------------------------------------
+
+def Tile_CopyOp : Tile_PortOp<"copy"> {
+  let summary = "Starts to fill an acquired slot with a matrix, as `tile.load` would read it";
+  let description = [{
+    The source is a descriptor (TMA) or, for a lockstep ring, a tensor (`cp.async`).
+
+    ```mlir
+    tile.copy %keys[%batch, %head, %row] to %port[%slot] as <128x128xbf16> : !tile.descriptor
+    ```
+  }];
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot,
+                       AnyTypeOf<[Tile_Descriptor, Attn_Tensor]>:$source, I32:$batch, I32:$head,
+                       I32:$row, TypeAttrOf<Tile_Shared>:$matrix);
+  let assemblyFormat = [{
+    $source `[` $batch `,` $head `,` $row `]` `to` $port `[` $slot `]` `as` $matrix attr-dict
+    `:` type($source)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_PrefetchOp : Tile_OrderedOp<"prefetch"> {
+  let summary = "Asks for rows to be brought into the L2 cache; it changes no result";
+  let arguments = (ins Tile_Descriptor:$source, I32:$batch, I32:$head, I32:$row);
+  let assemblyFormat = "$source `[` $batch `,` $head `,` $row `]` attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_ReadOp : Tile_DeviceOp<"read", [MemoryEffects<[MemRead]>, InferTypeOpAdaptor]> {
+  let summary = "Moves a matrix from shared memory to registers";
+  let arguments = (ins Tile_Shared:$input);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input)";
+}
+
+def Tile_ScratchOp : Tile_OrderedOp<"scratch", [HasParent<"KernelOp">]> {
+  let summary = "Shared memory for `tile.store_async`: `bytes` for each of `banks` instances";
+  let arguments = (ins Tile_Count<1024, 1048576>:$bytes, Tile_Count<1, 8>:$banks,
+                       OptionalAttr<Tile_Count<0, 1073741824>>:$offset);
+  let results = (outs Tile_Scratch:$result);
+  let assemblyFormat = "`bytes` $bytes `banks` $banks (`at` $offset^)? attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_StoreAsyncOp : Tile_OrderedOp<"store_async"> {
+  let summary = "A `tile.store` by the copy engine, through this instance's bank of a scratch area";
+  let description = [{
+    It first waits until the previous such store has left shared memory. The tile's width is a
+    multiple of 64, or reaches the tensor's last column.
+  }];
+  let arguments = (ins Tile_Tile:$value, Tile_Descriptor:$target, I32:$batch, I32:$head, I32:$row,
+                       I32:$column, Tile_Scratch:$scratch, I32:$bank);
+  let assemblyFormat = [{
+    $value `,` $target `[` $batch `,` $head `,` $row `,` $column `]` `via` $scratch `[` $bank `]`
+    attr-dict `:` type($value)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_FinishStoresOp : Tile_OrderedOp<"finish_stores"> {
+  let summary = "Waits for this instance's `tile.store_async` ops, as it must before it ends";
+  let assemblyFormat = "attr-dict";
+}
+
+// ---- Asynchronous matmuls ----------------------------------------------------------------------
+
+def Tile_MatmulAsyncOp : Tile_OrderedOp<"matmul_async", [AttrSizedOperandSegments]> {
+  let summary = "Starts `a * b + addend` on the tensor cores (`wgmma`)";
+  let description = [{
+    An instance's matmuls complete in order, and read their operands until then. A pending `addend`
+    continues that product along the contraction. Where `if` is false, the addend counts as zero.
+
+    ```mlir
+    %s = tile.matmul_async %q, %k transpose_b : !tile.tile<64x64xf16>, <32x64xf16> -> <64x32xf32>
+    ```
+  }];
+  let arguments = (ins Tile_Matrix:$a, Tile_Shared:$b, UnitAttr:$transposeB,
+                       Optional<AnyTypeOf<[Tile_Tile, Tile_Pending]>>:$addend,
+                       Optional<I1>:$keep);
+  let results = (outs Tile_Pending:$result);
+  let assemblyFormat = [{
+    $a `,` $b (`transpose_b` $transposeB^)? (`plus` $addend^ `:` type($addend))? (`if` $keep^)?
+    attr-dict `:` type($a) `,` type($b) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_WaitOp : Tile_OrderedOp<"wait", [InferTypeOpAdaptor]> {
+  let summary = "Completes all of this instance's matmuls but the newest `leaving`";
+  let description = [{ The operand's matmul must be among those completed. }];
+  let arguments = (ins Tile_Pending:$input, Tile_Count<0, 7>:$leaving);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "$input `leaving` $leaving attr-dict `:` type($input)";
+}
+
+def Tile_UndefinedOp : Tile_DeviceOp<"undefined", [Pure]> {
+  let summary = "An `f32` tile of garbage, which costs no instruction";
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+// ---- Turns -------------------------------------------------------------------------------------
+
+def Tile_TurnsOp : Tile_OrderedOp<"turns", [HasParent<"RoleOp">]> {
+  let summary = "Joins the round in which a role's instances take turns, from instance 0 up";
+  let description = [{ Every instance must take the same number of turns. }];
+  let results = (outs Tile_Turns:$result);
+  let assemblyFormat = "attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_TakeTurnOp : Tile_OrderedOp<"take_turn"> {
+  let summary = "Waits for this instance's turn";
+  let arguments = (ins Tile_Turns:$turns);
+  let assemblyFormat = "$turns attr-dict";
+}
+
+def Tile_PassTurnOp : Tile_OrderedOp<"pass_turn"> {
+  let summary = "Gives the turn to the next instance";
+  let arguments = (ins Tile_Turns:$turns);
+  let assemblyFormat = "$turns attr-dict";
+}

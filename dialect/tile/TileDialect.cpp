@@ -1,0 +1,94 @@
+// The dialect's registration and generated code, and its types.
+#include "dialect/tile/Tile.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+#include <mlir/IR/DialectImplementation.h>
+
+using namespace mlir;
+
+namespace {
+
+ParseResult parseMatrix(AsmParser& parser, int64_t& rows, int64_t& columns, Type& elementType) {
+  const SMLoc location = parser.getCurrentLocation();
+  SmallVector<int64_t> sizes;
+  if (parser.parseDimensionList(sizes, /*allowDynamic=*/false) || parser.parseType(elementType))
+    return failure();
+  if (sizes.size() != 2) return parser.emitError(location, "expected rows and columns");
+  rows = sizes[0];
+  columns = sizes[1];
+  return success();
+}
+
+void printMatrix(AsmPrinter& printer, int64_t rows, int64_t columns, Type elementType) {
+  printer << rows << 'x' << columns << 'x' << elementType;
+}
+
+bool isMatrixSize(int64_t size) { return size >= 16 && size <= 1024 && size % 16 == 0; }
+
+} // namespace
+
+#include "dialect/tile/TileDialect.cpp.inc"
+#define GET_ATTRDEF_CLASSES
+#include "dialect/tile/TileAttributes.cpp.inc"
+#define GET_TYPEDEF_CLASSES
+#include "dialect/tile/TileTypes.cpp.inc"
+#define GET_OP_CLASSES
+#include "dialect/tile/TileOps.cpp.inc"
+
+namespace attnc::tile {
+
+void TileDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "dialect/tile/TileAttributes.cpp.inc"
+      >();
+  addTypes<
+#define GET_TYPEDEF_LIST
+#include "dialect/tile/TileTypes.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "dialect/tile/TileOps.cpp.inc"
+      >();
+}
+
+void registerDialects(DialectRegistry& registry) {
+  registry.insert<attn::AttnDialect, TileDialect, arith::ArithDialect, math::MathDialect,
+                  scf::SCFDialect>();
+}
+
+LogicalResult TileType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
+                               int64_t columns, Type elementType) {
+  const bool narrow = columns == 1 || columns == kPartialSums;
+  if ((rows != 1 && !isMatrixSize(rows)) || (!narrow && !isMatrixSize(columns)))
+    return emitError() << "a tile has 1 row and 1 or 4 columns, or multiples of 16 up to 1024";
+  if (attn::isHalf(elementType))
+    return narrow || rows == 1 ? emitError() << "a 16-bit tile must be a whole matrix" : success();
+  if (elementType.isF32() || elementType.isSignlessInteger(1) || elementType.isSignlessInteger(32))
+    return success();
+  return emitError() << "a tile holds f16, bf16, f32, i1 or i32";
+}
+
+LogicalResult SharedType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
+                                 int64_t columns, Type elementType) {
+  if (isMatrixSize(rows) && isMatrixSize(columns) && attn::isHalf(elementType)) return success();
+  return emitError() << "a shared matrix has 16-bit floats, in multiples of 16 up to 1024";
+}
+
+LogicalResult PendingType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
+                                  int64_t columns, Type elementType) {
+  if (rows == 64 && isMatrixSize(columns) && columns <= 256 && elementType.isF32())
+    return success();
+  return emitError() << "a pending product has 64 rows of f32, and a multiple of 16 columns up "
+                        "to 256";
+}
+
+Matrix matrixOf(Type type) {
+  return llvm::TypeSwitch<Type, Matrix>(type)
+      .Case<TileType, SharedType, PendingType>([](auto matrix) {
+        return Matrix{matrix.getRows(), matrix.getColumns(), matrix.getElementType()};
+      })
+      .Default(Matrix{});
+}
+
+} // namespace attnc::tile

@@ -1,0 +1,3 @@
+include "dialect/tile/Tile.td"
+include "dialect/tile/TiledOps.td"
+include "dialect/tile/ScheduledOps.td"

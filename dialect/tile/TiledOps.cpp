@@ -1,0 +1,246 @@
+// Result types, verifiers and folders of the ops of stage 3.
+#include "dialect/attn/ScalarOps.h"
+#include "dialect/tile/Verify.h"
+
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
+using namespace mlir;
+
+namespace attnc::tile {
+namespace {
+
+constexpr int64_t kMaxThreads = 1024, kRegisterFile = 65536;
+
+LogicalResult inferRowReduction(std::optional<Location> at, Value input,
+                                SmallVectorImpl<Type>& results) {
+  const auto type = dyn_cast<TileType>(input.getType());
+  if (!type || !type.getElementType().isF32() || type.getColumns() == 1 || type.getRows() == 1)
+    return emitOptionalError(at, "a row reduction needs an f32 tile of several rows and columns");
+  results.push_back(TileType::get(type.getContext(), type.getRows(), 1, type.getElementType()));
+  return success();
+}
+
+/// Checks an op in a kernel against where it stands.
+LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
+  if (isa<arith::ArithDialect, math::MathDialect>(op->getDialect()))
+    return attn::verifyScalarOp(op);
+  if (isa<scf::ForOp, scf::IfOp, scf::WhileOp>(op)) {
+    auto carried = [](Type type) { return attn::isScalar(type) || isa<TileType, SlotType>(type); };
+    if (!llvm::all_of(op->getResultTypes(), carried) || !llvm::all_of(op->getOperandTypes(), carried))
+      return op->emitOpError("can carry only scalars, tiles and slots");
+  } else if (!isa<TileDialect>(op->getDialect()) &&
+             !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp>(op)) {
+    return op->emitOpError("can't be in a kernel");
+  }
+  if (!kernel.getGrid()) {
+    if (isa<RoleOp, RingOp, ScratchOp, StartOp, BlockOp, ClaimOp>(op))
+      return op->emitOpError("needs a kernel with a grid");
+    return success();
+  }
+  if (isa<ItemsOp, LoadOp>(op)) return op->emitOpError("can't be in a kernel with a grid");
+  auto role = op->getParentOfType<RoleOp>();
+  for (const Type type : op->getResultTypes()) {
+    if (!isa<TileType, PendingType>(type)) continue;
+    if (!role || role.getSolo()) return op->emitOpError("holds a tile outside a role's warps");
+    const int64_t rows = matrixOf(type).rows, warps = static_cast<int64_t>(role.getWarps());
+    if (rows != 1 && rows % (kWarpRows * warps) != 0)
+      return op->emitOpError() << "has " << rows << " rows, which " << warps << " warps can't share";
+  }
+  return success();
+}
+
+} // namespace
+
+LogicalResult verifyInKernel(Operation* op) {
+  return op->getParentOfType<KernelOp>() ? success() : op->emitOpError("must be in a tile.kernel");
+}
+
+LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Value addend) {
+  const Matrix left = matrixOf(a), result = matrixOf(op->getResult(0));
+  Matrix right = matrixOf(b);
+  if (transposeB) std::swap(right.rows, right.columns);
+  if (!attn::isHalf(left.elementType) || left.elementType != right.elementType ||
+      !result.elementType.isF32())
+    return op->emitOpError("multiplies matrices of one 16-bit type into f32");
+  if (left.columns != right.rows || result.rows != left.rows || result.columns != right.columns)
+    return op->emitOpError() << "can't multiply " << left.rows << 'x' << left.columns << " by "
+                             << right.rows << 'x' << right.columns << " into " << result.rows << 'x'
+                             << result.columns;
+  if (addend && matrixOf(addend) != result)
+    return op->emitOpError("needs an addend like its result");
+  return success();
+}
+
+LogicalResult verifyAccess(Operation* op, attn::TensorType tensor, Matrix matrix) {
+  if (tensor.getRank() != 4 || !tensor.getDim(attn::kColumn).isStatic() ||
+      tensor.getElementType() != matrix.elementType || !isa<FloatType>(matrix.elementType) ||
+      matrix.rows == 1 || matrix.columns % 16 != 0)
+    return op->emitOpError("needs a float matrix, and a tensor of its type with rank 4 and a fixed "
+                           "width");
+  return success();
+}
+
+int64_t KernelOp::getThreads() {
+  uint64_t warps = 0;
+  for (RoleOp role : getOps<RoleOp>()) warps += role.getCount() * role.getWarps();
+  return static_cast<int64_t>(32 * warps);
+}
+
+LogicalResult KernelOp::verifyRegions() {
+  const WalkResult walk = getBodyRegion().walk(
+      [&](Operation* op) { return WalkResult(verifyPlace(*this, op)); });
+  if (walk.wasInterrupted()) return failure();
+  if (!getGrid()) return success();
+
+  if (getThreads() == 0 || getThreads() > kMaxThreads)
+    return emitOpError() << "has roles with " << getThreads() << " threads; a block has 32 to "
+                         << kMaxThreads;
+  bool started = false, needsStart = false, inRoles = false;
+  int64_t registers = 0, budgeted = 0, threads = 0;
+  for (Operation& op : *getBody()) {
+    auto role = dyn_cast<RoleOp>(op);
+    if (inRoles && !role) return op.emitOpError("must come before the kernel's roles");
+    if (auto ring = dyn_cast<RingOp>(op)) {
+      if (started) return ring.emitOpError("must come before tile.start");
+      needsStart |= !ring.getLockstep();
+      if (ring.getLockstep() && !llvm::hasSingleElement(getOps<RoleOp>()))
+        return ring.emitOpError("is in lockstep, so its kernel can have only one role");
+    }
+    started |= isa<StartOp>(op);
+    if (!role) continue;
+    inRoles = true;
+    const auto warps = static_cast<int64_t>(role.getWarps());
+    if (threads % (32 * warps) != 0)
+      return role.emitOpError("must start at a multiple of its warp count");
+    const int64_t own = 32 * warps * static_cast<int64_t>(role.getCount());
+    threads += own;
+    budgeted += role.getRegisters() ? own : 0;
+    registers += own * static_cast<int64_t>(role.getRegisters().value_or(0));
+  }
+  if (needsStart && !started) return emitOpError("needs a tile.start after its rings");
+  if (budgeted != 0 && budgeted != threads)
+    return emitOpError("needs a register budget for every role, or for none");
+  // Roles trade the registers that the block was launched with, in eights.
+  const int64_t launched = kRegisterFile / static_cast<int64_t>(getResident()) / threads / 8 * 8;
+  if (registers > launched * threads)
+    return emitOpError() << "has roles that take " << registers << " registers; a block of "
+                         << threads << " threads has " << launched * threads;
+  return success();
+}
+
+LogicalResult ItemsOp::verify() {
+  if (getBody()->getNumArguments() == 4 &&
+      llvm::all_of(getBody()->getArgumentTypes(), [](Type type) { return type.isInteger(32); }))
+    return success();
+  return emitOpError("needs its body to take a batch, a head and two rows, all i32");
+}
+
+LogicalResult LoadOp::verify() {
+  return verifyAccess(*this, getSource().getType(), matrixOf(getType()));
+}
+
+LogicalResult StoreOp::verify() {
+  if (!getTarget().getDefiningOp<BufferOp>()) return emitOpError("must store into a tile.buffer");
+  const attn::TensorType target = getTarget().getType();
+  const Matrix value = matrixOf(getValue());
+  if (target.getRank() != 3) return verifyAccess(*this, target, value);
+  if (value.columns == 1 && value.rows != 1 && value.elementType.isF32() &&
+      target.getElementType().isF32())
+    return success();
+  return emitOpError("stores one column of f32 into a tensor of rank 3");
+}
+
+LogicalResult FillOp::verify() {
+  return getType().getElementType().isF32() ? success() : emitOpError("gives an f32 tile");
+}
+
+LogicalResult IotaOp::verify() {
+  const Matrix result = matrixOf(getType());
+  if (result.elementType.isInteger(32) && (result.rows == 1) != (result.columns == 1) &&
+      result.columns != kPartialSums)
+    return success();
+  return emitOpError("gives one row or one column of i32");
+}
+
+LogicalResult MapOp::verify() {
+  const Type f32 = Float32Type::get(getContext());
+  auto scalarOf = [&](Type type) { return attn::isHalf(type) ? f32 : type; };
+  const Matrix result = matrixOf(getResult());
+  int64_t rows = 1, columns = 1;
+  SmallVector<Type> elements;
+  for (const Value value : getInputs()) {
+    const Matrix input = matrixOf(value);
+    if ((input.rows != 1 && input.rows != result.rows) ||
+        (input.columns != 1 && input.columns != result.columns))
+      return emitOpError("has an input that doesn't broadcast to its result");
+    rows = std::max(rows, input.rows);
+    columns = std::max(columns, input.columns);
+    elements.push_back(scalarOf(input.elementType));
+  }
+  if (getInputs().empty() || rows != result.rows || columns != result.columns)
+    return emitOpError("must give the shape to which its inputs broadcast");
+  if (getAddend() || getSums()) {
+    const Matrix sums{rows, kPartialSums, f32};
+    if (!getAddend() || !getSums() || matrixOf(getAddend()) != sums || matrixOf(getSums()) != sums ||
+        rows == 1 || columns % 16 != 0 || scalarOf(result.elementType) != f32)
+      return emitOpError("sums a float matrix into four columns of f32");
+  }
+  return attn::verifyScalarRegion(getBodyRegion(), "region", elements, scalarOf(result.elementType));
+}
+
+LogicalResult RowMaxOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                         SmallVectorImpl<Type>& results) {
+  return inferRowReduction(at, op.getInput(), results);
+}
+
+LogicalResult RowSumOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                         SmallVectorImpl<Type>& results) {
+  return inferRowReduction(at, op.getInput(), results);
+}
+
+LogicalResult AnyOp::verify() {
+  return matrixOf(getInput()).elementType.isInteger(1) ? success() : emitOpError("needs i1");
+}
+
+LogicalResult KeepColumnsOp::verify() {
+  const Matrix input = matrixOf(getInput());
+  if (!input.elementType.isF32() || input.rows == 1 || input.columns % 16 != 0)
+    return emitOpError("needs an f32 matrix");
+  const Matrix bounds{input.rows, 1, IntegerType::get(getContext(), 32)};
+  for (const Value bound : {Value(getBegin()), Value(getEnd())})
+    if (bound && matrixOf(bound) != bounds) return emitOpError("needs one i32 bound for each row");
+  return success();
+}
+
+LogicalResult SliceOp::verify() {
+  const Matrix input = matrixOf(getInput()), result = matrixOf(getType());
+  const bool shared = isa<SharedType>(getType());
+  if (shared != isa<SharedType>(getInput().getType()) || input.elementType != result.elementType ||
+      (result.columns % 16 != 0 && result.columns != input.columns))
+    return emitOpError("must give a matrix of the kind that it takes");
+  const std::optional<int64_t> row = getConstantIntValue(getRow());
+  const std::optional<int64_t> column = getConstantIntValue(getColumn());
+  if (!shared && (!row || !column)) return emitOpError("needs constant offsets in registers");
+  if (!shared && (*this)->getParentOfType<RoleOp>() && result.rows != input.rows)
+    return emitOpError("can't cut rows that warps share");
+  auto fits = [](int64_t offset, int64_t step, int64_t size, int64_t whole) {
+    return offset >= 0 && offset % step == 0 && offset + size <= whole;
+  };
+  if (!fits(row.value_or(0), 16, result.rows, input.rows) ||
+      !fits(column.value_or(0), shared ? kPanelColumns : 16, result.columns, input.columns))
+    return emitOpError("is misaligned, or reaches outside its input");
+  return success();
+}
+
+OpFoldResult SliceOp::fold(FoldAdaptor) {
+  return getType() == getInput().getType() ? getInput() : Value();
+}
+
+LogicalResult MatmulOp::verify() {
+  if (auto role = (*this)->getParentOfType<RoleOp>())
+    if (role.getWarps() != 1 || !isa<SharedType>(getB().getType()))
+      return emitOpError("needs a role of single warps, and `b` in shared memory");
+  return verifyProduct(*this, getA(), getB(), getTransposeB(), getAddend());
+}
+
+} // namespace attnc::tile

@@ -1,0 +1,15 @@
+// Checks that the verifiers of stage 3 and stage 4 ops share.
+#pragma once
+
+#include "dialect/tile/Tile.h"
+
+namespace attnc::tile {
+
+/// `result` = `a` times `b`, plus `addend` if there is one.
+mlir::LogicalResult verifyProduct(mlir::Operation* op, mlir::Value a, mlir::Value b,
+                                  bool transposeB, mlir::Value addend);
+
+/// `tensor` has rank 4 and a static width, and holds elements of the matrix's type.
+mlir::LogicalResult verifyAccess(mlir::Operation* op, attn::TensorType tensor, Matrix matrix);
+
+} // namespace attnc::tile
