@@ -4,8 +4,10 @@
 #include "compiler/Signature.h"
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
 namespace attnc {
 
@@ -17,8 +19,14 @@ struct TensorArgument {
 
 using SymbolValues = std::array<std::int64_t, kMaxArguments>;
 
+/// A tensor's type as a graph spells it: `[B, 4*H, M, 128] bf16`.
+std::string declarationOf(const Signature& signature, std::size_t tensor);
+
 /// A compact row-major tensor.
 TensorArgument compactTensor(DType type, std::span<const std::int64_t> sizes, void* data);
+
+/// Refuses any count but that of the inputs and outputs together.
+void checkTensorCount(const Signature& signature, std::size_t count);
 
 /// Checks the types and shapes of the signature's first `tensors.size()` tensors, and gives the
 /// symbols' values. The inputs alone are enough, so this tells what outputs to allocate.
@@ -39,8 +47,8 @@ public:
   /// Moves the tensors to other addresses, one for each.
   void setData(void* const* data);
 
-  /// Refuses a null or misaligned address, and an output that overlaps another tensor.
-  void checkAddresses() const;
+  /// Refuses a null or misaligned address, and an output or workspace that overlaps a tensor.
+  void checkAddresses(const void* workspace = nullptr, std::size_t workspaceBytes = 0) const;
 
   /// Valid as long as the binding.
   [[nodiscard]] Arguments arguments() const;
@@ -51,6 +59,8 @@ private:
     std::int64_t begin;
     std::int64_t end;
   };
+
+  static Reach reachOf(const Signature::Tensor& tensor, const TensorView& view);
 
   const Signature* signature_;
   SymbolValues symbols_;

@@ -29,6 +29,9 @@ bool hasDevice();
 
 DeviceInfo deviceInfo(int device);
 
+/// The device's primary context, which stays retained for the life of the process.
+void* primaryContext(int device);
+
 /// Waits for all work on the device, and throws if any of it failed.
 void synchronize(int device);
 

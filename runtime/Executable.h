@@ -1,0 +1,35 @@
+// A graph that is ready to run, on GPUs or on the interpreter.
+#pragma once
+
+#include "runtime/Binding.h"
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace attnc {
+
+/// Any number of threads may use one at once. Throws Error.
+class Executable {
+public:
+  struct Source {
+    std::string_view text;
+    std::string_view fileName;
+    std::string_view gpu; ///< as requestedGpu takes it
+    std::string schedule;
+  };
+
+  /// Touches neither the driver nor NVRTC.
+  static std::shared_ptr<const Executable> forCpu(const Source& source);
+  static std::shared_ptr<const Executable> forDevice(const Source& source, int device);
+
+  virtual ~Executable() = default;
+
+  [[nodiscard]] virtual bool runsOnCpu() const = 0;
+  [[nodiscard]] virtual const Signature& signature() const = 0;
+  [[nodiscard]] virtual std::size_t workspaceBytes(const Binding& binding) const = 0;
+  virtual void run(int device, const Binding& binding, void* workspace, std::size_t workspaceBytes,
+                   void* stream) const = 0;
+};
+
+} // namespace attnc

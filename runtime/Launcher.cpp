@@ -1,0 +1,199 @@
+#include "runtime/Launcher.h"
+
+#include "runtime/Evaluate.h"
+#include "runtime/LoadedPlan.h"
+#include "runtime/Refuse.h"
+#include "runtime/Views.h"
+
+#include <llvm/Support/MathExtras.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <tuple>
+#include <utility>
+
+namespace attnc {
+namespace {
+
+constexpr std::size_t kMaxParameters = 128;
+constexpr int kCopyBlocksPerProcessor = 8;
+constexpr int kFirstEarlyLaunchCapability = 90;
+
+/// Where the staged copies lie in the workspace.
+class WorkspaceLayout {
+public:
+  WorkspaceLayout(const Plan& plan, const Arguments& arguments) : bytes_(plan.workspaceBytes) {
+    for (const Staging& staging : plan.stagings) {
+      const Signature::Tensor& tensor = plan.signature.tensors[staging.tensor];
+      const TensorView& view = arguments.tensors[staging.tensor];
+      if (!needsStaging(tensor, view)) continue;
+      staged_ |= std::uint64_t{1} << staging.tensor;
+      offsets_[staging.tensor] = llvm::alignTo(bytes_, kWorkspaceAlignment);
+      bytes_ = offsets_[staging.tensor] + alignedCopyBytes(tensor, view);
+    }
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] bool isStaged(int tensor) const { return (staged_ >> tensor & 1) != 0; }
+  [[nodiscard]] std::size_t offsetOf(int tensor) const { return offsets_[tensor]; }
+
+private:
+  std::size_t bytes_;
+  std::uint64_t staged_ = 0;
+  std::array<std::size_t, kMaxArguments> offsets_;
+};
+
+/// One launch of a plan.
+struct Launch {
+  const Plan& plan;
+  const LoadedPlan& loaded;
+  const Arguments& arguments;
+  const WorkspaceLayout& layout;
+  std::byte* workspace;
+  cuda::Stream stream;
+  bool canLaunchEarly;
+
+  void run() const {
+    copyStaged(/*outputs=*/false);
+    for (std::size_t index = 0; index < plan.steps.size(); ++index)
+      runStep(plan.steps[index], loaded.steps[index]);
+    copyStaged(/*outputs=*/true);
+  }
+
+  [[nodiscard]] std::int32_t int32(const Expression& expression, std::string_view name) const {
+    const double value = evaluate(expression, arguments, loaded.processors);
+    if (!(value >= INT32_MIN && value <= INT32_MAX))
+      refuse("the tensors are too large for one launch: '{}' would be {}, which needs more than 32 "
+             "bits; split the batch",
+             name, value);
+    return static_cast<std::int32_t>(value);
+  }
+
+  /// The view that the steps use.
+  [[nodiscard]] TensorView viewOf(int tensor) const {
+    const TensorView& given = arguments.tensors[tensor];
+    if (!layout.isStaged(tensor)) return given;
+    return alignedCopyOf(plan.signature.tensors[tensor], given,
+                         workspace + layout.offsetOf(tensor));
+  }
+
+  /// An address in device memory, to stand for those of empty tensors.
+  [[nodiscard]] void* spareAddress() const {
+    for (std::size_t index = arguments.tensors.size(); index-- > 0;)
+      if (elementCount(plan.signature.tensors[index], arguments.tensors[index]) != 0)
+        return arguments.tensors[index].data;
+    return workspace;
+  }
+
+  void pack(const Parameter& parameter, ParameterBytes& bytes) const {
+    const auto put = [&](auto value) { std::memcpy(&bytes, &value, sizeof value); };
+    switch (parameter.kind) {
+    case Parameter::Kind::Int32: return put(int32(parameter.value, parameter.name));
+    case Parameter::Kind::Float32:
+      return put(static_cast<float>(evaluate(parameter.value, arguments, loaded.processors)));
+    case Parameter::Kind::View:
+      return packView(plan.signature.tensors[parameter.tensor], viewOf(parameter.tensor), bytes);
+    case Parameter::Kind::TensorMap:
+      return packTensorMap(plan.signature.tensors[parameter.tensor], viewOf(parameter.tensor),
+                           parameter.boxRows, spareAddress(), bytes);
+    case Parameter::Kind::Workspace: return put(workspace + parameter.offset);
+    }
+  }
+
+  void runStep(const Step& step, cuda::Function function) const {
+    const std::int32_t blocks = int32(step.grid, "grid");
+    if (blocks <= 0) return;
+    std::array<ParameterBytes, kMaxParameters> values;
+    std::array<void*, kMaxParameters> addresses;
+    for (std::size_t index = 0; index < step.parameters.size(); ++index) {
+      pack(step.parameters[index], values[index]);
+      addresses[index] = &values[index];
+    }
+    queue(function, blocks, step.threads, step.sharedBytes, step.launchesEarly && canLaunchEarly,
+          addresses.data());
+  }
+
+  void copyStaged(bool outputs) const {
+    for (std::size_t index = 0; index < plan.stagings.size(); ++index) {
+      const int which = plan.stagings[index].tensor;
+      const Signature::Tensor& tensor = plan.signature.tensors[which];
+      if (!layout.isStaged(which) || tensor.isOutput != outputs) continue;
+      ParameterBytes given;
+      ParameterBytes copy;
+      packView(tensor, arguments.tensors[which], given);
+      packView(tensor, viewOf(which), copy);
+      std::array<void*, 2> addresses{&given, &copy};
+      if (outputs) std::swap(addresses[0], addresses[1]);
+      const std::int64_t elements = elementCount(tensor, arguments.tensors[which]);
+      const auto blocks = std::min<std::uint64_t>(llvm::divideCeil(elements, Staging::kThreads),
+                                                  kCopyBlocksPerProcessor * loaded.processors);
+      queue(loaded.stagings[index], blocks, Staging::kThreads, 0, false, addresses.data());
+    }
+  }
+
+  void queue(cuda::Function function, unsigned blocks, unsigned threads, unsigned sharedBytes,
+             bool early, void** parameters) const {
+    cuda::LaunchAttribute attribute{.id = cuda::kEarlyLaunch, .value = {1}};
+    const cuda::LaunchConfig config{.grid = {blocks, 1, 1},
+                                    .block = {threads, 1, 1},
+                                    .sharedBytes = sharedBytes,
+                                    .stream = stream,
+                                    .attributes = early ? &attribute : nullptr,
+                                    .attributeCount = early ? 1U : 0U};
+    cuda::check(cuda::driver().launchKernelEx(&config, function, parameters, nullptr),
+                "launch the kernel on this stream");
+  }
+};
+
+} // namespace
+
+Launcher::Launcher(Compiled compiled) : compiled_(std::move(compiled)) {
+  for (const Step& step : plan().steps)
+    if (step.parameters.size() > kMaxParameters)
+      throw Error(Error::Kind::InvalidGraph,
+                  fmt::format("kernel {} takes {} parameters; the limit is {}", step.kernel,
+                              step.parameters.size(), kMaxParameters));
+}
+
+Launcher::~Launcher() {
+  for (const std::atomic<const LoadedPlan*>& loaded : loaded_) delete loaded.load();
+}
+
+const LoadedPlan& Launcher::loadedOn(int device) const {
+  const LoadedPlan* known = nullptr;
+  if (device >= 0 && device < kMaxDevices) known = loaded_[device].load(std::memory_order_acquire);
+  if (known != nullptr) return *known;
+  auto fresh = std::make_unique<LoadedPlan>(compiled_, device); // refuses a device out of range
+  return loaded_[device].compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
+
+void Launcher::load(int device) const { std::ignore = loadedOn(device); }
+
+std::size_t Launcher::workspaceBytes(const Arguments& arguments) const {
+  return WorkspaceLayout(plan(), arguments).bytes();
+}
+
+void Launcher::launch(int device, const Arguments& arguments, void* workspace,
+                      std::size_t workspaceBytes, void* stream) const {
+  const WorkspaceLayout layout(plan(), arguments);
+  if (layout.bytes() != 0) {
+    if (workspace == nullptr || workspaceBytes < layout.bytes())
+      refuse("the workspace has {} bytes, but these tensors need {}; query its size for them",
+             workspace == nullptr ? 0 : workspaceBytes, layout.bytes());
+    if (reinterpret_cast<std::uintptr_t>(workspace) % kWorkspaceAlignment != 0)
+      refuse("the workspace's address must be a multiple of {}", kWorkspaceAlignment);
+  }
+  const LoadedPlan& loaded = loadedOn(device);
+  const cuda::ContextScope scope(loaded.context);
+  const Launch launch{.plan = plan(),
+                      .loaded = loaded,
+                      .arguments = arguments,
+                      .layout = layout,
+                      .workspace = static_cast<std::byte*>(workspace),
+                      .stream = stream,
+                      .canLaunchEarly = compiled_.target.capability >= kFirstEarlyLaunchCapability};
+  launch.run();
+}
+
+} // namespace attnc

@@ -1,0 +1,70 @@
+#include "runtime/LoadedPlan.h"
+
+#include "runtime/Device.h"
+#include "runtime/DiskCache.h"
+#include "runtime/Refuse.h"
+
+#include <map>
+#include <mutex>
+#include <utility>
+
+namespace attnc {
+namespace {
+
+/// Loads each cubin once for each device, and never unloads it: a captured CUDA graph may use it
+/// for as long as the process lives.
+cuda::Module moduleFor(const std::string& cubin, int device) {
+  static std::mutex mutex;
+  static auto* modules = new std::map<std::pair<std::string, int>, cuda::Module>;
+  const std::scoped_lock lock(mutex);
+  cuda::Module& known = (*modules)[{DiskCache::keyOf({cubin}), device}];
+  if (known != nullptr) return known;
+  cuda::Module loaded = nullptr;
+  if (const cuda::Result result = cuda::driver().moduleLoadData(&loaded, cubin.data())) {
+    const int version = driverVersion();
+    throw Error(Error::Kind::Device,
+                fmt::format("can't load the kernel: {} (CUDA error {}). The driver supports CUDA "
+                            "{}.{}; if NVRTC is newer, update the driver or set ATTNC_NVRTC to an "
+                            "older NVRTC",
+                            cuda::describe(result), result, version / 1000, version % 1000 / 10));
+  }
+  return known = loaded;
+}
+
+cuda::Function functionOf(cuda::Module module, const std::string& name) {
+  cuda::Function function = nullptr;
+  cuda::check(cuda::driver().moduleGetFunction(&function, module, name.c_str()),
+              "find the kernel " + name);
+  return function;
+}
+
+} // namespace
+
+LoadedPlan::LoadedPlan(const Compiled& compiled, int device) {
+  const DeviceInfo info = deviceInfo(device);
+  if (info.capability != compiled.target.capability)
+    refuse("the kernel was compiled for sm_{}, but device {} ({}) is sm_{}; compile it for that "
+           "device",
+           compiled.target.capability, device, info.name, info.capability);
+  processors = info.processors;
+
+  const cuda::RelaxedCapture relaxed;
+  context = primaryContext(device);
+  const cuda::ContextScope scope(context);
+  const cuda::Module module = moduleFor(compiled.binary->cubin, device);
+  for (const Step& step : compiled.code->plan.steps) {
+    if (step.sharedBytes > info.sharedPerBlock)
+      refuse("the kernel for {} needs {} KiB of shared memory, but {} has {} KiB; name no GPU and "
+             "unset ATTNC_GPU",
+             compiled.target.gpu->name, (step.sharedBytes + 1023) / 1024, info.name,
+             info.sharedPerBlock / 1024);
+    steps.push_back(functionOf(module, step.kernel));
+    cuda::check(
+        cuda::driver().funcSetAttribute(steps.back(), cuda::kMaxDynamicShared, step.sharedBytes),
+        "reserve the kernel's shared memory");
+  }
+  for (const Staging& staging : compiled.code->plan.stagings)
+    stagings.push_back(functionOf(module, staging.kernel));
+}
+
+} // namespace attnc

@@ -1,0 +1,74 @@
+#include "compiler/Compiler.h"
+#include "runtime/StandardGraph.h"
+#include "runtime/api/Boundary.h"
+
+using namespace attnc;
+
+namespace {
+
+std::optional<std::int64_t> unlessZero(std::int64_t value) {
+  return value != 0 ? std::optional(value) : std::nullopt;
+}
+
+DType elementType(attnc_dtype type) {
+  if (type.code == 0 && type.bits == 0 && type.lanes == 0) return DType::BF16;
+  if (const std::optional<DType> known = api::typeOf(type)) return *known;
+  refuse("attention on dtype {} is not supported; use f16 or bf16", api::describe(type));
+}
+
+Causal causalOf(std::int32_t causal) {
+  switch (causal) {
+  case ATTNC_CAUSAL_NONE: return Causal::None;
+  case ATTNC_CAUSAL_TOP_LEFT: return Causal::TopLeft;
+  case ATTNC_CAUSAL_BOTTOM_RIGHT: return Causal::BottomRight;
+  default: refuse("causal is {}; use one of the ATTNC_CAUSAL_* values", causal);
+  }
+}
+
+StandardGraph standardGraph(const attnc_attention_options& options) {
+  if (options.has_scale == 0 && options.scale != 0)
+    refuse("scale is {} but has_scale is 0; set has_scale to 1", options.scale);
+  return {.type = elementType(options.dtype),
+          .headSize = options.head_size,
+          .valueSize = unlessZero(options.value_size),
+          .groupSize = unlessZero(options.group_size).value_or(1),
+          .valueGroupSize = unlessZero(options.value_group_size),
+          .causal = causalOf(options.causal),
+          .scale = options.has_scale != 0 ? std::optional(options.scale) : std::nullopt,
+          .returnsLse = options.return_lse != 0,
+          .batchHint = unlessZero(options.batch_hint),
+          .headsHint = unlessZero(options.heads_hint),
+          .queryLengthHint = unlessZero(options.query_length_hint),
+          .keyLengthHint = unlessZero(options.key_length_hint)};
+}
+
+} // namespace
+
+int64_t attnc_length_class(int64_t length) { return lengthClass(length); }
+
+attnc_status attnc_graph_create_attention(const attnc_attention_options* options,
+                                          attnc_graph** graph) {
+  return api::guarded([&] {
+    attnc_graph*& result = api::resultIn(graph, "graph");
+    const attnc_attention_options read = api::readVersioned(
+        options, ATTNC_END_OF(attnc_attention_options, key_length_hint), "options");
+    result = new attnc_graph{buildGraph(standardGraph(read)), "attention"};
+  });
+}
+
+attnc_status attnc_graph_parse(const char* text, size_t size, const char* file_name,
+                               attnc_graph** graph) {
+  return api::guarded([&] {
+    attnc_graph*& result = api::resultIn(graph, "graph");
+    const std::string_view source(&api::required(text, "text"), size);
+    const char* name = file_name != nullptr ? file_name : "graph";
+    Program::parse(source, name);
+    result = new attnc_graph{std::string(source), name};
+  });
+}
+
+const char* attnc_graph_text(const attnc_graph* graph) {
+  return graph != nullptr ? graph->text.c_str() : "";
+}
+
+void attnc_graph_destroy(attnc_graph* graph) { delete graph; }
