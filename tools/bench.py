@@ -1,0 +1,238 @@
+#!/usr/bin/env python3
+"""Times attnc against PyTorch's cuDNN and flash back ends, on the GPU in this machine."""
+
+import argparse
+import fnmatch
+import json
+import math
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from measuring import BUILD_DIR, PEERS, Call, errors, host_seconds, peer, race, reference
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+sys.path.insert(0, str(BUILD_DIR / "python"))
+
+TOKENS, HIDDEN = 16384, 2048  # the grid of the FlashAttention papers
+TOLERANCE, ROW_TOLERANCE = 4e-3, 1.6e-2
+
+Figures = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    heads: int
+    kv_heads: int
+    seq: int
+    head_dim: int
+    v_dim: int
+    causal: bool
+    gain: int = 1  # on Q, which sharpens the softmax
+
+    def flops(self) -> float:
+        scores = self.batch * self.heads * self.seq**2 / (2 if self.causal else 1)
+        return 2 * scores * (self.head_dim + self.v_dim)
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Random bf16 Q, K and V, laid out as a model's projections leave them."""
+
+        def heads(count: int, dim: int) -> Tensor:
+            shape = (self.batch, self.seq, count, dim)
+            return torch.randn(shape, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
+
+        q = heads(self.heads, self.head_dim) * self.gain
+        return q, heads(self.kv_heads, self.head_dim), heads(self.kv_heads, self.v_dim)
+
+
+CASES = {
+    f"d{dim}-s{seq}-{'causal' if causal else 'full'}": Case(
+        TOKENS // seq, HIDDEN // dim, HIDDEN // dim, seq, dim, dim, causal
+    )
+    for dim in (64, 128, 256)
+    for seq in (1024, 4096, 16384)
+    for causal in (False, True)
+} | {
+    "llama3-8b-512": Case(1, 32, 8, 512, 128, 128, True),
+    "llama3-8b-8k": Case(1, 32, 8, 8192, 128, 128, True),
+    "peaked-scores": Case(1, 16, 16, 16384, 128, 128, True, gain=8),
+    "deepseek-192-128": Case(1, 128, 128, 4096, 192, 128, True),
+    "vit-577": Case(64, 16, 16, 577, 64, 64, False),
+    "dit-d72": Case(4, 16, 16, 4096, 72, 72, False),
+}
+
+
+def contender(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
+    """`name` is a peer, `attnc`, or a schedule for attnc."""
+    if name in PEERS:
+        return partial(peer, name, q, k, v, causal)
+    from attnc.torch import scaled_dot_product_attention
+
+    call = partial(scaled_dot_product_attention, q, k, v, is_causal=causal, enable_gqa=True)
+    return call if name == "attnc" else partial(call, schedule=name)
+
+
+def is_right(out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
+    """Checks the first and last heads in full, and the last rows of 30 others."""
+    if not out.isfinite().all():
+        return False
+    count, group = q.shape[0] * q.shape[1], q.shape[1] // k.shape[1]
+    for turn, index in enumerate([0, count - 1, *random.choices(range(count), k=30)]):
+        b, h = divmod(index, q.shape[1])
+        row = 0 if turn < 2 else max(0, q.shape[2] - 128)
+        wanted = reference(q[b, h, row:], k[b, h // group], v[b, h // group], causal, row)
+        whole, worst_row = errors(out[b, h, row:], wanted)
+        if whole > TOLERANCE or worst_row > ROW_TOLERANCE:
+            return False
+    return True
+
+
+def measure(case: Case, names: list[str]) -> dict[str, float]:
+    """TFLOP/s of each contender that takes the case, or NaN if its result is wrong."""
+    tensors = case.tensors()
+    calls, right = {}, {}
+    for name in names:
+        call = contender(name, *tensors, case.causal)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # PyTorch explains each back end that it rules out
+                out = call()
+        except (RuntimeError, ValueError) as error:
+            if name == "attnc":
+                raise
+            if name not in PEERS:
+                print(f"  {name}: {str(error).splitlines()[0]}", file=sys.stderr)
+            continue
+        calls[name], right[name] = call, is_right(out, *tensors, case.causal)
+    return {
+        name: case.flops() / seconds / 1e12
+        if right[name] and is_right(calls[name](), *tensors, case.causal)
+        else math.nan
+        for name, seconds in race(calls).items()
+    }
+
+
+def summarize(figures: Figures, ours: str, theirs: str) -> None:
+    ratios = {
+        case: row[ours] / row[theirs]
+        for case, row in figures.items()
+        if row.get(ours, 0) > 0 and row.get(theirs, 0) > 0
+    }
+    if ratios:
+        worst = min(ratios, key=ratios.__getitem__)
+        print(
+            f"{ours} / {theirs}: geometric mean {statistics.geometric_mean(ratios.values()):.3f}x "
+            f"over {len(ratios)} cases, lowest {ratios[worst]:.3f}x ({worst})"
+        )
+
+
+def forward(patterns: list[str], peers: list[str], schedules: list[str]) -> Figures:
+    for pattern in patterns:
+        if not fnmatch.filter(CASES, pattern):
+            sys.exit(f"no case matches '{pattern}'; the cases are {', '.join(CASES)}")
+    names = ["attnc", *schedules, *peers]
+    print(f"{'TFLOP/s':20}", *(f"{name:>8}" for name in names))
+    figures = {}
+    for label, case in CASES.items():
+        if any(fnmatch.fnmatch(label, pattern) for pattern in patterns):
+            row = figures[label] = measure(case, names)
+            cells = {n: "WRONG" if math.isnan(rate) else f"{rate:.0f}" for n, rate in row.items()}
+            print(
+                f"{label:20}", *(cells.get(n, "-").rjust(max(8, len(n))) for n in names), flush=True
+            )
+    for name in peers:
+        summarize(figures, "attnc", name)
+    for schedule in schedules:
+        summarize(figures, schedule, "attnc")
+    return figures
+
+
+def probe(name: str) -> dict[str, float]:
+    """What a caller waits for in a new process, the import included."""
+    lengths = (2048, 2049, 3000, 4097, 6000, 8191)
+    first, *others = (Case(1, 16, 16, seq, 128, 128, True).tensors() for seq in lengths)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    attend: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
+    if name == "attnc":
+        from attnc.torch import scaled_dot_product_attention
+
+        attend = scaled_dot_product_attention
+    with sdpa_kernel(PEERS.get(name, SDPBackend.MATH)):  # entered once, so that no call pays for it
+        attend(*first, is_causal=True)
+        torch.cuda.synchronize()
+        ready = time.perf_counter()
+        for tensors in others:
+            attend(*tensors, is_causal=True)
+        torch.cuda.synchronize()
+        new_length = (time.perf_counter() - ready) / len(others)
+        host = min(host_seconds(partial(attend, *first, is_causal=True), 100) for _ in range(5))
+    return {
+        "first result, ms": (ready - began) * 1e3,
+        "new length, ms": new_length * 1e3,
+        "host time, us": host * 1e6,
+    }
+
+
+def startup(peers: list[str]) -> Figures:
+    figures = {}
+    for name in ["attnc", *peers]:
+        with tempfile.TemporaryDirectory() as empty:
+            caches = {cache: f"{empty}/{cache}" for cache in ("ATTNC_CACHE_DIR", "CUDA_CACHE_PATH")}
+            for state in ("cold", "warm"):
+                command = [sys.executable, __file__, "startup", "--probe", name]
+                output = subprocess.check_output(command, env=os.environ | caches, text=True)
+                row = figures[f"{name} {state}"] = json.loads(output.splitlines()[-1])
+                print(f"{name:6}{state}", *(f"{k} {v:8.2f}" for k, v in row.items()), sep="   ")
+    return figures
+
+
+def main() -> None:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    common.add_argument("--json", type=Path, help="write every figure here")
+    parser = argparse.ArgumentParser(description=__doc__)
+    modes = parser.add_subparsers(dest="mode", required=True)
+    mode = modes.add_parser("forward", parents=[common], help="speed of the forward pass")
+    mode.add_argument("cases", nargs="*", default=["*"], help="names or patterns, such as 'd128-*'")
+    mode.add_argument(
+        "--schedule",
+        action="append",
+        default=[],
+        help="also time attnc with this, as in blockN=64,stages=4",
+    )
+    mode = modes.add_parser("startup", parents=[common], help="first result, new length, host time")
+    mode.add_argument("--probe", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("the benchmark needs an NVIDIA GPU; `attnc doctor` says what is missing")
+    if args.mode == "startup" and args.probe:
+        print(json.dumps(probe(args.probe)))
+        return
+
+    card = torch.cuda.get_device_name()
+    print(f"{card}, PyTorch {torch.__version__}")
+    if args.mode == "startup":
+        figures = startup(args.peers)
+    else:
+        figures = forward(args.cases, args.peers, args.schedule)
+    if args.json:
+        args.json.write_text(json.dumps({"card": card, "figures": figures}, indent=1))
+    if any(math.isnan(x) for row in figures.values() for n, x in row.items() if n not in PEERS):
+        sys.exit("attnc gave a wrong result")
+
+
+if __name__ == "__main__":
+    main()

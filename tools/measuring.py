@@ -1,0 +1,83 @@
+"""What the benchmark and the accuracy tool share: the contenders, the reference and the clock."""
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Call = Callable[[], Tensor]
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD_DIR = Path(os.environ.get("ATTNC_BUILD_DIR") or ROOT / "build")
+PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+ROUNDS = 7
+BURST_SECONDS = 0.01
+CYCLES_PER_SECOND = 2e9
+
+
+def peer(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    """One of PyTorch's fused back ends. Raises RuntimeError for a shape that it doesn't take."""
+    with sdpa_kernel(PEERS[name]):
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool, first_row: int = 0) -> Tensor:
+    """One head's attention in float64. `q` holds the queries from `first_row` on."""
+    scores = q.double() @ k.double().T / math.sqrt(q.shape[-1])
+    if causal:
+        hidden = torch.ones_like(scores, dtype=torch.bool).triu(first_row + 1)
+        scores.masked_fill_(hidden, -math.inf)
+    return scores.softmax(-1) @ v.double()
+
+
+def errors(got: Tensor, wanted: Tensor) -> tuple[float, float]:
+    """The relative error of the whole and of the worst row, as `attnc run --check` defines them."""
+    if not got.isfinite().all():
+        return math.inf, math.inf
+    gaps, norms = (got.double() - wanted).norm(dim=-1), wanted.norm(dim=-1)
+    floor = norms.square().mean().sqrt() / 4
+    return float(gaps.norm() / norms.norm()), float((gaps / norms.maximum(floor)).max())
+
+
+def host_seconds(call: Call, count: int = 5) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - began) / count
+
+
+def _burst(call: Call, host: float, count: int) -> float:
+    """Seconds a call, with the launches queued behind a delay so that host time stays out."""
+    start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    torch._C._cuda_sleep(int((1.5 * count * host + 1e-3) * CYCLES_PER_SECOND))
+    start.record()
+    for _ in range(count):
+        call()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3 / count
+
+
+def race(calls: dict[str, Call]) -> dict[str, float]:
+    """Median seconds a call. The order rotates, since a card slows as it draws power."""
+    bursts = {}
+    for name, call in calls.items():
+        burst = partial(_burst, call, host_seconds(call))
+        bursts[name] = partial(burst, max(3, min(64, int(BURST_SECONDS / burst(2)))))
+    names = list(calls)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(ROUNDS):
+        for index in range(len(names)):
+            name = names[(index + turn) % len(names)]
+            times[name].append(bursts[name]())
+    return {name: statistics.median(samples) for name, samples in times.items()}
