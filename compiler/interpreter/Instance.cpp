@@ -1,0 +1,211 @@
+#include "compiler/interpreter/Instance.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+
+using namespace mlir;
+
+namespace attnc::interpreter {
+namespace {
+
+MatrixType matrixTypeOf(tile::SharedType type) {
+  return {type.getRows(), type.getColumns(), elementTypeOf(type)};
+}
+
+} // namespace
+
+Instance::Instance(tile::KernelOp kernel, BlockState& block, const Scope& outer)
+    : TileTask(*kernel.getBody(), outer, {}, fmt::format("block {}", block.index)), block_(block) {}
+
+Instance::Instance(tile::RoleOp role, int64_t number, BlockState& block, const Scope& outer)
+    : TileTask(*role.getBody(), outer, number,
+               fmt::format("role \"{}\", instance {} of block {},", role.getName().str(), number,
+                           block.index)),
+      block_(block), role_(role), number_(number) {}
+
+bool Instance::execute(Operation* op) {
+  if (isa<tile::RoleOp>(op)) return false;
+  if (isa<tile::AcquireOp>(op)) return receive(op, portOf(op).acquire());
+  if (auto arrival = dyn_cast<tile::AwaitOp>(op)) return await(arrival);
+  if (isa<tile::TakeTurnOp>(op)) return takeTurn();
+  perform(op);
+  return true;
+}
+
+/// Does an op that never waits for another instance.
+void Instance::perform(Operation* any) {
+  llvm::TypeSwitch<Operation*>(any)
+      .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp>([](auto) {})
+      .Case([&](tile::BlockOp op) { scope_.bind(op, Array::ofInteger(block_.index)); })
+      .Case([&](tile::ClaimOp op) { claim(op); })
+      .Case([&](tile::OpenOp op) { open(op); })
+      .Case([&](tile::CopyOp op) {
+        portOf(op).copy(slotOf(op), {&scope_.tensor(op.getSource()), cornerOf(op),
+                                     matrixTypeOf(op.getMatrix())});
+      })
+      .Case([&](tile::PostOp op) {
+        Message message{};
+        for (auto [word, value] : llvm::zip_equal(message, op.getMessage()))
+          word = scope_.integer(value);
+        portOf(op).post(slotOf(op), message);
+      })
+      .Case([&](tile::PublishOp op) { portOf(op).publish(slotOf(op)); })
+      .Case([&](tile::FetchOp op) {
+        for (auto [word, value] : llvm::zip_equal(portOf(op).fetch(slotOf(op)), op.getResults()))
+          scope_.bind(value, Array::ofInteger(word));
+      })
+      .Case([&](tile::ViewOp op) {
+        portOf(op).checkOwn(slotOf(op));
+        scope_.bind(op, SharedView{slotOf(op), matrixTypeOf(op.getType())});
+      })
+      .Case([&](tile::ReleaseOp op) { release(op); })
+      .Case([&](tile::StoreAsyncOp op) { storeAsync(op); })
+      .Case([&](tile::FinishStoresOp) { unfinishedStore_ = nullptr; })
+      .Case([&](tile::MatmulAsyncOp op) { startMatmul(op); })
+      .Case([&](tile::WaitOp op) { wait(op); })
+      .Case([&](tile::TurnsOp) { takesTurns_ = true; })
+      .Case([&](tile::PassTurnOp) { passTurn(); })
+      .Default([&](Operation* op) { TileTask::execute(op); });
+}
+
+int64_t Instance::bankOf(Value bank, uint64_t banks) const {
+  const int64_t index = scope_.integer(bank);
+  if (index < 0 || index >= static_cast<int64_t>(banks))
+    throw Fault("uses bank {}, which is out of range: there are {}", index, banks);
+  return index;
+}
+
+int64_t Instance::peers() const { return static_cast<int64_t>(tile::RoleOp(role_).getCount()); }
+
+void Instance::claim(tile::ClaimOp op) {
+  Tickets& tickets = block_.tickets[op.getCounter()];
+  const int64_t total = scope_.integer(op.getTotal());
+  if (tickets.claim && total != tickets.total)
+    throw Fault("gives a total of {}, but an earlier claim gave {}", total, tickets.total);
+  if (tickets.claimed >= total) throw Fault("claims more than the total of {} tickets", total);
+  scope_.bind(op, Array::ofInteger(tickets.claimed));
+  tickets = {op, tickets.claimed + 1, total};
+}
+
+// ---- Rings -------------------------------------------------------------------------------------
+
+void Instance::open(tile::OpenOp op) {
+  tile::RingOp ring = tile::ringOf(op);
+  const int64_t index = bankOf(op.getBank(), ring.getBanks());
+  Bank& bank = block_.banks[{ring, index}];
+  if (bank.buffers.empty()) {
+    const auto readers = static_cast<int64_t>(ring.getReaders());
+    bank = {.name = fmt::format("bank {} of the ring at {}", index, placeOf(ring)),
+            .buffers = std::vector<Bank::Buffer>(ring.getDepth()),
+            .readers = ring.getLockstep() ? peers() : readers,
+            .lockstep = ring.getLockstep()};
+  }
+  scope_.bind(op, &ports_.emplace_back(bank, progress_));
+}
+
+bool Instance::receive(Operation* op, std::optional<Slot> slot) {
+  if (slot) scope_.bind(op->getResult(0), *slot);
+  return slot.has_value();
+}
+
+bool Instance::await(tile::AwaitOp op) {
+  Port& port = portOf(op);
+  if (port.bank().lockstep) {
+    if (!atBarrier_) {
+      port.completeCopies(static_cast<int64_t>(op.getLeaving()));
+      ++progress_.barriers;
+    }
+    atBarrier_ = llvm::any_of(block_.instances, [&](const std::unique_ptr<Instance>& other) {
+      return other->progress_.barriers < progress_.barriers;
+    });
+    if (atBarrier_) return false;
+  }
+  return receive(op, port.await());
+}
+
+void Instance::release(tile::ReleaseOp op) {
+  const Slot slot = slotOf(op);
+  for (const MatmulInFlight& matmul : inFlight_)
+    if (llvm::is_contained(matmul.slots, slot))
+      throw Fault("releases {}, which the matmul in flight from {} still reads",
+                  slot.port->describe(slot.number), placeOf(matmul.op));
+  portOf(op).release(slot);
+}
+
+// ---- Asynchronous stores and matmuls -----------------------------------------------------------
+// They take effect at once. The checks see to it that no program can tell.
+
+void Instance::storeAsync(tile::StoreAsyncOp op) {
+  auto scratch = op.getScratch().getDefiningOp<tile::ScratchOp>();
+  const int64_t bank = bankOf(op.getBank(), scratch.getBanks());
+  const Instance* owner = block_.scratchOwners.try_emplace({scratch, bank}, this).first->second;
+  if (owner != this) throw Fault("uses scratch bank {}, which {} also uses", bank, owner->who());
+  store(op);
+  unfinishedStore_ = op;
+}
+
+void Instance::startMatmul(tile::MatmulAsyncOp op) {
+  const bool keep = !op.getKeep() || scope_.integer(op.getKeep()) != 0;
+  Array product =
+      multiply(op.getA(), op.getB(), op.getTransposeB(), keep ? op.getAddend() : Value());
+  MatmulInFlight matmul{matmuls_, op};
+  for (const Value operand : op->getOperands())
+    if (const auto* view = std::get_if<SharedView>(&scope_.item(operand)))
+      matmul.slots.push_back(view->slot);
+  inFlight_.push_back(std::move(matmul));
+  scope_.bind(op, PendingProduct{std::move(product), matmuls_++});
+}
+
+void Instance::wait(tile::WaitOp op) {
+  while (inFlight_.size() > op.getLeaving()) inFlight_.pop_front();
+  const auto& pending = scope_.get<PendingProduct>(op.getInput());
+  if (!inFlight_.empty() && inFlight_.front().number <= pending.number)
+    throw Fault("leaves {} in flight, which doesn't cover its matmul; it can leave at most {}",
+                op.getLeaving(), matmuls_ - pending.number - 1);
+  scope_.bind(op, pending.value);
+}
+
+// ---- Turns -------------------------------------------------------------------------------------
+
+bool Instance::takeTurn() {
+  if (hasTurn_) throw Fault("takes a turn before it has passed on its last one");
+  hasTurn_ = block_.turnsPassed % peers() == number_;
+  return hasTurn_;
+}
+
+void Instance::passTurn() {
+  if (!hasTurn_) throw Fault("passes a turn that it hasn't taken");
+  hasTurn_ = false;
+  ++turns_;
+  ++block_.turnsPassed;
+}
+
+// ---- Reports -----------------------------------------------------------------------------------
+
+std::string Instance::describeWait() const {
+  if (isa<tile::AcquireOp>(next())) return portOf(next()).describeAcquire();
+  if (isa<tile::AwaitOp>(next()))
+    return atBarrier_ ? "waits for the other instances at a barrier"
+                      : portOf(next()).describeAwait();
+  const int64_t holder = block_.turnsPassed % peers();
+  const bool gone = llvm::any_of(block_.instances, [&](const std::unique_ptr<Instance>& other) {
+    return other->role_ == role_ && other->number_ == holder && !other->next();
+  });
+  return fmt::format("waits for instance {} to pass the turn{}", holder,
+                     gone ? ", but that has ended; all must take the same number of turns" : "");
+}
+
+void Instance::checkEnd() const {
+  if (!inFlight_.empty())
+    throw errorAt(inFlight_.front().op, "is still in flight when the role ends", who());
+  if (unfinishedStore_)
+    throw errorAt(unfinishedStore_, "has no tile.finish_stores before the role ends", who());
+  if (hasTurn_) throw errorAt(role_, "ends without passing on its turn", who());
+  if (takesTurns_ && turns_ * peers() != block_.turnsPassed)
+    throw errorAt(
+        role_,
+        fmt::format("takes {} of the {} turns; all {} instances must take the same number of turns",
+                    turns_, block_.turnsPassed, peers()),
+        who());
+}
+
+} // namespace attnc::interpreter

@@ -1,0 +1,131 @@
+// The graph's body: binds the arguments, launches the kernels, and evaluates what they leave.
+#include "compiler/interpreter/Interpreter.h"
+
+#include "compiler/interpreter/Launch.h"
+#include "compiler/interpreter/Reference.h"
+#include "compiler/interpreter/Task.h"
+
+#include <deque>
+
+using namespace mlir;
+
+namespace attnc {
+namespace interpreter {
+namespace {
+
+/// Few, so that a persistent kernel's blocks each get several items.
+constexpr int64_t kProcessors = 3;
+
+class Host : public Task {
+public:
+  Host(attn::GraphOp graph, const Scope& root, const Arguments& arguments)
+      : Task(*graph.getBody(), root), graph_(graph) {
+    const TensorView* view = arguments.tensors.data();
+    const double* scalar = arguments.scalars.data();
+    for (const BlockArgument input : graph.getBody()->getArguments()) {
+      if (isa<attn::TensorType>(input.getType()))
+        scope_.bind(input, wrap(input, *view++));
+      else if (input.getType().isF32())
+        scope_.bind(input, Array::ofFloat(static_cast<float>(*scalar++)));
+      else
+        scope_.bind(input, Array::ofInteger(static_cast<int64_t>(*scalar++)));
+    }
+    for (const Value output : graph.getBody()->back().getOperands())
+      outputs_.push_back({output, wrap(output, *view++)});
+  }
+
+private:
+  bool execute(Operation* op) override {
+    if (auto kernel = dyn_cast<tile::KernelOp>(op))
+      launch(kernel, scope_);
+    else if (auto buffer = dyn_cast<tile::BufferOp>(op))
+      scope_.bind(buffer, storageFor(buffer));
+    else if (auto describe = dyn_cast<tile::DescribeOp>(op))
+      scope_.bind(describe, scope_.item(describe.getTensor()));
+    else if (auto count = dyn_cast<tile::ProcessorsOp>(op))
+      scope_.bind(count, Array::ofInteger(kProcessors));
+    else if (isa<attn::ReturnOp>(op))
+      evaluateTensors(graph_, outputs_, scope_);
+    else if (isa<attn::AttnDialect>(op->getDialect()))
+      evaluateForKernels(op);
+    else if (!isa<tile::CounterOp>(op))
+      throw Fault("can't be interpreted in a graph's body");
+    return true;
+  }
+
+  /// A tensor is left to be evaluated piece by piece, unless a kernel reads it.
+  void evaluateForKernels(Operation* op) {
+    for (const Value result : op->getResults()) {
+      auto inGraph = [](Operation* user) { return isa<attn::AttnDialect>(user->getDialect()); };
+      if (llvm::all_of(result.getUsers(), inGraph)) continue;
+      const Tensor* tensor = storageFor(result);
+      evaluateTensors(graph_, Output{result, tensor}, scope_);
+      scope_.bind(result, tensor);
+    }
+  }
+
+  const Tensor* wrap(Value value, const TensorView& view) {
+    const auto type = cast<attn::TensorType>(value.getType());
+    return &tensors_.emplace_back(
+        Tensor{elementTypeOf(type), static_cast<int>(type.getRank()), view});
+  }
+
+  /// The caller's memory for an output, which then needs no more work. Otherwise new memory, whose
+  /// floats are NaN.
+  const Tensor* storageFor(Value value) {
+    auto* output = llvm::find_if(outputs_, [&](const Output& each) { return each.value == value; });
+    if (output != outputs_.end()) {
+      const Tensor* target = output->target;
+      outputs_.erase(output);
+      return target;
+    }
+    const Box box = scope_.boxOf(value);
+    const int64_t bytes =
+        checkFits(value.getDefiningOp(), box, elementTypeOf(value.getType()), heldBytes_);
+    heldBytes_ += bytes;
+    TensorView view{memory_.emplace_back(bytes, std::byte{0xff}).data(), box.sizes};
+    int64_t stride = 1;
+    for (int axis = box.rank - 1; axis >= 0 && bytes != 0; stride *= box.sizes[axis--])
+      view.strides[axis] = stride;
+    return wrap(value, view);
+  }
+
+  attn::GraphOp graph_;
+  SmallVector<Output> outputs_; ///< those that attn.return must still write
+  std::deque<Tensor> tensors_;
+  std::deque<std::vector<std::byte>> memory_;
+  int64_t heldBytes_ = 0;
+};
+
+void checkCounts(attn::GraphOp graph, size_t symbols, const Arguments& arguments) {
+  Block& body = *graph.getBody();
+  const size_t inputs = llvm::count_if(body.getArgumentTypes(), llvm::IsaPred<attn::TensorType>);
+  const size_t tensors = inputs + body.back().getNumOperands();
+  const size_t scalars = body.getNumArguments() - inputs;
+  if (arguments.symbols.size() != symbols || arguments.tensors.size() != tensors ||
+      arguments.scalars.size() != scalars)
+    throw errorAt(
+        graph,
+        fmt::format("takes {} symbols, {} tensors and {} scalars", symbols, tensors, scalars), {},
+        Error::Kind::InvalidArgument);
+}
+
+} // namespace
+} // namespace interpreter
+
+void interpretGraph(attn::GraphOp graph, const Arguments& arguments) {
+  using namespace interpreter;
+  const SmallVector<StringAttr> names = graph.getSymbols();
+  checkCounts(graph, names.size(), arguments);
+  Symbols symbols;
+  for (auto [name, value] : llvm::zip_equal(names, arguments.symbols)) symbols[name] = value;
+  const Scope root(symbols);
+  try {
+    Host(graph, root, arguments).run();
+  } catch (const std::bad_alloc&) {
+    throw errorAt(graph, "ran out of memory on the CPU; use smaller sizes", {},
+                  Error::Kind::InvalidArgument);
+  }
+}
+
+} // namespace attnc

@@ -1,0 +1,19 @@
+// Functions of the rows of an f32 array. Free of MLIR.
+#pragma once
+
+#include "compiler/interpreter/Array.h"
+
+namespace attnc::interpreter {
+
+// As the graph's ops define them, with sums in double.
+Array softmax(const Array& scores);
+Array logSumExp(const Array& scores);
+
+// As the tile ops define them, in f32.
+Array rowMax(const Array& tile);
+Array rowSum(const Array& tile);
+Array addPartialSums(const Array& tile, const Array& addend);
+/// Either bound may be null.
+Array keepColumns(const Array& tile, const Array* begin, const Array* end);
+
+} // namespace attnc::interpreter

@@ -1,0 +1,16 @@
+// Runs scalar code. Each op is applied once, to whole arrays.
+#pragma once
+
+#include "compiler/interpreter/Scope.h"
+
+namespace attnc::interpreter {
+
+/// If `op` is a scalar op or an `attn.dim`, binds its result and gives true.
+bool evaluateScalarOp(mlir::Operation* op, Scope& scope);
+
+/// What a region yields for `arguments`, broadcast to the rows and columns of `box`. The box also
+/// gives `attn.index` its values.
+Array evaluateRegion(mlir::Region& region, llvm::ArrayRef<Array> arguments, const Box& box,
+                     const Scope& outer);
+
+} // namespace attnc::interpreter

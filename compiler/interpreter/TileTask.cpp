@@ -1,0 +1,135 @@
+#include "compiler/interpreter/TileTask.h"
+
+#include "compiler/interpreter/Floats.h"
+#include "compiler/interpreter/Parallel.h"
+#include "compiler/interpreter/Product.h"
+#include "compiler/interpreter/Rows.h"
+#include "compiler/interpreter/Scalars.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+
+using namespace mlir;
+
+namespace attnc::interpreter {
+
+bool TileTask::execute(Operation* op) {
+  if (auto items = dyn_cast<tile::ItemsOp>(op))
+    runItems(items);
+  else if (auto pointwise = dyn_cast<tile::MapOp>(op))
+    map(pointwise);
+  else if (auto write = dyn_cast<tile::StoreOp>(op))
+    store(write);
+  else if (op->getNumResults() == 1)
+    scope_.bind(op->getResult(0), compute(op));
+  else
+    throw Fault("can't be interpreted here");
+  return true;
+}
+
+Item TileTask::compute(Operation* any) const {
+  const tile::Matrix shape = tile::matrixOf(any->getResult(0));
+  auto optional = [&](Value value) { return value ? &scope_.array(value) : nullptr; };
+  return llvm::TypeSwitch<Operation*, Item>(any)
+      .Case([&](tile::LoadOp op) {
+        return scope_.tensor(op.getSource()).load(cornerOf(op), shape.rows, shape.columns);
+      })
+      .Case([&](tile::FillOp op) {
+        return scope_.array(op.getValue()).broadcast(shape.rows, shape.columns);
+      })
+      .Case([&](tile::UndefinedOp) {
+        return Array::ofFloat(kNan).broadcast(shape.rows, shape.columns);
+      })
+      .Case([&](tile::IotaOp op) {
+        return Array::iota(scope_.integer(op.getFirst()), shape.rows, shape.columns);
+      })
+      .Case([&](tile::RowMaxOp op) { return rowMax(scope_.array(op.getInput())); })
+      .Case([&](tile::RowSumOp op) { return rowSum(scope_.array(op.getInput())); })
+      .Case([&](tile::AnyOp op) {
+        const Array& input = scope_.array(op.getInput());
+        return Array::ofInteger(
+            llvm::is_contained(ArrayRef(input.row<int32_t>(), input.size()), -1), DType::Bool);
+      })
+      .Case([&](tile::KeepColumnsOp op) {
+        return keepColumns(scope_.array(op.getInput()), optional(op.getBegin()),
+                           optional(op.getEnd()));
+      })
+      .Case([&](tile::SliceOp op) { return slice(op); })
+      .Case([&](tile::ReadOp op) { return read(op.getInput()); })
+      .Case([&](tile::MatmulOp op) {
+        return multiply(op.getA(), op.getB(), op.getTransposeB(), op.getAddend());
+      })
+      .Default([](Operation*) -> Item { throw Fault("can't be interpreted here"); });
+}
+
+Array TileTask::read(Value matrix) const {
+  const Item& item = scope_.item(matrix);
+  if (const auto* pending = std::get_if<PendingProduct>(&item)) return pending->value;
+  const auto* view = std::get_if<SharedView>(&item);
+  if (!view) return scope_.array(matrix);
+  const tile::Matrix shape = tile::matrixOf(matrix);
+  return view->slot.port->read(view->slot, view->whole)
+      .slice(view->row, view->column, shape.rows, shape.columns);
+}
+
+Array TileTask::multiply(Value a, Value b, bool transposeB, Value addend) const {
+  const Array left = read(a), right = read(b), start = addend ? read(addend) : Array();
+  Array result(DType::F32, left.rows(), transposeB ? right.rows() : right.columns());
+  Product{.a = left.row<float>(),
+          .b = right.row<float>(),
+          .addend = addend ? start.row<float>() : nullptr,
+          .result = result.row<float>(),
+          .rows = result.rows(),
+          .depth = left.columns(),
+          .columns = result.columns(),
+          .transposeB = transposeB}
+      .computeInFloat();
+  return result;
+}
+
+Item TileTask::slice(tile::SliceOp op) const {
+  const tile::Matrix whole = tile::matrixOf(op.getInput()), part = tile::matrixOf(op.getType());
+  const int64_t row = scope_.integer(op.getRow()), column = scope_.integer(op.getColumn());
+  if (row < 0 || column < 0 || row + part.rows > whole.rows ||
+      column + part.columns > whole.columns)
+    throw Fault("is out of range: {}x{} at row {}, column {} of {}x{}", part.rows, part.columns,
+                row, column, whole.rows, whole.columns);
+  if (isa<tile::TileType>(op.getType()))
+    return scope_.array(op.getInput()).slice(row, column, part.rows, part.columns);
+  if (row % tile::kWarpRows != 0 || column % tile::kPanelColumns != 0)
+    throw Fault("is misaligned: row {} and column {} must be multiples of {} and {}", row, column,
+                tile::kWarpRows, tile::kPanelColumns);
+  SharedView view = scope_.get<SharedView>(op.getInput());
+  view.row += row;
+  view.column += column;
+  return view;
+}
+
+void TileTask::map(tile::MapOp op) {
+  SmallVector<Array, 4> inputs;
+  for (const Value input : op.getInputs()) inputs.push_back(scope_.array(input));
+  const tile::Matrix shape = tile::matrixOf(op.getResult());
+  const Array exact =
+      evaluateRegion(op.getBodyRegion(), inputs, {2, {}, {shape.rows, shape.columns}}, scope_);
+  scope_.bind(op.getResult(), exact.rounded(elementTypeOf(shape.elementType)));
+  if (op.getSums()) scope_.bind(op.getSums(), addPartialSums(exact, scope_.array(op.getAddend())));
+}
+
+void TileTask::runItems(tile::ItemsOp op) const {
+  auto count = [&](Value value) { return std::max<int64_t>(scope_.integer(value), 0); };
+  const int64_t heads = count(op.getHeads()), rows = count(op.getRows());
+  const auto step = static_cast<int64_t>(op.getStep());
+  const int64_t runs = llvm::divideCeilSigned(rows, step);
+  int64_t items = 0;
+  if (llvm::MulOverflow(count(op.getBatches()) * heads, runs, items))
+    throw Fault("has too many items");
+  runInParallel(items, [&]() -> Worker {
+    return [&](int64_t item) {
+      const int64_t row = item % runs * step, matrix = item / runs;
+      TileTask(*op.getBody(), scope_,
+               {matrix / heads, matrix % heads, row, std::min(row + step, rows)})
+          .run();
+    };
+  });
+}
+
+} // namespace attnc::interpreter

@@ -1,0 +1,38 @@
+// Runs the ops of stage 3.
+#pragma once
+
+#include "compiler/interpreter/Task.h"
+
+namespace attnc::interpreter {
+
+class TileTask : public Task {
+public:
+  using Task::Task;
+
+protected:
+  bool execute(mlir::Operation* op) override;
+
+  /// The elements of a matrix in registers, in shared memory or in flight.
+  [[nodiscard]] Array read(mlir::Value matrix) const;
+  /// `addend` may be null.
+  [[nodiscard]] Array multiply(mlir::Value a, mlir::Value b, bool transposeB,
+                               mlir::Value addend) const;
+
+  template <typename Op> [[nodiscard]] Tensor::Corner cornerOf(Op op) const {
+    return {scope_.integer(op.getBatch()), scope_.integer(op.getHead()),
+            scope_.integer(op.getRow())};
+  }
+  template <typename Op> void store(Op op) const {
+    Tensor::Corner corner = cornerOf(op);
+    corner.column = scope_.integer(op.getColumn());
+    scope_.tensor(op.getTarget()).store(corner, scope_.array(op.getValue()));
+  }
+
+private:
+  [[nodiscard]] Item compute(mlir::Operation* op) const;
+  [[nodiscard]] Item slice(tile::SliceOp op) const;
+  void map(tile::MapOp op);
+  void runItems(tile::ItemsOp op) const;
+};
+
+} // namespace attnc::interpreter
