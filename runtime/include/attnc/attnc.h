@@ -96,7 +96,7 @@ typedef struct attnc_attention_options {
   int64_t value_group_size; /* query heads for each head of V; 0 means group_size */
   int32_t return_lse;       /* adds a float32 [batch, heads, queries] output, in natural log */
   int32_t has_scale;        /* 0 means 1 / sqrt(head_size) */
-  double scale;             /* a launch may pass another; if this one is positive, so must that be */
+  double scale; /* a launch may pass another; if this one is positive, so must that be */
   /* Hints steer the choice of blocks and never limit what a kernel accepts. 0 means large. */
   int64_t batch_hint;
   int64_t heads_hint; /* query heads */

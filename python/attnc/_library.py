@@ -1,0 +1,142 @@
+"""Loads libattnc.so, and declares what attnc/attnc.h does."""
+
+import ctypes
+import os
+import sys
+import warnings
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+
+from attnc._errors import Error, InvalidArgumentError, InvalidGraphError, UnavailableError
+
+DEVICE_CPU, DEVICE_CUDA = 1, 2
+CODE_FLOAT, CODE_BFLOAT = 2, 4
+CAUSAL_NONE, CAUSAL_TOP_LEFT = 0, 1
+
+_EXCEPTIONS: dict[int, type[Exception]] = {
+    1: InvalidArgumentError,
+    2: InvalidGraphError,
+    3: UnavailableError,
+    6: MemoryError,
+}
+
+
+class Device(ctypes.Structure):
+    _fields_ = (("type", c_int32), ("id", c_int32))
+
+
+class DType(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", Device),
+        ("ndim", c_int32),
+        ("dtype", DType),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class AttentionOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("dtype", DType),
+        ("causal", c_int32),
+        ("head_size", c_int64),
+        ("value_size", c_int64),
+        ("group_size", c_int64),
+        ("value_group_size", c_int64),
+        ("return_lse", c_int32),
+        ("has_scale", c_int32),
+        ("scale", c_double),
+        ("batch_hint", c_int64),
+        ("heads_hint", c_int64),
+        ("query_length_hint", c_int64),
+        ("key_length_hint", c_int64),
+    )
+
+
+class CompileOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("device", Device),
+        ("gpu", c_char_p),
+        ("schedule", c_char_p),
+    )
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("tensors", POINTER(Tensor)),
+        ("tensor_count", c_size_t),
+        ("scalars", POINTER(c_double)),
+        ("scalar_count", c_size_t),
+    )
+
+
+_LogCallback = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)
+
+
+def _load() -> ctypes.CDLL:
+    package = os.path.dirname(os.path.realpath(__file__))
+    path = os.path.normpath(os.path.join(package, "..", "..", "lib", "libattnc.so"))
+    try:
+        loaded = ctypes.CDLL(path)
+    except OSError as error:
+        raise ImportError(
+            f"can't load attnc's library ({error}); run `tools/dev build`, and put build/python "
+            "on PYTHONPATH"
+        ) from error
+
+    def declare(name: str, result: type | None, *arguments: type) -> None:
+        function = getattr(loaded, f"attnc_{name}")
+        function.restype, function.argtypes = result, arguments
+
+    status, handle, new_handle = c_int32, c_void_p, POINTER(c_void_p)
+    declare("version", c_char_p)
+    declare("last_error", c_char_p)
+    declare("set_log_callback", None, _LogCallback, c_void_p)
+    declare("add_nvrtc_folder", status, c_char_p)
+    declare("length_class", c_int64, c_int64)
+    declare("graph_create_attention", status, POINTER(AttentionOptions), new_handle)
+    declare("graph_destroy", None, handle)
+    declare("compile", status, handle, POINTER(CompileOptions), new_handle)
+    declare("kernel_destroy", None, handle)
+    declare("call_create", status, handle, POINTER(Arguments), new_handle)
+    # An array of addresses is passed as bytes, which are several times quicker to make.
+    declare("call_workspace_size", status, handle, c_char_p, POINTER(c_size_t))
+    declare("call_launch", status, handle, c_char_p, c_void_p, c_size_t, c_void_p)
+    declare("call_destroy", None, handle)
+    return loaded
+
+
+library = _load()
+
+_notices: list[str] = []
+_on_notice = _LogCallback(lambda message, _: _notices.append(message.decode(errors="replace")))
+library.attnc_set_log_callback(_on_notice, None)
+
+
+def check(status: int) -> None:
+    """Raises the exception for a status that isn't success."""
+    if status:
+        raise _EXCEPTIONS.get(status, Error)(library.attnc_last_error().decode(errors="replace"))
+
+
+def warn_of_notices() -> None:
+    """Kept apart from the callback, where a warning that is an error would be lost."""
+    while _notices:
+        warnings.warn(f"attnc: {_notices.pop(0)}", RuntimeWarning, stacklevel=2)
+
+
+def add_packaged_nvrtc() -> None:
+    """Tells the library where NVIDIA's PyPI packages keep NVRTC."""
+    for root in sys.path:
+        for package in ("cu13", "cuda_nvrtc"):
+            folder = os.path.join(root, "nvidia", package, "lib")
+            if os.path.isdir(folder):
+                check(library.attnc_add_nvrtc_folder(os.fsencode(os.path.abspath(folder))))

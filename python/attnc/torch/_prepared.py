@@ -1,0 +1,135 @@
+"""Attention on tensors of one set of shapes and strides, with all that they decide worked out."""
+
+import math
+import struct
+
+import torch
+from torch import Tensor
+
+from attnc import _library as c
+from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc._handles import Attention, Call, Layout, Place, compile_attention, length_class
+from attnc.torch._layouts import attention_shapes, compact, expanded, output_layout, with_one_batch
+
+_DTYPES = {torch.float16: (c.CODE_FLOAT, 16), torch.bfloat16: (c.CODE_BFLOAT, 16)}
+_SMALLEST_FLOAT, _LARGEST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+_launch = c.library.attnc_call_launch
+
+
+def check_kinds(query: object, key: object, value: object) -> None:
+    """Refuses all but plain tensors."""
+    for name, tensor in ("query", query), ("key", key), ("value", value):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise UnsupportedError(f"{name} is nested or sparse; pass a dense tensor")
+
+
+def _place_of(query: Tensor, key: Tensor, value: Tensor) -> Place:
+    device = query.device
+    if not device == key.device == value.device:
+        raise InvalidArgumentError(
+            f"query is on {device}, key on {key.device} and value on {value.device}; "
+            "put all on one device"
+        )
+    if device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"the tensors are on {device}; use CUDA or CPU tensors")
+    return (c.DEVICE_CPU, 0) if device.type == "cpu" else (c.DEVICE_CUDA, device.index)
+
+
+def _check_dtypes(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if not query.dtype == key.dtype == value.dtype:
+        raise InvalidArgumentError(
+            f"query is {query.dtype}, key {key.dtype} and value {value.dtype}; "
+            "give all the same dtype"
+        )
+    if query.dtype not in _DTYPES:
+        raise UnsupportedError(
+            f"{query.dtype} inputs are not supported; cast them to torch.bfloat16 or "
+            "torch.float16, or use torch.autocast"
+        )
+
+
+def _merged(layout: Layout, inner: int = 3) -> Layout:
+    merged = with_one_batch(layout, inner)
+    assert merged is not None
+    return merged
+
+
+class PreparedAttention:
+    """Checks and compiles once. Calling it only allocates the results and launches."""
+
+    def __init__(
+        self,
+        inputs: tuple[Tensor, Tensor, Tensor],
+        *,
+        causal: bool,
+        scale: float | None,
+        grouped: bool,
+        return_lse: bool,
+        schedule: str | None,
+    ) -> None:
+        check_kinds(*inputs)
+        place = _place_of(*inputs)
+        _check_dtypes(*inputs)
+        if scale is not None and not math.fabs(scale) <= _LARGEST_FLOAT:
+            raise InvalidArgumentError(f"scale is {scale}; it must be finite as a float32")
+
+        given = [Layout(tuple(tensor.shape), tensor.stride()) for tensor in inputs]
+        shapes = attention_shapes(given[0].shape, given[1].shape, given[2].shape, grouped)
+        views = [with_one_batch(expanded(*pair)) for pair in zip(given, shapes, strict=True)]
+        # An input whose batch dimensions no single stride steps over is copied at each call.
+        self._copied = {n: shapes[n] for n, view in enumerate(views) if view is None}
+        q, k, v = (view or _merged(compact(shapes[n])) for n, view in enumerate(views))
+        self._out = output_layout(given[0], (*shapes[0][:-1], v.shape[3]))
+        self._lse_shape = shapes[0][:-1] if return_lse else None
+
+        dtype = _DTYPES[inputs[0].dtype]
+        tensors = [(dtype, layout) for layout in (q, k, v, _merged(self._out))]
+        if self._lse_shape is not None:
+            tensors.append(((c.CODE_FLOAT, 32), _merged(compact(self._lse_shape), inner=2)))
+        attention = Attention(
+            dtype=dtype,
+            causal=c.CAUSAL_TOP_LEFT if causal else c.CAUSAL_NONE,
+            head_size=q.shape[3],
+            value_size=v.shape[3],
+            group_size=q.shape[1] // k.shape[1] if k.shape[1] else 1,
+            value_group_size=q.shape[1] // v.shape[1] if v.shape[1] else 1,
+            return_lse=return_lse,
+            positive_scale=scale is None or scale >= _SMALLEST_FLOAT,
+            query_length_hint=length_class(q.shape[2]),
+            key_length_hint=length_class(k.shape[2]),
+        )
+        kernel = compile_attention(attention, place, schedule)
+        self._call = Call(kernel, place, tensors, [] if scale is None else [scale])
+        self._workspace_size = self._call.workspace_size()
+        self._pack = struct.Struct(f"{len(tensors)}P").pack
+        self._device_index = place[1]
+        on_gpu = place[0] == c.DEVICE_CUDA
+        self._current_stream = torch._C._cuda_getCurrentRawStream if on_gpu else lambda _: 0
+
+    def run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        if self._copied:
+            query, key, value = (
+                tensor.expand(self._copied[n]).contiguous() if n in self._copied else tensor
+                for n, tensor in enumerate((query, key, value))
+            )
+        q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
+        result: Tensor | tuple[Tensor, Tensor]
+        result = out = query.new_empty_strided(*self._out)
+        if self._lse_shape is None:
+            addresses = self._pack(q, k, v, out.data_ptr())
+        else:
+            lse = query.new_empty(self._lse_shape, dtype=torch.float32)
+            addresses = self._pack(q, k, v, out.data_ptr(), lse.data_ptr())
+            result = out, lse
+        size = self._call.workspace_size(addresses) if (q | k | v) & 15 else self._workspace_size
+        stream = self._current_stream(self._device_index)
+        if size:
+            workspace = query.new_empty(size, dtype=torch.uint8)
+            status = _launch(self._call.pointer, addresses, workspace.data_ptr(), size, stream)
+        else:
+            status = _launch(self._call.pointer, addresses, None, 0, stream)
+        if status:
+            c.check(status)
+        return result

@@ -1,0 +1,125 @@
+"""scaled_dot_product_attention. All of it runs at each call, so it does little but one look-up."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from attnc._errors import UnsupportedError
+from attnc.torch._prepared import PreparedAttention, check_kinds
+
+_MAX_PREPARED = 2048
+_prepared: dict[tuple[object, ...], PreparedAttention] = {}
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    return_lse: Literal[False] = False,
+    schedule: str | None = None,
+) -> Tensor: ...
+
+
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    return_lse: Literal[True],
+    schedule: str | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    return_lse: bool = False,
+    schedule: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(scale * query @ key.mT) @ value, as torch.nn.functional's function of this name.
+
+    Args:
+        query: [..., heads, queries, size], float16 or bfloat16, with any strides.
+        key: [..., heads, keys, size]. Leading dimensions broadcast.
+        value: [..., heads, keys, value size].
+        attn_mask: must be None.
+        dropout_p: must be 0.
+        is_causal: query i sees keys 0 to i.
+        scale: by default, 1 / sqrt(size).
+        enable_gqa: key and value may have fewer heads, each shared by consecutive query heads.
+        return_lse: also return each row's log-sum-exp, as float32 [..., heads, queries].
+        schedule: fields of the kernel's schedule to fix, such as "blockM=128,blockN=64".
+
+    Raises:
+        attnc.Error: its message names the cause and the way out.
+    """
+    if attn_mask is not None:
+        raise UnsupportedError("attn_mask is not supported; for a causal mask, pass is_causal=True")
+    if dropout_p:
+        raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
+    if scale is not None:
+        scale = float(scale)
+    try:
+        if _is_any_autocast_enabled():
+            query, key, value = _autocast(query), _autocast(key), _autocast(value)
+        needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
+        # fmt: off
+        description = (
+            query.shape, query.stride(), query.dtype, query.device,
+            key.shape, key.stride(), key.dtype, key.device,
+            value.shape, value.stride(), value.dtype, value.device,
+            is_causal, scale, enable_gqa, return_lse, schedule,
+        )
+        # fmt: on
+        prepared = _prepared.get(description)
+    except (AttributeError, RuntimeError, TypeError):
+        check_kinds(query, key, value)
+        raise
+    if needs_gradient and torch.is_grad_enabled():
+        raise UnsupportedError(
+            "an input requires a gradient, but attnc has no backward pass; call it under "
+            "torch.no_grad(), or detach the inputs"
+        )
+    if prepared is None:
+        prepared = PreparedAttention(
+            (query, key, value),
+            causal=bool(is_causal),
+            scale=scale,
+            grouped=bool(enable_gqa),
+            return_lse=bool(return_lse),
+            schedule=schedule,
+        )
+        if len(_prepared) >= _MAX_PREPARED:
+            _prepared.clear()
+        _prepared[description] = prepared
+    return prepared.run(query, key, value)

@@ -1,0 +1,126 @@
+// attnc.h for C++17: handles that free themselves, and exceptions in place of statuses. Objects
+// move but don't copy, and any number of threads may use one at once.
+#pragma once
+
+#include <attnc/attnc.h>
+
+#include <cstddef>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace attnc {
+inline namespace v1 {
+
+class Exception : public std::runtime_error {
+public:
+  explicit Exception(attnc_status status)
+      : std::runtime_error(attnc_last_error()), status_(status) {}
+  [[nodiscard]] attnc_status status() const { return status_; }
+
+private:
+  attnc_status status_;
+};
+
+inline constexpr attnc_dtype kFloat16{ATTNC_CODE_FLOAT, 16, 1};
+inline constexpr attnc_dtype kBFloat16{ATTNC_CODE_BFLOAT, 16, 1};
+inline constexpr attnc_dtype kFloat32{ATTNC_CODE_FLOAT, 32, 1};
+
+namespace detail {
+
+inline void check(attnc_status status) {
+  if (status != ATTNC_OK) throw Exception(status);
+}
+
+/// A C struct that starts zeroed, with its size set.
+template <typename Struct> struct Versioned : Struct {
+  Versioned() : Struct{} { this->struct_size = sizeof(Struct); }
+};
+
+template <typename Object, void (*Destroy)(Object*)> class Handle {
+public:
+  /// For the C API. Still owned by this object.
+  [[nodiscard]] const Object* get() const { return object_.get(); }
+
+protected:
+  template <typename Create, typename... Values> Handle(Create create, Values... values) {
+    Object* object = nullptr;
+    check(create(values..., &object));
+    object_.reset(object);
+  }
+
+private:
+  struct Deleter {
+    void operator()(Object* object) const { Destroy(object); }
+  };
+  std::unique_ptr<Object, Deleter> object_;
+};
+
+} // namespace detail
+
+using AttentionOptions = detail::Versioned<attnc_attention_options>;
+using CompileOptions = detail::Versioned<attnc_compile_options>;
+
+/// Refers to contiguous ranges of attnc_tensor and of double, which must outlive it.
+struct Operands : detail::Versioned<attnc_arguments> {
+  template <typename Tensors> explicit Operands(const Tensors& all) {
+    tensors = std::data(all);
+    tensor_count = std::size(all);
+  }
+  template <typename Tensors, typename Scalars>
+  Operands(const Tensors& all, const Scalars& values) : Operands(all) {
+    scalars = std::data(values);
+    scalar_count = std::size(values);
+  }
+};
+
+class Graph : public detail::Handle<attnc_graph, attnc_graph_destroy> {
+public:
+  explicit Graph(const attnc_attention_options& options)
+      : Handle(attnc_graph_create_attention, &options) {}
+
+  /// Parses IR of any stage.
+  explicit Graph(std::string_view text, const std::string& fileName = "graph")
+      : Handle(attnc_graph_parse, text.data(), text.size(), fileName.c_str()) {}
+
+  [[nodiscard]] std::string_view text() const { return attnc_graph_text(get()); }
+};
+
+class Kernel : public detail::Handle<attnc_kernel, attnc_kernel_destroy> {
+public:
+  explicit Kernel(const Graph& graph, const attnc_compile_options& options = CompileOptions())
+      : Handle(attnc_compile, graph.get(), &options) {}
+
+  [[nodiscard]] std::size_t workspaceSize(const attnc_arguments& arguments) const {
+    std::size_t size = 0;
+    detail::check(attnc_workspace_size(get(), &arguments, &size));
+    return size;
+  }
+
+  void launch(const attnc_arguments& arguments, void* workspace = nullptr,
+              std::size_t workspaceSize = 0, void* stream = nullptr) const {
+    detail::check(attnc_launch(get(), &arguments, workspace, workspaceSize, stream));
+  }
+};
+
+/// A kernel with all but its tensors' addresses bound.
+class Call : public detail::Handle<attnc_call, attnc_call_destroy> {
+public:
+  Call(const Kernel& kernel, const attnc_arguments& arguments)
+      : Handle(attnc_call_create, kernel.get(), &arguments) {}
+
+  [[nodiscard]] std::size_t workspaceSize(void* const* data = nullptr) const {
+    std::size_t size = 0;
+    detail::check(attnc_call_workspace_size(get(), data, &size));
+    return size;
+  }
+
+  void launch(void* const* data, void* workspace = nullptr, std::size_t workspaceSize = 0,
+              void* stream = nullptr) const {
+    detail::check(attnc_call_launch(get(), data, workspace, workspaceSize, stream));
+  }
+};
+
+} // namespace v1
+} // namespace attnc
