@@ -1,2 +1,34 @@
-add_library(attnc_compiler STATIC Gpu.cpp)
-target_link_libraries(attnc_compiler PUBLIC attnc_base)
+add_subdirectory(interpreter)
+
+file(GLOB templates CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/templates/*.cuh)
+add_custom_command(
+  OUTPUT Templates.cpp
+  COMMAND ${CMAKE_COMMAND} -DTEMPLATES=${PROJECT_SOURCE_DIR}/templates -DOUTPUT=Templates.cpp
+          -P ${PROJECT_SOURCE_DIR}/cmake/EmbedTemplates.cmake
+  DEPENDS ${templates} ${PROJECT_SOURCE_DIR}/cmake/EmbedTemplates.cmake)
+
+# What needs no MLIR.
+add_library(attnc_targets STATIC
+  Gpu.cpp emit/LaunchComment.cpp schedule/Choice.cpp schedule/CostModel.cpp schedule/Schedule.cpp
+  ${CMAKE_CURRENT_BINARY_DIR}/Templates.cpp)
+target_link_libraries(attnc_targets PUBLIC attnc_base)
+
+add_library(attnc_compiler STATIC
+  Program.cpp
+  analysis/Intervals.cpp analysis/MaskBounds.cpp
+  emit/ControlFlow.cpp emit/Emit.cpp emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp
+  emit/TileOps.cpp emit/Wgmma.cpp
+  passes/AssignSharedMemory.cpp passes/Canonicalize.cpp passes/ChooseSchedule.cpp
+  passes/FuseAttention.cpp passes/OnlineSoftmax.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
+  passes/TileAttention.cpp
+  schedule/Ampere.cpp schedule/Attribute.cpp schedule/Band.cpp schedule/Hopper.cpp
+  schedule/HopperConsumer.cpp schedule/HopperProducer.cpp schedule/KernelParts.cpp
+  schedule/WorkOrder.cpp
+  support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Text.cpp)
+target_link_libraries(attnc_compiler
+  PUBLIC attnc_targets
+  PRIVATE attnc_dialect attnc_interpreter MLIRAsmParser MLIRTransforms)
+target_precompile_headers(attnc_compiler PRIVATE
+  ${PROJECT_SOURCE_DIR}/dialect/tile/Tile.h <fmt/format.h> <llvm/ADT/SetVector.h>
+  <mlir/IR/Matchers.h>)
+target_compile_options(attnc_compiler PRIVATE ${ATTNC_PASS_OPTIONS})

@@ -32,6 +32,11 @@ inline llvm::hash_code hash_value(const Dim& dim) {
 /// f16 or bf16.
 inline bool isHalf(mlir::Type type) { return type.isF16() || type.isBF16(); }
 
+/// A list of tensor types in their short form.
+mlir::ParseResult parseTensorTypes(mlir::OpAsmParser& parser,
+                                   llvm::SmallVectorImpl<mlir::Type>& types);
+void printTensorTypes(mlir::OpAsmPrinter& printer, mlir::Operation* op, mlir::TypeRange types);
+
 /// Checks that a region takes `arguments`, holds only scalar ops, and yields a `result`.
 mlir::LogicalResult verifyScalarRegion(mlir::Region& region, llvm::StringRef name,
                                        mlir::TypeRange arguments, mlir::Type result);

@@ -4,13 +4,29 @@
 #include <llvm/ADT/TypeSwitch.h>
 #include <mlir/IR/DialectImplementation.h>
 
+using namespace mlir;
+
+namespace {
+
+ParseResult parseSecondResult(OpAsmParser& parser, Type& type) {
+  if (failed(parser.parseOptionalComma())) return success();
+  type = attnc::attn::TensorType::parse(parser);
+  return success(type != nullptr);
+}
+
+void printSecondResult(OpAsmPrinter& printer, Operation*, Type type) {
+  if (!type) return;
+  printer << ", ";
+  cast<attnc::attn::TensorType>(type).print(printer);
+}
+
+} // namespace
+
 #include "dialect/attn/AttnDialect.cpp.inc"
 #define GET_TYPEDEF_CLASSES
 #include "dialect/attn/AttnTypes.cpp.inc"
 #define GET_OP_CLASSES
 #include "dialect/attn/AttnOps.cpp.inc"
-
-using namespace mlir;
 
 namespace attnc::attn {
 namespace {
@@ -64,6 +80,19 @@ void TensorType::print(AsmPrinter& printer) const {
   printer << '[';
   llvm::interleaveComma(getShape(), printer, [&](const Dim& dim) { printer << dim.str(); });
   printer << "] " << getElementType();
+}
+
+ParseResult parseTensorTypes(OpAsmParser& parser, SmallVectorImpl<Type>& types) {
+  return parser.parseCommaSeparatedList([&]() -> ParseResult {
+    TensorType type;
+    if (parser.parseCustomTypeWithFallback(type)) return failure();
+    types.push_back(type);
+    return success();
+  });
+}
+
+void printTensorTypes(OpAsmPrinter& printer, Operation*, TypeRange types) {
+  llvm::interleaveComma(types, printer, [&](Type type) { cast<TensorType>(type).print(printer); });
 }
 
 LogicalResult TensorType::verify(function_ref<InFlightDiagnostic()> emitError, ArrayRef<Dim> shape,

@@ -80,7 +80,8 @@ LogicalResult MatmulOp::inferReturnTypes(MLIRContext* context, std::optional<Loc
   const auto a = dyn_cast<TensorType>(op.getA().getType());
   const auto b = dyn_cast<TensorType>(op.getB().getType());
   if (!a || !b || a.getRank() != 4 || b.getRank() != 4 || !isFloatTensor(a) || !isFloatTensor(b))
-    return emitOptionalError(at, "attn.matmul needs [batch, heads, rows, columns] tensors of floats");
+    return emitOptionalError(at,
+                             "attn.matmul needs [batch, heads, rows, columns] tensors of floats");
   if (a.getDim(kBatch) != b.getDim(kBatch))
     return emitOptionalError(at, "attn.matmul's operands have different batches, ",
                              a.getDim(kBatch).str(), " and ", b.getDim(kBatch).str());
@@ -101,22 +102,17 @@ ParseResult MapOp::parse(OpAsmParser& parser, OperationState& state) {
   const SMLoc start = parser.getCurrentLocation();
   SmallVector<OpAsmParser::UnresolvedOperand> inputs;
   SmallVector<Type> types;
-  auto parseInputType = [&]() -> ParseResult {
-    TensorType type;
-    if (parser.parseCustomTypeWithFallback(type)) return failure();
-    types.push_back(type);
-    return success();
-  };
   Type elementType;
   if (parser.parseOperandList(inputs) || parser.parseOptionalAttrDict(state.attributes) ||
-      parser.parseColon() || parser.parseCommaSeparatedList(parseInputType) ||
+      parser.parseColon() || parseTensorTypes(parser, types) ||
       parser.parseArrow() || parser.parseType(elementType) ||
       parser.resolveOperands(inputs, types, start, state.operands) ||
       parser.parseRegion(*state.addRegion()))
     return failure();
   const std::optional<SmallVector<Dim>> shape = broadcastShape(types, state.location);
   if (!shape) return failure();
-  const auto type = parser.getChecked<TensorType>(start, parser.getContext(), ArrayRef(*shape), elementType);
+  const auto type =
+      parser.getChecked<TensorType>(start, parser.getContext(), ArrayRef(*shape), elementType);
   if (!type) return failure();
   state.addTypes(type);
   return success();
@@ -126,8 +122,7 @@ void MapOp::print(OpAsmPrinter& printer) {
   printer << ' ' << getInputs();
   printer.printOptionalAttrDict((*this)->getAttrs());
   printer << " : ";
-  llvm::interleaveComma(getInputs().getTypes(), printer,
-                        [&](Type type) { cast<TensorType>(type).print(printer); });
+  printTensorTypes(printer, *this, getInputs().getTypes());
   printer << " -> " << getType().getElementType() << ' ';
   printer.printRegion(getBodyRegion());
 }
@@ -204,7 +199,8 @@ LogicalResult AttentionOp::verify() {
   if (out.getShape() != ArrayRef(shape) || !isFloatTensor(out))
     return emitOpError("must give a row of floats for each query, as wide as a value");
   const Type f32 = Float32Type::get(getContext());
-  if (getLse() && getLse().getType() != TensorType::get(getContext(), ArrayRef(shape).drop_back(), f32))
+  if (getLse() &&
+      getLse().getType() != TensorType::get(getContext(), ArrayRef(shape).drop_back(), f32))
     return emitOpError("must give one f32 for each query as its second result");
 
   const SmallVector<Type> element = withIndices(getContext(), f32);

@@ -46,7 +46,7 @@ def Attn_GraphOp : Attn_Op<"graph", [
 def Attn_ReturnOp : Attn_Op<"return", [Pure, Terminator, HasParent<"GraphOp">]> {
   let summary = "Gives the graph's outputs";
   let arguments = (ins Variadic<Attn_Tensor>:$outputs);
-  let assemblyFormat = "$outputs attr-dict `:` type($outputs)";
+  let assemblyFormat = "$outputs attr-dict `:` custom<TensorTypes>(type($outputs))";
 }
 
 def Attn_YieldOp : Attn_Op<"yield", [
@@ -206,7 +206,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [Pure, HasParent<"GraphOp">]> {
   let regions = (region SizedRegion<1>:$score, SizedRegion<1>:$mask, SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
     $query `,` $key `,` $value attr-dict `:` type($query) `,` type($key) `,` type($value)
-    `->` type($out) (`,` type($lse)^)? (`\n` `schedule` $schedule^)?
+    `->` type($out) custom<SecondResult>(type($lse)) (`\n` `schedule` $schedule^)?
     `\n` `score` $score `mask` $mask `epilogue` $epilogue
   }];
   let hasVerifier = 1;

@@ -42,8 +42,10 @@ void printDictionary(OpAsmPrinter& printer, DictionaryAttr entries) {
     if (isa<UnitAttr>(entry.getValue())) return;
     printer << " = ";
     auto real = dyn_cast<FloatAttr>(entry.getValue());
-    if (real && !real.getValue().isFinite()) printer << real; // hexadecimal, which needs its type
-    else printer.printAttributeWithoutType(entry.getValue());
+    if (real && !real.getValue().isFinite())
+      printer << real; // hexadecimal, which needs its type
+    else
+      printer.printAttributeWithoutType(entry.getValue());
   });
   printer << '}';
 }
@@ -127,8 +129,10 @@ void GraphOp::print(OpAsmPrinter& printer) {
     if (input.getArgNumber() != 0) printer << ',';
     continueLine();
     printer << input << ": ";
-    if (auto tensor = dyn_cast<TensorType>(input.getType())) tensor.print(printer);
-    else printer << input.getType();
+    if (auto tensor = dyn_cast<TensorType>(input.getType()))
+      tensor.print(printer);
+    else
+      printer << input.getType();
     const auto traits = cast<DictionaryAttr>(getInputTraits()[input.getArgNumber()]);
     if (!traits.empty()) printDictionary(printer, traits);
   }

@@ -26,7 +26,8 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
     return attn::verifyScalarOp(op);
   if (isa<scf::ForOp, scf::IfOp, scf::WhileOp>(op)) {
     auto carried = [](Type type) { return attn::isScalar(type) || isa<TileType, SlotType>(type); };
-    if (!llvm::all_of(op->getResultTypes(), carried) || !llvm::all_of(op->getOperandTypes(), carried))
+    if (!llvm::all_of(op->getResultTypes(), carried) ||
+        !llvm::all_of(op->getOperandTypes(), carried))
       return op->emitOpError("can carry only scalars, tiles and slots");
   } else if (!isa<TileDialect>(op->getDialect()) &&
              !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp>(op)) {
@@ -44,7 +45,28 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
     if (!role || role.getSolo()) return op->emitOpError("holds a tile outside a role's warps");
     const int64_t rows = matrixOf(type).rows, warps = static_cast<int64_t>(role.getWarps());
     if (rows != 1 && rows % (kWarpRows * warps) != 0)
-      return op->emitOpError() << "has " << rows << " rows, which " << warps << " warps can't share";
+      return op->emitOpError() << "has " << rows << " rows, which " << warps
+                               << " warps can't share";
+  }
+  return success();
+}
+
+/// Once offsets are assigned, the areas lie apart and within the kernel's total.
+LogicalResult verifySharedLayout(KernelOp kernel, uint64_t total) {
+  SmallVector<std::pair<std::optional<uint64_t>, uint64_t>> areas;
+  for (RingOp ring : kernel.getOps<RingOp>()) {
+    areas.emplace_back(ring.getOffset(), ring.getBufferBytes());
+    if (!ring.getLockstep()) areas.emplace_back(ring.getControlOffset(), ring.getControlBytes());
+  }
+  for (ScratchOp scratch : kernel.getOps<ScratchOp>())
+    areas.emplace_back(scratch.getOffset(), scratch.getBytes() * scratch.getBanks());
+  llvm::sort(areas);
+  uint64_t end = 0;
+  for (const auto& [offset, bytes] : areas) {
+    if (!offset || *offset < end || *offset + bytes > total)
+      return kernel.emitOpError("has areas of shared memory that overlap, lack an offset or pass "
+                                "its total; delete its `shared` total to have them placed anew");
+    end = *offset + bytes;
   }
   return success();
 }
@@ -87,10 +109,12 @@ int64_t KernelOp::getThreads() {
 }
 
 LogicalResult KernelOp::verifyRegions() {
-  const WalkResult walk = getBodyRegion().walk(
-      [&](Operation* op) { return WalkResult(verifyPlace(*this, op)); });
+  const WalkResult walk =
+      getBodyRegion().walk([&](Operation* op) { return WalkResult(verifyPlace(*this, op)); });
   if (walk.wasInterrupted()) return failure();
   if (!getGrid()) return success();
+  if (const std::optional<uint64_t> total = getSharedBytes())
+    if (failed(verifySharedLayout(*this, *total))) return failure();
 
   if (getThreads() == 0 || getThreads() > kMaxThreads)
     return emitOpError() << "has roles with " << getThreads() << " threads; a block has 32 to "
@@ -181,11 +205,13 @@ LogicalResult MapOp::verify() {
     return emitOpError("must give the shape to which its inputs broadcast");
   if (getAddend() || getSums()) {
     const Matrix sums{rows, kPartialSums, f32};
-    if (!getAddend() || !getSums() || matrixOf(getAddend()) != sums || matrixOf(getSums()) != sums ||
-        rows == 1 || columns % 16 != 0 || scalarOf(result.elementType) != f32)
+    if (!getAddend() || !getSums() || matrixOf(getAddend()) != sums ||
+        matrixOf(getSums()) != sums || rows == 1 || columns % 16 != 0 ||
+        scalarOf(result.elementType) != f32)
       return emitOpError("sums a float matrix into four columns of f32");
   }
-  return attn::verifyScalarRegion(getBodyRegion(), "region", elements, scalarOf(result.elementType));
+  return attn::verifyScalarRegion(getBodyRegion(), "region", elements,
+                                  scalarOf(result.elementType));
 }
 
 LogicalResult RowMaxOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,

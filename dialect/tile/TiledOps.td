@@ -123,8 +123,8 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
     rounded, as four partial sums a row: column `c` goes to sum `c % 8 / 2`.
 
     ```mlir
-    %p, %sums = tile.map %s summing %zeros : <128x4xf32>
-        : !tile.tile<128x64xf32> -> <128x64xbf16>, <128x4xf32> {
+    %p, %sums = tile.map %s summing %zeros : !tile.tile<128x4xf32>
+        : !tile.tile<128x64xf32> -> <128x64xbf16>, !tile.tile<128x4xf32> {
     ^bb0(%x: f32):
       %y = math.exp2 %x : f32
       tile.yield %y : f32
@@ -176,7 +176,7 @@ def Tile_KeepColumnsOp : Tile_DeviceOp<"keep_columns", [
     Column `c` of row `r` stays if `begin[r] <= c < end[r]`. A missing bound holds always.
 
     ```mlir
-    %masked = tile.keep_columns %s to %ends : <128x1xi32> : <128x64xf32>
+    %masked = tile.keep_columns %s to %ends : !tile.tile<128x1xi32> : <128x64xf32>
     ```
   }];
   let arguments = (ins Tile_Tile:$input, Optional<Tile_Tile>:$begin, Optional<Tile_Tile>:$end);

@@ -1,0 +1,59 @@
+// Solves a mask for the key index. A mask is a conjunction; each term of the form
+// `j < f(b, h, i)` or `j >= f(b, h, i)` is a bound, and the other terms are its remainder.
+#pragma once
+
+#include "compiler/analysis/Intervals.h"
+
+namespace attnc {
+
+/// Rows `first` to `last` of one batch and head.
+struct RowRange {
+  Value batch, head, first, last;
+};
+
+/// Keys from `begin` up to `end`. A missing `begin` is 0.
+struct KeyRange {
+  Value begin, end;
+};
+
+class MaskBounds {
+public:
+  /// `mask` takes the batch, head, query and key index.
+  explicit MaskBounds(mlir::Region& mask);
+
+  [[nodiscard]] bool boundsKeys() const { return !begins_.empty() || !ends_.empty(); }
+  [[nodiscard]] bool hasBegin() const { return !begins_.empty(); }
+  [[nodiscard]] bool hasRemainder() const { return !remainder_.empty(); }
+
+  /// By the bounds alone: the keys that some of the rows see, and those that all of them see. All
+  /// four values lie from 0 to `keys`.
+  struct Reach {
+    KeyRange some, all;
+  };
+  Reach reach(Builder& b, RowRange rows, Value keys) const;
+
+  /// By the bounds alone, exactly the keys that one row sees.
+  KeyRange ofRow(Builder& b, Value batch, Value head, Value row, Value keys) const;
+
+  /// Whether the remainder holds at one position.
+  Value remainderAt(Builder& b, mlir::ValueRange indices) const;
+  /// Whether the remainder holds everywhere in a tile (`low`), and may hold anywhere (`high`).
+  Interval remainderOver(Builder& b, RowRange rows, Value firstKey, Value lastKey) const;
+
+private:
+  /// constant + the sum of factor * value, over values that don't depend on the key.
+  struct Sum {
+    int64_t constant = 0;
+    llvm::SmallVector<std::pair<int64_t, Value>> terms;
+  };
+
+  bool solve(Value condition);
+  bool collect(Value value, int64_t factor, Sum& sum, int64_t& keyFactor, int& steps) const;
+  Reach evaluate(Builder& b, Intervals& intervals, Value keys) const;
+
+  mlir::Block& block_;
+  llvm::SmallVector<Sum> begins_, ends_;
+  Values remainder_;
+};
+
+} // namespace attnc

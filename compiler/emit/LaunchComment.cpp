@@ -1,0 +1,143 @@
+#include "compiler/emit/LaunchComment.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+
+namespace attnc {
+namespace {
+
+constexpr size_t kWidth = 100;
+
+/// A name from the graph, with nothing in it that could end a comment.
+std::string tame(std::string_view name) {
+  std::string text(name.substr(0, 40));
+  std::ranges::replace_if(text, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  return text;
+}
+
+std::string textOf(const Expression& expression, const Signature& signature) {
+  using Op = Expression::Op;
+  std::vector<std::string> stack;
+  auto bare = [](const std::string& text) {
+    return text.starts_with('(') ? text.substr(1, text.size() - 2) : text;
+  };
+  auto combine = [&](std::string_view pattern, bool isCall) {
+    const std::string b = std::move(stack.back());
+    stack.pop_back();
+    stack.back() = isCall ? fmt::format(fmt::runtime(pattern), bare(stack.back()), bare(b))
+                          : fmt::format(fmt::runtime(pattern), stack.back(), b);
+  };
+  for (const auto& [op, value] : expression.terms) switch (op) {
+    case Op::Constant: stack.push_back(fmt::format("{:.10g}", value)); break;
+    case Op::Symbol:
+      stack.push_back(tame(signature.symbols[static_cast<size_t>(value)].name));
+      break;
+    case Op::Scalar:
+      stack.push_back(tame(signature.scalars[static_cast<size_t>(value)].name));
+      break;
+    case Op::Processors: stack.emplace_back("SMs"); break;
+    case Op::Add: combine("({} + {})", false); break;
+    case Op::Subtract: combine("({} - {})", false); break;
+    case Op::Multiply: combine("({} * {})", false); break;
+    case Op::FloorDivide: combine("({} / {})", false); break;
+    case Op::CeilDivide: combine("ceilDivide({}, {})", true); break;
+    case Op::Min: combine("min({}, {})", true); break;
+    case Op::Max: combine("max({}, {})", true); break;
+    }
+  return bare(stack.back());
+}
+
+std::string textOf(const Signature::Tensor& tensor, const Signature& signature) {
+  std::vector<std::string> sizes;
+  for (const auto& [factor, symbol] : tensor.shape) {
+    const std::string name = symbol < 0 ? "" : tame(signature.symbols[symbol].name);
+    sizes.push_back(symbol < 0    ? std::to_string(factor)
+                    : factor == 1 ? name
+                                  : fmt::format("{}*{}", factor, name));
+  }
+  return fmt::format("[{}] {}", fmt::join(sizes, ", "), nameOf(tensor.type));
+}
+
+std::string textOf(const Parameter& parameter, const Signature& signature) {
+  auto tensor = [&] { return tame(signature.tensors[parameter.tensor].name); };
+  switch (parameter.kind) {
+  case Parameter::Kind::Int32:
+  case Parameter::Kind::Float32: return textOf(parameter.value, signature);
+  case Parameter::Kind::View:
+    return fmt::format("{}'s address, strides in elements, and sizes", tensor());
+  case Parameter::Kind::TensorMap:
+    return fmt::format("a tensor map of {}, with boxes of {{{}, {}, 1, 1}}", tensor(),
+                       Parameter::kBoxColumns, parameter.boxRows);
+  case Parameter::Kind::Workspace:
+    return "8 aligned bytes of device memory, holding anything, that no overlapping launch uses";
+  }
+  return {};
+}
+
+/// Adds `text` as comment lines, of which the later ones are indented further.
+void addLines(std::string& comment, size_t indent, std::string_view text) {
+  for (size_t hanging = 0;; hanging = indent == 0 ? 0 : 4) {
+    const size_t room = kWidth - 3 - indent - hanging;
+    const size_t cut =
+        text.size() <= room ? text.size() : std::min(text.rfind(' ', room), text.size());
+    comment += text.empty()
+                   ? "//\n"
+                   : fmt::format("// {:{}}{}\n", "", indent + hanging, text.substr(0, cut));
+    if (cut == text.size()) return;
+    text.remove_prefix(cut + 1);
+  }
+}
+
+} // namespace
+
+std::string launchComment(const Plan& plan, const Gpu& gpu) {
+  const Signature& signature = plan.signature;
+  std::string comment;
+  auto say = [&](std::string_view text, size_t indent = 0) { addLines(comment, indent, text); };
+  const std::string architecture = architectureName(gpu.capability);
+  say(fmt::format(
+      "The graph {}, compiled by attnc for the {}. This file includes nothing. Build it with "
+      "NVRTC (-arch={} -std=c++17) or nvcc (-gencode=arch=compute_{},code={}).",
+      tame(signature.name), gpu.name, architecture, architecture.substr(3), architecture));
+  say("");
+  for (const Signature::Tensor& tensor : signature.tensors)
+    say(fmt::format("{:6} {}: {}", tensor.isOutput ? "output" : "input", tame(tensor.name),
+                    textOf(tensor, signature)),
+        2);
+  for (const Signature::Scalar& scalar : signature.scalars)
+    say(fmt::format("scalar {}: {}{}{}", tame(scalar.name), nameOf(scalar.type),
+                    scalar.positive ? ", positive" : "",
+                    scalar.defaultValue ? fmt::format(", usually {:.9g}", *scalar.defaultValue)
+                                        : ""),
+        2);
+
+  for (const Step& step : plan.steps) {
+    say("");
+    say(fmt::format("Launch {} with", step.kernel));
+    say(fmt::format("grid: {} blocks", textOf(step.grid, signature)), 2);
+    say(fmt::format("block: {} threads", step.threads), 2);
+    say(fmt::format("dynamic shared memory: {} bytes (raise the function's "
+                    "MAX_DYNAMIC_SHARED_SIZE_BYTES attribute first)",
+                    step.sharedBytes),
+        2);
+    say("and these arguments, where / rounds down:");
+    for (const Parameter& parameter : step.parameters)
+      say(fmt::format("{} = {}", parameter.name, textOf(parameter, signature)), 2);
+  }
+  say("");
+  if (gpu.family == Family::Hopper)
+    say("Make tensor maps with cuTensorMapEncodeTiled: 4 dimensions, innermost first, no "
+        "interleave, "
+        "128-byte swizzle and zero fill. Programmatic stream serialization is safe, and saves "
+        "time.");
+  say("A tensor of rank 4 needs a stride of 1 along its last axis, and an address and other "
+      "strides "
+      "that are multiples of 16 bytes. attnc_copy16 and attnc_copy32 convert any other view, "
+      "with any grid of 256 threads a block.");
+  return comment;
+}
+
+} // namespace attnc

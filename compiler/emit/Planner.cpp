@@ -1,0 +1,162 @@
+#include "compiler/emit/Planner.h"
+
+#include "compiler/support/GraphSignature.h"
+#include "dialect/attn/ScalarOps.h"
+
+#include <llvm/ADT/SetVector.h>
+#include <mlir/IR/Matchers.h>
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+using Op = Expression::Op;
+using Kind = attn::ScalarKind;
+
+constexpr size_t kMaxTerms = 512;
+constexpr int64_t kCounterBytes = 16;
+
+std::optional<Op> hostOp(Operation* op) {
+  if (!op->getResult(0).getType().isInteger(32) && !op->getResult(0).getType().isF32())
+    return std::nullopt;
+  switch (attn::scalarKindOf(op).value_or(Kind::Constant)) {
+  case Kind::AddI: return Op::Add;
+  case Kind::SubI: return Op::Subtract;
+  case Kind::MulI:
+  case Kind::MulF: return Op::Multiply;
+  case Kind::DivUI:
+  case Kind::FloorDivSI: return Op::FloorDivide;
+  case Kind::CeilDivSI: return Op::CeilDivide;
+  case Kind::MinSI: return Op::Min;
+  case Kind::MaxSI: return Op::Max;
+  default: return std::nullopt;
+  }
+}
+
+} // namespace
+
+Planner::Planner(attn::GraphOp graph) : graph_(graph), plan_{.signature = signatureOf(graph)} {}
+
+LogicalResult Planner::verifyOutputs() const {
+  Operation* end = attn::GraphOp(graph_).getBody()->getTerminator();
+  for (const Value output : end->getOperands())
+    if (!output.getDefiningOp<tile::BufferOp>() || llvm::count(end->getOperands(), output) != 1)
+      return end->emitOpError("must return each result of an attention once, and nothing else");
+  for (tile::BufferOp buffer : attn::GraphOp(graph_).getOps<tile::BufferOp>())
+    if (!llvm::is_contained(end->getOperands(), buffer.getResult()))
+      return buffer.emitOpError("must be returned");
+  return success();
+}
+
+bool Planner::append(Value value, Expression& expression, int depth) const {
+  if (depth >= Expression::kMaxDepth || expression.terms.size() > kMaxTerms) return false;
+  auto push = [&](Op op, double number = 0) {
+    expression.terms.push_back({op, number});
+    return true;
+  };
+  if (auto input = dyn_cast<BlockArgument>(value)) return push(Op::Scalar, signatureIndexOf(input));
+  if (APFloat real(0.0F); matchPattern(value, m_ConstantFloat(&real)))
+    return real.isFinite() && push(Op::Constant, real.convertToFloat());
+  if (APInt whole; matchPattern(value, m_ConstantInt(&whole)))
+    return push(Op::Constant, static_cast<double>(whole.getSExtValue()));
+  Operation* op = value.getDefiningOp();
+  if (isa<tile::ProcessorsOp>(op)) return push(Op::Processors);
+  if (auto dim = dyn_cast<attn::DimOp>(op)) {
+    const SmallVector<StringAttr> symbols = attn::GraphOp(graph_).getSymbols();
+    return push(Op::Symbol,
+                static_cast<double>(llvm::find(symbols, dim.getSymbolAttr()) - symbols.begin()));
+  }
+  const std::optional<Op> binary = hostOp(op);
+  return binary && append(op->getOperand(0), expression, depth + 1) &&
+         append(op->getOperand(1), expression, depth + 1) && push(*binary);
+}
+
+std::optional<Expression> Planner::expressionOf(Value value) const {
+  Expression expression;
+  return append(value, expression, 0) ? std::optional(expression) : std::nullopt;
+}
+
+Captures Planner::capturesOf(tile::KernelOp kernel) const {
+  llvm::SetVector<Value> used;
+  kernel.getBodyRegion().walk<WalkOrder::PreOrder>([&](Operation* op) {
+    for (Value operand : op->getOperands())
+      if (operand.getParentBlock() == kernel->getBlock() || operand.getDefiningOp<attn::DimOp>())
+        used.insert(operand);
+  });
+  Captures captures;
+  SmallVector<Value> scalars;
+  llvm::SmallDenseMap<StringAttr, Value> dims;
+  for (size_t n = 0; n < used.size(); ++n) {
+    const Value value = used[n];
+    if (matchPattern(value, m_Constant())) continue;
+    if (auto dim = value.getDefiningOp<attn::DimOp>())
+      if (const auto [first, isNew] = dims.try_emplace(dim.getSymbolAttr(), value); !isNew) {
+        captures.aliases.emplace_back(value, first->second);
+        continue;
+      }
+    if (!attn::isScalar(value.getType())) {
+      captures.parameters.push_back(value);
+    } else if (expressionOf(value)) {
+      scalars.push_back(value);
+    } else {
+      captures.recomputed.push_back(value.getDefiningOp());
+      used.insert_range(value.getDefiningOp()->getOperands());
+    }
+  }
+  // Tensors first, then scalars, so that the parameters pack well and read well.
+  llvm::append_range(captures.parameters, scalars);
+  llvm::sort(captures.recomputed, [](Operation* a, Operation* b) { return a->isBeforeInBlock(b); });
+  return captures;
+}
+
+int Planner::tensorIndex(Value tensor) {
+  const OperandRange outputs = graph_.getBody()->getTerminator()->getOperands();
+  const auto input = dyn_cast<BlockArgument>(tensor);
+  const int index = input ? signatureIndexOf(input)
+                          : static_cast<int>(plan_.signature.tensors.size()) -
+                                static_cast<int>(outputs.end() - llvm::find(outputs, tensor));
+  // Kernels move matrices 16 bytes at a time.
+  const auto type = cast<attn::TensorType>(tensor.getType());
+  if (type.getRank() == 4 &&
+      llvm::none_of(plan_.stagings, [&](const Staging& s) { return s.tensor == index; }))
+    plan_.stagings.push_back(
+        {index, attn::isHalf(type.getElementType()) ? "attnc_copy16" : "attnc_copy32"});
+  return index;
+}
+
+Parameter Planner::parameterOf(Value value) {
+  if (auto describe = value.getDefiningOp<tile::DescribeOp>())
+    return {.kind = Parameter::Kind::TensorMap,
+            .tensor = tensorIndex(describe.getTensor()),
+            .boxRows = static_cast<int>(describe.getRows())};
+  if (isa<attn::TensorType>(value.getType()))
+    return {.kind = Parameter::Kind::View, .tensor = tensorIndex(value)};
+  if (isa<tile::CounterType>(value.getType())) {
+    const auto [place, isNew] = workspaceOffsets_.try_emplace(value, plan_.workspaceBytes);
+    plan_.workspaceBytes += isNew ? kCounterBytes : 0;
+    return {.kind = Parameter::Kind::Workspace, .offset = place->second};
+  }
+  return {.kind = value.getType().isF32() ? Parameter::Kind::Float32 : Parameter::Kind::Int32,
+          .value = expressionOf(value).value_or(Expression())};
+}
+
+LogicalResult Planner::addStep(tile::KernelOp kernel, const std::string& name,
+                               ArrayRef<Value> parameters, ArrayRef<std::string> parameterNames) {
+  const std::optional<Expression> grid = expressionOf(kernel.getGrid());
+  if (!grid)
+    return kernel.emitOpError("has a grid that a plan can't express: use +, -, *, /, min and max");
+  Step step{.kernel = name,
+            .grid = *grid,
+            .threads = static_cast<int>(kernel.getThreads()),
+            .sharedBytes = static_cast<int>(kernel.getSharedBytes().value_or(0)),
+            .launchesEarly = !kernel.getOps<tile::StartOp>().empty()};
+  for (auto [value, parameterName] : llvm::zip(parameters, parameterNames)) {
+    step.parameters.push_back(parameterOf(value));
+    step.parameters.back().name = parameterName;
+  }
+  plan_.steps.push_back(std::move(step));
+  return success();
+}
+
+} // namespace attnc

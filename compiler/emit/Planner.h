@@ -1,0 +1,44 @@
+// Reads the launch plan off the ops in a scheduled graph's body.
+#pragma once
+
+#include "compiler/Plan.h"
+#include "dialect/tile/Tile.h"
+
+namespace attnc {
+
+/// How a kernel gets the values that it uses from outside.
+struct Captures {
+  llvm::SmallVector<mlir::Value> parameters;
+  llvm::SmallVector<mlir::Operation*>
+      recomputed; ///< scalar ops that a plan can't express, in order
+  /// The graph's attn.dim, or one in the kernel, with a parameter that has the same value.
+  llvm::SmallVector<std::pair<mlir::Value, mlir::Value>> aliases;
+};
+
+class Planner {
+public:
+  explicit Planner(attn::GraphOp graph);
+
+  /// Reports an output that isn't a buffer of its own.
+  mlir::LogicalResult verifyOutputs() const;
+
+  [[nodiscard]] Captures capturesOf(tile::KernelOp kernel) const;
+  /// Reports a grid that the host can't compute.
+  mlir::LogicalResult addStep(tile::KernelOp kernel, const std::string& name,
+                              llvm::ArrayRef<mlir::Value> parameters,
+                              llvm::ArrayRef<std::string> parameterNames);
+
+  Plan& plan() { return plan_; }
+
+private:
+  [[nodiscard]] std::optional<Expression> expressionOf(mlir::Value value) const;
+  bool append(mlir::Value value, Expression& expression, int depth) const;
+  Parameter parameterOf(mlir::Value value);
+  int tensorIndex(mlir::Value tensor);
+
+  attn::GraphOp graph_;
+  Plan plan_;
+  llvm::DenseMap<mlir::Value, int64_t> workspaceOffsets_;
+};
+
+} // namespace attnc

@@ -1,0 +1,141 @@
+// Scalar ops as C++ expressions.
+#include "compiler/emit/Statements.h"
+#include "compiler/support/Names.h"
+#include "dialect/attn/ScalarOps.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+using Kind = attn::ScalarKind;
+
+constexpr size_t kLongestInlined = 60;
+
+/// Patterns use {0}, {1} and {2} for operands beside an operator, {3}, {4} and {5} for the same as
+/// arguments, and {6} and {7} for the result's type and its unsigned twin. A pattern that needs
+/// parentheses as an operand has them.
+std::string integerComparison(arith::CmpIOp op) {
+  constexpr std::array kOperators{"==", "!=", "<", "<=", ">", ">=", "<", "<=", ">", ">="};
+  const auto index = static_cast<size_t>(op.getPredicate());
+  const Type type = op.getLhs().getType();
+  const bool isUnsigned = op.getPredicate() >= arith::CmpIPredicate::ult;
+  std::string cast;
+  if (isUnsigned && !type.isInteger(1)) cast = type.isInteger(32) ? "u32" : "u64";
+  if (!isUnsigned && type.isInteger(1) && index >= 2) cast = "-int"; // true is -1 when signed
+  if (cast.empty()) return fmt::format("({{0}} {} {{1}})", kOperators[index]);
+  return fmt::format("({0}({{3}}) {1} {0}({{4}}))", cast, kOperators[index]);
+}
+
+std::string floatComparison(arith::CmpFOp op) {
+  constexpr std::array kPatterns{"false",
+                                 "({0} == {1})",
+                                 "({0} > {1})",
+                                 "({0} >= {1})",
+                                 "({0} < {1})",
+                                 "({0} <= {1})",
+                                 "({0} < {1} || {0} > {1})",
+                                 "({0} == {0} && {1} == {1})",
+                                 "(!({0} < {1} || {0} > {1}))",
+                                 "(!({0} <= {1}))",
+                                 "(!({0} < {1}))",
+                                 "(!({0} >= {1}))",
+                                 "(!({0} > {1}))",
+                                 "({0} != {1})",
+                                 "({0} != {0} || {1} != {1})",
+                                 "true"};
+  return kPatterns[static_cast<size_t>(op.getPredicate())];
+}
+
+std::string patternOf(Operation* op, Kind kind) {
+  const bool fromBool = op->getNumOperands() > 0 && op->getOperand(0).getType().isInteger(1);
+  const bool toBool = op->getResult(0).getType().isInteger(1);
+  switch (kind) {
+  case Kind::Constant: return {};
+  case Kind::Select: return "({0} ? {1} : {2})";
+  case Kind::CmpI: return integerComparison(cast<arith::CmpIOp>(op));
+  case Kind::CmpF: return floatComparison(cast<arith::CmpFOp>(op));
+  case Kind::AddI: return toBool ? "({0} != {1})" : "({0} + {1})";
+  case Kind::SubI: return toBool ? "({0} != {1})" : "({0} - {1})";
+  case Kind::AddF: return "({0} + {1})";
+  case Kind::SubF: return "({0} - {1})";
+  case Kind::MulI:
+  case Kind::MulF: return "({0} * {1})";
+  case Kind::DivSI: return "({0} / {1})";
+  case Kind::RemSI: return "({0} % {1})";
+  case Kind::DivUI: return "{6}({7}({3}) / {1})";
+  case Kind::RemUI: return "{6}({7}({3}) % {1})";
+  case Kind::FloorDivSI: return "floorDivide({3}, {4})";
+  case Kind::CeilDivSI: return "ceilDivide({3}, {4})";
+  case Kind::MinSI: return toBool ? "({0} || {1})" : "min({3}, {4})";
+  case Kind::MaxSI: return toBool ? "({0} && {1})" : "max({3}, {4})";
+  case Kind::AndI: return toBool ? "bool({0} & {1})" : "({0} & {1})";
+  case Kind::OrI: return toBool ? "bool({0} | {1})" : "({0} | {1})";
+  case Kind::XOrI: return toBool ? "({0} != {1})" : "({0} ^ {1})";
+  case Kind::AbsI: return "{6}(abs({3}))";
+  case Kind::DivF:
+    return arith::bitEnumContainsAll(cast<arith::DivFOp>(op).getFastmath(),
+                                     arith::FastMathFlags::arcp)
+               ? "({0} * fastReciprocal({4}))"
+               : "({0} / {1})";
+  case Kind::NegF: return "(-{0})";
+  case Kind::MinNumF: return "fminf({3}, {4})";
+  case Kind::MaxNumF: return "fmaxf({3}, {4})";
+  case Kind::MinimumF: return "minimumOf({3}, {4})";
+  case Kind::MaximumF: return "maximumOf({3}, {4})";
+  case Kind::Fma: return "fmaf({3}, {4}, {5})";
+  case Kind::AbsF: return "fabsf({3})";
+  case Kind::Floor: return "floorf({3})";
+  case Kind::Ceil: return "ceilf({3})";
+  case Kind::Exp: return "fastExp({3})";
+  case Kind::Exp2: return "fastExp2({3})";
+  case Kind::Log: return "fastLog({3})";
+  case Kind::Log2: return "fastLog2({3})";
+  case Kind::PowF: return "powf({3}, {4})";
+  case Kind::Sqrt: return "sqrtf({3})";
+  case Kind::Rsqrt: return "rsqrtf({3})";
+  case Kind::Tanh: return "fastTanh({3})";
+  case Kind::Sin: return "sinf({3})";
+  case Kind::Cos: return "cosf({3})";
+  case Kind::Erf: return "erff({3})";
+  case Kind::ExtSI:
+  case Kind::SIToFP: return fromBool ? "{6}(-int({3}))" : "{6}({3})";
+  case Kind::ExtUI:
+  case Kind::UIToFP:
+    if (fromBool) return "{6}({3})";
+    return op->getOperand(0).getType().isInteger(32) ? "{6}(u32({3}))" : "{6}(u64({3}))";
+  case Kind::TruncI: return toBool ? "bool({0} & 1)" : "{6}({3})";
+  case Kind::FPToSI: return toBool ? "bool(int({3}) & 1)" : "{6}({3})";
+  }
+  return {};
+}
+
+/// A loop's variables change at its terminator, so nothing is evaluated that late.
+bool mayBeInlined(Value result) {
+  if (!nameOf(result).empty() || !result.hasOneUse()) return false;
+  Operation* user = *result.user_begin();
+  return user->getBlock() == result.getParentBlock() && !isa<scf::YieldOp, scf::ConditionOp>(user);
+}
+
+} // namespace
+
+void emitScalar(Source& out, Operation* op) {
+  const Kind kind = attn::scalarKindOf(op).value_or(Kind::Constant);
+  if (kind == Kind::Constant) return; // written as a literal at each use
+  std::array<std::string, 3> operands, arguments;
+  for (auto [n, value] : llvm::enumerate(op->getOperands())) {
+    operands[n] = out.operand(value);
+    arguments[n] = out[value];
+  }
+  const Value result = op->getResult(0);
+  const std::string type = cppType(result.getType());
+  const std::string text =
+      fmt::format(fmt::runtime(patternOf(op, kind)), operands[0], operands[1], operands[2],
+                  arguments[0], arguments[1], arguments[2], type, type == "i64" ? "u64" : "u32");
+  out.bind(result, text);
+  if (mayBeInlined(result) && text.size() <= kLongestInlined) return;
+  const std::string bare = out[result];
+  out.line("const {} {} = {};", type, out.declare(result), bare);
+}
+
+} // namespace attnc

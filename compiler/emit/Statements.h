@@ -1,0 +1,20 @@
+// The statements of a kernel, by kind of op.
+#pragma once
+
+#include "compiler/emit/Source.h"
+
+namespace attnc {
+
+/// Any op in a kernel but a role or a terminator.
+void emitOp(Source& out, mlir::Operation* op);
+/// All of a block but its terminator.
+void emitBlock(Source& out, mlir::Block& block);
+
+/// A scalar op. An unnamed result with one use nearby becomes part of its user's expression.
+void emitScalar(Source& out, mlir::Operation* op);
+void emitTileOp(Source& out, mlir::Operation* op);
+
+/// The specializations of `Wgmma` that a graph's asynchronous matmuls need.
+std::string wgmmaWrappers(attn::GraphOp graph);
+
+} // namespace attnc

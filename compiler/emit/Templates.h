@@ -1,0 +1,10 @@
+// The text of templates/, embedded at build time.
+#pragma once
+
+#include <string_view>
+
+namespace attnc::templates {
+
+extern const std::string_view tiles, memory, ampere, hopper;
+
+} // namespace attnc::templates

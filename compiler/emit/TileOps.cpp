@@ -1,0 +1,191 @@
+// Each tile op as a call to its primitive.
+#include "compiler/emit/Statements.h"
+#include "compiler/support/Names.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
+using namespace mlir;
+using namespace attnc::tile;
+
+namespace attnc {
+namespace {
+
+std::string matrixArguments(Type type) {
+  const Matrix matrix = matrixOf(type);
+  return fmt::format("{}, {}, {}", cppType(matrix.elementType), matrix.rows, matrix.columns);
+}
+
+int64_t widthOf(Value tensor) {
+  if (auto describe = tensor.getDefiningOp<DescribeOp>()) tensor = describe.getTensor();
+  return cast<attn::TensorType>(tensor.getType()).getShape().back().factor;
+}
+
+class TileEmitter {
+public:
+  TileEmitter(Source& out, Operation* op) : out_(out), op_(op) {}
+
+  // ---- Tiles in registers ----
+
+  void emit(FillOp op) { define("filled<{}>({})", cppType(op.getType()), out_[op.getValue()]); }
+  void emit(IotaOp op) { define("iota<{}>({})", cppType(op.getType()), out_[op.getFirst()]); }
+  void emit(UndefinedOp op) { out_.line("{} {};", cppType(op.getType()), out_.declare(op)); }
+  void emit(RowMaxOp) { define("rowMax({})", operands()); }
+  void emit(RowSumOp) { define("rowSum({})", operands()); }
+  void emit(AnyOp) { define("anyOf({})", operands()); }
+
+  void emit(MapOp op) {
+    const std::string name = out_.declare(op.getResult());
+    std::string call = fmt::format("map<{}>(", cppType(op.getResult().getType()));
+    if (op.getSums()) {
+      out_.bind(op.getSums(), out_.fresh("sums"));
+      out_.line("auto {} = {};", out_[op.getSums()], out_[op.getAddend()]);
+      call =
+          fmt::format("mapAndSum<{}>({}, ", cppType(op.getResult().getType()), out_[op.getSums()]);
+    }
+    // The parameters' names belong to the lambda's scope, which opens only after they are written.
+    Source::Names parameters;
+    for (auto [element, input] : llvm::zip(op.getBody()->getArguments(), op.getInputs())) {
+      out_.bind(element, out_.fresh(std::string(1, "xyzw"[element.getArgNumber() % 4])));
+      parameters.push_back(out_[element]);
+    }
+    auto typed = [&](Value element) { return cppType(element.getType()) + " " + out_[element]; };
+    out_.open("const auto {} = {}[&]({}) {{", name, call,
+              llvm::join(llvm::map_range(op.getBody()->getArguments(), typed), ", "));
+    out_.adopt(parameters);
+    emitBlock(out_, *op.getBody());
+    out_.line("return {};", out_[op.getBody()->back().getOperand(0)]);
+    out_.close(fmt::format("}}, {});", out_.list(op.getInputs())));
+  }
+
+  void emit(KeepColumnsOp op) {
+    std::string text = out_[op.getInput()];
+    if (op.getBegin()) text = fmt::format("keepFrom({}, {})", text, out_[op.getBegin()]);
+    if (op.getEnd()) text = fmt::format("keepBefore({}, {})", text, out_[op.getEnd()]);
+    define("{}", text);
+  }
+
+  void emit(SliceOp op) {
+    const Matrix result = matrixOf(op.getType());
+    if (isa<SharedType>(op.getType()))
+      define("{}.slice<{}, {}>({})", out_[op.getInput()], result.rows, result.columns, operands(1));
+    else
+      define("columnsOf<{}, {}>({})", cppType(op.getType()), out_[op.getColumn()],
+             out_[op.getInput()]);
+  }
+
+  // ---- Matmuls ----
+
+  void emit(MatmulOp op) {
+    const std::string zeros =
+        op.getAddend() ? "" : fmt::format(", filled<{}>(0)", cppType(op.getType()));
+    define("multiply<{}>({}{})", op.getTransposeB(), operands(), zeros);
+  }
+  void emit(MatmulAsyncOp op) { define("multiplyAsync<{}>({})", op.getTransposeB(), operands()); }
+  void emit(WaitOp op) { define("waitFor<{}>({})", op.getLeaving(), operands()); }
+
+  // ---- Blocks and turns ----
+
+  void emit(BlockOp) { define("int(blockIdx.x)"); }
+  void emit(ClaimOp) { define("claimTicket({})", operands()); }
+  void emit(StartOp) { out_.line("startBlock();"); }
+  void emit(TurnsOp op) {
+    auto role = op->getParentOfType<RoleOp>();
+    out_.line("const Turns<{}> {}({});", role.getCount(), out_.declare(op, "turns"),
+              out_[role.getBody()->getArgument(0)]);
+  }
+  void emit(TakeTurnOp) { out_.line("{}.take();", operands()); }
+  void emit(PassTurnOp) { out_.line("{}.pass();", operands()); }
+
+  // ---- Rings ----
+
+  void emit(RingOp op) {
+    const std::string name = out_.declare(op, "ring");
+    const std::string place =
+        fmt::format("{}, {}, {}", op.getDepth(), op.getBytes(), op.getOffset().value_or(0));
+    if (op.getLockstep()) {
+      out_.line("using {} = LockstepPort<{}, {}>;", name, place,
+                op->getParentOfType<KernelOp>().getThreads());
+      return;
+    }
+    const uint64_t control = op.getControlOffset().value_or(0);
+    out_.line("using {} = Port<{}, {}>;", name, place, control);
+    out_.line("setUpRing<{}, {}, {}>();", op.getBanks() * op.getDepth(), control, op.getReaders());
+  }
+  void emit(OpenOp op) {
+    out_.line("{} {}{{{}}};", out_[op.getRing()], out_.declare(op, "port"), out_[op.getBank()]);
+  }
+  void emit(AcquireOp) { define("{}", method("acquire")); }
+  void emit(PublishOp) { out_.line("{};", method("publish")); }
+  void emit(ReleaseOp) { out_.line("{};", method("release")); }
+  void emit(PostOp) { out_.line("{};", method("post")); }
+  void emit(AwaitOp op) {
+    const bool lockstep = ringOf(op.getPort()).getLockstep();
+    define("{}", method(lockstep ? fmt::format("await<{}>", op.getLeaving()) : "await"));
+  }
+  void emit(FetchOp op) {
+    const std::string message = out_.fresh(nameOf(op.getFirst()));
+    out_.line("const Message {} = {};", message, method("fetch"));
+    for (const OpResult word : op->getResults())
+      out_.bind(word, fmt::format("{}.words[{}]", message, word.getResultNumber()));
+  }
+  void emit(ViewOp op) {
+    define("{}", method(fmt::format("view<Shared<{}>>", matrixArguments(op.getType()))));
+  }
+
+  // ---- Moving data ----
+
+  void emit(CopyOp op) {
+    const bool lockstep = ringOf(op.getPort()).getLockstep();
+    const std::string width = lockstep ? fmt::format(", {}", widthOf(op.getSource())) : "";
+    out_.line("{};", method(fmt::format("copy<{}{}>", matrixArguments(op.getMatrix()), width)));
+  }
+  void emit(PrefetchOp op) {
+    out_.line("prefetchRows<{}>({});", widthOf(op.getSource()), operands());
+  }
+  void emit(ReadOp) { define("toRegisters({})", operands()); }
+  void emit(StoreOp op) {
+    const bool matrix = op.getTarget().getType().getRank() == 4;
+    out_.line("store{}({}, {});", matrix ? fmt::format("<{}>", widthOf(op.getTarget())) : "",
+              out_.list(op->getOperands().slice(1, matrix ? 5 : 4)), out_[op.getValue()]);
+  }
+  void emit(ScratchOp op) {
+    out_.line("const u32 {} = sharedBase() + {};", out_.declare(op, "scratch"),
+              op.getOffset().value_or(0));
+  }
+  void emit(StoreAsyncOp op) {
+    out_.line("storeAsync({}, {}, {} + {} * {});", out_.list(op->getOperands().slice(1, 5)),
+              out_[op.getValue()], out_[op.getScratch()], out_.operand(op.getBank()),
+              op.getScratch().getDefiningOp<ScratchOp>().getBytes());
+  }
+  void emit(FinishStoresOp) { out_.line("finishStores();"); }
+
+private:
+  template <typename... Args> void define(fmt::format_string<Args...> format, Args&&... args) {
+    const std::string text = fmt::format(format, std::forward<Args>(args)...);
+    out_.line("const auto {} = {};", out_.declare(op_->getResult(0)), text);
+  }
+  [[nodiscard]] std::string operands(size_t first = 0) const {
+    return out_.list(op_->getOperands().drop_front(first));
+  }
+  /// A call on the first operand, with the others.
+  [[nodiscard]] std::string method(std::string_view name) const {
+    return fmt::format("{}.{}({})", out_[op_->getOperand(0)], name, operands(1));
+  }
+
+  Source& out_;
+  Operation* op_;
+};
+
+} // namespace
+
+void emitTileOp(Source& out, Operation* op) {
+  llvm::TypeSwitch<Operation*>(op)
+      .Case<FillOp, IotaOp, UndefinedOp, RowMaxOp, RowSumOp, AnyOp, MapOp, KeepColumnsOp, SliceOp,
+            MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp, TurnsOp, TakeTurnOp,
+            PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp, PostOp, AwaitOp, FetchOp,
+            ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp>(
+          [&](auto typed) { TileEmitter(out, op).emit(typed); });
+}
+
+} // namespace attnc

@@ -1,0 +1,40 @@
+// ChooseSchedule. Needs: fused attentions. Gives: each has a whole schedule that fits the GPU.
+#include "compiler/passes/Passes.h"
+#include "compiler/schedule/Attribute.h"
+#include "compiler/schedule/Choice.h"
+
+using namespace mlir;
+
+namespace attnc {
+
+LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& options) {
+  if (options.gpu == nullptr) return graph.emitError("choosing a schedule needs a GPU's name");
+  const Gpu& gpu = *options.gpu;
+  for (attn::AttentionOp op : graph.getOps<attn::AttentionOp>()) {
+    const std::optional<Problem> problem = problemOf(op);
+    if (!problem) return failure();
+    const auto earlier = dyn_cast_if_present<tile::ScheduleAttr>(op.getScheduleAttr());
+    if (op.getScheduleAttr() && !earlier) return op.emitOpError("needs a #tile.schedule, or none");
+    try {
+      FixedFields fixed;
+      if (earlier) {
+        if (failed(verifyTarget(op, findGpu(earlier.getGpu()), gpu))) return failure();
+        fixed.parse(earlier.getFields());
+      }
+      fixed.parse(options.schedule);
+      const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
+      op.setScheduleAttr(tile::ScheduleAttr::get(op.getContext(), gpu.name, toString(schedule)));
+    } catch (const Error& error) {
+      const auto [reason, note] = StringRef(error.what()).split("\nnote: ");
+      InFlightDiagnostic diagnostic = op.emitError(reason);
+      if (earlier)
+        diagnostic.attachNote() << "fields that you delete from the schedule are chosen anew";
+      else if (!note.empty())
+        diagnostic.attachNote() << note.str();
+      return diagnostic;
+    }
+  }
+  return success();
+}
+
+} // namespace attnc

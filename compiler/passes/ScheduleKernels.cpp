@@ -1,0 +1,60 @@
+// ScheduleKernels. Needs: stage 3 kernels. Gives: kernels with a grid, roles and rings, in the
+// family of the GPU that their schedule names.
+#include "compiler/passes/Passes.h"
+#include "compiler/schedule/Attribute.h"
+#include "compiler/schedule/Families.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+/// The schedule's tile sizes are already in the IR, and the two must agree.
+LogicalResult verifyBands(const KernelParts& parts, const Schedule& schedule, Family family) {
+  tile::ItemsOp items = parts.items;
+  const bool hopper = family == Family::Hopper;
+  if (items.getStep() != static_cast<uint64_t>(schedule.blockM) ||
+      schedule.blockM % schedule.bandRows != 0 || (schedule.bandRows == 64) != hopper ||
+      (hopper && schedule.instances() > 4))
+    return items.emitOpError() << "has " << items.getStep()
+                               << " rows, which the schedule's blockM, "
+                               << "bandRows and columnSplits don't deal out to warps";
+  const WalkResult walk = items.walk([&](Operation* op) -> WalkResult {
+    for (const Value result : op->getResults()) {
+      const tile::Matrix matrix = tile::matrixOf(result);
+      if (matrix.rows <= 1 || KernelParts::loadOf(result)) continue;
+      if (matrix.rows != schedule.blockM)
+        return op->emitOpError("can't be scheduled: a tile in registers has the item's rows");
+      if (matrix.columns > 256 && matrix.columns % (64 * int64_t{schedule.columnSplits}) != 0)
+        return op->emitOpError("can't be scheduled: its columns don't split into panels of 64");
+    }
+    return success();
+  });
+  return failure(walk.wasInterrupted());
+}
+
+} // namespace
+
+LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& options) {
+  simplify(graph);
+  for (tile::KernelOp kernel : llvm::make_early_inc_range(graph.getOps<tile::KernelOp>())) {
+    if (kernel.getGrid()) continue;
+    const std::optional<ChosenSchedule> chosen = readSchedule(kernel, kernel.getSchedule());
+    const std::optional<KernelParts> parts = chosen ? KernelParts::of(kernel) : std::nullopt;
+    if (!chosen || !parts || failed(verifyBands(*parts, chosen->schedule, chosen->gpu->family)) ||
+        (options.gpu != nullptr && failed(verifyTarget(kernel, *chosen->gpu, *options.gpu))))
+      return failure();
+
+    Builder b(named("", kernel.getLoc()), kernel);
+    const WorkOrder order(b, *parts, *chosen->gpu);
+    if (chosen->gpu->family == Family::Ampere)
+      scheduleForAmpere(b, *parts, chosen->schedule, order);
+    else if (failed(scheduleForHopper(b, *parts, chosen->schedule, order)))
+      return failure();
+    kernel.erase();
+  }
+  simplify(graph);
+  return success();
+}
+
+} // namespace attnc

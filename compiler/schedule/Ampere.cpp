@@ -1,0 +1,130 @@
+// The Ampere family. A block takes one work item, and each of its warps a band. The warps fill one
+// ring together, with the streamed operands in turn, and run in lockstep: the barrier that brings
+// an operand also frees the previous one's slot for the next copy.
+#include "compiler/schedule/Band.h"
+#include "compiler/schedule/Families.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+class AmpereScheduler {
+public:
+  AmpereScheduler(Builder& b, const KernelParts& parts, const Schedule& schedule)
+      : b_(b), parts_(parts), schedule_(schedule), loop_(parts.loop),
+        streams_(static_cast<int64_t>(parts.streamed.size())),
+        depth_(std::max<int64_t>(2, streams_ * schedule.stages + schedule.spareSlot)) {}
+
+  void run(const WorkOrder& order) {
+    auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
+                                         order.total(), schedule_.resident, IntegerAttr());
+    b_.enter(kernel.getBodyRegion());
+    Values rings;
+    for (tile::LoadOp load : parts_.resident)
+      rings.push_back(ring(nameOf(load), 1, sharedTypeOf(load).getBytes()));
+    int64_t slotBytes = 0;
+    for (const tile::LoadOp load : parts_.streamed)
+      slotBytes = std::max(slotBytes, sharedTypeOf(load).getBytes());
+    rings.push_back(ring("block", depth_, slotBytes));
+
+    auto role = tile::RoleOp::create(b_, "warp", schedule_.instances(), 1, IntegerAttr(), false);
+    Band band(b_, parts_, schedule_, b_.enter(role.getBodyRegion(), {"warp"})->getArgument(0));
+    Values ports;
+    for (const Value ring : rings) {
+      const std::string name = nameOf(ring).drop_back(strlen("Ring")).str() + "Port";
+      ports.push_back(b_.make<tile::OpenOp>(name, ring, b_.i32(0)));
+    }
+    port_ = ports.pop_back_val();
+    item_ = order.item(b_, b_.make<tile::BlockOp>("ticket"));
+    begin_ = parts_.recompute(b_, loop_.getLowerBound(), parts_.at(item_));
+    end_ = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item_));
+
+    for (auto [load, port] : llvm::zip(parts_.resident, ports))
+      fill(port, load, parts_.at(item_), b_.boolean(true));
+    for (int64_t position = 0; position < depth_ - 1; ++position) fillStream(begin_, position);
+    band.begin(order.rowsFrom(b_, item_.batch, item_.head, b_.add(item_.row, band.rowOffset()),
+                              schedule_.bandRows));
+    for (auto [load, port] : llvm::zip(parts_.resident, ports)) receiveResident(band, load, port);
+
+    band.map(loop_.getResults(),
+             b_.loop("block", begin_, end_, band.lookup(loop_.getInitArgs()),
+                     [&](Value round, ValueRange carried) { return body(band, round, carried); }));
+    for (Operation* op = loop_->getNextNode(); op != nullptr; op = op->getNextNode())
+      band.clone(*op);
+  }
+
+private:
+  Value ring(StringRef name, int64_t depth, int64_t bytes) {
+    return b_.make<tile::RingOp>((name + "Ring").str(), depth, bytes, 1, schedule_.instances(),
+                                 /*lockstep=*/true, IntegerAttr(), IntegerAttr());
+  }
+
+  /// A slot is published even when empty, so that each await has as many copies behind it.
+  void fill(Value port, tile::LoadOp load, const IRMapping& at, Value wanted) {
+    const Value slot = b_.make<tile::AcquireOp>("slot", port);
+    b_.when(wanted, [&] {
+      const Values place = parts_.coordinates(b_, load, at);
+      tile::CopyOp::create(b_, port, slot, load.getSource(), place[0], place[1], place[2],
+                           sharedTypeOf(load));
+    });
+    tile::PublishOp::create(b_, port, slot);
+  }
+
+  /// Starts the copy that lies `position` operands after the first of `round`.
+  void fillStream(Value round, int64_t position) {
+    const Value later = b_.add(round, position / streams_);
+    fill(port_, parts_.streamed[position % streams_], parts_.at(item_, later),
+         position < streams_ ? b_.boolean(true) : b_.less(later, end_));
+  }
+
+  void receiveResident(Band& band, tile::LoadOp load, Value port) {
+    const Value slot = b_.make<tile::AwaitOp>("slot", port, depth_ - 1);
+    const Value whole = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port, slot);
+    Value rows = b_.make<tile::SliceOp>(nameOf(load), sharedTypeOf(load, schedule_.bandRows), whole,
+                                        band.rowOffset(), b_.i32(0));
+    if (schedule_.queryInRegisters != 0) rows = b_.make<tile::ReadOp>(nameOf(load), rows);
+    band.map(load.getResult(), rows);
+  }
+
+  Values body(Band& band, Value round, ValueRange carried) {
+    band.map(loop_.getInductionVar(), round);
+    band.map(loop_.getRegionIterArgs(), carried);
+    Value held, block;
+    int64_t position = 0;
+    for (Operation& op : loop_.getBody()->without_terminator()) {
+      if (auto load = dyn_cast<tile::LoadOp>(op)) {
+        if (held) tile::ReleaseOp::create(b_, port_, held);
+        held = b_.make<tile::AwaitOp>((nameOf(load) + "Slot").str(), port_, depth_ - 2);
+        fillStream(round, position++ + depth_ - 1);
+        block = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port_, held);
+      } else if (auto matmul = dyn_cast<tile::MatmulOp>(op)) {
+        band.map(matmul.getB(), band.streamedOperand(matmul, block));
+        band.clone(op);
+      } else if (parts_.testsForFirst(op)) {
+        band.map(op.getResult(0), setName(b_.equal(round, begin_), "isFirst"));
+      } else if (!isa<tile::SliceOp>(op) || !KernelParts::loadOf(op.getResult(0))) {
+        band.clone(op);
+      }
+    }
+    tile::ReleaseOp::create(b_, port_, held);
+    return band.lookup(loop_.getYieldedValues());
+  }
+
+  Builder& b_;
+  const KernelParts& parts_;
+  Schedule schedule_;
+  scf::ForOp loop_;
+  int64_t streams_, depth_;
+  Item item_;
+  Value port_, begin_, end_;
+};
+
+} // namespace
+
+void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
+                       const WorkOrder& order) {
+  AmpereScheduler(b, parts, schedule).run(order);
+}
+
+} // namespace attnc

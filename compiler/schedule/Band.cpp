@@ -1,0 +1,97 @@
+#include "compiler/schedule/Band.h"
+
+#include "dialect/attn/ScalarOps.h"
+
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
+using namespace mlir;
+
+namespace attnc {
+
+Band::Band(Builder& builder, const KernelParts& parts, const Schedule& schedule, Value instance)
+    : b_(builder), parts_(parts), schedule_(schedule) {
+  const Value splits = b_.i32(schedule.columnSplits);
+  index_ = b_.div(instance, splits);
+  rowOffset_ = setName(b_.mul(index_, schedule.bandRows), "bandOffset");
+  columnPart_ = b_.rem(instance, splits);
+}
+
+// Only an output of over 256 columns is split, and no block has as many keys.
+bool Band::isSplit(int64_t columns) const { return schedule_.columnSplits > 1 && columns > 256; }
+
+Type Band::narrowed(Type type) const {
+  const auto tile = dyn_cast<tile::TileType>(type);
+  if (!tile) return type;
+  const int64_t columns = tile.getColumns();
+  return tile::TileType::get(type.getContext(), tile.getRows() == 1 ? 1 : schedule_.bandRows,
+                             isSplit(columns) ? columns / schedule_.columnSplits : columns,
+                             tile.getElementType());
+}
+
+void Band::narrow(Operation* op) {
+  for (OpResult result : op->getResults()) result.setType(narrowed(result.getType()));
+  for (Region& region : op->getRegions())
+    for (BlockArgument argument : region.getArguments())
+      argument.setType(narrowed(argument.getType()));
+}
+
+void Band::begin(Item band) {
+  Block& item = *parts_.loop->getBlock();
+  mapping_.map(item.getArguments(), band.values());
+  for (Operation& op : llvm::make_range(item.begin(), parts_.loop->getIterator()))
+    if (!isa<tile::LoadOp>(op)) clone(op);
+}
+
+Values Band::lookup(ValueRange originals) const {
+  return llvm::map_to_vector(originals, [&](Value original) { return lookup(original); });
+}
+
+void Band::clone(Operation& op) {
+  if (auto branch = dyn_cast<scf::IfOp>(op))
+    if (const std::optional<int64_t> taken = getConstantIntValue(lookup(branch.getCondition()))) {
+      Region& region = *taken != 0 ? branch.getThenRegion() : branch.getElseRegion();
+      if (region.empty()) return;
+      for (Operation& inner : region.front().without_terminator()) clone(inner);
+      map(op.getResults(), lookup(region.front().getTerminator()->getOperands()));
+      return;
+    }
+
+  // Where the output is split, its columns start further on.
+  auto moved = [&](Value column, Type tile) {
+    const int64_t columns = tile::matrixOf(tile).columns;
+    if (!isSplit(columns)) return lookup(column);
+    return b_.add(b_.mul(columnPart_, columns / schedule_.columnSplits), lookup(column));
+  };
+  Value column;
+  if (auto iota = dyn_cast<tile::IotaOp>(op)) column = moved(iota.getFirst(), iota.getType());
+  if (auto store = dyn_cast<tile::StoreOp>(op))
+    column = moved(store.getColumn(), store.getValue().getType());
+
+  // An argument that an earlier clone left mapped would be dropped from this one.
+  op.walk([&](Block* block) {
+    for (const Value argument : block->getArguments()) mapping_.erase(argument);
+  });
+  Operation* copy = b_.clone(op, mapping_);
+  if (column) copy->getOpOperands().back().set(column);
+  copy->walk([&](Operation* inner) { narrow(inner); });
+  Values folded;
+  if (attn::scalarKindOf(copy) && succeeded(b_.tryFold(copy, folded)) && !folded.empty())
+    map(op.getResults(), folded);
+}
+
+Value Band::streamedOperand(tile::MatmulOp matmul, Value block) {
+  tile::Matrix wanted = tile::matrixOf(matmul.getB());
+  auto slice = matmul.getB().getDefiningOp<tile::SliceOp>();
+  auto offset = [&](Value given) { return b_.i32(getConstantIntValue(given).value_or(0)); };
+  const Value row = slice ? offset(slice.getRow()) : b_.i32(0);
+  Value column = slice ? offset(slice.getColumn()) : b_.i32(0);
+  if (!matmul.getTransposeB() && isSplit(wanted.columns)) {
+    wanted.columns /= schedule_.columnSplits;
+    column = b_.add(b_.mul(columnPart_, wanted.columns), column);
+  }
+  const auto type =
+      tile::SharedType::get(b_.getContext(), wanted.rows, wanted.columns, wanted.elementType);
+  return b_.make<tile::SliceOp>(nameOf(block), type, block, row, column);
+}
+
+} // namespace attnc

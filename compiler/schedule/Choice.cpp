@@ -1,0 +1,85 @@
+#include "compiler/schedule/Choice.h"
+
+#include "compiler/Error.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+namespace attnc {
+namespace {
+
+/// The values worth trying for a field that isn't fixed.
+std::vector<int> usualValues(const ScheduleField& field, const Problem& problem, Family family,
+                             const FixedFields& fixed) {
+  const bool hopper = family == Family::Hopper;
+  auto pick = [&](std::vector<int> onHopper, std::vector<int> onAmpere) {
+    return hopper ? std::move(onHopper) : std::move(onAmpere);
+  };
+  const auto member = field.member;
+  if (member == &Schedule::blockM) return pick({128, 64, 192, 256}, {128, 64, 32, 16});
+  if (member == &Schedule::blockN) return {128, 64, 32, 16};
+  if (member == &Schedule::stages) return pick({1, 2, 3, 4, 8}, {1, 2});
+  if (member == &Schedule::spareSlot && fixed.get(&Schedule::stages)) return {0};
+  if (member == &Schedule::bandRows) return pick({64}, {16, 32});
+  if (member == &Schedule::columnSplits) return {problem.valueSize > 256 ? 2 : 1};
+  if (member == &Schedule::parts) return pick({1, 2}, {1});
+  if (member == &Schedule::queryBuffers) return pick({1, 2}, {1});
+  if (member == &Schedule::storeColumns) return pick({0, 64, 128}, {0});
+  if (member == &Schedule::lazyMaximum) return pick({1}, {1, 0});
+  if (member == &Schedule::resident) return pick({1}, {1, 2, 3});
+  return {0, 1};
+}
+
+void forEachCandidate(const Problem& problem, Family family, const FixedFields& fixed,
+                      const std::function<void(const Schedule&)>& visit) {
+  std::vector<Schedule> candidates(1);
+  for (const ScheduleField& field : kScheduleFields) {
+    const std::optional<int> given = fixed.get(field.member);
+    const std::vector<int> values =
+        given ? std::vector{*given} : usualValues(field, problem, family, fixed);
+    std::vector<Schedule> longer;
+    for (Schedule candidate : candidates)
+      for (const int value : values) {
+        candidate.*field.member = value;
+        longer.push_back(candidate);
+      }
+    candidates = std::move(longer);
+  }
+  std::ranges::for_each(candidates, visit);
+}
+
+} // namespace
+
+Schedule chooseSchedule(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {
+  std::optional<Schedule> best;
+  double bestCycles = 0;
+  std::optional<Misfit> closest;
+  forEachCandidate(problem, gpu.family, fixed, [&](const Schedule& candidate) {
+    if (std::optional<Misfit> misfit = misfitOf(problem, candidate, gpu)) {
+      if (!closest ||
+          std::pair(misfit->kind, -misfit->excess) > std::pair(closest->kind, -closest->excess))
+        closest = std::move(misfit);
+      return;
+    }
+    const double cycles = estimateCycles(problem, candidate, gpu);
+    if (best && cycles >= bestCycles) return;
+    best = candidate;
+    bestCycles = cycles;
+  });
+  if (best) return *best;
+
+  std::string message = closest ? closest->reason : "no schedule fits";
+  auto isFixed = [&](const ScheduleField& field) { return fixed.get(field.member).has_value(); };
+  if (std::ranges::any_of(kScheduleFields, isFixed)) {
+    const Schedule free = chooseSchedule(problem, gpu);
+    message += fmt::format("\nnote: leave --block-m, --block-n, --stages and --schedule out to get "
+                           "{}x{} with --stages {}",
+                           free.blockM, free.blockN, free.stages);
+  }
+  throw Error(Error::Kind::InvalidArgument, message);
+}
+
+} // namespace attnc

@@ -1,0 +1,15 @@
+// Lists the schedules that fit a GPU, and ranks them. Pure functions, free of MLIR.
+#pragma once
+
+#include "compiler/schedule/Schedule.h"
+
+namespace attnc {
+
+/// The cost model: cycles from launch to finish.
+double estimateCycles(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
+
+/// The cheapest schedule that fits and has the fixed fields. Where there is none, throws Error
+/// with the reason that the closest one fails.
+Schedule chooseSchedule(const Problem& problem, const Gpu& gpu, const FixedFields& fixed = {});
+
+} // namespace attnc

@@ -1,0 +1,15 @@
+// The two ways to run a stage 3 kernel. Each builds a stage 4 kernel before it.
+#pragma once
+
+#include "compiler/schedule/Schedule.h"
+#include "compiler/schedule/WorkOrder.h"
+
+namespace attnc {
+
+/// `b` stands in the graph's body, just before the stage 3 kernel.
+mlir::LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts,
+                                      const Schedule& schedule, const WorkOrder& order);
+void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
+                       const WorkOrder& order);
+
+} // namespace attnc

@@ -1,0 +1,125 @@
+// The Hopper family. Each SM runs one persistent block: a producer thread picks work items and
+// feeds shared memory through TMA, and consumer warpgroups take turns on the tensor cores.
+#include "compiler/schedule/Hopper.h"
+
+#include "compiler/schedule/Families.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+/// A tail's result goes to the next tail, or to the next round, and nowhere else.
+bool isTail(tile::MatmulOp matmul) {
+  if (!matmul.getAddend() || !matmul->hasOneUse() || KernelParts::loadOf(matmul.getA()))
+    return false;
+  Operation* user = *matmul->user_begin();
+  auto next = dyn_cast<tile::MatmulOp>(user);
+  return user == matmul->getBlock()->getTerminator() || (next && isTail(next));
+}
+
+LogicalResult sortMatmuls(HopperPlan& plan) {
+  for (tile::MatmulOp matmul : plan.parts.matmuls) {
+    const bool head =
+        KernelParts::loadOf(matmul.getA()) && !matmul.getAddend() && plan.tails.empty();
+    const tile::LoadOp load = KernelParts::loadOf(matmul.getB());
+    auto feeds = [&](const Channel& channel) { return channel.load == load; };
+    if (!head && (!isTail(matmul) || llvm::any_of(plan.early, feeds)))
+      return matmul.emitOpError("can't be scheduled: on Hopper a loop first multiplies resident "
+                                "operands, and then accumulates over other loads");
+    (head ? plan.heads : plan.tails).push_back(matmul);
+    SmallVector<Channel>& channels = head ? plan.early : plan.late;
+    if (llvm::none_of(channels, feeds)) channels.push_back({load, sharedTypeOf(load)});
+  }
+  if (plan.heads.empty() || plan.tails.empty())
+    return plan.parts.kernel->emitOpError("can't be scheduled: on Hopper it needs two matmuls");
+  for (const tile::LoadOp load : plan.parts.resident)
+    plan.resident.push_back({load, sharedTypeOf(load, plan.schedule.bandRows)});
+  return success();
+}
+
+Value describe(Builder& host, Value tensor, int64_t rows) {
+  return host.make<tile::DescribeOp>((nameOf(tensor) + "Map").str(), tensor, rows);
+}
+
+void describeTensors(Builder& host, HopperPlan& plan) {
+  for (Channel& channel : llvm::concat<Channel>(plan.resident, plan.early, plan.late))
+    channel.descriptor = describe(host, channel.load.getSource(), channel.type.getRows());
+  if (plan.schedule.storeColumns == 0) return;
+  for (Operation* op = plan.parts.loop; op != nullptr; op = op->getNextNode())
+    if (auto store = dyn_cast<tile::StoreOp>(op))
+      if (attn::isHalf(store.getValue().getType().getElementType()))
+        plan.storeDescriptors[store.getTarget()] =
+            describe(host, store.getTarget(), tile::kWarpRows);
+}
+
+void declareSharedMemory(Builder& b, HopperPlan& plan) {
+  const Schedule& schedule = plan.schedule;
+  auto ring = [&](StringRef name, int64_t depth, tile::SharedType slot, int banks, int readers) {
+    return b.make<tile::RingOp>((name + "Ring").str(), depth, slot.getBytes(), banks, readers,
+                                /*lockstep=*/false, IntegerAttr(), IntegerAttr());
+  };
+  for (Channel& channel : plan.resident)
+    channel.ring = ring(channel.name(), schedule.queryBuffers, channel.type, schedule.bands(),
+                        schedule.columnSplits);
+
+  // Operands of one size share a ring, in which a spare slot serves them all.
+  auto streams = llvm::concat<Channel>(plan.early, plan.late);
+  const tile::SharedType first = plan.early.front().type;
+  Value shared;
+  if (llvm::all_of(streams,
+                   [&](const Channel& c) { return c.type.getBytes() == first.getBytes(); })) {
+    const auto count = static_cast<int64_t>(plan.parts.streamed.size());
+    shared =
+        ring("block", count * schedule.stages + schedule.spareSlot, first, 1, schedule.instances());
+  }
+  for (Channel& channel : streams) {
+    const int depth = schedule.stages + (&channel == &plan.late.back() ? schedule.spareSlot : 0);
+    channel.ring =
+        shared ? shared : ring(channel.name(), depth, channel.type, 1, schedule.instances());
+  }
+  if (!plan.storeDescriptors.empty())
+    plan.scratch = b.make<tile::ScratchOp>("staging", 2 * schedule.bandRows * schedule.storeColumns,
+                                           schedule.instances(), IntegerAttr());
+}
+
+} // namespace
+
+DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan) {
+  DenseMap<Value, Value> ports;
+  for (const Channel& channel : llvm::concat<const Channel>(plan.early, plan.late)) {
+    const std::string name = nameOf(channel.ring).drop_back(strlen("Ring")).str() + "Port";
+    Value& port = ports[channel.ring];
+    if (!port) port = b.make<tile::OpenOp>(name, channel.ring, b.i32(0));
+  }
+  return ports;
+}
+
+LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Schedule& schedule,
+                                const WorkOrder& order) {
+  HopperPlan plan{parts, schedule, order};
+  if (failed(sortMatmuls(plan))) return failure();
+  describeTensors(b, plan);
+  plan.grid = setName(b.min(order.total(), b.make<tile::ProcessorsOp>("processors")), "blocks");
+  if (order.isUneven()) plan.counter = b.make<tile::CounterOp>("counter");
+
+  auto kernel = tile::KernelOp::create(b, tile::KernelOp(parts.kernel).getSchedule(), plan.grid, 1,
+                                       IntegerAttr());
+  Block* body = b.enter(kernel.getBodyRegion());
+  declareSharedMemory(b, plan);
+  tile::StartOp::create(b);
+
+  const RoleRegisters registers = roleRegisters(schedule.instances());
+  auto enterRole = [&](StringRef name, int count, int budget, bool solo) {
+    b.setInsertionPointToEnd(body);
+    auto role = tile::RoleOp::create(
+        b, name, count, 4, budget != 0 ? b.getI64IntegerAttr(budget) : IntegerAttr(), solo);
+    return b.enter(role.getBodyRegion(), {name})->getArgument(0);
+  };
+  enterRole("producer", 1, registers.producer, /*solo=*/true);
+  buildProducer(b, plan);
+  buildConsumer(b, plan, enterRole("consumer", schedule.instances(), registers.consumer, false));
+  return success();
+}
+
+} // namespace attnc

@@ -1,0 +1,53 @@
+// What the producer and the consumers of a Hopper kernel agree on.
+//
+// The loop's matmuls are of two kinds. A *head* multiplies a resident operand by a streamed one,
+// and starts a round. A *tail* adds to an accumulator, and ends it. The consumers rotate the loop,
+// so that each round's tails are issued with the next round's heads:
+//
+//     heads(0)  middle(0) | tails(0) heads(1)  middle(1) | ... | tails(last) heads(next item)
+//
+// So each ring carries the heads' operands for round 0, then, in turn, the tails' for a round and
+// the heads' for the next. The item's number travels with its first resident operand. After the
+// last item come empty slots, whose product is discarded.
+#pragma once
+
+#include "compiler/schedule/Schedule.h"
+#include "compiler/schedule/WorkOrder.h"
+
+namespace attnc {
+
+/// A loaded operand, and its way through shared memory.
+struct Channel {
+  tile::LoadOp load;
+  tile::SharedType type; ///< of what one slot holds
+  Value descriptor, ring;
+
+  [[nodiscard]] std::string name(llvm::StringRef suffix = "") const {
+    return (nameOf(load->getResult(0)) + suffix).str();
+  }
+};
+
+struct HopperPlan {
+  const KernelParts& parts;
+  const Schedule& schedule;
+  const WorkOrder& order;
+  llvm::SmallVector<tile::MatmulOp> heads, tails;
+  llvm::SmallVector<Channel> resident, early, late; ///< `early` feed heads, and `late` tails
+  Value grid, counter;                              ///< no counter where the items are equal
+  Value scratch;
+  llvm::DenseMap<Value, Value> storeDescriptors{0}; ///< by tensor
+
+  /// Whether an item's resident operands can arrive while the previous item still runs.
+  [[nodiscard]] bool residentsComeEarly() const {
+    return schedule.queryInRegisters != 0 || schedule.queryBuffers > 1;
+  }
+};
+
+/// One port for each of the streamed operands' rings, by ring.
+llvm::DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan);
+
+/// These fill the body of a role, where `b` stands.
+void buildProducer(Builder& b, const HopperPlan& plan);
+void buildConsumer(Builder& b, const HopperPlan& plan, Value instance);
+
+} // namespace attnc

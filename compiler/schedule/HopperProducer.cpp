@@ -1,0 +1,114 @@
+// The producer: takes work items until none is left, and copies their operands into the rings.
+#include "compiler/schedule/Hopper.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+class Producer {
+public:
+  Producer(Builder& b, const HopperPlan& plan)
+      : b_(b), plan_(plan), parts_(plan.parts), streamPorts_(openStreams(b, plan)) {
+    for (int band = 0; band < plan.schedule.bands(); ++band)
+      for (const Channel& channel : plan.resident)
+        residentPorts_.push_back(
+            b_.make<tile::OpenOp>(channel.name("Port"), channel.ring, b_.i32(band)));
+  }
+
+  void run() {
+    b_.repeat(Values{b_.make<tile::BlockOp>("ticket")}, [&](ValueRange ticket) {
+      const Value next = feed(ticket.front());
+      return Values{next, b_.less(next, plan_.order.total())};
+    });
+    start(std::nullopt, Value());
+  }
+
+private:
+  /// Fills the next slot of `port`, or, with no place to copy from, publishes it empty.
+  void send(Value port, const Channel& channel, ValueRange place, ValueRange message = {}) {
+    const Value slot = b_.make<tile::AcquireOp>("slot", port);
+    if (!message.empty()) tile::PostOp::create(b_, port, slot, message);
+    if (!place.empty())
+      tile::CopyOp::create(b_, port, slot, channel.descriptor, place[0], place[1], place[2],
+                           channel.type);
+    tile::PublishOp::create(b_, port, slot);
+  }
+
+  void sendRound(ArrayRef<Channel> channels, std::optional<Item> item, Value round) {
+    for (const Channel& channel : channels)
+      send(streamPorts_[channel.ring], channel,
+           item ? parts_.coordinates(b_, channel.load, parts_.at(*item, round)) : Values());
+  }
+
+  Values residentPlace(const Channel& channel, Item item, int64_t band) {
+    item.row = b_.add(item.row, band * plan_.schedule.bandRows);
+    return parts_.coordinates(b_, channel.load, parts_.at(item));
+  }
+
+  void sendResidents(std::optional<Item> item) {
+    const Values message =
+        item ? Values{item->batch, item->head, item->row, b_.i32(1)} : Values(4, b_.i32(0));
+    const Value* port = residentPorts_.begin();
+    for (int band = 0; band < plan_.schedule.bands(); ++band)
+      for (const Channel& channel : plan_.resident)
+        send(*port++, channel, item ? residentPlace(channel, *item, band) : Values(),
+             &channel == plan_.resident.begin() ? message : Values());
+  }
+
+  /// Sends what the first heads of an item need; with no item, the signal to stop.
+  void start(std::optional<Item> item, Value round) {
+    if (plan_.residentsComeEarly()) {
+      sendResidents(item);
+      sendRound(plan_.early, item, round);
+      return;
+    }
+    // The previous item's are in use until its last round, so have the next ones near.
+    for (int band = 0; item && band < plan_.schedule.bands(); ++band)
+      for (const Channel& channel : plan_.resident) {
+        const Values place = residentPlace(channel, *item, band);
+        tile::PrefetchOp::create(b_, channel.descriptor, place[0], place[1], place[2]);
+      }
+    sendRound(plan_.early, item, round);
+    sendResidents(item);
+  }
+
+  /// Each block starts on the item of its own number. Unequal items are then claimed, one for each
+  /// that is done, and equal ones dealt round.
+  Value nextTicket(Value ticket) {
+    if (!plan_.counter) return b_.add(ticket, plan_.grid);
+    const Value total = plan_.order.total();
+    const Value claimed = b_.branch(b_.less(plan_.grid, total), b_.i32(0), [&] {
+      return Values{b_.make<tile::ClaimOp>("claimed", plan_.counter, total)};
+    })[0];
+    return b_.add(claimed, plan_.grid);
+  }
+
+  Value feed(Value ticket) {
+    scf::ForOp loop = parts_.loop;
+    const Item item = plan_.order.item(b_, ticket);
+    const Value begin = parts_.recompute(b_, loop.getLowerBound(), parts_.at(item));
+    const Value end = parts_.recompute(b_, loop.getUpperBound(), parts_.at(item));
+    start(item, begin);
+    b_.loop("block", b_.add(begin, 1), end, {}, [&](Value round, ValueRange) {
+      sendRound(plan_.late, item, b_.add(round, -1));
+      sendRound(plan_.early, item, round);
+      return Values();
+    });
+    const Value next = nextTicket(ticket); // before the last copy, which waits for a slot anyway
+    sendRound(plan_.late, item, b_.add(end, -1));
+    return setName(next, "nextTicket");
+  }
+
+  Builder& b_;
+  const HopperPlan& plan_;
+  const KernelParts& parts_;
+  DenseMap<Value, Value> streamPorts_;
+  Values residentPorts_; ///< band by band
+};
+
+} // namespace
+
+void buildProducer(Builder& b, const HopperPlan& plan) { Producer(b, plan).run(); }
+
+} // namespace attnc

@@ -1,0 +1,130 @@
+#include "compiler/schedule/KernelParts.h"
+
+#include "dialect/attn/ScalarOps.h"
+
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+LogicalResult refuse(Operation* op, StringRef rule) {
+  return op->emitOpError("can't be scheduled: ") << rule;
+}
+
+/// Whether `value` is plain arithmetic on the item's arguments and the loop's index.
+bool isPlainScalar(Value value, scf::ForOp loop) {
+  llvm::SmallPtrSet<Operation*, 16> seen;
+  for (Values pending{value}; !pending.empty();) {
+    const Value next = pending.pop_back_val();
+    Operation* op = next.getDefiningOp();
+    if (llvm::is_contained(loop.getRegionIterArgs(), next)) return false;
+    if (op == nullptr || isa<attn::DimOp>(op) || !seen.insert(op).second) continue;
+    if (!attn::scalarKindOf(op)) return false;
+    llvm::append_range(pending, op->getOperands());
+  }
+  return true;
+}
+
+LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
+  Block* item = parts.items.getBody();
+  const bool streams = load->getBlock() == parts.loop.getBody();
+  if (!streams && (load->getBlock() != item || !load->isBeforeInBlock(parts.loop)))
+    return refuse(load, "a load stands before the loop or directly in it");
+  const ValueRange rows = item->getArguments().drop_front(2);
+  for (const Value index : load->getOperands().drop_front())
+    if (!isPlainScalar(index, parts.loop) ||
+        (dependsOn(index, rows) && (streams || index != load.getRow())))
+      return refuse(load, "its place must follow from the batch, the head and the loop's index");
+  if (!attn::isHalf(load.getType().getElementType()))
+    return refuse(load, "only 16-bit operands go through shared memory");
+  if (!streams && (load.getRow() != rows.front() ||
+                   load.getType().getRows() != static_cast<int64_t>(parts.items.getStep())))
+    return refuse(load, "a load before the loop reads exactly the item's rows");
+
+  auto onlyMultiplied = [&](Value matrix) {
+    return llvm::all_of(matrix.getUses(), [&](OpOperand& use) {
+      return isa<tile::MatmulOp>(use.getOwner()) && use.getOperandNumber() == (streams ? 1U : 0U);
+    });
+  };
+  auto isSlice = [&](Operation* user) {
+    return streams && isa<tile::SliceOp>(user) && user->getBlock() == load->getBlock() &&
+           onlyMultiplied(user->getResult(0));
+  };
+  if (!onlyMultiplied(load) && !llvm::all_of(load->getUsers(), isSlice))
+    return refuse(load, "what is loaded goes only to matmuls: as `a` before the loop, `b` in it");
+  (streams ? parts.streamed : parts.resident).push_back(load);
+  return success();
+}
+
+} // namespace
+
+std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
+  KernelParts parts{.kernel = kernel};
+  if (llvm::hasSingleElement(*kernel.getBody()))
+    parts.items = dyn_cast<tile::ItemsOp>(kernel.getBody()->front());
+  if (parts.items && llvm::hasSingleElement(parts.items.getOps<scf::ForOp>()))
+    parts.loop = *parts.items.getOps<scf::ForOp>().begin();
+  if (!parts.loop || !isOneInteger(parts.loop.getStep()) ||
+      !parts.loop.getInductionVar().getType().isInteger(32) ||
+      !isPlainScalar(parts.loop.getLowerBound(), parts.loop) ||
+      !isPlainScalar(parts.loop.getUpperBound(), parts.loop)) {
+    (void)refuse(kernel, "it must hold one tile.items, and that one i32 scf.for in steps of 1");
+    return std::nullopt;
+  }
+  const WalkResult walk = parts.items.walk([&](Operation* op) -> WalkResult {
+    if (auto load = dyn_cast<tile::LoadOp>(op)) return sortLoad(parts, load);
+    auto matmul = dyn_cast<tile::MatmulOp>(op);
+    if (!matmul) return success();
+    if (op->getBlock() != parts.loop.getBody() || parts.streamed.empty() ||
+        loadOf(matmul.getB()) != parts.streamed.back())
+      return refuse(op, "a matmul stands directly in the loop, and its `b` is the latest load");
+    parts.matmuls.push_back(matmul);
+    return success();
+  });
+  if (walk.wasInterrupted()) return std::nullopt;
+  if (!parts.resident.empty() && !parts.streamed.empty()) return parts;
+  (void)refuse(kernel, "it must load an operand before its loop, and another in it");
+  return std::nullopt;
+}
+
+tile::LoadOp KernelParts::loadOf(Value matrix) {
+  if (auto slice = matrix.getDefiningOp<tile::SliceOp>()) matrix = slice.getInput();
+  return matrix.getDefiningOp<tile::LoadOp>();
+}
+
+bool KernelParts::testsForFirst(Operation& op) const {
+  auto test = dyn_cast<arith::CmpIOp>(op);
+  scf::ForOp rounds = loop;
+  return test && test.getPredicate() == arith::CmpIPredicate::eq &&
+         test.getLhs() == rounds.getInductionVar() && test.getRhs() == rounds.getLowerBound();
+}
+
+Value KernelParts::recompute(Builder& b, Value value, IRMapping mapping) const {
+  // The loop's scalars use the item's, so those come first. Unused clones are dropped later.
+  Block& item = *loop->getBlock();
+  for (Operation& op : llvm::make_range(item.begin(), loop->getIterator()))
+    if (op.getNumResults() == 1 && dependsOn(value, op.getResult(0))) b.clone(op, mapping);
+  return b.cloneSlice(value, loop->getRegion(0).front(), mapping);
+}
+
+IRMapping KernelParts::at(Item item, Value round) const {
+  IRMapping mapping;
+  mapping.map(loop->getBlock()->getArguments(), item.values());
+  if (round) mapping.map(loop->getRegion(0).getArgument(0), round);
+  return mapping;
+}
+
+Values KernelParts::coordinates(Builder& b, tile::LoadOp load, const IRMapping& mapping) const {
+  return llvm::map_to_vector(load->getOperands().drop_front(),
+                             [&](Value index) { return recompute(b, index, mapping); });
+}
+
+tile::SharedType sharedTypeOf(tile::LoadOp load, int64_t rows) {
+  const tile::Matrix matrix = tile::matrixOf(load.getType());
+  return tile::SharedType::get(load.getContext(), rows != 0 ? rows : matrix.rows, matrix.columns,
+                               matrix.elementType);
+}
+
+} // namespace attnc

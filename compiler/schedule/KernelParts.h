@@ -1,0 +1,43 @@
+// The shape of a stage 3 kernel, as the schedules see it: operands that stay for a whole work item,
+// operands that stream through one loop, and the matmuls that read them.
+#pragma once
+
+#include "compiler/support/Builder.h"
+
+namespace attnc {
+
+/// The arguments of a work item, or of one band of it.
+struct Item {
+  Value batch, head, row, rowEnd;
+  [[nodiscard]] Values values() const { return {batch, head, row, rowEnd}; }
+};
+
+struct KernelParts {
+  tile::KernelOp kernel;
+  tile::ItemsOp items;
+  mlir::scf::ForOp loop;                     ///< runs at least once
+  llvm::SmallVector<tile::LoadOp> resident;  ///< loaded before the loop
+  llvm::SmallVector<tile::LoadOp> streamed;  ///< loaded in it
+  llvm::SmallVector<tile::MatmulOp> matmuls; ///< in it; each `b` is streamed
+
+  /// Reports a kernel that has another shape.
+  static std::optional<KernelParts> of(tile::KernelOp kernel);
+
+  /// The load that `matrix` is, or is a slice of.
+  static tile::LoadOp loadOf(Value matrix);
+
+  /// Whether `op` is the loop's test for its first round.
+  [[nodiscard]] bool testsForFirst(mlir::Operation& op) const;
+
+  /// Clones the scalar that `value` is in the original, for the arguments in `mapping`.
+  Value recompute(Builder& b, Value value, mlir::IRMapping mapping) const;
+  /// A mapping for `recompute`, to one item and, if given, one round of the loop.
+  [[nodiscard]] mlir::IRMapping at(Item item, Value round = {}) const;
+  /// The batch, head and row of a load.
+  Values coordinates(Builder& b, tile::LoadOp load, const mlir::IRMapping& mapping) const;
+};
+
+/// The place in shared memory of a loaded tile, or of `rows` of it.
+tile::SharedType sharedTypeOf(tile::LoadOp load, int64_t rows = 0);
+
+} // namespace attnc

@@ -1,0 +1,172 @@
+#include "compiler/schedule/Schedule.h"
+
+#include "compiler/Error.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+namespace attnc {
+namespace {
+
+constexpr int kControlBytes = 32;     // for each slot of a ring with barriers
+constexpr int kReservedShared = 1024; // that the driver takes from each block
+constexpr int kMaxProductColumns = 256;
+
+int roundUp(int value, int step) { return (value + step - 1) / step * step; }
+
+int matrixBytes(int rows, int columns) { return rows * roundUp(columns, 64) * 2; }
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+  return text.substr(0, text.find_last_not_of(' ') + 1);
+}
+
+const ScheduleField& fieldNamed(std::string_view name) {
+  std::string names;
+  for (const ScheduleField& field : kScheduleFields) {
+    if (field.name == name) return field;
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", field.name);
+  }
+  throw Error(Error::Kind::InvalidArgument,
+              fmt::format("a schedule has no field '{}'; write name=value,... with {}",
+                          name.substr(0, 64), names));
+}
+
+const char* hopperShapeFault(const Schedule& s) {
+  if (s.bandRows != 64 || s.blockM % 64 != 0) return "a warpgroup takes 64 queries";
+  if (s.instances() > 4) return "a block has at most four consumer warpgroups";
+  if (s.parts > 1 && s.stages < 2) return "cutting P V in parts needs two stages";
+  if (s.queryInRegisters != 0 && s.queryBuffers > 1) return "queries in registers need one buffer";
+  if (s.resident > 1) return "a persistent block has its SM to itself";
+  return nullptr;
+}
+
+const char* ampereShapeFault(const Schedule& s) {
+  if (s.bandRows > 32 || s.blockM % s.bandRows != 0) return "a warp takes 16 or 32 queries";
+  const int warps = s.instances();
+  if (warps > 16 || (warps & (warps - 1)) != 0) return "a block has 1, 2, 4, 8 or 16 warps";
+  if (s.queryBuffers > 1 || s.storeColumns > 0) return "queryBuffers and storeColumns need Hopper";
+  return nullptr;
+}
+
+const char* shapeFault(const Problem& problem, const Schedule& s, Family family) {
+  if ((problem.valueSize > kMaxProductColumns) != (s.columnSplits > 1))
+    return "the output's columns are split exactly when there are over 256";
+  if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
+  if (s.storeColumns > roundUp(paddedValueSize(problem, s) / s.columnSplits, 64))
+    return "storeColumns is wider than the output";
+  return family == Family::Hopper ? hopperShapeFault(s) : ampereShapeFault(s);
+}
+
+} // namespace
+
+void FixedFields::parse(std::string_view text) {
+  while (!trimmed(text).empty()) {
+    const std::string_view entry = text.substr(0, text.find(','));
+    text.remove_prefix(std::min(entry.size() + 1, text.size()));
+    const size_t equals = std::min(entry.find('='), entry.size());
+    const ScheduleField& field = fieldNamed(trimmed(entry.substr(0, equals)));
+    const std::string_view digits = trimmed(entry.substr(std::min(equals + 1, entry.size())));
+    int value = -1;
+    const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+    if (parsed.ptr != digits.data() + digits.size() || value < field.least || value > field.most ||
+        value % field.step != 0)
+      throw Error(
+          Error::Kind::InvalidArgument,
+          fmt::format(
+              "{} must be {} from {} to {}, not '{}'; leave it out to have it chosen", field.name,
+              field.step > 1 ? fmt::format("a multiple of {}", field.step) : "a whole number",
+              field.least, field.most, digits.substr(0, 64)));
+    values_[&field - kScheduleFields.data()] = value;
+  }
+}
+
+std::optional<int> FixedFields::get(int Schedule::* member) const {
+  const auto* field = std::ranges::find(kScheduleFields, member, &ScheduleField::member);
+  return values_[field - kScheduleFields.data()];
+}
+
+std::optional<Schedule> FixedFields::whole() const {
+  Schedule schedule;
+  for (const ScheduleField& field : kScheduleFields) {
+    const std::optional<int> value = get(field.member);
+    if (!value) return std::nullopt;
+    schedule.*field.member = *value;
+  }
+  return schedule;
+}
+
+std::string toString(const Schedule& schedule) {
+  std::string text;
+  for (const ScheduleField& field : kScheduleFields)
+    text += fmt::format("{}{}={}", text.empty() ? "" : ",", field.name, schedule.*field.member);
+  return text;
+}
+
+int paddedKeySize(const Problem& problem) { return roundUp(problem.keySize, 16); }
+
+int paddedValueSize(const Problem& problem, const Schedule& schedule) {
+  return roundUp(problem.valueSize, schedule.columnSplits > 1 ? 64 * schedule.columnSplits : 16);
+}
+
+int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
+  const int query = matrixBytes(s.blockM, problem.keySize);
+  const int keys = matrixBytes(s.blockN, problem.keySize);
+  const int values = matrixBytes(s.blockN, paddedValueSize(problem, s));
+  if (family == Family::Ampere) return query + s.slots() * std::max(keys, values);
+  return s.queryBuffers * query + s.stages * (keys + values) + s.spareSlot * values +
+         s.instances() * matrixBytes(s.bandRows, s.storeColumns) +
+         (s.bands() * s.queryBuffers + s.slots()) * kControlBytes;
+}
+
+int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
+  const int output = paddedValueSize(problem, s) / s.columnSplits / 2;
+  const int query = s.queryInRegisters * paddedKeySize(problem) / 4;
+  // The textbook softmax on Ampere makes P in place; otherwise the scores outlive it.
+  const int weights = family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / 4;
+  return (family == Family::Hopper ? 1 : s.bandRows / 16) *
+         (output + query + s.blockN / 2 + weights);
+}
+
+RoleRegisters roleRegisters(int consumers) {
+  constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
+  return kTable[std::min(consumers, 4)];
+}
+
+int tileRegisterBudget(const Schedule& s, const Gpu& gpu) {
+  // What is left over serves indices, addresses, softmax state and, on Ampere, B fragments.
+  if (gpu.family == Family::Hopper) {
+    constexpr std::array kBudget{0, 208, 192, 128, 80};
+    return kBudget[s.instances()];
+  }
+  const int each = gpu.registersPerProcessor / (32 * s.instances() * s.resident) / 8 * 8;
+  return std::min(each, 256) - 64;
+}
+
+std::optional<Misfit> misfitOf(const Problem& problem, const Schedule& s, const Gpu& gpu) {
+  auto blocks = [&] {
+    return fmt::format("blocks of {}x{} at head size {}", s.blockM, s.blockN,
+                       std::max(problem.keySize, problem.valueSize));
+  };
+  if (const char* fault = shapeFault(problem, s, gpu.family))
+    return Misfit{Misfit::Kind::Shape, 0,
+                  fmt::format("{} can't run on the {}: {}", blocks(), gpu.name, fault)};
+  const int bytes = sharedBytes(problem, s, gpu.family);
+  const int room =
+      std::min(gpu.sharedPerBlock, gpu.sharedPerProcessor / s.resident - kReservedShared);
+  if (bytes > room)
+    return Misfit{Misfit::Kind::SharedMemory, bytes - room,
+                  fmt::format("{} in {} stage{} need {} KiB of shared memory; the {} has {} KiB",
+                              blocks(), s.stages, s.stages > 1 ? "s" : "",
+                              roundUp(bytes, 1024) / 1024, gpu.name, room / 1024)};
+  const int registers = tileRegisters(problem, s, gpu.family), budget = tileRegisterBudget(s, gpu);
+  if (registers > budget)
+    return Misfit{Misfit::Kind::Registers, registers - budget,
+                  fmt::format("{} need {} registers a thread for tiles; the {} has room for {}",
+                              blocks(), registers, gpu.name, budget)};
+  return std::nullopt;
+}
+
+} // namespace attnc

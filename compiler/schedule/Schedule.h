@@ -1,0 +1,105 @@
+// Every decision about how one attention runs, and the budgets that it must meet. Free of MLIR.
+#pragma once
+
+#include "compiler/Gpu.h"
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace attnc {
+
+/// All fields are integers, so that they print, parse and can be fixed alike.
+struct Schedule {
+  int blockM = 0;       ///< queries in a work item
+  int blockN = 0;       ///< keys in a block
+  int stages = 0;       ///< blocks of keys and of values in shared memory
+  int spareSlot = 0;    ///< 1: one more buffer, for half a stage
+  int bandRows = 0;     ///< queries of one warpgroup (Hopper) or warp (Ampere)
+  int columnSplits = 1; ///< warpgroups or warps that share a band, each with part of the output
+  int parts = 1;        ///< pieces into which P V is cut along the keys
+  int queryInRegisters = 0;
+  int queryBuffers = 1;
+  int storeColumns = 0; ///< staged at a time for the copy engine; 0 stores from registers
+  int lazyMaximum = 1;  ///< 1: a row's maximum is sought only when its sum grows too large
+  int resident = 1;     ///< blocks that share an SM
+
+  [[nodiscard]] int bands() const { return blockM / bandRows; }
+  [[nodiscard]] int instances() const { return bands() * columnSplits; }
+  [[nodiscard]] int slots() const { return 2 * stages + spareSlot; }
+  bool operator==(const Schedule&) const = default;
+};
+
+struct ScheduleField {
+  std::string_view name;
+  int Schedule::* member;
+  int least, most, step;
+};
+
+inline constexpr std::array<ScheduleField, 12> kScheduleFields{{
+    {"blockM", &Schedule::blockM, 16, 256, 16},
+    {"blockN", &Schedule::blockN, 16, 256, 16},
+    {"stages", &Schedule::stages, 1, 8, 1},
+    {"spareSlot", &Schedule::spareSlot, 0, 1, 1},
+    {"bandRows", &Schedule::bandRows, 16, 64, 16},
+    {"columnSplits", &Schedule::columnSplits, 1, 2, 1},
+    {"parts", &Schedule::parts, 1, 2, 1},
+    {"queryInRegisters", &Schedule::queryInRegisters, 0, 1, 1},
+    {"queryBuffers", &Schedule::queryBuffers, 1, 2, 1},
+    {"storeColumns", &Schedule::storeColumns, 0, 256, 64},
+    {"lazyMaximum", &Schedule::lazyMaximum, 0, 1, 1},
+    {"resident", &Schedule::resident, 1, 4, 1},
+}};
+
+/// Values for some of a schedule's fields.
+class FixedFields {
+public:
+  /// Adds `name=value,...`; a later value replaces an earlier one. Throws Error.
+  void parse(std::string_view text);
+  [[nodiscard]] std::optional<int> get(int Schedule::* member) const;
+  /// The schedule, if every field has a value.
+  [[nodiscard]] std::optional<Schedule> whole() const;
+
+private:
+  std::array<std::optional<int>, kScheduleFields.size()> values_;
+};
+
+/// What FixedFields::parse reads back.
+std::string toString(const Schedule& schedule);
+
+/// What the choice of a schedule depends on.
+struct Problem {
+  int keySize = 0, valueSize = 0;
+  bool triangular = false; ///< a mask bounds each query's keys, so that about half are hidden
+  /// Likely sizes. `heads` counts those of every batch.
+  std::int64_t heads = 0, queries = 0, keys = 0;
+};
+
+/// Columns of the tiles that hold queries and keys, and values and outputs.
+int paddedKeySize(const Problem& problem);
+int paddedValueSize(const Problem& problem, const Schedule& schedule);
+
+/// Exactly what the kernel will declare.
+int sharedBytes(const Problem& problem, const Schedule& schedule, Family family);
+
+/// Registers that each thread needs for tiles, and those that it can have without spilling.
+int tileRegisters(const Problem& problem, const Schedule& schedule, Family family);
+int tileRegisterBudget(const Schedule& schedule, const Gpu& gpu);
+
+/// Registers for each thread of Hopper's roles; 0 where they needn't trade.
+struct RoleRegisters {
+  int consumer = 0, producer = 0;
+};
+RoleRegisters roleRegisters(int consumers);
+
+/// Why a schedule can't run on a GPU. The later a reason is checked, the closer it came.
+struct Misfit {
+  enum class Kind : std::uint8_t { Shape, SharedMemory, Registers } kind;
+  int excess = 0;
+  std::string reason;
+};
+std::optional<Misfit> misfitOf(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
+
+} // namespace attnc

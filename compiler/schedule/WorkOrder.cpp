@@ -1,0 +1,66 @@
+#include "compiler/schedule/WorkOrder.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+/// How many of the items' heads, in all batches, go in one group.
+Value headsInGroup(Builder& host, const KernelParts& parts, const Gpu& gpu, Value allHeads) {
+  // The L2 has two halves that each keep a copy, and the other operands pass through it too.
+  const int64_t budget = (int64_t{gpu.l2MiB} << 20) / 3;
+  int64_t rowBytes = 0;
+  for (tile::LoadOp load : parts.streamed)
+    rowBytes += 2 * load.getSource().getType().getDim(attn::kColumn).factor;
+  const attn::TensorType streamed = tile::LoadOp(parts.streamed.front()).getSource().getType();
+  const attn::TensorType resident = tile::LoadOp(parts.resident.front()).getSource().getType();
+  const Value one = host.i32(1);
+  const Value sharing = host.i32(std::max<int64_t>(1, resident.getDim(attn::kHead).factor /
+                                                          streamed.getDim(attn::kHead).factor));
+
+  const Value length = host.max(host.size(streamed.getDim(attn::kRow)), one);
+  const Value fitting = host.max(host.div(host.i32(budget / rowBytes), length), one);
+  // Groups of equal size, since a small last group couldn't balance itself.
+  const Value streams = host.max(host.ceilDiv(allHeads, sharing), one);
+  return host.mul(host.ceilDiv(streams, host.ceilDiv(streams, fitting)), sharing);
+}
+
+} // namespace
+
+WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
+  tile::ItemsOp items = parts.items;
+  scf::ForOp loop = parts.loop;
+  step_ = static_cast<int64_t>(items.getStep());
+  heads_ = items.getHeads();
+  rows_ = items.getRows();
+  allHeads_ = setName(host.mul(items.getBatches(), heads_), "allHeads");
+  tiles_ = setName(host.ceilDiv(rows_, host.i32(step_)), "itemsPerHead");
+  total_ = setName(host.mul(allHeads_, tiles_), "items");
+  const ValueRange arguments = items.getBody()->getArguments();
+  if (!dependsOn(loop.getLowerBound(), arguments) && !dependsOn(loop.getUpperBound(), arguments))
+    return;
+  groupHeads_ = setName(headsInGroup(host, parts, gpu, allHeads_), "headsPerGroup");
+  groupItems_ = setName(host.mul(groupHeads_, tiles_), "itemsPerGroup");
+}
+
+Item WorkOrder::item(Builder& b, Value ticket) const {
+  Value head, tile;
+  if (isUneven()) {
+    const Value firstHead = setName(b.mul(b.div(ticket, groupItems_), groupHeads_), "firstHead");
+    const Value heads = b.min(groupHeads_, b.sub(allHeads_, firstHead));
+    const Value rank = setName(b.sub(ticket, b.mul(firstHead, tiles_)), "rank");
+    head = b.add(firstHead, b.rem(rank, heads));
+    tile = b.sub(b.add(tiles_, -1), b.div(rank, heads));
+  } else {
+    head = b.div(ticket, tiles_);
+    tile = b.rem(ticket, tiles_);
+  }
+  return rowsFrom(b, setName(b.div(head, heads_), "batch"), setName(b.rem(head, heads_), "head"),
+                  setName(b.mul(tile, step_), "row"), step_);
+}
+
+Item WorkOrder::rowsFrom(Builder& b, Value batch, Value head, Value row, int64_t rows) const {
+  return {batch, head, row, setName(b.min(b.add(row, rows), rows_), "rowEnd")};
+}
+
+} // namespace attnc

@@ -1,0 +1,31 @@
+// Numbers a kernel's work items in the order in which they should start.
+//
+// Equal items go head by head, so that neighbours share their streamed operands in L2. Where the
+// loop's length varies, heads go in groups whose streamed operands fit in L2 together, and within a
+// group the last rows, which are the longest under a causal mask, go first.
+#pragma once
+
+#include "compiler/Gpu.h"
+#include "compiler/schedule/KernelParts.h"
+
+namespace attnc {
+
+class WorkOrder {
+public:
+  /// Emits what the host computes at the builder's position, which is before the kernel.
+  WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu);
+
+  [[nodiscard]] Value total() const { return total_; }
+  [[nodiscard]] bool isUneven() const { return static_cast<bool>(groupHeads_); }
+
+  /// Item number `ticket`.
+  Item item(Builder& b, Value ticket) const;
+  /// The item, or the band, that has `rows` rows from `row` on.
+  Item rowsFrom(Builder& b, Value batch, Value head, Value row, int64_t rows) const;
+
+private:
+  int64_t step_;
+  Value heads_, rows_, allHeads_, tiles_, total_, groupHeads_, groupItems_;
+};
+
+} // namespace attnc

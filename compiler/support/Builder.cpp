@@ -1,0 +1,144 @@
+#include "compiler/support/Builder.h"
+
+#include <mlir/IR/Matchers.h>
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+void nameAfter(Block::BlockArgListType arguments, ValueRange sources) {
+  for (auto [argument, source] : llvm::zip(arguments, sources)) setName(argument, nameOf(source));
+}
+
+} // namespace
+
+Value Builder::integer(int64_t value, Type type) {
+  const APInt bits = APInt(64, value, /*isSigned=*/true).trunc(type.getIntOrFloatBitWidth());
+  return arith::ConstantOp::create(*this, getIntegerAttr(type, bits));
+}
+
+Value Builder::f32(float value) { return arith::ConstantOp::create(*this, getF32FloatAttr(value)); }
+
+Value Builder::size(attn::Dim dim) {
+  if (dim.isStatic()) return i32(dim.factor);
+  return mul(make<attn::DimOp>(dim.symbol.getValue(), dim.symbol), dim.factor);
+}
+
+Value Builder::convert(Value integer, Type type) {
+  const unsigned from = integer.getType().getIntOrFloatBitWidth();
+  if (from == type.getIntOrFloatBitWidth()) return integer;
+  return from < type.getIntOrFloatBitWidth() ? fold<arith::ExtSIOp>(type, integer)
+                                             : fold<arith::TruncIOp>(type, integer);
+}
+
+Values Builder::branch(Value condition, ValueRange otherwise, function_ref<Values()> body) {
+  if (matchPattern(condition, m_One())) return body();
+  if (matchPattern(condition, m_Zero())) return otherwise;
+  auto op = make<scf::IfOp>(otherwise.size() == 1 ? nameOf(otherwise[0]) : "", otherwise.getTypes(),
+                            condition, /*addThenBlock=*/true, /*addElseBlock=*/!otherwise.empty());
+  const Guard guard(*this);
+  setInsertionPointToEnd(op.thenBlock());
+  scf::YieldOp::create(*this, body());
+  if (otherwise.empty()) return {};
+  setInsertionPointToEnd(op.elseBlock());
+  scf::YieldOp::create(*this, otherwise);
+  return op.getResults();
+}
+
+void Builder::when(Value condition, function_ref<void()> body) {
+  branch(condition, {}, [&] {
+    body();
+    return Values();
+  });
+}
+
+Values Builder::loop(StringRef indexName, Value begin, Value end, ValueRange initial,
+                     function_ref<Values(Value, ValueRange)> body) {
+  auto op = scf::ForOp::create(*this, begin, end, i32(1), initial,
+                               [](OpBuilder&, Location, Value, ValueRange) {});
+  setName(op.getInductionVar(), indexName);
+  nameAfter(op.getRegionIterArgs(), initial);
+  const Guard guard(*this);
+  setInsertionPointToEnd(op.getBody());
+  scf::YieldOp::create(*this, body(op.getInductionVar(), op.getRegionIterArgs()));
+  return op.getResults();
+}
+
+Values Builder::repeat(ValueRange initial, function_ref<Values(ValueRange)> body) {
+  auto op = scf::WhileOp::create(*this, initial.getTypes(), initial);
+  const SmallVector<Location> locations(initial.size(), getLoc());
+  const Guard guard(*this);
+  Block* before = createBlock(&op.getBefore(), {}, initial.getTypes(), locations);
+  nameAfter(before->getArguments(), initial);
+  Values next = body(before->getArguments());
+  const Value again = next.pop_back_val();
+  scf::ConditionOp::create(*this, again, next);
+  Block* after = createBlock(&op.getAfter(), {}, initial.getTypes(), locations);
+  scf::YieldOp::create(*this, after->getArguments());
+  return op.getResults();
+}
+
+tile::MapOp Builder::map(StringRef name, ValueRange inputs, ElementFunction body, Type element,
+                         Value addend) {
+  Region region;
+  int64_t rows = 1, columns = 1;
+  {
+    const Guard guard(*this);
+    Block* block = createBlock(&region);
+    for (const Value input : inputs) {
+      const tile::Matrix matrix = tile::matrixOf(input);
+      rows = std::max(rows, matrix.rows);
+      columns = std::max(columns, matrix.columns);
+      block->addArgument(attn::isHalf(matrix.elementType) ? getF32Type() : matrix.elementType,
+                         getLoc());
+    }
+    const Value result = body(block->getArguments());
+    if (!element) element = result.getType();
+    tile::YieldOp::create(*this, result);
+  }
+  auto op = make<tile::MapOp>(name, tile::TileType::get(getContext(), rows, columns, element),
+                              addend ? addend.getType() : Type(), inputs, addend);
+  op.getBodyRegion().takeBody(region);
+  return op;
+}
+
+Value Builder::inlineRegion(Region& region, ValueRange arguments) {
+  IRMapping mapping;
+  for (auto [formal, actual] : llvm::zip(region.getArguments(), arguments))
+    if (actual) mapping.map(formal, actual);
+  return cloneSlice(region.front().back().getOperand(0), region.front(), mapping);
+}
+
+Value Builder::cloneSlice(Value root, Block& block, IRMapping& mapping) {
+  llvm::SmallPtrSet<Operation*, 16> needed;
+  for (Values pending{root}; !pending.empty();) {
+    const Value value = pending.pop_back_val();
+    Operation* op = value.getDefiningOp();
+    if (op != nullptr && op->getBlock() == &block && !mapping.contains(value) &&
+        needed.insert(op).second)
+      llvm::append_range(pending, op->getOperands());
+  }
+  for (Operation& op : block)
+    if (needed.contains(&op)) clone(op, mapping);
+  return mapping.lookupOrDefault(root);
+}
+
+Block* Builder::enter(Region& region, ArrayRef<StringRef> arguments) {
+  Block* block = createBlock(&region);
+  for (const StringRef name : arguments) block->addArgument(getI32Type(), named(name, getLoc()));
+  return block;
+}
+
+bool dependsOn(Value value, ValueRange sources) {
+  llvm::SmallPtrSet<Operation*, 16> seen;
+  for (Values pending{value}; !pending.empty();) {
+    const Value next = pending.pop_back_val();
+    if (llvm::is_contained(sources, next)) return true;
+    Operation* op = next.getDefiningOp();
+    if (op != nullptr && seen.insert(op).second) llvm::append_range(pending, op->getOperands());
+  }
+  return false;
+}
+
+} // namespace attnc

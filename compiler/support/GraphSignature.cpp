@@ -1,0 +1,51 @@
+#include "compiler/support/GraphSignature.h"
+
+using namespace mlir;
+
+namespace attnc {
+
+DType dtypeOf(Type elementType) {
+  if (elementType.isF16()) return DType::F16;
+  if (elementType.isBF16()) return DType::BF16;
+  if (elementType.isF32()) return DType::F32;
+  if (elementType.isInteger(1)) return DType::Bool;
+  return elementType.isInteger(32) ? DType::I32 : DType::I64;
+}
+
+int signatureIndexOf(BlockArgument input) {
+  return static_cast<int>(llvm::count_if(
+      input.getOwner()->getArguments().take_front(input.getArgNumber()), [&](Value earlier) {
+        return isa<attn::TensorType>(earlier.getType()) == isa<attn::TensorType>(input.getType());
+      }));
+}
+
+Signature signatureOf(attn::GraphOp graph) {
+  Signature signature{.name = graph.getName().str()};
+  const SmallVector<StringAttr> symbols = graph.getSymbols();
+  for (const StringAttr symbol : symbols)
+    signature.symbols.push_back({symbol.str(), graph.getHint(symbol)});
+
+  auto addTensor = [&](StringRef name, attn::TensorType type, bool isOutput) {
+    Signature::Tensor tensor{name.str(), dtypeOf(type.getElementType()), {}, isOutput};
+    for (const attn::Dim& dim : type.getShape()) {
+      const auto symbol = dim.symbol ? llvm::find(symbols, dim.symbol) - symbols.begin() : -1;
+      tensor.shape.push_back({dim.factor, static_cast<int>(symbol)});
+    }
+    signature.tensors.push_back(std::move(tensor));
+  };
+  for (auto [input, name] : llvm::zip(graph.getBody()->getArguments(),
+                                      graph.getInputNames().getAsValueRange<StringAttr>())) {
+    const unsigned index = input.getArgNumber();
+    if (auto type = dyn_cast<attn::TensorType>(input.getType()))
+      addTensor(name, type, false);
+    else
+      signature.scalars.push_back(
+          {name.str(), dtypeOf(input.getType()), graph.getDefault(index), graph.isPositive(index)});
+  }
+  for (auto [type, name] : llvm::zip(graph.getBody()->getTerminator()->getOperandTypes(),
+                                     graph.getOutputNames().getAsValueRange<StringAttr>()))
+    addTensor(name, cast<attn::TensorType>(type), true);
+  return signature;
+}
+
+} // namespace attnc

@@ -1,0 +1,26 @@
+#include "compiler/support/Names.h"
+
+using namespace mlir;
+
+namespace attnc {
+
+Location named(StringRef name, Location location) {
+  while (auto earlier = dyn_cast<NameLoc>(location)) location = earlier.getChildLoc();
+  if (name.empty()) return location;
+  return NameLoc::get(StringAttr::get(location.getContext(), name), location);
+}
+
+StringRef nameOf(Value value) {
+  if (auto input = dyn_cast<BlockArgument>(value))
+    if (auto graph = dyn_cast_if_present<attn::GraphOp>(input.getOwner()->getParentOp()))
+      return cast<StringAttr>(graph.getInputNames()[input.getArgNumber()]).getValue();
+  const auto location = dyn_cast<NameLoc>(value.getLoc());
+  return location ? location.getName().getValue() : StringRef();
+}
+
+Value setName(Value value, StringRef name) {
+  value.setLoc(named(name, value.getLoc()));
+  return value;
+}
+
+} // namespace attnc

@@ -1,0 +1,252 @@
+// ---- Hopper: roles
+// -------------------------------------------------------------------------------
+
+INLINE bool electOne() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+template <int N> INLINE void growRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
+}
+template <int N> INLINE void shrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
+}
+
+// Publishes the rings' barriers, lets the stream's next kernel begin its own set-up, and waits
+// until the previous one has finished and its writes are visible.
+INLINE void startBlock() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Warpgroup n waits on named barrier n + 1, at which the one before it arrives.
+template <int Count> struct Turns {
+  int instance;
+
+  INLINE explicit Turns(int instance) : instance(instance) {
+    if (instance == Count - 1) pass();
+  }
+  INLINE ~Turns() {
+    if (instance == 0) take(); // absorbs the last pass
+  }
+  INLINE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(instance + 1) : "memory"); }
+  INLINE void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(instance == Count - 1 ? 1 : instance + 2) : "memory");
+  }
+};
+
+// Tickets 0 to total - 1, from a word that may hold anything at launch. While a launch runs, the
+// word counts down from kKey + total to kKey. Any other value means that no block has set it up,
+// and that is also how a launch leaves it. Garbage passes for a count by a chance of total / 2^64.
+INLINE int claimTicket(u64* word, int total) {
+  constexpr u64 kKey = 0x9e37'79b9'7f4a'7c15;
+  for (;;) {
+    u64 seen = atomicAdd(word, ~0ull) - 1;
+    if (seen - kKey < u64(total)) return total - 1 - int(seen - kKey);
+    while (seen - kKey - 1 >= u64(total)) {
+      const u64 found = atomicCAS(word, seen, kKey + total);
+      if (found == seen) break;
+      seen = found;
+    }
+  }
+}
+
+// ---- Rings with barriers, and TMA
+// ----------------------------------------------------------------
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+INLINE void prefetchMap(const TensorMap& map) {
+  if (threadIdx.x == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+template <int Columns>
+INLINE void prefetchRows(const TensorMap& map, int batch, int head, int row) {
+  UNROLL for (int column = 0; column < Columns; column += 64)
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(column), "r"(row), "r"(head), "r"(batch)
+                 : "memory");
+}
+
+// Each slot has 32 bytes of control: a barrier for "full", one for "empty", and a message.
+template <int Slots, int Control, int Readers> INLINE void setUpRing() {
+  for (u32 slot = threadIdx.x; slot < Slots; slot += blockDim.x) {
+    const u32 full = sharedBase() + Control + 32 * slot;
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(full) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full + 8),
+                 "n"(Readers * kRoleWarps)
+                 : "memory");
+  }
+}
+
+struct Message {
+  int words[4];
+};
+
+template <int Depth, int Bytes, int Offset, int Control>
+struct Port : Buffers<Depth, Bytes, Offset> {
+  struct Position {
+    u32 slot, phase;
+  };
+  u32 control, copied = 0;
+  Position writing{0, 1}, reading{0, 0}; // the writer's first lap doesn't wait
+
+  INLINE explicit Port(int bank)
+      : Buffers<Depth, Bytes, Offset>(bank), control(sharedBase() + Control + bank * Depth * 32) {}
+  INLINE u32 full(Slot slot) const { return control + 32 * slot; }
+  INLINE u32 empty(Slot slot) const { return full(slot) + 8; }
+  static INLINE Slot advance(Position& position, u32 barrier) {
+    asm volatile(
+        "{ .reg .pred p;"
+        "  RETRY: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra RETRY; }" ::"r"(
+            barrier),
+        "r"(position.phase)
+        : "memory");
+    const Slot current = position.slot;
+    if (++position.slot == Depth) position = {0, position.phase ^ 1};
+    return current;
+  }
+
+  INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
+  template <class T, int Rows, int Columns>
+  INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
+    UNROLL for (int column = 0; column < Columns; column += 64) {
+      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                   " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(this->first + slot * Bytes +
+                                                                column * 2 * Rows),
+                   "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(full(slot))
+                   : "memory");
+      copied += Rows * 128;
+    }
+  }
+  INLINE void post(Slot slot, int a, int b, int c, int d) const {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(full(slot) + 16), "r"(a), "r"(b),
+                 "r"(c), "r"(d)
+                 : "memory");
+  }
+  INLINE void publish(Slot slot) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(slot)),
+                 "r"(copied)
+                 : "memory");
+    copied = 0;
+  }
+
+  INLINE Slot await() { return advance(reading, full(reading.slot)); }
+  INLINE Message fetch(Slot slot) const {
+    int a, b, c, d;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+                 : "r"(full(slot) + 16)
+                 : "memory");
+    return {{uniform(a), uniform(b), uniform(c), uniform(d)}};
+  }
+  // One lane arrives for each warp.
+  INLINE void release(Slot slot) const {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            empty(slot)),
+        "r"(laneIndex())
+        : "memory");
+  }
+};
+
+INLINE void finishStores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Each warp stages and stores its own 16 rows, so the warpgroup needs no barrier. A warp's rows
+// have the same place in the scratch area whatever the tile's width.
+template <class T, int Columns>
+INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int column,
+                       const Tile<T, 64, Columns>& in, u32 scratch) {
+  const Shared<T, 64, Columns> staged{scratch};
+  finishStores();
+  __syncwarp();
+  UNROLL for (int k = 0; k < Columns / 16; ++k)
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(in.x[4 * k]),
+        "r"(in.x[4 * k + 1]), "r"(in.x[4 * k + 2]), "r"(in.x[4 * k + 3]),
+        "r"(staged.fragmentAddress(0, k))
+        : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+  const int own = uniform(warpInRole()) * 16;
+  if (electOne()) {
+    UNROLL for (int panel = 0; panel < Columns; panel += 64)
+      asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
+                   " [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+                   "r"(scratch + (panel + own) * 128), "r"(column + panel), "r"(row + own),
+                   "r"(head), "r"(batch)
+                   : "memory");
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+}
+
+// ---- wgmma
+// ---------------------------------------------------------------------------------------
+
+// d (64 x N) = a (64 x 16) b (16 x N), plus d if `add`. `a` is a descriptor or four registers. The
+// emitter writes out the shapes that a kernel uses.
+template <class T, int N, bool AInRegisters, bool Transposed> struct Wgmma;
+
+// A product in flight.
+template <int Columns> struct Pending {
+  Tile<float, 64, Columns> tile;
+};
+
+// Keeps the C++ compiler from moving reads or writes of a tile across a fence or a wait.
+template <int Columns> INLINE void pin(Tile<float, 64, Columns>& tile) {
+  UNROLL for (int i = 0; i < tile.kWords; ++i)
+    asm volatile("" : "+f"(tile.x[i])::"memory");
+}
+
+// The low word of the descriptor for step k of a contraction along a matrix's columns, or down its
+// rows. The high word is always 0x40000040: the 128-byte swizzle, and 1024 bytes for eight rows.
+template <bool AlongColumns, class T, int Rows, int Columns, int Pitch>
+INLINE u32 descriptorOf(Shared<T, Rows, Columns, Pitch> matrix, int k) {
+  constexpr u32 kLeading = AlongColumns ? 16 : Pitch * 128;
+  const u32 step = AlongColumns ? k / 4 * Pitch * 128 + k % 4 * 32 : k * 16 * 128;
+  return matrix.address / 16 + (step / 16 + (kLeading / 16 << 16));
+}
+
+template <class T, int Columns> INLINE const u32* operandA(const Tile<T, 64, Columns>& a, int k) {
+  return a.x + 4 * k;
+}
+template <class T, int Columns, int Pitch>
+INLINE u32 operandA(Shared<T, 64, Columns, Pitch> a, int k) {
+  return descriptorOf<true>(a, k);
+}
+
+// Starts a b + d, or with Transposed, a b^T + d. Where `keep` is false, d counts as zero.
+template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch, int N>
+INLINE Pending<N> multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b, Pending<N> d,
+                                bool keep = true) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int k = 0; k < (Transposed ? Columns : Rows) / 16; ++k)
+    Wgmma<T, N, sizeof(A) != sizeof(u32), Transposed>::run(
+        d.tile.x, operandA(a, k), descriptorOf<Transposed>(b, k), k > 0 || keep);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  return d;
+}
+template <bool Transposed, class A, class B, int N>
+INLINE Pending<N> multiplyAsync(const A& a, B b, Tile<float, 64, N> d, bool keep = true) {
+  pin(d);
+  return multiplyAsync<Transposed>(a, b, Pending<N>{d}, keep);
+}
+template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch>
+INLINE auto multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b) {
+  Pending<Transposed ? Rows : Columns> garbage;
+  return multiplyAsync<Transposed>(a, b, garbage, false);
+}
+
+template <int Leaving, int Columns>
+INLINE Tile<float, 64, Columns> waitFor(Pending<Columns> product) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Leaving) : "memory");
+  pin(product.tile);
+  return product.tile;
+}

@@ -1,0 +1,128 @@
+// ---- Tensors in global memory
+// --------------------------------------------------------------------
+
+template <class T> struct Stored {
+  using Element = T;
+};
+template <> struct Stored<f16> {
+  using Element = u16;
+};
+template <> struct Stored<bf16> {
+  using Element = u16;
+};
+
+// Strides count elements. The axes are batch, head, row and column.
+template <class T, int Rank> struct View {
+  typename Stored<T>::Element* data;
+  i64 strides[Rank];
+  int sizes[Rank];
+
+  INLINE auto* rowAt(int batch, int head, int row) const {
+    return data + batch * strides[0] + head * strides[1] + row * strides[2];
+  }
+};
+
+// Into an aligned tensor that is Width wide, less what lies outside it.
+template <int Width, class T, int Rows, int Columns>
+INLINE void store(const View<T, 4>& target, int batch, int head, int row, int column,
+                  const Tile<T, Rows, Columns>& in) {
+  column += firstColumn();
+  UNROLL for (int r = 0; r < in.R; ++r) {
+    if (row + rowOf(r) >= target.sizes[2]) continue;
+    auto* const out = target.rowAt(batch, head, row + rowOf(r)) + column;
+    UNROLL for (int c = 0; c < in.C; c += 2) {
+      const int at = columnOf(c), i = in.index(r, c), room = Width - column - at;
+      if constexpr (Format<T>::kPaired) {
+        if (room > 1)
+          *reinterpret_cast<u32*>(out + at) = in.x[i / 2];
+        else if (Width % 2 != 0 && room == 1)
+          out[at] = u16(in.x[i / 2]);
+      } else {
+        if (room > 1)
+          *reinterpret_cast<float2*>(out + at) = {in.x[i], in.x[i + 1]};
+        else if (Width % 2 != 0 && room == 1)
+          out[at] = in.x[i];
+      }
+    }
+  }
+}
+
+template <int Rows>
+INLINE void store(const View<float, 3>& target, int batch, int head, int row,
+                  const Tile<float, Rows, 1>& in) {
+  UNROLL for (int r = 0; r < in.R; r += 2) {
+    const int second = laneIndex() % 2; // two of a row's four lanes write the thread's two rows
+    const int own = row + rowOf(r) + 8 * second;
+    if (laneIndex() % 4 < 2 && own < target.sizes[2])
+      *target.rowAt(batch, head, own) = second ? in.x[r + 1] : in.x[r];
+  }
+}
+
+// Between views of any strides, by the whole grid: a warp takes a row at a time.
+template <class T> INLINE void copyElements(const View<T, 4>& from, const View<T, 4>& to) {
+  const i64 rows = i64(from.sizes[0]) * from.sizes[1] * from.sizes[2], warps = blockDim.x / 32;
+  NO_UNROLL for (i64 n = blockIdx.x * warps + threadIdx.x / 32; n < rows; n += gridDim.x * warps) {
+    const i64 heads = n / from.sizes[2];
+    const int row = n - heads * from.sizes[2];
+    const int batch = u32(heads) / from.sizes[1], head = u32(heads) % from.sizes[1];
+    NO_UNROLL for (int c = laneIndex(); c < from.sizes[3]; c += 32)
+      to.rowAt(batch, head, row)[c * to.strides[3]] =
+          from.rowAt(batch, head, row)[c * from.strides[3]];
+  }
+}
+
+// ---- Matrices in shared memory
+// ------------------------------------------------------------------- A matrix is Columns / 64
+// panels, each of Pitch rows of 128 bytes. The 16-byte unit u of row r lies at unit u ^ (r % 8), so
+// that neither rows nor columns meet in a bank.
+
+INLINE u32 sharedBase() {
+  extern __shared__ __align__(1024) char sharedMemory[];
+  return u32(__cvta_generic_to_shared(sharedMemory));
+}
+
+template <class T, int Rows, int Columns, int Pitch = Rows> struct Shared {
+  u32 address;
+
+  template <int FewerRows, int FewerColumns>
+  INLINE Shared<T, FewerRows, FewerColumns, Pitch> slice(int row, int column) const {
+    return {address + row * 128 + column / 64 * Pitch * 128};
+  }
+  // Of unit `unit` (0 or 1) in the k-th 16 columns of a row. `row` may differ from lane to lane,
+  // and `moreRows`, a multiple of 8, doesn't.
+  INLINE u32 unitAddress(int row, int unit, int moreRows, int k) const {
+    const u32 offset = row * 128 + (unit ^ row % 8) * 16;
+    return address + (offset ^ k % 4 * 32) + moreRows * 128 + k / 4 * Pitch * 128;
+  }
+  // For this warp's m-th 16 rows and the k-th 16 columns, in the order of an A operand.
+  INLINE u32 fragmentAddress(int m, int k) const {
+    return unitAddress(warpInRole() * 16 + laneIndex() % 16, laneIndex() / 16, m * 16 * kRoleWarps,
+                       k);
+  }
+};
+
+INLINE void loadFragment(u32* x, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(address)
+               : "memory");
+}
+
+template <class T, int Rows, int Columns, int Pitch>
+INLINE Tile<T, Rows, Columns> toRegisters(Shared<T, Rows, Columns, Pitch> in) {
+  Tile<T, Rows, Columns> out;
+  UNROLL for (int i = 0; i < out.kWords / 4; ++i)
+    loadFragment(out.x + 4 * i, in.fragmentAddress(i / (Columns / 16), i % (Columns / 16)));
+  return out;
+}
+
+// A buffer of a ring, by its number.
+using Slot = u32;
+
+// Where a ring's buffers lie: Banks rings of Depth slots of Bytes each, from Offset on.
+template <int Depth, int Bytes, int Offset> struct Buffers {
+  u32 first;
+
+  INLINE explicit Buffers(int bank) : first(sharedBase() + Offset + bank * Depth * Bytes) {}
+  template <class Matrix> INLINE Matrix view(Slot slot) const { return {first + slot * Bytes}; }
+};

@@ -1,0 +1,209 @@
+// ---- Scalars
+// -------------------------------------------------------------------------------------
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+struct f16;
+struct bf16;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+INLINE int laneIndex() { return threadIdx.x % 32; }
+// This warp's place among the kRoleWarps that share each tile.
+INLINE int warpInRole() { return threadIdx.x / 32 % kRoleWarps; }
+
+// Tells the compiler that x is the same in every lane, so it may live in a uniform register.
+INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+#define APPROXIMATE(name, instruction)                                                             \
+  INLINE float name(float x) {                                                                     \
+    float y;                                                                                       \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x));                                                \
+    return y;                                                                                      \
+  }
+APPROXIMATE(fastExp2, "ex2.approx.ftz.f32")
+APPROXIMATE(fastLog2, "lg2.approx.ftz.f32")
+APPROXIMATE(fastReciprocal, "rcp.approx.ftz.f32")
+APPROXIMATE(fastTanh, "tanh.approx.f32")
+INLINE float fastExp(float x) { return fastExp2(x * 1.44269504f); }
+INLINE float fastLog(float x) { return fastLog2(x) * 0.693147181f; }
+INLINE float infinity() { return __int_as_float(0x7f800000); }
+
+// Unlike fminf and fmaxf, these pass NaN on.
+INLINE float minimumOf(float a, float b) { return a < b || a != a ? a : b; }
+INLINE float maximumOf(float a, float b) { return a > b || a != a ? a : b; }
+
+template <class T> INLINE T floorDivide(T a, T b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
+template <class T> INLINE T ceilDivide(T a, T b) { return a / b + (a % b != 0 && (a ^ b) >= 0); }
+
+// How a register holds the elements of each type: 16-bit floats go in pairs.
+template <class T> struct Format {
+  using Word = T;
+  static constexpr bool kPaired = false;
+};
+#define PAIRED_FORMAT(type)                                                                        \
+  template <> struct Format<type> {                                                                \
+    using Word = u32;                                                                              \
+    static constexpr bool kPaired = true;                                                          \
+    static INLINE u32 pack(float low, float high) {                                                \
+      u32 pair;                                                                                    \
+      asm volatile("cvt.rn." #type "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));       \
+      return pair;                                                                                 \
+    }                                                                                              \
+    static INLINE float unpack(u32 pair, int half) {                                               \
+      float x;                                                                                     \
+      asm("cvt.f32." #type " %0, %1;" : "=f"(x) : "h"(u16(pair >> 16 * half)));                    \
+      return x;                                                                                    \
+    }                                                                                              \
+  };
+PAIRED_FORMAT(f16)
+PAIRED_FORMAT(bf16)
+
+// ---- Tiles in registers
+// -------------------------------------------------------------------------- A tile lies as the
+// tensor cores leave an accumulator. Of each 16 rows of its warp, a thread has rows lane / 4 and
+// lane / 4 + 8; of each 8 columns, 2 * (lane % 4) and the next. A tile of 1 or 4 columns has one
+// value a row in each thread. Below, r and c count a thread's own rows and columns.
+
+INLINE int rowOf(int r) {
+  return r / 2 * 16 * kRoleWarps + warpInRole() * 16 + r % 2 * 8 + laneIndex() / 4;
+}
+// Add firstColumn(), which differs from lane to lane.
+INLINE int columnOf(int c) { return c / 2 * 8 + c % 2; }
+INLINE int firstColumn() { return laneIndex() % 4 * 2; }
+
+template <class T, int Rows, int Columns> struct Tile {
+  static constexpr int R = Rows == 1 ? 1 : Rows / kRoleWarps / 8;
+  static constexpr int C = Columns <= 4 ? 1 : Columns / 4;
+  static constexpr int kWords = R * C / (Format<T>::kPaired ? 2 : 1);
+  typename Format<T>::Word x[kWords];
+
+  // A size of 1 broadcasts.
+  static INLINE int index(int r, int c) {
+    if constexpr (R == 1)
+      return C == 1 ? 0 : c;
+    else if constexpr (C == 1)
+      return r;
+    else
+      return r / 2 * 2 * C + c / 2 * 4 + r % 2 * 2 + c % 2;
+  }
+  INLINE auto at(int r, int c) const {
+    if constexpr (Format<T>::kPaired)
+      return Format<T>::unpack(x[index(r, c) / 2], c % 2);
+    else
+      return x[index(r, c)];
+  }
+  // Sets columns c, which is even, and c + 1.
+  template <class U> INLINE void set(int r, int c, U first, U second) {
+    const int i = index(r, c);
+    if constexpr (Format<T>::kPaired)
+      x[i / 2] = Format<T>::pack(first, second);
+    else
+      x[i] = first, x[i + 1] = second;
+  }
+};
+
+template <class Out> INLINE Out filled(float value) {
+  Out out;
+  UNROLL for (int i = 0; i < Out::kWords; ++i)
+    out.x[i] = value;
+  return out;
+}
+
+template <class Out> INLINE Out iota(int first) {
+  Out out;
+  UNROLL for (int i = 0; i < Out::kWords; ++i)
+    out.x[i] = Out::C == 1 ? first + rowOf(i) : first + firstColumn() + columnOf(i);
+  return out;
+}
+
+template <class Out, class F, class... In> INLINE Out map(F f, const In&... in) {
+  Out out;
+  UNROLL for (int i = 0; i < Out::R * ((Out::C + 1) / 2); ++i) {
+    const int r = i % Out::R, c = i / Out::R * 2;
+    if constexpr (Out::C == 1)
+      out.x[r] = f(in.at(r, 0)...);
+    else
+      out.set(r, c, f(in.at(r, c)...), f(in.at(r, c + 1)...));
+  }
+  return out;
+}
+
+// Also adds each thread's values, before they are rounded, to its partial row sums.
+template <class Out, class Sums, class F, class... In>
+INLINE Out mapAndSum(Sums& sums, F f, const In&... in) {
+  Out out;
+  UNROLL for (int i = 0; i < Out::R * Out::C / 2; ++i) {
+    const int r = i % Out::R, c = i / Out::R * 2;
+    const float first = f(in.at(r, c)...), second = f(in.at(r, c + 1)...);
+    sums.x[r] += first + second;
+    out.set(r, c, first, second);
+  }
+  return out;
+}
+
+template <class Out, int Column, class In> INLINE Out columnsOf(const In& in) {
+  constexpr int kGroups = Out::R / 2, kIn = In::kWords / kGroups, kOut = Out::kWords / kGroups;
+  constexpr int kFirst = kIn * (Column / 4) / In::C;
+  Out out;
+  UNROLL for (int i = 0; i < Out::kWords; ++i)
+    out.x[i] = in.x[i / kOut * kIn + kFirst + i % kOut];
+  return out;
+}
+
+template <int Rows, int Columns>
+INLINE Tile<float, Rows, 1> rowMax(const Tile<float, Rows, Columns>& in) {
+  Tile<float, Rows, 1> out;
+  UNROLL for (int r = 0; r < out.R; ++r) {
+    float even = in.at(r, 0), odd = in.at(r, 1);
+    UNROLL for (int c = 2; c < in.C; c += 2) {
+      even = fmaxf(even, in.at(r, c));
+      odd = fmaxf(odd, in.at(r, c + 1));
+    }
+    float largest = fmaxf(even, odd);
+    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
+    out.x[r] = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
+  }
+  return out;
+}
+
+template <int Rows, int Columns>
+INLINE Tile<float, Rows, 1> rowSum(const Tile<float, Rows, Columns>& in) {
+  Tile<float, Rows, 1> out;
+  UNROLL for (int r = 0; r < out.R; ++r) {
+    float sum = in.at(r, 0);
+    UNROLL for (int c = 1; c < in.C; ++c)
+      sum += in.at(r, c);
+    sum += __shfl_xor_sync(~0u, sum, 1);
+    out.x[r] = sum + __shfl_xor_sync(~0u, sum, 2);
+  }
+  return out;
+}
+
+// Over this warp's rows.
+template <class In> INLINE bool anyOf(const In& in) {
+  bool mine = false;
+  UNROLL for (int i = 0; i < In::kWords; ++i)
+    mine |= in.x[i];
+  return __any_sync(~0u, mine);
+}
+
+// Each row's columns from its bound on (Tail), or before it, become minus infinity.
+template <bool Tail, class In, class Bounds> INLINE In hideColumns(In in, const Bounds& bounds) {
+  UNROLL for (int r = 0; r < In::R; ++r) {
+    const int own = bounds.x[r] - firstColumn();
+    UNROLL for (int c = 0; c < In::C; ++c)
+      if ((columnOf(c) >= own) == Tail) in.x[In::index(r, c)] = -infinity();
+  }
+  return in;
+}
+template <class In, class Bounds> INLINE In keepFrom(const In& in, const Bounds& begins) {
+  return hideColumns<false>(in, begins);
+}
+template <class In, class Bounds> INLINE In keepBefore(const In& in, const Bounds& ends) {
+  return hideColumns<true>(in, ends);
+}
