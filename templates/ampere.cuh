@@ -1,5 +1,4 @@
-// ---- Ampere: cp.async, and rings that all warps fill and read in lockstep
-// --------------------------
+// ---- Ampere: cp.async, and rings that all warps fill and read in lockstep -----------------------
 
 template <int Depth, int Bytes, int Offset, int Threads>
 struct LockstepPort : Buffers<Depth, Bytes, Offset> {
@@ -47,8 +46,7 @@ struct LockstepPort : Buffers<Depth, Bytes, Offset> {
   }
 };
 
-// ---- mma.sync
-// ------------------------------------------------------------------------------------
+// ---- mma.sync -----------------------------------------------------------------------------------
 
 // d (16 x 8) += a (16 x 16) b (16 x 8)
 template <class T> struct Mma;

@@ -1,5 +1,4 @@
-// ---- Hopper: roles
-// -------------------------------------------------------------------------------
+// ---- Hopper: roles ------------------------------------------------------------------------------
 
 INLINE bool electOne() {
   u32 elected;
@@ -56,8 +55,7 @@ INLINE int claimTicket(u64* word, int total) {
   }
 }
 
-// ---- Rings with barriers, and TMA
-// ----------------------------------------------------------------
+// ---- Rings with barriers, and TMA ---------------------------------------------------------------
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
@@ -187,8 +185,7 @@ INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int c
   }
 }
 
-// ---- wgmma
-// ---------------------------------------------------------------------------------------
+// ---- wgmma --------------------------------------------------------------------------------------
 
 // d (64 x N) = a (64 x 16) b (16 x N), plus d if `add`. `a` is a descriptor or four registers. The
 // emitter writes out the shapes that a kernel uses.

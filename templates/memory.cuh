@@ -1,5 +1,4 @@
-// ---- Tensors in global memory
-// --------------------------------------------------------------------
+// ---- Tensors in global memory -------------------------------------------------------------------
 
 template <class T> struct Stored {
   using Element = T;

@@ -9,7 +9,9 @@
 namespace attnc {
 namespace {
 
-constexpr size_t kWidth = 100;
+constexpr size_t kWidth = 100, kLongestTerm = 32;
+
+using Terms = std::vector<std::string>;
 
 /// A name from the graph, with nothing in it that could end a comment.
 std::string tame(std::string_view name) {
@@ -18,7 +20,8 @@ std::string tame(std::string_view name) {
   return text;
 }
 
-std::string textOf(const Expression& expression, const Signature& signature) {
+/// Long subexpressions go into `terms`, and are written t1, t2 and so on.
+std::string textOf(const Expression& expression, const Signature& signature, Terms& terms) {
   using Op = Expression::Op;
   std::vector<std::string> stack;
   auto bare = [](const std::string& text) {
@@ -29,6 +32,11 @@ std::string textOf(const Expression& expression, const Signature& signature) {
     stack.pop_back();
     stack.back() = isCall ? fmt::format(fmt::runtime(pattern), bare(stack.back()), bare(b))
                           : fmt::format(fmt::runtime(pattern), stack.back(), b);
+    if (stack.back().size() <= kLongestTerm) return;
+    const std::string term = bare(stack.back());
+    const auto index = std::ranges::find(terms, term) - terms.begin();
+    if (index == std::ssize(terms)) terms.push_back(term);
+    stack.back() = fmt::format("t{}", index + 1);
   };
   for (const auto& [op, value] : expression.terms) switch (op) {
     case Op::Constant: stack.push_back(fmt::format("{:.10g}", value)); break;
@@ -61,11 +69,11 @@ std::string textOf(const Signature::Tensor& tensor, const Signature& signature) 
   return fmt::format("[{}] {}", fmt::join(sizes, ", "), nameOf(tensor.type));
 }
 
-std::string textOf(const Parameter& parameter, const Signature& signature) {
+std::string textOf(const Parameter& parameter, const Signature& signature, Terms& terms) {
   auto tensor = [&] { return tame(signature.tensors[parameter.tensor].name); };
   switch (parameter.kind) {
   case Parameter::Kind::Int32:
-  case Parameter::Kind::Float32: return textOf(parameter.value, signature);
+  case Parameter::Kind::Float32: return textOf(parameter.value, signature, terms);
   case Parameter::Kind::View:
     return fmt::format("{}'s address, strides in elements, and sizes", tensor());
   case Parameter::Kind::TensorMap:
@@ -115,17 +123,20 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
         2);
 
   for (const Step& step : plan.steps) {
+    Terms terms;
     say("");
     say(fmt::format("Launch {} with", step.kernel));
-    say(fmt::format("grid: {} blocks", textOf(step.grid, signature)), 2);
+    say(fmt::format("grid: {} blocks", textOf(step.grid, signature, terms)), 2);
     say(fmt::format("block: {} threads", step.threads), 2);
     say(fmt::format("dynamic shared memory: {} bytes (raise the function's "
                     "MAX_DYNAMIC_SHARED_SIZE_BYTES attribute first)",
                     step.sharedBytes),
         2);
-    say("and these arguments, where / rounds down:");
+    say("and these arguments:");
     for (const Parameter& parameter : step.parameters)
-      say(fmt::format("{} = {}", parameter.name, textOf(parameter, signature)), 2);
+      say(fmt::format("{} = {}", parameter.name, textOf(parameter, signature, terms)), 2);
+    say(terms.empty() ? "where / rounds down." : "where / rounds down, and");
+    for (size_t n = 0; n < terms.size(); ++n) say(fmt::format("t{} = {}", n + 1, terms[n]), 2);
   }
   say("");
   if (gpu.family == Family::Hopper)

@@ -86,17 +86,18 @@ std::string cppType(Type type) {
 }
 
 void Source::append(StringRef line) {
-  size_t indent = 2 * (scopes_.size() - 1);
+  const size_t indent = 2 * (scopes_.size() - 1);
+  const StringRef continuation = line.starts_with("//") ? "// " : "    ";
   for (bool first = true; !line.empty() || first; first = false) {
     size_t cut = line.size();
-    if (indent + line.size() > kLineWidth && indent < kLineWidth / 2)
-      if (const size_t comma = line.take_front(kLineWidth - indent).rfind(", ");
+    if (indent + line.size() + (first ? 0 : 4) > kLineWidth && indent < kLineWidth / 2)
+      if (const size_t comma = line.take_front(kLineWidth - indent - 3).rfind(", ");
           comma != StringRef::npos)
         cut = comma + 1;
-    if (cut != 0) text_.append(indent, ' ').append(line.take_front(cut));
+    if (cut != 0)
+      text_.append(indent, ' ').append(first ? "" : continuation).append(line.take_front(cut));
     text_ += '\n';
     line = line.drop_front(cut).ltrim();
-    indent += first ? 4 : 0;
   }
 }
 

@@ -55,7 +55,7 @@ public:
       buffers.push_back(b_.make<tile::BufferOp>(outputName(result), result.getType()));
     const attn::TensorType query = op_.getQuery().getType();
     const Value batches = b_.size(query.getDim(attn::kBatch));
-    const Value heads = b_.size(query.getDim(attn::kHead));
+    const Value heads = setName(b_.size(query.getDim(attn::kHead)), "heads");
     const Value queries = b_.size(query.getDim(attn::kRow));
     keys_ = b_.size(op_.getKey().getType().getDim(attn::kRow));
     Value scale = b_.f32(1);

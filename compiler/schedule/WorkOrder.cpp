@@ -5,6 +5,8 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
+Value ceilDiv(Builder& host, Value a, Value b) { return host.fold<arith::CeilDivSIOp>(a, b); }
+
 /// How many of the items' heads, in all batches, go in one group.
 Value headsInGroup(Builder& host, const KernelParts& parts, const Gpu& gpu, Value allHeads) {
   // The L2 has two halves that each keep a copy, and the other operands pass through it too.
@@ -21,8 +23,8 @@ Value headsInGroup(Builder& host, const KernelParts& parts, const Gpu& gpu, Valu
   const Value length = host.max(host.size(streamed.getDim(attn::kRow)), one);
   const Value fitting = host.max(host.div(host.i32(budget / rowBytes), length), one);
   // Groups of equal size, since a small last group couldn't balance itself.
-  const Value streams = host.max(host.ceilDiv(allHeads, sharing), one);
-  return host.mul(host.ceilDiv(streams, host.ceilDiv(streams, fitting)), sharing);
+  const Value streams = host.max(ceilDiv(host, allHeads, sharing), one);
+  return host.mul(ceilDiv(host, streams, ceilDiv(host, streams, fitting)), sharing);
 }
 
 } // namespace
@@ -34,7 +36,7 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
   heads_ = items.getHeads();
   rows_ = items.getRows();
   allHeads_ = setName(host.mul(items.getBatches(), heads_), "allHeads");
-  tiles_ = setName(host.ceilDiv(rows_, host.i32(step_)), "itemsPerHead");
+  tiles_ = setName(ceilDiv(host, rows_, host.i32(step_)), "itemsPerHead");
   total_ = setName(host.mul(allHeads_, tiles_), "items");
   const ValueRange arguments = items.getBody()->getArguments();
   if (!dependsOn(loop.getLowerBound(), arguments) && !dependsOn(loop.getUpperBound(), arguments))
