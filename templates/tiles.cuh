@@ -1,5 +1,7 @@
 // ---- Scalars ------------------------------------------------------------------------------------
 
+#pragma nv_diag_suppress 177, 549 // names that go unused, and accumulators that start as garbage
+
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
