@@ -64,15 +64,16 @@ std::shared_ptr<const EmittedCode> emitCode(const CompileRequest& request) {
   const std::string_view gpu = request.target.gpu->name;
   const std::string key =
       DiskCache::keyOf({"code", compilerBuildId(), gpu, request.schedule, request.text});
-  std::optional<EmittedCode> watched;
-  if (request.afterPass) watched = runCompiler(request);
-  return memoryCache<EmittedCode>().get(key, [&] {
+  const auto make = [&] {
     const DiskCache disk = DiskCache::fromEnvironment();
-    if (auto stored = load<EmittedCode>(disk, key)) return std::move(*stored);
-    EmittedCode code = watched ? std::move(*watched) : runCompiler(request);
+    if (!request.afterPass)
+      if (auto stored = load<EmittedCode>(disk, key)) return std::move(*stored);
+    EmittedCode code = runCompiler(request);
     disk.store(key, describe("CUDA", gpu, code.plan.signature), archive(code));
     return code;
-  });
+  };
+  if (request.afterPass) return std::make_shared<const EmittedCode>(make());
+  return memoryCache<EmittedCode>().get(key, make);
 }
 
 Compiled compile(const CompileRequest& request) {

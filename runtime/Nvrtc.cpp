@@ -15,7 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kOldestMajor = 12;
-constexpr int kInvalidOption = 5; // nvrtcResult
+constexpr std::size_t kMaxLogInError = 2000; // later errors mostly follow from the first
+constexpr int kInvalidOption = 5;            // nvrtcResult
 constexpr const char* kRemedy =
     "install the CUDA toolkit (12 or 13) or `pip install nvidia-cuda-nvrtc`, or set ATTNC_NVRTC "
     "to the path of libnvrtc.so.13 or libnvrtc.so.12";
@@ -114,8 +115,6 @@ Binary runNvrtc(const std::string& cuda, int capability) {
   const std::string architecture = "--gpu-architecture=" + architectureName(capability);
   std::vector<const char*> options{architecture.c_str(), "--std=c++17", "--ptxas-options=-v"};
   const std::pair version(api.info.major, api.info.minor);
-  // Leaves out the declarations of textures and of the device runtime, which take time to parse.
-  if (version >= std::pair(12, 4)) options.push_back("--minimal");
   // NVRTC's own cache would start the driver, and a hit in it has no log.
   if (version >= std::pair(12, 9)) options.push_back("--no-cache");
 
@@ -137,7 +136,8 @@ Binary runNvrtc(const std::string& cuda, int capability) {
   if (binary.cubin.empty())
     throw Error(Error::Kind::Device,
                 fmt::format("NVRTC {}.{} failed on the emitted CUDA ({}):\n{}", version.first,
-                            version.second, api.errorString(result), binary.log));
+                            version.second, api.errorString(result),
+                            binary.log.substr(0, kMaxLogInError)));
   return binary;
 }
 

@@ -34,7 +34,7 @@ std::optional<fs::path> findLoaded() {
   for (const char* name : kNvrtcNames) {
     void* handle = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
     if (handle == nullptr) continue;
-    const fs::path path = libraryHolding(dlsym(handle, "nvrtcVersion"));
+    fs::path path = libraryHolding(dlsym(handle, "nvrtcVersion"));
     dlclose(handle);
     if (!path.empty()) return path;
   }
