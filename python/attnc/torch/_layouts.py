@@ -78,6 +78,8 @@ def attention_shapes(
         raise refusal(f"each must be [..., {'heads, ' if grouped else ''}length, size]")
     if query[-1] != key[-1]:
         raise refusal("query and key must have the same last dimension")
+    if 0 in (query[-1], value[-1]):
+        raise refusal("the last dimensions must not be empty")
     if key[-2] != value[-2]:
         raise refusal("key and value must have the same length")
     if grouped and any(n != query[-3] and (n == 0 or query[-3] % n) for n in (key[-3], value[-3])):
