@@ -1,0 +1,75 @@
+"""Runs tests on the interpreter and on each GPU target, and splits them among processes."""
+
+import os
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnc import _handles
+from attnc.torch import _sdpa
+
+FAMILIES = ("h100", "a100")
+OTHER_TARGETS = ("l4", "a10", "l40s", "rtx3090", "rtx4090", "h200", "b200", "rtx5090")
+SHARED_KIB = {"h100": 227, "h200": 227, "b200": 227, "a100": 163}
+
+
+def on_gpu(*names):
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+def pytest_collection_modifyitems(config, items):
+    """ATTNC_TEST_SHARD=I/N keeps the I-th of N parts of this folder's tests, counting from 0."""
+    index, count = map(int, os.environ.get("ATTNC_TEST_SHARD", "0/1").split("/"))
+    others = [
+        item
+        for item in items
+        if item.path.parent == Path(__file__).parent
+        and zlib.crc32(item.nodeid.encode()) % count != index
+    ]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """The package reads ATTNC_GPU when it compiles, so no test may keep another's kernels."""
+    torch.manual_seed(0)
+    _sdpa._prepared.clear()
+    _handles.compile_attention.cache_clear()
+
+
+def select(target, monkeypatch):
+    if target == "cpu":
+        monkeypatch.delenv("ATTNC_GPU", raising=False)
+        return "cpu"
+    present = torch.cuda.get_device_properties(0)
+    if target in ("h100", "h200") and present.major != 9:
+        pytest.skip(f"needs a Hopper GPU to stand in for {target}")
+    if SHARED_KIB.get(target, 99) * 1024 > present.shared_memory_per_block_optin:
+        pytest.skip(f"needs a GPU with the shared memory of {target}")
+    monkeypatch.setenv("ATTNC_GPU", target)
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", *on_gpu(*FAMILIES)])
+def device(request, monkeypatch):
+    """The interpreter, and each instruction family."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on_gpu(*FAMILIES))
+def cuda(request, monkeypatch):
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on_gpu("l4"))
+def small_gpu(request, monkeypatch):
+    """The least shared memory of any target."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=on_gpu(*OTHER_TARGETS))
+def other_gpu(request, monkeypatch):
+    return select(request.param, monkeypatch)

@@ -1,0 +1,200 @@
+#include "tests/runtime/MockDriver.h"
+
+#include "runtime/Driver.h"
+
+#include <cstdlib>
+#include <list>
+
+using namespace attnc::cuda;
+
+namespace {
+
+constexpr Result kInvalidValue = 1;
+constexpr Result kInvalidContext = 201;
+constexpr Result kInvalidHandle = 400;
+constexpr Result kNotInCapture = 900;
+
+struct Device {
+  const char* name;
+  int capability;
+  int processors;
+  int sharedKiB;
+};
+std::array<Device, mock::kDevices> devices{{{"NVIDIA H100 80GB HBM3", 90, 132, 227},
+                                            {"NVIDIA H100 PCIe", 90, 114, 227},
+                                            {"NVIDIA L4", 89, 58, 99},
+                                            {"Tesla T4", 75, 40, 64}}};
+
+struct Kernel {
+  std::string name;
+  Device* device;
+  unsigned sharedLimit = 48 * 1024;
+};
+
+// A context, and a module, is the address of its device.
+thread_local std::array<Device*, 8> contexts{};
+thread_local std::size_t depth = 0;
+thread_local int mode = 0;
+
+Device* current() { return contexts[depth]; }
+
+/// For a call that needs a context, and that a capture forbids.
+Result checkUnsafeCall() {
+  if (current() == nullptr) return kInvalidContext;
+  return mock::state().capturing && mode != kCaptureRelaxed ? kNotInCapture : 0;
+}
+
+template <typename T, typename Value> Result give(T* result, Value value) {
+  *result = value;
+  return 0;
+}
+
+Result copy(void* destination, const void* source, std::size_t bytes) {
+  std::memcpy(destination, source, bytes);
+  return checkUnsafeCall();
+}
+
+} // namespace
+
+mock::State& mock::state() {
+  static State state;
+  return state;
+}
+
+mock::State& mock::reset() {
+  state().launches.clear();
+  state().parameterCounts.clear();
+  state().recording = true;
+  state().capturing = false;
+  state().launchResult = 0;
+  return state();
+}
+
+std::size_t mock::contextDepth() { return depth; }
+int mock::captureMode() { return mode; }
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+Result cuInit(unsigned flags) {
+  ++mock::state().initializations;
+  return flags == 0 ? 0 : kInvalidValue;
+}
+Result cuDriverGetVersion(int* version) { return give(version, 13000); }
+Result cuGetErrorString(Result, const char** text) { return give(text, "mock failure"); }
+Result cuDeviceGetCount(int* count) { return give(count, mock::kDevices); }
+Result cuDeviceGet(int* handle, int ordinal) { return give(handle, ordinal); }
+Result cuDeviceGetName(char* name, int capacity, int handle) {
+  std::strncpy(name, devices.at(handle).name, capacity);
+  return 0;
+}
+Result cuDeviceGetAttribute(int* value, int attribute, int handle) {
+  const Device& device = devices.at(handle);
+  switch (attribute) {
+  case kProcessorCount: return give(value, device.processors);
+  case kCapabilityMajor: return give(value, device.capability / 10);
+  case kCapabilityMinor: return give(value, device.capability % 10);
+  case kSharedPerBlockOptIn: return give(value, device.sharedKiB * 1024);
+  default: return kInvalidValue;
+  }
+}
+Result cuDeviceTotalMem_v2(std::size_t* bytes, int) { return give(bytes, std::size_t{80} << 30); }
+Result cuDevicePrimaryCtxRetain(Context* context, int handle) {
+  return give(context, &devices.at(handle));
+}
+Result cuCtxGetCurrent(Context* context) { return give(context, current()); }
+Result cuCtxPushCurrent_v2(Context context) {
+  return give(&contexts.at(++depth), static_cast<Device*>(context));
+}
+Result cuCtxPopCurrent_v2(Context* context) {
+  return depth == 0 ? kInvalidContext : give(context, contexts[depth--]);
+}
+Result cuCtxSynchronize() { return checkUnsafeCall(); }
+Result cuThreadExchangeStreamCaptureMode(int* other) {
+  std::swap(mode, *other);
+  return 0;
+}
+
+Result cuModuleLoadData(Module* module, const void*) {
+  ++mock::state().moduleLoads;
+  *module = current();
+  return checkUnsafeCall();
+}
+Result cuModuleGetFunction(Function* function, Module module, const char* name) {
+  static std::list<Kernel> kernels;
+  if (module != current()) return kInvalidHandle;
+  const std::scoped_lock lock(mock::state().mutex);
+  *function = &kernels.emplace_back(Kernel{name, current()});
+  return checkUnsafeCall();
+}
+Result cuFuncSetAttribute(Function function, int attribute, int value) {
+  auto& kernel = *static_cast<Kernel*>(function);
+  if (attribute != kMaxDynamicShared || value > kernel.device->sharedKiB * 1024)
+    return kInvalidValue;
+  return give(&kernel.sharedLimit, value);
+}
+
+Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** parameters, void**) {
+  const auto& kernel = *static_cast<Kernel*>(function);
+  if (current() == nullptr) return kInvalidContext;
+  if (current() != kernel.device) return kInvalidHandle;
+  const bool early = config->attributeCount == 1 && config->attributes->id == kEarlyLaunch &&
+                     config->attributes->value[0] == 1;
+  if (config->grid[0] == 0 || config->grid[1] * config->grid[2] != 1 || config->block[0] > 1024 ||
+      config->block[1] * config->block[2] != 1 || config->sharedBytes > kernel.sharedLimit ||
+      (early && kernel.device->capability < 90))
+    return kInvalidValue;
+  mock::State& state = mock::state();
+  if (state.launchResult != 0 || !state.recording) return state.launchResult;
+  mock::Launch launch{kernel.name,
+                      static_cast<int>(kernel.device - devices.data()),
+                      config->grid[0],
+                      config->block[0],
+                      config->sharedBytes,
+                      config->stream,
+                      early};
+  const std::scoped_lock lock(state.mutex);
+  for (std::size_t index = 0; index < state.parameterCounts[kernel.name]; ++index)
+    std::memcpy(launch.parameters.emplace_back().data(), parameters[index], 128);
+  state.launches.push_back(std::move(launch));
+  return 0;
+}
+
+Result cuTensorMapEncodeTiled(void* map, int type, std::uint32_t rank, void* data,
+                              const std::uint64_t* sizes, const std::uint64_t* byteStrides,
+                              const std::uint32_t* box, const std::uint32_t* steps, int interleave,
+                              int swizzle, int promotion, int fill) {
+  if (current() == nullptr) return kInvalidContext;
+  bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 && rank == 4 && data != nullptr &&
+               reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && 2 * box[0] <= 128 &&
+               interleave == kMapNoInterleave && swizzle == kMapSwizzle128 &&
+               promotion == kMapPromote128 && fill == kMapZeroFill;
+  mock::TensorMap encoded{.data = data, .type = type};
+  for (std::uint32_t d = 0; valid && d < rank; ++d) {
+    valid = sizes[d] >= 1 && sizes[d] <= 1ULL << 32 && box[d] >= 1 && box[d] <= 256 &&
+            steps[d] == 1 &&
+            (d == 0 || (byteStrides[d - 1] % 16 == 0 && byteStrides[d - 1] < 1ULL << 40));
+    encoded.sizes[d] = sizes[d];
+    encoded.box[d] = box[d];
+    if (d > 0) encoded.byteStrides[d - 1] = byteStrides[d - 1];
+  }
+  std::memcpy(map, &encoded, sizeof encoded);
+  return valid ? 0 : kInvalidValue;
+}
+
+Result cuMemAlloc_v2(Address* address, std::size_t bytes) {
+  *address = reinterpret_cast<Address>(std::aligned_alloc(256, (bytes + 255) / 256 * 256));
+  return checkUnsafeCall();
+}
+Result cuMemFree_v2(Address address) {
+  std::free(reinterpret_cast<void*>(address));
+  return checkUnsafeCall();
+}
+Result cuMemcpyHtoD_v2(Address destination, const void* source, std::size_t bytes) {
+  return copy(reinterpret_cast<void*>(destination), source, bytes);
+}
+Result cuMemcpyDtoH_v2(void* destination, Address source, std::size_t bytes) {
+  return copy(destination, reinterpret_cast<void*>(source), bytes);
+}
+}
+#pragma GCC visibility pop

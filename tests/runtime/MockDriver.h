@@ -1,0 +1,69 @@
+// A stand-in for libcuda.so.1 that runs nothing. It records launches, and refuses what the driver's
+// documentation says that the driver does.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace mock {
+
+inline constexpr int kH100 = 0;
+inline constexpr int kSecondH100 = 1;
+inline constexpr int kL4 = 2;
+inline constexpr int kT4 = 3;
+inline constexpr int kDevices = 4;
+
+/// What the mock writes for a CUtensorMap.
+struct TensorMap {
+  void* data;
+  std::array<std::uint64_t, 4> sizes;
+  std::array<std::uint64_t, 3> byteStrides;
+  std::array<std::uint32_t, 4> box;
+  int type;
+};
+
+struct Launch {
+  std::string kernel;
+  int device = 0;
+  unsigned blocks = 0;
+  unsigned threads = 0;
+  unsigned sharedBytes = 0;
+  void* stream = nullptr;
+  bool early = false;
+  std::vector<std::array<char, 128>> parameters;
+
+  template <typename T> [[nodiscard]] T parameter(std::size_t index) const {
+    T value;
+    std::memcpy(&value, parameters.at(index).data(), sizeof value);
+    return value;
+  }
+};
+
+struct State {
+  std::mutex mutex;
+  /// How many of a kernel's parameters to record.
+  std::map<std::string, std::size_t> parameterCounts;
+  std::vector<Launch> launches;
+  bool recording = true;
+  bool capturing = false;
+  int launchResult = 0;
+  std::atomic<int> initializations = 0;
+  std::atomic<int> moduleLoads = 0;
+};
+
+#pragma GCC visibility push(default)
+State& state();
+/// The state, with no launch recorded and no fault set.
+State& reset();
+/// Of the calling thread.
+std::size_t contextDepth();
+int captureMode();
+#pragma GCC visibility pop
+
+} // namespace mock

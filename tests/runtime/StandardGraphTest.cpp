@@ -1,0 +1,67 @@
+#include "runtime/StandardGraph.h"
+
+#include "compiler/Compiler.h"
+#include "runtime/Binding.h"
+#include "tests/runtime/Support.h"
+
+#include <cmath>
+
+using namespace attnc;
+
+namespace {
+
+Signature signatureOf(const StandardGraph& graph) {
+  return Program::parse(buildGraph(graph), "standard").signature();
+}
+
+} // namespace
+
+TEST_CASE("the standard graph declares the shapes that were asked for") {
+  const Signature signature =
+      signatureOf({.type = DType::F16,
+                   .headSize = 192,
+                   .valueSize = 128,
+                   .groupSize = 4,
+                   .valueGroupSize = 6,
+                   .causal = GENERATE(Causal::None, Causal::TopLeft, Causal::BottomRight),
+                   .returnsLse = true});
+  REQUIRE(signature.tensors.size() == 5);
+  CHECK(declarationOf(signature, 0) == "[B, 12*H, M, 192] f16");
+  CHECK(declarationOf(signature, 1) == "[B, 3*H, N, 192] f16");
+  CHECK(declarationOf(signature, 2) == "[B, 2*H, N, 128] f16");
+  CHECK(declarationOf(signature, 3) == "[B, 12*H, M, 128] f16");
+  CHECK(declarationOf(signature, 4) == "[B, 12*H, M] f32");
+}
+
+TEST_CASE("hints count query heads, and may be left out") {
+  const Signature signature = signatureOf({.groupSize = 4, .headsHint = 32, .keyLengthHint = 77});
+  CHECK(!signature.symbols.at(0).hint);
+  CHECK(signature.symbols.at(1).hint == 8);
+  CHECK(signature.symbols.at(3).hint == 77);
+}
+
+TEST_CASE("the scale is a default, promised positive only if it is") {
+  CHECK(signatureOf({.headSize = 64}).scalars.at(0).defaultValue == 0.125);
+  const double scale = GENERATE(1.0, 1e-5, 1e20, 0.0, -0.2, 1e-60);
+  const Signature::Scalar scalar = signatureOf({.scale = scale}).scalars.at(0);
+  CHECK(static_cast<float>(*scalar.defaultValue) == static_cast<float>(scale));
+  CHECK(scalar.positive == (static_cast<float>(scale) > 0));
+}
+
+TEST_CASE("impossible options are refused") {
+  CHECK_REFUSED(buildGraph({.headSize = 513}), "head size is 513; it must be from 1 to 512");
+  CHECK_REFUSED(buildGraph({.valueSize = 0}), "value size is 0");
+  CHECK_REFUSED(buildGraph({.groupSize = -1}), "group size is -1");
+  CHECK_REFUSED(buildGraph({.type = DType::F32}), "use f16 or bf16");
+  CHECK_REFUSED(buildGraph({.scale = NAN}), "must be finite");
+  CHECK_REFUSED(buildGraph({.queryLengthHint = kMaxSize + 1}), "query length");
+}
+
+TEST_CASE("there are three length classes, and all lengths from 2,048 up share one") {
+  CHECK(lengthClass(0) == 64);
+  CHECK(lengthClass(64) == 64);
+  CHECK(lengthClass(65) == 1024);
+  CHECK(lengthClass(2047) == 1024);
+  CHECK(lengthClass(2048) == 8192);
+  CHECK(lengthClass(kMaxSize) == 8192);
+}
