@@ -1,0 +1,20 @@
+// The commands. Each throws Error for what it can't do.
+#pragma once
+
+#include "tools/attnc/Options.h"
+
+namespace attnc::cli {
+
+void emitCommand(const EmitOptions& options);
+void graphCommand(const GraphOptions& options, const std::string& output);
+
+/// False if --check found the result wrong.
+bool runCommand(const RunOptions& options);
+
+void gpusCommand();
+void doctorCommand();
+void cacheListCommand();
+void cacheClearCommand();
+void cachePathCommand();
+
+} // namespace attnc::cli

@@ -1,0 +1,36 @@
+// The text of the graph that a command works on: a file's, or a standard graph's.
+#pragma once
+
+#include "tools/attnc/Options.h"
+
+#include <string>
+#include <vector>
+
+namespace attnc::cli {
+
+struct GraphSource {
+  std::string text;
+  std::string name; ///< for diagnostics
+};
+
+/// The sizes of a standard graph where neither a flag nor a model gives them.
+struct DefaultSizes {
+  std::int64_t heads = 0;
+  std::int64_t seq = 0;
+};
+inline constexpr DefaultSizes kSizesToCompile{.heads = 16, .seq = 4096};
+inline constexpr DefaultSizes kSizesToRun{.heads = 4, .seq = 256};
+
+GraphSource readGraph(const std::string& path);
+
+/// Fills in what the flags leave open from --model, and notes what that leaves out.
+GraphOptions withModel(GraphOptions options);
+
+/// The standard graph, with the sizes as its hints.
+GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes defaults);
+
+/// Refuses the flags that a graph file leaves no room for. Sizes and the scale are arguments of a
+/// run, so they are allowed `whenRunning`.
+void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning);
+
+} // namespace attnc::cli

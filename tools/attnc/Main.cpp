@@ -1,0 +1,243 @@
+// The command line of `attnc`: its flags, its help and its exit codes.
+#include "runtime/Notice.h"
+#include "tools/attnc/Commands.h"
+#include "tools/attnc/GraphSource.h"
+#include "tools/attnc/Messages.h"
+
+#include <CLI/CLI.hpp>
+#include <fmt/ranges.h>
+
+#include <csignal>
+
+namespace attnc::cli {
+namespace {
+
+enum ExitCode : std::uint8_t { kSuccess = 0, kFailure = 1, kUsage = 2, kCheckFailed = 3 };
+
+/// Declares one group of a command's flags. Values are read by attnc's own parsers, whose messages
+/// name the way out.
+class Flags {
+public:
+  using Text = const std::string&;
+
+  Flags(CLI::App& command, std::string group) : command_(command), group_(std::move(group)) {}
+
+  CLI::Option* add(Text flag, Text value, Text help, const std::function<void(Text)>& read) {
+    return command_.add_option_function<std::string>(flag, read, help)
+        ->type_name(value)
+        ->group(group_);
+  }
+
+  template <typename T> CLI::Option* text(Text flag, Text value, T& target, Text help) {
+    return add(flag, value, help, [&target](Text given) { target = given; });
+  }
+
+  template <typename T, typename Parse>
+  CLI::Option* parsed(Text flag, Text value, T& target, Parse parse, Text help) {
+    return add(flag, value, help, [=, &target](Text given) { target = parse(flag, given); });
+  }
+
+  void size(Text flag, Size& target, Text help) { parsed(flag, "N", target, parseSize, help); }
+
+  /// `names` spell the enumerators from `first` on.
+  template <typename T, typename Enum>
+  void choice(Text flag, T& target, Enum first, const std::vector<std::string_view>& names,
+              Text help) {
+    add(flag, fmt::to_string(fmt::join(names, "|")), help, [=, &target](Text given) {
+      target = static_cast<Enum>(static_cast<std::size_t>(first) + parseChoice(flag, given, names));
+    });
+  }
+
+  /// NAME=VALUE pairs, with commas between them or with the flag repeated.
+  template <typename T, typename Parse>
+  void assignments(Text flag, Text value, Assignments<T>& target, Parse parse, Text help) {
+    add(flag, value, help,
+        [=, &target](Text given) {
+          for (const auto& [name, text] : parseAssignments(flag, given))
+            assign(target, name, parse(fmt::format("{} {}", flag, printable(name)), text));
+        })
+        ->delimiter(',')
+        ->multi_option_policy(CLI::MultiOptionPolicy::Join);
+  }
+
+  template <typename T> CLI::Option* toggle(Text flag, T& target, bool value, Text help) {
+    return command_.add_flag_callback(
+                       flag, [&target, value] { target = value; }, help)
+        ->disable_flag_override()
+        ->group(group_);
+  }
+
+  template <typename T> static void assign(Assignments<T>& target, Text name, T value) {
+    if (std::ranges::count(target, name, &std::pair<std::string, T>::first) != 0)
+      refuse("'{}' is set twice; drop one", printable(name));
+    target.emplace_back(name, std::move(value));
+  }
+
+private:
+  CLI::App& command_;
+  std::string group_;
+};
+
+void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults) {
+  Flags flags(command, "The standard graph");
+  flags.text("--model", "PATH", graph.model,
+             "A Hugging Face config.json, or its folder; other flags override it");
+  flags.size("--batch", graph.batch, "Batch size (1)");
+  flags.size("--heads", graph.heads, fmt::format("Query heads ({})", defaults.heads));
+  flags.size("--kv-heads", graph.kvHeads, "Key and value heads (as --heads)");
+  flags.size("--seq", graph.seq, fmt::format("Queries; 8k is 8192 ({})", defaults.seq));
+  flags.size("--kv-seq", graph.kvSeq, "Keys (as --seq)");
+  flags.size("--head-dim", graph.headDim,
+             fmt::format("Size of a query or key, up to {} (128)", kMaxHeadSize));
+  flags.size("--v-dim", graph.valueDim, "Size of a value (as --head-dim)");
+  flags.parsed("--dtype", "bf16|f16", graph.type, parseType,
+               "Type of Q, K, V and the output (bf16)");
+  CLI::Option* causal =
+      flags.toggle("--causal", graph.causal, true, "Hide each query's later keys");
+  flags.toggle("--no-causal", graph.causal, false, "Don't, although --model is a decoder")
+      ->excludes(causal);
+  flags.choice("--causal-align", graph.alignment, Causal::TopLeft, {"top-left", "bottom-right"},
+               "Where a causal mask's diagonal starts when the lengths differ (top-left)");
+  flags.parsed("--scale", "X", graph.scale, parseNumber,
+               "Factor on the scores (1 / sqrt(head-dim))");
+  flags.toggle("--lse", graph.lse, true, "Also return each row's log-sum-exp");
+}
+
+void addCompileFlags(CLI::App& command, GraphOptions& graph, CompileOptions& compile) {
+  Flags flags(command, "Compiling");
+  flags.text("GRAPH", "FILE", graph.file,
+             "A graph or any dump, or - for standard input; in place of the standard graph");
+  flags.text("--gpu", "NAME", compile.gpu,
+             "A name from `attnc gpus`, an architecture such as sm_90, or auto (auto)");
+  const auto addField = [&](const std::string& flag, const std::string& field,
+                            const std::string& help) {
+    flags.add(flag, "N", help, [=, &compile](const std::string& given) {
+      Flags::assign(compile.schedule, field, std::to_string(parseSize(flag, given)));
+    });
+  };
+  addField("--block-m", "blockM", "Queries in a block (chosen for the GPU)");
+  addField("--block-n", "blockN", "Keys in a block (chosen)");
+  addField("--stages", "stages", "Depth of the pipeline of loads (chosen)");
+  flags.assignments(
+      "--schedule", "FIELD=VALUE,...", compile.schedule,
+      [](std::string_view, const std::string& value) { return value; },
+      "Fix any fields of the schedule");
+  flags.text("--dump-dir", "DIR", compile.dumpFolder,
+             "Write the IR after every pass, then the CUDA and the PTX");
+}
+
+void addEmit(CLI::App& app, EmitOptions& options) {
+  CLI::App& command = *app.add_subcommand("emit", "Compile a graph to CUDA, PTX or a cubin");
+  Flags flags(command, "Options");
+  flags.choice("--format", options.format, Format::Cuda, {"cuda", "ptx", "cubin"},
+               "What to write (cuda)");
+  flags.text("-o,--output", "FILE", options.output, "Where to write it (standard output)");
+  addCompileFlags(command, options.graph, options.compile);
+  addGraphFlags(command, options.graph, kSizesToCompile);
+  command.callback([&options] { emitCommand(options); });
+}
+
+void addGraph(CLI::App& app, EmitOptions& options) {
+  CLI::App& command = *app.add_subcommand("graph", "Print the unfused graph, to edit");
+  Flags(command, "Options")
+      .text("-o,--output", "FILE", options.output, "Where to write it (standard output)");
+  addGraphFlags(command, options.graph, kSizesToCompile);
+  command.callback([&options] { graphCommand(options.graph, options.output); });
+}
+
+void addRun(CLI::App& app, RunOptions& options, ExitCode& exitCode) {
+  CLI::App& command = *app.add_subcommand(
+      "run", "Run a graph on the GPU, or on the interpreter where there is none");
+  Flags flags(command, "Options");
+  flags.text("--inputs", "FILE", options.inputs,
+             "A safetensors file with the graph's inputs, by name (random)");
+  flags.parsed("--seed", "N", options.seed, parseSeed, "Seed of the random inputs (0)");
+  flags.assignments("--size", "NAME=N,...", options.symbols, parseSize,
+                    "Values of the graph's symbols (its hints)");
+  flags.assignments("--scalar", "NAME=X,...", options.scalars, parseNumber,
+                    "Values of the graph's scalars (their defaults)");
+  flags.text("-o,--output", "FILE", options.output, "Write the outputs as safetensors");
+  flags.choice("--device", options.device, Device::Auto, {"auto", "cpu", "cuda"},
+               "Where to run; cpu is the interpreter (auto)");
+  flags.choice("--stage", options.stage, Stage::Graph, {"1", "2", "3", "4"},
+               "Interpret the unfused, fused, tiled or scheduled IR (4)");
+  flags.toggle("--no-work-limit", options.noWorkLimit, true,
+               "Let the interpreter take on a problem of any size");
+  CLI::Option* check = flags.toggle("--check", options.check, true,
+                                    "Compare with the unfused graph on the interpreter");
+  flags.text("--reference", "FILE", options.reference, "The unfused graph to check against")
+      ->needs(check);
+  flags
+      .add("--tolerance", "X",
+           "Relative error allowed; a row may have 4 times as much (0.008 for bf16, 0.001 for f16)",
+           [&options](const std::string& given) {
+             options.tolerance = parseNumber("--tolerance", given);
+             if (options.tolerance < 0) refuse("--tolerance is negative; give a number from 0 up");
+           })
+      ->needs(check);
+  addCompileFlags(command, options.graph, options.compile);
+  addGraphFlags(command, options.graph, kSizesToRun);
+  command.callback([&] { exitCode = runCommand(options) ? kSuccess : kCheckFailed; });
+}
+
+void addReports(CLI::App& app) {
+  app.add_subcommand("gpus", "List the GPUs that attnc knows")->callback(gpusCommand);
+  CLI::App& cache = *app.add_subcommand("cache", "Show or empty the cache of compiled kernels");
+  cache.require_subcommand(1);
+  cache.add_subcommand("list", "List the entries, most recently used first")
+      ->callback(cacheListCommand);
+  cache.add_subcommand("clear", "Remove every entry")->callback(cacheClearCommand);
+  cache.add_subcommand("path", "Print the cache's folder")->callback(cachePathCommand);
+  app.add_subcommand("doctor", "Report on the driver, NVRTC, the GPU and the cache")
+      ->callback(doctorCommand);
+}
+
+ExitCode dispatch(int argc, char** argv) {
+  CLI::App app("attnc compiles attention, written as unfused math, to fast GPU kernels.", "attnc");
+  app.set_version_flag("--version", std::string("attnc ") + ATTNC_VERSION);
+  app.require_subcommand(1);
+  app.footer("Example: attnc emit --gpu h100 --heads 32 --kv-heads 8 --causal --format ptx");
+
+  ExitCode exitCode = kSuccess;
+  EmitOptions emit;
+  RunOptions run;
+  addEmit(app, emit);
+  addGraph(app, emit);
+  addRun(app, run, exitCode);
+  addReports(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return static_cast<ExitCode>(app.exit(error));
+    const std::vector<std::string> unknown = app.remaining(/*recurse=*/true);
+    const std::vector<CLI::App*> commands = app.get_subcommands();
+    fmt::print(stderr, "attnc: error: {}; see `attnc {}--help`\n",
+               unknown.empty() ? error.what()
+                               : fmt::format("unexpected argument '{}'", printable(unknown[0])),
+               commands.empty() ? "" : commands[0]->get_name() + " ");
+    return kUsage;
+  }
+  return exitCode;
+}
+
+} // namespace
+} // namespace attnc::cli
+
+int main(int argc, char** argv) {
+  using namespace attnc::cli;
+  std::signal(SIGXFSZ, SIG_IGN); // a file size limit is then a write error like any other
+  attnc::setNoticeHandler(note);
+  std::string message;
+  try {
+    return dispatch(argc, argv);
+  } catch (const std::bad_alloc&) {
+    message = "out of memory; try a smaller problem";
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  // A diagnostic of the compiler starts with its place in the user's file.
+  const bool hasPlace = message.find(": error: ") != std::string::npos;
+  std::fprintf(stderr, "%s%s%s", hasPlace ? "" : "attnc: error: ", message.c_str(),
+               message.ends_with('\n') ? "" : "\n");
+  return kFailure;
+}

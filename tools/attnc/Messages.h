@@ -1,0 +1,37 @@
+// How the tool speaks to its user: refusals, notes, and the numbers and names in them.
+#pragma once
+
+#include "runtime/Refuse.h"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <string>
+#include <string_view>
+
+namespace attnc::cli {
+
+/// Tells the user, on standard error, of something that doesn't end the command.
+inline void note(std::string_view text) {
+  std::fputs(fmt::format("attnc: note: {}\n", text).c_str(), stderr);
+}
+
+/// A name from a file, cut short and free of control characters.
+inline std::string printable(std::string_view name, std::size_t longest = 64) {
+  std::string result(name.substr(0, longest));
+  for (char& c : result)
+    if (c < ' ' || c > '~') c = '?';
+  return name.size() > longest ? result + "..." : result;
+}
+
+inline std::string formatBytes(double bytes) {
+  if (bytes < 1024) return fmt::format("{:.0f} bytes", bytes);
+  for (const char* unit : {"KiB", "MiB", "GiB"}) {
+    bytes /= 1024;
+    if (bytes < 1024)
+      return fmt::format("{:.{}f} {}", bytes, bytes == static_cast<int>(bytes) ? 0 : 1, unit);
+  }
+  return fmt::format("{:.4g} TiB", bytes / 1024);
+}
+
+} // namespace attnc::cli

@@ -1,0 +1,203 @@
+#include "tools/attnc/ModelConfig.h"
+
+#include "tools/attnc/ConfigFields.h"
+#include "tools/attnc/Files.h"
+#include "tools/attnc/ModelFamilies.h"
+
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/Support/FileSystem.h>
+
+namespace attnc::cli {
+namespace {
+
+using llvm::json::Object;
+
+constexpr const char* kHeads[] = {
+    "num_attention_heads",     "n_head",         "n_heads", "num_heads",
+    "encoder_attention_heads", "attention_heads"};
+constexpr const char* kKvHeads[] = {"num_key_value_heads", "num_kv_heads", "n_head_kv",
+                                    "n_kv_heads", "kv_n_heads"};
+constexpr const char* kWidth[] = {"hidden_size", "n_embd", "n_embed",
+                                  "d_model",     "dim",    "embed_dim"};
+constexpr const char* kHeadDim[] = {"head_dim", "attention_head_dim", "d_kv", "d_head",
+                                    "kv_channels"};
+constexpr const char* kDType[] = {"dtype", "torch_dtype"};
+constexpr const char* kLanguageModel[] = {"text_config", "llm_config", "language_config",
+                                          "thinker_config"};
+
+void inherit(Object& child, const Object& parent, ConfigFields::Names names) {
+  if (ConfigFields(child).has(names)) return;
+  for (const char* name : names)
+    if (const auto* value = parent.get(name)) child[name] = *value;
+}
+
+/// The language model of a composite config, else the config itself, as one flat object.
+Object languageModelOf(Object config) {
+  while (const Object* nested = ConfigFields(config).object(kLanguageModel)) {
+    Object child = *nested;
+    addImpliedFields(child);
+    if (!ConfigFields(child).has(kHeads) && ConfigFields(config).has(kHeads)) break;
+    inherit(child, config, kDType);
+    inherit(child, config, {"architectures"});
+    config = std::move(child);
+  }
+  if (const Object* nested = ConfigFields(config).object({"attn_config"})) // MPT and DBRX
+    for (const auto& [key, value] : Object(*nested)) config.try_emplace(key, value);
+  addImpliedFields(config);
+  return config;
+}
+
+std::int64_t kvHeadsOf(const ConfigFields& fields, std::int64_t heads) {
+  // The first Falcons say multi_query and still list as many KV heads as query heads.
+  if (fields.flag({"multi_query"}) == true && fields.flag({"new_decoder_architecture"}) != true)
+    return 1;
+  if (fields.text({"attn_type"}) == "multiquery_attention") return 1;
+  if (fields.flag({"multi_query_attention"}) == true)
+    return fields.size({"multi_query_group_num"}).value_or(1);
+  return fields.size(kKvHeads).value_or(heads);
+}
+
+std::int64_t headDimOf(const ConfigFields& fields, std::int64_t heads) {
+  // DeepSeek's `head_dim` is only the rotary part.
+  if (const auto plain = fields.sizeUnlessOff({"qk_nope_head_dim"}))
+    return *plain + fields.sizeUnlessOff({"qk_rope_head_dim"}).value_or(0);
+  if (const auto size = fields.size(kHeadDim)) return *size;
+  const auto width = fields.size(kWidth);
+  if (!width) refuse("it has neither 'head_dim' nor 'hidden_size'");
+  if (*width % heads != 0)
+    refuse("it has no 'head_dim', and its hidden size of {} doesn't divide into {} heads", *width,
+           heads);
+  return *width / heads;
+}
+
+std::optional<bool> isCausal(const ConfigFields& fields) {
+  const auto hasArchitecture = [&](llvm::StringRef suffix) {
+    return llvm::any_of(fields.texts({"architectures"}),
+                        [&](llvm::StringRef name) { return name.ends_with(suffix); });
+  };
+  // Gemma says true, "all", or "vision" for a model whose text stays causal.
+  const llvm::StringRef bidirectional = fields.text({"use_bidirectional_attention"});
+  if (bidirectional.empty() ? fields.flag({"use_bidirectional_attention"}) == true
+                            : bidirectional == "all")
+    return false;
+  if (const auto causal = fields.flag({"is_causal"})) return causal;
+  if (fields.flag({"is_decoder"}) == true || hasArchitecture("ForCausalLM")) return true;
+  if (fields.flag({"is_encoder_decoder"}) == true || fields.flag({"is_encoder"}) == true)
+    return false;
+  if (hasArchitecture("ForMaskedLM") || (fields.has({"patch_size"}) && !fields.has({"vocab_size"})))
+    return false;
+  // Only a decoder has a KV cache.
+  if (hasArchitecture("LMHeadModel") || fields.has({"use_cache"}) || fields.has(kKvHeads))
+    return true;
+  return std::nullopt;
+}
+
+std::optional<double> scaleOf(const ConfigFields& fields, std::int64_t headDim) {
+  if (const auto scalar = fields.positive({"query_pre_attn_scalar"})) return 1 / std::sqrt(*scalar);
+  if (const auto scale = fields.positive({"attention_multiplier", "softmax_scale"})) return scale;
+  if (fields.flag({"scale_attn_weights"}) == false) return 1.0;
+
+  // DeepSeek puts YaRN's temperature in the scale: (1 + mscale * ln(factor) / 10)^2 / sqrt(dim).
+  const Object* rope = fields.object({"rope_parameters", "rope_scaling"});
+  if (rope == nullptr || !fields.has({"qk_nope_head_dim"})) return std::nullopt;
+  const auto mscale = ConfigFields(*rope).positiveUnlessOff({"mscale_all_dim"});
+  const double factor = ConfigFields(*rope).positive({"factor"}).value_or(1);
+  if (!mscale || factor <= 1) return std::nullopt;
+  return std::pow(1 + *mscale * std::log(factor) / 10, 2) / std::sqrt(static_cast<double>(headDim));
+}
+
+std::vector<LayerKind> layerKindsOf(const ConfigFields& fields) {
+  std::optional<std::int64_t> window;
+  if (fields.flag({"use_sliding_window"}) != false)
+    window = fields.sizeUnlessOff(
+        {"sliding_window", "sliding_window_size", "window_size", "local_attention"});
+  const auto chunk = fields.sizeUnlessOff({"attention_chunk_size"});
+
+  std::vector<std::string> names = fields.texts({"layer_types", "attention_layers"});
+  if (names.empty())
+    names = {window ? "sliding_attention" : chunk ? "chunked_attention" : "full_attention"};
+  llvm::sort(names);
+  names.erase(llvm::unique(names), names.end());
+
+  std::vector<LayerKind> kinds;
+  for (const std::string& name : names) {
+    LayerKind& kind = kinds.emplace_back(
+        LayerKind{name == "global" || name == "attention" ? "full_attention" : name});
+    if (name == "sliding_attention" || name == "local") kind.window = window;
+    if (name == "chunked_attention") kind.chunk = chunk;
+  }
+  return kinds;
+}
+
+std::vector<std::string> otherFeaturesOf(const ConfigFields& fields) {
+  std::vector<std::string> features;
+  if (fields.has({"relative_attention_num_buckets"}) ||
+      fields.flag({"relative_attention", "use_relative_position_bias"}) == true ||
+      fields.text({"position_embedding_type"}).starts_with("relative"))
+    features.emplace_back("a relative position bias");
+  if (fields.flag({"scale_attn_by_inverse_layer_idx"}) == true)
+    features.emplace_back("a scale that differs by layer");
+  if (fields.has({"index_topk", "blocksparse_block_size", "attention_window", "num_random_blocks"}))
+    features.emplace_back("a sparse choice of keys");
+  if (const Object* overrides = fields.object({"per_layer_config"});
+      fields.has({"global_head_dim"}) || (overrides != nullptr && !overrides->empty()))
+    features.emplace_back("sizes that differ by layer");
+  return features;
+}
+
+ModelAttention attentionOf(const ConfigFields& fields) {
+  ModelAttention model;
+  if (!fields.has(kHeads)) refuse("it has no 'num_attention_heads', nor a 'text_config' with one");
+  model.heads = *fields.size(kHeads);
+  model.kvHeads = kvHeadsOf(fields, model.heads);
+  if (model.heads % model.kvHeads != 0)
+    refuse("its {} heads are not a multiple of its {} key and value heads", model.heads,
+           model.kvHeads);
+  model.headDim = headDimOf(fields, model.heads);
+  model.valueDim = fields.size({"v_head_dim"}).value_or(model.headDim);
+  model.dtype = fields.text(kDType).str();
+  model.causal = isCausal(fields);
+  model.encoderDecoder = fields.flag({"is_encoder_decoder"}) == true && model.causal == false;
+  model.scale = scaleOf(fields, model.headDim);
+  model.layerKinds = layerKindsOf(fields);
+  model.softCap = fields.positiveUnlessOff({"attn_logit_softcapping", "attention_logit_cap"});
+  model.alibi = fields.flag({"alibi", "use_alibi"}) == true ||
+                fields.text({"position_embedding_type"}) == "alibi";
+  model.sinks = fields.flag({"attention_sinks"}) == true;
+  model.otherFeatures = otherFeaturesOf(fields);
+  return model;
+}
+
+} // namespace
+
+ModelAttention readModelConfig(const std::string& path) {
+  const std::string file = llvm::sys::fs::is_directory(path) ? path + "/config.json" : path;
+  const std::string text = readText(file, kMaxConfigBytes, "a model's config.json");
+  try {
+    const Object config = languageModelOf(parseJsonObject(text));
+    return attentionOf(ConfigFields(config));
+  } catch (const Error& error) {
+    refuse("can't use the config {}: {}; fix it, or give --heads, --kv-heads and --head-dim in "
+           "place of --model",
+           displayName(file), error.what());
+  }
+}
+
+std::vector<std::string> featuresBeyondStandardGraph(const ModelAttention& model) {
+  std::vector<std::string> features;
+  for (const LayerKind& kind : model.layerKinds) {
+    if (kind.window)
+      features.push_back(fmt::format("a sliding window of {} keys", *kind.window));
+    else if (kind.chunk)
+      features.push_back(fmt::format("chunks of {} keys", *kind.chunk));
+    else if (kind.name != "full_attention")
+      features.push_back(fmt::format("'{}' layers", printable(kind.name)));
+  }
+  if (model.softCap) features.push_back(fmt::format("a soft cap of {:g}", *model.softCap));
+  if (model.alibi) features.emplace_back("ALiBi");
+  if (model.sinks) features.emplace_back("attention sinks");
+  llvm::append_range(features, model.otherFeatures);
+  return features;
+}
+
+} // namespace attnc::cli

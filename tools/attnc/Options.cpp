@@ -1,0 +1,79 @@
+#include "tools/attnc/Options.h"
+
+#include "tools/attnc/Messages.h"
+
+#include <fmt/ranges.h>
+#include <llvm/ADT/StringExtras.h>
+
+#include <cmath>
+
+namespace attnc::cli {
+
+using llvm::StringRef;
+
+std::string scheduleText(const CompileOptions& options) {
+  std::vector<std::string> fields;
+  fields.reserve(options.schedule.size());
+  for (const auto& [name, value] : options.schedule)
+    fields.push_back(fmt::format("{}={}", name, value));
+  return fmt::to_string(fmt::join(fields, ","));
+}
+
+std::optional<DType> halfTypeNamed(std::string_view name) {
+  const std::string lower = StringRef(name).trim().lower();
+  StringRef key = lower;
+  key.consume_front("torch.");
+  if (key == "f16" || key == "fp16" || key == "float16" || key == "half") return DType::F16;
+  if (key == "bf16" || key == "bfloat16") return DType::BF16;
+  return std::nullopt;
+}
+
+std::int64_t parseSize(std::string_view flag, std::string_view text) {
+  StringRef digits = StringRef(text).trim();
+  const std::int64_t unit = digits.consume_back_insensitive("k") ? 1024 : 1;
+  std::int64_t value = 0;
+  if (digits.getAsInteger(10, value) || value < 1 || value > kMaxSize / unit)
+    refuse("{} is '{}'; give a whole number from 1 to {}", flag, printable(text), kMaxSize);
+  return value * unit;
+}
+
+double parseNumber(std::string_view flag, std::string_view text) {
+  double value = 0;
+  if (!llvm::to_float(StringRef(text).trim(), value) || text.empty() ||
+      !std::isfinite(static_cast<float>(value)))
+    refuse("{} is '{}'; give a finite number, such as 0.125", flag, printable(text));
+  return value;
+}
+
+std::uint64_t parseSeed(std::string_view flag, std::string_view text) {
+  std::uint64_t value = 0;
+  if (StringRef(text).trim().getAsInteger(10, value))
+    refuse("{} is '{}'; give a whole number from 0 up", flag, printable(text));
+  return value;
+}
+
+DType parseType(std::string_view flag, std::string_view text) {
+  if (const auto type = halfTypeNamed(text)) return *type;
+  refuse("{} is '{}'; use bf16 (bfloat16) or f16 (fp16, float16)", flag, printable(text));
+}
+
+Assignments<std::string> parseAssignments(std::string_view flag, std::string_view text) {
+  Assignments<std::string> result;
+  for (const StringRef item : llvm::split(text, ',')) {
+    if (item.trim().empty()) continue;
+    const auto [name, value] = item.split('=');
+    if (name.trim().empty() || value.trim().empty())
+      refuse("{} has '{}'; write NAME=VALUE, with commas between", flag, printable(item));
+    result.emplace_back(name.trim(), value.trim());
+  }
+  return result;
+}
+
+std::size_t parseChoice(std::string_view flag, std::string_view text,
+                        const std::vector<std::string_view>& choices) {
+  for (std::size_t index = 0; index < choices.size(); ++index)
+    if (StringRef(text).trim().equals_insensitive(choices[index])) return index;
+  refuse("{} is '{}'; use one of {}", flag, printable(text), fmt::join(choices, ", "));
+}
+
+} // namespace attnc::cli

@@ -1,0 +1,82 @@
+// What the command line said. An empty optional is a flag that wasn't given.
+#pragma once
+
+#include "compiler/Compiler.h"
+#include "runtime/StandardGraph.h"
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace attnc::cli {
+
+using Size = std::optional<std::int64_t>;
+template <typename T> using Assignments = std::vector<std::pair<std::string, T>>;
+
+/// A graph file, or the flags that describe a standard graph.
+struct GraphOptions {
+  std::optional<std::string> file;
+  std::optional<std::string> model;
+  Size batch, heads, kvHeads, seq, kvSeq, headDim, valueDim;
+  std::optional<DType> type;
+  std::optional<bool> causal;
+  std::optional<Causal> alignment;
+  std::optional<double> scale;
+  bool lse = false;
+};
+
+struct CompileOptions {
+  std::string gpu;
+  Assignments<std::string> schedule;
+  std::optional<std::string> dumpFolder;
+};
+
+enum class Format : std::uint8_t { Cuda, Ptx, Cubin };
+
+struct EmitOptions {
+  GraphOptions graph;
+  CompileOptions compile;
+  Format format = Format::Cuda;
+  std::string output = "-";
+};
+
+enum class Device : std::uint8_t { Auto, Cpu, Cuda };
+
+struct RunOptions {
+  GraphOptions graph;
+  CompileOptions compile;
+  Device device = Device::Auto;
+  std::optional<Stage> stage;
+  Assignments<std::int64_t> symbols;
+  Assignments<double> scalars;
+  std::optional<std::string> inputs;
+  std::optional<std::uint64_t> seed;
+  std::optional<std::string> output;
+  bool check = false;
+  std::optional<std::string> reference;
+  std::optional<double> tolerance;
+  bool noWorkLimit = false;
+};
+
+/// The fields as LoweringOptions::schedule takes them.
+std::string scheduleText(const CompileOptions& options);
+
+/// `f16`, `fp16`, `float16`, `half`, `bf16` or `bfloat16`, in any case and with or without
+/// `torch.`.
+std::optional<DType> halfTypeNamed(std::string_view name);
+
+// Each of these reads the value of `flag`, or throws Error.
+std::int64_t parseSize(std::string_view flag,
+                       std::string_view text);                    ///< 1 to kMaxSize; `8k` is 8192
+double parseNumber(std::string_view flag, std::string_view text); ///< finite in fp32
+std::uint64_t parseSeed(std::string_view flag, std::string_view text);
+DType parseType(std::string_view flag, std::string_view text);
+Assignments<std::string> parseAssignments(std::string_view flag,
+                                          std::string_view text); ///< `a=1,b=2`
+/// The position of `text` among `choices`, in any case.
+std::size_t parseChoice(std::string_view flag, std::string_view text,
+                        const std::vector<std::string_view>& choices);
+
+} // namespace attnc::cli

@@ -1,0 +1,36 @@
+// What `attnc run` computes: a graph, with sizes and scalars, and where its inputs come from.
+#pragma once
+
+#include "tools/attnc/GraphSource.h"
+#include "tools/attnc/Safetensors.h"
+
+#include <memory>
+
+namespace attnc::cli {
+
+class Problem {
+public:
+  /// Reads and checks everything but the tensors' contents, and so allocates little.
+  explicit Problem(const RunOptions& options);
+
+  [[nodiscard]] const GraphSource& source() const { return source_; }
+  [[nodiscard]] const Program& program() const { return program_; }
+  [[nodiscard]] const Signature& signature() const { return program_.signature(); }
+  [[nodiscard]] const std::vector<double>& scalars() const { return scalars_; }
+  /// One for each tensor of the signature.
+  [[nodiscard]] const std::vector<Shape>& shapes() const { return shapes_; }
+
+  /// Loaded, or drawn at random.
+  [[nodiscard]] std::vector<HostTensor> makeInputs() const;
+  [[nodiscard]] std::vector<HostTensor> makeOutputs() const;
+
+private:
+  std::unique_ptr<SafetensorsFile> file_;
+  std::uint64_t seed_;
+  GraphSource source_;
+  Program program_;
+  std::vector<Shape> shapes_;
+  std::vector<double> scalars_;
+};
+
+} // namespace attnc::cli

@@ -1,0 +1,139 @@
+// `attnc run`.
+#include "runtime/Device.h"
+#include "tools/attnc/Commands.h"
+#include "tools/attnc/Comparison.h"
+#include "tools/attnc/Compilation.h"
+#include "tools/attnc/Execution.h"
+#include "tools/attnc/Files.h"
+#include "tools/attnc/Messages.h"
+
+#include <algorithm>
+
+namespace attnc::cli {
+namespace {
+
+/// A row may be this many times as far off as the whole.
+constexpr double kRowToleranceFactor = 4;
+
+bool runsOnGpu(const RunOptions& options) {
+  if (options.device == Device::Auto) return !options.stage && hasDevice();
+  if (options.device == Device::Cpu) return false;
+  if (options.stage) refuse("--stage is for the interpreter; drop it, or --device cuda");
+  return true;
+}
+
+/// The GPU whose schedules the interpreter runs.
+const Gpu& interpretedGpu(const std::string& name) {
+  const Gpu* requested = requestedGpu(name);
+  if (requested != nullptr) return *requested;
+  return hasDevice() ? *targetForDevice(0).gpu : findGpu("h100");
+}
+
+Stage interpretedStage(const RunOptions& options, const Problem& problem) {
+  const Stage stage = options.stage.value_or(Stage::Scheduled);
+  if (const Stage given = problem.program().stage(); stage < given)
+    refuse("{} is at stage {} already; give a --stage from there up, or an earlier dump",
+           problem.source().name, static_cast<int>(given));
+  if (stage < Stage::Tiled && !options.compile.schedule.empty())
+    refuse("stage {} has no blocks or schedule yet; drop those flags, or use --stage 3 or 4",
+           static_cast<int>(stage));
+  return stage;
+}
+
+/// The unfused graph to check against, where that isn't the graph being run.
+std::optional<Program> separateReference(const RunOptions& options, const Problem& problem) {
+  if (!options.reference && problem.program().stage() == Stage::Graph) return std::nullopt;
+  const std::filesystem::path sibling =
+      std::filesystem::path(problem.source().name).replace_filename(kInputDump);
+  if (std::error_code error; !options.reference && !std::filesystem::exists(sibling, error))
+    refuse(
+        "--check needs the unfused graph, and {} is past that stage; give it with --reference FILE",
+        problem.source().name);
+  const GraphSource source = readGraph(options.reference.value_or(sibling));
+  Program reference = Program::parse(source.text, source.name);
+  if (reference.stage() != Stage::Graph)
+    refuse("{} is not an unfused graph; give one with --reference FILE", source.name);
+  const auto sameNames = [](const auto& ours, const auto& theirs) {
+    return std::ranges::equal(ours, theirs, [](const auto& a, const auto& b) {
+      return a.name == b.name && a.type == b.type;
+    });
+  };
+  if (!sameNames(problem.signature().tensors, reference.signature().tensors) ||
+      !sameNames(problem.signature().scalars, reference.signature().scalars))
+    refuse(
+        "{} and {} have different inputs or outputs; give a matching graph with --reference FILE",
+        problem.source().name, source.name);
+  return reference;
+}
+
+/// A few roundings of the coarsest type among the graph's tensors.
+double defaultTolerance(const Signature& signature) {
+  const bool hasBf16 =
+      std::ranges::count(signature.tensors, DType::BF16, &Signature::Tensor::type) != 0;
+  return hasBf16 ? 8e-3 : 1e-3;
+}
+
+std::string describe(const HostTensor& tensor) {
+  return fmt::format("{}: {} {}", tensor.name, formatShape(tensor.shape), nameOf(tensor.type));
+}
+
+/// Appends a line for each output, and the verdict.
+bool check(const std::vector<HostTensor>& outputs, const std::vector<HostTensor>& wanted,
+           double tolerance, std::size_t inputRank, std::string& report) {
+  bool passed = true;
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    const HostTensor& output = outputs[index];
+    const Comparison error = compare(output, wanted[index], output.shape.size() >= inputRank);
+    passed =
+        passed && error.whole <= tolerance && error.worstRow <= kRowToleranceFactor * tolerance;
+    report += fmt::format("  {}, relative error {:.2e}, worst row {:.2e} at {}\n", describe(output),
+                          error.whole, error.worstRow, formatShape(error.worstRowIndex));
+  }
+  report += fmt::format("check {} against the unfused graph (tolerance {:g}, and {:g} for a row)\n",
+                        passed ? "passed" : "FAILED", tolerance, kRowToleranceFactor * tolerance);
+  return passed;
+}
+
+} // namespace
+
+bool runCommand(const RunOptions& options) {
+  if (options.output) checkOutput(*options.output, /*binary=*/true);
+  const Problem problem(options);
+  const bool onGpu = runsOnGpu(options);
+  const Target target = onGpu ? targetForDevice(0, options.compile.gpu)
+                              : Target{&interpretedGpu(options.compile.gpu)};
+  const Stage stage = interpretedStage(options, problem);
+  const std::optional<Program> reference =
+      options.check ? separateReference(options, problem) : std::nullopt;
+  refuseIfTooLarge(problem, options, onGpu);
+
+  Compilation compilation(problem.source(), options.compile);
+  std::vector<HostTensor> inputs = problem.makeInputs();
+  std::vector<HostTensor> outputs =
+      onGpu ? launch(compilation.compile(target), problem, inputs)
+            : interpret(compilation.lower(stage, *target.gpu), problem, inputs);
+
+  std::string report =
+      fmt::format("ran @{} on {}{}\n", problem.signature().name,
+                  onGpu ? deviceInfo(0).name
+                        : fmt::format("the interpreter at stage {}", static_cast<int>(stage)),
+                  stage >= Stage::Tiled ? fmt::format(", scheduled for {}", target.gpu->name) : "");
+  for (const HostTensor& input : inputs) report += fmt::format("  {}\n", describe(input));
+  bool passed = true;
+  if (options.check) {
+    passed = check(outputs, interpret(reference ? *reference : problem.program(), problem, inputs),
+                   options.tolerance.value_or(defaultTolerance(problem.signature())),
+                   inputs[0].shape.size(), report);
+  } else {
+    for (const HostTensor& output : outputs) report += fmt::format("  {}\n", describe(output));
+  }
+
+  if (options.output) writeSafetensors(*options.output, outputs);
+  if (options.output && isStandardOutput(*options.output))
+    std::fputs(report.c_str(), stderr);
+  else
+    writeOutput("-", report);
+  return passed;
+}
+
+} // namespace attnc::cli

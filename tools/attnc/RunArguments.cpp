@@ -1,0 +1,121 @@
+#include "tools/attnc/RunArguments.h"
+
+#include "tools/attnc/Messages.h"
+
+#include <fmt/ranges.h>
+
+namespace attnc::cli {
+namespace {
+
+template <typename Named>
+std::size_t indexOf(const std::vector<Named>& items, std::string_view kind, std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const Named& item : items) {
+    if (item.name == name) return names.size();
+    names.emplace_back(item.name);
+  }
+  refuse("the graph has no {} '{}'; it has {}", kind, printable(name),
+         names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")));
+}
+
+/// The symbols' values so far, each with the flag or file that set it.
+class SymbolChoices {
+public:
+  explicit SymbolChoices(const Signature& signature) : signature_(signature) {}
+
+  void set(std::size_t symbol, std::int64_t value, std::string_view origin) {
+    if (!origins_[symbol].empty() && values_[symbol] != value)
+      refuse("{} makes the graph's {} {}, but {} makes it {}; drop one of them", origin,
+             signature_.symbols[symbol].name, value, origins_[symbol], values_[symbol]);
+    values_[symbol] = value;
+    origins_[symbol] = origin;
+  }
+
+  /// Sets a dimension of an input laid out as [batch, heads, seq, dim].
+  void setDimension(std::string_view flag, Size value, std::size_t input, int dimension) {
+    if (!value) return;
+    const Extent* extent = extentOf(input, dimension);
+    if (extent == nullptr)
+      refuse(
+          "{} needs a graph whose first two inputs are [batch, heads, seq, dim]; use --size NAME=N",
+          flag);
+    if (extent->symbol < 0 && *value != extent->factor)
+      refuse("{} is {}, but the graph fixes it at {}; edit the graph", flag, *value,
+             extent->factor);
+    if (*value % extent->factor != 0)
+      refuse("{} is {}; this graph needs a multiple of {}", flag, *value, extent->factor);
+    if (extent->symbol >= 0) set(extent->symbol, *value / extent->factor, flag);
+  }
+
+  [[nodiscard]] bool isOpen(std::size_t input, int dimension) const {
+    const Extent* extent = extentOf(input, dimension);
+    return extent != nullptr && extent->symbol >= 0 && origins_[extent->symbol].empty();
+  }
+
+  SymbolValues withHints() {
+    for (std::size_t index = 0; index < signature_.symbols.size(); ++index) {
+      const auto& [name, hint] = signature_.symbols[index];
+      if (!origins_[index].empty()) continue;
+      if (!hint)
+        refuse("the graph has no hint for the size {0}; give it with --size {0}=N (or --batch, "
+               "--heads, --seq and --kv-seq), or give --inputs",
+               name);
+      values_[index] = *hint;
+    }
+    return values_;
+  }
+
+private:
+  [[nodiscard]] const Extent* extentOf(std::size_t input, int dimension) const {
+    if (input >= signature_.tensors.size() || signature_.tensors[input].shape.size() != 4)
+      return nullptr;
+    return &signature_.tensors[input].shape[dimension];
+  }
+
+  const Signature& signature_;
+  SymbolValues values_{};
+  std::array<std::string_view, kMaxArguments> origins_;
+};
+
+} // namespace
+
+SymbolValues chooseSymbols(const Signature& signature, const RunOptions& options,
+                           const std::optional<SymbolValues>& stored) {
+  SymbolChoices choices(signature);
+  for (std::size_t index = 0; stored && index < signature.symbols.size(); ++index)
+    choices.set(index, (*stored)[index], *options.inputs);
+  for (const auto& [name, value] : options.symbols)
+    choices.set(indexOf(signature.symbols, "size", name), value, "--size");
+
+  const GraphOptions& flags = options.graph;
+  choices.setDimension("--batch", flags.batch, 0, 0);
+  choices.setDimension("--heads", flags.heads, 0, 1);
+  choices.setDimension("--seq", flags.seq, 0, 2);
+  choices.setDimension("--kv-heads", flags.kvHeads, 1, 1);
+  choices.setDimension("--kv-seq", flags.kvSeq, 1, 2);
+  if (choices.isOpen(1, 2)) choices.setDimension("--seq", flags.seq, 1, 2);
+  return choices.withHints();
+}
+
+std::vector<double> chooseScalars(const Signature& signature, const RunOptions& options) {
+  Assignments<double> given = options.scalars;
+  if (options.graph.scale) given.emplace_back("scale", *options.graph.scale);
+  std::vector<std::optional<double>> values(signature.scalars.size());
+  for (const auto& [name, value] : given) {
+    std::optional<double>& slot = values[indexOf(signature.scalars, "scalar", name)];
+    if (slot) refuse("the scalar '{}' is given twice; drop one", name);
+    slot = value;
+  }
+
+  std::vector<double> scalars;
+  for (const Signature::Scalar& scalar : signature.scalars) {
+    const auto value = values[scalars.size()] ? values[scalars.size()] : scalar.defaultValue;
+    if (!value)
+      refuse("the graph's scalar '{0}' has no default; give it with --scalar {0}=VALUE",
+             scalar.name);
+    scalars.push_back(*value);
+  }
+  return scalars;
+}
+
+} // namespace attnc::cli
