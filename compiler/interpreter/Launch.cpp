@@ -7,34 +7,6 @@ using namespace mlir;
 namespace attnc::interpreter {
 namespace {
 
-/// Checks the areas of shared memory that have been given offsets.
-void checkSharedMemory(tile::KernelOp kernel) {
-  struct Area {
-    Operation* op;
-    uint64_t begin, end;
-  };
-  SmallVector<Area> areas;
-  auto add = [&](Operation* op, std::optional<uint64_t> offset, uint64_t bytes) {
-    if (!offset || bytes == 0) return;
-    const Area area{op, *offset, *offset + bytes};
-    const std::string takes =
-        fmt::format("takes bytes {} to {} of shared memory", area.begin, area.end);
-    if (area.end > kernel.getSharedBytes().value_or(area.end))
-      throw errorAt(op, fmt::format("{}, but the kernel has {}", takes, *kernel.getSharedBytes()));
-    for (const Area& other : areas)
-      if (area.begin < other.end && other.begin < area.end)
-        throw errorAt(op, fmt::format("{}, which overlap bytes {} to {}, taken at {}", takes,
-                                      other.begin, other.end, placeOf(other.op)));
-    areas.push_back(area);
-  };
-  for (tile::RingOp ring : kernel.getOps<tile::RingOp>()) {
-    add(ring, ring.getOffset(), ring.getBufferBytes());
-    add(ring, ring.getControlOffset(), ring.getControlBytes());
-  }
-  for (tile::ScratchOp scratch : kernel.getOps<tile::ScratchOp>())
-    add(scratch, scratch.getOffset(), scratch.getBytes() * scratch.getBanks());
-}
-
 void runBlock(tile::KernelOp kernel, BlockState block, const Scope& host) {
   Instance together(kernel, block, host);
   together.run();
@@ -65,7 +37,6 @@ void launch(tile::KernelOp kernel, const Scope& host) {
     TileTask(*kernel.getBody(), host).run();
     return;
   }
-  checkSharedMemory(kernel);
   const int64_t grid = host.integer(kernel.getGrid());
   if (grid < 0) throw Fault("has a grid of {} blocks", grid);
   DenseMap<Value, Tickets> counters;
