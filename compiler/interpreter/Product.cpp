@@ -16,7 +16,8 @@ template <typename Sum> constexpr int64_t kPatchColumns = 2 * kVectorBytes / siz
 
 /// Lays out the columns of `b` that one patch needs in the order in which it reads them.
 template <typename Sum>
-void packPanel(const Product& product, int64_t column, int64_t width, Sum* __restrict panel) {
+[[gnu::always_inline]] inline void packPanel(const Product& product, int64_t column, int64_t width,
+                                             Sum* __restrict panel) {
   constexpr int64_t kWidth = kPatchColumns<Sum>;
   const int64_t depth = product.depth;
   const int64_t down = product.transposeB ? 1 : product.columns;
@@ -33,8 +34,9 @@ void packPanel(const Product& product, int64_t column, int64_t width, Sum* __res
 }
 
 template <typename Sum>
-void multiplyPatch(const Product& product, const Sum* a, const Sum* panel, int64_t row,
-                   int64_t column, int64_t width) {
+[[gnu::always_inline]] inline void multiplyPatch(const Product& product, const Sum* a,
+                                                 const Sum* panel, int64_t row, int64_t column,
+                                                 int64_t width) {
   using Vector [[gnu::vector_size(kVectorBytes)]] = Sum;
   constexpr int64_t kWidth = kPatchColumns<Sum>;
   const int64_t height = std::min(kPatchRows, product.rows - row), depth = product.depth;
