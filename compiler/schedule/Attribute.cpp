@@ -10,7 +10,7 @@ namespace attnc {
 namespace {
 
 // What a symbol with no hint is taken to be.
-constexpr int64_t kLikelyBatch = 4, kLikelyHeads = 32, kLikelyLength = 4096;
+constexpr int64_t kLikelyBatch = 2, kLikelyHeads = 32, kLikelyLength = 4096;
 
 } // namespace
 

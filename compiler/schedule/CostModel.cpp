@@ -1,5 +1,5 @@
 // Cycles for a launch: the time of a block of keys, times the blocks that the busiest SM takes.
-// The constants come from timings on an H100; docs/performance.md has the command.
+// The bare constants are a least-squares fit to timings of about 50 schedules on an H200.
 #include "compiler/schedule/Choice.h"
 
 #include <algorithm>
@@ -16,62 +16,57 @@ struct Rates {
   double item = 0;  ///< further cycles for each work item
 };
 
-/// Two units that work at once, though never perfectly.
-double overlapped(double a, double b, double friction) {
-  return std::max(a, b) + friction * std::min(a, b);
-}
+/// Cycles of each of an SM's units for one band and one block of keys.
+struct Work {
+  Work(const Problem& problem, const Schedule& s, const Gpu& gpu)
+      : keySize(paddedKeySize(problem)),
+        valueSize(static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits),
+        products(s.bandRows * s.blockN * (keySize + valueSize) /
+                 (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz)),
+        fills(2 * s.blockN * (keySize + valueSize) / kSharedBytesPerCycle),
+        reads(fills + (s.queryInRegisters != 0 ? 0 : 2 * s.bandRows * keySize / kSharedBytesPerCycle)),
+        exponentials(s.bandRows * s.blockN / kExponentialsPerCycle) {}
 
-double productsPerCycle(const Gpu& gpu) {
-  return gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz;
-}
+  double keySize, valueSize;
+  double products, fills, reads, exponentials;
+};
 
-Rates hopperRates(const Problem& problem, const Schedule& s, const Gpu& gpu) {
-  const double keySize = paddedKeySize(problem);
-  const double valueSize = static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits;
-  // One warpgroup's share. Queries in shared memory are read again for every block.
-  const double scores = s.bandRows * s.blockN;
-  const double traffic =
-      2 * (s.blockN * (keySize + valueSize) + (s.queryInRegisters != 0 ? 0 : s.bandRows * keySize));
-  const double products = overlapped(scores * (keySize + valueSize) / productsPerCycle(gpu),
-                                     traffic / kSharedBytesPerCycle, 0.08);
-  const double exponentials = scores / kExponentialsPerCycle;
-  // Alone, a warpgroup waits for its products, but for a part that runs under its softmax.
-  const double hidden = s.parts > 1 ? products * valueSize / (keySize + valueSize) / 2 : 0;
-  const double alone = products - hidden + 1.7 * exponentials + 350;
-  const double units = s.instances() * overlapped(products, exponentials, 0.15);
-  double block = overlapped(units, alone, 0.2);
-  if (s.parts > 1 && products < 1.5 * exponentials) block *= 1.1; // it only interrupts the softmax
-  // The ring must cover the latency of a load, and shallow rings stall outright.
-  block *= 1 + (s.stages < 2 ? 0.5 : 0) + 100 / ((s.slots() - 1) * block);
+/// Units that work at once, though never perfectly: a smooth maximum.
+double overlapped(double a, double b) { return std::pow(std::pow(a, 6) + std::pow(b, 6), 1.0 / 6); }
 
+Rates hopperRates(const Work& work, const Schedule& s) {
+  const double products = work.products + 0.27 * work.reads;
+  // Alone, a warpgroup waits for its products. A trailing part runs under its softmax instead,
+  // but interrupts it.
+  double alone = products + 1.57 * work.exponentials + 345;
+  if (s.parts > 1)
+    alone += 0.87 * work.exponentials -
+             0.94 * work.products * work.valueSize / (work.keySize + work.valueSize);
+  const double units = s.instances() * overlapped(products, 1.44 * work.exponentials);
+  const double block = overlapped(units, alone) + 0.08 * work.fills + 184.0 / (s.slots() - 1);
+
+  const double stored = s.storeColumns == 0 ? 6 : 29 / std::min<double>(s.storeColumns, work.valueSize);
   const bool waitsForQuery = s.queryInRegisters == 0 && s.queryBuffers == 1;
-  const double store = s.storeColumns == 0 ? 4 * valueSize : 100 * valueSize / s.storeColumns;
-  return {block, 800 + store + (waitsForQuery ? 400 : 0)};
+  return {s.stages < 2 ? 1.5 * block : block, // with one stage, every load's latency shows
+          585 + s.instances() * work.valueSize * stored + (waitsForQuery ? 140 : 0)};
 }
 
-Rates ampereRates(const Problem& problem, const Schedule& s, const Gpu& gpu) {
-  const double keySize = paddedKeySize(problem);
-  const double valueSize = static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits;
-  const double warps = s.instances() * s.resident;
-  const double scores = s.bandRows * s.blockN;
-  const double loaded = 2.0 * s.resident * s.blockN * (keySize + valueSize * s.columnSplits);
-  const double read =
-      2 * (s.blockN * (keySize + valueSize) + (s.queryInRegisters != 0 ? 0 : s.bandRows * keySize));
-  const double products = overlapped(warps * scores * (keySize + valueSize) / productsPerCycle(gpu),
-                                     (warps * read + 2 * loaded) / kSharedBytesPerCycle, 0.5);
-  const double rescaling = s.lazyMaximum != 0 ? 0 : s.bandRows * (s.blockN + valueSize) / 100;
-  const double softmax = warps * (scores / kExponentialsPerCycle + rescaling + 20);
+Rates ampereRates(const Work& work, const Schedule& s) {
+  // It takes two warps on each of the four schedulers to keep them busy.
+  const double warps = s.instances() * s.resident, busy = std::max(warps, 4 + warps / 2);
+  const double products = busy * (work.products + 0.33 * work.reads) + 0.06 * s.resident * work.fills;
+  const double rescaling = s.lazyMaximum != 0 ? 0 : s.bandRows * (s.blockN + work.valueSize) / 100;
+  const double softmax = busy * (1.2 * work.exponentials + rescaling);
   // Blocks that share an SM drift apart and fill each other's gaps; the warps of one don't.
-  const double block = overlapped(products, softmax, 1.0 / s.resident) * std::max(1.0, 4 / warps) +
-                       (300 + 300.0 / s.slots()) / s.resident;
-  return {block, 3000};
+  return {products + (softmax + 445) / std::pow(s.resident, 0.67),
+          3500 + warps * s.bandRows * (work.keySize + work.valueSize) / 32};
 }
 
 } // namespace
 
 double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu) {
-  const Rates rates =
-      gpu.family == Family::Hopper ? hopperRates(problem, s, gpu) : ampereRates(problem, s, gpu);
+  const Work work(problem, s, gpu);
+  const Rates rates = gpu.family == Family::Hopper ? hopperRates(work, s) : ampereRates(work, s);
   const auto queries = static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   const auto keys = static_cast<double>(std::max<std::int64_t>(problem.keys, 1));
   const double longest = std::ceil(keys / s.blockN);
@@ -79,11 +74,9 @@ double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu)
                           ? std::min(longest, (longest + std::ceil(1.0 * s.blockM / s.blockN)) / 2)
                           : longest;
   const double items = static_cast<double>(problem.heads) * std::ceil(queries / s.blockM);
-  const double waves = items / (gpu.processors * s.resident);
-  // Items of unequal length fill the last wave; equal ones leave it part empty.
-  const double total =
-      (problem.triangular ? waves : std::ceil(waves)) * (mean * rates.block + rates.item);
-  return std::max(total, longest * rates.block + rates.item);
+  // The last wave is half empty on average; hints don't pin the sizes closely enough to say more.
+  const double waves = items / (gpu.processors * s.resident) + 0.5;
+  return std::max(waves * (mean * rates.block + rates.item), longest * rates.block + rates.item);
 }
 
 } // namespace attnc
