@@ -44,7 +44,7 @@ def errors(got: Tensor, wanted: Tensor) -> tuple[float, float]:
     if not got.isfinite().all():
         return math.inf, math.inf
     gaps, norms = (got.double() - wanted).norm(dim=-1), wanted.norm(dim=-1)
-    floor = norms.square().mean().sqrt() / 4
+    floor = (norms.square().mean() / min(wanted.shape[-1], 16)).sqrt()
     return float(gaps.norm() / norms.norm()), float((gaps / norms.maximum(floor)).max())
 
 

@@ -50,6 +50,11 @@ def test_rows_with_no_key(cli, device):
     assert "check passed" in cli("run", *flags, "--device", device, "--check").stdout
 
 
+def test_rows_that_cancel_are_not_held_against_the_kernel(cli):
+    flags = ["--head-dim", 8, "--v-dim", 1, "--seq", 2000, "--dtype", "f16", "--causal"]
+    assert "check passed" in cli("run", *flags, "--device", "cpu", "--check").stdout
+
+
 def test_check_fails_beyond_the_tolerance(cli):
     result = cli.start("run", *SMALL, "--check", "--tolerance", "1e-6")
     assert result.returncode == 3

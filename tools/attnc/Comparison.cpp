@@ -39,7 +39,8 @@ Comparison compare(const HostTensor& result, const HostTensor& reference, bool r
 
   const std::size_t width = rowsAreVectors ? result.shape.back() : 1;
   const std::size_t rows = result.count() / width;
-  const double floor = total.reference / static_cast<double>(rows) / 16;
+  const double floor =
+      total.reference / static_cast<double>(rows * std::min<std::size_t>(width, 16));
   std::size_t worst = 0;
   for (std::size_t row = 0; row < rows; ++row) {
     const Squares sums = squaresOf(result, reference, row * width, width);

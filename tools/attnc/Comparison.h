@@ -9,8 +9,8 @@ namespace attnc::cli {
 /// that the other lacks.
 struct Comparison {
   double whole = 0;
-  /// A row counts as no smaller than a quarter of the typical row, since one whose terms cancel has
-  /// a small norm and the usual rounding error.
+  /// A row counts as no smaller than the typical row over sqrt(min(width, 16)), since one whose
+  /// terms cancel has a small norm and the usual rounding error.
   double worstRow = 0;
   Shape worstRowIndex;
 };
