@@ -40,8 +40,10 @@ def test_an_edit_at_any_stage_changes_the_kernel(cli):
     cuda, files = dump(cli)
     for file in files:
         text = file.read_text()
-        assert "cmpi sle" in text, file
-        file.write_text(text.replace("cmpi sle", "cmpi slt"))
+        # The mask, and once that has become loop bounds, log2(e).
+        old, new = ("cmpi sle", "cmpi slt") if "attn.yield" in text else ("1.44269502", "2.5")
+        assert old in text, file
+        file.write_text(text.replace(old, new))
         assert cli("emit", file, "--gpu", "h100").stdout != cuda, file
         file.write_text(text)
 
@@ -55,6 +57,7 @@ def test_a_scheduled_dump_takes_no_other_schedule(cli):
     last = dump(cli)[1][-1]
     cli.refuses("emit", last, "--gpu", "h100", "--block-n", 32, says="(?i)schedule")
     cli.refuses("emit", last, "--gpu", "l4", says="(?i)l4")
+    cli.refuses("run", last, "--gpu", "l4", "--device", "cpu", says="(?i)l4")
     cli.refuses("run", last, "--stage", 2, says="stage 4 already")
 
 

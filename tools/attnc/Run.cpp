@@ -40,6 +40,14 @@ Stage interpretedStage(const RunOptions& options, const Problem& problem) {
   return stage;
 }
 
+Program lowered(Compilation& compilation, Stage stage, const Gpu& gpu, const RunOptions& options) {
+  Program program = compilation.lower(stage, gpu);
+  // A dump may have no pass left that holds it to --gpu. The emitter always does.
+  if (stage == Stage::Scheduled && requestedGpu(options.compile.gpu) != nullptr)
+    std::ignore = program.emit(gpu);
+  return program;
+}
+
 /// The unfused graph to check against, where that isn't the graph being run.
 std::optional<Program> separateReference(const RunOptions& options, const Problem& problem) {
   if (!options.reference && problem.program().stage() == Stage::Graph) return std::nullopt;
@@ -111,13 +119,14 @@ bool runCommand(const RunOptions& options) {
   std::vector<HostTensor> inputs = problem.makeInputs();
   std::vector<HostTensor> outputs =
       onGpu ? launch(compilation.compile(target), problem, inputs)
-            : interpret(compilation.lower(stage, *target.gpu), problem, inputs);
+            : interpret(lowered(compilation, stage, *target.gpu, options), problem, inputs);
 
+  const bool scheduledHere = stage >= Stage::Tiled && problem.program().stage() < Stage::Tiled;
   std::string report =
       fmt::format("ran @{} on {}{}\n", problem.signature().name,
                   onGpu ? deviceInfo(0).name
                         : fmt::format("the interpreter at stage {}", static_cast<int>(stage)),
-                  stage >= Stage::Tiled ? fmt::format(", scheduled for {}", target.gpu->name) : "");
+                  scheduledHere ? fmt::format(", scheduled for {}", target.gpu->name) : "");
   for (const HostTensor& input : inputs) report += fmt::format("  {}\n", describe(input));
   bool passed = true;
   if (options.check) {
