@@ -40,7 +40,8 @@ struct Parameter {
     Int32,   ///< `value`; a launch is refused if it doesn't fit
     Float32, ///< `value`
     /// `tensor` as `struct { void* data; int64 strides[rank]; int32 sizes[rank]; }`, padded to a
-    /// multiple of 8 bytes. Strides count elements.
+    /// multiple of 8 bytes. Strides count elements. An empty tensor has a null `data`, and strides
+    /// of zero.
     View,
     /// `tensor` (rank 4, 16-bit) as a CUtensorMap with its dimensions innermost first, boxes of
     /// {kBoxColumns, boxRows, 1, 1}, 128-byte swizzle, 128-byte L2 promotion and zero fill. An
@@ -53,7 +54,7 @@ struct Parameter {
   Kind kind = Kind::Int32;
   std::string name;
   Expression value;
-  int tensor = -1; ///< index into Signature::tensors
+  int tensor = -1; ///< index into Signature::tensors, and on from there into Plan::temporaries
   int boxRows = 0;
   std::int64_t offset = 0;
 };
@@ -84,11 +85,21 @@ struct Staging {
   std::string kernel;
 };
 
+/// A tensor in the workspace, aligned as a staged copy is, that one step writes and others read.
+struct Temporary {
+  static constexpr std::size_t kMost = 32;
+
+  DType type = DType::F32;
+  std::vector<Expression> sizes;
+};
+
 struct Plan {
   Signature signature;
   std::vector<Step> steps;
   std::vector<Staging> stagings;
-  /// Workspace that the steps use, before that of any staged copy. It may hold anything at launch.
+  std::vector<Temporary> temporaries;
+  /// Workspace that the steps use, before that of any temporary or staged copy. It may hold
+  /// anything at launch.
   std::int64_t workspaceBytes = 0;
 };
 

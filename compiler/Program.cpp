@@ -34,7 +34,8 @@ private:
       out << place.getFilename().getValue() << ':' << place.getLine() << ':' << place.getColumn()
           << ": ";
     out << "error: " << diagnostic << '\n';
-    if (place) quoteLine(out, place);
+    if (place && place.getFilename() == sources_.getMemoryBuffer(1)->getBufferIdentifier())
+      quoteLine(out, place);
     for (const Diagnostic& note : diagnostic.getNotes()) out << "note: " << note << '\n';
   }
 

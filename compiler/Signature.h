@@ -11,7 +11,7 @@
 
 namespace attnc {
 
-inline constexpr int kMaxRank = 6;
+inline constexpr int kMaxRank = 7; ///< a graph's tensors have up to 6 axes, and a summary one more
 inline constexpr int kMaxArguments = 32; ///< of each kind: symbols, tensors and scalars
 inline constexpr std::int64_t kMaxHeadSize = 512;
 /// Of any one dimension. Kernels index in 32 bits and address in 64.

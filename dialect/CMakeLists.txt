@@ -14,12 +14,15 @@ foreach(Dialect Attn Tile)
   generate(${stem}Ops.h.inc ${stem}Ops.td -gen-op-decls)
   generate(${stem}Ops.cpp.inc ${stem}Ops.td -gen-op-defs)
 endforeach()
+generate(attn/AttnEnums.h.inc attn/AttnOps.td -gen-enum-decls)
+generate(attn/AttnEnums.cpp.inc attn/AttnOps.td -gen-enum-defs)
 generate(tile/TileAttributes.h.inc tile/Tile.td -gen-attrdef-decls -attrdefs-dialect=tile)
 generate(tile/TileAttributes.cpp.inc tile/Tile.td -gen-attrdef-defs -attrdefs-dialect=tile)
 add_custom_target(attnc_dialect_headers DEPENDS ${generated})
 
 add_library(attnc_dialect STATIC
-  attn/AttnDialect.cpp attn/AttnOps.cpp attn/GraphOp.cpp attn/ScalarOps.cpp
+  attn/AttnDialect.cpp attn/AttnOps.cpp attn/FusedOps.cpp attn/GraphOp.cpp
+  attn/ScalarOps.cpp
   tile/ScheduledOps.cpp tile/TileDialect.cpp tile/TiledOps.cpp)
 add_dependencies(attnc_dialect attnc_dialect_headers)
 target_link_libraries(attnc_dialect PUBLIC

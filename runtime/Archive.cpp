@@ -19,13 +19,16 @@ template <typename T> void visitFields(T& value, auto& visit) {
   if constexpr (OneOf<T, Expression>) {
     auto& [a] = value;
     visit(a);
-  } else if constexpr (OneOf<T, EmittedCode, Expression::Term, Extent, Signature::Symbol,
-                             Staging>) {
+  } else if constexpr (OneOf<T, EmittedCode, Expression::Term, Extent, Signature::Symbol, Staging,
+                             Temporary>) {
     auto& [a, b] = value;
     visit(a), visit(b);
-  } else if constexpr (OneOf<T, Binary, Plan, Signature, Signature::Tensor, Signature::Scalar>) {
+  } else if constexpr (OneOf<T, Binary, Signature, Signature::Tensor, Signature::Scalar>) {
     auto& [a, b, c, d] = value;
     visit(a), visit(b), visit(c), visit(d);
+  } else if constexpr (OneOf<T, Plan>) {
+    auto& [a, b, c, d, e] = value;
+    visit(a), visit(b), visit(c), visit(d), visit(e);
   } else {
     static_assert(OneOf<T, Parameter, Step>);
     auto& [a, b, c, d, e, f] = value;

@@ -20,17 +20,28 @@ constexpr std::size_t kMaxParameters = 128;
 constexpr int kCopyBlocksPerProcessor = 8;
 constexpr int kFirstEarlyLaunchCapability = 90;
 
-/// Where the staged copies lie in the workspace.
+/// The sizes of a temporary, which don't depend on the device.
+TensorView shapeOf(const Temporary& temporary, const Arguments& arguments) {
+  TensorView view;
+  for (std::size_t d = 0; d < temporary.sizes.size(); ++d)
+    view.sizes[d] = static_cast<std::int64_t>(evaluate(temporary.sizes[d], arguments, 0));
+  return view;
+}
+
+/// Where the temporaries and the staged copies lie in the workspace.
 class WorkspaceLayout {
 public:
   WorkspaceLayout(const Plan& plan, const Arguments& arguments) : bytes_(plan.workspaceBytes) {
+    for (std::size_t index = 0; index < plan.temporaries.size(); ++index) {
+      const Temporary& temporary = plan.temporaries[index];
+      reserve(plan.signature.tensors.size() + index, temporary, shapeOf(temporary, arguments));
+    }
     for (const Staging& staging : plan.stagings) {
       const Signature::Tensor& tensor = plan.signature.tensors[staging.tensor];
       const TensorView& view = arguments.tensors[staging.tensor];
       if (!needsStaging(tensor, view)) continue;
       staged_ |= std::uint64_t{1} << staging.tensor;
-      offsets_[staging.tensor] = llvm::alignTo(bytes_, kWorkspaceAlignment);
-      bytes_ = offsets_[staging.tensor] + alignedCopyBytes(tensor, view);
+      reserve(staging.tensor, tensor, view);
     }
   }
 
@@ -39,9 +50,14 @@ public:
   [[nodiscard]] std::size_t offsetOf(int tensor) const { return offsets_[tensor]; }
 
 private:
+  void reserve(std::size_t index, TensorKind tensor, const TensorView& view) {
+    offsets_[index] = llvm::alignTo(bytes_, kWorkspaceAlignment);
+    bytes_ = offsets_[index] + alignedCopyBytes(tensor, view);
+  }
+
   std::size_t bytes_;
   std::uint64_t staged_ = 0;
-  std::array<std::size_t, kMaxArguments> offsets_;
+  std::array<std::size_t, kMaxArguments + Temporary::kMost> offsets_;
 };
 
 /// One launch of a plan.
@@ -70,8 +86,21 @@ struct Launch {
     return static_cast<std::int32_t>(value);
   }
 
+  [[nodiscard]] const Temporary* temporaryAt(std::size_t tensor) const {
+    const std::size_t given = plan.signature.tensors.size();
+    return tensor < given ? nullptr : &plan.temporaries[tensor - given];
+  }
+
+  [[nodiscard]] TensorKind kindOf(int tensor) const {
+    const Temporary* temporary = temporaryAt(tensor);
+    return temporary != nullptr ? TensorKind(*temporary) : plan.signature.tensors[tensor];
+  }
+
   /// The view that the steps use.
   [[nodiscard]] TensorView viewOf(int tensor) const {
+    if (const Temporary* temporary = temporaryAt(tensor))
+      return alignedCopyOf(*temporary, shapeOf(*temporary, arguments),
+                           workspace + layout.offsetOf(tensor));
     const TensorView& given = arguments.tensors[tensor];
     if (!layout.isStaged(tensor)) return given;
     return alignedCopyOf(plan.signature.tensors[tensor], given,
@@ -93,10 +122,10 @@ struct Launch {
     case Parameter::Kind::Float32:
       return put(static_cast<float>(evaluate(parameter.value, arguments, loaded.processors)));
     case Parameter::Kind::View:
-      return packView(plan.signature.tensors[parameter.tensor], viewOf(parameter.tensor), bytes);
+      return packView(kindOf(parameter.tensor), viewOf(parameter.tensor), bytes);
     case Parameter::Kind::TensorMap:
-      return packTensorMap(plan.signature.tensors[parameter.tensor], viewOf(parameter.tensor),
-                           parameter.boxRows, spareAddress(), bytes);
+      return packTensorMap(kindOf(parameter.tensor), viewOf(parameter.tensor), parameter.boxRows,
+                           spareAddress(), bytes);
     case Parameter::Kind::Workspace: return put(workspace + parameter.offset);
     }
   }

@@ -13,22 +13,35 @@ struct alignas(128) ParameterBytes {
   std::array<std::byte, 128> bytes;
 };
 
-std::int64_t elementCount(const Signature::Tensor& tensor, const TensorView& view);
+/// What a view doesn't say about its tensor.
+struct TensorKind {
+  DType type;
+  int rank;
+
+  // NOLINTBEGIN(google-explicit-constructor): each is a tensor's kind, and more
+  TensorKind(const Signature::Tensor& tensor)
+      : type(tensor.type), rank(static_cast<int>(tensor.shape.size())) {}
+  TensorKind(const Temporary& tensor)
+      : type(tensor.type), rank(static_cast<int>(tensor.sizes.size())) {}
+  // NOLINTEND(google-explicit-constructor)
+};
+
+std::int64_t elementCount(TensorKind tensor, const TensorView& view);
 
 /// Whether the view is not empty and not aligned, as Staging defines that.
-bool needsStaging(const Signature::Tensor& tensor, const TensorView& view);
+bool needsStaging(TensorKind tensor, const TensorView& view);
 
 /// The aligned, row-major view with `view`'s sizes at `data`.
-TensorView alignedCopyOf(const Signature::Tensor& tensor, const TensorView& view, void* data);
+TensorView alignedCopyOf(TensorKind tensor, const TensorView& view, void* data);
 
-std::size_t alignedCopyBytes(const Signature::Tensor& tensor, const TensorView& view);
+std::size_t alignedCopyBytes(TensorKind tensor, const TensorView& view);
 
 /// Writes a Parameter::Kind::View.
-void packView(const Signature::Tensor& tensor, const TensorView& view, ParameterBytes& parameter);
+void packView(TensorKind tensor, const TensorView& view, ParameterBytes& parameter);
 
 /// Writes a Parameter::Kind::TensorMap of an aligned view. An empty view is placed at `spare`, an
 /// address in any allocation. Needs a current context.
-void packTensorMap(const Signature::Tensor& tensor, const TensorView& view, int boxRows,
-                   void* spare, ParameterBytes& parameter);
+void packTensorMap(TensorKind tensor, const TensorView& view, int boxRows, void* spare,
+                   ParameterBytes& parameter);
 
 } // namespace attnc

@@ -42,7 +42,7 @@ template <int Count> struct Turns {
 // Tickets 0 to total - 1, from a word that may hold anything at launch. While a launch runs, the
 // word counts down from kKey + total to kKey. Any other value means that no block has set it up,
 // and that is also how a launch leaves it. Garbage passes for a count by a chance of total / 2^64.
-INLINE int claimTicket(u64* word, int total) {
+INLINE int claimAlone(u64* word, int total) {
   constexpr u64 kKey = 0x9e37'79b9'7f4a'7c15;
   for (;;) {
     u64 seen = atomicAdd(word, ~0ull) - 1;
@@ -53,6 +53,10 @@ INLINE int claimTicket(u64* word, int total) {
       seen = found;
     }
   }
+}
+
+INLINE int claimTicket(u64* word, int total) {
+  return uniform(laneIndex() == 0 ? claimAlone(word, total) : 0);
 }
 
 // ---- Rings with barriers, and TMA ---------------------------------------------------------------
@@ -67,6 +71,7 @@ INLINE void prefetchMap(const TensorMap& map) {
 
 template <int Columns>
 INLINE void prefetchRows(const TensorMap& map, int batch, int head, int row) {
+  if (!electOne()) return;
   UNROLL for (int column = 0; column < Columns; column += 64)
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                  "r"(column), "r"(row), "r"(head), "r"(batch)
@@ -112,27 +117,31 @@ struct Port : Buffers<Depth, Bytes, Offset> {
     return current;
   }
 
+  // The writer is a warp, of which one lane acts.
   INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
   template <class T, int Rows, int Columns>
   INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
+    copied += (Columns + 63) / 64 * Rows * 128;
+    if (!electOne()) return;
     UNROLL for (int column = 0; column < Columns; column += 64) {
       asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                    " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(this->first + slot * Bytes +
                                                                 column * 2 * Rows),
                    "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(full(slot))
                    : "memory");
-      copied += Rows * 128;
     }
   }
   INLINE void post(Slot slot, int a, int b, int c, int d) const {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(full(slot) + 16), "r"(a), "r"(b),
-                 "r"(c), "r"(d)
-                 : "memory");
+    if (electOne())
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(full(slot) + 16), "r"(a),
+                   "r"(b), "r"(c), "r"(d)
+                   : "memory");
   }
   INLINE void publish(Slot slot) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(slot)),
-                 "r"(copied)
-                 : "memory");
+    if (electOne())
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full(slot)),
+                   "r"(copied)
+                   : "memory");
     copied = 0;
   }
 

@@ -46,6 +46,34 @@ INLINE void store(const View<T, 4>& target, int batch, int head, int row, int co
   }
 }
 
+// The same for a tile whose threads have runs of eight columns.
+template <int Width, class T, int Rows, int Columns>
+INLINE void storeWide(const View<T, 4>& target, int batch, int head, int row, int column,
+                      const Tile<T, Rows, Columns>& in) {
+  constexpr int kPerWord = Format<T>::kPaired ? 2 : 1;
+  column += firstColumn<8>();
+  UNROLL for (int r = 0; r < in.R; ++r) {
+    if (row + rowOf(r) >= target.sizes[2]) continue;
+    auto* const out = target.rowAt(batch, head, row + rowOf(r)) + column;
+    UNROLL for (int c = 0; c < in.C; c += 4 * kPerWord) {
+      const int at = columnOf<8>(c), room = Width - column - at;
+      struct alignas(16) Run {
+        typename Format<T>::Word words[4];
+      } run;
+      UNROLL for (int n = 0; n < 4; ++n)
+        run.words[n] = in.x[in.index(r, c + n * kPerWord) / kPerWord];
+      if (room >= 4 * kPerWord) *reinterpret_cast<Run*>(out + at) = run;
+      UNROLL for (int n = 0; n < Width % (4 * kPerWord); ++n) {
+        if (room != Width % (4 * kPerWord)) break;
+        if constexpr (kPerWord == 2)
+          out[at + n] = u16(run.words[n / 2] >> n % 2 * 16);
+        else
+          out[at + n] = run.words[n];
+      }
+    }
+  }
+}
+
 template <int Rows>
 INLINE void store(const View<float, 3>& target, int batch, int head, int row,
                   const Tile<float, Rows, 1>& in) {

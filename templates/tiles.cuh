@@ -39,6 +39,10 @@ INLINE float minimumOf(float a, float b) { return a < b || a != a ? a : b; }
 INLINE float maximumOf(float a, float b) { return a > b || a != a ? a : b; }
 
 template <class T> INLINE T floorDivide(T a, T b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
+template <class T> INLINE T floorRemainder(T a, T b) {
+  const T rest = a % b;
+  return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
+}
 template <class T> INLINE T ceilDivide(T a, T b) { return a / b + (a % b != 0 && (a ^ b) >= 0); }
 
 // How a register holds the elements of each type: 16-bit floats go in pairs.
@@ -73,9 +77,10 @@ PAIRED_FORMAT(bf16)
 INLINE int rowOf(int r) {
   return r / 2 * 16 * kRoleWarps + warpInRole() * 16 + r % 2 * 8 + laneIndex() / 4;
 }
-// Add firstColumn(), which differs from lane to lane.
-INLINE int columnOf(int c) { return c / 2 * 8 + c % 2; }
-INLINE int firstColumn() { return laneIndex() % 4 * 2; }
+// Add firstColumn(), which differs from lane to lane. A kernel with no matmul may deal its columns
+// out in longer runs.
+template <int Run = 2> INLINE int columnOf(int c) { return c / Run * 4 * Run + c % Run; }
+template <int Run = 2> INLINE int firstColumn() { return laneIndex() % 4 * Run; }
 
 template <class T, int Rows, int Columns> struct Tile {
   static constexpr int R = Rows == 1 ? 1 : Rows / kRoleWarps / 8;
@@ -115,10 +120,10 @@ template <class Out> INLINE Out filled(float value) {
   return out;
 }
 
-template <class Out> INLINE Out iota(int first) {
+template <class Out, int Run = 2> INLINE Out iota(int first) {
   Out out;
   UNROLL for (int i = 0; i < Out::kWords; ++i)
-    out.x[i] = Out::C == 1 ? first + rowOf(i) : first + firstColumn() + columnOf(i);
+    out.x[i] = Out::C == 1 ? first + rowOf(i) : first + firstColumn<Run>() + columnOf<Run>(i);
   return out;
 }
 
@@ -193,18 +198,21 @@ template <class In> INLINE bool anyOf(const In& in) {
   return __any_sync(~0u, mine);
 }
 
-// Each row's columns from its bound on (Tail), or before it, become minus infinity.
-template <bool Tail, class In, class Bounds> INLINE In hideColumns(In in, const Bounds& bounds) {
+// Each row's columns from its bound on (Tail), or before it, become `hidden`.
+template <bool Tail, class In, class Bounds>
+INLINE In hideColumns(In in, const Bounds& bounds, float hidden) {
   UNROLL for (int r = 0; r < In::R; ++r) {
     const int own = bounds.x[r] - firstColumn();
     UNROLL for (int c = 0; c < In::C; ++c)
-      if ((columnOf(c) >= own) == Tail) in.x[In::index(r, c)] = -infinity();
+      if ((columnOf(c) >= own) == Tail) in.x[In::index(r, c)] = hidden;
   }
   return in;
 }
-template <class In, class Bounds> INLINE In keepFrom(const In& in, const Bounds& begins) {
-  return hideColumns<false>(in, begins);
+template <class In, class Bounds>
+INLINE In keepFrom(const In& in, const Bounds& begins, float hidden) {
+  return hideColumns<false>(in, begins, hidden);
 }
-template <class In, class Bounds> INLINE In keepBefore(const In& in, const Bounds& ends) {
-  return hideColumns<true>(in, ends);
+template <class In, class Bounds>
+INLINE In keepBefore(const In& in, const Bounds& ends, float hidden) {
+  return hideColumns<true>(in, ends, hidden);
 }

@@ -5,6 +5,8 @@
 
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace attnc {
@@ -13,7 +15,7 @@ namespace {
 using Kind = attn::ScalarKind;
 using Predicate = arith::CmpIPredicate;
 
-constexpr double kInt32Limit = 0x1p31, kInt64Limit = 0x1p62;
+constexpr double kInt32Limit = 0x1p31, kInt64Limit = 0x1p62, kModest = 0x1p30;
 constexpr double kIndexLimit = kMaxSize + 1024; // a tile may reach past the last row
 
 bool isCondition(Value value) { return value.getType().isInteger(1); }
@@ -25,9 +27,23 @@ void Intervals::setPoint(Value argument, Value index) {
   known_[argument] = {index, index, kIndexLimit};
 }
 
-void Intervals::setRange(Value argument, Value first, Value last) {
+void Intervals::setRange(Value argument, IndexRange range) {
   ranges_.push_back(argument);
-  known_[argument] = {first, last, kIndexLimit};
+  known_[argument] = {range.first, range.last, kIndexLimit};
+  spans_[argument] = range.count;
+}
+
+void Intervals::setUnknown(Value argument) {
+  ranges_.push_back(argument);
+  known_[argument] = {};
+}
+
+Interval Intervals::modest(Interval a, double magnitude) {
+  if (!a || !sound_ || a.magnitude <= magnitude || a.low.getType().isInteger(32)) return a;
+  const Value most = b_.integer(static_cast<int64_t>(magnitude), a.low.getType());
+  const Value least = b_.integer(-static_cast<int64_t>(magnitude), a.low.getType());
+  sound_ = b_.both(b_.both(b_.less(least, a.low), b_.less(a.high, most)), sound_);
+  return {b_.max(b_.min(a.low, most), least), b_.max(b_.min(a.high, most), least), magnitude};
 }
 
 Interval Intervals::constant(int64_t value) {
@@ -57,12 +73,16 @@ bool Intervals::widen(Interval& a, Interval& c, double magnitude) {
 }
 
 Interval Intervals::add(Interval a, Interval c) {
+  if (a.magnitude + c.magnitude > kInt64Limit)
+    std::tie(a, c) = std::pair{modest(a, kModest), modest(c, kModest)};
   const double magnitude = a.magnitude + c.magnitude;
   if (!widen(a, c, magnitude)) return {};
   return {b_.add(a.low, c.low), b_.add(a.high, c.high), magnitude};
 }
 
 Interval Intervals::multiply(Interval a, Interval c) {
+  if (a.magnitude * c.magnitude > kInt64Limit)
+    std::tie(a, c) = std::pair{modest(a, kModest), modest(c, kModest)};
   const double magnitude = a.magnitude * c.magnitude;
   if (magnitude > kInt64Limit || !a || !c) return {};
   if (a.low == a.high && getConstantIntValue(a.low)) std::swap(a, c);
@@ -113,25 +133,79 @@ Interval Intervals::divide(Operation* op, Interval a, Value divisor) {
 }
 
 // Between two multiples of the divisor, the remainder rises with the dividend.
-Interval Intervals::remainder(Interval a, Value divisor) {
-  Interval by = of(divisor);
+Interval Intervals::remainder(Interval a, Value divisor, bool floored) {
+  Interval by = modest(of(divisor), kModest);
   if (dependsOn(divisor, ranges_) || !widen(a, by, by.magnitude)) return {};
+  auto period = [&](Value x) {
+    return floored ? b_.fold<arith::FloorDivSIOp>(x, by.low) : b_.fold<arith::DivSIOp>(x, by.low);
+  };
+  auto rest = [&](Value x) {
+    return floored ? b_.fold<attn::RemainderOp>(x, by.low) : b_.fold<arith::RemSIOp>(x, by.low);
+  };
   const Value zero = b_.integer(0, by.low.getType());
   const Value largest = b_.add(b_.fold<math::AbsIOp>(by.low), -1);
-  const Value onePeriod =
-      b_.equal(b_.fold<arith::DivSIOp>(a.low, by.low), b_.fold<arith::DivSIOp>(a.high, by.low));
-  return {b_.select(onePeriod, b_.fold<arith::RemSIOp>(a.low, by.low),
-                    b_.select(b_.less(a.low, zero), b_.sub(zero, largest), zero)),
-          b_.select(onePeriod, b_.fold<arith::RemSIOp>(a.high, by.low),
-                    b_.select(b_.less(zero, a.high), largest, zero)),
+  const Value onePeriod = b_.equal(period(a.low), period(a.high));
+  const Value mayBeNegative = b_.less(floored ? by.low : a.low, zero);
+  const Value mayBePositive = b_.less(zero, floored ? by.low : a.high);
+  return {b_.select(onePeriod, rest(a.low), b_.select(mayBeNegative, b_.sub(zero, largest), zero)),
+          b_.select(onePeriod, rest(a.high), b_.select(mayBePositive, largest, zero)),
           by.magnitude};
 }
 
+int64_t Intervals::spanOf(Value index) {
+  for (Operation& op : block_.without_terminator()) {
+    int64_t span = 0;
+    for (const Value operand : op.getOperands())
+      if (const int64_t own = spans_.lookup(operand); own != 0)
+        span = span == 0 ? own : std::gcd(span, own);
+    if (isa<arith::FloorDivSIOp, arith::DivSIOp, arith::DivUIOp>(op))
+      span /= std::max<int64_t>(1, getConstantIntValue(op.getOperand(1)).value_or(span + 1));
+    spans_[op.getResult(0)] = isa<attn::LookupOp>(op) ? 0 : span;
+  }
+  return spans_.lookup(index);
+}
+
+// A table is summarized in cells as large as a tile's indices span, so that a tile touches few.
+Interval Intervals::lookUp(attn::LookupOp op) {
+  constexpr int64_t kLeastCell = 8;
+  if (!op.getType().isInteger() || !isa<BlockArgument>(op.getTable())) return {};
+  Values first, last;
+  SmallVector<int64_t> cell;
+  for (const Value index : op.getIndices()) {
+    Interval range = of(index);
+    if (!range) range = {b_.i32(0), b_.i32(INT32_MAX)};
+    auto narrowed = [&](Value bound) {
+      const Type type = bound.getType();
+      if (type.isInteger(32)) return bound;
+      return b_.convert(b_.max(b_.min(bound, b_.integer(INT32_MAX, type)), b_.integer(0, type)),
+                        b_.getI32Type());
+    };
+    first.push_back(narrowed(range.low));
+    last.push_back(narrowed(range.high));
+    cell.push_back(spanOf(index) >= kLeastCell ? spanOf(index) : 1);
+  }
+  Builder host(b_.getLoc(), b_.getBlock()->getParent()->getParentOfType<tile::KernelOp>());
+  const Value summary =
+      host.make<tile::SummaryOp>((nameOf(op.getTable()) + "Summary").str(), op.getTable(), cell);
+  auto range = b_.make<tile::RangeOp>("bounds", op.getType(), op.getType(), summary, first, last);
+  return {range.getLow(), range.getHigh(),
+          std::ldexp(1, static_cast<int>(op.getType().getIntOrFloatBitWidth()) - 1)};
+}
+
 Interval Intervals::evaluate(Operation* op) {
+  if (auto lookup = dyn_cast<attn::LookupOp>(op)) return lookUp(lookup);
   const std::optional<Kind> kind = attn::scalarKindOf(op);
   if (!kind || op->getNumOperands() == 0 || !op->getResult(0).getType().isInteger()) return {};
   const Value last = op->getOperands().back();
   Interval a = of(op->getOperand(*kind == Kind::Select ? 1 : 0)), c = of(last);
+  if (*kind == Kind::MinSI || *kind == Kind::MaxSI || *kind == Kind::Remainder) {
+    // These bound even a value of which nothing is known.
+    const Type type = last.getType();
+    const unsigned bits = type.getIntOrFloatBitWidth();
+    if (!a && bits > 1)
+      a = {b_.integer(llvm::minIntN(bits), type), b_.integer(llvm::maxIntN(bits), type),
+           std::ldexp(1, static_cast<int>(bits) - 1)};
+  }
   if (!a || !c) return {};
   const double larger = std::max(a.magnitude, c.magnitude);
 
@@ -159,10 +233,12 @@ Interval Intervals::evaluate(Operation* op) {
   case Kind::DivSI:
   case Kind::FloorDivSI:
   case Kind::CeilDivSI: return divide(op, a, last);
-  case Kind::RemSI: return remainder(a, last);
+  case Kind::RemSI:
+  case Kind::Remainder: return remainder(a, last, *kind == Kind::Remainder);
   case Kind::CmpI: return compare(cast<arith::CmpIOp>(op).getPredicate(), a, c);
   case Kind::ExtSI: return a;
   case Kind::TruncI:
+    a = modest(a, kModest);
     return a.magnitude < kInt32Limit && !isCondition(op->getResult(0)) ? a : Interval();
   case Kind::AbsI:
     c = negate(a);

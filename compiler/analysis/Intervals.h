@@ -15,6 +15,12 @@ struct Interval {
   explicit operator bool() const { return static_cast<bool>(low); }
 };
 
+/// Indices `first` to `last`, of which there are at most `count`.
+struct IndexRange {
+  Value first, last;
+  int64_t count = 0;
+};
+
 class Intervals {
 public:
   /// Emits at the builder's position. Values from outside `block` are single points.
@@ -22,7 +28,13 @@ public:
 
   /// Gives an argument of the block one index, or a range of them.
   void setPoint(Value argument, Value index);
-  void setRange(Value argument, Value first, Value last);
+  void setRange(Value argument, IndexRange range);
+  void setUnknown(Value argument);
+
+  /// From here on, arithmetic on 64-bit values assumes them to be modest. Every interval then holds
+  /// only where isSound() does.
+  void assumeModest() { sound_ = b_.boolean(true); }
+  Value isSound() { return sound_ ? sound_ : b_.boolean(true); }
 
   /// May be too wide, never too narrow. A condition always has bounds.
   Interval of(Value value);
@@ -37,7 +49,11 @@ private:
   Interval evaluate(mlir::Operation* op);
   Interval compare(mlir::arith::CmpIPredicate predicate, Interval a, Interval c);
   Interval divide(mlir::Operation* op, Interval a, Value divisor);
-  Interval remainder(Interval a, Value divisor);
+  Interval remainder(Interval a, Value divisor, bool floored);
+  Interval lookUp(attn::LookupOp op);
+  /// How far an index moves while the ranges are crossed, roughly.
+  int64_t spanOf(Value index);
+  Interval modest(Interval a, double magnitude);
   Interval negate(Interval a);
   /// Converts both to a type that also holds a result of `magnitude`; false if none does.
   bool widen(Interval& a, Interval& c, double magnitude = 0);
@@ -46,6 +62,8 @@ private:
   mlir::Block& block_;
   mlir::IRMapping points_;
   Values ranges_;
+  llvm::DenseMap<Value, int64_t> spans_;
+  Value sound_;
   llvm::DenseMap<Value, Interval> known_;
 };
 

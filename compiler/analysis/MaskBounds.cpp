@@ -14,11 +14,12 @@ using Predicate = arith::CmpIPredicate;
 constexpr int kMaxSteps = 64; // of expanding one comparison into a sum
 constexpr int64_t kMaxFactor = 1 << 20;
 
-Intervals intervalsOver(Builder& b, Block& block, RowRange rows) {
+Intervals intervalsOfRows(Builder& b, Block& block, RowRange rows) {
+  const ValueRange indices = block.getArguments().take_back(4);
   Intervals intervals(b, block);
-  intervals.setPoint(block.getArgument(attn::kBatch), rows.batch);
-  intervals.setPoint(block.getArgument(attn::kHead), rows.head);
-  intervals.setRange(block.getArgument(attn::kRow), rows.first, rows.last);
+  intervals.setPoint(indices[attn::kBatch], rows.batch);
+  intervals.setPoint(indices[attn::kHead], rows.head);
+  intervals.setRange(indices[attn::kRow], {rows.first, rows.last, rows.count});
   return intervals;
 }
 
@@ -32,6 +33,13 @@ bool isTame(Value value) {
 
 } // namespace
 
+Intervals intervalsOver(Builder& b, Block& block, RowRange rows, IndexRange keys) {
+  Intervals intervals = intervalsOfRows(b, block, rows);
+  intervals.setRange(block.getArguments().back(), keys);
+  intervals.assumeModest();
+  return intervals;
+}
+
 MaskBounds::MaskBounds(Region& mask) : block_(mask.front()) {
   llvm::SetVector<Value> terms;
   terms.insert(block_.back().getOperand(0));
@@ -42,6 +50,14 @@ MaskBounds::MaskBounds(Region& mask) : block_(mask.front()) {
     else if (!matchPattern(term, m_One()) && !solve(term))
       remainder_.push_back(term);
   }
+}
+
+bool MaskBounds::endFollowsRow() const {
+  return llvm::any_of(ends_, [&](const Sum& sum) {
+    return llvm::any_of(sum.terms, [&](auto term) {
+      return dependsOn(term.second, block_.getArgument(attn::kRow));
+    });
+  });
 }
 
 bool MaskBounds::collect(Value value, int64_t factor, Sum& sum, int64_t& keyFactor,
@@ -134,7 +150,7 @@ MaskBounds::Reach MaskBounds::evaluate(Builder& b, Intervals& intervals, Value k
 }
 
 MaskBounds::Reach MaskBounds::reach(Builder& b, RowRange rows, Value keys) const {
-  Intervals intervals = intervalsOver(b, block_, rows);
+  Intervals intervals = intervalsOfRows(b, block_, rows);
   return evaluate(b, intervals, keys);
 }
 
@@ -155,15 +171,15 @@ Value MaskBounds::remainderAt(Builder& b, ValueRange indices) const {
   return holds;
 }
 
-Interval MaskBounds::remainderOver(Builder& b, RowRange rows, Value firstKey, Value lastKey) const {
-  Intervals intervals = intervalsOver(b, block_, rows);
-  intervals.setRange(block_.getArgument(attn::kColumn), firstKey, lastKey);
+Interval MaskBounds::remainderOver(Builder& b, RowRange rows, IndexRange keys) const {
+  Intervals intervals = intervalsOver(b, block_, rows, keys);
   Interval holds{b.boolean(true), b.boolean(true), 1};
   for (const Value term : remainder_) {
     const Interval own = intervals.of(term);
     holds = {b.both(own.low, holds.low), b.both(own.high, holds.high), 1};
   }
-  return holds;
+  return {b.both(holds.low, intervals.isSound()),
+          b.either(holds.high, b.negate(intervals.isSound())), 1};
 }
 
 } // namespace attnc

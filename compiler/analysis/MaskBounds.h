@@ -9,7 +9,12 @@ namespace attnc {
 /// Rows `first` to `last` of one batch and head.
 struct RowRange {
   Value batch, head, first, last;
+  int64_t count = 0; ///< at most
 };
+
+/// Intervals over one tile, for a block whose last four arguments are a score's indices. They
+/// assume 64-bit values to be modest.
+Intervals intervalsOver(Builder& b, mlir::Block& block, RowRange rows, IndexRange keys);
 
 /// Keys from `begin` up to `end`. A missing `begin` is 0.
 struct KeyRange {
@@ -23,6 +28,7 @@ public:
 
   [[nodiscard]] bool boundsKeys() const { return !begins_.empty() || !ends_.empty(); }
   [[nodiscard]] bool hasBegin() const { return !begins_.empty(); }
+  [[nodiscard]] bool endFollowsRow() const;
   [[nodiscard]] bool hasRemainder() const { return !remainder_.empty(); }
 
   /// By the bounds alone: the keys that some of the rows see, and those that all of them see. All
@@ -35,10 +41,12 @@ public:
   /// By the bounds alone, exactly the keys that one row sees.
   KeyRange ofRow(Builder& b, Value batch, Value head, Value row, Value keys) const;
 
+  /// The terms that aren't bounds.
+  [[nodiscard]] mlir::ValueRange remainder() const { return remainder_; }
   /// Whether the remainder holds at one position.
   Value remainderAt(Builder& b, mlir::ValueRange indices) const;
   /// Whether the remainder holds everywhere in a tile (`low`), and may hold anywhere (`high`).
-  Interval remainderOver(Builder& b, RowRange rows, Value firstKey, Value lastKey) const;
+  Interval remainderOver(Builder& b, RowRange rows, IndexRange keys) const;
 
 private:
   /// constant + the sum of factor * value, over values that don't depend on the key.

@@ -100,7 +100,7 @@ void emitOp(Source& out, Operation* op) {
     emitIf(out, branch);
   else if (auto repeat = dyn_cast<scf::WhileOp>(op))
     emitWhile(out, repeat);
-  else if (isa<tile::TileDialect>(op->getDialect()))
+  else if (isa<tile::TileDialect>(op->getDialect()) || isa<attn::LookupOp>(op))
     emitTileOp(out, op);
   else
     emitScalar(out, op);

@@ -19,8 +19,10 @@ namespace {
 uint64_t roleWarps(const Gpu& gpu) { return gpu.family == Family::Hopper ? 4 : 1; }
 
 LogicalResult verifyFits(tile::KernelOp kernel, const Gpu& gpu) {
-  const std::optional<ChosenSchedule> chosen = readSchedule(kernel, kernel.getSchedule());
-  if (!chosen || failed(verifyTarget(kernel, *chosen->gpu, gpu))) return failure();
+  const Gpu* scheduled = gpuOf(kernel);
+  if (scheduled == nullptr || failed(verifyTarget(kernel, *scheduled, gpu)) ||
+      (!kernel.getSchedule().getFields().empty() && !readSchedule(kernel, kernel.getSchedule())))
+    return failure();
   const std::optional<uint64_t> bytes = kernel.getSharedBytes();
   if (!bytes) return kernel.emitOpError("needs assign-shared-memory to run first");
   if (*bytes > static_cast<uint64_t>(gpu.sharedPerBlock))
@@ -44,6 +46,11 @@ LogicalResult verifyFits(tile::KernelOp kernel, const Gpu& gpu) {
 std::string parameterType(Value value) {
   if (isa<tile::DescriptorType>(value.getType())) return "const __grid_constant__ TensorMap";
   if (isa<tile::CounterType>(value.getType())) return "u64* const";
+  if (auto summary = value.getDefiningOp<tile::SummaryOp>()) {
+    const attn::TensorType table = summary.getTable().getType();
+    return fmt::format("const View<{}, {}>", cppType(table.getElementType()),
+                       table.getRank() + (isComputed(summary) ? 1 : 0));
+  }
   if (auto tensor = dyn_cast<attn::TensorType>(value.getType()))
     return fmt::format("const View<{}, {}>", cppType(tensor.getElementType()), tensor.getRank());
   return "const " + cppType(value.getType());
@@ -69,7 +76,7 @@ void emitRoles(Source& out, tile::KernelOp kernel) {
     if (const std::optional<uint64_t> registers = role.getRegisters())
       out.line("{}Registers<{}>();",
                static_cast<int64_t>(*registers) < launched ? "shrink" : "grow", *registers);
-    if (role.getSolo()) out.line("if ({} % {} != 0 || !electOne()) return;", warp, role.getWarps());
+    if (role.getSolo()) out.line("if ({} % {} != 0) return;", warp, role.getWarps());
     out.line("const int {} = {} / {} - {};",
              out.declare(role.getBody()->getArgument(0), "instance"), warp, role.getWarps(),
              first / role.getWarps());
@@ -90,9 +97,10 @@ LogicalResult emitKernel(Source& out, Planner& planner, tile::KernelOp kernel,
   if (failed(planner.addStep(kernel, name, captures.parameters, names))) return failure();
   for (const auto& [value, parameter] : captures.aliases) out.bind(value, out[parameter]);
 
-  out.line("// {}", llvm::join(llvm::map_range(llvm::split(kernel.getSchedule().getFields(), ','),
-                                               [](StringRef field) { return field.trim(); }),
-                               ", "));
+  if (!kernel.getSchedule().getFields().empty())
+    out.line("// {}", llvm::join(llvm::map_range(llvm::split(kernel.getSchedule().getFields(), ','),
+                                                 [](StringRef field) { return field.trim(); }),
+                                 ", "));
   out.line("extern \"C\" __global__ void __launch_bounds__({}, {})", kernel.getThreads(),
            kernel.getResident());
   out.open("{}({}) {{", name, fmt::join(declarations, ", "));
@@ -106,6 +114,25 @@ LogicalResult emitKernel(Source& out, Planner& planner, tile::KernelOp kernel,
   out.close();
   out.line("");
   return success();
+}
+
+bool readsTables(attn::GraphOp graph) {
+  bool found = false;
+  graph.walk(
+      [&](Operation* op) { found |= isa<attn::LookupOp, tile::SummaryOp, tile::SeekOp>(op); });
+  return found;
+}
+
+void emitSummaryKernel(Source& out, Planner& planner, tile::SummaryOp summary,
+                       const std::string& name, const Gpu& gpu) {
+  const bool early = gpu.family == Family::Hopper;
+  planner.addStep(summary, name, early);
+  out.open("extern \"C\" __global__ void {}({} table, {} summary) {{", name,
+           parameterType(summary.getTable()), parameterType(summary));
+  if (early) out.line("startBlock();");
+  out.line("summarize<{}>(table, summary);", fmt::join(summary.getCell(), ", "));
+  out.close();
+  out.line("");
 }
 
 void emitCopyKernels(Source& out, const Plan& plan) {
@@ -130,6 +157,10 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
   Planner planner(graph);
   if (failed(planner.verifyOutputs())) return std::nullopt;
   Source kernels;
+  for (auto [n, summary] : llvm::enumerate(graph.getOps<tile::SummaryOp>()))
+    if (isComputed(summary))
+      emitSummaryKernel(kernels, planner, summary,
+                        fmt::format("attnc_{}_summary{}", identifier(graph.getName()), n + 1), gpu);
   const std::string stem = "attnc_" + identifier(graph.getName()) + "_kernel";
   for (auto [n, kernel] : llvm::enumerate(graph.getOps<tile::KernelOp>())) {
     const std::string name = n == 0 ? stem : stem + std::to_string(n + 1);
@@ -139,10 +170,11 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
   emitCopyKernels(kernels, planner.plan());
 
   const std::string cuda = fmt::format(
-      "{}\nconstexpr int kRoleWarps = {}; // warps that share each tile\n\n{}\n{}\n{}\n{}\n"
+      "{}\nconstexpr int kRoleWarps = {}; // warps that share each tile\n\n{}\n{}\n{}\n{}\n{}\n"
       "// ---- The kernels "
       "---------------------------------------------------------------------------------\n\n{}",
       launchComment(planner.plan(), gpu), roleWarps(gpu), templates::tiles, templates::memory,
+      readsTables(graph) ? templates::tables : "",
       gpu.family == Family::Hopper ? templates::hopper : templates::ampere, wgmmaWrappers(graph),
       kernels.text());
   return EmittedCode{cuda, std::move(planner.plan())};

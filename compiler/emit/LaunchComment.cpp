@@ -70,7 +70,11 @@ std::string textOf(const Signature::Tensor& tensor, const Signature& signature) 
 }
 
 std::string textOf(const Parameter& parameter, const Signature& signature, Terms& terms) {
-  auto tensor = [&] { return tame(signature.tensors[parameter.tensor].name); };
+  auto tensor = [&] {
+    const auto past = parameter.tensor - std::ssize(signature.tensors);
+    return past < 0 ? tame(signature.tensors[parameter.tensor].name)
+                    : fmt::format("temporary{}", past + 1);
+  };
   switch (parameter.kind) {
   case Parameter::Kind::Int32:
   case Parameter::Kind::Float32: return textOf(parameter.value, signature, terms);
@@ -122,10 +126,22 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
                                         : ""),
         2);
 
+  for (const Temporary& temporary : plan.temporaries) {
+    std::vector<std::string> sizes;
+    for (const Expression& size : temporary.sizes) {
+      Terms none; // a size is too short to need any
+      sizes.push_back(textOf(size, signature, none));
+    }
+    say(fmt::format("temporary{}: [{}] {}", &temporary - plan.temporaries.data() + 1,
+                    fmt::join(sizes, ", "), nameOf(temporary.type)),
+        2);
+  }
+
   for (const Step& step : plan.steps) {
     Terms terms;
     say("");
-    say(fmt::format("Launch {} with", step.kernel));
+    say(fmt::format("{} {} with", &step == plan.steps.data() ? "Launch" : "Then launch",
+                    step.kernel));
     say(fmt::format("grid: {} blocks", textOf(step.grid, signature, terms)), 2);
     say(fmt::format("block: {} threads", step.threads), 2);
     say(fmt::format("dynamic shared memory: {} bytes (raise the function's "

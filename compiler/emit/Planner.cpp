@@ -43,9 +43,10 @@ LogicalResult Planner::verifyOutputs() const {
   for (const Value output : end->getOperands())
     if (!output.getDefiningOp<tile::BufferOp>() || llvm::count(end->getOperands(), output) != 1)
       return end->emitOpError("must return each result of an attention once, and nothing else");
-  for (tile::BufferOp buffer : attn::GraphOp(graph_).getOps<tile::BufferOp>())
-    if (!llvm::is_contained(end->getOperands(), buffer.getResult()))
-      return buffer.emitOpError("must be returned");
+  if (llvm::count_if(*end->getBlock(), llvm::IsaPred<tile::BufferOp, tile::SummaryOp>) >
+      static_cast<int64_t>(Temporary::kMost + end->getNumOperands()))
+    return end->emitOpError() << "needs more than " << Temporary::kMost
+                              << " temporary tensors; split the graph";
   return success();
 }
 
@@ -110,15 +111,56 @@ Captures Planner::capturesOf(tile::KernelOp kernel) const {
   return captures;
 }
 
+Expression Planner::sizeOf(attn::Dim dim) const {
+  Expression size{{{Op::Constant, static_cast<double>(dim.factor)}}};
+  if (dim.isStatic()) return size;
+  const SmallVector<StringAttr> symbols = attn::GraphOp(graph_).getSymbols();
+  size.terms.push_back(
+      {Op::Symbol, static_cast<double>(llvm::find(symbols, dim.symbol) - symbols.begin())});
+  if (dim.factor == 1)
+    size.terms.erase(size.terms.begin());
+  else
+    size.terms.push_back({Op::Multiply});
+  return size;
+}
+
+/// A summary has the cells of its table, and for each a least and a greatest value.
+int Planner::addTemporary(Value value) {
+  const auto [place, isNew] =
+      temporaries_.try_emplace(value, plan_.signature.tensors.size() + plan_.temporaries.size());
+  if (!isNew) return place->second;
+  auto summary = value.getDefiningOp<tile::SummaryOp>();
+  const auto type =
+      summary ? summary.getTable().getType() : cast<attn::TensorType>(value.getType());
+  Temporary temporary{dtypeOf(type.getElementType()), {}};
+  for (auto [axis, dim] : llvm::enumerate(type.getShape())) {
+    Expression& size = temporary.sizes.emplace_back(sizeOf(dim));
+    if (summary && summary.getCell()[axis] > 1)
+      size.terms.insert(
+          size.terms.end(),
+          {{Op::Constant, static_cast<double>(summary.getCell()[axis])}, {Op::CeilDivide}});
+  }
+  if (summary) temporary.sizes.push_back(sizeOf({2}));
+  plan_.temporaries.push_back(std::move(temporary));
+  return place->second;
+}
+
 int Planner::tensorIndex(Value tensor) {
+  if (auto summary = tensor.getDefiningOp<tile::SummaryOp>())
+    return isComputed(summary) ? addTemporary(tensor) : tensorIndex(summary.getTable());
   const OperandRange outputs = graph_.getBody()->getTerminator()->getOperands();
   const auto input = dyn_cast<BlockArgument>(tensor);
-  const int index = input ? signatureIndexOf(input)
-                          : static_cast<int>(plan_.signature.tensors.size()) -
-                                static_cast<int>(outputs.end() - llvm::find(outputs, tensor));
-  // Kernels move matrices 16 bytes at a time.
+  const auto fromEnd = static_cast<int>(outputs.end() - llvm::find(outputs, tensor));
+  if (!input && fromEnd == 0) return addTemporary(tensor);
+  const int index =
+      input ? signatureIndexOf(input) : static_cast<int>(plan_.signature.tensors.size()) - fromEnd;
+
   const auto type = cast<attn::TensorType>(tensor.getType());
-  if (type.getRank() == 4 &&
+  auto movesRuns = [](Operation* user) {
+    auto lookup = dyn_cast<attn::LookupOp>(user);
+    return lookup ? lookup.getRun() > 1 : isa<tile::DescribeOp, tile::CopyOp, tile::StoreOp>(user);
+  };
+  if (type.getRank() == 4 && llvm::any_of(tensor.getUsers(), movesRuns) &&
       llvm::none_of(plan_.stagings, [&](const Staging& s) { return s.tensor == index; }))
     plan_.stagings.push_back(
         {index, attn::isHalf(type.getElementType()) ? "attnc_copy16" : "attnc_copy32"});
@@ -130,7 +172,7 @@ Parameter Planner::parameterOf(Value value) {
     return {.kind = Parameter::Kind::TensorMap,
             .tensor = tensorIndex(describe.getTensor()),
             .boxRows = static_cast<int>(describe.getRows())};
-  if (isa<attn::TensorType>(value.getType()))
+  if (isa<attn::TensorType, tile::SummaryType>(value.getType()))
     return {.kind = Parameter::Kind::View, .tensor = tensorIndex(value)};
   if (isa<tile::CounterType>(value.getType())) {
     const auto [place, isNew] = workspaceOffsets_.try_emplace(value, plan_.workspaceBytes);
@@ -139,6 +181,23 @@ Parameter Planner::parameterOf(Value value) {
   }
   return {.kind = value.getType().isF32() ? Parameter::Kind::Float32 : Parameter::Kind::Int32,
           .value = expressionOf(value).value_or(Expression())};
+}
+
+void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool launchesEarly) {
+  Step step{.kernel = name,
+            .grid = sizeOf({1}),
+            .threads = kSummaryThreads,
+            .launchesEarly = launchesEarly,
+            .parameters = {parameterOf(summary.getTable()), parameterOf(summary)}};
+  step.parameters[0].name = "table";
+  step.parameters[1].name = "summary";
+  for (const Expression& size : ArrayRef(plan_.temporaries.back().sizes).drop_back()) {
+    llvm::append_range(step.grid.terms, size.terms);
+    step.grid.terms.push_back({Op::Multiply});
+  }
+  step.grid.terms.insert(step.grid.terms.end(),
+                         {{Op::Constant, kSummaryThreads / 32.0}, {Op::CeilDivide}});
+  plan_.steps.push_back(std::move(step));
 }
 
 LogicalResult Planner::addStep(tile::KernelOp kernel, const std::string& name,

@@ -15,11 +15,18 @@ struct Captures {
   llvm::SmallVector<std::pair<mlir::Value, mlir::Value>> aliases;
 };
 
+/// Whether a summary is a tensor of its own, and not just its table.
+inline bool isComputed(tile::SummaryOp summary) {
+  return llvm::any_of(summary.getCell(), [](int64_t size) { return size > 1; });
+}
+
+inline constexpr int kSummaryThreads = 128; ///< a warp takes each cell
+
 class Planner {
 public:
   explicit Planner(attn::GraphOp graph);
 
-  /// Reports an output that isn't a buffer of its own.
+  /// Reports an output that isn't a buffer of its own, and too many temporaries.
   mlir::LogicalResult verifyOutputs() const;
 
   [[nodiscard]] Captures capturesOf(tile::KernelOp kernel) const;
@@ -28,6 +35,9 @@ public:
                               llvm::ArrayRef<mlir::Value> parameters,
                               llvm::ArrayRef<std::string> parameterNames);
 
+  /// Adds the step that fills a summary, whose kernel takes the table and the summary.
+  void addStep(tile::SummaryOp summary, const std::string& name, bool launchesEarly);
+
   Plan& plan() { return plan_; }
 
 private:
@@ -35,10 +45,13 @@ private:
   bool append(mlir::Value value, Expression& expression, int depth) const;
   Parameter parameterOf(mlir::Value value);
   int tensorIndex(mlir::Value tensor);
+  int addTemporary(mlir::Value value);
+  [[nodiscard]] Expression sizeOf(attn::Dim dim) const;
 
   attn::GraphOp graph_;
   Plan plan_;
   llvm::DenseMap<mlir::Value, int64_t> workspaceOffsets_;
+  llvm::DenseMap<mlir::Value, int> temporaries_;
 };
 
 } // namespace attnc

@@ -3,6 +3,8 @@
 #include "compiler/support/Names.h"
 #include "dialect/attn/ScalarOps.h"
 
+#include <mlir/IR/Matchers.h>
+
 using namespace mlir;
 
 namespace attnc {
@@ -47,6 +49,15 @@ std::string floatComparison(arith::CmpFOp op) {
   return kPatterns[static_cast<size_t>(op.getPredicate())];
 }
 
+/// Of a divisor that is a constant power of two.
+std::optional<unsigned> log2Of(Operation* op) {
+  APInt divisor;
+  if (!matchPattern(op->getOperand(1), m_ConstantInt(&divisor)) || !divisor.isPowerOf2() ||
+      divisor.isNegative())
+    return std::nullopt;
+  return divisor.logBase2();
+}
+
 std::string patternOf(Operation* op, Kind kind) {
   const bool fromBool = op->getNumOperands() > 0 && op->getOperand(0).getType().isInteger(1);
   const bool toBool = op->getResult(0).getType().isInteger(1);
@@ -59,13 +70,22 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::SubI: return toBool ? "({0} != {1})" : "({0} - {1})";
   case Kind::AddF: return "({0} + {1})";
   case Kind::SubF: return "({0} - {1})";
-  case Kind::MulI:
-  case Kind::MulF: return "({0} * {1})";
+  case Kind::MulI: return "({0} * {1})";
+  case Kind::MulF: return op->hasAttr(attn::kExact) ? "__fmul_rn({3}, {4})" : "({0} * {1})";
   case Kind::DivSI: return "({0} / {1})";
   case Kind::RemSI: return "({0} % {1})";
   case Kind::DivUI: return "{6}({7}({3}) / {1})";
   case Kind::RemUI: return "{6}({7}({3}) % {1})";
-  case Kind::FloorDivSI: return "floorDivide({3}, {4})";
+  case Kind::FloorDivSI:
+    return log2Of(op) ? fmt::format("({{0}} >> {})", log2Of(op).value_or(0))
+                      : "floorDivide({3}, {4})";
+  case Kind::Remainder: return log2Of(op) ? "({0} & ({1} - 1))" : "floorRemainder({3}, {4})";
+  case Kind::ShLI: return "{6}({7}({3}) << {1})";
+  case Kind::ShRSI: return "({0} >> {1})";
+  case Kind::ShRUI: return "{6}({7}({3}) >> {1})";
+  case Kind::Bitcast:
+    if (op->getOperand(0).getType() == op->getResult(0).getType()) return "{0}";
+    return op->getResult(0).getType().isF32() ? "__int_as_float({3})" : "__float_as_int({3})";
   case Kind::CeilDivSI: return "ceilDivide({3}, {4})";
   case Kind::MinSI: return toBool ? "({0} || {1})" : "min({3}, {4})";
   case Kind::MaxSI: return toBool ? "({0} && {1})" : "max({3}, {4})";

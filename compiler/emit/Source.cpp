@@ -29,8 +29,8 @@ const llvm::StringSet<>& reservedNames() {
   static const llvm::StringSet<> names = [] {
     llvm::StringSet<> result;
     result.insert_range(llvm::split(kReserved, ' '));
-    for (StringRef text :
-         {templates::tiles, templates::memory, templates::ampere, templates::hopper})
+    for (StringRef text : {templates::tiles, templates::memory, templates::tables,
+                           templates::ampere, templates::hopper})
       while (!(text = text.drop_until(llvm::isAlpha)).empty()) {
         const StringRef word = text.take_while(llvm::isAlnum);
         text = text.drop_front(word.size());

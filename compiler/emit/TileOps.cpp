@@ -28,7 +28,9 @@ public:
   // ---- Tiles in registers ----
 
   void emit(FillOp op) { define("filled<{}>({})", cppType(op.getType()), out_[op.getValue()]); }
-  void emit(IotaOp op) { define("iota<{}>({})", cppType(op.getType()), out_[op.getFirst()]); }
+  void emit(IotaOp op) {
+    define("iota<{}{}>({})", cppType(op.getType()), op.getWide() ? ", 8" : "", out_[op.getFirst()]);
+  }
   void emit(UndefinedOp op) { out_.line("{} {};", cppType(op.getType()), out_.declare(op)); }
   void emit(RowMaxOp) { define("rowMax({})", operands()); }
   void emit(RowSumOp) { define("rowSum({})", operands()); }
@@ -43,25 +45,16 @@ public:
       call =
           fmt::format("mapAndSum<{}>({}, ", cppType(op.getResult().getType()), out_[op.getSums()]);
     }
-    // The parameters' names belong to the lambda's scope, which opens only after they are written.
-    Source::Names parameters;
-    for (auto [element, input] : llvm::zip(op.getBody()->getArguments(), op.getInputs())) {
-      out_.bind(element, out_.fresh(std::string(1, "xyzw"[element.getArgNumber() % 4])));
-      parameters.push_back(out_[element]);
-    }
-    auto typed = [&](Value element) { return cppType(element.getType()) + " " + out_[element]; };
-    out_.open("const auto {} = {}[&]({}) {{", name, call,
-              llvm::join(llvm::map_range(op.getBody()->getArguments(), typed), ", "));
-    out_.adopt(parameters);
-    emitBlock(out_, *op.getBody());
-    out_.line("return {};", out_[op.getBody()->back().getOperand(0)]);
-    out_.close(fmt::format("}}, {});", out_.list(op.getInputs())));
+    lambda(fmt::format("const auto {} = {}", name, call), *op.getBody(),
+           ", " + out_.list(op.getInputs()));
   }
 
   void emit(KeepColumnsOp op) {
     std::string text = out_[op.getInput()];
-    if (op.getBegin()) text = fmt::format("keepFrom({}, {})", text, out_[op.getBegin()]);
-    if (op.getEnd()) text = fmt::format("keepBefore({}, {})", text, out_[op.getEnd()]);
+    const char* hidden = op.getZeros() ? "0" : "-infinity()";
+    if (op.getBegin())
+      text = fmt::format("keepFrom({}, {}, {})", text, out_[op.getBegin()], hidden);
+    if (op.getEnd()) text = fmt::format("keepBefore({}, {}, {})", text, out_[op.getEnd()], hidden);
     define("{}", text);
   }
 
@@ -72,6 +65,30 @@ public:
     else
       define("columnsOf<{}, {}>({})", cppType(op.getType()), out_[op.getColumn()],
              out_[op.getInput()]);
+  }
+
+  // ---- Tables ----
+
+  void emit(attn::LookupOp op) {
+    if (op.getRun() == 1)
+      define("lookUp({})", operands());
+    else
+      define("lookUpInRun<{}, {}>({})", op.getRun(), widthOf(op.getTable()), operands());
+  }
+
+  void emit(RangeOp op) {
+    auto summary = op.getSummary().getDefiningOp<SummaryOp>();
+    const std::string bounds = out_.fresh(nameOf(op.getLow()));
+    out_.line("const auto {} = rangeOf<{}>({}, {{{}}}, {{{}}});", bounds,
+              fmt::join(summary.getCell(), ", "), out_[summary], out_.list(op.getFirst()),
+              out_.list(op.getLast()));
+    out_.bind(op.getLow(), bounds + ".low");
+    out_.bind(op.getHigh(), bounds + ".high");
+  }
+
+  void emit(SeekOp op) {
+    lambda(fmt::format("const int {} = seek({}, ", out_.declare(op), operands()), *op.getBody(),
+           "");
   }
 
   // ---- Matmuls ----
@@ -146,7 +163,8 @@ public:
   void emit(ReadOp) { define("toRegisters({})", operands()); }
   void emit(StoreOp op) {
     const bool matrix = op.getTarget().getType().getRank() == 4;
-    out_.line("store{}({}, {});", matrix ? fmt::format("<{}>", widthOf(op.getTarget())) : "",
+    out_.line("store{}{}({}, {});", op.getWide() ? "Wide" : "",
+              matrix ? fmt::format("<{}>", widthOf(op.getTarget())) : "",
               out_.list(op->getOperands().slice(1, matrix ? 5 : 4)), out_[op.getValue()]);
   }
   void emit(ScratchOp op) {
@@ -161,6 +179,21 @@ public:
   void emit(FinishStoresOp) { out_.line("finishStores();"); }
 
 private:
+  /// Writes `start`, a region as a lambda, and then the call's `lastArguments`.
+  void lambda(const std::string& start, Block& body, const std::string& lastArguments) {
+    // The parameters' names belong to the lambda's scope, which opens only after they are written.
+    Source::Names names, parameters;
+    for (const BlockArgument argument : body.getArguments()) {
+      names.push_back(out_.declare(argument, std::string(1, "xyzw"[argument.getArgNumber() % 4])));
+      parameters.push_back(cppType(argument.getType()) + " " + names.back());
+    }
+    out_.open("{}[&]({}) {{", start, fmt::join(parameters, ", "));
+    out_.adopt(names);
+    emitBlock(out_, body);
+    out_.line("return {};", out_[body.back().getOperand(0)]);
+    out_.close(fmt::format("}}{});", lastArguments));
+  }
+
   template <typename... Args> void define(fmt::format_string<Args...> format, Args&&... args) {
     const std::string text = fmt::format(format, std::forward<Args>(args)...);
     out_.line("const auto {} = {};", out_.declare(op_->getResult(0)), text);
@@ -184,8 +217,8 @@ void emitTileOp(Source& out, Operation* op) {
       .Case<FillOp, IotaOp, UndefinedOp, RowMaxOp, RowSumOp, AnyOp, MapOp, KeepColumnsOp, SliceOp,
             MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp, TurnsOp, TakeTurnOp,
             PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp, PostOp, AwaitOp, FetchOp,
-            ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp>(
-          [&](auto typed) { TileEmitter(out, op).emit(typed); });
+            ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
+            attn::LookupOp, RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

@@ -64,6 +64,21 @@ Array Array::slice(int64_t firstRow, int64_t firstColumn, int64_t rows, int64_t 
   return result;
 }
 
+void Array::copyColumns(const Array& source, Columns columns) {
+  auto copy = [&]<typename T>(T) {
+    for (int64_t r = 0; r < rows_; ++r)
+      for (int64_t n = 0; n < columns.count; ++n)
+        row<T>(r)[columns.to + n * columns.toStep] =
+            source.row<T>(r)[columns.from + n * columns.fromStep];
+  };
+  if (type_ == DType::F32)
+    copy(float{});
+  else if (type_ == DType::I64)
+    copy(int64_t{});
+  else
+    copy(int32_t{});
+}
+
 Array Array::reshaped(int64_t rows, int64_t columns) const {
   Array result = *this;
   result.rows_ = rows;
@@ -81,6 +96,15 @@ Array Array::rounded(DType to) const {
       std::transform(begin, end, target, [](float x) { return roundToBf16(x); });
   });
   return result;
+}
+
+std::pair<int64_t, int64_t> broadcastShape(Arrays arrays) {
+  int64_t rows = 1, columns = 1;
+  for (const Array* array : arrays) {
+    if (array->rows() != 1) rows = array->rows();
+    if (array->columns() != 1) columns = array->columns();
+  }
+  return {rows, columns};
 }
 
 } // namespace attnc::interpreter

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
 namespace attnc::interpreter {
 
@@ -48,6 +49,12 @@ public:
   [[nodiscard]] Array broadcast(std::int64_t rows, std::int64_t columns) const;
   [[nodiscard]] Array slice(std::int64_t firstRow, std::int64_t firstColumn, std::int64_t rows,
                             std::int64_t columns) const;
+  /// Copies `count` columns of `source`, in each row: column `from + n * fromStep` goes to column
+  /// `to + n * toStep`.
+  struct Columns {
+    std::int64_t count = 0, from = 0, fromStep = 1, to = 0, toStep = 1;
+  };
+  void copyColumns(const Array& source, Columns columns);
   /// The same elements, in another shape.
   [[nodiscard]] Array reshaped(std::int64_t rows, std::int64_t columns) const;
   /// Rounds to nearest even, if `to` is a 16-bit float.
@@ -62,5 +69,10 @@ private:
   std::shared_ptr<void> heap_;
   alignas(std::int64_t) std::byte scalar_[sizeof(std::int64_t)]{};
 };
+
+using Arrays = std::span<const Array* const>;
+
+/// The rows and columns to which the arrays broadcast.
+std::pair<std::int64_t, std::int64_t> broadcastShape(Arrays arrays);
 
 } // namespace attnc::interpreter

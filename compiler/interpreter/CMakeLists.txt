@@ -1,7 +1,7 @@
 # The inner loops. They are kept apart from the IR, and are the only code here that is built for
 # speed.
 add_library(attnc_interpreter_loops OBJECT
-  Array.cpp Elementwise.cpp Product.cpp Rows.cpp Tensor.cpp)
+  Array.cpp Elementwise.cpp Product.cpp Rows.cpp Tables.cpp Tensor.cpp)
 target_link_libraries(attnc_interpreter_loops PRIVATE attnc_llvm)
 target_compile_options(attnc_interpreter_loops PRIVATE
   $<$<CONFIG:Release>:-O3> -ffp-contract=fast -fno-math-errno -fno-trapping-math)

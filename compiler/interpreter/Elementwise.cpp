@@ -10,19 +10,14 @@ namespace attnc::interpreter {
 namespace {
 
 using Kind = attn::ScalarKind;
-using Operands = std::span<const Array* const>;
 constexpr size_t kMaxOperands = 3;
 
 /// Computes `count` elements from as many of each operand.
 using Loop = llvm::function_ref<void(void* result, const void* const* operands, int64_t count)>;
 
 /// Runs a loop over the rows of the broadcast operands.
-Array runLoop(DType type, Operands operands, Loop loop) {
-  int64_t rows = 1, columns = 1;
-  for (const Array* operand : operands) {
-    if (operand->rows() != 1) rows = operand->rows();
-    if (operand->columns() != 1) columns = operand->columns();
-  }
+Array runLoop(DType type, Arrays operands, Loop loop) {
+  const auto [rows, columns] = broadcastShape(operands);
   Array result(type, rows, columns);
   if (result.size() == 0) return result;
   // A single column, or operands of one shape, can be taken as one long row.
@@ -51,7 +46,7 @@ Array runLoop(DType type, Operands operands, Loop loop) {
 
 /// Maps a function of elements, which are held as `In...`, to elements held as `Out`.
 template <typename Out, typename... In, typename Function>
-Array map(DType type, Operands operands, Function function) {
+Array map(DType type, Arrays operands, Function function) {
   auto loop = [function](Out* __restrict result, int64_t count, const In*... inputs) {
     for (int64_t i = 0; i < count; ++i) result[i] = static_cast<Out>(function(inputs[i]...));
   };
@@ -68,7 +63,7 @@ template <typename Visit> Array withInteger(DType type, Visit visit) {
   return type == DType::I64 ? visit(int64_t{}) : visit(int32_t{});
 }
 
-template <typename T> Array compare(Comparison holds, Operands operands) {
+template <typename T> Array compare(Comparison holds, Arrays operands) {
   const int less = -holds.less, equal = -holds.equal, greater = -holds.greater;
   const int unordered = -holds.unordered;
   return map<int32_t, T, T>(DType::Bool, operands, [=](T a, T b) {
@@ -76,7 +71,7 @@ template <typename T> Array compare(Comparison holds, Operands operands) {
   });
 }
 
-template <typename T> Array select(DType type, Operands operands) {
+template <typename T> Array select(DType type, Arrays operands) {
   return map<T, int32_t, T, T>(type, operands, [](int32_t is, T a, T b) { return is ? a : b; });
 }
 
@@ -91,8 +86,9 @@ template <typename T> T saturate(float x) {
 }
 
 /// Ops whose operands are integers held as `T`.
-template <typename T> Array applyToIntegers(const ScalarOp& op, Operands operands) {
+template <typename T> Array applyToIntegers(const ScalarOp& op, Arrays operands) {
   using U = std::make_unsigned_t<T>;
+  static constexpr U kBits = std::numeric_limits<U>::digits;
   auto asSigned = [&](auto function) { return map<T, T, T>(op.result, operands, function); };
   auto asUnsigned = [&](auto function) { return map<U, U, U>(op.result, operands, function); };
   auto convert = [&](auto function) {
@@ -120,6 +116,16 @@ template <typename T> Array applyToIntegers(const ScalarOp& op, Operands operand
   case Kind::CeilDivSI:
     return asSigned(
         [](T a, T b) { return quotient(a, b) + (remainder(a, b) != 0 && (a ^ b) >= 0); });
+  case Kind::Remainder:
+    return asSigned([](T a, T b) {
+      const T rest = remainder(a, b);
+      return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
+    });
+  case Kind::ShLI: return asUnsigned([](U a, U b) { return b < kBits ? a << b : 0; });
+  case Kind::ShRUI: return asUnsigned([](U a, U b) { return b < kBits ? a >> b : 0; });
+  case Kind::ShRSI: return asSigned([](T a, T b) { return a >> std::min<U>(b, kBits - 1); });
+  case Kind::Bitcast:
+    return map<float, int32_t>(op.result, operands, [](int32_t a) { return floatOf(a); });
   case Kind::MinSI: return asSigned([](T a, T b) { return std::min(a, b); });
   case Kind::MaxSI: return asSigned([](T a, T b) { return std::max(a, b); });
   case Kind::AbsI: return map<T, T>(op.result, operands, [](T a) { return a < 0 ? negate(a) : a; });
@@ -138,7 +144,7 @@ float maximum(float a, float b) {
 }
 float minimum(float a, float b) { return -maximum(-a, -b); }
 
-Array applyToFloats(const ScalarOp& op, Operands operands) {
+Array applyToFloats(const ScalarOp& op, Arrays operands) {
   auto unary = [&](auto function) { return map<float, float>(op.result, operands, function); };
   auto binary = [&](auto function) {
     return map<float, float, float>(op.result, operands, function);
@@ -171,6 +177,8 @@ Array applyToFloats(const ScalarOp& op, Operands operands) {
   case Kind::Sin: return unary([](float a) { return std::sin(a); });
   case Kind::Cos: return unary([](float a) { return std::cos(a); });
   case Kind::Erf: return unary([](float a) { return std::erf(a); });
+  case Kind::Bitcast:
+    return map<int32_t, float>(op.result, operands, [](float a) { return bitsOf(a); });
   case Kind::FPToSI:
     return withInteger(op.result, [&]<typename T>(T) {
       return map<T, float>(op.result, operands, [](float a) { return saturate<T>(a); });
@@ -181,13 +189,14 @@ Array applyToFloats(const ScalarOp& op, Operands operands) {
 
 } // namespace
 
-Array applyElementwise(const ScalarOp& op, Operands operands) {
+Array applyElementwise(const ScalarOp& op, Arrays operands) {
   if (op.kind == Kind::Select)
     return op.result == DType::F32 ? select<float>(op.result, operands)
                                    : withInteger(op.result, [&]<typename T>(T) {
                                        return select<T>(op.result, operands);
                                      });
   const DType input = operands[0]->type();
+  if (op.kind == Kind::Bitcast && op.result == input) return *operands[0];
   Array result =
       input == DType::F32
           ? applyToFloats(op, operands)

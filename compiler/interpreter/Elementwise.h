@@ -4,8 +4,6 @@
 #include "compiler/interpreter/Array.h"
 #include "dialect/attn/ScalarOps.h"
 
-#include <span>
-
 namespace attnc::interpreter {
 
 /// A comparison, as the outcomes for which it holds.
@@ -20,8 +18,8 @@ struct ScalarOp {
   Comparison comparison; ///< for CmpI and CmpF
 };
 
-/// Sizes of 1 broadcast. Integers wrap, a division by zero gives zero, and a float that no integer
-/// can hold saturates.
-Array applyElementwise(const ScalarOp& op, std::span<const Array* const> operands);
+/// Sizes of 1 broadcast. Integers wrap, a division by zero gives zero, too long a shift moves every
+/// bit out, and a float that no integer can hold saturates.
+Array applyElementwise(const ScalarOp& op, Arrays operands);
 
 } // namespace attnc::interpreter

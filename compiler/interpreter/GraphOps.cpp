@@ -65,19 +65,25 @@ Array multiply(const Piece& a, const Piece& b, bool transposeB, const Box& box, 
   return result;
 }
 
+SmallVector<Array> indicesOf(const Box& box) {
+  SmallVector<Array> indices;
+  for (int axis = 0; axis < box.rank; ++axis) indices.push_back(box.positions(axis));
+  return indices;
+}
+
 /// Runs a region that takes `leading`, and then the four indices.
 Array evaluateWithIndices(Region& region, ArrayRef<Array> leading, const Box& box,
                           const Scope& scope) {
-  SmallVector<Array, 5> arguments(leading);
-  for (int axis = 0; axis < box.rank; ++axis) arguments.push_back(box.positions(axis));
+  SmallVector<Array> arguments(leading);
+  arguments.append(indicesOf(box));
   return evaluateRegion(region, arguments, box, scope);
 }
 
-Array applyMask(Region& mask, const Array& scores, const Box& box, const Scope& scope) {
-  const Array visible = evaluateWithIndices(mask, {}, box, scope);
-  const Array hidden = Array::ofFloat(-kInfinity);
+/// `values` where `visible` holds, and `hidden` elsewhere.
+Array hide(const Array& values, const Array& visible, float hidden) {
+  const Array elsewhere = Array::ofFloat(hidden);
   return applyElementwise({attn::ScalarKind::Select, DType::F32},
-                          std::array{&visible, &scores, &hidden});
+                          std::array{&visible, &values, &elsewhere});
 }
 
 Array computeMap(attn::MapOp op, const Box& box, ArrayRef<Piece> inputs, const Scope& scope) {
@@ -98,22 +104,81 @@ Boxes attentionBoxes(attn::AttentionOp op, const Box& box, const Scope& scope) {
     return withSharedHeads(of, groupOf(op.getQuery(), operand))
         .with(kRow, 0, scope.boxOf(operand).sizes[kRow]);
   };
-  const Box noColumns = query.with(kColumn, 0, 0); // for `lse`, which needs no values
-  return {query, allKeys(query, op.getKey()),
-          allKeys(box.rank == 4 ? box : noColumns, op.getValue())};
+  Boxes boxes{query, allKeys(query, op.getKey())};
+  if (box.rank == 4) boxes.push_back(allKeys(box, op.getValue())); // A statistic needs no values.
+  return boxes;
+}
+
+Array statisticOf(attn::AttentionOp op, const Array& scores, const Scope& scope) {
+  switch (op.getReduction()) {
+  case attn::Reduction::Softmax: return logSumExp(scores);
+  case attn::Reduction::Sum: return total(scores);
+  case attn::Reduction::Max: return largest(scores);
+  case attn::Reduction::Kth: return kthLargest(scores, scope.integer(op.getRank()));
+  }
+  llvm_unreachable("every reduction has a case");
 }
 
 Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> operands,
                        const Scope& scope) {
-  const Piece &query = operands[0], &key = operands[1], &value = operands[2];
+  const Piece &query = operands[0], &key = operands[1];
   const Box pairs = query.box.with(kColumn, 0, key.box.sizes[kRow]);
-  Array scores = multiply(query, key, true, pairs, groupOf(op.getQuery(), op.getKey()));
-  scores = applyMask(op.getMask(), evaluateWithIndices(op.getScore(), scores, pairs, scope), pairs,
-                     scope);
-  if (box.rank == 3) return logSumExp(scores).reshaped(box.rows(), box.columns());
+  const Array products = multiply(query, key, true, pairs, groupOf(op.getQuery(), op.getKey()));
+  const Array visible = evaluateWithIndices(op.getMask(), {}, pairs, scope);
+  const bool isSum = op.getReduction() == attn::Reduction::Sum;
+  Array weights = hide(evaluateWithIndices(op.getScore(), products, pairs, scope), visible,
+                       isSum ? 0 : -kInfinity);
+  const Array statistic = statisticOf(op, weights, scope);
+  if (box.rank == 3) return statistic.reshaped(box.rows(), box.columns());
+  if (!isSum) {
+    const Array shares = softmax(weights);
+    const Array factors = evaluateWithIndices(op.getWeight(), products, pairs, scope);
+    weights =
+        hide(applyElementwise({attn::ScalarKind::MulF, DType::F32}, std::array{&shares, &factors}),
+             visible, 0);
+  }
   const Array mixed =
-      multiply({pairs, softmax(scores)}, value, false, box, groupOf(op.getQuery(), op.getValue()));
-  return evaluateWithIndices(op.getEpilogue(), mixed, box, scope);
+      multiply({pairs, weights}, operands[2], false, box, groupOf(op.getQuery(), op.getValue()));
+  return evaluateWithIndices(op.getEpilogue(), {mixed, statistic}, box, scope);
+}
+
+Array computeRows(attn::RowsOp op, const Box& box, const Scope& scope) {
+  Box last = box;
+  last.rank = 4;
+  if (box.rank == 3) last = last.with(kColumn, 0, 1);
+  SmallVector<Array> reduced;
+  auto evaluate = [&](Region& region, const Box& over) {
+    SmallVector<Array> arguments = indicesOf(over);
+    arguments.append(reduced);
+    return evaluateRegion(region, arguments, over, scope);
+  };
+  for (auto [region, extent] : llvm::zip(op.getBodies(), op.getExtents())) {
+    const Array terms = evaluate(region, last.with(kColumn, 0, std::abs(extent)));
+    reduced.push_back(extent > 0 ? total(terms) : largest(terms));
+  }
+  return evaluate(op.getBodies().back(), last).reshaped(box.rows(), box.columns());
+}
+
+Array computeSlice(attn::SliceOp op, const Box& box, const Array& input) {
+  const auto from = static_cast<int64_t>(op.getFrom()), step = static_cast<int64_t>(op.getStep());
+  Array result(input.type(), box.rows(), box.columns());
+  result.copyColumns(
+      input,
+      {.count = box.columns(), .from = from + box.begin[box.rank - 1] * step, .fromStep = step});
+  return result;
+}
+
+/// Gives whole rows.
+Array computeConcat(attn::ConcatOp op, ArrayRef<Piece> inputs) {
+  const Array& first = inputs.front().values;
+  Array result(first.type(), first.rows(), op.getType().getShape().back().factor);
+  Array::Columns columns{.toStep = op.getInterleaved() ? std::ssize(inputs) : 1};
+  for (const Piece& input : inputs) {
+    columns.count = input.values.columns();
+    result.copyColumns(input.values, columns);
+    columns.to += op.getInterleaved() ? 1 : columns.count;
+  }
+  return result;
 }
 
 } // namespace
@@ -121,7 +186,8 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
 Boxes operandBoxes(Value result, const Box& box, const Scope& scope) {
   return llvm::TypeSwitch<Operation*, Boxes>(result.getDefiningOp())
       .Case<attn::CastOp, attn::MaskOp>([&](auto) { return Boxes{box}; })
-      .Case<attn::SoftmaxOp, attn::LogSumExpOp>(
+      .Case<attn::SoftmaxOp, attn::LogSumExpOp, attn::SumOp, attn::MaxOp, attn::KthLargestOp,
+            attn::SliceOp>(
           [&](auto op) { return Boxes{withWholeRows(box, scope.boxOf(op.getInput()))}; })
       .Case([&](attn::RepeatHeadsOp op) {
         return Boxes{withSharedHeads(box, groupOf(op, op.getInput()))};
@@ -141,22 +207,38 @@ Boxes operandBoxes(Value result, const Box& box, const Scope& scope) {
         }
         return boxes;
       })
+      .Case([&](attn::ConcatOp op) {
+        Boxes boxes;
+        for (const Value input : op.getInputs())
+          boxes.push_back(withWholeRows(box, scope.boxOf(input)));
+        return boxes;
+      })
+      .Case([](attn::RowsOp) { return Boxes(); })
       .Case([&](attn::AttentionOp op) { return attentionBoxes(op, box, scope); })
       .Default([](Operation*) -> Boxes { throw Fault("can't be interpreted"); });
 }
 
 Array computeBox(Value result, const Box& box, ArrayRef<Piece> operands, const Scope& scope) {
-  const Piece& first = operands.front();
+  const Piece first = operands.empty() ? Piece() : operands.front();
+  auto ownColumns = [&](const Array& wholeRows) {
+    return wholeRows.slice(0, box.begin[box.rank - 1], box.rows(), box.columns());
+  };
   const Array exact =
       llvm::TypeSwitch<Operation*, Array>(result.getDefiningOp())
           .Case([&](attn::CastOp) { return first.values; })
           .Case([&](attn::MaskOp op) {
-            return applyMask(op.getBodyRegion(), first.values, box, scope);
+            return hide(first.values, evaluateWithIndices(op.getBodyRegion(), {}, box, scope),
+                        -kInfinity);
           })
-          .Case([&](attn::SoftmaxOp) {
-            return softmax(first.values)
-                .slice(0, box.begin[box.rank - 1], box.rows(), box.columns());
+          .Case([&](attn::SoftmaxOp) { return ownColumns(softmax(first.values)); })
+          .Case([&](attn::SumOp) { return total(first.values); })
+          .Case([&](attn::MaxOp) { return largest(first.values); })
+          .Case([&](attn::KthLargestOp op) {
+            return kthLargest(first.values, scope.integer(op.getK()));
           })
+          .Case([&](attn::SliceOp op) { return computeSlice(op, box, first.values); })
+          .Case([&](attn::ConcatOp op) { return ownColumns(computeConcat(op, operands)); })
+          .Case([&](attn::RowsOp op) { return computeRows(op, box, scope); })
           .Case([&](attn::LogSumExpOp) {
             return logSumExp(first.values).reshaped(box.rows(), box.columns());
           })

@@ -12,7 +12,8 @@ struct Piece {
   Array values;
 };
 
-/// For each operand of the op that defines `result`, the box from which `box` is computed.
+/// For each tensor operand of the op that defines `result`, the box from which `box` is computed.
+/// Those operands come before any scalar.
 llvm::SmallVector<Box, 3> operandBoxes(mlir::Value result, const Box& box, const Scope& scope);
 
 /// Computes a box that isn't empty, from the pieces that `operandBoxes` asked for.

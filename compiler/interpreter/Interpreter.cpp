@@ -42,22 +42,27 @@ private:
       scope_.bind(buffer, storageFor(buffer));
     else if (auto describe = dyn_cast<tile::DescribeOp>(op))
       scope_.bind(describe, scope_.item(describe.getTensor()));
+    else if (auto summary = dyn_cast<tile::SummaryOp>(op))
+      scope_.bind(summary,
+                  &summaries_.emplace_back(scope_.tensor(summary.getTable()), summary.getCell()));
     else if (auto count = dyn_cast<tile::ProcessorsOp>(op))
       scope_.bind(count, Array::ofInteger(kProcessors));
     else if (isa<attn::ReturnOp>(op))
       evaluateTensors(graph_, outputs_, scope_);
     else if (isa<attn::AttnDialect>(op->getDialect()))
-      evaluateForKernels(op);
+      evaluateIfNeededWhole(op);
     else if (!isa<tile::CounterOp>(op))
       throw Fault("can't be interpreted in a graph's body");
     return true;
   }
 
-  /// A tensor is left to be evaluated piece by piece, unless a kernel reads it.
-  void evaluateForKernels(Operation* op) {
+  /// A tensor is left to be evaluated piece by piece, unless a kernel or a look-up reads it.
+  void evaluateIfNeededWhole(Operation* op) {
     for (const Value result : op->getResults()) {
-      auto inGraph = [](Operation* user) { return isa<attn::AttnDialect>(user->getDialect()); };
-      if (llvm::all_of(result.getUsers(), inGraph)) continue;
+      auto takesPieces = [](Operation* user) {
+        return isa<attn::AttnDialect>(user->getDialect()) && !isa<attn::LookupOp>(user);
+      };
+      if (llvm::all_of(result.getUsers(), takesPieces)) continue;
       const Tensor* tensor = storageFor(result);
       evaluateTensors(graph_, Output{result, tensor}, scope_);
       scope_.bind(result, tensor);
@@ -93,6 +98,7 @@ private:
   attn::GraphOp graph_;
   SmallVector<Output> outputs_; ///< those that attn.return must still write
   std::deque<Tensor> tensors_;
+  std::deque<Summary> summaries_;
   std::deque<std::vector<std::byte>> memory_;
   int64_t heldBytes_ = 0;
 };

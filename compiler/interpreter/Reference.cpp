@@ -114,14 +114,14 @@ private:
     const bool computed = bytes != 0 && !scope_.find(value);
     SmallVector<Piece, 3> operands;
     if (computed) {
-      for (auto [operand, part] :
-           llvm::zip_equal(op->getOperands(), operandBoxes(value, box, scope_))) {
+      const SmallVector<Box, 3> parts = operandBoxes(value, box, scope_);
+      for (auto [operand, part] : llvm::zip(op->getOperands(), parts)) {
         if (const Array* values = find({operand, part}))
           operands.push_back({part, *values});
         else
           stack.push_back({operand, part});
       }
-      if (operands.size() < op->getNumOperands()) return false;
+      if (operands.size() < parts.size()) return false;
     }
     heldBytes_ += bytes;
     entries_[request] = {computed     ? computeBox(value, box, operands, scope_)

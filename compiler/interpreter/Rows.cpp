@@ -54,13 +54,13 @@ double exponentiate(const float* row, int64_t columns, float shift, float* power
 } // namespace
 
 Array softmax(const Array& scores) {
-  const Array largest = rowMax(scores);
+  const Array maxima = rowMax(scores);
   const int64_t columns = scores.columns();
   Array result(DType::F32, scores.rows(), columns);
   for (int64_t r = 0; r < scores.rows(); ++r) {
     auto* weights = result.row<float>(r);
     const double sum =
-        exponentiate(scores.row<float>(r), columns, shiftFor(*largest.row<float>(r)), weights);
+        exponentiate(scores.row<float>(r), columns, shiftFor(*maxima.row<float>(r)), weights);
     const double factor = sum == 0 ? 0 : 1 / sum;
     for (int64_t c = 0; c < columns; ++c) weights[c] = static_cast<float>(weights[c] * factor);
   }
@@ -74,6 +74,32 @@ Array logSumExp(const Array& scores) {
     const float shift = shiftFor(*result.row<float>(r));
     const double sum = exponentiate(scores.row<float>(r), scores.columns(), shift, powers.data());
     *result.row<float>(r) = static_cast<float>(shift + std::log(sum));
+  }
+  return result;
+}
+
+Array total(const Array& scores) {
+  Array result(DType::F32, scores.rows(), 1);
+  for (int64_t r = 0; r < scores.rows(); ++r)
+    *result.row<float>(r) =
+        static_cast<float>(std::accumulate(scores.row<float>(r), scores.row<float>(r + 1), 0.0));
+  return result;
+}
+
+Array largest(const Array& scores) {
+  return reduceRows(scores, -kInfinity, [](float a, float b) { return maxNumber(a, b); });
+}
+
+Array kthLargest(const Array& scores, int64_t k) {
+  k = std::max<int64_t>(k, 1);
+  if (k > scores.columns()) return Array::ofFloat(-kInfinity).broadcast(scores.rows(), 1);
+  Array result(DType::F32, scores.rows(), 1);
+  std::vector<float> row(scores.columns());
+  for (int64_t r = 0; r < scores.rows(); ++r) {
+    std::transform(scores.row<float>(r), scores.row<float>(r + 1), row.begin(),
+                   [](float x) { return maxNumber(x, -kInfinity); });
+    std::ranges::nth_element(row, row.begin() + k - 1, std::greater());
+    *result.row<float>(r) = row[k - 1];
   }
   return result;
 }
@@ -94,10 +120,10 @@ Array addPartialSums(const Array& tile, const Array& addend) {
   return result;
 }
 
-Array keepColumns(const Array& tile, const Array* begin, const Array* end) {
+Array keepColumns(const Array& tile, const Array* begin, const Array* end, float elsewhere) {
   const int64_t columns = tile.columns();
   Array result(DType::F32, tile.rows(), columns);
-  std::fill_n(result.row<float>(), result.size(), -kInfinity);
+  std::fill_n(result.row<float>(), result.size(), elsewhere);
   for (int64_t r = 0; r < tile.rows(); ++r) {
     const int64_t first = begin ? std::clamp<int64_t>(*begin->row<int32_t>(r), 0, columns) : 0;
     const int64_t last = end ? std::clamp<int64_t>(*end->row<int32_t>(r), first, columns) : columns;

@@ -8,12 +8,15 @@ namespace attnc::interpreter {
 // As the graph's ops define them, with sums in double.
 Array softmax(const Array& scores);
 Array logSumExp(const Array& scores);
+Array total(const Array& scores);
+Array largest(const Array& scores);
+Array kthLargest(const Array& scores, std::int64_t k);
 
 // As the tile ops define them, in f32.
 Array rowMax(const Array& tile);
 Array rowSum(const Array& tile);
 Array addPartialSums(const Array& tile, const Array& addend);
 /// Either bound may be null.
-Array keepColumns(const Array& tile, const Array* begin, const Array* end);
+Array keepColumns(const Array& tile, const Array* begin, const Array* end, float elsewhere);
 
 } // namespace attnc::interpreter

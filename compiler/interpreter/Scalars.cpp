@@ -2,6 +2,8 @@
 
 #include "compiler/interpreter/Elementwise.h"
 
+#include <llvm/ADT/SmallVectorExtras.h>
+
 using namespace mlir;
 
 namespace attnc::interpreter {
@@ -31,11 +33,27 @@ Array valueOf(arith::ConstantOp op) {
                           elementTypeOf(op.getType()));
 }
 
+SmallVector<const Array*, 8> arraysOf(ValueRange values, const Scope& scope) {
+  return llvm::map_to_vector<8>(values, [&](Value value) { return &scope.array(value); });
+}
+
 } // namespace
 
 bool evaluateScalarOp(Operation* op, Scope& scope) {
   if (auto dim = dyn_cast<attn::DimOp>(op)) {
     scope.bind(dim, Array::ofInteger(scope.symbol(dim.getSymbolAttr())));
+    return true;
+  }
+  if (auto lookup = dyn_cast<attn::LookupOp>(op)) {
+    scope.bind(lookup,
+               lookUp(scope.tensor(lookup.getTable()), arraysOf(lookup.getIndices(), scope)));
+    return true;
+  }
+  if (auto range = dyn_cast<tile::RangeOp>(op)) {
+    const auto [low, high] = scope.get<const Summary*>(range.getSummary())
+                                 ->range(arraysOf(op->getOperands().drop_front(), scope));
+    scope.bind(range.getLow(), low);
+    scope.bind(range.getHigh(), high);
     return true;
   }
   const std::optional<attn::ScalarKind> kind = attn::scalarKindOf(op);
@@ -45,10 +63,8 @@ bool evaluateScalarOp(Operation* op, Scope& scope) {
     scope.bind(result, valueOf(cast<arith::ConstantOp>(op)));
     return true;
   }
-  SmallVector<const Array*, 3> operands;
-  for (const Value operand : op->getOperands()) operands.push_back(&scope.array(operand));
   scope.bind(result, applyElementwise({*kind, elementTypeOf(result.getType()), comparisonOf(op)},
-                                      operands));
+                                      arraysOf(op->getOperands(), scope)));
   return true;
 }
 
@@ -65,7 +81,7 @@ Array evaluateRegion(Region& region, ArrayRef<Array> arguments, const Box& box,
       scope.bind(index, box.positions(static_cast<int>(index.getAxis())));
     else if (!evaluateScalarOp(&op, scope))
       throw errorAt(&op, "can't be in a scalar region");
-    usesLeft[op.getResult(0)] = op.getResult(0).getNumUses();
+    for (const Value result : op.getResults()) usesLeft[result] = result.getNumUses();
     for (const Value operand : op.getOperands())
       if (const auto uses = usesLeft.find(operand); uses != usesLeft.end() && --uses->second == 0)
         scope.unbind(operand);

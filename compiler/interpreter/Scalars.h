@@ -5,7 +5,7 @@
 
 namespace attnc::interpreter {
 
-/// If `op` is a scalar op or an `attn.dim`, binds its result and gives true.
+/// If `op` is a scalar op, an `attn.dim` or reads a table, binds its results and gives true.
 bool evaluateScalarOp(mlir::Operation* op, Scope& scope);
 
 /// What a region yields for `arguments`, broadcast to the rows and columns of `box`. The box also

@@ -4,6 +4,7 @@
 #include "compiler/Error.h"
 #include "compiler/interpreter/Fault.h"
 #include "compiler/interpreter/Ring.h"
+#include "compiler/interpreter/Tables.h"
 #include "dialect/tile/Tile.h"
 
 #include <variant>
@@ -23,7 +24,8 @@ struct PendingProduct {
 };
 
 /// A descriptor stands for its tensor. Rings, counters and the like are known by their ops.
-using Item = std::variant<Array, const Tensor*, Port*, Slot, SharedView, PendingProduct>;
+using Item =
+    std::variant<Array, const Tensor*, const Summary*, Port*, Slot, SharedView, PendingProduct>;
 
 using Symbols = llvm::SmallDenseMap<mlir::StringAttr, std::int64_t, 8>;
 

@@ -70,6 +70,12 @@ Box clip(const Tensor& tensor, Tensor::Corner at, int64_t rows, int64_t columns)
 
 } // namespace
 
+Box Box::around(int rank, const Index& index) {
+  Box box{rank, index};
+  std::fill_n(box.sizes.begin(), rank, 1);
+  return box;
+}
+
 int64_t Box::rows() const {
   int64_t count = 1;
   for (int axis = 0; axis < rank - 1; ++axis) count *= sizes[axis];
@@ -118,6 +124,17 @@ void Tensor::write(const Box& box, const Array& values) const {
       for (int64_t c = 0; c < columns; ++c) to[c * stride] = encode(from[c]);
     }
   });
+}
+
+Array Tensor::gather(const Array& offsets) const {
+  Array result(type, offsets.rows(), offsets.columns());
+  withConversions(type, [&]<typename Stored>(Stored, auto decode, auto) {
+    const auto* from = static_cast<const Stored*>(view.data);
+    std::transform(offsets.row<int64_t>(), offsets.row<int64_t>(offsets.rows()),
+                   result.row<decltype(decode(*from))>(),
+                   [=](int64_t offset) { return decode(from[offset]); });
+  });
+  return result;
 }
 
 Array Tensor::load(Corner corner, int64_t rows, int64_t columns) const {

@@ -15,6 +15,9 @@ struct Box {
   int rank = 0;
   Index begin{}, sizes{};
 
+  /// The box of one element.
+  static Box around(int rank, const Index& index);
+
   [[nodiscard]] std::int64_t rows() const;
   [[nodiscard]] std::int64_t columns() const { return sizes[rank - 1]; }
   /// The index of a row's first element.
@@ -37,6 +40,9 @@ struct Tensor {
   /// `box` must lie inside the tensor.
   [[nodiscard]] Array read(const Box& box) const;
   void write(const Box& box, const Array& values) const;
+
+  /// The elements at i64 offsets from the first, which must lie inside the tensor.
+  [[nodiscard]] Array gather(const Array& offsets) const;
 
   /// Where a tile starts.
   struct Corner {

@@ -19,6 +19,8 @@ bool TileTask::execute(Operation* op) {
     map(pointwise);
   else if (auto write = dyn_cast<tile::StoreOp>(op))
     store(write);
+  else if (auto search = dyn_cast<tile::SeekOp>(op))
+    scope_.bind(search, Array::ofInteger(seek(search)));
   else if (op->getNumResults() == 1)
     scope_.bind(op->getResult(0), compute(op));
   else
@@ -51,7 +53,7 @@ Item TileTask::compute(Operation* any) const {
       })
       .Case([&](tile::KeepColumnsOp op) {
         return keepColumns(scope_.array(op.getInput()), optional(op.getBegin()),
-                           optional(op.getEnd()));
+                           optional(op.getEnd()), op.getZeros() ? 0 : -kInfinity);
       })
       .Case([&](tile::SliceOp op) { return slice(op); })
       .Case([&](tile::ReadOp op) { return read(op.getInput()); })
@@ -102,6 +104,19 @@ Item TileTask::slice(tile::SliceOp op) const {
   view.row += row;
   view.column += column;
   return view;
+}
+
+int64_t TileTask::seek(tile::SeekOp op) const {
+  constexpr int64_t kAtOnce = 32;
+  const int64_t end = scope_.integer(op.getEnd());
+  for (int64_t first = scope_.integer(op.getBegin()); first < end; first += kAtOnce) {
+    const int64_t count = std::min(kAtOnce, end - first);
+    const Array holds = evaluateRegion(op.getBodyRegion(), Array::iota(first, 1, count),
+                                       {2, {}, {1, count}}, scope_);
+    for (int64_t n = 0; n < count; ++n)
+      if (holds.row<int32_t>()[n]) return first + n;
+  }
+  return end;
 }
 
 void TileTask::map(tile::MapOp op) {

@@ -31,6 +31,7 @@ protected:
 private:
   [[nodiscard]] Item compute(mlir::Operation* op) const;
   [[nodiscard]] Item slice(tile::SliceOp op) const;
+  [[nodiscard]] std::int64_t seek(tile::SeekOp op) const;
   void map(tile::MapOp op);
   void runItems(tile::ItemsOp op) const;
 };

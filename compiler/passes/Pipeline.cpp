@@ -18,8 +18,10 @@ constexpr std::array<Pass, 6> kPasses{{
     {"canonicalize", "Folds constants and casts, merges equal ops and drops unused ones.",
      Stage::Fused, isAt<Stage::Graph>, canonicalize},
     {"fuse-attention",
-     "Replaces each matmul, softmax and matmul, with the pointwise work around them, by one "
-     "attn.attention. Refuses a graph that would need the score matrix in memory.",
+     "Gives each reduction along the keys a streaming form, and makes it one attn.attention with "
+     "the "
+     "pointwise work around it. Other work on rows becomes attn.rows. Refuses a graph that would "
+     "need the score matrix in memory.",
      Stage::Fused, isAt<Stage::Graph>, fuseAttention},
     {"choose-schedule",
      "Gives each attention the cheapest schedule that fits the GPU's shared memory and registers, "
@@ -44,9 +46,10 @@ ArrayRef<Pass> pipeline() { return kPasses; }
 Stage stageOf(attn::GraphOp graph) {
   auto onTensors = [](Operation& op) {
     return isa<attn::AttnDialect>(op.getDialect()) &&
-           !isa<attn::DimOp, attn::ReturnOp, attn::AttentionOp>(op);
+           !isa<attn::DimOp, attn::RemainderOp, attn::ReturnOp, attn::AttentionOp, attn::RowsOp>(
+               op);
   };
-  const bool fused = !graph.getOps<attn::AttentionOp>().empty();
+  const bool fused = llvm::any_of(*graph.getBody(), llvm::IsaPred<attn::AttentionOp, attn::RowsOp>);
   auto kernels = graph.getOps<tile::KernelOp>();
   if (llvm::any_of(*graph.getBody(), onTensors) || (!fused && kernels.empty())) return Stage::Graph;
   if (fused) return Stage::Fused;

@@ -33,26 +33,36 @@ LogicalResult verifyBands(const KernelParts& parts, const Schedule& schedule, Fa
   return failure(walk.wasInterrupted());
 }
 
+LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
+  const Gpu* gpu = gpuOf(kernel);
+  if (gpu == nullptr || (target != nullptr && failed(verifyTarget(kernel, *gpu, *target))))
+    return failure();
+  const std::optional<KernelParts> parts = KernelParts::of(kernel);
+  if (!parts) return failure();
+  const std::optional<ChosenSchedule> chosen =
+      parts->loop ? readSchedule(kernel, kernel.getSchedule())
+                  : ChosenSchedule{
+                        {.blockM = 64, .bandRows = gpu->family == Family::Hopper ? 64 : 16}, gpu};
+  if (!chosen || failed(verifyBands(*parts, chosen->schedule, gpu->family))) return failure();
+
+  Builder b(named("", kernel.getLoc()), kernel);
+  const WorkOrder order(b, *parts, *gpu);
+  if (!parts->loop)
+    schedulePointwise(b, *parts, chosen->schedule, order);
+  else if (gpu->family == Family::Ampere)
+    scheduleForAmpere(b, *parts, chosen->schedule, order);
+  else if (failed(scheduleForHopper(b, *parts, chosen->schedule, order)))
+    return failure();
+  kernel.erase();
+  return success();
+}
+
 } // namespace
 
 LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& options) {
   simplify(graph);
-  for (tile::KernelOp kernel : llvm::make_early_inc_range(graph.getOps<tile::KernelOp>())) {
-    if (kernel.getGrid()) continue;
-    const std::optional<ChosenSchedule> chosen = readSchedule(kernel, kernel.getSchedule());
-    const std::optional<KernelParts> parts = chosen ? KernelParts::of(kernel) : std::nullopt;
-    if (!chosen || !parts || failed(verifyBands(*parts, chosen->schedule, chosen->gpu->family)) ||
-        (options.gpu != nullptr && failed(verifyTarget(kernel, *chosen->gpu, *options.gpu))))
-      return failure();
-
-    Builder b(named("", kernel.getLoc()), kernel);
-    const WorkOrder order(b, *parts, *chosen->gpu);
-    if (chosen->gpu->family == Family::Ampere)
-      scheduleForAmpere(b, *parts, chosen->schedule, order);
-    else if (failed(scheduleForHopper(b, *parts, chosen->schedule, order)))
-      return failure();
-    kernel.erase();
-  }
+  for (tile::KernelOp kernel : llvm::make_early_inc_range(graph.getOps<tile::KernelOp>()))
+    if (!kernel.getGrid() && failed(scheduleKernel(kernel, options.gpu))) return failure();
   simplify(graph);
   return success();
 }

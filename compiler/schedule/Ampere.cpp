@@ -37,19 +37,18 @@ public:
     }
     port_ = ports.pop_back_val();
     item_ = order.item(b_, b_.make<tile::BlockOp>("ticket"));
-    begin_ = parts_.recompute(b_, loop_.getLowerBound(), parts_.at(item_));
     end_ = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item_));
+    begin_ = parts_.firstRound(b_, item_, end_);
 
     for (auto [load, port] : llvm::zip(parts_.resident, ports))
       fill(port, load, parts_.at(item_), b_.boolean(true));
-    for (int64_t position = 0; position < depth_ - 1; ++position) fillStream(begin_, position);
-    band.begin(order.rowsFrom(b_, item_.batch, item_.head, b_.add(item_.row, band.rowOffset()),
-                              schedule_.bandRows));
+    const Values rounds = roundsFrom({begin_});
+    for (int64_t position = 0; position < depth_ - 1; ++position) fillStream(rounds, position);
+    band.begin(item_, order.rowsFrom(b_, item_.batch, item_.head,
+                                     b_.add(item_.row, band.rowOffset()), schedule_.bandRows));
     for (auto [load, port] : llvm::zip(parts_.resident, ports)) receiveResident(band, load, port);
 
-    band.map(loop_.getResults(),
-             b_.loop("block", begin_, end_, band.lookup(loop_.getInitArgs()),
-                     [&](Value round, ValueRange carried) { return body(band, round, carried); }));
+    band.map(loop_.getResults(), runRounds(band, rounds));
     for (Operation* op = loop_->getNextNode(); op != nullptr; op = op->getNextNode())
       band.clone(*op);
   }
@@ -71,11 +70,42 @@ private:
     tile::PublishOp::create(b_, port, slot);
   }
 
-  /// Starts the copy that lies `position` operands after the first of `round`.
-  void fillStream(Value round, int64_t position) {
-    const Value later = b_.add(round, position / streams_);
-    fill(port_, parts_.streamed[position % streams_], parts_.at(item_, later),
-         position < streams_ ? b_.boolean(true) : b_.less(later, end_));
+  /// Extends `rounds` to all those for which the first of them starts copies.
+  Values roundsFrom(Values rounds) {
+    while (static_cast<int64_t>(rounds.size()) <= (streams_ + depth_ - 2) / streams_) {
+      const Value next = b_.add(rounds.back(), 1);
+      rounds.push_back(parts_.filter ? parts_.seek(b_, item_, next, end_) : next);
+    }
+    return rounds;
+  }
+
+  /// Starts the copy that lies `position` operands after the first of the first round.
+  void fillStream(ValueRange rounds, int64_t position) {
+    const Value round = rounds[position / streams_];
+    fill(port_, parts_.streamed[position % streams_], parts_.at(item_, round),
+         position < streams_ ? b_.boolean(true) : b_.less(round, end_));
+  }
+
+  Values runRounds(Band& band, const Values& first) {
+    Values state = band.lookup(loop_.getInitArgs());
+    const size_t carried = state.size();
+    if (!parts_.filter)
+      return b_.loop("block", begin_, end_, state, [&](Value round, ValueRange values) {
+        return body(band, roundsFrom({round}), values);
+      });
+    // Finding a round takes work, so those that are known go round the loop too.
+    state.append(first);
+    state = b_.repeat(state, [&](ValueRange values) {
+      const ValueRange rounds = values.drop_front(carried);
+      Values later(rounds);
+      later.push_back(parts_.seek(b_, item_, b_.add(rounds.back(), 1), end_));
+      Values next = body(band, rounds, values.take_front(carried));
+      next.append(later.begin() + 1, later.end());
+      next.push_back(b_.less(later[1], end_));
+      return next;
+    });
+    state.truncate(carried);
+    return state;
   }
 
   void receiveResident(Band& band, tile::LoadOp load, Value port) {
@@ -87,7 +117,8 @@ private:
     band.map(load.getResult(), rows);
   }
 
-  Values body(Band& band, Value round, ValueRange carried) {
+  Values body(Band& band, ValueRange rounds, ValueRange carried) {
+    const Value round = rounds.front();
     band.map(loop_.getInductionVar(), round);
     band.map(loop_.getRegionIterArgs(), carried);
     Value held, block;
@@ -96,7 +127,7 @@ private:
       if (auto load = dyn_cast<tile::LoadOp>(op)) {
         if (held) tile::ReleaseOp::create(b_, port_, held);
         held = b_.make<tile::AwaitOp>((nameOf(load) + "Slot").str(), port_, depth_ - 2);
-        fillStream(round, position++ + depth_ - 1);
+        fillStream(rounds, position++ + depth_ - 1);
         block = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port_, held);
       } else if (auto matmul = dyn_cast<tile::MatmulOp>(op)) {
         band.map(matmul.getB(), band.streamedOperand(matmul, block));

@@ -4,6 +4,8 @@
 #include "compiler/Signature.h"
 #include "compiler/analysis/MaskBounds.h"
 
+#include <mlir/IR/Matchers.h>
+
 using namespace mlir;
 
 namespace attnc {
@@ -11,6 +13,35 @@ namespace {
 
 // What a symbol with no hint is taken to be.
 constexpr int64_t kLikelyBatch = 2, kLikelyHeads = 32, kLikelyLength = 4096;
+
+/// Look-ups are what takes registers: each has an address and a value in flight for every column.
+void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& mask) {
+  constexpr int kMostRegisters = 4;
+  auto varies = [](Operation& inner) {
+    const ValueRange arguments = inner.getBlock()->getArguments();
+    return inner.getNumResults() == 1 &&
+           dependsOn(
+               inner.getResult(0),
+               {arguments.back(), arguments.size() > 4 ? arguments.front() : arguments.back()});
+  };
+  auto readsTables = [&](Region& region) {
+    return llvm::any_of(region.getOps<attn::LookupOp>(),
+                        [&](Operation* lookup) { return varies(*lookup); });
+  };
+  double special = op.getReduction() == attn::Reduction::Softmax ? 1 : 0, plain = 0;
+  for (Region* region : {&op.getScore(), &op.getWeight()})
+    for (Operation& inner : region->front())
+      if (varies(inner))
+        (isa<math::MathDialect>(inner.getDialect()) || isa<arith::DivFOp>(inner) ? special
+                                                                                 : plain) += 1;
+  problem.scoreCost = std::clamp(special + (plain - 1) / 8, 1.0, 4.0);
+  if (problem.scoreCost > 1 || mask.hasRemainder()) problem.scoreRegisters = 1;
+  if (readsTables(op.getScore()) || (mask.hasRemainder() && readsTables(op.getMask())) ||
+      problem.weighted)
+    problem.scoreRegisters = kMostRegisters;
+  if (problem.weighted && !op.getWeight().getArgument(0).use_empty()) problem.scoreRegisters += 8;
+  if (readsTables(op.getEpilogue())) problem.epilogueRegisters = kMostRegisters;
+}
 
 } // namespace
 
@@ -30,6 +61,15 @@ std::optional<ChosenSchedule> readSchedule(Operation* op, Attribute attribute) {
   return std::nullopt;
 }
 
+const Gpu* gpuOf(tile::KernelOp kernel) {
+  try {
+    return &findGpu(kernel.getSchedule().getGpu());
+  } catch (const Error& error) {
+    kernel.emitError("bad schedule: ") << error.what();
+    return nullptr;
+  }
+}
+
 LogicalResult verifyTarget(Operation* op, const Gpu& scheduled, const Gpu& target) {
   if (scheduled.family == target.family) return success();
   return op->emitError() << "this IR is scheduled for the " << StringRef(scheduled.name)
@@ -38,15 +78,15 @@ LogicalResult verifyTarget(Operation* op, const Gpu& scheduled, const Gpu& targe
 }
 
 std::optional<Problem> problemOf(attn::AttentionOp op) {
-  const attn::TensorType query = op.getQuery().getType(), value = op.getValue().getType();
+  const attn::TensorType query = op.getQuery().getType(), key = op.getKey().getType();
   for (const Value operand : op.getOperands()) {
+    if (operand == op.getRank()) continue;
     const auto type = cast<attn::TensorType>(operand.getType());
     const attn::Dim width = type.getDim(attn::kColumn);
-    if (isa<BlockArgument>(operand) && attn::isHalf(type.getElementType()) &&
-        type.getElementType() == query.getElementType() && width.isStatic() &&
-        width.factor <= kMaxHeadSize)
+    if (attn::isHalf(type.getElementType()) && type.getElementType() == query.getElementType() &&
+        width.isStatic() && width.factor <= kMaxHeadSize)
       continue;
-    op.emitOpError() << "needs inputs of the graph, all f16 or all bf16, with head sizes up to "
+    op.emitOpError() << "needs operands that are all f16 or all bf16, with head sizes up to "
                      << kMaxHeadSize;
     return std::nullopt;
   }
@@ -56,15 +96,23 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     const std::optional<int64_t> hint = graph.getHint(dim.symbol);
     return hint ? std::min(*hint * dim.factor, kMaxSize) : otherwise;
   };
-  return Problem{
+  const MaskBounds mask(op.getMask());
+  Problem problem{
       .keySize = static_cast<int>(query.getDim(attn::kColumn).factor),
-      .valueSize = static_cast<int>(value.getDim(attn::kColumn).factor),
-      .triangular = MaskBounds(op.getMask()).boundsKeys(),
+      .valueSize = op.getValue()
+                       ? static_cast<int>(op.getValue().getType().getDim(attn::kColumn).factor)
+                       : 0,
+      .triangular = mask.boundsKeys(),
+      .sparse = mask.hasRemainder(),
+      .weighted =
+          op.getValue() && !matchPattern(op.getWeight().front().back().getOperand(0), m_OneFloat()),
       .heads = likely(query.getDim(attn::kBatch), kLikelyBatch) *
                likely(query.getDim(attn::kHead), kLikelyHeads),
       .queries = likely(query.getDim(attn::kRow), kLikelyLength),
-      .keys = likely(value.getDim(attn::kRow), kLikelyLength),
+      .keys = likely(key.getDim(attn::kRow), kLikelyLength),
   };
+  addRegionCosts(problem, op, mask);
+  return problem;
 }
 
 } // namespace attnc

@@ -14,6 +14,9 @@ struct ChosenSchedule {
 /// Reads `attribute`, which must be a #tile.schedule with every field, or reports why not.
 std::optional<ChosenSchedule> readSchedule(mlir::Operation* op, mlir::Attribute attribute);
 
+/// The GPU that a kernel is scheduled for, or null after a report.
+const Gpu* gpuOf(tile::KernelOp kernel);
+
 /// Reports, against `op`, a schedule whose instruction family isn't the target's.
 mlir::LogicalResult verifyTarget(mlir::Operation* op, const Gpu& scheduled, const Gpu& target);
 

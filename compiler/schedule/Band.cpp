@@ -35,11 +35,16 @@ void Band::narrow(Operation* op) {
       argument.setType(narrowed(argument.getType()));
 }
 
-void Band::begin(Item band) {
-  Block& item = *parts_.loop->getBlock();
-  mapping_.map(item.getArguments(), band.values());
-  for (Operation& op : llvm::make_range(item.begin(), parts_.loop->getIterator()))
+void Band::begin(Item item, Item band) {
+  Block& body = *tile::ItemsOp(parts_.items).getBody();
+  mapping_.map(body.getArguments(), band.values());
+  for (Operation& op : body) {
+    if (&op == parts_.loop) break;
     if (!isa<tile::LoadOp>(op)) clone(op);
+    for (const Value result : op.getResults())
+      if (llvm::is_contained(parts_.placing, result))
+        mapping_.map(result, parts_.recompute(b_, result, parts_.at(item)));
+  }
 }
 
 Values Band::lookup(ValueRange originals) const {

@@ -18,7 +18,7 @@ public:
 
   /// Starts on a work item, of which `band` is this instance's part: clones the ops before the
   /// loop, but for the loads.
-  void begin(Item band);
+  void begin(Item item, Item band);
 
   void map(mlir::ValueRange original, mlir::ValueRange clone) { mapping_.map(original, clone); }
   [[nodiscard]] Value lookup(Value original) const { return mapping_.lookupOrDefault(original); }

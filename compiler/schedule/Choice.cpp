@@ -19,6 +19,9 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
     return hopper ? std::move(onHopper) : std::move(onAmpere);
   };
   const auto member = field.member;
+  // Tables and sparse patterns mostly come in blocks of 64 or 128.
+  if (member == &Schedule::blockM && problem.sparse) return pick({128, 64}, {128, 64, 32, 16});
+  if (member == &Schedule::lazyMaximum && problem.weighted) return {0};
   if (member == &Schedule::blockM) return pick({128, 64, 192, 256}, {128, 64, 32, 16});
   if (member == &Schedule::blockN) return {128, 64, 32, 16};
   if (member == &Schedule::stages) return pick({1, 2, 3, 4, 8}, {1, 2});

@@ -24,8 +24,9 @@ struct Work {
         products(s.bandRows * s.blockN * (keySize + valueSize) /
                  (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz)),
         fills(2 * s.blockN * (keySize + valueSize) / kSharedBytesPerCycle),
-        reads(fills + (s.queryInRegisters != 0 ? 0 : 2 * s.bandRows * keySize / kSharedBytesPerCycle)),
-        exponentials(s.bandRows * s.blockN / kExponentialsPerCycle) {}
+        reads(fills +
+              (s.queryInRegisters != 0 ? 0 : 2 * s.bandRows * keySize / kSharedBytesPerCycle)),
+        exponentials(problem.scoreCost * s.bandRows * s.blockN / kExponentialsPerCycle) {}
 
   double keySize, valueSize;
   double products, fills, reads, exponentials;
@@ -45,7 +46,8 @@ Rates hopperRates(const Work& work, const Schedule& s) {
   const double units = s.instances() * overlapped(products, 1.44 * work.exponentials);
   const double block = overlapped(units, alone) + 0.08 * work.fills + 184.0 / (s.slots() - 1);
 
-  const double stored = s.storeColumns == 0 ? 6 : 29 / std::min<double>(s.storeColumns, work.valueSize);
+  const double stored =
+      s.storeColumns == 0 ? 6 : 29 / std::clamp<double>(work.valueSize, 1, s.storeColumns);
   const bool waitsForQuery = s.queryInRegisters == 0 && s.queryBuffers == 1;
   return {s.stages < 2 ? 1.5 * block : block, // with one stage, every load's latency shows
           585 + s.instances() * work.valueSize * stored + (waitsForQuery ? 140 : 0)};
@@ -54,7 +56,8 @@ Rates hopperRates(const Work& work, const Schedule& s) {
 Rates ampereRates(const Work& work, const Schedule& s) {
   // It takes two warps on each of the four schedulers to keep them busy.
   const double warps = s.instances() * s.resident, busy = std::max(warps, 4 + warps / 2);
-  const double products = busy * (work.products + 0.33 * work.reads) + 0.06 * s.resident * work.fills;
+  const double products =
+      busy * (work.products + 0.33 * work.reads) + 0.06 * s.resident * work.fills;
   const double rescaling = s.lazyMaximum != 0 ? 0 : s.bandRows * (s.blockN + work.valueSize) / 100;
   const double softmax = busy * (1.2 * work.exponentials + rescaling);
   // Blocks that share an SM drift apart and fill each other's gaps; the warps of one don't.

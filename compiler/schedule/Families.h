@@ -1,4 +1,4 @@
-// The two ways to run a stage 3 kernel. Each builds a stage 4 kernel before it.
+// The ways to run a stage 3 kernel. Each builds a stage 4 kernel before it.
 #pragma once
 
 #include "compiler/schedule/Schedule.h"
@@ -10,6 +10,10 @@ namespace attnc {
 mlir::LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts,
                                       const Schedule& schedule, const WorkOrder& order);
 void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
+                       const WorkOrder& order);
+
+/// A kernel with no loop: a block takes one work item, and its warps keep to themselves.
+void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order);
 
 } // namespace attnc

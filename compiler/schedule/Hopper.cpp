@@ -31,8 +31,9 @@ LogicalResult sortMatmuls(HopperPlan& plan) {
     SmallVector<Channel>& channels = head ? plan.early : plan.late;
     if (llvm::none_of(channels, feeds)) channels.push_back({load, sharedTypeOf(load)});
   }
-  if (plan.heads.empty() || plan.tails.empty())
-    return plan.parts.kernel->emitOpError("can't be scheduled: on Hopper it needs two matmuls");
+  if (plan.heads.empty())
+    return plan.parts.kernel->emitOpError(
+        "can't be scheduled: on Hopper it must multiply a resident operand");
   for (const tile::LoadOp load : plan.parts.resident)
     plan.resident.push_back({load, sharedTypeOf(load, plan.schedule.bandRows)});
   return success();

@@ -8,7 +8,8 @@
 //
 // So each ring carries the heads' operands for round 0, then, in turn, the tails' for a round and
 // the heads' for the next. The item's number travels with its first resident operand. After the
-// last item come empty slots, whose product is discarded.
+// last item come empty slots, whose product is discarded. Where rounds are filtered, the producer
+// finds them, and the first operand of each says which it is, and whether it continues an item.
 #pragma once
 
 #include "compiler/schedule/Schedule.h"
@@ -36,6 +37,10 @@ struct HopperPlan {
   Value grid, counter;                              ///< no counter where the items are equal
   Value scratch;
   llvm::DenseMap<Value, Value> storeDescriptors{0}; ///< by tensor
+
+  /// Whether resident operands are released by the last heads that read them, which only a counted
+  /// loop knows in time.
+  [[nodiscard]] bool releasesAtLastHeads() const { return !residentsComeEarly() && !parts.filter; }
 
   /// Whether an item's resident operands can arrive while the previous item still runs.
   [[nodiscard]] bool residentsComeEarly() const {

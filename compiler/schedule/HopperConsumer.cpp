@@ -60,7 +60,7 @@ public:
 
   void run() {
     receiveItem();
-    earlySlots_ = await(plan_.early);
+    earlySlots_ = awaitEarly();
     takeTurn();
     const Values first = issueHeads();
     passTurn();
@@ -98,6 +98,19 @@ private:
     });
   }
 
+  /// Where rounds are filtered, the slots are followed by their round, and whether it continues the
+  /// item.
+  Values awaitEarly() {
+    Values slots = await(plan_.early);
+    if (!parts_.filter) return slots;
+    auto message =
+        b_.make<tile::FetchOp>("nextBlock", streamPorts_[plan_.early.front().ring], slots.front());
+    const Value continues = b_.compare(Builder::Predicate::ne, message.getSecond(), b_.i32(0));
+    slots.append({message.getFirst(), setName(continues, "continues")});
+    return slots;
+  }
+  [[nodiscard]] Value announcedRound() const { return earlySlots_[plan_.early.size()]; }
+
   void release(ArrayRef<Channel> channels, ValueRange slots) {
     for (auto [channel, slot] : llvm::zip(channels, slots))
       tile::ReleaseOp::create(b_, streamPorts_[channel.ring], slot);
@@ -110,7 +123,7 @@ private:
 
   /// With one buffer in shared memory, every moment counts: free it right after the last heads.
   void releaseResidentsIfLast(Value round) {
-    if (!plan_.residentsComeEarly())
+    if (plan_.releasesAtLastHeads())
       b_.when(b_.equal(b_.add(round, 1), bandEnd_), [&] { releaseResidents(); });
   }
 
@@ -160,12 +173,11 @@ private:
     });
   }
 
-  /// Issues tails on the operands that the last middle left in the band. `round` is the next one.
-  void issueTails(ArrayRef<tile::MatmulOp> tails, Value round) {
+  /// Issues tails on the operands that the last middle left in the band.
+  void issueTails(ArrayRef<tile::MatmulOp> tails) {
     for (tile::MatmulOp tail : tails) {
       const bool mayBeEmpty = llvm::is_contained(startFromZero_, tail.getAddend());
-      const Value keep =
-          mayBeEmpty ? setName(b_.less(b_.add(begin_, 1), round), "hasOutput") : Value();
+      const Value keep = mayBeEmpty ? hasOutput_ : Value();
       band_.map(tail.getResult(), issue(tail, band_.lookup(tail.getA()), plan_.late, lateSlots_,
                                         band_.lookup(tail.getAddend()), keep));
     }
@@ -204,20 +216,30 @@ private:
       if (!isTail(yielded)) band_.map(target, value);
   }
 
-  /// Clones all but the loads and matmuls of one round, calling `before` on each op first.
-  void cloneMiddle(Value round, bool isFirst, function_ref<void(Operation&)> before) {
+  [[nodiscard]] bool isScalarWork(Operation& op) const {
+    return op.getNumResults() > 0 && parts_.isPlainScalar(op.getResult(0));
+  }
+
+  /// Clones what a round can work out before it has its products, so that look-ups run under them.
+  void cloneScalars(Value round, bool isFirst) {
     band_.map(loop_.getInductionVar(), round);
+    for (Operation& op : loop_.getBody()->without_terminator())
+      if (parts_.testsForFirst(op))
+        band_.map(op.getResult(0), b_.boolean(isFirst));
+      else if (isScalarWork(op))
+        band_.clone(op);
+  }
+
+  /// Clones the rest of a round but its loads and matmuls, calling `before` on each op first.
+  void cloneMiddle(function_ref<void(Operation&)> before) {
     for (auto [head, product] : llvm::zip(plan_.heads, products_))
       band_.map(head->getResult(0), product);
     for (Operation& op : loop_.getBody()->without_terminator()) {
-      if (isa<tile::MatmulOp>(op) ||
+      if (isa<tile::MatmulOp>(op) || isScalarWork(op) ||
           (op.getNumResults() == 1 && KernelParts::loadOf(op.getResult(0))))
         continue;
       before(op);
-      if (parts_.testsForFirst(op))
-        band_.map(op.getResult(0), b_.boolean(isFirst));
-      else
-        band_.clone(op);
+      band_.clone(op);
     }
   }
 
@@ -226,7 +248,8 @@ private:
     if (!residentTiles_.empty()) releaseResidents();
     releaseResidentsIfLast(begin_);
     band_.map(loop_.getRegionIterArgs(), band_.lookup(loop_.getInitArgs()));
-    cloneMiddle(begin_, /*isFirst=*/true, [](Operation&) {});
+    cloneScalars(begin_, /*isFirst=*/true);
+    cloneMiddle([](Operation&) {});
     // An accumulator that is still zero needn't be cleared: its first matmul ignores it.
     for (tile::MatmulOp tail : leading_) {
       auto fill = band_.lookup(tail.getAddend()).getDefiningOp<tile::FillOp>();
@@ -238,18 +261,19 @@ private:
                 b_.make<tile::UndefinedOp>(nameOf(tail), fill.getType()).getResult());
     }
     lateSlots_ = await(plan_.late);
-    earlySlots_ = await(plan_.early);
+    earlySlots_ = awaitEarly();
   }
 
   // Each round awaits the next one's slots early, while a matmul hides the barriers' latency.
   void laterRound(Value round) {
     const Values earlyInUse = earlySlots_, lateInUse = lateSlots_;
     takeTurn();
-    issueTails(leading_, round);
+    issueTails(leading_);
     const Values heads = issueHeads();
-    issueTails(trailing_, round);
+    issueTails(trailing_);
     passTurn();
     carryState(loop_.getRegionIterArgs());
+    cloneScalars(round, /*isFirst=*/false);
 
     const bool roomAhead = schedule_.stages > 1;
     bool tailsDone = false, lateAwaited = false, earlyAwaited = false;
@@ -262,7 +286,7 @@ private:
     };
     auto awaitBoth = [&] {
       awaitLate();
-      if (!std::exchange(earlyAwaited, true)) earlySlots_ = await(plan_.early);
+      if (!std::exchange(earlyAwaited, true)) earlySlots_ = awaitEarly();
     };
     if (trailing_.empty()) {
       finishTails(heads.size());
@@ -275,7 +299,7 @@ private:
     // Trailing tails run under the middle, until it needs their registers.
     llvm::SetVector<Value> theirOperands;
     for (tile::MatmulOp tail : trailing_) collectSources(tail.getA(), theirOperands);
-    cloneMiddle(round, /*isFirst=*/false, [&](Operation& op) {
+    cloneMiddle([&](Operation& op) {
       const bool accumulates = uses(op, accumulators_);
       if (!accumulates &&
           llvm::none_of(op.getResults(), [&](Value v) { return theirOperands.contains(v); }))
@@ -291,7 +315,7 @@ private:
   /// Rounds at the item's end that hold nothing for this band are skipped, as far as the rings
   /// allow while it holds the operands of its last tails.
   Value lastUsefulRound(Item band, Value end) {
-    if (schedule_.stages < 2 ||
+    if (schedule_.stages < 2 || parts_.filter || !parts_.placing.empty() ||
         (schedule_.bands() <= 2 && schedule_.blockN > schedule_.blockM - schedule_.bandRows))
       return end;
     const Value own =
@@ -307,8 +331,29 @@ private:
       passTurn();
       release(plan_.early, slots);
       release(plan_.late, await(plan_.late));
-      return await(plan_.early);
+      return awaitEarly();
     });
+  }
+
+  void laterRounds() {
+    const Values originals = betweenRounds();
+    Values live = band_.lookup(originals), started{b_.boolean(false)};
+    const std::array state{&live, &started, &lateSlots_, &earlySlots_};
+    auto resume = [&](ValueRange carried) {
+      unflatten(state, carried);
+      band_.map(originals, live);
+      hasOutput_ = setName(started.front(), "hasOutput");
+    };
+    auto body = [&](Value round, ValueRange carried) {
+      resume(carried);
+      laterRound(round ? round : announcedRound());
+      live = band_.lookup(originals);
+      started = {b_.boolean(true)};
+      return flatten(state);
+    };
+    resume(parts_.filter
+               ? b_.loopWhile(flatten(state), [&](ValueRange carried) { return body({}, carried); })
+               : b_.loop("block", b_.add(begin_, 1), bandEnd_, flatten(state), body));
   }
 
   void runItem() {
@@ -319,25 +364,15 @@ private:
     setName(item.batch, "batch");
     setName(item.head, "head");
     setName(item.row, "row");
-    begin_ = parts_.recompute(b_, loop_.getLowerBound(), parts_.at(item));
+    begin_ = parts_.filter ? announcedRound()
+                           : parts_.recompute(b_, loop_.getLowerBound(), parts_.at(item));
     const Value end = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item));
-    band_.begin(band);
+    band_.begin(item, band);
     bandEnd_ = lastUsefulRound(band, end);
     firstRound();
 
-    const Values originals = betweenRounds();
-    Values live = band_.lookup(originals);
-    const std::array state{&live, &lateSlots_, &earlySlots_};
-    auto body = [&](Value round, ValueRange carried) {
-      unflatten(state, carried);
-      band_.map(originals, live);
-      laterRound(round);
-      live = band_.lookup(originals);
-      return flatten(state);
-    };
-    unflatten(state, b_.loop("block", b_.add(begin_, 1), bandEnd_, flatten(state), body));
-    band_.map(originals, live);
-    if (schedule_.queryBuffers > 1 && residentTiles_.empty()) releaseResidents();
+    laterRounds();
+    if (residentTiles_.empty() && !plan_.releasesAtLastHeads()) releaseResidents();
     idleRounds(end);
     finishItem();
   }
@@ -346,7 +381,7 @@ private:
   void finishItem() {
     if (plan_.residentsComeEarly()) receiveItem();
     takeTurn();
-    issueTails(plan_.tails, bandEnd_);
+    issueTails(plan_.tails);
     if (!plan_.residentsComeEarly()) receiveItem();
     const Values heads = issueHeads();
     passTurn();
@@ -395,6 +430,7 @@ private:
   // What the consumer holds at the point being built.
   Values place_; ///< the item's batch, head and row
   Value hasItem_, begin_, bandEnd_;
+  Value hasOutput_; ///< whether any of this item's tails has run
   Values residentSlots_, residentTiles_, earlySlots_, lateSlots_, products_;
 };
 

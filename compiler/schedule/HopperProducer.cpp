@@ -21,7 +21,7 @@ public:
       const Value next = feed(ticket.front());
       return Values{next, b_.less(next, plan_.order.total())};
     });
-    start(std::nullopt, Value());
+    start(std::nullopt, b_.i32(0));
   }
 
 private:
@@ -35,10 +35,18 @@ private:
     tile::PublishOp::create(b_, port, slot);
   }
 
-  void sendRound(ArrayRef<Channel> channels, std::optional<Item> item, Value round) {
+  void sendRound(ArrayRef<Channel> channels, std::optional<Item> item, Value round,
+                 ValueRange message = {}) {
     for (const Channel& channel : channels)
       send(streamPorts_[channel.ring], channel,
-           item ? parts_.coordinates(b_, channel.load, parts_.at(*item, round)) : Values());
+           item ? parts_.coordinates(b_, channel.load, parts_.at(*item, round)) : Values(),
+           std::exchange(message, {}));
+  }
+
+  void sendEarly(std::optional<Item> item, Value round, bool continues) {
+    const Value zero = b_.i32(0);
+    sendRound(plan_.early, item, round,
+              parts_.filter ? Values{round, b_.i32(continues ? 1 : 0), zero, zero} : Values());
   }
 
   Values residentPlace(const Channel& channel, Item item, int64_t band) {
@@ -60,7 +68,7 @@ private:
   void start(std::optional<Item> item, Value round) {
     if (plan_.residentsComeEarly()) {
       sendResidents(item);
-      sendRound(plan_.early, item, round);
+      sendEarly(item, round, /*continues=*/false);
       return;
     }
     // The previous item's are in use until its last round, so have the next ones near.
@@ -69,7 +77,7 @@ private:
         const Values place = residentPlace(channel, *item, band);
         tile::PrefetchOp::create(b_, channel.descriptor, place[0], place[1], place[2]);
       }
-    sendRound(plan_.early, item, round);
+    sendEarly(item, round, /*continues=*/false);
     sendResidents(item);
   }
 
@@ -84,19 +92,38 @@ private:
     return b_.add(claimed, plan_.grid);
   }
 
+  /// Sends each round after the first, with the tails' operands of the one before. Gives the last.
+  Value sendLaterRounds(Item item, Value first, Value end) {
+    auto send = [&](Value previous, Value round) {
+      sendRound(plan_.late, item, previous);
+      sendEarly(item, round, /*continues=*/true);
+    };
+    if (!parts_.filter) {
+      b_.loop("block", b_.add(first, 1), end, {}, [&](Value round, ValueRange) {
+        send(b_.add(round, -1), round);
+        return Values();
+      });
+      return b_.add(end, -1);
+    }
+    auto after = [&](Value round) {
+      const Value next = parts_.seek(b_, item, b_.add(round, 1), end);
+      return Values{round, next, setName(b_.less(next, end), "found")};
+    };
+    return b_.loopWhile(after(first), [&](ValueRange rounds) {
+      send(rounds[0], rounds[1]);
+      return after(rounds[1]);
+    })[0];
+  }
+
   Value feed(Value ticket) {
-    scf::ForOp loop = parts_.loop;
     const Item item = plan_.order.item(b_, ticket);
-    const Value begin = parts_.recompute(b_, loop.getLowerBound(), parts_.at(item));
-    const Value end = parts_.recompute(b_, loop.getUpperBound(), parts_.at(item));
-    start(item, begin);
-    b_.loop("block", b_.add(begin, 1), end, {}, [&](Value round, ValueRange) {
-      sendRound(plan_.late, item, b_.add(round, -1));
-      sendRound(plan_.early, item, round);
-      return Values();
-    });
+    const Value end =
+        parts_.recompute(b_, scf::ForOp(parts_.loop).getUpperBound(), parts_.at(item));
+    const Value first = parts_.firstRound(b_, item, end);
+    start(item, first);
+    const Value last = sendLaterRounds(item, first, end);
     const Value next = nextTicket(ticket); // before the last copy, which waits for a slot anyway
-    sendRound(plan_.late, item, b_.add(end, -1));
+    sendRound(plan_.late, item, last);
     return setName(next, "nextTicket");
   }
 

@@ -2,6 +2,7 @@
 
 #include "dialect/attn/ScalarOps.h"
 
+#include <llvm/ADT/SetVector.h>
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
 
 using namespace mlir;
@@ -13,16 +14,37 @@ LogicalResult refuse(Operation* op, StringRef rule) {
   return op->emitOpError("can't be scheduled: ") << rule;
 }
 
-/// Whether `value` is plain arithmetic on the item's arguments and the loop's index.
-bool isPlainScalar(Value value, scf::ForOp loop) {
-  llvm::SmallPtrSet<Operation*, 16> seen;
-  for (Values pending{value}; !pending.empty();) {
-    const Value next = pending.pop_back_val();
-    Operation* op = next.getDefiningOp();
-    if (llvm::is_contained(loop.getRegionIterArgs(), next)) return false;
-    if (op == nullptr || isa<attn::DimOp>(op) || !seen.insert(op).second) continue;
-    if (!attn::scalarKindOf(op)) return false;
-    llvm::append_range(pending, op->getOperands());
+/// A round that stands in an scf.if, which otherwise passes the carried values on, loses that.
+void extractFilter(KernelParts& parts) {
+  Operation* end = parts.loop.getBody()->getTerminator();
+  auto branch = dyn_cast_if_present<scf::IfOp>(end->getPrevNode());
+  if (!branch || branch.getNumResults() == 0 ||
+      !llvm::equal(branch.getResults(), end->getOperands()) ||
+      !llvm::equal(branch.elseYield().getOperands(), parts.loop.getRegionIterArgs()) ||
+      branch.getThenRegion().getOps<tile::LoadOp>().empty() ||
+      !parts.isPlainScalar(branch.getCondition()))
+    return;
+  parts.filter = branch.getCondition();
+  end->setOperands(branch.thenYield().getOperands());
+  for (Operation& op : llvm::make_early_inc_range(branch.thenBlock()->without_terminator()))
+    op.moveBefore(end);
+  branch.erase();
+}
+
+/// Notes the values from before the loop that a streamed load's `index` uses. False if one of
+/// them is a row itself.
+bool notePlacing(KernelParts& parts, Value index) {
+  const ValueRange rows = parts.items.getBody()->getArguments().drop_front(2);
+  llvm::SetVector<Value> sources;
+  sources.insert(index);
+  for (size_t n = 0; n < sources.size(); ++n) {
+    Value value = sources[n];
+    if (llvm::is_contained(rows, value)) return false;
+    Operation* op = value.getDefiningOp();
+    if (op != nullptr && op->getBlock() == parts.loop.getBody())
+      sources.insert_range(op->getOperands());
+    else if (dependsOn(value, rows) && !llvm::is_contained(parts.placing, value))
+      parts.placing.push_back(value);
   }
   return true;
 }
@@ -34,8 +56,8 @@ LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
     return refuse(load, "a load stands before the loop or directly in it");
   const ValueRange rows = item->getArguments().drop_front(2);
   for (const Value index : load->getOperands().drop_front())
-    if (!isPlainScalar(index, parts.loop) ||
-        (dependsOn(index, rows) && (streams || index != load.getRow())))
+    if (!parts.isPlainScalar(index) ||
+        (streams ? !notePlacing(parts, index) : dependsOn(index, rows) && index != load.getRow()))
       return refuse(load, "its place must follow from the batch, the head and the loop's index");
   if (!attn::isHalf(load.getType().getElementType()))
     return refuse(load, "only 16-bit operands go through shared memory");
@@ -64,15 +86,20 @@ std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
   KernelParts parts{.kernel = kernel};
   if (llvm::hasSingleElement(*kernel.getBody()))
     parts.items = dyn_cast<tile::ItemsOp>(kernel.getBody()->front());
+  auto multiplies = [](Operation* op) {
+    return WalkResult(failure(isa<tile::LoadOp, tile::MatmulOp>(op)));
+  };
+  if (parts.items && !parts.items.walk(multiplies).wasInterrupted()) return parts;
   if (parts.items && llvm::hasSingleElement(parts.items.getOps<scf::ForOp>()))
     parts.loop = *parts.items.getOps<scf::ForOp>().begin();
   if (!parts.loop || !isOneInteger(parts.loop.getStep()) ||
       !parts.loop.getInductionVar().getType().isInteger(32) ||
-      !isPlainScalar(parts.loop.getLowerBound(), parts.loop) ||
-      !isPlainScalar(parts.loop.getUpperBound(), parts.loop)) {
+      !parts.isPlainScalar(parts.loop.getLowerBound()) ||
+      !parts.isPlainScalar(parts.loop.getUpperBound())) {
     (void)refuse(kernel, "it must hold one tile.items, and that one i32 scf.for in steps of 1");
     return std::nullopt;
   }
+  extractFilter(parts);
   const WalkResult walk = parts.items.walk([&](Operation* op) -> WalkResult {
     if (auto load = dyn_cast<tile::LoadOp>(op)) return sortLoad(parts, load);
     auto matmul = dyn_cast<tile::MatmulOp>(op);
@@ -101,11 +128,40 @@ bool KernelParts::testsForFirst(Operation& op) const {
          test.getLhs() == rounds.getInductionVar() && test.getRhs() == rounds.getLowerBound();
 }
 
+bool KernelParts::isPlainScalar(Value value) const {
+  llvm::SmallPtrSet<Operation*, 16> seen;
+  for (Values pending{value}; !pending.empty();) {
+    const Value next = pending.pop_back_val();
+    Operation* op = next.getDefiningOp();
+    if (llvm::is_contained(scf::ForOp(loop).getRegionIterArgs(), next)) return false;
+    if (op == nullptr || !kernel->isAncestor(op) || !seen.insert(op).second) continue;
+    if (!attn::scalarKindOf(op) && !isa<attn::DimOp, attn::LookupOp, tile::RangeOp>(op))
+      return false;
+    llvm::append_range(pending, op->getOperands());
+  }
+  return true;
+}
+
+Value KernelParts::seek(Builder& b, Item item, Value from, Value end) const {
+  auto op = b.make<tile::SeekOp>("nextBlock", b.getI32Type(), from, end);
+  const Builder::Guard guard(b);
+  const Value round = b.enter(op.getBodyRegion(), {"block"})->getArgument(0);
+  tile::YieldOp::create(b, recompute(b, filter, at(item, round)));
+  return op;
+}
+
+Value KernelParts::firstRound(Builder& b, Item item, Value end) const {
+  const Value begin = recompute(b, scf::ForOp(loop).getLowerBound(), at(item));
+  if (!filter) return begin;
+  const Value found = seek(b, item, begin, end);
+  return setName(b.select(b.less(found, end), found, begin), "firstBlock");
+}
+
 Value KernelParts::recompute(Builder& b, Value value, IRMapping mapping) const {
   // The loop's scalars use the item's, so those come first. Unused clones are dropped later.
   Block& item = *loop->getBlock();
   for (Operation& op : llvm::make_range(item.begin(), loop->getIterator()))
-    if (op.getNumResults() == 1 && dependsOn(value, op.getResult(0))) b.clone(op, mapping);
+    if (dependsOn(value, op.getResults())) b.clone(op, mapping);
   return b.cloneSlice(value, loop->getRegion(0).front(), mapping);
 }
 

@@ -15,12 +15,18 @@ struct Item {
 struct KernelParts {
   tile::KernelOp kernel;
   tile::ItemsOp items;
-  mlir::scf::ForOp loop;                     ///< runs at least once
+  mlir::scf::ForOp loop; ///< runs at least once; null for a kernel of pointwise work
   llvm::SmallVector<tile::LoadOp> resident;  ///< loaded before the loop
   llvm::SmallVector<tile::LoadOp> streamed;  ///< loaded in it
   llvm::SmallVector<tile::MatmulOp> matmuls; ///< in it; each `b` is streamed
 
-  /// Reports a kernel that has another shape.
+  /// Whether a round does anything; null if all do. A round that fails it would change nothing.
+  Value filter;
+  /// Values from before the loop that depend on the item's rows and say where to stream from. Every
+  /// band must use the whole item's.
+  Values placing;
+
+  /// Reports a kernel that has another shape. Takes a filtered round out of its scf.if.
   static std::optional<KernelParts> of(tile::KernelOp kernel);
 
   /// The load that `matrix` is, or is a slice of.
@@ -28,6 +34,14 @@ struct KernelParts {
 
   /// Whether `op` is the loop's test for its first round.
   [[nodiscard]] bool testsForFirst(mlir::Operation& op) const;
+
+  /// Whether `value` is plain arithmetic and look-ups on the item's arguments and the loop's index.
+  [[nodiscard]] bool isPlainScalar(Value value) const;
+
+  /// The first round from `from` on that passes the filter, or else `end`.
+  Value seek(Builder& b, Item item, Value from, Value end) const;
+  /// The round with which an item starts: the first that passes the filter, if any does.
+  Value firstRound(Builder& b, Item item, Value end) const;
 
   /// Clones the scalar that `value` is in the original, for the arguments in `mapping`.
   Value recompute(Builder& b, Value value, mlir::IRMapping mapping) const;

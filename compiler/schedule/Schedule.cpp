@@ -54,6 +54,8 @@ const char* ampereShapeFault(const Schedule& s) {
 const char* shapeFault(const Problem& problem, const Schedule& s, Family family) {
   if ((problem.valueSize > kMaxProductColumns) != (s.columnSplits > 1))
     return "the output's columns are split exactly when there are over 256";
+  if (problem.weighted && s.lazyMaximum != 0) return "work on the weights needs lazyMaximum=0";
+  if (problem.valueSize == 0 && s.parts > 1) return "a pass without values has one part";
   if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
   if (s.storeColumns > roundUp(paddedValueSize(problem, s) / s.columnSplits, 64))
     return "storeColumns is wider than the output";
@@ -115,10 +117,12 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
   const int query = matrixBytes(s.blockM, problem.keySize);
   const int keys = matrixBytes(s.blockN, problem.keySize);
   const int values = matrixBytes(s.blockN, paddedValueSize(problem, s));
-  if (family == Family::Ampere) return query + s.slots() * std::max(keys, values);
-  return s.queryBuffers * query + s.stages * (keys + values) + s.spareSlot * values +
+  const int slots = values != 0 ? s.slots() : s.stages + s.spareSlot;
+  if (family == Family::Ampere) return query + std::max(slots, 2) * std::max(keys, values);
+  return s.queryBuffers * query + s.stages * (keys + values) +
+         s.spareSlot * (values != 0 ? values : keys) +
          s.instances() * matrixBytes(s.bandRows, s.storeColumns) +
-         (s.bands() * s.queryBuffers + s.slots()) * kControlBytes;
+         (s.bands() * s.queryBuffers + slots) * kControlBytes;
 }
 
 int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
@@ -126,8 +130,10 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
   const int query = s.queryInRegisters * paddedKeySize(problem) / 4;
   // The textbook softmax on Ampere makes P in place; otherwise the scores outlive it.
   const int weights = family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / 4;
+  const int work = std::max(problem.scoreRegisters * s.blockN / 16,
+                            problem.epilogueRegisters * output / 8 - weights);
   return (family == Family::Hopper ? 1 : s.bandRows / 16) *
-         (output + query + s.blockN / 2 + weights);
+         (output + query + s.blockN / 2 + weights + work);
 }
 
 RoleRegisters roleRegisters(int consumers) {

@@ -71,8 +71,14 @@ std::string toString(const Schedule& schedule);
 
 /// What the choice of a schedule depends on.
 struct Problem {
-  int keySize = 0, valueSize = 0;
+  int keySize = 0, valueSize = 0; ///< no values where a pass only finds a statistic
   bool triangular = false; ///< a mask bounds each query's keys, so that about half are hidden
+  bool sparse = false;     ///< blocks are tested one by one, and may be skipped
+  bool weighted = false;   ///< weights are multiplied by a factor after the softmax
+  /// Registers that the score function and mask need for each 16 keys of a block, and the epilogue
+  /// for each 16 columns.
+  int scoreRegisters = 0, epilogueRegisters = 0;
+  double scoreCost = 1; ///< of one score, where a plain softmax's is 1
   /// Likely sizes. `heads` counts those of every batch.
   std::int64_t heads = 0, queries = 0, keys = 0;
 };

@@ -39,7 +39,8 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
   tiles_ = setName(ceilDiv(host, rows_, host.i32(step_)), "itemsPerHead");
   total_ = setName(host.mul(allHeads_, tiles_), "items");
   const ValueRange arguments = items.getBody()->getArguments();
-  if (!dependsOn(loop.getLowerBound(), arguments) && !dependsOn(loop.getUpperBound(), arguments))
+  if (!loop || !(parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
+                 dependsOn(loop.getUpperBound(), arguments)))
     return;
   groupHeads_ = setName(headsInGroup(host, parts, gpu, allHeads_), "headsPerGroup");
   groupItems_ = setName(host.mul(groupHeads_, tiles_), "itemsPerGroup");

@@ -53,6 +53,26 @@ void Builder::when(Value condition, function_ref<void()> body) {
   });
 }
 
+Value Builder::choose(Value condition, function_ref<Value()> yes, function_ref<Value()> no) {
+  std::array<Region, 2> sides;
+  Value result;
+  for (auto [region, side] : llvm::zip(sides, std::array{yes, no})) {
+    const Guard guard(*this);
+    createBlock(&region);
+    result = side();
+    scf::YieldOp::create(*this, result);
+  }
+  auto op = make<scf::IfOp>(nameOf(result), result.getType(), condition, false, false);
+  for (auto [target, source] : llvm::zip(op->getRegions(), sides)) target.takeBody(source);
+  return op.getResult(0);
+}
+
+Value Builder::columnsOf(Value tile, int64_t first, int64_t count) {
+  const tile::Matrix whole = tile::matrixOf(tile);
+  return make<tile::SliceOp>("part", tileType(whole.rows, count, whole.elementType), tile, i32(0),
+                             i32(first));
+}
+
 Values Builder::loop(StringRef indexName, Value begin, Value end, ValueRange initial,
                      function_ref<Values(Value, ValueRange)> body) {
   auto op = scf::ForOp::create(*this, begin, end, i32(1), initial,
@@ -63,6 +83,16 @@ Values Builder::loop(StringRef indexName, Value begin, Value end, ValueRange ini
   setInsertionPointToEnd(op.getBody());
   scf::YieldOp::create(*this, body(op.getInductionVar(), op.getRegionIterArgs()));
   return op.getResults();
+}
+
+Values Builder::loopWhile(ValueRange initial, function_ref<Values(ValueRange)> body) {
+  return branch(initial.back(), initial, [&] {
+    return repeat(initial, [&](ValueRange carried) {
+      Values next = body(carried);
+      next.push_back(next.back());
+      return next;
+    });
+  });
 }
 
 Values Builder::repeat(ValueRange initial, function_ref<Values(ValueRange)> body) {
@@ -97,17 +127,10 @@ tile::MapOp Builder::map(StringRef name, ValueRange inputs, ElementFunction body
     if (!element) element = result.getType();
     tile::YieldOp::create(*this, result);
   }
-  auto op = make<tile::MapOp>(name, tile::TileType::get(getContext(), rows, columns, element),
+  auto op = make<tile::MapOp>(name, tileType(rows, columns, element),
                               addend ? addend.getType() : Type(), inputs, addend);
   op.getBodyRegion().takeBody(region);
   return op;
-}
-
-Value Builder::inlineRegion(Region& region, ValueRange arguments) {
-  IRMapping mapping;
-  for (auto [formal, actual] : llvm::zip(region.getArguments(), arguments))
-    if (actual) mapping.map(formal, actual);
-  return cloneSlice(region.front().back().getOperand(0), region.front(), mapping);
 }
 
 Value Builder::cloneSlice(Value root, Block& block, IRMapping& mapping) {
@@ -130,10 +153,18 @@ Block* Builder::enter(Region& region, ArrayRef<StringRef> arguments) {
   return block;
 }
 
-bool dependsOn(Value value, ValueRange sources) {
+bool isPromisedPositive(Value value) {
+  const auto input = dyn_cast<BlockArgument>(value);
+  auto graph =
+      input ? dyn_cast_if_present<attn::GraphOp>(input.getOwner()->getParentOp()) : nullptr;
+  return graph && graph.isPositive(input.getArgNumber());
+}
+
+bool dependsOn(Value value, ValueRange sources, const IRMapping* replaced) {
   llvm::SmallPtrSet<Operation*, 16> seen;
   for (Values pending{value}; !pending.empty();) {
     const Value next = pending.pop_back_val();
+    if (replaced != nullptr && replaced->contains(next)) continue;
     if (llvm::is_contained(sources, next)) return true;
     Operation* op = next.getDefiningOp();
     if (op != nullptr && seen.insert(op).second) llvm::append_range(pending, op->getOperands());

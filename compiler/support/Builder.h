@@ -59,21 +59,28 @@ public:
   /// `condition ? body() : otherwise`, with no branch where the condition is constant.
   Values branch(Value condition, mlir::ValueRange otherwise, llvm::function_ref<Values()> body);
   void when(Value condition, llvm::function_ref<void()> body);
+  Value choose(Value condition, llvm::function_ref<Value()> yes, llvm::function_ref<Value()> no);
 
   /// An scf.for in steps of 1. The body gets the index and the carried values.
   Values loop(llvm::StringRef indexName, Value begin, Value end, mlir::ValueRange initial,
               llvm::function_ref<Values(Value, mlir::ValueRange)> body);
 
+  /// A while loop, which goes on as long as the last carried value is true.
+  Values loopWhile(mlir::ValueRange initial, llvm::function_ref<Values(mlir::ValueRange)> body);
+
   /// A do-while loop. The body gives the next carried values, and last whether to go round again.
   Values repeat(mlir::ValueRange initial, llvm::function_ref<Values(mlir::ValueRange)> body);
+
+  tile::TileType tileType(int64_t rows, int64_t columns, mlir::Type element) {
+    return tile::TileType::get(getContext(), rows, columns, element);
+  }
+  /// `count` columns of a tile in registers.
+  Value columnsOf(Value tile, int64_t first, int64_t count);
 
   using ElementFunction = llvm::function_ref<Value(mlir::ValueRange)>;
   /// A tile.map; with `addend`, one that also sums. `element` defaults to the yielded type.
   tile::MapOp map(llvm::StringRef name, mlir::ValueRange inputs, ElementFunction body,
                   mlir::Type element = {}, Value addend = {});
-
-  /// Clones a region of one block with `arguments` for its own, and gives the value it yields.
-  Value inlineRegion(mlir::Region& region, mlir::ValueRange arguments);
 
   /// Clones the ops in `root`'s block that `root` is computed from, where `mapping` lacks them.
   Value cloneSlice(Value root, mlir::Block& block, mlir::IRMapping& mapping);
@@ -82,7 +89,11 @@ public:
   mlir::Block* enter(mlir::Region& region, llvm::ArrayRef<llvm::StringRef> arguments = {});
 };
 
-/// Whether `value` is computed from any of `sources`, through operands alone.
-bool dependsOn(Value value, mlir::ValueRange sources);
+/// Whether `value` is computed from any of `sources`, through operands alone, and not through a
+/// value that `replaced` maps.
+bool dependsOn(Value value, mlir::ValueRange sources, const mlir::IRMapping* replaced = nullptr);
+
+/// Whether `value` is a scalar input that the graph promises to be positive.
+bool isPromisedPositive(Value value);
 
 } // namespace attnc

@@ -19,7 +19,8 @@ StringRef nameOf(Value value) {
 }
 
 Value setName(Value value, StringRef name) {
-  value.setLoc(named(name, value.getLoc()));
+  // A constant is written as its value.
+  if (!value.getDefiningOp<arith::ConstantOp>()) value.setLoc(named(name, value.getLoc()));
   return value;
 }
 

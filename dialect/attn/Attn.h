@@ -32,6 +32,19 @@ inline llvm::hash_code hash_value(const Dim& dim) {
 /// f16 or bf16.
 inline bool isHalf(mlir::Type type) { return type.isF16() || type.isBF16(); }
 
+/// The type in which a region sees an element.
+inline mlir::Type scalarTypeOf(mlir::Type element) {
+  return isHalf(element) ? mlir::Float32Type::get(element.getContext()) : element;
+}
+
+/// `leading`, and then the types of four indices.
+llvm::SmallVector<mlir::Type> withIndices(mlir::MLIRContext* context,
+                                          llvm::ArrayRef<mlir::Type> leading = {});
+
+/// Marks a multiplication that must not be fused into an addition, since two kernels have to agree
+/// on its bits.
+inline constexpr llvm::StringLiteral kExact = "attn.exact";
+
 /// A list of tensor types in their short form.
 mlir::ParseResult parseTensorTypes(mlir::OpAsmParser& parser,
                                    llvm::SmallVectorImpl<mlir::Type>& types);
@@ -44,6 +57,7 @@ mlir::LogicalResult verifyScalarRegion(mlir::Region& region, llvm::StringRef nam
 } // namespace attnc::attn
 
 #include "dialect/attn/AttnDialect.h.inc"
+#include "dialect/attn/AttnEnums.h.inc"
 #define GET_TYPEDEF_CLASSES
 #include "dialect/attn/AttnTypes.h.inc"
 #define GET_OP_CLASSES

@@ -8,13 +8,13 @@ using namespace mlir;
 
 namespace {
 
-ParseResult parseSecondResult(OpAsmParser& parser, Type& type) {
+ParseResult parseOptionalTensor(OpAsmParser& parser, Type& type) {
   if (failed(parser.parseOptionalComma())) return success();
   type = attnc::attn::TensorType::parse(parser);
   return success(type != nullptr);
 }
 
-void printSecondResult(OpAsmPrinter& printer, Operation*, Type type) {
+void printOptionalTensor(OpAsmPrinter& printer, Operation*, Type type) {
   if (!type) return;
   printer << ", ";
   cast<attnc::attn::TensorType>(type).print(printer);
@@ -23,6 +23,7 @@ void printSecondResult(OpAsmPrinter& printer, Operation*, Type type) {
 } // namespace
 
 #include "dialect/attn/AttnDialect.cpp.inc"
+#include "dialect/attn/AttnEnums.cpp.inc"
 #define GET_TYPEDEF_CLASSES
 #include "dialect/attn/AttnTypes.cpp.inc"
 #define GET_OP_CLASSES

@@ -6,19 +6,14 @@ using namespace mlir;
 namespace attnc::attn {
 namespace {
 
-constexpr int64_t kMaxGroup = 4096;
+constexpr int64_t kMaxGroup = 4096, kMaxWidth = int64_t{1} << 29;
 
 bool isFloatTensor(TensorType type) { return isa<FloatType>(type.getElementType()); }
-
-/// The type in which a region sees an element.
-Type scalarTypeOf(Type elementType) {
-  return isHalf(elementType) ? Float32Type::get(elementType.getContext()) : elementType;
-}
 
 /// Reports against `location`, and gives nothing, if the shapes don't broadcast.
 std::optional<SmallVector<Dim>> broadcastShape(TypeRange types, Location location) {
   if (types.empty()) {
-    emitError(location, "attn.map needs at least one input");
+    emitError(location, "attn.map needs an input, or a whole type after its arrow");
     return std::nullopt;
   }
   SmallVector<Dim> shape(cast<TensorType>(types.front()).getShape());
@@ -38,10 +33,22 @@ std::optional<SmallVector<Dim>> broadcastShape(TypeRange types, Location locatio
   return shape;
 }
 
-SmallVector<Type> withIndices(MLIRContext* context, ArrayRef<Type> leading) {
-  SmallVector<Type> types(leading);
-  types.append(4, IntegerType::get(context, 32));
-  return types;
+LogicalResult inferReduction(std::optional<Location> at, Value value, bool keepDim,
+                             SmallVectorImpl<Type>& results) {
+  const auto input = dyn_cast<TensorType>(value.getType());
+  if (!input || !isFloatTensor(input) || input.getRank() < 2)
+    return emitOptionalError(at, "a reduction needs floats, with at least two axes");
+  SmallVector<Dim> shape(input.getShape().drop_back());
+  if (keepDim) shape.emplace_back();
+  MLIRContext* context = input.getContext();
+  results.push_back(TensorType::get(context, shape, Float32Type::get(context)));
+  return success();
+}
+
+TensorType withWidth(TensorType type, int64_t width) {
+  SmallVector<Dim> shape(type.getShape());
+  shape.back() = {width};
+  return TensorType::get(type.getContext(), shape, type.getElementType());
 }
 
 } // namespace
@@ -65,7 +72,7 @@ LogicalResult RepeatHeadsOp::inferReturnTypes(MLIRContext* context, std::optiona
     return emitOptionalError(at, "attn.repeat_heads needs a [batch, heads, rows, columns] tensor");
   const auto count = static_cast<int64_t>(op.getCount());
   SmallVector<Dim> shape(input.getShape());
-  if (count < 1 || count > kMaxGroup || shape[kHead].factor > (int64_t{1} << 29) / count)
+  if (count < 1 || count > kMaxGroup || shape[kHead].factor > kMaxWidth / count)
     return emitOptionalError(at, "attn.repeat_heads repeats 1 to ", kMaxGroup,
                              " times, to at most 2^29 heads, not ", count, " times");
   shape[kHead].factor *= count;
@@ -102,46 +109,108 @@ ParseResult MapOp::parse(OpAsmParser& parser, OperationState& state) {
   const SMLoc start = parser.getCurrentLocation();
   SmallVector<OpAsmParser::UnresolvedOperand> inputs;
   SmallVector<Type> types;
-  Type elementType;
   if (parser.parseOperandList(inputs) || parser.parseOptionalAttrDict(state.attributes) ||
-      parser.parseColon() || parseTensorTypes(parser, types) ||
-      parser.parseArrow() || parser.parseType(elementType) ||
-      parser.resolveOperands(inputs, types, start, state.operands) ||
-      parser.parseRegion(*state.addRegion()))
+      (!inputs.empty() && (parser.parseColon() || parseTensorTypes(parser, types))) ||
+      parser.resolveOperands(inputs, types, start, state.operands) || parser.parseArrow())
     return failure();
-  const std::optional<SmallVector<Dim>> shape = broadcastShape(types, state.location);
-  if (!shape) return failure();
-  const auto type =
-      parser.getChecked<TensorType>(start, parser.getContext(), ArrayRef(*shape), elementType);
-  if (!type) return failure();
+  Type type;
+  const OptionalParseResult element = parser.parseOptionalType(type);
+  if (element.has_value() ? failed(*element) : !(type = TensorType::parse(parser)))
+    return failure();
+  if (!isa<TensorType>(type)) {
+    const std::optional<SmallVector<Dim>> shape = broadcastShape(types, state.location);
+    if (!shape) return failure();
+    type = parser.getChecked<TensorType>(start, parser.getContext(), ArrayRef(*shape), type);
+    if (!type) return failure();
+  }
   state.addTypes(type);
-  return success();
+  return parser.parseRegion(*state.addRegion());
 }
 
 void MapOp::print(OpAsmPrinter& printer) {
-  printer << ' ' << getInputs();
+  if (!getInputs().empty()) printer << ' ' << getInputs();
   printer.printOptionalAttrDict((*this)->getAttrs());
-  printer << " : ";
+  if (!getInputs().empty()) printer << " : ";
   printTensorTypes(printer, *this, getInputs().getTypes());
-  printer << " -> " << getType().getElementType() << ' ';
+  printer << " -> ";
+  if (!getInputs().empty() &&
+      broadcastShape(getInputs().getTypes(), getLoc()) == SmallVector<Dim>(getType().getShape()))
+    printer << getType().getElementType();
+  else
+    getType().print(printer);
+  printer << ' ';
   printer.printRegion(getBodyRegion());
 }
 
 LogicalResult MapOp::verify() {
-  const std::optional<SmallVector<Dim>> shape = broadcastShape(getInputs().getTypes(), getLoc());
-  if (!shape) return failure();
-  if (getType().getShape() != ArrayRef(*shape)) return emitOpError("must keep its inputs' shape");
-  SmallVector<Type> elements;
-  for (const Type type : getInputs().getTypes())
+  SmallVector<Type> types(getInputs().getTypes()), elements;
+  for (const Type type : types)
     elements.push_back(scalarTypeOf(cast<TensorType>(type).getElementType()));
+  types.push_back(getType());
+  const std::optional<SmallVector<Dim>> shape = broadcastShape(types, getLoc());
+  if (!shape) return failure();
+  if (getType().getShape() != ArrayRef(*shape))
+    return emitOpError("has an input that doesn't broadcast to its result");
   return verifyScalarRegion(getBodyRegion(), "region", elements,
                             scalarTypeOf(getType().getElementType()));
+}
+
+LogicalResult LookupOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                         SmallVectorImpl<Type>& results) {
+  const auto table = dyn_cast<TensorType>(op.getTable().getType());
+  if (!table || table.getRank() != static_cast<int64_t>(op.getIndices().size()))
+    return emitOptionalError(at, "attn.lookup needs a tensor, and an index for each of its axes");
+  results.push_back(scalarTypeOf(table.getElementType()));
+  return success();
+}
+
+LogicalResult LookupOp::verify() {
+  if (isa<GraphOp>((*this)->getParentOp())) return emitOpError("must stand inside a region");
+  const TensorType table = getTable().getType();
+  const Dim width = table.getShape().back();
+  if (getRun() == 1 || ((getRun() == 2 || getRun() == 8) && table.getRank() == 4 &&
+                        isFloatTensor(table) && width.isStatic() && width.factor % 8 == 0))
+    return success();
+  return emitOpError("reads runs of 2 or 8 only from floats of rank 4, a multiple of 8 wide");
+}
+
+LogicalResult SliceOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                        SmallVectorImpl<Type>& results) {
+  const auto input = dyn_cast<TensorType>(op.getInput().getType());
+  if (!input || !input.getShape().back().isStatic())
+    return emitOptionalError(at, "attn.slice needs a last axis of a fixed size");
+  const auto width = static_cast<uint64_t>(input.getShape().back().factor);
+  if (op.getFrom() >= width || op.getCount() - 1 >= width || op.getStep() - 1 >= width ||
+      op.getFrom() + (op.getCount() - 1) * op.getStep() >= width)
+    return emitOptionalError(at, "attn.slice must take at least one of the ", width,
+                             " columns, in rising order, and none outside them");
+  results.push_back(withWidth(input, static_cast<int64_t>(op.getCount())));
+  return success();
+}
+
+LogicalResult ConcatOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                         SmallVectorImpl<Type>& results) {
+  TensorType first;
+  int64_t width = 0;
+  for (const Type type : op.getInputs().getTypes()) {
+    const auto input = dyn_cast<TensorType>(type);
+    if (!first) first = input;
+    if (!input || !input.getShape().back().isStatic() ||
+        withWidth(input, 1) != withWidth(first, 1) || (op.getInterleaved() && input != first))
+      return emitOptionalError(at, "attn.concat needs tensors that differ only in a fixed width, "
+                                   "and not even in that if they are interleaved");
+    width += input.getShape().back().factor;
+  }
+  if (!first || width > kMaxWidth)
+    return emitOptionalError(at, "attn.concat gives 1 to 2^29 columns");
+  results.push_back(withWidth(first, width));
+  return success();
 }
 
 LogicalResult MaskOp::verify() {
   if (getType().getRank() != 4 || !isFloatTensor(getType()))
     return emitOpError("needs [batch, heads, queries, keys] scores of a float type");
-  return verifyScalarRegion(getBodyRegion(), "region", withIndices(getContext(), {}),
+  return verifyScalarRegion(getBodyRegion(), "region", withIndices(getContext()),
                             IntegerType::get(getContext(), 1));
 }
 
@@ -153,14 +222,24 @@ LogicalResult SoftmaxOp::inferReturnTypes(MLIRContext*, std::optional<Location> 
   return success();
 }
 
-LogicalResult LogSumExpOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at,
-                                            Adaptor op, SmallVectorImpl<Type>& results) {
-  const auto input = dyn_cast<TensorType>(op.getInput().getType());
-  if (!input || !isFloatTensor(input) || input.getRank() < 2)
-    return emitOptionalError(at, "attn.logsumexp needs floats, with at least two axes");
-  results.push_back(
-      TensorType::get(context, input.getShape().drop_back(), Float32Type::get(context)));
-  return success();
+LogicalResult LogSumExpOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                            SmallVectorImpl<Type>& results) {
+  return inferReduction(at, op.getInput(), op.getKeepDim(), results);
+}
+
+LogicalResult SumOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                      SmallVectorImpl<Type>& results) {
+  return inferReduction(at, op.getInput(), true, results);
+}
+
+LogicalResult MaxOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                      SmallVectorImpl<Type>& results) {
+  return inferReduction(at, op.getInput(), true, results);
+}
+
+LogicalResult KthLargestOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
+                                             SmallVectorImpl<Type>& results) {
+  return inferReduction(at, op.getInput(), true, results);
 }
 
 LogicalResult CastOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,
@@ -179,35 +258,6 @@ OpFoldResult CastOp::fold(FoldAdaptor) {
   if (!widening || !widening.getTo().isF32()) return {};
   getInputMutable().assign(widening.getInput());
   return getResult();
-}
-
-LogicalResult AttentionOp::verify() {
-  const TensorType query = getQuery().getType(), key = getKey().getType();
-  const TensorType value = getValue().getType(), out = getOut().getType();
-  if (query.getRank() != 4 || key.getRank() != 4 || value.getRank() != 4)
-    return emitOpError("needs [batch, heads, rows, columns] operands");
-  for (const TensorType shared : {key, value}) {
-    const Dim heads = query.getDim(kHead), fewer = shared.getDim(kHead);
-    if (shared.getDim(kBatch) != query.getDim(kBatch) || heads.symbol != fewer.symbol ||
-        heads.factor % fewer.factor != 0)
-      return emitOpError("needs one batch, and key and value heads that divide the query's");
-  }
-  if (key.getDim(kColumn) != query.getDim(kColumn) || key.getDim(kRow) != value.getDim(kRow))
-    return emitOpError("needs keys as wide as the queries, and a value for each key");
-  SmallVector<Dim> shape(query.getShape());
-  shape[kColumn] = value.getDim(kColumn);
-  if (out.getShape() != ArrayRef(shape) || !isFloatTensor(out))
-    return emitOpError("must give a row of floats for each query, as wide as a value");
-  const Type f32 = Float32Type::get(getContext());
-  if (getLse() &&
-      getLse().getType() != TensorType::get(getContext(), ArrayRef(shape).drop_back(), f32))
-    return emitOpError("must give one f32 for each query as its second result");
-
-  const SmallVector<Type> element = withIndices(getContext(), f32);
-  return success(succeeded(verifyScalarRegion(getScore(), "score", element, f32)) &&
-                 succeeded(verifyScalarRegion(getMask(), "mask", withIndices(getContext(), {}),
-                                              IntegerType::get(getContext(), 1))) &&
-                 succeeded(verifyScalarRegion(getEpilogue(), "epilogue", element, f32)));
 }
 
 } // namespace attnc::attn

@@ -1,4 +1,5 @@
 include "dialect/attn/Attn.td"
+include "mlir/IR/EnumAttr.td"
 
 class Attn_Op<string mnemonic, list<Trait> traits = []> : Op<Attn_Dialect, mnemonic, traits>;
 
@@ -50,7 +51,7 @@ def Attn_ReturnOp : Attn_Op<"return", [Pure, Terminator, HasParent<"GraphOp">]> 
 }
 
 def Attn_YieldOp : Attn_Op<"yield", [
-    Pure, Terminator, ParentOneOf<["MapOp", "MaskOp", "AttentionOp"]>]> {
+    Pure, Terminator, ParentOneOf<["MapOp", "MaskOp", "AttentionOp", "RowsOp"]>]> {
   let summary = "Gives a region's value for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
@@ -80,6 +81,39 @@ def Attn_IndexOp : Attn_Op<"index", [NoMemoryEffect, HasParent<"MapOp">]> {
   let results = (outs I32:$result);
   let assemblyFormat = "$axis attr-dict";
   let hasVerifier = 1;
+}
+
+def Attn_Integer : AnyTypeOf<[I32, I64]>;
+
+def Attn_LookupOp : Attn_Op<"lookup", [Pure, InferTypeOpAdaptor]> {
+  let summary = "One element of a tensor, inside a region";
+  let description = [{
+    An index out of range is clamped into it, and an empty tensor gives zero. 16-bit floats arrive
+    as `f32`.
+
+    ```mlir
+    %bias = attn.lookup %table[%h, %offset] : [H, 257] f32
+    ```
+
+    The compiler may add `run N`: kernels then read aligned runs of `N` elements of the last axis.
+  }];
+  let arguments = (ins Attn_Tensor:$table, Variadic<I32>:$indices,
+                       DefaultValuedAttr<I64Attr, "1">:$run);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = "$table `[` $indices `]` (`run` $run^)? attr-dict `:` type($table)";
+  let hasVerifier = 1;
+}
+
+def Attn_RemainderOp : Attn_Op<"remainder", [Pure, SameOperandsAndResultType]> {
+  let summary = "The remainder of `arith.floordivsi`, which has the divisor's sign, as in Python";
+  let description = [{
+    ```mlir
+    %column = attn.remainder %i, %width : i32
+    ```
+  }];
+  let arguments = (ins Attn_Integer:$lhs, Attn_Integer:$rhs);
+  let results = (outs Attn_Integer:$result);
+  let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($result)";
 }
 
 def Attn_RepeatHeadsOp : Attn_TensorOp<"repeat_heads"> {
@@ -113,12 +147,18 @@ def Attn_MapOp : Attn_Op<"map", [Pure, SingleBlock, HasParent<"GraphOp">]> {
   let summary = "Any pointwise function";
   let description = [{
     The region gets one element of each input. Inputs have one rank, and a size of 1 broadcasts.
+    After the arrow stands the result's element type, or its whole type: then the inputs broadcast
+    to it, and there need be none.
 
     ```mlir
     %capped = attn.map %s : [B, H, M, N] f32 -> f32 {
     ^bb0(%x: f32):
       %y = math.tanh %x : f32
       attn.yield %y : f32
+    }
+    %keys = attn.map -> [1, 1, 1, N] i32 {
+      %j = attn.index 3
+      attn.yield %j : i32
     }
     ```
   }];
@@ -164,16 +204,87 @@ def Attn_SoftmaxOp : Attn_TensorOp<"softmax"> {
 }
 
 def Attn_LogSumExpOp : Attn_TensorOp<"logsumexp"> {
-  let summary = "The natural log of the sum of exponentials along the last axis, which it drops";
+  let summary = "The natural log of the sum of exponentials along the last axis";
   let description = [{
-    A row with no visible score gives minus infinity.
+    The axis goes, or with `keepdim` keeps a size of 1. A row with no visible score gives minus
+    infinity.
 
     ```mlir
     %lse = attn.logsumexp %s : [B, H, M, N] f32
     ```
   }];
+  let arguments = (ins Attn_Tensor:$input, UnitAttr:$keepDim);
+  let assemblyFormat = "$input (`keepdim` $keepDim^)? attr-dict `:` type($input)";
+}
+
+// Gives f32, with a size of 1 for the last axis.
+class Attn_ReductionOp<string mnemonic> : Attn_TensorOp<mnemonic> {
   let arguments = (ins Attn_Tensor:$input);
   let assemblyFormat = "$input attr-dict `:` type($input)";
+}
+
+def Attn_SumOp : Attn_ReductionOp<"sum"> {
+  let summary = "The sum along the last axis, which keeps a size of 1";
+  let description = [{
+    ```mlir
+    %total = attn.sum %e : [B, H, M, N] f32
+    ```
+  }];
+}
+
+def Attn_MaxOp : Attn_ReductionOp<"max"> {
+  let summary = "The largest value along the last axis, which keeps a size of 1";
+  let description = [{
+    NaN is ignored, and an empty row gives minus infinity.
+
+    ```mlir
+    %largest = attn.max %s : [B, H, M, N] f32
+    ```
+  }];
+}
+
+def Attn_KthLargestOp : Attn_ReductionOp<"kth_largest"> {
+  let summary = "The `k`-th largest score of each row, counting from 1; the last axis keeps a size of 1";
+  let description = [{
+    Minus infinity where a row has fewer than `k` scores. A `k` below 1 counts as 1.
+
+    ```mlir
+    %threshold = attn.kth_largest %s, %k : [B, H, M, N] f32
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$input, I32:$k);
+  let assemblyFormat = "$input `,` $k attr-dict `:` type($input)";
+}
+
+def Attn_SliceOp : Attn_TensorOp<"slice"> {
+  let summary = "Evenly spaced columns of a tensor whose last axis has a fixed size";
+  let description = [{
+    `result[..., c] = input[..., from + c * step]`
+
+    ```mlir
+    %odd = attn.slice %x from 1 count 64 step 2 : [B, H, M, 128] bf16
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$input, I64Attr:$from, I64Attr:$count,
+                       DefaultValuedAttr<I64Attr, "1">:$step);
+  let assemblyFormat = [{
+    $input `from` $from `count` $count (`step` $step^)? attr-dict `:` type($input)
+  }];
+}
+
+def Attn_ConcatOp : Attn_TensorOp<"concat"> {
+  let summary = "Joins tensors along their last axis, which has a fixed size";
+  let description = [{
+    With `interleaved`, the inputs have one width, and give a column each in turn.
+
+    ```mlir
+    %rotated = attn.concat %high, %low : [B, H, M, 64] bf16, [B, H, M, 64] bf16
+    ```
+  }];
+  let arguments = (ins Variadic<Attn_Tensor>:$inputs, UnitAttr:$interleaved);
+  let assemblyFormat = [{
+    $inputs (`interleaved` $interleaved^)? attr-dict `:` custom<TensorTypes>(type($inputs))
+  }];
 }
 
 def Attn_CastOp : Attn_TensorOp<"cast"> {
@@ -188,26 +299,64 @@ def Attn_CastOp : Attn_TensorOp<"cast"> {
   let hasFolder = 1;
 }
 
-def Attn_AttentionOp : Attn_Op<"attention", [Pure, HasParent<"GraphOp">]> {
-  let summary = "One fused attention (internal)";
+def Attn_ReductionAttr : I32EnumAttr<"Reduction", "what is reduced along the keys", [
+    I32EnumAttrCase<"Softmax", 0, "softmax">, I32EnumAttrCase<"Sum", 1, "sum">,
+    I32EnumAttrCase<"Max", 2, "max">, I32EnumAttrCase<"Kth", 3, "kth">]> {
+  let cppNamespace = "::attnc::attn";
+}
+
+def Attn_AttentionOp : Attn_Op<"attention", [
+    Pure, HasParent<"GraphOp">, AttrSizedOperandSegments]> {
+  let summary = "One fused pass over the scores (internal)";
   let description = [{
-    For each batch `b`, head `h` and query `i`:
+    For each batch `b`, head `h` and query `i`, over the keys `j` for which `mask(b, h, i, j)`
+    holds, with `s[j] = query[i] . key[j]` and `x[j] = score(s[j], b, h, i, j)`:
 
-        s[j]   = mask(b, h, i, j) ? score(query[i] . key[j], b, h, i, j) : -inf
-        out[c] = epilogue(sum_j softmax(s)[j] * value[j, c], b, h, i, c)
-        lse    = logsumexp(s)
+    | reduction | statistic | `p[j]` |
+    | --- | --- | --- |
+    | `softmax` | `logsumexp(x)` | `softmax(x)[j] * weight(s[j], b, h, i, j)` |
+    | `sum` | `sum(x)` | `x[j]` |
+    | `max` | `max(x)` | takes no `value` |
+    | `kth` | the `rank`-th largest `x` | takes no `value` |
 
-    `key` and `value` may each have fewer heads than `query`, which then share them in groups. The
-    epilogue yields `f32`, which is rounded to the type of `out`. `lse` is optional.
+    With a `value`, the first result is `epilogue(sum_j p[j] * value[j, c], statistic, b, h, i, c)`,
+    rounded to its type. The statistic, in `f32` with rank 3, is the last result; with a `value` it
+    may be left out. `key` and `value` may each have fewer heads than `query`, which then share them
+    in groups. `weight` yields 1 where it isn't used.
   }];
-  let arguments = (ins Attn_Tensor:$query, Attn_Tensor:$key, Attn_Tensor:$value,
+  let arguments = (ins Attn_ReductionAttr:$reduction, Attn_Tensor:$query, Attn_Tensor:$key,
+                       Optional<Attn_Tensor>:$value, Optional<I32>:$rank,
                        OptionalAttr<AnyAttr>:$schedule);
-  let results = (outs Attn_Tensor:$out, Optional<Attn_Tensor>:$lse);
-  let regions = (region SizedRegion<1>:$score, SizedRegion<1>:$mask, SizedRegion<1>:$epilogue);
+  let results = (outs Variadic<Attn_Tensor>:$outputs);
+  let regions = (region SizedRegion<1>:$score, SizedRegion<1>:$mask, SizedRegion<1>:$weight,
+                        SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
-    $query `,` $key `,` $value attr-dict `:` type($query) `,` type($key) `,` type($value)
-    `->` type($out) custom<SecondResult>(type($lse)) (`\n` `schedule` $schedule^)?
-    `\n` `score` $score `mask` $mask `epilogue` $epilogue
+    $reduction $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
+    `:` type($query) `,` type($key) `` custom<OptionalTensor>(type($value))
+    `->` custom<TensorTypes>(type($outputs)) (`\n` `schedule` $schedule^)?
+    `\n` `score` $score `mask` $mask `weight` $weight `epilogue` $epilogue
   }];
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Each is null where the op lacks it.
+    ::mlir::Value getOut() { return getValue() ? getOutputs().front() : ::mlir::Value(); }
+    ::mlir::Value getStatistic() {
+      return getValue() && getOutputs().size() == 1 ? ::mlir::Value() : getOutputs().back();
+    }
+  }];
+}
+
+def Attn_RowsOp : Attn_Op<"rows", [Pure, HasParent<"GraphOp">]> {
+  let summary = "Fused work on each row of a tensor, apart from any attention (internal)";
+  let description = [{
+    Each region takes `(b, h, i, c)` and the `f32` results of the regions before it, and reads
+    tensors by `attn.lookup`. All but the last are reductions over `c`: region `n` covers
+    `|extents[n]|` columns, and gives their sum if `extents[n]` is positive, else their maximum. The
+    last gives the result's element, which is rounded to its type. A result of rank 3 has `c = 0`.
+  }];
+  let arguments = (ins DenseI64ArrayAttr:$extents);
+  let results = (outs Attn_Tensor:$result);
+  let regions = (region VariadicRegion<SizedRegion<1>>:$bodies);
+  let assemblyFormat = "$extents attr-dict `:` type($result) $bodies";
   let hasVerifier = 1;
 }

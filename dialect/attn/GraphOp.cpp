@@ -1,5 +1,6 @@
 // attn.graph: its syntax, its verifier, and what it says about its inputs.
 #include "dialect/attn/Attn.h"
+#include "dialect/attn/ScalarOps.h"
 
 #include <llvm/ADT/SetVector.h>
 #include <llvm/ADT/StringSet.h>
@@ -178,6 +179,10 @@ LogicalResult GraphOp::verify() {
         return emitOpError() << "has two inputs or outputs named '" << name << "'; rename one";
   for (const BlockArgument input : getBody()->getArguments())
     if (failed(verifyInput(*this, input))) return failure();
+  for (Operation& op : *getBody())
+    if (!isa_and_present<AttnDialect>(op.getDialect()) &&
+        op.getName().getDialectNamespace() != "tile" && failed(verifyScalarOp(&op)))
+      return failure();
   for (const NamedAttribute hint : getHints()) {
     if (!llvm::is_contained(symbols, hint.getName()))
       return emitOpError() << "has a hint for " << hint.getName() << ", which no input's type uses";
@@ -186,11 +191,12 @@ LogicalResult GraphOp::verify() {
       return emitOpError() << "needs a whole number from 0 to " << INT32_MAX << " as the hint for "
                            << hint.getName();
   }
-  for (const Type type : end.getOutputs().getTypes())
-    if (auto tensor = dyn_cast<TensorType>(type))
-      for (const Dim& dim : tensor.getShape())
-        if (dim.symbol && !llvm::is_contained(symbols, dim.symbol))
-          return end.emitOpError() << "uses the symbol " << dim.symbol << ", which no input has";
+  for (Operation& op : *getBody())
+    for (const Type type : op.getResultTypes())
+      if (auto tensor = dyn_cast<TensorType>(type))
+        for (const Dim& dim : tensor.getShape())
+          if (dim.symbol && !llvm::is_contained(symbols, dim.symbol))
+            return op.emitOpError() << "uses the symbol " << dim.symbol << ", which no input has";
   return success();
 }
 

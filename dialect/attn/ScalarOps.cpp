@@ -21,6 +21,13 @@ bool isScalar(Type type) {
          type.isSignlessInteger(64);
 }
 
+StringRef nameOf(ScalarKind kind) {
+#define ATTNC_STRING(kind, name) StringRef(name),
+  constexpr std::array kNames{ATTNC_SCALAR_OPS(ATTNC_STRING)};
+#undef ATTNC_STRING
+  return kNames[static_cast<size_t>(kind)];
+}
+
 std::optional<ScalarKind> scalarKindOf(Operation* op) {
   if (!worksOnScalars(op)) return std::nullopt;
 #define ATTNC_CASE(kind, name) .Case(name, ScalarKind::kind)
@@ -40,6 +47,12 @@ LogicalResult verifyScalarOp(Operation* op) {
   return error;
 }
 
+SmallVector<Type> withIndices(MLIRContext* context, ArrayRef<Type> leading) {
+  SmallVector<Type> types(leading);
+  types.append(4, IntegerType::get(context, 32));
+  return types;
+}
+
 LogicalResult verifyScalarRegion(Region& region, StringRef name, TypeRange arguments, Type result) {
   Operation* owner = region.getParentOp();
   Block& body = region.front();
@@ -49,7 +62,9 @@ LogicalResult verifyScalarRegion(Region& region, StringRef name, TypeRange argum
       body.back().getNumOperands() != 1 || body.back().getOperand(0).getType() != result)
     return owner->emitOpError() << "needs its " << name << " to yield one " << result;
   for (Operation& op : body.without_terminator())
-    if (!isa<DimOp, IndexOp>(op) && failed(verifyScalarOp(&op))) return failure();
+    if (!isa<DimOp, IndexOp, LookupOp>(op) && op.getName().getStringRef() != "tile.range" &&
+        failed(verifyScalarOp(&op)))
+      return failure();
   return success();
 }
 

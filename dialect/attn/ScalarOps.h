@@ -29,6 +29,11 @@ namespace attnc::attn {
   X(AndI, "arith.andi")                                                                            \
   X(OrI, "arith.ori")                                                                              \
   X(XOrI, "arith.xori")                                                                            \
+  X(ShLI, "arith.shli")                                                                            \
+  X(ShRSI, "arith.shrsi")                                                                          \
+  X(ShRUI, "arith.shrui")                                                                          \
+  X(Remainder, "attn.remainder")                                                                   \
+  X(Bitcast, "arith.bitcast")                                                                      \
   X(AbsI, "math.absi")                                                                             \
   X(AddF, "arith.addf")                                                                            \
   X(SubF, "arith.subf")                                                                            \
@@ -69,6 +74,8 @@ enum class ScalarKind : std::uint8_t {
 
 /// Scalars are f32, i1, i32 or i64.
 bool isScalar(mlir::Type type);
+
+llvm::StringRef nameOf(ScalarKind kind);
 
 /// Which listed op this is, if it is one and works on scalars.
 std::optional<ScalarKind> scalarKindOf(mlir::Operation* op);

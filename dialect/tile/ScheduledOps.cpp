@@ -57,6 +57,11 @@ LogicalResult DescribeOp::verify() {
   return emitOpError("needs a 16-bit tensor with rank 4 and a fixed width");
 }
 
+LogicalResult SeekOp::verify() {
+  return attn::verifyScalarRegion(getBodyRegion(), "test", getBegin().getType(),
+                                  IntegerType::get(getContext(), 1));
+}
+
 LogicalResult RoleOp::verify() {
   if (getBody()->getNumArguments() != 1 || !getBody()->getArgument(0).getType().isInteger(32))
     return emitOpError("needs its body to take one i32, the instance's number");

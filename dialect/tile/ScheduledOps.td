@@ -38,12 +38,31 @@ def Tile_ClaimOp : Tile_OrderedOp<"claim"> {
   let assemblyFormat = "$counter `of` $total attr-dict";
 }
 
+def Tile_SeekOp : Tile_DeviceOp<"seek", [Pure, SingleBlock]> {
+  let summary = "The first index from `begin` up for which a test holds, or else `end`";
+  let description = [{
+    A warp tests 32 indices at a time. The result is `end` also where `begin` lies past it.
+
+    ```mlir
+    %next = tile.seek %from to %end {
+    ^bb0(%block: i32):
+      tile.yield %mayBeVisible : i1
+    }
+    ```
+  }];
+  let arguments = (ins I32:$begin, I32:$end);
+  let results = (outs I32:$result);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "$begin `to` $end attr-dict-with-keyword $bodyRegion";
+  let hasVerifier = 1;
+}
+
 def Tile_RoleOp : Tile_OrderedOp<"role", [NoTerminator, SingleBlock, HasParent<"KernelOp">]> {
   let summary = "Warps that run one program";
   let description = [{
     `count` instances run the body, each as one logical thread of `warps` warps, and get their
-    number, which is uniform in a warp. An instance that is `solo` runs in a single thread, and
-    can't hold tiles. `registers` is each thread's budget, where roles trade registers.
+    number, which is uniform in a warp. An instance that is `solo` runs in its first warp alone,
+    and can't hold tiles. `registers` is each thread's budget, where roles trade registers.
 
     ```mlir
     tile.role "consumer" count 2 warps 4 registers 232 {

@@ -63,6 +63,7 @@ def Tile_Slot : Tile_Type<"Slot", "slot"> { let summary = "buffer of a ring, whi
 def Tile_Scratch : Tile_Type<"Scratch", "scratch"> { let summary = "staging area for stores"; }
 def Tile_Turns : Tile_Type<"Turns", "turns"> { let summary = "place in a round of turns"; }
 def Tile_Counter : Tile_Type<"Counter", "counter"> { let summary = "counter in the workspace"; }
+def Tile_Summary : Tile_Type<"Summary", "summary"> { let summary = "bounds on a table's parts"; }
 def Tile_Descriptor : Tile_Type<"Descriptor", "descriptor"> {
   let summary = "tensor as the copy engine sees it";
 }

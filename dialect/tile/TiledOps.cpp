@@ -22,6 +22,7 @@ LogicalResult inferRowReduction(std::optional<Location> at, Value input,
 
 /// Checks an op in a kernel against where it stands.
 LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
+  if (!op->getDialect()) return op->emitOpError("can't be in a kernel");
   if (isa<arith::ArithDialect, math::MathDialect>(op->getDialect()))
     return attn::verifyScalarOp(op);
   if (isa<scf::ForOp, scf::IfOp, scf::WhileOp>(op)) {
@@ -30,7 +31,8 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
         !llvm::all_of(op->getOperandTypes(), carried))
       return op->emitOpError("can carry only scalars, tiles and slots");
   } else if (!isa<TileDialect>(op->getDialect()) &&
-             !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp>(op)) {
+             !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp, attn::LookupOp, attn::RemainderOp>(
+                 op)) {
     return op->emitOpError("can't be in a kernel");
   }
   if (!kernel.getGrid()) {
@@ -49,6 +51,24 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
                                << " warps can't share";
   }
   return success();
+}
+
+/// Wide runs of columns are another layout, so nothing in their kernel may assume the usual one.
+LogicalResult verifyColumnRuns(KernelOp kernel) {
+  bool wide = false, usual = false;
+  kernel.getBodyRegion().walk([&](Operation* op) {
+    auto iota = dyn_cast<IotaOp>(op);
+    auto store = dyn_cast<StoreOp>(op);
+    const int64_t columns = iota    ? iota.getType().getColumns()
+                            : store ? matrixOf(store.getValue()).columns
+                                    : 1;
+    const bool isWide = iota ? iota.getWide() : store && store.getWide();
+    wide |= isWide;
+    usual |= (isWide ? columns % 32 != 0 : columns > 1) ||
+             isa<MatmulOp, MatmulAsyncOp, KeepColumnsOp, SliceOp, ReadOp, StoreAsyncOp>(op);
+  });
+  if (!wide || !usual) return success();
+  return kernel.emitOpError("mixes wide runs of columns, which need a multiple of 32, with others");
 }
 
 /// Once offsets are assigned, the areas lie apart and within the kernel's total.
@@ -112,6 +132,7 @@ LogicalResult KernelOp::verifyRegions() {
   const WalkResult walk =
       getBodyRegion().walk([&](Operation* op) { return WalkResult(verifyPlace(*this, op)); });
   if (walk.wasInterrupted()) return failure();
+  if (failed(verifyColumnRuns(*this))) return failure();
   if (!getGrid()) return success();
   if (const std::optional<uint64_t> total = getSharedBytes())
     if (failed(verifySharedLayout(*this, *total))) return failure();
@@ -152,6 +173,25 @@ LogicalResult KernelOp::verifyRegions() {
   return success();
 }
 
+LogicalResult SummaryOp::verify() {
+  const attn::TensorType table = getTable().getType();
+  if (isa<BlockArgument>(getTable()) && table.getElementType().isInteger() &&
+      static_cast<int64_t>(getCell().size()) == table.getRank() &&
+      llvm::all_of(getCell(), [](int64_t size) { return size >= 1 && size <= 1024; }))
+    return success();
+  return emitOpError("needs an input of integers, and a cell size of 1 to 1024 for each axis");
+}
+
+LogicalResult RangeOp::verify() {
+  auto summary = getSummary().getDefiningOp<SummaryOp>();
+  const attn::TensorType table = summary ? summary.getTable().getType() : nullptr;
+  if (table && static_cast<int64_t>(getFirst().size()) == table.getRank() &&
+      getLast().size() == getFirst().size() && getLow().getType() == table.getElementType() &&
+      getHigh().getType() == table.getElementType())
+    return success();
+  return emitOpError("needs a tile.summary, indices for each axis, and the table's type");
+}
+
 LogicalResult ItemsOp::verify() {
   if (getBody()->getNumArguments() == 4 &&
       llvm::all_of(getBody()->getArgumentTypes(), [](Type type) { return type.isInteger(32); }))
@@ -188,7 +228,6 @@ LogicalResult IotaOp::verify() {
 
 LogicalResult MapOp::verify() {
   const Type f32 = Float32Type::get(getContext());
-  auto scalarOf = [&](Type type) { return attn::isHalf(type) ? f32 : type; };
   const Matrix result = matrixOf(getResult());
   int64_t rows = 1, columns = 1;
   SmallVector<Type> elements;
@@ -199,7 +238,7 @@ LogicalResult MapOp::verify() {
       return emitOpError("has an input that doesn't broadcast to its result");
     rows = std::max(rows, input.rows);
     columns = std::max(columns, input.columns);
-    elements.push_back(scalarOf(input.elementType));
+    elements.push_back(attn::scalarTypeOf(input.elementType));
   }
   if (getInputs().empty() || rows != result.rows || columns != result.columns)
     return emitOpError("must give the shape to which its inputs broadcast");
@@ -207,11 +246,11 @@ LogicalResult MapOp::verify() {
     const Matrix sums{rows, kPartialSums, f32};
     if (!getAddend() || !getSums() || matrixOf(getAddend()) != sums ||
         matrixOf(getSums()) != sums || rows == 1 || columns % 16 != 0 ||
-        scalarOf(result.elementType) != f32)
+        attn::scalarTypeOf(result.elementType) != f32)
       return emitOpError("sums a float matrix into four columns of f32");
   }
   return attn::verifyScalarRegion(getBodyRegion(), "region", elements,
-                                  scalarOf(result.elementType));
+                                  attn::scalarTypeOf(result.elementType));
 }
 
 LogicalResult RowMaxOp::inferReturnTypes(MLIRContext*, std::optional<Location> at, Adaptor op,

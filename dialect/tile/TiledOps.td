@@ -1,7 +1,7 @@
 // The ops of stage 3.
 
 def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
-  let summary = "An output, for kernels to store into";
+  let summary = "A tensor for kernels to store into: an output, or else part of the workspace";
   let description = [{
     ```mlir
     %out = tile.buffer : [B, H, M, 128] bf16
@@ -9,6 +9,37 @@ def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
   }];
   let results = (outs Attn_Tensor:$result);
   let assemblyFormat = "attr-dict `:` type($result)";
+}
+
+def Tile_SummaryOp : Tile_HostOp<"summary", [Pure]> {
+  let summary = "The least and greatest value in each cell of an integer input";
+  let description = [{
+    A cell has `cell[n]` elements along axis `n`. One pass over the table fills the summary, before
+    any kernel; none is needed where a cell is one element.
+
+    ```mlir
+    %documents = tile.summary %ids by [1, 128] : [B, N] i32
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$table, DenseI64ArrayAttr:$cell);
+  let results = (outs Tile_Summary:$result);
+  let assemblyFormat = "$table `by` $cell attr-dict `:` type($table)";
+  let hasVerifier = 1;
+}
+
+def Tile_RangeOp : Tile_DeviceOp<"range", [Pure, SameVariadicOperandSize]> {
+  let summary = "Bounds on what `attn.lookup` can give for indices from `first` to `last`";
+  let description = [{
+    The least and greatest value in the cells that the clamped box touches. Where there are more
+    than 64 such cells, the least and greatest of the type. An empty table gives zeros. A `last`
+    below its `first` counts as equal to it.
+  }];
+  let arguments = (ins Tile_Summary:$summary, Variadic<I32>:$first, Variadic<I32>:$last);
+  let results = (outs AnyTypeOf<[I1, I32, I64]>:$low, AnyTypeOf<[I1, I32, I64]>:$high);
+  let assemblyFormat = [{
+    $summary `[` $first `]` `to` `[` $last `]` attr-dict `:` type($low) `,` type($high)
+  }];
+  let hasVerifier = 1;
 }
 
 def Tile_KernelOp : Tile_HostOp<"kernel", [
@@ -76,16 +107,17 @@ def Tile_LoadOp : Tile_DeviceOp<"load", [MemoryEffects<[MemRead]>]> {
 def Tile_StoreOp : Tile_DeviceOp<"store", [MemoryEffects<[MemWrite]>]> {
   let summary = "Writes a tile, less what lies past the tensor's last row and column";
   let description = [{
-    A tensor of rank 3 takes a tile of one column, and `column` is then unused.
+    A tensor of rank 3 takes a tile of one column, and `column` is then unused. For `wide`, see
+    `tile.iota`.
 
     ```mlir
     tile.store %o, %out[%batch, %head, %row, %c0] : <128x64xbf16>, [B, H, M, 64] bf16
     ```
   }];
   let arguments = (ins Tile_Tile:$value, Attn_Tensor:$target, I32:$batch, I32:$head, I32:$row,
-                       I32:$column);
+                       I32:$column, UnitAttr:$wide);
   let assemblyFormat = [{
-    $value `,` $target `[` $batch `,` $head `,` $row `,` $column `]` attr-dict
+    $value `,` $target `[` $batch `,` $head `,` $row `,` $column `]` (`wide` $wide^)? attr-dict
     `:` type($value) `,` type($target)
   }];
   let hasVerifier = 1;
@@ -106,10 +138,13 @@ def Tile_IotaOp : Tile_DeviceOp<"iota", [Pure]> {
     %i = tile.iota %row : <128x1xi32>
     %j = tile.iota %key : <1x64xi32>
     ```
+
+    `wide` changes no value. It gives each thread runs of eight columns, not two, for 16-byte
+    accesses. It is for kernels with no matmul, and there for all column indices and stores, or none.
   }];
-  let arguments = (ins I32:$first);
+  let arguments = (ins I32:$first, UnitAttr:$wide);
   let results = (outs Tile_Tile:$result);
-  let assemblyFormat = "$first attr-dict `:` type($result)";
+  let assemblyFormat = "$first (`wide` $wide^)? attr-dict `:` type($result)";
   let hasVerifier = 1;
 }
 
@@ -141,8 +176,8 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
   let hasVerifier = 1;
 }
 
-def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator, HasParent<"MapOp">]> {
-  let summary = "Gives the value of a `tile.map` for one element";
+def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator, ParentOneOf<["MapOp", "SeekOp"]>]> {
+  let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
 }
@@ -171,7 +206,7 @@ def Tile_AnyOp : Tile_DeviceOp<"any", [Pure]> {
 
 def Tile_KeepColumnsOp : Tile_DeviceOp<"keep_columns", [
     Pure, AttrSizedOperandSegments, AllTypesMatch<["input", "result"]>]> {
-  let summary = "Keeps a range of columns in each row, and puts minus infinity elsewhere";
+  let summary = "Keeps a range of columns in each row, and puts minus infinity, or `zeros`, elsewhere";
   let description = [{
     Column `c` of row `r` stays if `begin[r] <= c < end[r]`. A missing bound holds always.
 
@@ -179,11 +214,12 @@ def Tile_KeepColumnsOp : Tile_DeviceOp<"keep_columns", [
     %masked = tile.keep_columns %s to %ends : !tile.tile<128x1xi32> : <128x64xf32>
     ```
   }];
-  let arguments = (ins Tile_Tile:$input, Optional<Tile_Tile>:$begin, Optional<Tile_Tile>:$end);
+  let arguments = (ins Tile_Tile:$input, Optional<Tile_Tile>:$begin, Optional<Tile_Tile>:$end,
+                       UnitAttr:$zeros);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = [{
-    $input (`from` $begin^ `:` type($begin))? (`to` $end^ `:` type($end))? attr-dict
-    `:` type($input)
+    $input (`from` $begin^ `:` type($begin))? (`to` $end^ `:` type($end))? (`zeros` $zeros^)?
+    attr-dict `:` type($input)
   }];
   let hasVerifier = 1;
 }

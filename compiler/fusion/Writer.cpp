@@ -1,0 +1,287 @@
+#include "compiler/fusion/Writer.h"
+
+#include "compiler/Signature.h"
+
+#include <llvm/ADT/SetVector.h>
+#include <llvm/Support/SaveAndRestore.h>
+
+using namespace mlir;
+
+namespace attnc::fusion {
+namespace {
+
+constexpr int kMaxNesting = 16; // of fused ops that feed each other
+constexpr int64_t kMaxRowWidth = 1024;
+
+attn::TensorType typeOf(Value tensor) { return cast<attn::TensorType>(tensor.getType()); }
+
+attn::TensorType rowsOf(attn::TensorType type) {
+  return attn::TensorType::get(type.getContext(), type.getShape().take_front(3),
+                               Float32Type::get(type.getContext()));
+}
+
+bool overColumns(Expr e) { return e->kind == Node::Kind::Statistic && !e->pass->product; }
+
+/// The 16-bit type of the nearest tensor that a product's operands are computed from.
+Type halfTypeOf(attn::MatmulOp product) {
+  llvm::SetVector<Value> tensors(product->operand_begin(), product->operand_end());
+  for (size_t n = 0; n < tensors.size(); ++n) {
+    const auto type = dyn_cast<attn::TensorType>(tensors[n].getType());
+    if (type && attn::isHalf(type.getElementType())) return type.getElementType();
+    if (Operation* op = tensors[n].getDefiningOp())
+      op->walk([&](Operation* inner) { tensors.insert_range(inner->getOperands()); });
+  }
+  throw Refusal{product.getLoc(), "queries and keys must be f16 or bf16, not f32; cast them"};
+}
+
+/// Such a factor may move from a matmul's operand to its result: all that changes is rounding.
+bool isUniform(Factor factor) { return !factor.value->usesAny(~0U); }
+
+} // namespace
+
+Writer::Writer(Pool& pool, Reader& reader, attn::GraphOp graph)
+    : pool_(pool), reader_(reader), host_(graph.getLoc(), graph.getBody()->getTerminator()),
+      exact_(!graph.getOps<attn::KthLargestOp>().empty()) {}
+
+Value Writer::output(Value tensor) {
+  const attn::TensorType type = typeOf(tensor);
+  if (!(type.getRank() == 4 && isa<FloatType>(type.getElementType())) &&
+      !(type.getRank() == 3 && type.getElementType().isF32()))
+    throw Refusal{tensor.getLoc(), "an output is floats of rank 4, or one f32 for each query"};
+  const Expr e = reader_.element(tensor);
+  // A statistic that is already in memory can be the output itself, once.
+  if (type.getRank() == 3 && e->kind == Node::Kind::Statistic && e->pass->product &&
+      rowsOf(e->pass->domain) == type && e == statisticOf(*e->pass)) {
+    const Value statistic = tensorOf(e);
+    if (!llvm::is_contained(host_.getInsertionPoint()->getOperands(), statistic)) return statistic;
+  }
+  return materialize(type, e, tensor.getLoc());
+}
+
+/// The node for the statistic of a pass, at the plain indices.
+Expr Writer::statisticOf(const RowPass& pass) {
+  const RowPass* alone =
+      pool_.pass({pass.reduction, pass.domain, pass.product, pass.score, pass.rank});
+  return pool_.make({.kind = Node::Kind::Statistic,
+                     .type = host_.getF32Type(),
+                     .operands = plainIndices(pool_, rowsOf(pass.domain), kColumn),
+                     .pass = alone});
+}
+
+/// The output of an attention that can take all of `e` as its epilogue, if there is one.
+Expr Writer::ownOutput(attn::TensorType type, Expr e) {
+  Exprs candidates;
+  llvm::SmallPtrSet<const RowPass*, 4> neededWhole;
+  llvm::SetVector<Expr> roots;
+  roots.insert(e);
+  for (size_t n = 0; n < roots.size(); ++n)
+    for (const Expr node : nodesOf(roots[n])) {
+      if (overColumns(node)) roots.insert(node->pass->score);
+      if (node->kind != Node::Kind::Output) continue;
+      if (n == 0 && node->pass->output.getShape() == type.getShape() &&
+          node->operands == plainIndices(pool_, type, kColumn) && !outputs_.contains(node->pass))
+        candidates.push_back(node);
+      else
+        neededWhole.insert(node->pass);
+    }
+  llvm::erase_if(candidates, [&](Expr node) { return neededWhole.contains(node->pass); });
+  return candidates.empty() ? nullptr : candidates.back();
+}
+
+Value Writer::materialize(attn::TensorType type, Expr e, Location location) {
+  if (e->usesAny(kScores))
+    throw Refusal{location, "it needs the whole score matrix in memory; scores must end in a "
+                            "reduction along the keys, or a matmul with the values"};
+  if (const Expr own = ownOutput(type, e)) return attention(*own->pass, type, own, e).getOut();
+  return rows(type, e, location);
+}
+
+/// The tensor in memory that a node reads.
+Value Writer::tensorOf(Expr node) {
+  if (node->value) return node->value;
+  const RowPass& pass = *node->pass;
+  const bool isOutput = node->kind == Node::Kind::Output;
+  if (const Value known = (isOutput ? outputs_ : statistics_).lookup(&pass)) return known;
+  if (!isOutput) {
+    const Value tensor = pass.product
+                             ? attention(pass, {}, nullptr, pool_.real(0)).getStatistic()
+                             : rows(rowsOf(pass.domain), statisticOf(pass), host_.getLoc());
+    return statistics_[&pass] = tensor;
+  }
+  // A softmax's output is a mean of values, so their type holds it. Any other may be too large.
+  const bool isMean = pass.reduction == attn::Reduction::Softmax && pass.weight->equals(1);
+  const attn::TensorType type =
+      isMean ? pass.output.withElementType(halfTypeOf(pass.product)) : pass.output;
+  Node plain = *node;
+  plain.operands = plainIndices(pool_, type, kColumn);
+  const Expr own = pool_.make(plain);
+  const Value tensor = attention(pass, type, own, own).getOut();
+  return outputs_[&pass] = tensor;
+}
+
+Writer::Operand Writer::operand(Value tensor, bool mayShareHeads, bool mayScale, Type half) {
+  const Location location = tensor.getLoc();
+  if (const Type own = typeOf(tensor).getElementType(); attn::isHalf(own) && own != half)
+    throw Refusal{location, "queries, keys and values must be all f16 or all bf16; cast them"};
+  while (isa_and_present<attn::CastOp>(tensor.getDefiningOp()) ||
+         (mayShareHeads && tensor.getDefiningOp<attn::RepeatHeadsOp>()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  const attn::TensorType type = typeOf(tensor).withElementType(half);
+  const attn::Dim width = type.getDim(attn::kColumn);
+  if (!width.isStatic() || width.factor > kMaxHeadSize)
+    throw Refusal{location, "a head size must be a number up to 512, not " + width.str()};
+
+  const Expr e = reader_.element(tensor);
+  Factors varying, uniform;
+  for (const Factor factor : factorsOf(pool_, e))
+    (mayScale && isUniform(factor) ? uniform : varying).push_back(factor);
+  const Expr rest = productOf(pool_, varying);
+  if ((rest->kind == Node::Kind::Element || rest->kind == Node::Kind::Lookup) &&
+      rest->value.getType() == type && rest->operands == plainIndices(pool_, type, kColumn))
+    return {rest->value, productOf(pool_, uniform)};
+  if (!operands_.contains({tensor, half})) {
+    const Value computed = materialize(type, e, location);
+    operands_[{tensor, half}] = computed;
+  }
+  return {operands_[{tensor, half}], pool_.real(1)};
+}
+
+attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, Expr output,
+                                    Expr epilogue) {
+  attn::MatmulOp product = pass.product;
+  const Location location = named("", product.getLoc());
+  const llvm::SaveAndRestore deeper(depth_, depth_ + 1);
+  if (depth_ > kMaxNesting) throw Refusal{location, "at most 16 passes may feed each other"};
+  const Type half = halfTypeOf(product);
+  const Operand query = operand(product.getA(), false, true, half);
+  const Operand key = operand(product.getB(), true, true, half);
+  const Value value = pass.values ? operand(pass.values, true, false, half).tensor : Value();
+
+  const Expr s = pool_.make({.kind = Node::Kind::Product,
+                             .type = host_.getF32Type(),
+                             .operands = plainIndices(pool_, pass.domain, kKey),
+                             .value = product.getResult()});
+  const Expr scaled =
+      pool_.scalar(Op::MulF, {s, pool_.scalar(Op::MulF, {query.factor, key.factor})});
+  const bool sums = pass.reduction == attn::Reduction::Sum;
+  const Masked score = splitMask(pool_, pool_.replace(pass.score, s, scaled), sums ? 0 : -INFINITY);
+  const Expr weight =
+      pass.weight != nullptr ? pool_.replace(pass.weight, s, scaled) : pool_.real(1);
+
+  auto indices = [&](Arguments leading, Use last, StringRef name) {
+    leading.append({{pool_.index(kBatch), "b"},
+                    {pool_.index(kHead), "h"},
+                    {pool_.index(kQuery), "i"},
+                    {pool_.index(last), name}});
+    return leading;
+  };
+  std::array<Region, 4> regions;
+  const Expr statistic = statisticOf(pass);
+  fill(regions[0], indices({{s, "s"}}, kKey, "j"), score.rest, 1, location);
+  fill(regions[1], indices({}, kKey, "j"), score.mask, 1, location);
+  fill(regions[2], indices({{s, "s"}}, kKey, "j"), weight, 1, location);
+  fill(regions[3], indices({{output, "o"}, {statistic, "statistic"}}, kColumn, "c"), epilogue, 2,
+       location);
+
+  Value rank;
+  if (pass.rank != nullptr) {
+    DenseMap<Expr, Value> values;
+    for (const Expr node : nodesOf(pass.rank))
+      rank = values[node] =
+          create(host_, node,
+                 llvm::map_to_vector(node->operands, [&](Expr x) { return values.lookup(x); }), 1);
+  }
+  SmallVector<Type> results{rowsOf(pass.domain)};
+  if (value) results.insert(results.begin(), type);
+  auto op =
+      attn::AttentionOp::create(host_, named(value ? "attended" : "statistic", location), results,
+                                pass.reduction, query.tensor, key.tensor, value, rank, Attribute());
+  for (auto [target, source] : llvm::zip(op->getRegions(), regions)) target.takeBody(source);
+  statistics_.try_emplace(statistic->pass, op.getStatistic());
+  return op;
+}
+
+Value Writer::rows(attn::TensorType type, Expr e, Location location) {
+  const llvm::SaveAndRestore deeper(depth_, depth_ + 1);
+  auto checkWidth = [&](attn::Dim width) {
+    if (!width.isStatic() || width.factor > kMaxRowWidth || depth_ > kMaxNesting)
+      throw Refusal{location,
+                    "work on whole rows takes up to 1,024 columns, a fixed number, and 16 levels"};
+    return width.factor;
+  };
+  if (type.getRank() == 4) checkWidth(type.getDim(attn::kColumn));
+
+  // Reductions of this kernel's own rows join it, each after those that it uses.
+  llvm::SetVector<Expr> own;
+  auto gather = [&](auto& self, Expr root) -> void {
+    for (const Expr node : nodesOf(root))
+      if (overColumns(node) && !own.contains(node) && rowsOf(node->pass->domain) == rowsOf(type) &&
+          node == statisticOf(*node->pass)) {
+        self(self, node->pass->score);
+        own.insert(node);
+      }
+  };
+  gather(gather, e);
+
+  Arguments arguments{{pool_.index(kBatch), "b"},
+                      {pool_.index(kHead), "h"},
+                      {pool_.index(kQuery), "i"},
+                      {pool_.index(kColumn), "c"}};
+  std::deque<Region> regions;
+  SmallVector<int64_t> extents;
+  for (const Expr node : own) {
+    const int64_t width = checkWidth(node->pass->domain.getDim(attn::kColumn));
+    extents.push_back(node->pass->reduction == attn::Reduction::Sum ? width : -width);
+    fill(regions.emplace_back(), arguments, node->pass->score, 8, location);
+    arguments.emplace_back(node, "reduced");
+  }
+  fill(regions.emplace_back(), arguments, e, 8, location);
+  auto op = attn::RowsOp::create(host_, location, type, extents, regions.size());
+  for (auto [target, source] : llvm::zip(op.getBodies(), regions)) target.takeBody(source);
+  return op;
+}
+
+Value Writer::create(Builder& b, Expr node, ValueRange operands, int64_t run) {
+  if (node->kind == Node::Kind::Constant)
+    return arith::ConstantOp::create(b, cast<TypedAttr>(node->attribute));
+  if (node->kind == Node::Kind::Outer) return node->value;
+  if (node->kind == Node::Kind::Scalar) {
+    Operation* op = createScalarOp(b, *node, operands);
+    // Quotients of scores and activations are rounded anyway; those of indices must stay exact.
+    if (node->is(Op::DivF) && node->operands[1]->usesAny(kScores | kStatistics | kTensors) &&
+        node->usesAny(kScores | kStatistics | kColumn))
+      cast<arith::DivFOp>(op).setFastmath(arith::FastMathFlags::arcp);
+    if (exact_ && node->is(Op::MulF) && node->usesAny(kKey))
+      op->setAttr(attn::kExact, b.getUnitAttr());
+    return op->getResult(0);
+  }
+  if (node->kind == Node::Kind::Index || node->kind == Node::Kind::Product)
+    throw Refusal{b.getLoc(), "it needs the whole score matrix in memory"};
+  const Value table = tensorOf(node);
+  const attn::TensorType type = typeOf(table);
+  const attn::Dim width = type.getShape().back();
+  const bool inRuns = node->kind != Node::Kind::Lookup && node->operands.back()->usesAny(kColumn) &&
+                      type.getRank() == 4 && isa<FloatType>(type.getElementType()) &&
+                      width.isStatic() && width.factor % 8 == 0;
+  return attn::LookupOp::create(b, table, operands, inRuns ? run : 1);
+}
+
+void Writer::fill(Region& region, const Arguments& arguments, Expr e, int64_t run,
+                  Location location) {
+  Builder b(named("", location), location.getContext());
+  Block* block = b.createBlock(&region);
+  DenseMap<Expr, Value> values;
+  for (const auto& [node, name] : arguments)
+    values[node] =
+        block->addArgument(node != nullptr ? node->type : b.getF32Type(), named(name, location));
+  auto valueOf = [&](auto& self, Expr node) -> Value {
+    if (const Value known = values.lookup(node)) return known;
+    const Values operands =
+        llvm::map_to_vector(node->operands, [&](Expr x) { return self(self, x); });
+    const Value value = create(b, node, operands, run);
+    return values[node] = value;
+  };
+  attn::YieldOp::create(b, valueOf(valueOf, e));
+}
+
+} // namespace attnc::fusion

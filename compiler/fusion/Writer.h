@@ -1,0 +1,48 @@
+// Writes expressions out as fused ops: an attn.attention for each pass over the scores, and an
+// attn.rows for work that no attention can take in.
+#pragma once
+
+#include "compiler/fusion/Reader.h"
+
+namespace attnc::fusion {
+
+class Writer {
+public:
+  /// New ops go just before the graph's return.
+  Writer(Pool& pool, Reader& reader, attn::GraphOp graph);
+
+  /// A new tensor with the elements of `tensor`.
+  Value output(Value tensor);
+
+private:
+  /// A region's arguments, by the nodes that they stand for.
+  using Arguments = llvm::SmallVector<std::pair<Expr, llvm::StringRef>>;
+  /// A matmul's operand: a tensor in memory, times a uniform factor.
+  struct Operand {
+    Value tensor;
+    Expr factor;
+  };
+
+  Value materialize(attn::TensorType type, Expr e, mlir::Location location);
+  Expr ownOutput(attn::TensorType type, Expr e);
+  attn::AttentionOp attention(const RowPass& pass, attn::TensorType type, Expr output,
+                              Expr epilogue);
+  Value rows(attn::TensorType type, Expr e, mlir::Location location);
+  Operand operand(Value tensor, bool mayShareHeads, bool mayScale, mlir::Type half);
+  Value tensorOf(Expr node);
+  Expr statisticOf(const RowPass& pass);
+
+  void fill(mlir::Region& region, const Arguments& arguments, Expr e, int64_t run,
+            mlir::Location location);
+  Value create(Builder& b, Expr node, mlir::ValueRange operands, int64_t run);
+
+  Pool& pool_;
+  Reader& reader_;
+  Builder host_;
+  bool exact_; ///< scores are compared with those of another pass
+  llvm::DenseMap<const RowPass*, Value> statistics_, outputs_;
+  llvm::DenseMap<std::pair<Value, mlir::Type>, Value> operands_;
+  int depth_ = 0;
+};
+
+} // namespace attnc::fusion

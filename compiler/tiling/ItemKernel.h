@@ -1,0 +1,59 @@
+// What every stage 3 kernel has: buffers for its results, a loop over work items, and regions of
+// the fused op turned into maps over tiles.
+#pragma once
+
+#include "compiler/analysis/MaskBounds.h"
+#include "compiler/schedule/Schedule.h"
+
+namespace attnc {
+
+/// The last four arguments of a fused op's region, or for attn.rows the first four.
+struct RegionIndices {
+  Value batch, head, row, column;
+  static RegionIndices of(mlir::ValueRange four) { return {four[0], four[1], four[2], four[3]}; }
+};
+
+/// A value of a fused op's region, wanted for a whole tile.
+struct RegionMap {
+  Value value;
+  RegionIndices indices;
+  /// Tiles whose elements stand for values of the region.
+  llvm::SmallVector<std::pair<Value, Value>> tiles;
+  Value firstColumn;
+  int64_t columns = 1;
+  mlir::Type element; ///< of the result
+  bool wide = false;
+  /// Scalars that stand for values of the region.
+  llvm::SmallVector<std::pair<Value, Value>> scalars;
+};
+
+class ItemKernel {
+public:
+  /// Stands before `op`, with a buffer for each of its results.
+  explicit ItemKernel(mlir::Operation* op);
+
+  /// Opens the kernel, over the rows of a tensor like `type`, and stands in its work item.
+  void enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step);
+
+  Value rowIndices();
+  Value map(llvm::StringRef name, const RegionMap& what);
+  void store(Value tile, size_t result, int64_t column = 0, bool wide = false);
+
+  /// Puts the buffers in the fused op's place.
+  void finish();
+
+  Builder b;
+  RowRange rows;
+
+private:
+  mlir::Operation* op_;
+  Values buffers_;
+  int64_t step_ = 0;
+  mlir::Block* item_ = nullptr;
+};
+
+/// Each replaces its op by a kernel.
+void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule);
+void tileRowsOp(attn::RowsOp op, llvm::StringRef gpu);
+
+} // namespace attnc

@@ -1,0 +1,101 @@
+#include "compiler/tiling/KeyBlocks.h"
+
+using namespace mlir;
+
+namespace attnc {
+
+KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
+                     int sweeps)
+    : kernel_(kernel), b_(kernel.b), mask_(op.getMask()), keys_(keys), blockSize_(blockSize),
+      hidesWithZeros_(op.getReduction() == attn::Reduction::Sum) {
+  const MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
+  visible_ = reach.all;
+  // With no key in reach, the one block lies past the tensor's end: it loads as zeros, and is
+  // hidden.
+  const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
+  const Value any = b_.less(first, reach.some.end), outside = b_.add(b_.div(keys, size), 1);
+  begin_ = setName(b_.select(any, b_.div(first, size), outside), "firstBlock");
+  roundsEnd_ =
+      setName(b_.select(any, b_.ceilDiv(reach.some.end, size), b_.add(outside, 1)), "endBlock");
+  const Value count = b_.sub(roundsEnd_, begin_), last = b_.add(roundsEnd_, -1);
+  if (sweeps > 1) {
+    period_ = setName(count, "blocks");
+    roundsEnd_ = b_.add(begin_, b_.mul(count, sweeps));
+    return;
+  }
+
+  // The lazy softmax wants a row's largest scores first. With nothing to go by, those are at the
+  // first keys, where models keep their sinks. Where positions matter, they are on the diagonal,
+  // which is also where a row is surest to see anything; so start there and go down.
+  Region& score = op.getScore();
+  const bool positional =
+      dependsOn(score.front().back().getOperand(0), score.getArguments().back());
+  if (op.getReduction() != attn::Reduction::Softmax ||
+      !(positional || mask_.hasBegin() || mask_.hasRemainder()))
+    return;
+  Value start = last;
+  if (!mask_.endFollowsRow()) {
+    start = b_.max(b_.min(b_.div(kernel.rows.last, size), last), begin_);
+    wrap_ = setName(count, "blocks");
+  }
+  mirror_ = setName(b_.add(start, begin_), "mirror");
+}
+
+Value KeyBlocks::keyOf(Value index) {
+  Value block = index;
+  if (period_) block = b_.add(begin_, b_.rem(b_.sub(index, begin_), period_));
+  if (mirror_) block = b_.sub(mirror_, index);
+  if (wrap_) block = b_.select(b_.less(block, begin_), b_.add(block, wrap_), block);
+  return b_.make<arith::MulIOp>("key", block, b_.i32(blockSize_));
+}
+
+Round KeyBlocks::roundOf(Value index) {
+  Round round{setName(b_.equal(index, begin_), "isFirst")};
+  if (!period_) return round;
+  const Value done = b_.sub(index, begin_);
+  round.sweep = setName(b_.div(done, period_), "sweep");
+  round.endsSweep = setName(b_.equal(b_.add(b_.rem(done, period_), 1), period_), "endsSweep");
+  return round;
+}
+
+KeyBlocks::Verdict KeyBlocks::judge(Value key) {
+  const Value lastKey = b_.add(key, blockSize_ - 1);
+  const Interval holds = mask_.remainderOver(b_, kernel_.rows, {key, lastKey, blockSize_});
+  return {period_ ? b_.boolean(true) : setName(holds.high, "isVisited"), holds.low};
+}
+
+/// Hides what lies outside each row's bounds, or past the last key.
+Value KeyBlocks::applyBounds(Value scores, Value key) {
+  const Value rows = kernel_.rowIndices();
+  auto bound = [&](StringRef name, Value KeyRange::* side) -> Value {
+    auto relative = [&](ValueRange x) {
+      return b_.sub(mask_.ofRow(b_, kernel_.rows.batch, kernel_.rows.head, x[0], keys_).*side, key);
+    };
+    return b_.map(name, rows, relative).getResult();
+  };
+  const Value begins = mask_.hasBegin() ? bound("begins", &KeyRange::begin) : Value();
+  return b_.make<tile::KeepColumnsOp>("scores", scores, begins, bound("ends", &KeyRange::end),
+                                      hidesWithZeros_);
+}
+
+Value KeyBlocks::applyRemainder(Value scores, Value key) {
+  const Value columns =
+      b_.make<tile::IotaOp>("columns", b_.tileType(1, blockSize_, b_.getI32Type()), key);
+  auto hide = [&](ValueRange x) {
+    const Value visible =
+        mask_.remainderAt(b_, {kernel_.rows.batch, kernel_.rows.head, x[1], x[2]});
+    return b_.select(visible, x[0], b_.f32(hidesWithZeros_ ? 0 : -INFINITY));
+  };
+  return b_.map("scores", {scores, kernel_.rowIndices(), columns}, hide).getResult();
+}
+
+Value KeyBlocks::applyMask(Value scores, Value key, const Verdict& verdict) {
+  Value cut = b_.compare(Builder::Predicate::sge, b_.add(key, blockSize_ - 1), visible_.end);
+  if (visible_.begin) cut = b_.either(cut, b_.less(key, visible_.begin));
+  scores =
+      b_.branch(setName(cut, "isCut"), scores, [&] { return Values{applyBounds(scores, key)}; })[0];
+  return b_.branch(setName(b_.negate(verdict.whole), "isMixed"), scores,
+                   [&] { return Values{applyRemainder(scores, key)}; })[0];
+}
+
+} // namespace attnc

@@ -1,0 +1,48 @@
+// Which blocks of keys a work item visits, in what order, and how the mask applies to each.
+#pragma once
+
+#include "compiler/tiling/ItemKernel.h"
+#include "compiler/tiling/Recurrence.h"
+
+namespace attnc {
+
+class KeyBlocks {
+public:
+  /// Emits the loop's bounds at the kernel's position. `keys` is their number. The loop runs at
+  /// least once, and goes over the blocks `sweeps` times.
+  KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize, int sweeps);
+
+  [[nodiscard]] Value begin() const { return begin_; }
+  [[nodiscard]] Value end() const { return roundsEnd_; }
+
+  /// The first key of the block that round `index` visits.
+  Value keyOf(Value index);
+  Round roundOf(Value index);
+
+  /// For the part of the mask that isn't a bound: whether a round can't skip the block, and whether
+  /// all of it is visible.
+  struct Verdict {
+    Value visited, whole;
+  };
+  Verdict judge(Value key);
+
+  /// Hides scores, which become minus infinity, or for a plain sum zero. Only a block that the mask
+  /// may cut pays for it.
+  Value applyMask(Value scores, Value key, const Verdict& verdict);
+
+private:
+  Value applyBounds(Value scores, Value key);
+  Value applyRemainder(Value scores, Value key);
+
+  ItemKernel& kernel_;
+  Builder& b_;
+  MaskBounds mask_;
+  Value keys_;
+  int64_t blockSize_;
+  bool hidesWithZeros_;
+  KeyRange visible_;
+  Value begin_, roundsEnd_;
+  Value mirror_, wrap_, period_; ///< each null unless the order needs it
+};
+
+} // namespace attnc

@@ -1,0 +1,63 @@
+// A reduction along the keys, a block at a time.
+#pragma once
+
+#include "compiler/schedule/Schedule.h"
+#include "compiler/support/Builder.h"
+
+#include <memory>
+
+namespace attnc {
+
+/// Where a block stands in the loop.
+struct Round {
+  Value isFirst;
+  Value sweep, endsSweep; ///< for a recurrence that goes over the keys several times
+};
+
+class Recurrence {
+public:
+  Recurrence(Builder& builder, const Schedule& schedule) : b_(builder), schedule_(schedule) {}
+  Recurrence(const Recurrence&) = delete;
+  Recurrence& operator=(const Recurrence&) = delete;
+  virtual ~Recurrence() = default;
+
+  /// How many times it goes over the keys.
+  [[nodiscard]] virtual int sweeps() const { return 1; }
+
+  /// The tiles that the loop carries for it.
+  virtual Values start() = 0;
+
+  /// Takes a block's scores into `state`, and gives the weights of the block's values, in the
+  /// schedule's parts. It may rescale `output`, which is null where there are no values.
+  virtual Values advance(Values& state, Value& output, Value scores, const Round& round) = 0;
+
+  struct Ending {
+    Value factor; ///< for each row of the output; null for 1
+    Value statistic;
+  };
+  virtual Ending finish(mlir::ValueRange state) = 0;
+
+protected:
+  Value fill(llvm::StringRef name, float value, int64_t columns);
+  /// Applies a binary op to each pair of elements.
+  template <typename Op> Value combine(llvm::StringRef name, Value a, Value b) {
+    return b_.map(name, {a, b}, [&](mlir::ValueRange x) { return b_.fold<Op>(x[0], x[1]); })
+        .getResult();
+  }
+  /// Maps each part of `scores`, with `rowValues`, to weights, and adds those to `sums`. Gives the
+  /// parts and, last, the sums.
+  Values weigh(Value scores, mlir::ValueRange rowValues, Value sums, mlir::Type weightType,
+               Builder::ElementFunction weight);
+
+  Builder& b_;
+  Schedule schedule_;
+};
+
+/// Scores are to be multiplied by `scale`, which is positive; `log2Scale` is that times log2(e).
+std::unique_ptr<Recurrence> onlineSoftmax(Builder& b, const Schedule& schedule,
+                                          mlir::Type weightType, Value scale, Value log2Scale);
+std::unique_ptr<Recurrence> runningSum(Builder& b, const Schedule& schedule, mlir::Type weightType);
+std::unique_ptr<Recurrence> runningMax(Builder& b, const Schedule& schedule);
+std::unique_ptr<Recurrence> rankSearch(Builder& b, const Schedule& schedule, Value rank);
+
+} // namespace attnc

@@ -1,0 +1,82 @@
+// Verifiers of the ops that fusion makes.
+#include "dialect/attn/Attn.h"
+
+using namespace mlir;
+
+namespace attnc::attn {
+namespace {
+
+constexpr int64_t kMaxRowWidth = 1024;
+
+LogicalResult verifyOperands(AttentionOp op) {
+  const TensorType query = op.getQuery().getType(), key = op.getKey().getType();
+  const TensorType value = op.getValue() ? op.getValue().getType() : key;
+  if (query.getRank() != 4 || key.getRank() != 4 || value.getRank() != 4)
+    return op.emitOpError("needs [batch, heads, rows, columns] operands");
+  for (const TensorType shared : {key, value}) {
+    const Dim heads = query.getDim(kHead), fewer = shared.getDim(kHead);
+    if (shared.getDim(kBatch) != query.getDim(kBatch) || heads.symbol != fewer.symbol ||
+        heads.factor % fewer.factor != 0)
+      return op.emitOpError("needs one batch, and key and value heads that divide the query's");
+  }
+  if (key.getDim(kColumn) != query.getDim(kColumn) || key.getDim(kRow) != value.getDim(kRow))
+    return op.emitOpError("needs keys as wide as the queries, and a value for each key");
+  if ((op.getValue() && op.getReduction() > Reduction::Sum) ||
+      static_cast<bool>(op.getRank()) != (op.getReduction() == Reduction::Kth))
+    return op.emitOpError("takes a value only for `softmax` and `sum`, and a rank only for `kth`");
+  return success();
+}
+
+LogicalResult verifyResults(AttentionOp op) {
+  if (op.getOutputs().empty() || op.getOutputs().size() > (op.getValue() ? 2U : 1U))
+    return op.emitOpError("gives its output, its statistic, or both");
+  SmallVector<Dim> shape(op.getQuery().getType().getShape().drop_back());
+  if (op.getStatistic() &&
+      op.getStatistic().getType() !=
+          TensorType::get(op.getContext(), shape, Float32Type::get(op.getContext())))
+    return op.emitOpError("must give one f32 for each query as its statistic");
+  if (!op.getValue()) return success();
+  shape.push_back(op.getValue().getType().getDim(kColumn));
+  const auto out = cast<TensorType>(op.getOut().getType());
+  if (out.getShape() == ArrayRef(shape) && isa<FloatType>(out.getElementType())) return success();
+  return op.emitOpError("must give a row of floats for each query, as wide as a value");
+}
+
+} // namespace
+
+LogicalResult AttentionOp::verify() {
+  MLIRContext* context = getContext();
+  const Type f32 = Float32Type::get(context), i1 = IntegerType::get(context, 1);
+  return success(
+      succeeded(verifyOperands(*this)) && succeeded(verifyResults(*this)) &&
+      succeeded(verifyScalarRegion(getScore(), "score", withIndices(context, f32), f32)) &&
+      succeeded(verifyScalarRegion(getMask(), "mask", withIndices(context), i1)) &&
+      succeeded(verifyScalarRegion(getWeight(), "weight", withIndices(context, f32), f32)) &&
+      succeeded(
+          verifyScalarRegion(getEpilogue(), "epilogue", withIndices(context, {f32, f32}), f32)));
+}
+
+LogicalResult RowsOp::verify() {
+  const TensorType type = getType();
+  const Type f32 = Float32Type::get(getContext());
+  const Dim width = type.getShape().back();
+  auto fits = [](int64_t columns) {
+    return columns != 0 && columns >= -kMaxRowWidth && columns <= kMaxRowWidth;
+  };
+  if (!(type.getRank() == 3 ? type.getElementType() == f32
+                            : type.getRank() == 4 && isa<FloatType>(type.getElementType()) &&
+                                  width.isStatic() && fits(width.factor)) ||
+      !llvm::all_of(getExtents(), fits))
+    return emitOpError() << "gives one f32 for each row, or floats of rank 4; rows have at most "
+                         << kMaxRowWidth << " columns";
+  if (getBodies().size() != getExtents().size() + 1)
+    return emitOpError("needs a region for each reduction, and one for its result");
+  SmallVector<Type> arguments = withIndices(getContext());
+  for (Region& body : getBodies()) {
+    if (failed(verifyScalarRegion(body, "region", arguments, f32))) return failure();
+    arguments.push_back(f32);
+  }
+  return success();
+}
+
+} // namespace attnc::attn

@@ -1,0 +1,159 @@
+// ---- Tables -------------------------------------------------------------------------------------
+
+// A table doesn't change while a kernel runs, so these loads may be merged and moved. They must
+// not use the read-only cache, though: an early launch overlaps the kernel that writes the table.
+INLINE bool loadGlobal(const bool* address) {
+  u32 x;
+  asm("ld.global.u8 %0, [%1];" : "=r"(x) : "l"(address));
+  return x != 0;
+}
+#define LOAD_GLOBAL(type, suffix, constraint)                                                      \
+  INLINE type loadGlobal(const type* address) {                                                    \
+    type x;                                                                                        \
+    asm("ld.global." suffix " %0, [%1];" : "=" constraint(x) : "l"(address));                      \
+    return x;                                                                                      \
+  }
+LOAD_GLOBAL(u16, "u16", "h")
+LOAD_GLOBAL(int, "s32", "r")
+LOAD_GLOBAL(float, "f32", "f")
+LOAD_GLOBAL(i64, "s64", "l")
+
+// What an empty table, whose strides are zero, reads as.
+__device__ __align__(16) u32 emptyTable[4];
+
+INLINE int clampIndex(int index, int size) { return max(min(index, size - 1), 0); }
+
+template <class T, int Rank> INLINE const auto* firstElement(const View<T, Rank>& table) {
+  return table.data ? table.data : reinterpret_cast<decltype(table.data)>(emptyTable);
+}
+
+template <class T, int Rank, class... Indices>
+INLINE auto lookUp(const View<T, Rank>& table, Indices... indices) {
+  const int at[]{indices...};
+  auto* address = firstElement(table);
+  UNROLL for (int axis = 0; axis < Rank; ++axis)
+    address += u32(clampIndex(at[axis], table.sizes[axis])) * table.strides[axis];
+  if constexpr (Format<T>::kPaired)
+    return Format<T>::unpack(loadGlobal(address), 0);
+  else
+    return loadGlobal(address);
+}
+
+// From an aligned tensor that is Width wide. It reads the whole run around the element, so that a
+// thread's look-ups in one run become one load. A column out of range gives some other element.
+template <int Run, int Width, class T>
+INLINE float lookUpInRun(const View<T, 4>& table, int batch, int head, int row, int column) {
+  constexpr int kPerWord = Format<T>::kPaired ? 2 : 1;
+  constexpr int kWords = Run / kPerWord < 4 ? Run / kPerWord : 4, kRun = kWords * kPerWord;
+  const int at[]{batch, head, row}, within = column & (kRun - 1);
+  auto* address = firstElement(table);
+  UNROLL for (int axis = 0; axis < 3; ++axis)
+    address += u32(clampIndex(at[axis], table.sizes[axis])) * table.strides[axis];
+  address += table.data ? min(u32(column - within), u32(Width - kRun)) : 0;
+  u32 x[4];
+  if constexpr (kWords == 1) asm("ld.global.u32 %0, [%1];" : "=r"(x[0]) : "l"(address));
+  if constexpr (kWords == 2)
+    asm("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(address));
+  if constexpr (kWords == 4)
+    asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+        : "l"(address));
+  u32 word = x[0];
+  UNROLL for (int n = 1; n < kWords; ++n)
+    word = within / kPerWord == n ? x[n] : word;
+  if constexpr (kPerWord == 2)
+    return Format<T>::unpack(word, within % 2);
+  else
+    return __uint_as_float(word);
+}
+
+// ---- Summaries of tables ------------------------------------------------------------------------
+// A summary has an axis for each of its table's, counting cells, and a last one for the least and
+// the greatest value in the cell. Where every cell is one element, the table is its own summary.
+
+template <class T> struct Bounds {
+  T low, high;
+
+  static INLINE Bounds everything() {
+    constexpr T kMost = sizeof(T) == 1 ? 1 : ~0ull >> (65 - 8 * sizeof(T));
+    return {T(sizeof(T) == 1 ? 0 : -kMost - 1), kMost};
+  }
+  INLINE void include(T least, T most) {
+    low = least < low ? least : low;
+    high = most > high ? most : high;
+  }
+};
+
+// Each warp takes a cell.
+template <int... Cell, class T, int Rank>
+INLINE void summarize(const View<T, Rank>& table, const View<T, Rank + 1>& summary) {
+  constexpr int kCell[]{Cell...};
+  i64 cell = (blockIdx.x * i64(blockDim.x) + threadIdx.x) / 32;
+  T* target = summary.data;
+  int first[Rank];
+  UNROLL for (int axis = Rank - 1; axis >= 0; --axis) {
+    const int at = cell % summary.sizes[axis];
+    cell /= summary.sizes[axis];
+    first[axis] = at * kCell[axis];
+    target += at * summary.strides[axis];
+  }
+  if (cell != 0) return;
+  Bounds<T> bounds{Bounds<T>::everything().high, Bounds<T>::everything().low};
+  _Pragma("unroll 8") for (u32 n = laneIndex(); n < (u64(Cell) * ...); n += 32) {
+    const T* address = table.data;
+    u32 rest = n;
+    UNROLL for (int axis = Rank - 1; axis >= 0; rest /= kCell[axis--])
+      address +=
+          min(first[axis] + int(rest % kCell[axis]), table.sizes[axis] - 1) * table.strides[axis];
+    const T x = loadGlobal(address);
+    bounds.include(x, x);
+  }
+  UNROLL for (int lanes = 16; lanes > 0; lanes /= 2)
+    bounds.include(T(__shfl_xor_sync(~0u, +bounds.low, lanes)),
+                   T(__shfl_xor_sync(~0u, +bounds.high, lanes)));
+  if (laneIndex() == 0) target[0] = bounds.low, target[1] = bounds.high;
+}
+
+template <int Axis, int Rank, class T, int Axes>
+INLINE void includeCells(Bounds<T>& bounds, const View<T, Axes>& summary, const T* address,
+                         const int* counts) {
+  if constexpr (Axis == Rank) {
+    bounds.include(loadGlobal(address), loadGlobal(address + (Axes > Rank && summary.data)));
+  } else {
+    int left = counts[Axis];
+    NO_UNROLL do {
+      includeCells<Axis + 1, Rank>(bounds, summary, address, counts);
+      address += summary.strides[Axis];
+    } while (--left > 0);
+  }
+}
+
+template <int... Cell, class T, int Axes, int Rank>
+INLINE Bounds<T> rangeOf(const View<T, Axes>& summary, const int (&first)[Rank],
+                         const int (&last)[Rank]) {
+  constexpr int kCell[]{Cell...};
+  const T* address = firstElement(summary);
+  int counts[Rank], cells = 1;
+  UNROLL for (int axis = 0; axis < Rank; ++axis) {
+    const int from = clampIndex(u32(max(first[axis], 0)) / kCell[axis], summary.sizes[axis]);
+    const int to = clampIndex(u32(max(last[axis], 0)) / kCell[axis], summary.sizes[axis]);
+    address += u32(from) * summary.strides[axis];
+    counts[axis] = max(to - from, 0) + 1;
+    cells = min(cells * min(counts[axis], 65), 65);
+  }
+  Bounds<T> bounds = Bounds<T>::everything();
+  if (cells > 64) return bounds;
+  bounds = {bounds.high, bounds.low};
+  includeCells<0, Rank>(bounds, summary, address, counts);
+  return bounds;
+}
+
+// The first index from `begin` up that passes `test`, or else `end`. Each lane tries one.
+template <class Test> INLINE int seek(int begin, int end, Test test) {
+  NO_UNROLL for (; begin < end; begin += 32) {
+    const int index = begin + laneIndex();
+    const u32 passed = __ballot_sync(~0u, test(min(index, end - 1)) && index < end);
+    if (passed != 0) return begin + __ffs(passed) - 1;
+  }
+  return end;
+}
