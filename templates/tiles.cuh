@@ -1,6 +1,6 @@
 // ---- Scalars ------------------------------------------------------------------------------------
 
-#pragma nv_diag_suppress 177, 549 // names that go unused, and accumulators that start as garbage
+#pragma nv_diag_suppress 177, 549, 550 // names that go unused, and accumulators that start as garbage
 
 using u16 = unsigned short;
 using u32 = unsigned;

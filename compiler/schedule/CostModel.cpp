@@ -43,7 +43,7 @@ Rates hopperRates(const Work& work, const Schedule& s) {
   if (s.parts > 1)
     alone += 0.87 * work.exponentials -
              0.94 * work.products * work.valueSize / (work.keySize + work.valueSize);
-  const double units = s.instances() * overlapped(products, 1.44 * work.exponentials);
+  const double units = s.instances() * (overlapped(products, 1.44 * work.exponentials) + 25);
   const double block = overlapped(units, alone) + 0.08 * work.fills + 184.0 / (s.slots() - 1);
 
   const double stored =

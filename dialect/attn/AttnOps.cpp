@@ -180,8 +180,9 @@ LogicalResult SliceOp::inferReturnTypes(MLIRContext*, std::optional<Location> at
   if (!input || !input.getShape().back().isStatic())
     return emitOptionalError(at, "attn.slice needs a last axis of a fixed size");
   const auto width = static_cast<uint64_t>(input.getShape().back().factor);
-  if (op.getFrom() >= width || op.getCount() - 1 >= width || op.getStep() - 1 >= width ||
-      op.getFrom() + (op.getCount() - 1) * op.getStep() >= width)
+  const uint64_t step = op.getStepAttr() ? op.getStep() : 1; // a parser hasn't set defaults yet
+  if (op.getFrom() >= width || op.getCount() - 1 >= width || step - 1 >= width ||
+      op.getFrom() + (op.getCount() - 1) * step >= width)
     return emitOptionalError(at, "attn.slice must take at least one of the ", width,
                              " columns, in rising order, and none outside them");
   results.push_back(withWidth(input, static_cast<int64_t>(op.getCount())));
