@@ -46,7 +46,16 @@ INLINE void store(const View<T, 4>& target, int batch, int head, int row, int co
   }
 }
 
-// The same for a tile whose threads have runs of eight columns.
+INLINE void store16Bytes(void* address, const u32* x) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(x[0]), "r"(x[1]),
+               "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+INLINE void store16Bytes(void* address, const float* x) {
+  *static_cast<float4*>(address) = {x[0], x[1], x[2], x[3]};
+}
+
+// As `store`, for a tile whose threads have runs of eight columns.
 template <int Width, class T, int Rows, int Columns>
 INLINE void storeWide(const View<T, 4>& target, int batch, int head, int row, int column,
                       const Tile<T, Rows, Columns>& in) {
@@ -57,18 +66,16 @@ INLINE void storeWide(const View<T, 4>& target, int batch, int head, int row, in
     auto* const out = target.rowAt(batch, head, row + rowOf(r)) + column;
     UNROLL for (int c = 0; c < in.C; c += 4 * kPerWord) {
       const int at = columnOf<8>(c), room = Width - column - at;
-      struct alignas(16) Run {
-        typename Format<T>::Word words[4];
-      } run;
+      typename Format<T>::Word run[4];
       UNROLL for (int n = 0; n < 4; ++n)
-        run.words[n] = in.x[in.index(r, c + n * kPerWord) / kPerWord];
-      if (room >= 4 * kPerWord) *reinterpret_cast<Run*>(out + at) = run;
+        run[n] = in.x[in.index(r, c + n * kPerWord) / kPerWord];
+      if (room >= 4 * kPerWord) store16Bytes(out + at, run);
       UNROLL for (int n = 0; n < Width % (4 * kPerWord); ++n) {
         if (room != Width % (4 * kPerWord)) break;
         if constexpr (kPerWord == 2)
-          out[at + n] = u16(run.words[n / 2] >> n % 2 * 16);
+          out[at + n] = u16(run[n / 2] >> n % 2 * 16);
         else
-          out[at + n] = run.words[n];
+          out[at + n] = run[n];
       }
     }
   }

@@ -12,7 +12,7 @@ namespace attnc {
 namespace {
 
 // What a symbol with no hint is taken to be.
-constexpr int64_t kLikelyBatch = 2, kLikelyHeads = 32, kLikelyLength = 4096;
+constexpr int64_t kLikelyTokens = 16384, kLikelyHeads = 32, kLikelyLength = 4096;
 
 /// Look-ups are what takes registers: each has an address and a value in flight for every column.
 void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& mask) {
@@ -97,6 +97,8 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     return hint ? std::min(*hint * dim.factor, kMaxSize) : otherwise;
   };
   const MaskBounds mask(op.getMask());
+  const int64_t queries = likely(query.getDim(attn::kRow), kLikelyLength);
+  const int64_t batch = std::clamp<int64_t>(kLikelyTokens / std::max<int64_t>(queries, 1), 1, 16);
   Problem problem{
       .keySize = static_cast<int>(query.getDim(attn::kColumn).factor),
       .valueSize = op.getValue()
@@ -106,9 +108,9 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .sparse = mask.hasRemainder(),
       .weighted =
           op.getValue() && !matchPattern(op.getWeight().front().back().getOperand(0), m_OneFloat()),
-      .heads = likely(query.getDim(attn::kBatch), kLikelyBatch) *
+      .heads = likely(query.getDim(attn::kBatch), batch) *
                likely(query.getDim(attn::kHead), kLikelyHeads),
-      .queries = likely(query.getDim(attn::kRow), kLikelyLength),
+      .queries = queries,
       .keys = likely(key.getDim(attn::kRow), kLikelyLength),
   };
   addRegionCosts(problem, op, mask);

@@ -73,9 +73,11 @@ double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu)
   const auto queries = static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   const auto keys = static_cast<double>(std::max<std::int64_t>(problem.keys, 1));
   const double longest = std::ceil(keys / s.blockN);
-  const double mean = problem.triangular
-                          ? std::min(longest, (longest + std::ceil(1.0 * s.blockM / s.blockN)) / 2)
-                          : longest;
+  // Of the blocks on the diagonal, Hopper's bands skip some that only other bands see.
+  const double diagonal = std::ceil(1.0 * s.blockM / s.blockN);
+  const double skipped = gpu.family == Family::Hopper && s.bands() > 2 ? (diagonal - 1) / 4 : 0;
+  const double mean =
+      problem.triangular ? std::min(longest, (longest + diagonal) / 2 - skipped) : longest;
   const double items = static_cast<double>(problem.heads) * std::ceil(queries / s.blockM);
   // The last wave is half empty on average; hints don't pin the sizes closely enough to say more.
   const double waves = items / (gpu.processors * s.resident) + 0.5;

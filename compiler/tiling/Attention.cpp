@@ -191,9 +191,9 @@ private:
                                            b_.i32(0),
                                            tile::matrixOf(output).columns,
                                            element}),
-                    0);
+                    0, b_.i32(0));
     }
-    if (op_.getStatistic()) kernel_.store(ending.statistic, op_.getNumResults() - 1);
+    if (op_.getStatistic()) kernel_.store(ending.statistic, op_.getNumResults() - 1, b_.i32(0));
   }
 
   attn::AttentionOp op_;

@@ -81,9 +81,8 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
   return b.map(name, inputs, body, what.element).getResult();
 }
 
-void ItemKernel::store(Value tile, size_t result, int64_t column, bool wide) {
-  tile::StoreOp::create(b, tile, buffers_[result], rows.batch, rows.head, rows.first, b.i32(column),
-                        wide);
+void ItemKernel::store(Value tile, size_t result, Value column, bool wide) {
+  tile::StoreOp::create(b, tile, buffers_[result], rows.batch, rows.head, rows.first, column, wide);
 }
 
 void ItemKernel::finish() {

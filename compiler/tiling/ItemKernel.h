@@ -37,7 +37,7 @@ public:
 
   Value rowIndices();
   Value map(llvm::StringRef name, const RegionMap& what);
-  void store(Value tile, size_t result, int64_t column = 0, bool wide = false);
+  void store(Value tile, size_t result, Value column, bool wide = false);
 
   /// Puts the buffers in the fused op's place.
   void finish();

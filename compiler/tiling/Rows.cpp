@@ -1,5 +1,5 @@
-// attn.rows as a kernel. It is bound by memory, so it takes its columns in wide runs, and a few at
-// a time so that they stay in registers.
+// attn.rows as a kernel. It is bound by memory, so each thread takes its columns in wide runs, one
+// run at a time, which keeps the kernel small and many of its blocks on an SM.
 #include "compiler/tiling/ItemKernel.h"
 
 using namespace mlir;
@@ -7,60 +7,84 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
-constexpr int64_t kRows = 64, kChunk = 128, kWideStep = 32;
+constexpr int64_t kRows = 64, kColumns = 32;
+
+class RowsTiler {
+public:
+  explicit RowsTiler(attn::RowsOp op) : op_(op), kernel_(op), b_(kernel_.b) {}
+
+  void run(StringRef gpu) {
+    const attn::TensorType type = op_.getType();
+    kernel_.enter(tile::ScheduleAttr::get(op_.getContext(), gpu, ""), type, kRows);
+    for (auto [region, extent] : llvm::zip(op_.getBodies(), op_.getExtents()))
+      reduced_.push_back(reduce(region, std::abs(extent), /*sums=*/extent > 0));
+
+    Region& result = op_.getBodies().back();
+    if (type.getRank() == 3) {
+      kernel_.store(evaluate(result, b_.i32(0), 1, type.getElementType()), 0, b_.i32(0));
+    } else {
+      overColumns(type.getDim(attn::kColumn).factor, {}, [&](Value column, ValueRange) {
+        kernel_.store(evaluate(result, column, kColumns, type.getElementType()), 0, column,
+                      /*wide=*/true);
+        return Values();
+      });
+    }
+    kernel_.finish();
+  }
+
+private:
+  Values overColumns(int64_t width, ValueRange initial,
+                     function_ref<Values(Value, ValueRange)> body) {
+    return b_.loop("part", b_.i32(0), b_.i32((width + kColumns - 1) / kColumns), initial,
+                   [&](Value part, ValueRange carried) {
+                     return body(setName(b_.mul(part, kColumns), "column"), carried);
+                   });
+  }
+
+  Value evaluate(Region& region, Value column, int64_t columns, Type element) {
+    RegionMap what{region.front().back().getOperand(0),
+                   RegionIndices::of(region.getArguments()),
+                   {},
+                   column,
+                   columns,
+                   element,
+                   /*wide=*/true};
+    for (auto [formal, tile] : llvm::zip(region.getArguments().drop_front(4), reduced_))
+      what.tiles.emplace_back(formal, tile);
+    return kernel_.map("elements", what);
+  }
+
+  /// Folds the parts of a row into one, element by element, and then reduces that.
+  Value reduce(Region& region, int64_t width, bool sums) {
+    const Value neutral = b_.f32(sums ? 0 : -INFINITY);
+    const Value start =
+        b_.make<tile::FillOp>("folded", b_.tileType(kRows, kColumns, b_.getF32Type()), neutral);
+    const Value folded = overColumns(width, start, [&](Value column, ValueRange carried) {
+      const Value columns = b_.make<tile::IotaOp>(
+          "columns", b_.tileType(1, kColumns, b_.getI32Type()), column, /*wide=*/true);
+      auto merge = [&](ValueRange x) {
+        const Value inside =
+            width % kColumns == 0 ? b_.boolean(true) : b_.less(x[2], b_.i32(width));
+        const Value own = b_.select(inside, x[1], neutral);
+        return sums ? b_.fold<arith::AddFOp>(x[0], own) : b_.fold<arith::MaxNumFOp>(x[0], own);
+      };
+      return Values{
+          b_.map("folded",
+                 {carried[0], evaluate(region, column, kColumns, b_.getF32Type()), columns}, merge)
+              .getResult()};
+    })[0];
+    return sums ? Value(b_.make<tile::RowSumOp>("sum", folded))
+                : b_.make<tile::RowMaxOp>("largest", folded);
+  }
+
+  attn::RowsOp op_;
+  ItemKernel kernel_;
+  Builder& b_;
+  Values reduced_;
+};
 
 } // namespace
 
-void tileRowsOp(attn::RowsOp op, StringRef gpu) {
-  const attn::TensorType type = op.getType();
-  ItemKernel kernel(op);
-  Builder& b = kernel.b;
-  kernel.enter(tile::ScheduleAttr::get(op.getContext(), gpu, ""), type, kRows);
-
-  Values reduced;
-  auto chunk = [&](Region& region, int64_t column, int64_t width, Type element) {
-    RegionMap what{
-        .value = region.front().back().getOperand(0),
-        .indices = RegionIndices::of(region.getArguments()),
-        .firstColumn = b.i32(column),
-        .columns =
-            width == 0 ? 1 : std::min<int64_t>(kChunk, llvm::alignTo(width - column, kWideStep)),
-        .element = element,
-        .wide = true};
-    for (auto [formal, tile] : llvm::zip(region.getArguments().drop_front(4), reduced))
-      what.tiles.emplace_back(formal, tile);
-    return kernel.map("part", what);
-  };
-
-  for (auto [region, extent] : llvm::zip(op.getBodies(), op.getExtents())) {
-    const bool sums = extent > 0;
-    const int64_t width = std::abs(extent);
-    Value result;
-    for (int64_t column = 0; column < width; column += kChunk) {
-      Value part = chunk(region, column, width, b.getF32Type());
-      const int64_t columns = tile::matrixOf(part).columns;
-      if (column + columns > width) {
-        const Value indices = b.make<tile::IotaOp>(
-            "columns", b.tileType(1, columns, b.getI32Type()), b.i32(column), true);
-        part = b.map("part", {part, indices}, [&](ValueRange x) {
-                  return b.select(b.less(x[1], b.i32(width)), x[0], b.f32(sums ? 0 : -INFINITY));
-                }).getResult();
-      }
-      const Value own = sums ? Value(b.make<tile::RowSumOp>("sum", part))
-                             : b.make<tile::RowMaxOp>("largest", part);
-      auto merge = [&](ValueRange x) {
-        return sums ? b.fold<arith::AddFOp>(x[0], x[1]) : b.fold<arith::MaxNumFOp>(x[0], x[1]);
-      };
-      result = result ? b.map(nameOf(own), {result, own}, merge).getResult() : own;
-    }
-    reduced.push_back(result);
-  }
-
-  const int64_t width = type.getRank() == 4 ? type.getDim(attn::kColumn).factor : 0;
-  for (int64_t column = 0; column < std::max<int64_t>(width, 1); column += kChunk)
-    kernel.store(chunk(op.getBodies().back(), column, width, type.getElementType()), 0, column,
-                 width != 0);
-  kernel.finish();
-}
+void tileRowsOp(attn::RowsOp op, StringRef gpu) { RowsTiler(op).run(gpu); }
 
 } // namespace attnc

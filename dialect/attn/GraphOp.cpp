@@ -33,7 +33,9 @@ std::optional<double> numberIn(Attribute attribute) {
   return static_cast<double>(whole.getValue().getSExtValue());
 }
 
-bool isInt32(double value) { return value == std::trunc(value) && std::abs(value) <= INT32_MAX; }
+bool isInt32(double value) {
+  return value == std::trunc(value) && value >= INT32_MIN && value <= INT32_MAX;
+}
 
 /// Prints `{name = 1, flag}`, with no types.
 void printDictionary(OpAsmPrinter& printer, DictionaryAttr entries) {
