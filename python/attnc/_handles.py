@@ -56,10 +56,6 @@ def length_class(length: int) -> int:
 @functools.lru_cache(maxsize=512)
 def compile_attention(attention: Attention, place: Place, schedule: str | None) -> Handle:
     """A kernel that takes any scale of the sign that `attention` allows."""
-    if schedule is not None and (not isinstance(schedule, str) or "\0" in schedule):
-        raise InvalidArgumentError(
-            f"schedule is {schedule!r}; use a string such as 'blockM=128,blockN=64'"
-        )
     fields = attention._asdict() | {"dtype": c.DType(*attention.dtype, 1)}
     # The default scale is positive, and a scale of zero gives the kernel for all others.
     fields["has_scale"] = not fields.pop("positive_scale")
@@ -68,6 +64,23 @@ def compile_attention(attention: Attention, place: Place, schedule: str | None) 
         library.attnc_graph_destroy,
         c.AttentionOptions(sizeof(c.AttentionOptions), **fields),
     )
+    return _compile(graph, place, schedule)
+
+
+@functools.lru_cache(maxsize=512)
+def compile_text(text: str, place: Place, schedule: str | None) -> Handle:
+    source = text.encode()
+    graph = Handle(
+        library.attnc_graph_parse, library.attnc_graph_destroy, source, len(source), b"traced.mlir"
+    )
+    return _compile(graph, place, schedule)
+
+
+def _compile(graph: Handle, place: Place, schedule: str | None) -> Handle:
+    if schedule is not None and (not isinstance(schedule, str) or "\0" in schedule):
+        raise InvalidArgumentError(
+            f"schedule is {schedule!r}; use a string such as 'blockM=128,blockN=64'"
+        )
     c.add_packaged_nvrtc()
     options = c.CompileOptions(
         sizeof(c.CompileOptions), c.Device(*place), None, schedule.encode() if schedule else None

@@ -9,7 +9,7 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_vo
 from attnc._errors import Error, InvalidArgumentError, InvalidGraphError, UnavailableError
 
 DEVICE_CPU, DEVICE_CUDA = 1, 2
-CODE_FLOAT, CODE_BFLOAT = 2, 4
+CODE_INT, CODE_FLOAT, CODE_BFLOAT, CODE_BOOL = 0, 2, 4, 6
 CAUSAL_NONE, CAUSAL_TOP_LEFT = 0, 1
 
 _EXCEPTIONS: dict[int, type[Exception]] = {
@@ -103,6 +103,7 @@ def _load() -> ctypes.CDLL:
     declare("add_nvrtc_folder", status, c_char_p)
     declare("length_class", c_int64, c_int64)
     declare("graph_create_attention", status, POINTER(AttentionOptions), new_handle)
+    declare("graph_parse", status, c_char_p, c_size_t, c_char_p, new_handle)
     declare("graph_destroy", None, handle)
     declare("compile", status, handle, POINTER(CompileOptions), new_handle)
     declare("kernel_destroy", None, handle)

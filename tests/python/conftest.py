@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from attnc import _handles
+from attnc._trace import cache
 from attnc.torch import _sdpa
 
 FAMILIES = ("h100", "a100")
@@ -38,6 +39,8 @@ def fresh_state():
     torch.manual_seed(0)
     _sdpa._prepared.clear()
     _handles.compile_attention.cache_clear()
+    _handles.compile_text.cache_clear()
+    cache._entries.clear()
 
 
 def select(target, monkeypatch):

@@ -85,7 +85,6 @@ def test_a_gradient_is_refused_even_after_a_call_without(qkv):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"attn_mask": torch.ones(5, 7, dtype=torch.bool)}, NotImplementedError, "attn_mask"),
         ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": 1e39}, ValueError, "finite"),

@@ -1,19 +1,25 @@
 """Attention on tensors of one set of shapes and strides, with all that they decide worked out."""
 
 import math
-import struct
 
 import torch
 from torch import Tensor
 
 from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
-from attnc._handles import Attention, Call, Layout, Place, compile_attention, length_class
+from attnc._handles import Attention, Layout, compile_attention, length_class
+from attnc.torch._launcher import DTYPES, Launcher, place_of
 from attnc.torch._layouts import attention_shapes, compact, expanded, output_layout, with_one_batch
 
-_DTYPES = {torch.float16: (c.CODE_FLOAT, 16), torch.bfloat16: (c.CODE_BFLOAT, 16)}
 _SMALLEST_FLOAT, _LARGEST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
-_launch = c.library.attnc_call_launch
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
 
 
 def check_kinds(query: object, key: object, value: object) -> None:
@@ -25,16 +31,13 @@ def check_kinds(query: object, key: object, value: object) -> None:
             raise UnsupportedError(f"{name} is nested or sparse; pass a dense tensor")
 
 
-def _place_of(query: Tensor, key: Tensor, value: Tensor) -> Place:
+def _check_devices(query: Tensor, key: Tensor, value: Tensor) -> None:
     device = query.device
     if not device == key.device == value.device:
         raise InvalidArgumentError(
             f"query is on {device}, key on {key.device} and value on {value.device}; "
             "put all on one device"
         )
-    if device.type not in ("cpu", "cuda"):
-        raise UnsupportedError(f"the tensors are on {device}; use CUDA or CPU tensors")
-    return (c.DEVICE_CPU, 0) if device.type == "cpu" else (c.DEVICE_CUDA, device.index)
 
 
 def _check_dtypes(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -43,11 +46,21 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor) -> None:
             f"query is {query.dtype}, key {key.dtype} and value {value.dtype}; "
             "give all the same dtype"
         )
-    if query.dtype not in _DTYPES:
+    if query.dtype not in (torch.float16, torch.bfloat16):
         raise UnsupportedError(
             f"{query.dtype} inputs are not supported; cast them to torch.bfloat16 or "
             "torch.float16, or use torch.autocast"
         )
+
+
+def checked_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three after autocasting. The tracer checks their shapes and devices."""
+    if not type(query) is type(key) is type(value) is Tensor:
+        check_kinds(query, key, value)
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = autocast(query), autocast(key), autocast(value)
+    _check_dtypes(query, key, value)
+    return query, key, value
 
 
 def _merged(layout: Layout, inner: int = 3) -> Layout:
@@ -70,7 +83,8 @@ class PreparedAttention:
         schedule: str | None,
     ) -> None:
         check_kinds(*inputs)
-        place = _place_of(*inputs)
+        _check_devices(*inputs)
+        place = place_of(inputs[0].device)
         _check_dtypes(*inputs)
         if scale is not None and not math.fabs(scale) <= _LARGEST_FLOAT:
             raise InvalidArgumentError(f"scale is {scale}; it must be finite as a float32")
@@ -84,12 +98,12 @@ class PreparedAttention:
         self._out = output_layout(given[0], (*shapes[0][:-1], v.shape[3]))
         self._lse_shape = shapes[0][:-1] if return_lse else None
 
-        dtype = _DTYPES[inputs[0].dtype]
+        dtype = inputs[0].dtype
         tensors = [(dtype, layout) for layout in (q, k, v, _merged(self._out))]
         if self._lse_shape is not None:
-            tensors.append(((c.CODE_FLOAT, 32), _merged(compact(self._lse_shape), inner=2)))
+            tensors.append((torch.float32, _merged(compact(self._lse_shape), inner=2)))
         attention = Attention(
-            dtype=dtype,
+            dtype=DTYPES[dtype],
             causal=c.CAUSAL_TOP_LEFT if causal else c.CAUSAL_NONE,
             head_size=q.shape[3],
             value_size=v.shape[3],
@@ -101,12 +115,8 @@ class PreparedAttention:
             key_length_hint=length_class(k.shape[2]),
         )
         kernel = compile_attention(attention, place, schedule)
-        self._call = Call(kernel, place, tensors, [] if scale is None else [scale])
-        self._workspace_size = self._call.workspace_size()
-        self._pack = struct.Struct(f"{len(tensors)}P").pack
-        self._device_index = place[1]
-        on_gpu = place[0] == c.DEVICE_CUDA
-        self._current_stream = torch._C._cuda_getCurrentRawStream if on_gpu else lambda _: 0
+        scalars = [] if scale is None else [scale]
+        self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if self._copied:
@@ -117,19 +127,10 @@ class PreparedAttention:
         q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
         result: Tensor | tuple[Tensor, Tensor]
         result = out = query.new_empty_strided(*self._out)
-        if self._lse_shape is None:
-            addresses = self._pack(q, k, v, out.data_ptr())
-        else:
+        addresses = [q, k, v, out.data_ptr()]
+        if self._lse_shape is not None:
             lse = query.new_empty(self._lse_shape, dtype=torch.float32)
-            addresses = self._pack(q, k, v, out.data_ptr(), lse.data_ptr())
+            addresses.append(lse.data_ptr())
             result = out, lse
-        size = self._call.workspace_size(addresses) if (q | k | v) & 15 else self._workspace_size
-        stream = self._current_stream(self._device_index)
-        if size:
-            workspace = query.new_empty(size, dtype=torch.uint8)
-            status = _launch(self._call.pointer, addresses, workspace.data_ptr(), size, stream)
-        else:
-            status = _launch(self._call.pointer, addresses, None, 0, stream)
-        if status:
-            c.check(status)
+        self._launcher.launch(addresses, (q | k | v) & 15 == 0, out)
         return result

@@ -6,19 +6,12 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
-from attnc.torch._prepared import PreparedAttention, check_kinds
+from attnc.torch._launcher import refuse_gradients
+from attnc.torch._prepared import PreparedAttention, autocast, check_kinds
 
 _MAX_PREPARED = 2048
 _prepared: dict[tuple[object, ...], PreparedAttention] = {}
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
 
 
 @overload
@@ -72,7 +65,7 @@ def scaled_dot_product_attention(
         query: [..., heads, queries, size], float16 or bfloat16, with any strides.
         key: [..., heads, keys, size]. Leading dimensions broadcast.
         value: [..., heads, keys, value size].
-        attn_mask: must be None.
+        attn_mask: broadcasts to the scores. True marks those that are visible; floats are added.
         dropout_p: must be 0.
         is_causal: query i sees keys 0 to i.
         scale: by default, 1 / sqrt(size).
@@ -83,15 +76,19 @@ def scaled_dot_product_attention(
     Raises:
         attnc.Error: its message names the cause and the way out.
     """
-    if attn_mask is not None:
-        raise UnsupportedError("attn_mask is not supported; for a causal mask, pass is_causal=True")
     if dropout_p:
         raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
     if scale is not None:
         scale = float(scale)
+    if attn_mask is not None:
+        from attnc.torch._masked import masked_attention
+
+        options = is_causal, scale, enable_gqa, return_lse, schedule
+        result: Tensor = masked_attention((query, key, value), attn_mask, *options)
+        return result
     try:
         if _is_any_autocast_enabled():
-            query, key, value = _autocast(query), _autocast(key), _autocast(value)
+            query, key, value = autocast(query), autocast(key), autocast(value)
         needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
         # fmt: off
         description = (
@@ -105,11 +102,8 @@ def scaled_dot_product_attention(
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(query, key, value)
         raise
-    if needs_gradient and torch.is_grad_enabled():
-        raise UnsupportedError(
-            "an input requires a gradient, but attnc has no backward pass; call it under "
-            "torch.no_grad(), or detach the inputs"
-        )
+    if needs_gradient:
+        refuse_gradients()
     if prepared is None:
         prepared = PreparedAttention(
             (query, key, value),

@@ -1,0 +1,113 @@
+"""The functions that flex_attention and a masked scaled_dot_product_attention trace."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from attnc._trace.algebra import at_place, resolve, substitute
+from attnc._trace.dispatch import place_of, unwrap, wrap
+from attnc._trace.nodes import Node, Place, variable
+from attnc._trace.numbers import concrete, is_number
+from attnc._trace.ops import elementwise, layers, layout, reductions
+from attnc._trace.values import Index, Value, as_value, cast, mistake
+
+Mod = Callable[..., Any]
+
+
+def _each_score(mod: Mod, scores: Value, takes_score: bool) -> Value:
+    """Calls a function of single elements once, with variables for the indices."""
+    names = [variable(size).attr for size in scores.shape]
+
+    def own() -> list[Node]:
+        return [variable(size, name) for size, name in zip(scores.shape, names, strict=True)]
+
+    def index(axis: int) -> Value:
+        return Value((), torch.int64, lambda _: own()[axis])
+
+    score = [Value((), scores.dtype, lambda _: scores.at(own()))] if takes_score else []
+    result = unwrap(mod(*map(wrap, (*score, *map(index, range(4))))))
+    code = getattr(mod, "__code__", None)
+    role = "score_mod" if takes_score else "mask_mod"
+    with at_place(Place(code.co_filename, code.co_firstlineno, role) if code else place_of(role)):
+        if not isinstance(result, Value) and not is_number(result):
+            raise mistake(f"must return a tensor, not {type(result).__name__}")
+        value = layout.squeeze(as_value(result))
+        if value.rank:
+            raise mistake(f"must return one element, not a tensor of shape {value}")
+        if not takes_score and value.dtype != torch.bool:
+            raise mistake(f"must return booleans, not {value.dtype}")
+
+        def element(at: Index) -> Node:
+            return substitute(resolve(value.at(())), dict(zip(names, at, strict=True)))
+
+        return Value(scores.shape, value.dtype, element)
+
+
+def _results(
+    scores: Value, value: Value, order: Sequence[int] | None, extras: Sequence[bool]
+) -> Any:
+    out = layers.weighted_values(scores, value)
+    out.order = concrete(order) or out.order
+    statistics = zip((reductions.logsumexp, reductions.amax), extras, strict=False)
+    return wrap(out), *(
+        wrap(reduce(scores, -1)) if wanted else None for reduce, wanted in statistics
+    )
+
+
+def flex_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
+    blocks: tuple[Any, int, int, Mod] | None,
+    scale: float | None,
+    grouped: bool,
+    heads_inside: bool,
+    return_lse: bool,
+    return_max: bool,
+) -> Any:
+    query, key, value = unwrap((query, key, value))
+    if grouped:
+        key, value = layers.share_heads(query, key), layers.share_heads(query, value)
+    elif not layout.size(query, 1) == layout.size(key, 1) == layout.size(value, 1):
+        raise mistake(
+            f"query is {query}, key {key} and value {value}; for grouped heads, pass enable_gqa=True"
+        )
+    scores = layers.scaled_scores(query, key, scale)
+    masks = [mask_mod] if mask_mod else []
+    if blocks:
+        table, rows, columns, partial = blocks
+
+        def listed(b: Any, h: Any, i: Any, j: Any) -> Any:
+            state = table[b, h, i // rows, j // columns]
+            return (state > 0) & ((state > 1) | partial(b, h, i, j))
+
+        masks.append(listed)
+    if score_mod:
+        scores = cast(_each_score(score_mod, scores, takes_score=True), torch.float32)
+    for mask in masks:
+        scores = elementwise.where(_each_score(mask, scores, takes_score=False), scores, -math.inf)
+    return _results(scores, value, (0, 2, 1, 3) if heads_inside else None, (return_lse, return_max))
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    heads_inside: bool,
+    return_lse: bool,
+) -> Any:
+    query, key, value, mask = unwrap((query, key, value, attn_mask))
+    if grouped:
+        key, value = layers.share_heads(query, key), layers.share_heads(query, value)
+    scores = layers.masked_scores(query, key, mask, causal, scale)
+    order = (0, 2, 1, 3) if heads_inside and scores.rank == 4 and value.rank <= 4 else None
+    results = _results(scores, value, order, (return_lse,))
+    return results if return_lse else results[0]

@@ -1,0 +1,79 @@
+"""A program for one set of shapes, strides and numbers. Calling it only allocates and launches."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from attnc._errors import InvalidArgumentError, InvalidGraphError
+from attnc._handles import Handle, Layout, Place, compile_text
+from attnc._trace.graph import stored_as
+from attnc._trace.nodes import evaluate
+from attnc._trace.program import Program, layout_of
+from attnc.torch._launcher import Launcher, place_of
+from attnc.torch._layouts import compact
+
+
+def _kernel(program: Program, hints: Sequence[int], place: Place, schedule: str | None) -> Handle:
+    try:
+        return compile_text(program.text(hints), place, schedule)
+    except InvalidGraphError:
+        pass  # once more, for a message that names the user's line
+    return compile_text(program.text(hints, locations=True), place, schedule)
+
+
+class Bound:
+    def __init__(self, program: Program, slots: Sequence[Any], schedule: str | None) -> None:
+        value = functools.partial(evaluate, symbols=program.symbols, slots=slots)
+        device, tensors = program.device, []
+        # For each input: the slot of its source, what to do to that first, and the view's offset.
+        self._inputs: list[tuple[int, Callable[[Any], torch.Tensor] | None, int]] = []
+        for view in program.views:
+            source = program.sources[view.source]
+            tensor = slots[source.slot] if source.held is None else source.held
+            dtype = stored_as(tensor.dtype)
+            fetch: Callable[[Any], torch.Tensor] | None = None
+            if source.held is not None:
+                fetch = _giving(tensor.to(device, dtype))
+            elif tensor.device != device and (tensor.ndim or tensor.device.type != "cpu"):
+                raise InvalidArgumentError(
+                    f"{source.name} is on {tensor.device}, and other tensors are on {device}; "
+                    "put all on one device"
+                )
+            elif (tensor.device, tensor.dtype) != (device, dtype):
+                fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype)
+            layout, offset = layout_of(view, (fetch(tensor) if fetch else tensor).stride(), value)
+            tensors.append((dtype, layout))
+            self._inputs.append((source.slot, fetch, offset * dtype.itemsize))
+        self._outputs = []
+        for output in program.outputs:
+            shape, strides = compact([value(size) for size in output.shape], output.order)
+            self._outputs.append((shape, strides, output.dtype))
+            written = Layout(tuple(map(value, output.extents)), tuple(map(value, output.strides)))
+            tensors.append((output.dtype, written))
+        kernel = _kernel(program, program.hints(value), place_of(device), schedule)
+        scalars = [value(node) for node in program.graph.scalars]
+        self._launcher = Launcher(kernel, device, tensors, scalars)
+        self._device = device
+
+    def __call__(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+        addresses, copies, bits = [], [], 0
+        for slot, fetch, offset in self._inputs:
+            tensor = slots[slot]
+            if fetch:
+                copies.append(tensor := fetch(tensor))
+            addresses.append(address := tensor.data_ptr() + offset)
+            bits |= address
+        results = []
+        for shape, strides, dtype in self._outputs:
+            results.append(
+                out := torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            )
+            addresses.append(out.data_ptr())
+        self._launcher.launch(addresses, bits & 15 == 0, results[0])
+        return results
+
+
+def _giving(tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:
+    return lambda _: tensor

@@ -1,0 +1,89 @@
+"""Reuses a trace for each call that satisfies all that it assumed."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from attnc._trace.bound import Bound
+from attnc._trace.capture import follow
+from attnc._trace.nodes import Node, evaluate
+from attnc._trace.tracer import Call, Traced, trace_call
+from attnc.torch._launcher import refuse_gradients
+
+_MAX_FAMILIES, _MAX_TRACES, _MAX_BOUND = 256, 32, 512
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+class _Entry:
+    def __init__(self, traced: Traced) -> None:
+        program = traced.program
+        self.traced = traced
+        self.bound: dict[Hashable, Bound] = {}
+        sources = (program.sources[view.source] for view in program.views)
+        self.read = sorted({source.slot for source in sources if source.held is None})
+        self.numbers = [x.slot for x in program.symbols if x.axis is None and x.formula is None]
+
+    def admits(self, slots: list[Any]) -> bool:
+        program = self.traced.program
+        try:
+            return all(
+                evaluate(guard, program.symbols, slots) == outcome
+                for guard, outcome in program.guards.items()
+            )
+        except (ArithmeticError, ValueError):
+            return False
+
+    def run(self, slots: list[Any], schedule: str | None, checked: bool = False) -> Any:
+        """Gives `NotImplemented` if the trace doesn't hold for these sizes and numbers."""
+        description: list[Any] = [schedule]
+        for slot in self.traced.tensors:
+            description += slots[slot].shape, slots[slot].stride()
+        for slot in self.numbers:
+            description.append(slots[slot])
+        key = tuple(description)
+        bound = self.bound.get(key)
+        if bound is None and not (checked or self.admits(slots)):
+            return NotImplemented
+        for slot in self.read:
+            if slots[slot].requires_grad:
+                refuse_gradients()
+        if bound is None:
+            if len(self.bound) >= _MAX_BOUND:
+                self.bound.clear()
+            bound = self.bound[key] = Bound(self.traced.program, slots, schedule)
+        return self.traced.pack(bound(slots))
+
+
+_entries: dict[Hashable, list[_Entry]] = {}
+
+
+def run(family: Hashable, call: Call, schedule: str | None) -> Any:
+    """Calls whose traces might serve each other share a `family`."""
+    autocast = _is_any_autocast_enabled() and [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    ]
+    family = family, torch.get_default_dtype(), autocast and tuple(autocast)
+    for entry in _entries.get(family, ()):
+        slots = follow(entry.traced.steps, entry.traced.aliases, call)
+        if slots is not None and (result := entry.run(slots, schedule)) is not NotImplemented:
+            return result
+    traced, slots = trace_call(call)
+    entry = _Entry(traced)
+    if traced.reusable:
+        if len(_entries) >= _MAX_FAMILIES:
+            _entries.clear()
+        _entries[family] = [entry, *_entries.get(family, ())][:_MAX_TRACES]
+    return entry.run(slots, schedule, checked=True)
+
+
+def graph_text(call: Call, name: str) -> str:
+    """The graph for this call, with its numbers as the scalars' defaults."""
+    traced, slots = trace_call(call, exact=True)
+    program = traced.program
+
+    def value(node: Node) -> Any:
+        return evaluate(node, program.symbols, slots)
+
+    return program.text(program.hints(value), program.graph.unique(name), value)

@@ -1,0 +1,188 @@
+"""The tensors that a traced function sees, and the way from their ops to `ops`."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from attnc._errors import UnsupportedError
+from attnc._trace.algebra import at_place
+from attnc._trace.nodes import Place, current, refusal
+from attnc._trace.numbers import concrete, is_number
+from attnc._trace.ops import OPS, VIEWS
+from attnc._trace.values import Value, as_value, cast, source_value
+
+_PACKAGES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+_NEEDS_CONTENTS = ("bool", "int", "float", "index", "contains")
+_CONSTANTS = ("tensor", "as_tensor", "linspace", "logspace")
+_IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def place_of(op: str) -> Place:
+    """The innermost line that is neither PyTorch's nor attnc's."""
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGES):
+        frame = frame.f_back
+    return Place(frame.f_code.co_filename, frame.f_lineno, op)
+
+
+@dataclass
+class Memory:
+    """What a tensor shares with its views."""
+
+    is_input: bool = False
+    version: int = 0
+
+
+class Traced(torch.Tensor):
+    """A `Value` that passes for a tensor."""
+
+    traced_value: Value
+    traced_memory: Memory
+    traced_version: int
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise UnsupportedError("this tensor stood in for one during a trace, and has no contents")
+
+
+def wrap(item: Any, memory: Memory | None = None) -> Any:
+    if isinstance(item, Value):
+        with torch._C.DisableTorchFunction():
+            tensor = torch.empty(0, device="cpu").as_subclass(Traced)
+        tensor.traced_value, tensor.traced_memory = item, memory or Memory()
+        tensor.traced_version = tensor.traced_memory.version
+        return tensor
+    if isinstance(item, tuple) and item and isinstance(item[0], Value):
+        return getattr(type(item), "_make", tuple)(wrap(part, memory) for part in item)
+    return item
+
+
+def unwrap(item: Any) -> Any:
+    if type(item) is Traced:
+        if item.traced_value.trace is not current():
+            raise refusal("uses a tensor that was kept from an earlier trace; make it anew")
+        if item.traced_version != item.traced_memory.version:
+            raise refusal("uses a tensor after a view of it was changed in place; use torch.where")
+        return item.traced_value
+    if isinstance(item, torch.Tensor):
+        current().reusable = False  # nothing says where a later call would find it
+        with torch._C.DisableTorchFunction():
+            return source_value("table", item, None)
+    if isinstance(item, tuple | list):
+        return (list if isinstance(item, list) else tuple)(map(unwrap, item))
+    return item
+
+
+def _overwrite(target: Any, result: Value) -> Any:
+    if type(target) is not Traced or target.traced_memory.is_input:
+        raise refusal("would change one of the function's inputs; use the op that makes a copy")
+    old = target.traced_value
+    target.traced_value = OPS["expand_as"](cast(result, old.dtype), old)
+    target.traced_version = target.traced_memory.version = target.traced_memory.version + 1
+    return target
+
+
+def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    in_place = bool(kwargs.pop("inplace", False)) or name == "__setitem__"
+    if name not in OPS and name.removesuffix("_") in OPS.keys() - VIEWS:
+        name, in_place = name.removesuffix("_"), True
+    if name.startswith("__i") and name[3:-2] in _IN_PLACE:
+        name, in_place = f"__{name[3:]}", True
+    if name.strip("_") in ("item", "tolist", "numpy", "is_nonzero", "equal", "allclose") or (
+        name.startswith("__") and name.strip("_") in _NEEDS_CONTENTS
+    ):
+        raise refusal(
+            "Python can't branch on a tensor's contents, or read them, in a fused function; use "
+            "torch.where, and &, | and ~ for `and`, `or` and `not`"
+        )
+    if name not in OPS or kwargs.pop("out", None) is not None:
+        raise refusal("this op can't be traced; compute it outside the function, and pass it in")
+    values = unwrap(args)
+    options = {_KEYWORDS.get(key, key): unwrap(item) for key, item in kwargs.items()}
+    try:
+        inspect.signature(OPS[name]).bind(*values, **options)
+    except TypeError as error:
+        raise refusal(f"can't be traced with these arguments: {error}") from None
+    result = OPS[name](*values, **options)
+    if in_place:
+        return _overwrite(args[0], result)
+    if name not in VIEWS or not args or type(args[0]) is not Traced:
+        return wrap(result)
+    copied = isinstance(result, Value) and result.dtype != values[0].dtype
+    return wrap(result, None if copied else args[0].traced_memory)
+
+
+def call(name: str, *args: Any, **kwargs: Any) -> Any:
+    with at_place(place_of(name.strip("_"))), torch._C.DisableTorchFunction():
+        return _run(name, args, kwargs)
+
+
+def _constant(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A tensor of numbers that stand in the code."""
+    if function.__name__.endswith("tensor") and (is_number(args[0]) or type(args[0]) is Traced):
+        value = as_value(unwrap(args[0]))
+        return wrap(cast(value, kwargs.get("dtype") or value.dtype))
+    options = {key: concrete(item) for key, item in kwargs.items()} | {"device": "cpu"}
+    return wrap(source_value("constants", function(*concrete(args), **options), None))
+
+
+class Tracing(TorchFunctionMode):
+    """Catches the ops that are functions, and with them those that take no tensor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", str(func))
+        if name == "__get__":
+            name = func.__self__.__name__
+        if name in ("device", "_set_grad_enabled"):
+            return func(*args, **kwargs)
+        if isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            name = str(func).removeprefix("aten.").removesuffix(".default")
+        if name in _CONSTANTS and args:
+            with at_place(place_of(name)), torch._C.DisableTorchFunction():
+                return _constant(func, args, kwargs)
+        return call(name.removeprefix("special_").removeprefix("linalg_"), *args, **kwargs)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    """Methods go around PyTorch's argument parser, which would read the sizes that it is given."""
+    return lambda *args, **kwargs: call(name, *args, **kwargs)
+
+
+def _rows(tensor: Traced) -> Iterator[Any]:
+    return iter(call("unbind", tensor))
+
+
+def _describe(tensor: Traced) -> str:
+    return f"<traced {tensor.traced_value.dtype} tensor of shape {tensor.traced_value}>"
+
+
+for _name in (*OPS, *(f"{name}_" for name in OPS), *(f"__i{name}__" for name in _IN_PLACE)):
+    if callable(getattr(torch.Tensor, _name, None)):
+        setattr(Traced, _name, _method(_name))
+for _name, _member in {
+    "where": lambda self, condition, other: call("where", condition, self, other),
+    "shape": property(_method("size")),
+    "ndim": property(_method("dim")),
+    "T": property(_method("T")),
+    "mT": property(_method("mT")),
+    "data": property(_method("detach")),
+    "dtype": property(lambda self: self.traced_value.dtype),
+    "device": property(lambda self: self.traced_value.trace.device),
+    "is_cuda": property(lambda self: self.device.type == "cuda"),
+    "requires_grad": property(lambda self: False),
+    "__iter__": _rows,
+    "__repr__": _describe,
+    "__format__": lambda self, _: _describe(self),
+}.items():
+    setattr(Traced, _name, _member)

@@ -1,0 +1,274 @@
+"""Arithmetic, comparisons, logic and casts."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from attnc._trace.algebra import apply, negation
+from attnc._trace.nodes import Node, refusal
+from attnc._trace.numbers import concrete
+from attnc._trace.ops.registry import op
+from attnc._trace.values import Value, cast, kind_of, mistake, narrowed, pointwise, promoted
+
+_ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+
+
+def _floating(*operands: Any) -> torch.dtype:
+    dtype = promoted(operands)
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def _in(dtype: torch.dtype, formula: Callable[..., Node], *operands: Any) -> Value:
+    return pointwise(formula, dtype, *(cast(operand, dtype) for operand in operands))
+
+
+def arithmetic(name: str, input: Any, other: Any) -> Value:
+    dtype = _floating(input, other) if name == "div" else promoted((input, other))
+    kind = kind_of(dtype)
+    name = _ON_BOOLS.get(name, name) if kind == "bool" else name
+    logical = name in ("and", "or", "xor")
+    if (kind == "bool" and not logical) or (kind == "float" and (logical or name[:2] == "sh")):
+        raise mistake(f"is not defined for {dtype}")
+
+    def formula(a: Node, b: Node) -> Node:
+        if kind == "float" and name in ("floordiv", "mod"):
+            whole = apply("floor", apply("quotient", a, b))
+            return whole if name == "floordiv" else apply("sub", a, apply("mul", whole, b))
+        result = apply(name, a, b)
+        return narrowed(result, dtype) if name in ("add", "sub", "mul", "shl") else result
+
+    return _in(dtype, formula, input, other)
+
+
+def _reflected(function: Callable[[Any, Any], Value]) -> Callable[[Any, Any], Value]:
+    return lambda input, other: function(other, input)
+
+
+for _name, _operator, _functions in (
+    ("add", "add", ""),
+    ("sub", "sub", ""),
+    ("mul", "mul", "mul multiply"),
+    ("div", "truediv", "true_divide"),
+    ("floordiv", "floordiv", "floor_divide"),
+    ("mod", "mod", "remainder"),
+    ("and", "and", "bitwise_and"),
+    ("or", "or", "bitwise_or"),
+    ("xor", "xor", "bitwise_xor"),
+    ("shl", "lshift", "bitwise_left_shift"),
+    ("shr", "rshift", "bitwise_right_shift"),
+):
+    op(f"__{_operator}__ {_functions}")(functools.partial(arithmetic, _name))
+    op(f"__r{_operator}__")(_reflected(functools.partial(arithmetic, _name)))
+
+mul = functools.partial(arithmetic, "mul")
+maximum = op("maximum fmax")(functools.partial(arithmetic, "max"))
+minimum = op("minimum fmin")(functools.partial(arithmetic, "min"))
+
+
+@op("add")
+def add(input: Any, other: Any, *, alpha: Any = None) -> Value:
+    return arithmetic("add", input, other if alpha is None else mul(other, alpha))
+
+
+@op("sub subtract")
+def sub(input: Any, other: Any, *, alpha: Any = None) -> Value:
+    return arithmetic("sub", input, other if alpha is None else mul(other, alpha))
+
+
+@op("div divide")
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc":
+        magnitude = arithmetic("floordiv", absolute(input), absolute(other))
+        return mul(magnitude, mul(sign(input), sign(other)))
+    return arithmetic("floordiv" if rounding_mode == "floor" else "div", input, other)
+
+
+@op("fmod")
+def fmod(input: Any, other: Any) -> Value:
+    return mul(arithmetic("mod", absolute(input), absolute(other)), sign(input))
+
+
+def compare(name: str, input: Any, other: Any) -> Value:
+    dtype = torch.float32 if promoted((input, other)).is_floating_point else torch.int64
+    if name in ("gt", "ge"):
+        name, input, other = name.replace("g", "l"), other, input
+    operands = cast(input, dtype), cast(other, dtype)
+    return pointwise(functools.partial(apply, name), torch.bool, *operands)
+
+
+for _name, _functions in {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "",
+    "ne": "not_equal",
+}.items():
+    op(f"__{_name}__ {_name} {_functions}")(functools.partial(compare, _name))
+
+
+def logical(name: str, input: Any, other: Any) -> Value:
+    return _in(torch.bool, functools.partial(apply, name), input, other)
+
+
+for _name in "and", "or", "xor":
+    op(f"logical_{_name}")(functools.partial(logical, _name))
+
+
+@op("logical_not")
+def logical_not(input: Any) -> Value:
+    return _in(torch.bool, negation, input)
+
+
+@op("__invert__ bitwise_not")
+def invert(input: Value) -> Value:
+    return logical_not(input) if input.dtype == torch.bool else sub(-1, input)
+
+
+@op("__neg__ neg negative")
+def neg(input: Value) -> Value:
+    if input.dtype.is_floating_point:
+        return _in(input.dtype, functools.partial(apply, "neg"), input)
+    return sub(0, input)
+
+
+@op("__abs__ abs absolute")
+def absolute(input: Any) -> Value:
+    return _in(promoted([input]), functools.partial(apply, "abs"), input)
+
+
+@op("where")
+def where(condition: Value, input: Any, other: Any) -> Value:
+    if condition.dtype != torch.bool:
+        raise mistake(f"the condition is {condition.dtype}; it must be boolean")
+    dtype = promoted((input, other))
+    operands = condition, cast(input, dtype), cast(other, dtype)
+    return pointwise(functools.partial(apply, "select"), dtype, *operands)
+
+
+@op("masked_fill")
+def masked_fill(input: Value, mask: Value, value: Any) -> Value:
+    return where(mask, cast(value, input.dtype), input)
+
+
+@op("clamp clip")
+def clamp(input: Value, min: Any = None, max: Any = None) -> Value:
+    result = input if min is None else maximum(input, min)
+    return result if max is None else minimum(result, max)
+
+
+op("clamp_min")(lambda input, min: clamp(input, min=min))
+op("clamp_max")(lambda input, max: clamp(input, max=max))
+
+
+@op("sign sgn")
+def sign(input: Any) -> Value:
+    result = where(compare("gt", input, 0), 1, where(compare("lt", input, 0), -1, 0))
+    return cast(result, promoted([input]))
+
+
+@op("__pow__ pow")
+def power(input: Any, exponent: Any) -> Value:
+    dtype = promoted((input, exponent))
+    if not isinstance(exponent, Value):
+        exponent = concrete(exponent)
+        if exponent in (0.5, -0.5):
+            return function("sqrt" if exponent > 0 else "rsqrt", input)
+        if exponent in range(64 if kind_of(dtype) == "int" else 9):
+            ones = Value(input.shape, dtype, lambda _: cast(1, dtype).at(()))
+            return functools.reduce(mul, [input] * int(exponent), ones)
+    if not isinstance(input, Value) and concrete(input) > 0 and dtype.is_floating_point:
+        return function("exp2", mul(exponent, math.log2(concrete(input))))
+    if not isinstance(input, Value) and concrete(input) == 2:
+        return arithmetic("shl", 1, exponent)
+    if not dtype.is_floating_point:
+        raise refusal("this power of integers is not supported; cast one operand to float")
+    return _in(dtype, functools.partial(apply, "pow"), input, exponent)
+
+
+op("__rpow__")(_reflected(power))
+
+
+def function(name: str, input: Any) -> Value:
+    if name in ("floor", "ceil") and not input.dtype.is_floating_point:
+        return cast(input, input.dtype)
+    return _in(_floating(input), functools.partial(apply, name), input)
+
+
+for _name in "exp exp2 log log2 sqrt rsqrt tanh sin cos erf floor ceil".split():
+    op(_name)(functools.partial(function, _name))
+exp, log, tanh = (functools.partial(function, name) for name in ("exp", "log", "tanh"))
+
+op("square")(lambda input: mul(input, input))
+op("reciprocal")(lambda input: div(1, input))
+op("log10")(lambda input: mul(log(input), 1 / math.log(10)))
+op("tan")(lambda input: div(function("sin", input), function("cos", input)))
+op("trunc")(lambda input: mul(function("floor", absolute(input)), sign(input)))
+op("lerp")(lambda input, end, weight: add(input, mul(weight, sub(end, input))))
+op("addcmul")(
+    lambda input, tensor1, tensor2, value=1: add(input, mul(tensor1, tensor2), alpha=value)
+)
+op("isnan")(lambda input: compare("ne", input, input))
+op("isinf")(lambda input: compare("eq", absolute(input), math.inf))
+op("isneginf")(lambda input: compare("eq", input, -math.inf))
+op("isposinf")(lambda input: compare("eq", input, math.inf))
+op("isfinite")(lambda input: compare("lt", absolute(input), math.inf))
+
+
+@op("log1p")
+def log1p(input: Value) -> Value:
+    series = mul(input, sub(1, mul(input, 0.5)))
+    return where(compare("lt", absolute(input), 2e-3), series, log(add(input, 1)))
+
+
+@op("expm1")
+def expm1(input: Value) -> Value:
+    series = mul(input, add(1, mul(input, 0.5)))
+    return where(compare("lt", absolute(input), 2e-3), series, sub(exp(input), 1))
+
+
+@op("round")
+def round_to_even(input: Value) -> Value:
+    if not input.dtype.is_floating_point:
+        return input
+    low = function("floor", input)
+    rest = sub(input, low)
+    tie = where(compare("eq", rest, 0.5), arithmetic("mod", low, 2), 0)
+    return add(low, where(compare("gt", rest, 0.5), 1, tie))
+
+
+@op("logaddexp")
+def logaddexp(input: Value, other: Value) -> Value:
+    gap = where(compare("eq", input, other), 0, absolute(sub(input, other)))
+    return add(maximum(input, other), log1p(exp(neg(gap))))
+
+
+@op("nan_to_num")
+def nan_to_num(input: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Value:
+    largest = min(torch.finfo(input.dtype).max, _LARGEST_FLOAT)
+    for condition, given, default in (
+        (compare("ne", input, input), nan, 0.0),
+        (compare("eq", input, math.inf), posinf, largest),
+        (compare("eq", input, -math.inf), neginf, -largest),
+    ):
+        input = masked_fill(input, condition, default if given is None else given)
+    return input
+
+
+@op("to type type_as", view=True)
+def to(input: Value, *targets: Any, dtype: Any = None, **placement: Any) -> Value:
+    """A kernel has one device, and no memory in which a layout or a copy could show."""
+    for target in targets:
+        if isinstance(target, Value | torch.dtype):
+            dtype = target.dtype if isinstance(target, Value) else target
+    return cast(input, dtype or input.dtype)
+
+
+for _name in "float double half bfloat16 long int short bool".split():
+    op(_name, view=True)(functools.partial(to, dtype=getattr(torch, _name)))
+op("contiguous detach cuda positive __pos__", view=True)(to)
+op("clone")(lambda input, memory_format=None: input)

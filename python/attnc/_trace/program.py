@@ -1,0 +1,145 @@
+"""A traced function as a graph: its text, and how to bind a call's tensors and numbers to it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from attnc._handles import Layout, length_class
+from attnc._trace import sizes
+from attnc._trace.algebra import at_place, convert
+from attnc._trace.frames import Frame
+from attnc._trace.graph import TYPES, Graph, Stale, Tensor, View, fixed, float_literal
+from attnc._trace.lowering import Lowering
+from attnc._trace.nodes import Node, Place, current, refusal
+from attnc._trace.roles import AXES, arrange
+from attnc._trace.values import Value
+
+MAX_ARGUMENTS = 32
+Evaluate = Callable[[Node], Any]
+
+
+class Output(NamedTuple):
+    """A result as the caller gets it, and as the kernel writes it."""
+
+    shape: tuple[Node, ...]
+    order: Sequence[int]
+    dtype: torch.dtype
+    tensor: Tensor
+    extents: tuple[Node, ...]
+    strides: tuple[Node, ...]
+
+
+def _lower(value: Value, lowering: Lowering) -> Output:
+    if value.dtype not in TYPES or not value.dtype.is_floating_point:
+        raise refusal(f"a result is {value.dtype}; it must be float16, bfloat16 or float32")
+    graph = lowering.graph
+    element, extents, strides = arrange(value)
+    batch, heads, rows, columns = extents
+    dims = (
+        graph.dim(batch, "B"),
+        graph.dim(heads, "H"),
+        graph.length(rows, "M"),
+        str(fixed(columns)),
+    )
+    frame = Frame(extents, dims)
+    if element.op == "logsumexp" and element.args[1].per_score and value.dtype == torch.float32:
+        if dims[3] == "1":
+            tensor = lowering.reduction(element, frame, keepdim=False)
+            return Output(value.shape, value.order, value.dtype, tensor, extents[:3], strides[:3])
+    tensor = lowering.tensor(convert(element, "float"), frame, frozenset(AXES))
+    tensor = lowering.cast(tensor, TYPES[value.dtype], element)
+    return Output(value.shape, value.order, value.dtype, tensor, extents, strides)
+
+
+def _quoted(text: str) -> str:
+    escaped = (chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in text.encode())
+    return f'"{"".join(escaped)}"'
+
+
+class Program:
+    """Made while the trace is active, and used after it."""
+
+    def __init__(self, results: Sequence[Value], exact: bool = False) -> None:
+        trace = current()
+        while True:
+            bound = len(trace.bindings)
+            try:
+                self._write(results, exact)
+            except Stale:
+                continue
+            if len(trace.bindings) == bound:
+                break
+        self.sources, self.symbols, self.guards = trace.sources, trace.symbols, trace.guards
+        self.device = trace.device
+        self.views = [view for view, _ in self.graph.views]
+
+    def _write(self, results: Sequence[Value], exact: bool) -> None:
+        graph = self.graph = Graph(exact)
+        lowering = Lowering(graph)
+        self.outputs = []
+        for value in results:
+            with at_place(value.place):
+                self.outputs.append(_lower(value, lowering))
+        if not graph.views:
+            raise refusal("the results depend on no tensor")
+        graph.declare_loose_symbols()
+        graph.views = dict(sorted(graph.views.items(), key=lambda item: item[0][0].source))
+        count = len(graph.views) + len(results)
+        if count > MAX_ARGUMENTS:
+            raise refusal(f"needs {count} tensors, and a kernel takes {MAX_ARGUMENTS}; stack some")
+        for node in list(graph.scalars)[MAX_ARGUMENTS - count :]:
+            sizes.specialize(node)
+
+    def hints(self, evaluate: Evaluate) -> tuple[int, ...]:
+        return tuple(length_class(evaluate(self.graph.symbols[x])) for x in self.graph.lengths)
+
+    def text(
+        self,
+        hints: Sequence[int],
+        name: str = "attention",
+        defaults: Evaluate | None = None,
+        locations: bool = False,
+    ) -> str:
+        """Defaults and locations are left out of what is compiled, so that they cost no compile."""
+        graph = self.graph
+        inputs = [f"{tensor.name}: {tensor.type}" for tensor in graph.views.values()]
+        for node, scalar in graph.scalars.items():
+            whole = node.kind == "int"
+            traits = ["positive"] if scalar.positive else []
+            if defaults:
+                traits.insert(0, f"default = {(str if whole else float_literal)(defaults(node))}")
+            braces = f" {{{', '.join(traits)}}}" if traits else ""
+            inputs.append(f"{scalar.name}: {'i32' if whole else 'f32'}{braces}")
+        results = [output.tensor for output in self.outputs]
+        names = ["out", *(f"out{n}" for n in range(1, len(results)))]
+        if len(results) > 1 and len(results[1].dims) == 3:
+            names[1] = "lse"
+        hinted = ", ".join(f"{x} = {n}" for x, n in zip(graph.lengths, hints, strict=True))
+
+        def located(line: str, place: Place | None) -> str:
+            return (
+                f"{line} loc({_quoted(place.file)}:{place.line}:1)" if locations and place else line
+            )
+
+        return "\n".join(
+            [
+                f"attn.graph @{name}(",
+                ",\n".join(f"    {line}" for line in inputs) + ")",
+                f"    -> ({', '.join(names)}) hints {{{hinted}}} {{",
+                *(f"  {located(*line)}" for line in graph.lines),
+                f"  attn.return {', '.join(t.name for t in results)} : "
+                + ", ".join(t.type for t in results),
+                "}\n",
+            ]
+        )
+
+
+def layout_of(view: View, strides: Sequence[int], evaluate: Evaluate) -> tuple[Layout, int]:
+    """The view of a source with these strides, and its offset in elements."""
+
+    def distance(index: Sequence[Node]) -> int:
+        return sum(int(evaluate(n)) * stride for n, stride in zip(index, strides, strict=True))
+
+    layout = Layout(tuple(map(evaluate, view.shape)), tuple(map(distance, view.steps)))
+    return layout, distance(view.start)

@@ -1,0 +1,88 @@
+"""flex_attention, which needs neither torch.compile nor a block mask."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc._trace import attentions, cache
+from attnc._trace.tracer import Call
+from attnc.torch._block_mask import blocks_of
+from attnc.torch._fuse import family_of
+from attnc.torch._prepared import checked_operands
+
+_SCHEDULE_FIELDS = {"BLOCK_M": "blockM", "BLOCK_N": "blockN", "num_stages": "stages"}
+# Promises about the input, and leave to round differently: a kernel is right without using them.
+_PERMISSIONS = ("ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS", "PRESCALE_QK")
+
+
+def _schedule(options: Mapping[str, Any], given: str | None) -> str | None:
+    fields = [given] if given else []
+    for name, value in options.items():
+        if field := _SCHEDULE_FIELDS.get(name.removeprefix("fwd_")):
+            fields.append(f"{field}={value}")
+        elif name not in _PERMISSIONS:
+            raise UnsupportedError(
+                f"kernel_options has {name!r}, which attnc's kernels lack; it takes "
+                + ", ".join([*_SCHEDULE_FIELDS, *_PERMISSIONS])
+            )
+    return ",".join(fields) or None
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: Any = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    schedule: str | None = None,
+) -> Any:
+    """Attention with a function of each score and a mask, as PyTorch's function of this name.
+
+    Args:
+        query: [batch, heads, queries, size], float16 or bfloat16, with any strides.
+        key: [batch, heads, keys, size]. A batch of 1 broadcasts.
+        value: [batch, heads, keys, value size].
+        score_mod: gives the new score from (score, batch, head, query, key).
+        block_mask: a BlockMask. Blocks that it doesn't list are hidden.
+        scale: by default, 1 / sqrt(size).
+        enable_gqa: key and value may have fewer heads, each shared by consecutive query heads.
+        return_lse: return (out, lse), with each row's log-sum-exp as float32.
+        kernel_options: BLOCK_M, BLOCK_N and num_stages fix those fields of the schedule.
+        return_aux: an AuxRequest; the result is then (out, AuxOutput).
+        mask_mod: says from (batch, head, query, key) whether a score is visible. Hidden tiles are
+            skipped, with no block mask.
+        schedule: fields of the kernel's schedule to fix, such as "blockM=128,blockN=64".
+
+    Raises:
+        attnc.Error: its message names the cause and the way out.
+    """
+    query, key, value = checked_operands(query, key, value)
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise InvalidArgumentError(
+            f"query is {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)}: "
+            "each must be [batch, heads, length, size]"
+        )
+    if return_lse and return_aux is not None:
+        raise InvalidArgumentError("pass return_lse or return_aux, not both")
+    if kernel_options:
+        schedule = _schedule(kernel_options, schedule)
+    blocks = None if block_mask is None else blocks_of(block_mask, query, key)
+    wanted = (return_aux.lse, return_aux.max_scores) if return_aux else (return_lse, False)
+    flags = bool(enable_gqa), query.stride(1) < query.stride(2), bool(wanted[0]), bool(wanted[1])
+    scale = None if scale is None else float(scale)
+    args = query, key, value, score_mod, mask_mod, blocks, scale, *flags
+    family = family_of(score_mod), family_of(mask_mod), blocks and family_of(blocks[3])
+    out, lse, top = cache.run(family, Call(attentions.flex_attention, args, ()), schedule)
+    if return_aux is not None:
+        return out, sys.modules[type(return_aux).__module__].AuxOutput(lse=lse, max_scores=top)
+    return (out, lse) if return_lse else out

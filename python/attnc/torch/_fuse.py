@@ -1,0 +1,80 @@
+"""fuse: a plain PyTorch function as one compiled graph."""
+
+import functools
+import os
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from attnc._trace import cache
+from attnc._trace.tracer import Call
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def family_of(function: object) -> object:
+    """What closures of one piece of code share."""
+    return id(getattr(function, "__code__", type(function)))
+
+
+class Fused(Generic[P, R]):
+    """What `fuse` returns. It is called as the function is."""
+
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, function: Callable[P, R], schedule: str | None = None) -> None:
+        if not callable(function):
+            raise TypeError(f"fuse takes a function or a module, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._schedule = schedule
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        function = self.__wrapped__
+        call = Call(function, (*args, *kwargs.values()), tuple(kwargs))
+        result: R = cache.run(family_of(function), call, self._schedule)
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Fused[..., R]":
+        if instance is None:
+            return self
+        bound: Fused[..., R] = Fused.__new__(Fused)
+        vars(bound).update(vars(self), __wrapped__=types.MethodType(self.__wrapped__, instance))
+        return bound
+
+    def graph(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        """The stage 1 graph for these arguments, as text. Nothing is compiled or run."""
+        call = Call(self.__wrapped__, (*args, *kwargs.values()), tuple(kwargs))
+        return cache.graph_text(call, getattr(self, "__name__", "attention"))
+
+    def save(self, path: str | os.PathLike[str], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Writes `graph` to a .mlir file, which the attnc command and the C API take."""
+        text = self.graph(*args, **kwargs)
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+
+
+@overload
+def fuse(function: Callable[P, R], *, schedule: str | None = None) -> Fused[P, R]: ...
+
+
+@overload
+def fuse(*, schedule: str | None = None) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
+
+
+def fuse(function: Callable[..., Any] | None = None, *, schedule: str | None = None) -> Any:
+    """Compiles attention that is written in plain PyTorch. Also works as a decorator.
+
+    The function runs once, on stand-ins for its tensors. Lengths, batch sizes, head counts, and
+    the tensors and numbers that it is given or captures are read afresh at each call.
+
+    Args:
+        function: a function, a method or a module that returns one or more tensors.
+        schedule: fields of the kernels' schedule to fix, such as "blockM=128,blockN=64".
+
+    Raises:
+        attnc.Error: at a call. Its message names the line and the op that can't be fused.
+    """
+    if function is None:
+        return functools.partial(Fused, schedule=schedule)
+    return Fused(function, schedule)

@@ -1,0 +1,42 @@
+"""scaled_dot_product_attention with an attn_mask, which goes through the tracer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc._errors import InvalidArgumentError
+from attnc._trace import attentions, cache
+from attnc._trace.tracer import Call
+from attnc.torch._prepared import checked_operands
+
+
+def masked_attention(
+    operands: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    return_lse: bool,
+    schedule: str | None,
+) -> Any:
+    query, key, value = checked_operands(*operands)
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a torch.Tensor, not {type(mask).__name__}")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise InvalidArgumentError(f"attn_mask is {mask.dtype}; it must hold booleans or floats")
+    if 0 in mask.stride()[:-2]:  # the kernel needn't examine an expanded mask's repeats
+        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
+    heads_inside = query.ndim == 4 and query.stride(1) < query.stride(2)
+    args = (
+        query,
+        key,
+        value,
+        mask,
+        bool(causal),
+        scale,
+        bool(grouped),
+        heads_inside,
+        bool(return_lse),
+    )
+    return cache.run("attn_mask", Call(attentions.scaled_dot_product_attention, args, ()), schedule)
