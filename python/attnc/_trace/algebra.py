@@ -40,6 +40,8 @@ def apply(op: str, *args: Node) -> Node:
         return args[1] if args[0].attr else args[2]
     if op == "div" and args[1].uniform and not args[0].uniform:
         return apply("mul", args[0], apply("div", const(1.0), args[1]))
+    if op == "add" and (joined := _one_product(*args)):
+        return joined
     if op in _NEUTRAL:
         for a, b in args, args[::-1]:
             if b is const(_NEUTRAL[op]):
@@ -101,6 +103,28 @@ def dot(var: Node, a: Node, b: Node, rows: Sequence[Node], precision: Node) -> N
     if a.per_score or b.per_score:
         return intern("mix", "float", (var, *((a, b) if a.per_score else (b, a)), precision))
     return intern("scores", "float", (var, a, b, *rows, precision))
+
+
+def _one_product(first: Node, second: Node) -> Node | None:
+    """a . b + c . d = cat(a, c) . cat(b, d), where each product may have a uniform factor."""
+    products, factors = [], []
+    for node in first, second:
+        scaled = node.op == "mul" and node.args[1].uniform
+        products.append(node.args[0] if scaled else node)
+        factors.append(node.args[1] if scaled else const(1.0))
+    if any(x.op != "scores" for x in products) or products[0].args[3:] != products[1].args[3:]:
+        return None
+    middle = products[0].args[0].args[0]
+    var = variable(integers.add(middle, products[1].args[0].args[0]))
+    outer = factors[0] if factors[0] is factors[1] else const(1.0)
+    left, right = [], []
+    for product, factor, start in zip(products, factors, (const(0), middle), strict=True):
+        own, a, b = product.args[:3]
+        moved = {own.attr: integers.sub(var, start)}
+        left.append(substitute(a if factor is outer else apply("mul", a, factor), moved))
+        right.append(substitute(b, moved))
+    sides = (concat(var, (middle, var.args[0]), pieces) for pieces in (left, right))
+    return apply("mul", intern("scores", "float", (var, *sides, *products[0].args[3:])), outer)
 
 
 def _pieces(var: Node, body: Node) -> list[tuple[Node, Node]] | None:

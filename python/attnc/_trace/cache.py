@@ -8,7 +8,7 @@ import torch
 from attnc._trace.bound import Bound
 from attnc._trace.capture import follow
 from attnc._trace.nodes import Node, evaluate
-from attnc._trace.tracer import Call, Traced, trace_call
+from attnc._trace.tracer import Call, Recording, trace_call
 from attnc.torch._launcher import refuse_gradients
 
 _MAX_FAMILIES, _MAX_TRACES, _MAX_BOUND = 256, 32, 512
@@ -16,7 +16,7 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 class _Entry:
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: Recording) -> None:
         program = traced.program
         self.traced = traced
         self.bound: dict[Hashable, Bound] = {}

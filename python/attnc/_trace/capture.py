@@ -21,12 +21,14 @@ from attnc._trace.nodes import Symbol, current, new_symbol
 from attnc._trace.numbers import Number
 from attnc._trace.proxies import ContainerProxy, ObjectProxy, plain
 from attnc._trace.values import source_value
+from attnc.torch._sdpa import scaled_dot_product_attention
 
 # Their functions give the same result for the same arguments, and nobody rebinds their members.
 _LIBRARIES = frozenset(
     "abc builtins collections contextlib dataclasses einops functools itertools math _functools "
     "_operator operator torch typing warnings".split()
 )
+_OWN = ("attnc._trace.attentions", "attnc.torch._flex")  # their functions take stand-ins
 _CONSTANTS = (
     *(type(None), bool, str, bytes, range, frozenset, type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -74,9 +76,7 @@ def _is_fixed(value: Any) -> bool:
         return _in_library(value.__name__)
     if isinstance(value, types.FunctionType):
         module = value.__globals__.get("__name__")
-        return module == "attnc._trace.attentions" or (
-            _in_library(module) and not value.__closure__
-        )
+        return module in _OWN or (_in_library(module) and not value.__closure__)
     if isinstance(value, type | types.BuiltinFunctionType):
         return _in_library(value.__module__)
     return isinstance(value, types.MethodDescriptorType | torch._ops.OpOverloadPacket)
@@ -161,6 +161,10 @@ class Capture:
             first, stand_in = self._by_identity[id(value)]
             self.aliases.append((first, note(type)))
             return stand_in
+        if value is scaled_dot_product_attention:
+            self.kept.append(value)
+            note(id)
+            return torch.nn.functional.scaled_dot_product_attention
         if isinstance(value, types.FunctionType):
             return self._function(value, note(_CODE))
         return self._object(value, note(type), name)

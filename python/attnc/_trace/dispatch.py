@@ -49,6 +49,7 @@ class Traced(torch.Tensor):
     traced_value: Value
     traced_memory: Memory
     traced_version: int
+    traced_base: "tuple[Traced, Any] | None" = None  # a slice's tensor, and its key
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,7 +89,11 @@ def _overwrite(target: Any, result: Value) -> Any:
         raise refusal("would change one of the function's inputs; use the op that makes a copy")
     old = target.traced_value
     target.traced_value = OPS["expand_as"](cast(result, old.dtype), old)
-    target.traced_version = target.traced_memory.version = target.traced_memory.version + 1
+    if target.traced_base:
+        base, key = target.traced_base
+        _overwrite(base, OPS["__setitem__"](unwrap(base), key, target.traced_value))
+    target.traced_memory.version += target.traced_base is None
+    target.traced_version = target.traced_memory.version
     return target
 
 
@@ -119,7 +124,13 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name not in VIEWS or not args or type(args[0]) is not Traced:
         return wrap(result)
     copied = isinstance(result, Value) and result.dtype != values[0].dtype
-    return wrap(result, None if copied else args[0].traced_memory)
+    if name == "__getitem__":
+        keys = values[1] if isinstance(values[1], tuple) else values[1:]
+        copied = any(isinstance(key, Value | list) for key in keys)
+    view = wrap(result, None if copied else args[0].traced_memory)
+    if name == "__getitem__" and not copied:
+        view.traced_base = args[0], values[1]
+    return view
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +155,7 @@ class Tracing(TorchFunctionMode):
         name = getattr(func, "__name__", str(func))
         if name == "__get__":
             name = func.__self__.__name__
-        if name in ("device", "_set_grad_enabled"):
+        if name in ("device", "promote_types", "_set_grad_enabled"):
             return func(*args, **kwargs)
         if isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
             name = str(func).removeprefix("aten.").removesuffix(".default")
@@ -180,6 +191,8 @@ for _name, _member in {
     "dtype": property(lambda self: self.traced_value.dtype),
     "device": property(lambda self: self.traced_value.trace.device),
     "is_cuda": property(lambda self: self.device.type == "cuda"),
+    "is_nested": property(lambda self: False),
+    "layout": property(lambda self: torch.strided),
     "requires_grad": property(lambda self: False),
     "__iter__": _rows,
     "__repr__": _describe,

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from attnc._trace import integers
-from attnc._trace.algebra import resolve
-from attnc._trace.graph import View
-from attnc._trace.nodes import Node, const, current, variable
+from attnc._trace import integers, sizes
+from attnc._trace.algebra import apply, resolve
+from attnc._trace.graph import TYPES, View
+from attnc._trace.nodes import Node, Source, Symbol, const, current, new_symbol, variable, walk
+from attnc._trace.ops.layout import flat_index
 from attnc._trace.roles import AXES
 
 BATCH, HEAD, ROW, COLUMN = range(4)
@@ -36,12 +37,32 @@ class Frame(NamedTuple):
         return tuple(dim if x in axes else "1" for x, dim in zip(AXES, self.dims, strict=True))
 
 
+def _merges_with_next(source: Source, axis: int, index: list[Node]) -> bool:
+    """Whether a reshape has cut one index in two, for axes that one stride steps over."""
+    if source.held is not None or source.dtype not in TYPES or axis + 1 == len(index):
+        return False
+    if not any(node.op == "mod" for node in walk(index[axis + 1])):
+        return False
+    outer, inner = (
+        new_symbol(Symbol("stride", source.slot, n, is_stride=True), "int")
+        for n in (axis, axis + 1)
+    )
+    return sizes.decide(apply("eq", outer, integers.mul(inner, source.shape[axis + 1])))
+
+
 def view_of(load: Node, frame: Frame, axes: frozenset[str]) -> View | None:
     """The strided view that a load reads along these axes, if it is one and is within bounds."""
+    source = current().sources[load.attr]
+    shape, index = [resolve(size) for size in source.shape], list(load.args)
+    if not all(i is const(0) or integers.is_below(i, n) for i, n in zip(index, shape, strict=True)):
+        return None
     forms = []
-    for index, size in zip(load.args, current().sources[load.attr].shape, strict=True):
-        form = integers.linear(index)
-        if form is None or not (index is const(0) or integers.is_below(index, resolve(size))):
+    for axis in range(len(index)):
+        form = integers.linear(index[axis])
+        if form is None and _merges_with_next(source, axis, index):
+            index[axis + 1] = flat_index(index[axis : axis + 2], shape[axis : axis + 2])
+            form = {}, const(0)
+        if form is None:
             return None
         forms.append(form)
     return View(

@@ -79,6 +79,7 @@ class Symbol(NamedTuple):
     slot: int = -1
     axis: int | None = None
     formula: Node | None = None
+    is_stride: bool = False  # of the axis, in the place of its size
 
 
 class Source(NamedTuple):
@@ -146,11 +147,11 @@ def evaluate(node: Node, symbols: Sequence[Symbol], slots: Sequence[Any]) -> Any
         return node.attr
     if node.op != "symbol":
         return HOST[node.op](*(evaluate(arg, symbols, slots) for arg in node.args))
-    _, slot, axis, formula = symbols[node.attr]
+    _, slot, axis, formula, is_stride = symbols[node.attr]
     if formula is not None:
         return evaluate(formula, symbols, slots)
     if axis is not None:
-        return slots[slot].shape[axis]
+        return slots[slot].stride(axis) if is_stride else slots[slot].shape[axis]
     return int(slots[slot]) if node.kind == "int" else float(slots[slot])
 
 

@@ -26,7 +26,7 @@ class Call(NamedTuple):
     keywords: tuple[str, ...]  # the names of the last arguments
 
 
-class Traced(NamedTuple):
+class Recording(NamedTuple):
     program: Program
     pack: Callable[[list[torch.Tensor]], Any]  # gives the results the form that the function did
     steps: list[Step]
@@ -77,7 +77,7 @@ def _activated(trace: Trace) -> Iterator[None]:
         active.reset(token)
 
 
-def trace_call(call: Call, exact: bool = False) -> tuple[Traced, list[Any]]:
+def trace_call(call: Call, exact: bool = False) -> tuple[Recording, list[Any]]:
     """Also gives this call's slots."""
     name = getattr(call.function, "__name__", type(call.function).__name__)
     trace = Trace(torch.device("cpu"), place_of(name.lstrip("_")))
@@ -105,4 +105,4 @@ def trace_call(call: Call, exact: bool = False) -> tuple[Traced, list[Any]]:
     notes = capture.steps, capture.aliases, capture.tensors, capture.kept
     slots = list(trace.slots)
     trace.slots.clear()  # what outlives the trace must not keep the caller's tensors alive
-    return Traced(program, pack, *notes, trace.reusable), slots
+    return Recording(program, pack, *notes, trace.reusable), slots

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._trace import attentions, cache
+from attnc._trace.dispatch import Traced
 from attnc._trace.tracer import Call
 from attnc.torch._block_mask import blocks_of
 from attnc.torch._fuse import family_of
@@ -74,15 +75,22 @@ def flex_attention(
         )
     if return_lse and return_aux is not None:
         raise InvalidArgumentError("pass return_lse or return_aux, not both")
+    nested = type(query) is Traced  # called by a function that is being fused
+    if nested and (block_mask is not None or kernel_options or schedule):
+        raise UnsupportedError(
+            "inside a fused function, pass mask_mod=, and give fuse the schedule"
+        )
     if kernel_options:
         schedule = _schedule(kernel_options, schedule)
     blocks = None if block_mask is None else blocks_of(block_mask, query, key)
     wanted = (return_aux.lse, return_aux.max_scores) if return_aux else (return_lse, False)
-    flags = bool(enable_gqa), query.stride(1) < query.stride(2), bool(wanted[0]), bool(wanted[1])
+    heads_inside = not nested and query.stride(1) < query.stride(2)
+    flags = bool(enable_gqa), heads_inside, bool(wanted[0]), bool(wanted[1])
     scale = None if scale is None else float(scale)
     args = query, key, value, score_mod, mask_mod, blocks, scale, *flags
     family = family_of(score_mod), family_of(mask_mod), blocks and family_of(blocks[3])
-    out, lse, top = cache.run(family, Call(attentions.flex_attention, args, ()), schedule)
+    call = Call(attentions.flex_attention, args, ())
+    out, lse, top = call.function(*args) if nested else cache.run(family, call, schedule)
     if return_aux is not None:
         return out, sys.modules[type(return_aux).__module__].AuxOutput(lse=lse, max_scores=top)
     return (out, lse) if return_lse else out
