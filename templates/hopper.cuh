@@ -14,13 +14,13 @@ template <int N> INLINE void shrinkRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
 }
 
-// Publishes the rings' barriers, lets the stream's next kernel begin its own set-up, and waits
-// until the previous one has finished and its writes are visible.
+// Publishes the rings' barriers, waits until the stream's previous kernel has finished and its
+// writes are visible, and lets the next one begin its own set-up.
 INLINE void startBlock() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 }
 
 // Warpgroup n waits on named barrier n + 1, at which the one before it arrives.
