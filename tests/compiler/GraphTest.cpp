@@ -134,29 +134,71 @@ TEST_CASE("threads can share a program") {
   for (auto& result : results) CHECK((result.get() == expected));
 }
 
-TEST_CASE("a fused attention applies its three regions") {
+TEST_CASE("reductions along a row") {
   const NamedValues outputs =
       run(R"(
-    attn.graph @fused(%q: [1, 2, 2, 1] f16, %k: [1, 1, 2, 1] f16, %v: [1, 2, 2, 1] f16) -> (out, lse) {
-      %out, %lse = attn.attention %q, %k, %v : [1, 2, 2, 1] f16, [1, 1, 2, 1] f16, [1, 2, 2, 1] f16
-          -> [1, 2, 2, 1] f16, [1, 2, 2] f32
-      score {
-      ^bb0(%s: f32, %b: i32, %h: i32, %i: i32, %j: i32):
-        %log = math.log %s : f32
-        attn.yield %log : f32
-      } mask {
-      ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
-        %visible = arith.cmpi sle, %j, %i : i32
-        attn.yield %visible : i1
-      } epilogue {
-      ^bb0(%x: f32, %b: i32, %h: i32, %i: i32, %c: i32):
-        %head = arith.sitofp %h : i32 to f32
-        %sum = arith.addf %x, %head : f32
+    attn.graph @rows(%x: [2, N] f32, %k: i32) -> (sum, max, kth, lse) {
+      %sum = attn.sum %x : [2, N] f32
+      %max = attn.max %x : [2, N] f32
+      %kth = attn.kth_largest %x, %k : [2, N] f32
+      %lse = attn.logsumexp %x keepdim : [2, N] f32
+      attn.return %sum, %max, %kth, %lse : [2, 1] f32, [2, 1] f32, [2, 1] f32, [2, 1] f32
+    })",
+          {{{"N", 3}}, {{"x", {0x1p30, 1, -0x1p30, 5, kNan, 5}}, {"k", {2}}}});
+  CHECK(std::ranges::equal(outputs.at("sum"), Values{1, kNan}, same));
+  CHECK(outputs.at("max") == Values{0x1p30, 5});
+  CHECK(outputs.at("kth") == Values{1, 5});
+  CHECK(outputs.at("lse").at(0) == 0x1p30);
+}
+
+TEST_CASE("a rank below 1 counts as 1, and a short row has no k-th score") {
+  auto kth = [](const Values& x, double k) {
+    return run(R"(
+      attn.graph @kth(%x: [1, N] f32, %k: i32) {
+        %kth = attn.kth_largest %x, %k : [1, N] f32
+        attn.return %kth : [1, 1] f32
+      })",
+               {{{"N", x.size()}}, {{"x", x}, {"k", {k}}}})
+        .at("out")
+        .at(0);
+  };
+  CHECK(kth({1, 3, 2}, -4) == 3);
+  CHECK(kth({1, 3, 2}, 3) == 1);
+  CHECK(kth({1, 3, 2}, 4) == -kInf);
+  CHECK(kth({}, 1) == -kInf);
+}
+
+TEST_CASE("slices and joins move columns") {
+  const NamedValues outputs = run(R"(
+    attn.graph @columns(%x: [2, 5] i64) -> (joined, woven) {
+      %odd = attn.slice %x from 1 count 2 step 2 : [2, 5] i64
+      %front = attn.slice %x from 0 count 2 : [2, 5] i64
+      %joined = attn.concat %odd, %x : [2, 2] i64, [2, 5] i64
+      %woven = attn.concat %odd, %front interleaved : [2, 2] i64, [2, 2] i64
+      attn.return %joined, %woven : [2, 7] i64, [2, 4] i64
+    })",
+                                  {{}, {{"x", {0, 1, 2, 3, 4, 5, 6, 7, 8, 9}}}});
+  CHECK(outputs.at("joined") == Values{1, 3, 0, 1, 2, 3, 4, 6, 8, 5, 6, 7, 8, 9});
+  CHECK(outputs.at("woven") == Values{1, 0, 3, 1, 6, 5, 8, 6});
+}
+
+TEST_CASE("a look-up clamps its indices, and gives zero from an empty table") {
+  const Program program = Program::parse(R"(
+    attn.graph @table(%x: [2, N] f16) {
+      %wide = attn.cast %x : [2, N] f16 to f32
+      %out = attn.map -> [3, 4] f32 {
+        %row = attn.index 0
+        %column = attn.index 1
+        %moved = arith.subi %column, %row : i32
+        %given = attn.lookup %x[%row, %moved] : [2, N] f16
+        %computed = attn.lookup %wide[%row, %moved] : [2, N] f32
+        %sum = arith.addf %given, %computed : f32
         attn.yield %sum : f32
       }
-      attn.return %out, %lse : [1, 2, 2, 1] f16, [1, 2, 2] f32
+      attn.return %out : [3, 4] f32
     })",
-          {{}, {{"q", {1, 1, 2, 2}}, {"k", {1, 3}}, {"v", {4, 8, 16, 32}}}});
-  CHECK(outputs.at("out") == Values{4, 7, 17, 29});
-  requireRowsClose(outputs.at("lse"), {0, std::log(4), std::log(2), std::log(8)}, 1, 1e-6);
+                                         "table.mlir");
+  CHECK(run(program, {{{"N", 2}}, {{"x", {1, 2, 3, 4}}}, true}).at("out") ==
+        Values{2, 4, 4, 4, 6, 6, 8, 8, 6, 6, 6, 8});
+  CHECK(run(program, {{{"N", 0}}, {{"x", {}}}}).at("out") == Values(12, 0));
 }

@@ -20,14 +20,6 @@ const llvm::fltSemantics* semanticsOf(DType type) {
   return type == DType::F32 ? &APFloat::IEEEsingle() : nullptr;
 }
 
-uint64_t encode(DType type, double value) {
-  if (!semanticsOf(type)) return static_cast<int64_t>(value);
-  APFloat number(value);
-  bool inexact = false;
-  number.convert(*semanticsOf(type), APFloat::rmNearestTiesToEven, &inexact);
-  return number.bitcastToAPInt().getZExtValue();
-}
-
 double decode(DType type, uint64_t bits) {
   const llvm::APInt word(8 * byteSize(type), bits);
   if (semanticsOf(type)) return APFloat(*semanticsOf(type), word).convertToDouble();
@@ -131,6 +123,14 @@ Values randomValues(int64_t count, unsigned seed) {
   Values values(count);
   for (double& value : values) value = static_cast<double>(random() % 257) / 64 - 2;
   return values;
+}
+
+uint64_t encode(DType type, double value) {
+  if (!semanticsOf(type)) return static_cast<int64_t>(value);
+  APFloat number(value);
+  bool inexact = false;
+  number.convert(*semanticsOf(type), APFloat::rmNearestTiesToEven, &inexact);
+  return number.bitcastToAPInt().getZExtValue();
 }
 
 double roundTo(DType type, double value) { return decode(type, encode(type, value)); }

@@ -30,6 +30,9 @@ NamedValues run(const std::string& text, const Call& call);
 /// Multiples of 1/64 from -2 to 2. Every float type holds them, and f32 their dot products.
 Values randomValues(std::int64_t count, unsigned seed);
 
+/// The bits of an element, in the low bytes.
+std::uint64_t encode(DType type, double value);
+
 /// To nearest even.
 double roundTo(DType type, double value);
 

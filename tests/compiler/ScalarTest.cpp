@@ -82,6 +82,20 @@ TEST_CASE("i32 wraps, and no division traps") {
     CHECK(binary(op, "i32", {5}, {0}) == Values{0});
 }
 
+TEST_CASE("a remainder has the divisor's sign") {
+  CHECK(binary("attn.remainder", GENERATE("i32", "i64"), {7, -7, 7, -7, 6, 5},
+               {3, 3, -3, -3, -3, 0}) == Values{1, 2, -2, -1, 0, 0});
+}
+
+TEST_CASE("shifts and bit casts") {
+  CHECK(binary("arith.shli", "i32", {3, 1, 1}, {2, 31, 32}) == Values{12, kLeast, 0});
+  CHECK(binary("arith.shli", "i64", {1}, {32}) == Values{0x1p32});
+  CHECK(binary("arith.shrsi", "i32", {-7, -7}, {1, 40}) == Values{-4, -1});
+  CHECK(binary("arith.shrui", "i32", {-1, -1}, {1, 40}) == Values{kMost, 0});
+  CHECK(convert("bitcast", "f32", "i32", {1, -0.0}) == Values{0x3f800000, kLeast});
+  CHECK(convert("bitcast", "i32", "f32", {0x40400000}) == Values{3});
+}
+
 TEST_CASE("ops on i1") {
   const Values a{0, 0, 1, 1}, b{0, 1, 0, 1};
   CHECK(binary("arith.andi", "i1", a, b) == Values{0, 0, 0, 1});

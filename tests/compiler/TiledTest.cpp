@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
+
 using namespace attnc::test;
 
 namespace {
@@ -68,6 +70,73 @@ TEST_CASE("keep_columns hides what lies outside each row's range") {
           to %end : !tile.tile<16x1xi32> : <16x16xf32>
       %column = tile.row_max %kept : <16x16xf32>)",
                    3) == Values{0.5, 2.5, -kInf});
+}
+
+TEST_CASE("keep_columns can hide with zeros") {
+  CHECK(columnFrom(R"(
+      %end = tile.iota %c3 : <16x1xi32>
+      %kept = tile.keep_columns %rows to %end : !tile.tile<16x1xi32> zeros : <16x16xf32>
+      %column = tile.row_sum %kept : <16x16xf32>)") == Values{0.75, 9.5});
+}
+
+TEST_CASE("seek finds the first index that passes, or else its end") {
+  auto seek = [](int begin, int end) {
+    return columnFrom(fmt::format(R"(
+      %begin = arith.constant {} : i32
+      %end = arith.constant {} : i32
+      %found = tile.seek %begin to %end {{
+      ^bb0(%n: i32):
+        %period = arith.constant 50 : i32
+        %rest = attn.remainder %n, %period : i32
+        %passes = arith.cmpi eq, %rest, %c3 : i32
+        tile.yield %passes : i1
+      }}
+      %real = arith.sitofp %found : i32 to f32
+      %column = tile.fill %real : <16x1xf32>)",
+                                  begin, end))
+        .at(0);
+  };
+  CHECK(seek(3, 200) == 3);
+  CHECK(seek(4, 200) == 53);
+  CHECK(seek(4, 40) == 40);
+  CHECK(seek(53, 7) == 7);
+}
+
+TEST_CASE("a range covers the cells that its box touches, if they are few") {
+  const int cell = GENERATE(1, 4);
+  auto range = [&](int64_t size, double first, double last) {
+    Values table(size);
+    std::iota(table.begin(), table.end(), 10);
+    const NamedValues outputs =
+        run(fmt::format(R"(
+      attn.graph @range(%table: [N] i32, %first: i32, %last: i32) {{
+        %c0 = arith.constant 0 : i32
+        %summary = tile.summary %table by [{}] : [N] i32
+        %out = tile.buffer : [1, 1, 2] f32
+        tile.kernel <"h100", ""> {{
+          %low, %high = tile.range %summary[%first] to [%last] : i32, i32
+          %rows = tile.iota %c0 : <16x1xi32>
+          %both = tile.map %rows : !tile.tile<16x1xi32> -> <16x1xf32> {{
+          ^bb0(%row: i32):
+            %isFirst = arith.cmpi eq, %row, %c0 : i32
+            %bound = arith.select %isFirst, %low, %high : i32
+            %real = arith.sitofp %bound : i32 to f32
+            tile.yield %real : f32
+          }}
+          tile.store %both, %out[%c0, %c0, %c0, %c0] : <16x1xf32>, [1, 1, 2] f32
+        }}
+        attn.return %out : [1, 1, 2] f32
+      }})",
+                        cell),
+            {{{"N", size}}, {{"table", table}, {"first", {first}}, {"last", {last}}}});
+    return outputs.at("out");
+  };
+  CHECK(range(30, 5, 9) == (cell == 1 ? Values{15, 19} : Values{14, 21}));
+  CHECK(range(30, 5, 0) == (cell == 1 ? Values{15, 15} : Values{14, 17}));
+  CHECK(range(30, -100, 100) == Values{10, 39});
+  CHECK(range(0, 0, 5) == Values{0, 0});
+  CHECK(range(300, 0, 64 * cell - 1) == Values{10, 9.0 + 64 * cell});
+  CHECK(range(300, 0, 64 * cell) == Values{-0x1p31, 0x1p31});
 }
 
 TEST_CASE("row_max ignores NaN") {

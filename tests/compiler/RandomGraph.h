@@ -1,0 +1,16 @@
+// Random attention variants, made of all that the compiler fuses.
+#pragma once
+
+#include "tests/compiler/Generated.h"
+
+namespace attnc::test {
+
+struct RandomGraph : Generated {
+  explicit RandomGraph(int seed);
+
+  std::string recipe;     ///< the names of its parts
+  std::int64_t width = 0; ///< of `out`
+  double tolerance = 0;   ///< for a row of `out`, or an element of `lse`
+};
+
+} // namespace attnc::test
