@@ -121,7 +121,8 @@ Expr Pool::negate(Expr condition) {
 
 const RowPass* Pool::pass(const RowPass& pass) {
   auto fields = [](const RowPass& p) {
-    return std::tuple(p.reduction, p.domain, p.score, p.rank, p.weight, p.values);
+    return std::tuple(p.reduction, p.domain, attn::MatmulOp(p.product).getOperation(), p.score,
+                      p.rank, p.weight, p.values);
   };
   for (const RowPass& earlier : passes_)
     if (fields(earlier) == fields(pass)) return &earlier;

@@ -111,7 +111,7 @@ Expr Reader::reduced(Operation* op, Exprs indices) {
   if (domain.getRank() != 4)
     throw Refusal{op->getLoc(), "a reduction needs a [batch, heads, rows, columns] tensor"};
   const Expr e = at(op->getOperand(0), plainIndices(pool_, domain, kKey));
-  Streaming row(pool_, domain, op->getLoc(), shifts_);
+  Streaming row(pool_, op->getOperand(0), op->getLoc(), shifts_);
   Expr result = nullptr;
   if (auto matmul = dyn_cast<attn::MatmulOp>(op))
     result = row.times(e, matmul.getB(), matmul.getType());

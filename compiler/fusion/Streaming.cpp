@@ -21,6 +21,24 @@ llvm::SmallSetVector<Expr, 2> productsIn(ArrayRef<Expr> roots) {
   return products;
 }
 
+/// The product that a tensor of scores comes from, even if its value no longer depends on it.
+attn::MatmulOp productBehind(Value tensor) {
+  const ArrayRef<attn::Dim> shape = cast<attn::TensorType>(tensor.getType()).getShape();
+  llvm::SetVector<Value> tensors;
+  tensors.insert(tensor);
+  for (size_t n = 0; n < tensors.size(); ++n) {
+    Operation* op = tensors[n].getDefiningOp();
+    const auto type = dyn_cast<attn::TensorType>(tensors[n].getType());
+    if (op == nullptr || !type || type.getShape() != shape) continue;
+    auto product = dyn_cast<attn::MatmulOp>(op);
+    if (!product)
+      tensors.insert_range(op->getOperands());
+    else if (product.getTransposeB())
+      return product;
+  }
+  return {};
+}
+
 bool isIndicator(Factor factor) {
   const Expr e = factor.value;
   return !factor.inverted && e->is(Op::Select) && !e->usesAny(kScores) &&
@@ -56,6 +74,8 @@ RowPass Streaming::passOver(Reduction reduction, Expr score, Expr weight) {
     throw Refusal{location_, "one row of scores comes from two products of queries and keys; "
                              "concatenate the queries, and the keys, and multiply once"};
   if (products.empty()) {
+    if (attn::MatmulOp product = productBehind(tensor_))
+      return {reduction, product.getType(), product, score};
     if (!domain_.getDim(attn::kColumn).isStatic() || reduction == Reduction::Kth ||
         weight != nullptr)
       throw Refusal{location_, "this must work on scores, which come from `attn.matmul %q, %k "

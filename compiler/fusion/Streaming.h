@@ -22,12 +22,13 @@ using Shifts = llvm::SmallVector<std::pair<Expr, Expr>>;
 /// Replaces each of the shifts on which `e` provably doesn't depend.
 Expr dropShifts(Pool& pool, Expr e, Shifts shifts);
 
-/// Each function takes the element of a tensor of type `domain`, at its plain indices and the
+/// Each function takes the element of `tensor`, at its plain indices and the
 /// key's, and gives an expression of the plain indices.
 class Streaming {
 public:
-  Streaming(Pool& pool, attn::TensorType domain, mlir::Location location, Shifts& shifts)
-      : pool_(pool), domain_(domain), location_(location), shifts_(shifts) {}
+  Streaming(Pool& pool, Value tensor, mlir::Location location, Shifts& shifts)
+      : pool_(pool), tensor_(tensor), domain_(llvm::cast<attn::TensorType>(tensor.getType())),
+        location_(location), shifts_(shifts) {}
 
   Expr sum(Expr e);
   Expr max(Expr e);
@@ -52,6 +53,7 @@ private:
   Expr output(RowPass pass, Expr weight, Value values, attn::TensorType type);
 
   Pool& pool_;
+  Value tensor_;
   attn::TensorType domain_;
   mlir::Location location_;
   Shifts& shifts_;

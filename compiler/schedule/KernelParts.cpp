@@ -20,14 +20,20 @@ void extractFilter(KernelParts& parts) {
   auto branch = dyn_cast_if_present<scf::IfOp>(end->getPrevNode());
   if (!branch || branch.getNumResults() == 0 ||
       !llvm::equal(branch.getResults(), end->getOperands()) ||
-      !llvm::equal(branch.elseYield().getOperands(), parts.loop.getRegionIterArgs()) ||
-      branch.getThenRegion().getOps<tile::LoadOp>().empty() ||
       !parts.isPlainScalar(branch.getCondition()))
     return;
-  parts.filter = branch.getCondition();
-  end->setOperands(branch.thenYield().getOperands());
-  for (Operation& op : llvm::make_early_inc_range(branch.thenBlock()->without_terminator()))
-    op.moveBefore(end);
+  // Folding swaps the sides of a branch on a negation.
+  Block *round = branch.thenBlock(), *idle = branch.elseBlock();
+  const bool swapped = llvm::hasSingleElement(*round);
+  if (swapped) std::swap(round, idle);
+  if (!llvm::hasSingleElement(*idle) ||
+      !llvm::equal(idle->back().getOperands(), parts.loop.getRegionIterArgs()) ||
+      round->getOps<tile::LoadOp>().empty())
+    return;
+  parts.filter = swapped ? Builder(branch.getLoc(), branch).negate(branch.getCondition())
+                         : branch.getCondition();
+  end->setOperands(round->back().getOperands());
+  for (Operation& op : llvm::make_early_inc_range(round->without_terminator())) op.moveBefore(end);
   branch.erase();
 }
 
@@ -152,9 +158,7 @@ Value KernelParts::seek(Builder& b, Item item, Value from, Value end) const {
 
 Value KernelParts::firstRound(Builder& b, Item item, Value end) const {
   const Value begin = recompute(b, scf::ForOp(loop).getLowerBound(), at(item));
-  if (!filter) return begin;
-  const Value found = seek(b, item, begin, end);
-  return setName(b.select(b.less(found, end), found, begin), "firstBlock");
+  return filter ? setName(seek(b, item, begin, end), "firstBlock") : begin;
 }
 
 Value KernelParts::recompute(Builder& b, Value value, IRMapping mapping) const {

@@ -20,7 +20,8 @@ struct KernelParts {
   llvm::SmallVector<tile::LoadOp> streamed;  ///< loaded in it
   llvm::SmallVector<tile::MatmulOp> matmuls; ///< in it; each `b` is streamed
 
-  /// Whether a round does anything; null if all do. A round that fails it would change nothing.
+  /// Whether a round does anything; null if all do. Where none does, the round at the loop's upper
+  /// bound runs instead, and must change nothing.
   Value filter;
   /// Values from before the loop that depend on the item's rows and say where to stream from. Every
   /// band must use the whole item's.
@@ -40,7 +41,7 @@ struct KernelParts {
 
   /// The first round from `from` on that passes the filter, or else `end`.
   Value seek(Builder& b, Item item, Value from, Value end) const;
-  /// The round with which an item starts: the first that passes the filter, if any does.
+  /// The round with which an item starts.
   Value firstRound(Builder& b, Item item, Value end) const;
 
   /// Clones the scalar that `value` is in the original, for the arguments in `mapping`.

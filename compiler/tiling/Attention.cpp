@@ -111,6 +111,12 @@ private:
   Value applyScore(Value products, Value key) {
     Region& region = op_.getScore();
     if (score_ == region.getArgument(0)) return products;
+    // A score that ignores its product still takes it in, so that the loop keeps its shape.
+    if (!dependsOn(score_, region.getArgument(0))) {
+      const Value scores = kernel_.map(
+          "scores", {score_, indicesOf(region), {}, key, schedule_.blockN, b_.getF32Type()});
+      return b_.map("scores", {scores, products}, [](ValueRange x) { return x[0]; }).getResult();
+    }
     const RegionMap general{score_, indicesOf(region), {{region.getArgument(0), products}},
                             key,    schedule_.blockN,  b_.getF32Type()};
     RegionMap steady = general;

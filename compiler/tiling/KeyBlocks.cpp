@@ -10,13 +10,13 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
       hidesWithZeros_(op.getReduction() == attn::Reduction::Sum) {
   const MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
   visible_ = reach.all;
-  // With no key in reach, the one block lies past the tensor's end: it loads as zeros, and is
-  // hidden.
+  // With no key in reach, the loop's one block is the one outside.
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
-  const Value any = b_.less(first, reach.some.end), outside = b_.add(b_.div(keys, size), 1);
-  begin_ = setName(b_.select(any, b_.div(first, size), outside), "firstBlock");
+  const Value any = b_.less(first, reach.some.end);
+  outside_ = setName(b_.add(b_.div(keys, size), 1), "outside");
+  begin_ = setName(b_.select(any, b_.div(first, size), outside_), "firstBlock");
   roundsEnd_ =
-      setName(b_.select(any, b_.ceilDiv(reach.some.end, size), b_.add(outside, 1)), "endBlock");
+      setName(b_.select(any, b_.ceilDiv(reach.some.end, size), b_.add(outside_, 1)), "endBlock");
   const Value count = b_.sub(roundsEnd_, begin_), last = b_.add(roundsEnd_, -1);
   if (sweeps > 1) {
     period_ = setName(count, "blocks");
@@ -46,6 +46,8 @@ Value KeyBlocks::keyOf(Value index) {
   if (period_) block = b_.add(begin_, b_.rem(b_.sub(index, begin_), period_));
   if (mirror_) block = b_.sub(mirror_, index);
   if (wrap_) block = b_.select(b_.less(block, begin_), b_.add(block, wrap_), block);
+  // A schedule runs the round after the last where it finds none to visit.
+  if (mask_.hasRemainder()) block = b_.select(b_.less(index, roundsEnd_), block, outside_);
   return b_.make<arith::MulIOp>("key", block, b_.i32(blockSize_));
 }
 

@@ -42,6 +42,7 @@ private:
   bool hidesWithZeros_;
   KeyRange visible_;
   Value begin_, roundsEnd_;
+  Value outside_; ///< a block past the tensor's end, which loads as zeros and is hidden
   Value mirror_, wrap_, period_; ///< each null unless the order needs it
 };
 
