@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times attnc against PyTorch's cuDNN and flash back ends, on the GPU in this machine."""
+"""Times attnc against PyTorch's cuDNN, flash and FlexAttention, on the GPU in this machine."""
 
 import argparse
 import fnmatch
@@ -13,13 +13,24 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
-from measuring import BUILD_DIR, PEERS, Call, errors, host_seconds, peer, race, reference
+from measuring import (
+    BUILD_DIR,
+    PEERS,
+    Call,
+    errors,
+    host_seconds,
+    peer,
+    race,
+    random_heads,
+    reference,
+)
+from suites import BATCH, HEADS, SUITES, Problem
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -47,14 +58,12 @@ class Case:
         return 2 * scores * (self.head_dim + self.v_dim)
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Random bf16 Q, K and V, laid out as a model's projections leave them."""
-
-        def heads(count: int, dim: int) -> Tensor:
-            shape = (self.batch, self.seq, count, dim)
-            return torch.randn(shape, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
-
-        q = heads(self.heads, self.head_dim) * self.gain
-        return q, heads(self.kv_heads, self.head_dim), heads(self.kv_heads, self.v_dim)
+        q = random_heads(self.batch, self.heads, self.seq, self.head_dim) * self.gain
+        k, v = (
+            random_heads(self.batch, self.kv_heads, self.seq, dim)
+            for dim in (self.head_dim, self.v_dim)
+        )
+        return q, k, v
 
 
 CASES = {
@@ -138,24 +147,54 @@ def summarize(figures: Figures, ours: str, theirs: str) -> None:
         )
 
 
-def forward(patterns: list[str], peers: list[str], schedules: list[str]) -> Figures:
+def measure_problem(problem: Problem) -> dict[str, float]:
+    """TFLOP/s of visible scores. attnc's is NaN if its first or last head is wrong."""
+    rates = {name: problem.flops / seconds / 1e12 for name, seconds in race(problem.calls).items()}
+    out = problem.calls["attnc"]()
+    for b, h in (0, 0), (BATCH - 1, HEADS - 1):
+        whole, worst_row = errors(out[b, h], problem.wanted(b, h))
+        if whole > 2 * TOLERANCE or worst_row > 2 * ROW_TOLERANCE:  # some round Q and K once more
+            rates["attnc"] = math.nan
+    return rates
+
+
+def tabulate(
+    cases: Mapping[str, Callable[[], dict[str, float]]], patterns: list[str], names: list[str]
+) -> Figures:
     for pattern in patterns:
-        if not fnmatch.filter(CASES, pattern):
-            sys.exit(f"no case matches '{pattern}'; the cases are {', '.join(CASES)}")
-    names = ["attnc", *schedules, *peers]
+        if not fnmatch.filter(cases, pattern):
+            sys.exit(f"no case matches '{pattern}'; the cases are {', '.join(cases)}")
     print(f"{'TFLOP/s':20}", *(f"{name:>8}" for name in names))
     figures = {}
-    for label, case in CASES.items():
+    for label, run in cases.items():
         if any(fnmatch.fnmatch(label, pattern) for pattern in patterns):
-            row = figures[label] = measure(case, names)
+            row = figures[label] = run()
             cells = {n: "WRONG" if math.isnan(rate) else f"{rate:.0f}" for n, rate in row.items()}
             print(
                 f"{label:20}", *(cells.get(n, "-").rjust(max(8, len(n))) for n in names), flush=True
             )
+    return figures
+
+
+def forward(patterns: list[str], peers: list[str], schedules: list[str]) -> Figures:
+    names = ["attnc", *schedules, *peers]
+    cases = {label: partial(measure, case, names) for label, case in CASES.items()}
+    figures = tabulate(cases, patterns, names)
     for name in peers:
         summarize(figures, "attnc", name)
     for schedule in schedules:
         summarize(figures, schedule, "attnc")
+    return figures
+
+
+def suite(name: str, patterns: list[str], peers: list[str]) -> Figures:
+    def run(label: str) -> dict[str, float]:
+        return measure_problem(SUITES[name][label](peers))
+
+    cases = {label: partial(run, label) for label in SUITES[name]}
+    figures = tabulate(cases, patterns, ["attnc", *peers, "plain"])
+    for rival in *peers, "plain":
+        summarize(figures, "attnc", rival)
     return figures
 
 
@@ -215,6 +254,14 @@ def main() -> None:
     )
     mode = modes.add_parser("startup", parents=[common], help="first result, new length, host time")
     mode.add_argument("--probe", help=argparse.SUPPRESS)
+    for name, rival, about in (
+        ("variants", "flex", "masks and score functions, against compiled FlexAttention"),
+        ("graphs", "cudnn", "fused layers, against cuDNN's plain attention of the same size"),
+    ):
+        mode = modes.add_parser(name, help=about)
+        mode.add_argument("cases", nargs="*", default=["*"], help="names or patterns")
+        mode.add_argument("--peers", nargs="*", choices=[rival], default=[rival])
+        mode.add_argument("--json", type=Path, help="write every figure here")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs an NVIDIA GPU; `attnc doctor` says what is missing")
@@ -226,6 +273,8 @@ def main() -> None:
     print(f"{card}, PyTorch {torch.__version__}")
     if args.mode == "startup":
         figures = startup(args.peers)
+    elif args.mode in SUITES:
+        figures = suite(args.mode, args.cases, args.peers)
     else:
         figures = forward(args.cases, args.peers, args.schedule)
     if args.json:

@@ -22,6 +22,11 @@ BURST_SECONDS = 0.01
 CYCLES_PER_SECOND = 2e9
 
 
+def random_heads(batch: int, heads: int, seq: int, dim: int, device: str = "cuda") -> Tensor:
+    """Random bf16 [batch, heads, seq, dim], laid out as a model's projection leaves it."""
+    return torch.randn(batch, seq, heads, dim, dtype=torch.bfloat16, device=device).transpose(1, 2)
+
+
 def peer(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     """One of PyTorch's fused back ends. Raises RuntimeError for a shape that it doesn't take."""
     with sdpa_kernel(PEERS[name]):

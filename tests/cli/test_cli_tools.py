@@ -43,3 +43,11 @@ def test_the_benchmark_times_right_results(cli):
     row = json.loads(Path("j").read_text())["figures"]["llama3-8b-512"]
     assert all(row[name] > 0 for name in ("attnc", "blockN=64", "flash"))
     assert "attnc / flash: geometric mean" in result.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("suite, case", [("variants", "causal"), ("graphs", "textbook")])
+def test_the_benchmark_times_traced_attention(cli, suite, case):
+    result = tool("bench.py", suite, case, "--peers")
+    assert result.returncode == 0, result.stderr
+    assert "attnc / plain: geometric mean" in result.stdout

@@ -6,8 +6,9 @@ import torch
 
 from attnc.torch import scaled_dot_product_attention as sdpa
 
-# Rounding the weights and the output each costs about a third of the type's epsilon.
-ROW_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
+# Rounding the weights and the output each costs about a third of the type's epsilon. A
+# float32 output still has weights of 16 bits.
+ROW_TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3, torch.float32: 1e-2}
 
 
 def randn(device, *shape, dtype=torch.bfloat16):

@@ -143,6 +143,10 @@ def _pieces(var: Node, body: Node) -> list[tuple[Node, Node]] | None:
 def reduce(op: str, var: Node, body: Node) -> Node:
     if var.args[0] is const(1) and not body.per_score:
         return substitute(body, {var.attr: const(0)})
+    ranked = body.args[0] if body.op == "neg" else body
+    if op == "amax" and ranked.op == "kth" and ranked.args[2] is integers.add(var, 1):
+        end = const(0) if ranked is body else integers.sub(var.args[0], 1)  # top-k is in order
+        return substitute(body, {var.attr: end})
     pieces = _pieces(var, body)
     if pieces is None:
         return intern(op, body.kind, (var, body))

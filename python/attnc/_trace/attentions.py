@@ -50,7 +50,8 @@ def _results(
 ) -> Any:
     out = layers.weighted_values(scores, value)
     out.order = concrete(order) or out.order
-    statistics = zip((reductions.logsumexp, reductions.amax), extras, strict=False)
+    reducers: list[Callable[..., Value]] = [reductions.logsumexp, reductions.amax]
+    statistics = zip(reducers, extras, strict=False)
     return wrap(out), *(
         wrap(reduce(scores, -1)) if wanted else None for reduce, wanted in statistics
     )
@@ -74,7 +75,7 @@ def flex_attention(
         key, value = layers.share_heads(query, key), layers.share_heads(query, value)
     elif not layout.size(query, 1) == layout.size(key, 1) == layout.size(value, 1):
         raise mistake(
-            f"query is {query}, key {key} and value {value}; for grouped heads, pass enable_gqa=True"
+            f"query is {query}, key {key} and value {value}: for grouped heads, set enable_gqa"
         )
     scores = layers.scaled_scores(query, key, scale)
     masks = [mask_mod] if mask_mod else []

@@ -15,7 +15,7 @@ from attnc.torch._launcher import Launcher, place_of
 from attnc.torch._layouts import compact
 
 
-def _kernel(program: Program, hints: Sequence[int], place: Place, schedule: str | None) -> Handle:
+def _kernel(program: Program, hints: dict[str, int], place: Place, schedule: str | None) -> Handle:
     try:
         return compile_text(program.text(hints), place, schedule)
     except InvalidGraphError:

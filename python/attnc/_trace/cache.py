@@ -58,13 +58,14 @@ class _Entry:
 _entries: dict[Hashable, list[_Entry]] = {}
 
 
+def _autocast_types() -> Hashable:
+    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
+
+
 def run(family: Hashable, call: Call, schedule: str | None) -> Any:
     """Calls whose traces might serve each other share a `family`."""
-    autocast = _is_any_autocast_enabled() and [
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        for kind in ("cpu", "cuda")
-    ]
-    family = family, torch.get_default_dtype(), autocast and tuple(autocast)
+    family = family, torch.get_default_dtype(), _is_any_autocast_enabled() and _autocast_types()
     for entry in _entries.get(family, ()):
         slots = follow(entry.traced.steps, entry.traced.aliases, call)
         if slots is not None and (result := entry.run(slots, schedule)) is not NotImplemented:

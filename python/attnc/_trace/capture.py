@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnc._trace.dispatch import Memory, wrap
+from attnc._trace.dispatch import Memory, direct, wrap
 from attnc._trace.nodes import Symbol, current, new_symbol
 from attnc._trace.numbers import Number
 from attnc._trace.proxies import ContainerProxy, ObjectProxy, plain
@@ -25,8 +25,23 @@ from attnc.torch._sdpa import scaled_dot_product_attention
 
 # Their functions give the same result for the same arguments, and nobody rebinds their members.
 _LIBRARIES = frozenset(
-    "abc builtins collections contextlib dataclasses einops functools itertools math _functools "
-    "_operator operator torch typing warnings".split()
+    [
+        "abc",
+        "builtins",
+        "collections",
+        "contextlib",
+        "dataclasses",
+        "einops",
+        "functools",
+        "itertools",
+        "math",
+        "_functools",
+        "_operator",
+        "operator",
+        "torch",
+        "typing",
+        "warnings",
+    ]
 )
 _OWN = ("attnc._trace.attentions", "attnc.torch._flex")  # their functions take stand-ins
 _CONSTANTS = (
@@ -79,7 +94,8 @@ def _is_fixed(value: Any) -> bool:
         return module in _OWN or (_in_library(module) and not value.__closure__)
     if isinstance(value, type | types.BuiltinFunctionType):
         return _in_library(value.__module__)
-    return isinstance(value, types.MethodDescriptorType | torch._ops.OpOverloadPacket)
+    pure = types.MethodDescriptorType | torch._ops.OpOverloadPacket
+    return isinstance(value, pure) or type(value).__name__ == "ufunc"
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -140,7 +156,7 @@ class Capture:
         if value is None or _is_fixed(value) or type(value) is bool:
             self.kept.append(value)
             note(id)
-            return value
+            return direct(value)
         if isinstance(value, _CONSTANTS):
             note(lambda x: (type(x), x))
             return value
@@ -149,14 +165,14 @@ class Capture:
         if isinstance(value, tuple):
             slot = note(lambda x: (type(x), len(x)))
             items = [self.reach(slot, n, operator.itemgetter(n), name) for n in range(len(value))]
+            if any(callable(x) for key, x in vars(type(value)).items() if key[0] != "_"):
+                self.trace.reusable &= _in_library(type(value).__module__)  # unwatched methods
             return getattr(type(value), "_make", tuple)(items)
         if isinstance(value, slice):
             slot = note(type)
             return slice(*(self._member(slot, part, name) for part in ("start", "stop", "step")))
         if isinstance(value, types.MethodType):
-            slot = note(type)
-            function, owner = (self._member(slot, part, name) for part in ("__func__", "__self__"))
-            return types.MethodType(function, owner)
+            return self._method(value, note(type), name)
         if id(value) in self._by_identity:
             first, stand_in = self._by_identity[id(value)]
             self.aliases.append((first, note(type)))
@@ -168,6 +184,15 @@ class Capture:
         if isinstance(value, types.FunctionType):
             return self._function(value, note(_CODE))
         return self._object(value, note(type), name)
+
+    def _method(self, method: Any, slot: int, name: str) -> Any:
+        function, owner = (self._member(slot, part, name) for part in ("__func__", "__self__"))
+        base: Any = torch.autograd.Function
+        if method.__func__ is not base.apply.__func__:
+            return types.MethodType(function, owner)
+        if method.__self__.setup_context is not base.setup_context:
+            return owner.forward
+        return functools.partial(owner.forward, torch.autograd.function.FunctionCtx())
 
     def _number(self, value: Any, note: Callable[..., int], name: str) -> Any:
         if not isinstance(value, numbers.Integral) and not math.isfinite(value):
@@ -217,7 +242,7 @@ class Capture:
         if function.__kwdefaults__:
             copy.__kwdefaults__ = dict(self._member(slot, "__kwdefaults__"))
         if not library:
-            for name in vars(function).keys() - {"__wrapped__"}:
+            for name in sorted(vars(function).keys() - {"__wrapped__"}):
                 setattr(copy, name, self._member(slot, name))
             self._fill_scope(function, copy, slot)
         return copy
@@ -233,9 +258,9 @@ class Capture:
             if kind == "LOAD_GLOBAL" and name in scope:
                 home = home or self._scope_slot(scope, slot)
                 copy.__globals__[name] = self.reach(home, name, operator.itemgetter(name), name)
-            elif kind == "LOAD_GLOBAL" and name in ("super", "globals", "eval", "open", "input"):
-                self.trace.reusable = False
-            elif kind == "IMPORT_NAME" and not _in_library(name):
+            elif (
+                kind == "LOAD_GLOBAL" and name in ("super", "globals", "eval", "open", "input")
+            ) or (kind == "IMPORT_NAME" and not _in_library(name)):
                 self.trace.reusable = False
             elif kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in free):
                 self._write_backs.append(functools.partial(_write_back, function, copy, name))

@@ -1,11 +1,12 @@
 """The tensors that a traced function sees, and the way from their ops to `ops`."""
 
+import functools
 import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -23,7 +24,20 @@ _PACKAGES = tuple(
 )
 _NEEDS_CONTENTS = ("bool", "int", "float", "index", "contains")
 _CONSTANTS = ("tensor", "as_tensor", "linspace", "logspace")
-_IN_PLACE = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
+_IN_PLACE = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -165,13 +179,28 @@ class Tracing(TorchFunctionMode):
         return call(name.removeprefix("special_").removeprefix("linalg_"), *args, **kwargs)
 
 
+@functools.cache
 def _method(name: str) -> Callable[..., Any]:
-    """Methods go around PyTorch's argument parser, which would read the sizes that it is given."""
+    """Goes around PyTorch's argument parser, which would read the sizes that it is given."""
     return lambda *args, **kwargs: call(name, *args, **kwargs)
 
 
+class _Torch(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return direct(getattr(torch, name))
+
+
+def direct(item: Any) -> Any:
+    """The stand-in for a library's module or function."""
+    if item is torch:
+        return _Torch("torch")
+    if isinstance(item, BuiltinFunctionType) and item.__module__ == "torch":
+        return _method(item.__name__) if item.__name__ in OPS else item
+    return item
+
+
 def _rows(tensor: Traced) -> Iterator[Any]:
-    return iter(call("unbind", tensor))
+    yield from call("unbind", tensor)
 
 
 def _describe(tensor: Traced) -> str:

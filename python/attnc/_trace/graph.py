@@ -110,7 +110,7 @@ class Graph:
 
     def length(self, extent: Node, letter: str) -> str:
         """The number of queries or keys, which stays out of the kernel even if it is known."""
-        if self.exact and extent.op == "const" and extent.attr > 1:
+        if self.exact and extent.op == "const" and extent.attr > 0:
             return str(extent.attr)
         name = self._symbol(extent, letter)
         if name not in self.lengths:

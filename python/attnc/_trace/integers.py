@@ -13,6 +13,12 @@ Terms = dict[Monomial, int]
 
 def terms(node: Node) -> Terms:
     """The coefficient of each product of atoms."""
+    if node.terms is None:
+        node.terms = _expand(node)
+    return node.terms
+
+
+def _expand(node: Node) -> Terms:
     if node.op == "const":
         return {(): node.attr} if node.attr else {}
     if node.op in ("add", "sub"):
@@ -53,7 +59,7 @@ def from_terms(poly: Terms) -> Node:
     """What the host can compute comes last, as one operand."""
 
     def chain(first: Node | None, part: Terms) -> Node | None:
-        for key in sorted(part, key=lambda key: (part[key] < 0, [n.serial for n in key] or [1e9])):
+        for key in sorted(part, key=lambda k: (part[k] < 0, not k, [n.serial for n in k])):
             factor = part[key] if first is None and not key else abs(part[key])
             factors = [*key, const(factor)] if factor != 1 or not key else key
             term = functools.reduce(lambda a, b: intern("mul", "int", (a, b)), factors)
@@ -120,7 +126,7 @@ def _divide(x: Node, k: Node) -> tuple[Node, Node]:
 def floordiv(x: Node, k: Node | int) -> Node:
     k = _node(k)
     whole, rest = _divide(x, k)
-    if rest is const(0) or rest is sub(k, 1) or is_below(rest, k):
+    if rest is const(0) or is_below(rest, k) or (rest is sub(k, 1) and is_nonnegative(k)):
         return whole
     if rest.op == "floordiv" and is_nonnegative(k) and is_nonnegative(rest.args[1]):
         return add(whole, floordiv(rest.args[0], mul(rest.args[1], k)))
@@ -148,6 +154,13 @@ def bounds(node: Node) -> Range:
 
 def _extreme(node: Node, highest: bool) -> Node | None:
     """A uniform formula that bounds `node` on one side."""
+    known = current().extremes
+    if (node, highest) not in known:
+        known[node, highest] = node if node.uniform else _find_extreme(node, highest)
+    return known[node, highest]
+
+
+def _find_extreme(node: Node, highest: bool) -> Node | None:
     total = const(0)
     for monomial, factor in terms(node).items():
         if len(monomial) > 1 and any(bounds(atom)[0] < 0 for atom in monomial):

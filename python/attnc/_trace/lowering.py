@@ -122,8 +122,6 @@ class Lowering:
         if body.per_score:
             inner = frame.along(COLUMN, extent, self.graph.length(extent, "N"))
             inner = inner._replace(keys=True, piece=False)
-        elif frame.keys and extent is frame.extents[COLUMN]:
-            inner = frame
         else:
             inner = frame.with_width(fixed(extent))
         return substitute(body, {var.attr: inner.var(COLUMN)}), inner
@@ -152,7 +150,8 @@ class Lowering:
 
     def _softmax(self, node: Node, frame: Frame) -> Tensor | Node:
         element, total = node.args
-        if "c" not in total.free and total.args[0].args[0] is frame.extents[COLUMN]:
+        along_row = "c" not in total.free and total.args[0].args[0] is frame.extents[COLUMN]
+        if along_row and element.per_score == frame.keys:
             row, inner = self._along(total.args[0], total.args[1], frame)
             if row is element and inner == frame:
                 scores = self.cast(self.tensor(row, frame, frozenset("c")), "f32", node)

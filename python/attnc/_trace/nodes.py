@@ -54,6 +54,7 @@ class Node:
         self.op, self.kind, self.args, self.attr = op, kind, args, attr
         self.serial = len(trace.nodes)
         self.place = trace.place
+        self.terms: dict[tuple[Node, ...], int] | None = None  # kept by `integers`
         self.free: frozenset[str] = frozenset().union(*(arg.free for arg in args))
         self.symbols: frozenset[int] = frozenset().union(*(arg.symbols for arg in args))
         # The host can compute it.
@@ -104,9 +105,10 @@ class Trace:
         self.sources: list[Source] = []
         self.sizes: set[int] = set()  # the symbols that are never negative
         self.bindings: dict[int, Node] = {}  # symbols that turned out to equal a formula
-        self.facts: list[Node] = []  # formulas that are not negative
+        self.facts: set[Node] = set()  # formulas that are not negative
         self.guards: dict[Node, bool] = {}  # what a later call must satisfy
         self.bounds: dict[Node, tuple[int, int]] = {}
+        self.extremes: dict[tuple[Node, bool], Node | None] = {}
         self.reusable = True
 
     def example(self, node: Node) -> Any:

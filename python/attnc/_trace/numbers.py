@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,10 @@ class Number:
         return getattr(self.value(), name)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(_compute("ne", self, 0))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return sys.modules["numpy"].array(self.value(), dtype)
 
     def __pos__(self) -> "Number":
         return self
@@ -111,7 +115,20 @@ def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(self.value(), *args)
 
 
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor".split():
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "lshift",
+    "rshift",
+    "and_",
+    "or_",
+    "xor",
+]:
     setattr(Number, f"__{_name.rstrip('_')}__", _binary(_name, reflected=False))
     setattr(Number, f"__r{_name.rstrip('_')}__", _binary(_name, reflected=True))
 for _name in "lt", "le", "gt", "ge", "eq", "ne":

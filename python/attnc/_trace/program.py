@@ -43,10 +43,10 @@ def _lower(value: Value, lowering: Lowering) -> Output:
         str(fixed(columns)),
     )
     frame = Frame(extents, dims)
-    if element.op == "logsumexp" and element.args[1].per_score and value.dtype == torch.float32:
-        if dims[3] == "1":
-            tensor = lowering.reduction(element, frame, keepdim=False)
-            return Output(value.shape, value.order, value.dtype, tensor, extents[:3], strides[:3])
+    is_lse = element.op == "logsumexp" and element.args[1].per_score
+    if is_lse and value.dtype == torch.float32 and dims[3] == "1":
+        tensor = lowering.reduction(element, frame, keepdim=False)
+        return Output(value.shape, value.order, value.dtype, tensor, extents[:3], strides[:3])
     tensor = lowering.tensor(convert(element, "float"), frame, frozenset(AXES))
     tensor = lowering.cast(tensor, TYPES[value.dtype], element)
     return Output(value.shape, value.order, value.dtype, tensor, extents, strides)
@@ -81,8 +81,10 @@ class Program:
         for value in results:
             with at_place(value.place):
                 self.outputs.append(_lower(value, lowering))
-        if not graph.views:
-            raise refusal("the results depend on no tensor")
+        if not any("attn.matmul" in line for line, _ in graph.lines):
+            raise refusal(
+                "no result comes from a product of queries and keys, so it isn't attention"
+            )
         graph.declare_loose_symbols()
         graph.views = dict(sorted(graph.views.items(), key=lambda item: item[0][0].source))
         count = len(graph.views) + len(results)
@@ -91,12 +93,16 @@ class Program:
         for node in list(graph.scalars)[MAX_ARGUMENTS - count :]:
             sizes.specialize(node)
 
-    def hints(self, evaluate: Evaluate) -> tuple[int, ...]:
-        return tuple(length_class(evaluate(self.graph.symbols[x])) for x in self.graph.lengths)
+    def hints(self, evaluate: Evaluate) -> dict[str, int]:
+        """A saved graph has the sizes that it was traced at. Others share a class of lengths."""
+        graph = self.graph
+        if graph.exact:
+            return {name: evaluate(extent) for name, extent in graph.symbols.items()}
+        return {name: length_class(evaluate(graph.symbols[name])) for name in graph.lengths}
 
     def text(
         self,
-        hints: Sequence[int],
+        hints: dict[str, int],
         name: str = "attention",
         defaults: Evaluate | None = None,
         locations: bool = False,
@@ -115,7 +121,7 @@ class Program:
         names = ["out", *(f"out{n}" for n in range(1, len(results)))]
         if len(results) > 1 and len(results[1].dims) == 3:
             names[1] = "lse"
-        hinted = ", ".join(f"{x} = {n}" for x, n in zip(graph.lengths, hints, strict=True))
+        hinted = ", ".join(f"{x} = {n}" for x, n in hints.items())
 
         def located(line: str, place: Place | None) -> str:
             return (

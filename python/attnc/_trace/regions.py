@@ -138,7 +138,7 @@ class Region:
             if found not in self.inputs:
                 self.inputs[found] = _element_of(found, self._fresh())
             return self.inputs[found]
-        return found and self._value(found)
+        return None if found is None else self._value(found)
 
     def _lookup(self, node: Node) -> Operand:
         shape = [resolve(size) for size in current().sources[node.attr].shape]
@@ -151,13 +151,7 @@ class Region:
 
     def _wrap(self, node: Node) -> Operand:
         low, high = node.attr
-        inner = node.args[0]
-        if node.attr == INT32 and inner.op in ("add", "sub", "mul") and not inner.uniform:
-            a, b = (self._as(self._value(arg), "i32") for arg in inner.args)
-            values = range_of(inner.op, [a.range, b.range])
-            text = f"{_INTEGER_OPS[inner.op]} {a.name}, {b.name} : i32"
-            return self._op(text, "i32", values if within(values, INT32) else INT32)
-        x = self._value(inner)
+        x = self._value(node.args[0])
         if within(x.range, node.attr) or node.attr == INT32:
             return self._as(x, "i32")
         start, mask = self._constant(low, "i32"), self._constant(high - low, "i32")

@@ -27,14 +27,15 @@ def at_most(a: Node, b: Node) -> bool:
         return True
     holds = decide(apply("le", const(0), gap))
     if gap.op != "const":
-        current().facts.append(gap if holds else integers.sub(const(-1), gap))
+        current().facts.add(gap if holds else integers.sub(const(-1), gap))
     return holds
 
 
 def _bind(symbol: Node, value: Node) -> None:
     trace = current()
     trace.bindings[symbol.attr] = value
-    trace.facts = [resolve(fact) for fact in trace.facts]
+    facts = map(resolve, sorted(trace.facts, key=lambda fact: fact.serial))
+    trace.facts = {fact for fact in facts if fact.op != "const"}
 
 
 def specialize(node: Node) -> Any:

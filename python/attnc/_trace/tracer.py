@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from attnc._trace.program import Program
 from attnc._trace.values import Value
 
 _RECURSION_LIMIT = 10_000  # a formula is as deep as its function is long
+_one_at_a_time = threading.RLock()  # since all threads share that limit
 
 
 class Call(NamedTuple):
@@ -68,13 +70,14 @@ def _flatten(result: Any, values: list[Value]) -> Callable[[list[torch.Tensor]],
 
 @contextlib.contextmanager
 def _activated(trace: Trace) -> Iterator[None]:
-    if sys.getrecursionlimit() < _RECURSION_LIMIT:
-        sys.setrecursionlimit(_RECURSION_LIMIT)
-    token = active.set(trace)
-    try:
-        yield
-    finally:
-        active.reset(token)
+    with _one_at_a_time:
+        limit, token = sys.getrecursionlimit(), active.set(trace)
+        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+            active.reset(token)
 
 
 def trace_call(call: Call, exact: bool = False) -> tuple[Recording, list[Any]]:

@@ -45,7 +45,7 @@ def blocks_of(mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, int, 
     """The table, the queries and the keys in a block, and the mask of the partial blocks."""
     if not hasattr(mask, "kv_num_blocks"):
         raise TypeError(
-            f"block_mask must be a BlockMask, not {type(mask).__name__}; pass a function as mask_mod="
+            f"block_mask must be a BlockMask, not {type(mask).__name__}; or pass mask_mod="
         )
     rows, columns = mask.BLOCK_SIZE
     lengths = query.shape[2], key.shape[2]
@@ -62,7 +62,7 @@ def blocks_of(mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, int, 
         or count * rows < lengths[0]
     ):
         raise InvalidArgumentError(
-            f"block_mask lists blocks for {[batch, heads, count * rows]} batches, heads and queries, "
+            f"block_mask covers {[batch, heads, count * rows]} batches, heads and queries, "
             f"but query is {list(query.shape)}"
         )
     return table, rows, columns, mask.mask_mod

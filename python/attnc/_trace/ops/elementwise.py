@@ -199,10 +199,24 @@ def function(name: str, input: Any) -> Value:
     return _in(_floating(input), functools.partial(apply, name), input)
 
 
-for _name in "exp exp2 log log2 sqrt rsqrt tanh sin cos erf floor ceil".split():
+for _name in [
+    "exp",
+    "exp2",
+    "log",
+    "log2",
+    "sqrt",
+    "rsqrt",
+    "tanh",
+    "sin",
+    "cos",
+    "erf",
+    "floor",
+    "ceil",
+]:
     op(_name)(functools.partial(function, _name))
 exp, log, tanh = (functools.partial(function, name) for name in ("exp", "log", "tanh"))
 
+op("approx.tanh")(tanh)  # the custom op of attention-gym's soft cap
 op("square")(lambda input: mul(input, input))
 op("reciprocal")(lambda input: div(1, input))
 op("log10")(lambda input: mul(log(input), 1 / math.log(10)))
@@ -268,7 +282,7 @@ def to(input: Value, *targets: Any, dtype: Any = None, **placement: Any) -> Valu
     return cast(input, dtype or input.dtype)
 
 
-for _name in "float double half bfloat16 long int short bool".split():
+for _name in ["float", "double", "half", "bfloat16", "long", "int", "short", "bool"]:
     op(_name, view=True)(functools.partial(to, dtype=getattr(torch, _name)))
 op("contiguous detach cuda positive __pos__", view=True)(to)
 op("clone")(lambda input, memory_format=None: input)

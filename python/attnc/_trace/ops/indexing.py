@@ -9,7 +9,7 @@ from attnc._trace import integers, sizes
 from attnc._trace.algebra import apply, resolve
 from attnc._trace.nodes import Node, const, refusal, variable
 from attnc._trace.numbers import concrete, is_number, node_of, number
-from attnc._trace.ops import elementwise, layout
+from attnc._trace.ops import elementwise, factories, layout, reductions
 from attnc._trace.ops.layout import replaced
 from attnc._trace.ops.registry import op
 from attnc._trace.values import Index, Value, as_value, broadcast, cast, kind_of, mistake
@@ -201,6 +201,26 @@ def gather(input: Value, dim: Any, index: Value) -> Value:
     ):
         raise mistake(f"an index of shape {index} doesn't fit a tensor of shape {input}")
     return Value(index.shape, input.dtype, lambda i: input.at(replaced(i, axis, index.at(i))))
+
+
+@op("one_hot")
+def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
+    if num_classes < 0:
+        raise refusal("the result's size would depend on a tensor's contents; pass num_classes")
+    hits = elementwise.compare("eq", layout.unsqueeze(tensor, -1), factories.arange(num_classes))
+    return cast(hits, torch.int64)
+
+
+@op("scatter")
+def scatter(input: Value, dim: Any, index: Value, value: Any) -> Value:
+    if isinstance(value, Value):
+        raise refusal("only a number can be scattered; scatter a tensor outside the function")
+    axis = input.axis(dim)
+    hits = reductions.amax(cast(one_hot(index, layout.size(input, axis)), torch.bool), axis)
+    hits = layout.movedim(hits, -1, axis)
+    if layout.size(hits) != layout.size(input):
+        raise refusal(f"the index must have the sizes of {input} outside dimension {axis}")
+    return elementwise.masked_fill(input, hits, value)
 
 
 @op("roll")

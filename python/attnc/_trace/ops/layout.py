@@ -65,7 +65,7 @@ def movedim(input: Value, source: Any, destination: Any) -> Value:
 def _groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold equally many elements on both sides."""
     left, right = ([n for n, size in enumerate(shape) if size != 1] for shape in (old, new))
-    groups = []
+    groups: list[tuple[list[int], list[int]]] = []
     while left and right:
         a, b = [left.pop(0)], [right.pop(0)]
         while (x := math.prod(old[n] for n in a)) != (y := math.prod(new[n] for n in b)):

@@ -115,9 +115,9 @@ def einsum(equation: str, *given: Any) -> Value:
     if not set(kept) <= set(every) or any(len(set(own)) < len(own) for own in [*labels, kept]):
         raise refusal(f"'{equation}' repeats a label in one tensor, or has one in the result alone")
     summed = [label for label in dict.fromkeys(every) if label not in kept]
-    if len(operands) == 2 and len(summed) == 1 and every.count(summed[0]) == 2:
-        if any(every.count(label) == 1 for label in kept):
-            return _contract(operands, labels, kept)
+    one_sum = len(operands) == 2 and len(summed) == 1 and every.count(summed[0]) == 2
+    if one_sum and any(every.count(label) == 1 for label in kept):
+        return _contract(operands, labels, kept)
     aligned = []
     for operand, own in zip(operands, labels, strict=True):
         missing = [label for label in kept + summed if label not in own]

@@ -171,6 +171,12 @@ def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool
     return _found(_ranked(input, input.axis(dim), lambda n: integers.add(n, 1), count))
 
 
+@op("sort")
+def sort(input: Value, dim: Any = -1, descending: bool = False, stable: bool = False) -> Found:
+    values = topk(input, layout.size(input, dim), dim).values
+    return _found(values if descending else layout.flip(values, dim))
+
+
 @op("kthvalue")
 def kthvalue(input: Value, k: Any, dim: Any = -1, keepdim: bool = False) -> Found:
     axis = input.axis(dim)
