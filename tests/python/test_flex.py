@@ -24,6 +24,7 @@ MASKS = {
     "past 32 bits": lambda b, h, i, j: (i * 1103515245 + j * 2654435761 + h) % 11 < 4,
     "wraps at 32 bits": lambda b, h, i, j: i.int() * 1103515245 + j.int() * 96544357 > 0,
     "true division": lambda b, h, i, j: j / 4 <= i / 3 + 0.01,
+    "whole quotients": lambda b, h, i, j: ((i + j) / 41).floor() % 2 == 0,
     "booleans as numbers": lambda b, h, i, j: (j < i) * 2 + (b == h) + (j % 2 == 0) >= 2,
     "bits": lambda b, h, i, j: ((i ^ j) >> 3 | (~j & 1) << 2) < 5,
     "nothing visible in some rows": lambda b, h, i, j: (i > 20) & ~(j > i),

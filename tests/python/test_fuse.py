@@ -141,6 +141,12 @@ def angles_from_positions(q, k):
 
 
 @case()
+def squared_distance(q, k, v):
+    a, b = (x.pow(2).sum(-1, keepdim=True) for x in (q, k))
+    return torch.dropout(((2 * q @ k.mT - a - b.mT) / 16).softmax(-1), 0.0, train=True) @ v
+
+
+@case()
 def length_in_the_scale(q, k, v):
     return (q @ k.mT * (k.shape[2] / 300)).softmax(-1) @ v
 

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import logging
 import math
 import types
 import weakref
@@ -175,12 +176,13 @@ def test_one_tensor_given_twice_may_become_two(work, qkv):
 
 
 def test_side_effects_happen_once(qkv):
-    log, count = [], 0
+    log, count, logger = [], 0, logging.getLogger(__name__)
 
     def mask(b, h, i, j):
         nonlocal count
         count += 1
         log.append("traced")
+        logger.debug("tracing")
         return j <= i
 
     for _ in range(3):

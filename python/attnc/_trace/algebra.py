@@ -38,7 +38,7 @@ def apply(op: str, *args: Node) -> Node:
         return integers.mul(args[0], -1)
     if op == "select" and (args[0].op == "const" or args[1] is args[2]):
         return args[1] if args[0].attr else args[2]
-    if op == "div" and args[1].uniform and not args[0].uniform:
+    if op == "div" and args[1].uniform and _is_data(args[0]):
         return apply("mul", args[0], apply("div", const(1.0), args[1]))
     if op == "add" and (joined := _one_product(*args)):
         return joined
@@ -49,6 +49,11 @@ def apply(op: str, *args: Node) -> Node:
             if op in ("and", "or") and b is const(not _NEUTRAL[op]):
                 return b
     return intern(op, kind, args)
+
+
+def _is_data(node: Node) -> bool:
+    """Not arithmetic on indices, where a last bit can decide a `floor` or a comparison."""
+    return any(x.op in BINDERS or (x.op == "load" and x.kind == "float") for x in walk(node))
 
 
 def negation(node: Node) -> Node:

@@ -7,6 +7,7 @@ its tensors and numbers afresh, and checks that all else is as it was.
 import dis
 import enum
 import functools
+import logging
 import math
 import numbers
 import operator
@@ -24,25 +25,11 @@ from attnc._trace.values import source_value
 from attnc.torch._sdpa import scaled_dot_product_attention
 
 # Their functions give the same result for the same arguments, and nobody rebinds their members.
-_LIBRARIES = frozenset(
-    [
-        "abc",
-        "builtins",
-        "collections",
-        "contextlib",
-        "dataclasses",
-        "einops",
-        "functools",
-        "itertools",
-        "math",
-        "_functools",
-        "_operator",
-        "operator",
-        "torch",
-        "typing",
-        "warnings",
-    ]
-)
+_LIBRARIES = {
+    *("abc", "builtins", "collections", "contextlib", "dataclasses", "einops", "functools"),
+    *("itertools", "logging", "math", "operator", "torch", "typing", "warnings"),
+    *("_functools", "_operator"),
+}
 _OWN = ("attnc._trace.attentions", "attnc.torch._flex")  # their functions take stand-ins
 _CONSTANTS = (
     *(type(None), bool, str, bytes, range, frozenset, type(...), enum.Enum),
@@ -94,7 +81,7 @@ def _is_fixed(value: Any) -> bool:
         return module in _OWN or (_in_library(module) and not value.__closure__)
     if isinstance(value, type | types.BuiltinFunctionType):
         return _in_library(value.__module__)
-    pure = types.MethodDescriptorType | torch._ops.OpOverloadPacket
+    pure = logging.Logger | types.MethodDescriptorType | torch._ops.OpOverloadPacket
     return isinstance(value, pure) or type(value).__name__ == "ufunc"
 
 
@@ -117,7 +104,7 @@ class Capture:
         self.aliases: list[tuple[int, int]] = []
         self.tensors: list[int] = []
         self.kept: list[Any] = []  # what a step knows by its id
-        self._by_identity: dict[int, tuple[int, Any]] = {}
+        self._by_identity: dict[int, tuple[int, Any, Any]] = {}  # slot, stand-in, original
         self._by_path: dict[tuple[int, Any], Any] = {}
         self._write_backs: list[Callable[[], None]] = []
 
@@ -174,7 +161,7 @@ class Capture:
         if isinstance(value, types.MethodType):
             return self._method(value, note(type), name)
         if id(value) in self._by_identity:
-            first, stand_in = self._by_identity[id(value)]
+            first, stand_in, _ = self._by_identity[id(value)]
             self.aliases.append((first, note(type)))
             return stand_in
         if value is scaled_dot_product_attention:
@@ -216,7 +203,7 @@ class Capture:
         else:
             self.trace.reusable = False  # its state is out of sight
             stand_in = value
-        self._by_identity[id(value)] = slot, stand_in
+        self._by_identity[id(value)] = slot, stand_in, value
         return stand_in
 
     def _function(self, function: types.FunctionType, slot: int) -> Any:
@@ -224,7 +211,7 @@ class Capture:
         scope = function.__globals__ if library else dict(function.__globals__)
         cells = tuple(types.CellType() for _ in code.co_freevars)
         copy = types.FunctionType(code, scope, function.__name__, None, cells)
-        self._by_identity[id(function)] = slot, copy
+        self._by_identity[id(function)] = slot, copy, function
         for n, (name, cell) in enumerate(zip(code.co_freevars, cells, strict=True)):
             try:
                 contents = _cell(n)(function)

@@ -4,9 +4,9 @@ import torch
 
 from attnc._trace import algebra, integers, sizes
 from attnc._trace.algebra import apply, at_place, convert, resolve, substitute
-from attnc._trace.frames import COLUMN, HEAD, ROW, Frame, view_of, whole_rows
+from attnc._trace.frames import BATCH, COLUMN, HEAD, ROW, Frame, view_of, whole_rows
 from attnc._trace.graph import TYPES, Graph, Stale, Tensor, fixed
-from attnc._trace.nodes import REDUCTIONS, Node, const, current, refusal, variable, walk
+from attnc._trace.nodes import REDUCTIONS, Node, const, current, intern, refusal, variable, walk
 from attnc._trace.ops.products import HALVES
 from attnc._trace.regions import Region
 from attnc._trace.roles import AXES
@@ -103,7 +103,7 @@ class Lowering:
             return None
         if (
             not operand
-            and (node.kind != "float" or "c" not in axes)
+            and (node.kind != "float" or "c" not in axes or frame.keys)
             and any(start is not const(0) for start in view.start)
         ):
             return None  # one look-up table can serve any number of such reads
@@ -137,6 +137,8 @@ class Lowering:
     def _reduce(self, node: Node, frame: Frame) -> Tensor | Node:
         var, body = node.args[:2]
         small = not body.per_score and node.op != "kth"
+        if small and node.kind == "float" and frame.keys and node.free & {"r", "c"} == {"c"}:
+            return self._for_each_key(node, frame)
         if small and sizes.example(var.args[0]) <= _MAX_UNROLLED and "c" in node.free:
             terms = [substitute(body, {var.attr: const(n)}) for n in range(fixed(var.args[0]))]
             return algebra.combine(node.op, terms or [convert(const(0), node.kind)])
@@ -147,6 +149,14 @@ class Lowering:
         op = "sum" if node.op == "sum" else "amax"
         result = algebra.reduce(op, var, convert(body, "float"))
         return apply("lt", const(0.0), result) if node.op == "any" else convert(result, "int")
+
+    def _for_each_key(self, node: Node, frame: Frame) -> Node:
+        """A reduction of each key's own row, such as its norm, as a table for the scores."""
+        keys = frame.along(ROW, frame.extents[COLUMN], frame.dims[COLUMN]).with_width(1)
+        table = self.tensor(substitute(node, {"c": keys.var(ROW)}), keys)
+        own = zip(map(frame.var, (BATCH, HEAD, COLUMN)), table.dims, strict=False)
+        index = [const(0) if dim == "1" else var for var, dim in own]
+        return intern("read", "float", [*index, const(0)], table)
 
     def _softmax(self, node: Node, frame: Frame) -> Tensor | Node:
         element, total = node.args

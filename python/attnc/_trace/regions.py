@@ -141,10 +141,13 @@ class Region:
         return None if found is None else self._value(found)
 
     def _lookup(self, node: Node) -> Operand:
-        shape = [resolve(size) for size in current().sources[node.attr].shape]
-        if len(shape) > 6:
-            raise refusal("a table may have at most 6 dimensions", node)
-        table = self._graph.table(node.attr, shape)
+        """A `load` reads a source, and a `read` a tensor that the graph computes."""
+        table = node.attr
+        if node.op == "load":
+            shape = [resolve(size) for size in current().sources[node.attr].shape]
+            if len(shape) > 6:
+                raise refusal("a table may have at most 6 dimensions", node)
+            table = self._graph.table(node.attr, shape)
         names = ", ".join(self._index(self._value(x)).name for x in node.args or [const(0)])
         _, kind, values = _element_of(table, "")
         return self._op(f"attn.lookup {table.name}[{names}] : {table.type}", kind, values)
@@ -163,8 +166,8 @@ class Region:
         if leaf := self._leaf(node):
             return leaf
         op, args = node.op, node.args
-        if op in ("load", "wrap"):
-            return self._lookup(node) if op == "load" else self._wrap(node)
+        if op in ("load", "read", "wrap"):
+            return self._wrap(node) if op == "wrap" else self._lookup(node)
         if op in ("floordiv", "mod") and args[1].uniform:
             named = {s for size in self._graph.symbols.values() for s in size.symbols}
             if named.isdisjoint(args[1].symbols) and fixed(args[1]) == 0:

@@ -54,8 +54,8 @@ def elu(input: Value, alpha: Any = 1.0) -> Value:
 
 
 @op("dropout", view=True)
-def dropout(input: Value, p: Any = 0.5, training: bool = True) -> Value:
-    if training and p:
+def dropout(input: Value, p: Any = 0.5, training: bool = True, train: bool = True) -> Value:
+    if training and train and p:
         raise refusal("dropout is not supported; pass p=0, or call eval() on the module")
     return input
 
