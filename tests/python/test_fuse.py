@@ -352,10 +352,22 @@ def test_module_with_parameters():
         layer.train()(x)
 
 
+def test_saved_graph_has_one_scalar_for_each_number(build_dir, tmp_path):
+    def function(q, k, v, cap, rank):
+        s = cap * torch.tanh(q @ k.mT / cap)
+        return s.masked_fill(s < s.kthvalue(rank, keepdim=True).values, -INF).softmax(-1) @ v
+
+    path = tmp_path / "capped.mlir"
+    fuse(function).save(path, *random_inputs("cpu", 1, 2, 30, 40, 16), 20.0, 5)
+    assert path.read_text().count("default") == 2
+    options = "--device", "cpu", "--check", "--size", "N=70", "--scalar", "cap=9"
+    subprocess.run([build_dir / "bin" / "attnc", "run", path, *options], check=True)
+
+
 def test_saved_graph_runs_from_the_command_line(build_dir, tmp_path):
     def windowed(q, k, v, window):
         i, j = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
-        return (q @ k.mT / 4).masked_fill((i - j).abs() > window, -INF).softmax(-1) @ v
+        return (q @ k.mT / 4).masked_fill((i - j).abs() >= window + 1, -INF).softmax(-1) @ v
 
     path = tmp_path / "windowed.mlir"
     fuse(windowed).save(path, *random_inputs("cpu", 2, 2, 100, 100, 16), window=20)

@@ -61,9 +61,7 @@ class Lowering:
                 "only one of a row's top scores can be fused, as in `s.topk(k).values[..., -1:]`",
                 node,
             )
-        if rank.op != "const":
-            return self.graph.scalar(rank, positive=False)
-        return self.graph.op(f"arith.constant {rank.attr} : i32", (), "i32", node).name
+        return Region(self.graph, lambda _: None).write_in_graph(rank)
 
     def _map(self, node: Node, frame: Frame, axes: frozenset[str]) -> Tensor:
         for _ in walk(node, lambda part: self._outside(part, frame) is None):

@@ -48,6 +48,7 @@ class Region:
         self._ops: dict[str, str] = {}
         self._lines: list[tuple[str, Place | None]] = []
         self._place: Place | None = None
+        self._stem = "x"
         self.inputs: dict[Tensor, Operand] = {}
 
     def write(self, node: Node) -> list[tuple[str, Place | None]]:
@@ -56,8 +57,15 @@ class Region:
         label = [(f"^bb0({arguments}):", None)] if arguments else []
         return [*label, *self._lines, (f"  attn.yield {result.name} : {result.type}", None)]
 
+    def write_in_graph(self, node: Node) -> str:
+        """Writes a uniform integer outside any region, and gives its name."""
+        self._stem = self._graph.unique("rank") + "."
+        name = self._index(self._value(node)).name
+        self._graph.lines += [(line.strip(), place) for line, place in self._lines]
+        return name
+
     def _fresh(self) -> str:
-        return f"%x{len(self._ops) + len(self.inputs)}"
+        return f"%{self._stem}{len(self._ops) + len(self.inputs)}"
 
     def _op(self, text: str, kind: str, values: Range = (0, 1)) -> Operand:
         if text not in self._ops:
@@ -112,6 +120,8 @@ class Region:
         named = {size.attr for size in self._graph.symbols.values() if size.op == "symbol"}
         if not named.isdisjoint(node.symbols) or node.kind == "bool":
             return None
+        if self._graph.exact and node.op != "symbol":
+            return None  # whoever runs a saved graph sets each number once
         if node.kind == "float":
             low, high = (const(limit) for limit in _POSITIVE)
             test = apply("and", apply("le", low, node), apply("le", node, high))
