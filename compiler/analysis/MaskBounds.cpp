@@ -163,23 +163,19 @@ KeyRange MaskBounds::ofRow(Builder& b, Value batch, Value head, Value row, Value
   return evaluate(b, intervals, keys).all;
 }
 
-Value MaskBounds::remainderAt(Builder& b, ValueRange indices) const {
+Value MaskBounds::termAt(Builder& b, size_t term, ValueRange indices) const {
   IRMapping mapping;
   mapping.map(block_.getArguments(), indices);
-  Value holds = b.boolean(true);
-  for (const Value term : remainder_) holds = b.both(b.cloneSlice(term, block_, mapping), holds);
-  return holds;
+  return b.cloneSlice(remainder_[term], block_, mapping);
 }
 
-Interval MaskBounds::remainderOver(Builder& b, RowRange rows, IndexRange keys) const {
+SmallVector<Interval> MaskBounds::termsOver(Builder& b, RowRange rows, IndexRange keys) const {
   Intervals intervals = intervalsOver(b, block_, rows, keys);
-  Interval holds{b.boolean(true), b.boolean(true), 1};
-  for (const Value term : remainder_) {
-    const Interval own = intervals.of(term);
-    holds = {b.both(own.low, holds.low), b.both(own.high, holds.high), 1};
-  }
-  return {b.both(holds.low, intervals.isSound()),
-          b.either(holds.high, b.negate(intervals.isSound())), 1};
+  return llvm::map_to_vector(remainder_, [&](Value term) {
+    const Interval holds = intervals.of(term);
+    return Interval{b.both(holds.low, intervals.isSound()),
+                    b.either(holds.high, b.negate(intervals.isSound())), 1};
+  });
 }
 
 } // namespace attnc

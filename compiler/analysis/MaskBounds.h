@@ -41,12 +41,10 @@ public:
   /// By the bounds alone, exactly the keys that one row sees.
   KeyRange ofRow(Builder& b, Value batch, Value head, Value row, Value keys) const;
 
-  /// The terms that aren't bounds.
-  [[nodiscard]] mlir::ValueRange remainder() const { return remainder_; }
-  /// Whether the remainder holds at one position.
-  Value remainderAt(Builder& b, mlir::ValueRange indices) const;
-  /// Whether the remainder holds everywhere in a tile (`low`), and may hold anywhere (`high`).
-  Interval remainderOver(Builder& b, RowRange rows, IndexRange keys) const;
+  /// Whether one term of the remainder holds at one position.
+  Value termAt(Builder& b, size_t term, mlir::ValueRange indices) const;
+  /// For each term, whether it holds everywhere in a tile (`low`), and may hold anywhere (`high`).
+  llvm::SmallVector<Interval> termsOver(Builder& b, RowRange rows, IndexRange keys) const;
 
 private:
   /// constant + the sum of factor * value, over values that don't depend on the key.

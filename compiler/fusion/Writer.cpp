@@ -248,11 +248,11 @@ Value Writer::create(Builder& b, Expr node, ValueRange operands, int64_t run) {
   if (node->kind == Node::Kind::Scalar) {
     Operation* op = createScalarOp(b, *node, operands);
     // Quotients of scores and activations are rounded anyway; those of indices must stay exact.
-    if (node->is(Op::DivF) && node->operands[1]->usesAny(kScores | kStatistics | kTensors) &&
+    if (!exact_ && node->is(Op::DivF) &&
+        node->operands[1]->usesAny(kScores | kStatistics | kTensors) &&
         node->usesAny(kScores | kStatistics | kColumn))
       cast<arith::DivFOp>(op).setFastmath(arith::FastMathFlags::arcp);
-    if (exact_ && node->is(Op::MulF) && node->usesAny(kKey))
-      op->setAttr(attn::kExact, b.getUnitAttr());
+    if (exact_ && node->is(Op::MulF)) op->setAttr(attn::kExact, b.getUnitAttr());
     return op->getResult(0);
   }
   if (node->kind == Node::Kind::Index || node->kind == Node::Kind::Product)

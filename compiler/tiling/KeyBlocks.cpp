@@ -3,6 +3,11 @@
 using namespace mlir;
 
 namespace attnc {
+namespace {
+
+constexpr size_t kMostTests = 3;
+
+} // namespace
 
 KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
                      int sweeps)
@@ -62,8 +67,12 @@ Round KeyBlocks::roundOf(Value index) {
 
 KeyBlocks::Verdict KeyBlocks::judge(Value key) {
   const Value lastKey = b_.add(key, blockSize_ - 1);
-  const Interval holds = mask_.remainderOver(b_, kernel_.rows, {key, lastKey, blockSize_});
-  return {period_ ? b_.boolean(true) : setName(holds.high, "isVisited"), holds.low};
+  Verdict verdict{b_.boolean(true)};
+  for (const Interval holds : mask_.termsOver(b_, kernel_.rows, {key, lastKey, blockSize_})) {
+    if (!period_) verdict.visited = setName(b_.both(holds.high, verdict.visited), "isVisited");
+    verdict.whole.push_back(holds.low);
+  }
+  return verdict;
 }
 
 /// Hides what lies outside each row's bounds, or past the last key.
@@ -80,12 +89,14 @@ Value KeyBlocks::applyBounds(Value scores, Value key) {
                                       hidesWithZeros_);
 }
 
-Value KeyBlocks::applyRemainder(Value scores, Value key) {
+Value KeyBlocks::applyTerms(Value scores, Value key, size_t first, size_t end) {
   const Value columns =
       b_.make<tile::IotaOp>("columns", b_.tileType(1, blockSize_, b_.getI32Type()), key);
   auto hide = [&](ValueRange x) {
-    const Value visible =
-        mask_.remainderAt(b_, {kernel_.rows.batch, kernel_.rows.head, x[1], x[2]});
+    Value visible = b_.boolean(true);
+    for (size_t term = first; term < end; ++term)
+      visible = b_.both(mask_.termAt(b_, term, {kernel_.rows.batch, kernel_.rows.head, x[1], x[2]}),
+                        visible);
     return b_.select(visible, x[0], b_.f32(hidesWithZeros_ ? 0 : -INFINITY));
   };
   return b_.map("scores", {scores, kernel_.rowIndices(), columns}, hide).getResult();
@@ -96,8 +107,16 @@ Value KeyBlocks::applyMask(Value scores, Value key, const Verdict& verdict) {
   if (visible_.begin) cut = b_.either(cut, b_.less(key, visible_.begin));
   scores =
       b_.branch(setName(cut, "isCut"), scores, [&] { return Values{applyBounds(scores, key)}; })[0];
-  return b_.branch(setName(b_.negate(verdict.whole), "isMixed"), scores,
-                   [&] { return Values{applyRemainder(scores, key)}; })[0];
+  // Terms tend to cut different blocks, so each has its own test, unless they are many.
+  const size_t terms = verdict.whole.size(), together = llvm::divideCeil(terms, kMostTests);
+  for (size_t first = 0; first < terms; first += together) {
+    const size_t end = std::min(first + together, terms);
+    Value whole = b_.boolean(true);
+    for (size_t term = first; term < end; ++term) whole = b_.both(verdict.whole[term], whole);
+    scores = b_.branch(setName(b_.negate(whole), "isMixed"), scores,
+                       [&] { return Values{applyTerms(scores, key, first, end)}; })[0];
+  }
+  return scores;
 }
 
 } // namespace attnc

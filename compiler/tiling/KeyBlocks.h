@@ -19,10 +19,11 @@ public:
   Value keyOf(Value index);
   Round roundOf(Value index);
 
-  /// For the part of the mask that isn't a bound: whether a round can't skip the block, and whether
-  /// all of it is visible.
+  /// By the terms of the mask that aren't bounds: whether the block can't be skipped, and for each
+  /// whether it holds all over the block.
   struct Verdict {
-    Value visited, whole;
+    Value visited;
+    Values whole;
   };
   Verdict judge(Value key);
 
@@ -32,7 +33,7 @@ public:
 
 private:
   Value applyBounds(Value scores, Value key);
-  Value applyRemainder(Value scores, Value key);
+  Value applyTerms(Value scores, Value key, size_t first, size_t end);
 
   ItemKernel& kernel_;
   Builder& b_;
