@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <regex>
 #include <utility>
 
 namespace attnc::test {
@@ -43,13 +44,16 @@ int64_t GraphWriter::sizeOf(const std::string& size) const {
 
 std::string GraphWriter::finish(const Node& out, const std::optional<Node>& lse) const {
   std::vector<std::string> hints;
-  hints.reserve(call_.symbols.size());
   for (const auto& [name, value] : call_.symbols)
-    hints.push_back(fmt::format("{} = {}", name, value));
-  return fmt::format(
+    if (!fixed_.contains(name)) hints.push_back(fmt::format("{} = {}", name, value));
+  std::string text = fmt::format(
       "attn.graph @generated(\n    {})\n    -> (out{}) hints {{{}}} {{\n{}  attn.return {}\n}}\n",
       fmt::join(inputs_, ",\n    "), lse ? ", lse" : "", fmt::join(hints, ", "), body_.text,
       lse ? operands({out, *lse}) : operands({out}));
+  for (const std::string& symbol : fixed_)
+    text = std::regex_replace(text, std::regex("\\b" + symbol + "\\b"),
+                              std::to_string(sizeOf(symbol)));
+  return text;
 }
 
 Node GraphWriter::input(std::string name, const Shape& shape, DType type,
@@ -72,6 +76,7 @@ Term GraphWriter::scalar(double value, DType type, bool positive) {
 }
 
 Term GraphWriter::dim(const std::string& symbol) {
+  if (fixed_.contains(symbol)) return constant(static_cast<double>(sizeOf(symbol)), DType::I32);
   return {body_, body_.define(fmt::format("attn.dim \"{}\"", symbol)), DType::I32,
           [size = sizeOf(symbol)](const Position&) { return size; }};
 }

@@ -4,6 +4,7 @@
 #include "tests/compiler/Term.h"
 
 #include <optional>
+#include <set>
 
 namespace attnc::test {
 
@@ -28,6 +29,9 @@ class GraphWriter {
 public:
   /// The symbols' values are also the graph's hints.
   explicit GraphWriter(std::map<std::string, std::int64_t> symbols);
+
+  /// Writes a symbol, of which no size is a multiple, as its value. Comes before any op.
+  void fix(const std::string& symbol) { fixed_.insert(symbol); }
 
   [[nodiscard]] const Call& call() const { return call_; }
   [[nodiscard]] std::int64_t sizeOf(const std::string& size) const;
@@ -66,6 +70,7 @@ private:
   Indices indicesNamed(const std::function<std::string(int axis)>& name);
 
   Call call_;
+  std::set<std::string> fixed_;
   std::vector<std::string> inputs_;
   Listing body_;
 };

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numbers>
 
@@ -38,6 +39,9 @@ public:
 
   /// Throws Overflow if a mask does.
   void write(RandomGraph& result) {
+    if (maybe("fixed-sizes", 5))
+      for (const char* symbol : {"B", "M", "N"})
+        if (!random_.oneIn(3)) graph_.fix(symbol);
     const Node out = finish(attend());
     const bool withLse = lastScores_ && random_.oneIn(3);
     result.graph = graph_.finish(
@@ -132,15 +136,15 @@ private:
 
   // ---- Scores ----------------------------------------------------------------------------------
 
-  Node scale(const Node& s) {
-    const double factor = keySize_ <= 32 ? 0.1875 : 0.09375;
+  Node scale(const Node& s, double sharpness) {
+    const double factor = sharpness * (keySize_ <= 32 ? 0.1875 : 0.09375);
     const std::string_view kind =
         choose({"positive-scale", "signed-scale", "fixed-scale", "divided"});
     return graph_.map({s}, [&](const Terms& x) {
       if (kind == "positive-scale") return x[0] * graph_.scalar(factor, DType::F32, true);
       if (kind == "signed-scale")
         return x[0] * graph_.scalar(random_.pick({factor, -factor}), DType::F32);
-      return kind == "divided" ? x[0] / std::ceil(1 / factor / 8) / 8 : x[0] * factor;
+      return kind == "divided" ? x[0] / (8 / sharpness) : x[0] * factor;
     });
   }
 
@@ -192,10 +196,15 @@ private:
   Node scores() {
     // Rounding must not decide which scores are the largest.
     const bool topK = maybe("top-k", 8);
-    const auto [q, k] = operands(topK);
-    Node s = scale(graph_.matmul(q, graph_.repeatHeads(k, group_), true));
+    isSharp_ = maybe("sharp", 8);
+    const auto [q, k] = operands(topK || isSharp_);
+    Node s = scale(graph_.matmul(q, graph_.repeatHeads(k, group_), true), isSharp_ ? 64 : 1);
     for (int64_t n = topK ? 0 : random_.pick({0, 0, 1, 1, 2}); n > 0; --n) s = modify(s);
-    s = mask(s, -kInf);
+    const std::string_view hidden = choose({"", "", "", "", "", "minus-1e9", "lowest-float"});
+    s = mask(s, hidden.empty() ? -kInf : hidden == "minus-1e9" ? -1e9 : -FLT_MAX);
+    if (hidden.empty() && maybe("scaled-after-mask", 6))
+      s = graph_.map({s},
+                     [&](const Terms& x) { return x[0] * graph_.scalar(0.5, DType::F32, true); });
     return topK ? keepLargest(s) : s;
   }
 
@@ -214,8 +223,8 @@ private:
 
   /// Gives NaN for a row with no visible key.
   Weights spelledOut(const Node& s) {
-    const std::string_view kind =
-        choose({"spelled-out", "spelled-out", "exp2", "unshifted", "minus-lse"});
+    const std::string_view kind = choose(
+        {"spelled-out", "spelled-out", "exp2", isSharp_ ? "exp2" : "unshifted", "minus-lse"});
     if (kind == "minus-lse")
       return {graph_.map({s, graph_.reduce("logsumexp", s, " keepdim")}, shiftedExp)};
     Node powers;
@@ -286,9 +295,23 @@ private:
 
   // ---- The second matmul, and after ------------------------------------------------------------
 
+  /// One softmax over two sets of keys, from the attention over each.
+  Node merged() {
+    std::vector<Node> parts;
+    for (int n = 0; n < 2; ++n) {
+      const Node s = scores(), p = graph_.softmax(s);
+      parts.push_back(graph_.matmul(p, values()));
+      parts.push_back(graph_.reduce("logsumexp", s, " keepdim"));
+    }
+    return graph_.map(parts, [](const Terms& x) {
+      const Term share = sigmoid(max(x[1], -1e4) - max(x[3], -1e4));
+      return x[0] * share + x[2] * (1 - share);
+    });
+  }
+
   Node attend() {
     const std::string_view kind =
-        choose({"", "", "", "", "", "", "differential", "two-attentions"});
+        choose({"", "", "", "", "", "", "differential", "two-attentions", "merged"});
     auto mix = [&](const Weights& w, const Node& v) {
       return w.afterwards(graph_.matmul(w.values, v));
     };
@@ -301,6 +324,7 @@ private:
       const Node first = graph_.softmax(scores()), second = graph_.softmax(scores());
       return mix({subtract(first, second)}, values());
     }
+    if (kind == "merged") return merged();
     const Weights first = weights();
     const Node v = values(), mixed = mix(first, v);
     return kind.empty() ? mixed : subtract(mixed, mix(weights(), v));
@@ -328,7 +352,7 @@ private:
   int64_t group_, keySize_, valueSize_;
   std::string heads_, recipe_;
   std::optional<Node> lastScores_;
-  bool hasEmptyRows_ = false;
+  bool hasEmptyRows_ = false, isSharp_ = false;
   double roundings_ = 3;
 };
 
