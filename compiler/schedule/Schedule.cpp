@@ -127,7 +127,8 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
 
 int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
   const int output = paddedValueSize(problem, s) / s.columnSplits / 2;
-  const int query = s.queryInRegisters * paddedKeySize(problem) / 4;
+  // Beside the widest accumulator, ptxas has less freedom in placing the rest.
+  const int query = s.queryInRegisters * (paddedKeySize(problem) / 4 + (output >= 128 ? 8 : 0));
   // The textbook softmax on Ampere makes P in place; otherwise the scores outlive it.
   const int weights = family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / 4;
   const int work = std::max(problem.scoreRegisters * s.blockN / 16,
@@ -148,7 +149,7 @@ int tileRegisterBudget(const Schedule& s, const Gpu& gpu) {
     return kBudget[s.instances()];
   }
   const int each = gpu.registersPerProcessor / (32 * s.instances() * s.resident) / 8 * 8;
-  return std::min(each, 256) - 64;
+  return std::min(each, 256) - 72;
 }
 
 std::optional<Misfit> misfitOf(const Problem& problem, const Schedule& s, const Gpu& gpu) {
