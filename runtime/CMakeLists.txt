@@ -15,12 +15,16 @@ add_custom_command(
   COMMENT "Hashing the compiler's sources"
   VERBATIM)
 
+add_library(attnc_formula STATIC
+  formula/Arithmetic.cpp formula/Formula.cpp formula/Tokens.cpp formula/Vocabulary.cpp)
+target_link_libraries(attnc_formula PUBLIC attnc_base PRIVATE attnc_llvm)
+
 add_library(attnc_runtime STATIC
   Archive.cpp Binding.cpp Compile.cpp Device.cpp DiskCache.cpp Driver.cpp Evaluate.cpp
-  Executable.cpp Launcher.cpp LoadedPlan.cpp Notice.cpp Nvrtc.cpp NvrtcSearch.cpp StandardGraph.cpp
-  Target.cpp Views.cpp ${build_id})
+  Executable.cpp GraphParts.cpp Launcher.cpp LoadedPlan.cpp Notice.cpp Nvrtc.cpp NvrtcSearch.cpp
+  StandardGraph.cpp Target.cpp Views.cpp ${build_id})
 target_link_libraries(attnc_runtime PUBLIC attnc_base attnc_compiler
-                      PRIVATE attnc_llvm ${CMAKE_DL_LIBS})
+                      PRIVATE attnc_formula attnc_llvm ${CMAKE_DL_LIBS})
 
 add_library(attnc SHARED api/Boundary.cpp api/Graphs.cpp api/Kernels.cpp)
 target_include_directories(attnc PUBLIC include)

@@ -1,11 +1,11 @@
 #include "runtime/StandardGraph.h"
 
+#include "runtime/GraphParts.h"
 #include "runtime/Refuse.h"
+#include "runtime/formula/Arithmetic.h"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -14,6 +14,9 @@
 namespace attnc {
 namespace {
 
+using formula::floatLiteral;
+using Limits = std::numeric_limits<float>;
+
 constexpr std::int64_t kMaxGroupSize = std::int64_t{1} << 20;
 
 std::int64_t checked(std::string_view what, std::int64_t value, std::int64_t limit) {
@@ -21,144 +24,119 @@ std::int64_t checked(std::string_view what, std::int64_t value, std::int64_t lim
   return value;
 }
 
-/// MLIR wants a decimal point.
-std::string floatLiteral(double value) {
-  std::string text = fmt::format("{}", value);
-  if (text.find('.') == std::string::npos) text.insert(std::min(text.find('e'), text.size()), ".0");
-  return text;
+void checkPositions(const StandardGraph& graph) {
+  for (const auto& side : {graph.windowLeft, graph.windowRight})
+    if (side && (*side < 0 || *side > kMaxSize))
+      refuse("a side of the window is {}; it must be from 0 to {}, or -1 for no limit", *side,
+             kMaxSize);
+  if (graph.chunkSize) checked("the chunk size", *graph.chunkSize, kMaxSize);
+  if (graph.rotarySize && graph.rotary == Rotary::None)
+    refuse("there is a rotary size but no rotary embedding; choose its convention");
+  if (const std::int64_t size = graph.rotarySize.value_or(graph.headSize);
+      graph.rotary != Rotary::None && (size < 2 || size > graph.headSize || size % 2 != 0))
+    refuse("the rotary size is {}; it must be even, and from 2 to the head size of {}", size,
+           graph.headSize);
+  if (graph.alignsBottomRight && graph.causal == Causal::TopLeft)
+    refuse("the causal mask is top-left and the alignment bottom-right; make them agree");
 }
 
-class GraphWriter {
-public:
-  explicit GraphWriter(const StandardGraph& graph)
-      : graph_(graph), type_(nameOf(graph.type)),
-        headSize_(checked("the head size", graph.headSize, kMaxHeadSize)),
-        valueSize_(checked("the value size", graph.valueSize.value_or(headSize_), kMaxHeadSize)),
-        keyGroup_(checked("the group size", graph.groupSize, kMaxGroupSize)),
-        valueGroup_(checked("the group size of the values",
-                            graph.valueGroupSize.value_or(keyGroup_), kMaxGroupSize)),
-        queryHeads_(checked("the least common multiple of the group sizes",
-                            std::lcm(keyGroup_, valueGroup_), kMaxGroupSize)) {
-    if (graph.type != DType::F16 && graph.type != DType::BF16)
-      refuse("attention on {} is not supported; use f16 or bf16", type_);
-  }
+std::string scaleInput(const StandardGraph& graph) {
+  const double scale = graph.scale.value_or(1 / std::sqrt(static_cast<double>(graph.headSize)));
+  if (!(std::abs(scale) <= Limits::max()))
+    refuse("the scale is {}; it must be finite as an f32", scale);
+  return fmt::format("%scale: f32 {{default = {}{}}}", floatLiteral(scale),
+                     scale >= Limits::min() ? ", positive" : "");
+}
 
-  std::string write() && {
-    const std::string scores = shape(1, "M, N") + " f32";
-    const std::string queries = operand(1, "M", headSize_);
-    const std::string output = operand(1, "M", valueSize_);
-    line("attn.graph @attention(");
-    line("    %q: {},", queries);
-    line("    %k: {},", operand(keyGroup_, "N", headSize_));
-    line("    %v: {},", operand(valueGroup_, "N", valueSize_));
-    line("    %scale: f32 {{{}}})", scaleAttributes());
-    line("    -> ({}){} {{", graph_.returnsLse ? "out, lse" : "out", hints());
-    const std::string_view keys = repeat("%k", "%keys", keyGroup_, headSize_);
-    const std::string_view values = repeat("%v", "%values", valueGroup_, valueSize_);
-    line("  %products = attn.matmul %q, {} transpose_b : {}, {}", keys, queries,
-         operand(1, "N", headSize_));
-    line("  %scores = attn.map %products : {} -> f32 {{", scores);
-    line("  ^bb0(%s: f32):");
-    line("    %scaled = arith.mulf %s, %scale : f32");
-    line("    attn.yield %scaled : f32");
-    line("  }}");
-    const std::string_view logits = mask(scores);
-    line("  %weights = attn.softmax {} : {}", logits, scores);
-    line("  %mixed = attn.matmul %weights, {} : {}, {}", values, scores,
-         operand(1, "N", valueSize_));
-    line("  %out = attn.cast %mixed : {} f32 to {}", shape(1, fmt::format("M, {}", valueSize_)),
-         type_);
-    if (graph_.returnsLse) {
-      line("  %lse = attn.logsumexp {} : {}", logits, scores);
-      line("  attn.return %out, %lse : {}, {} f32", output, shape(1, "M"));
-    } else {
-      line("  attn.return %out : {}", output);
-    }
-    line("}}");
-    return std::move(text_);
+/// The inputs after q, k and v.
+std::vector<std::string> furtherInputs(const GraphText& out) {
+  const StandardGraph& graph = out.graph;
+  std::vector<std::string> inputs;
+  if (graph.alibi) inputs.push_back("%slopes: " + out.headTable());
+  if (graph.sinks) inputs.push_back("%sinks: " + out.headTable());
+  if (graph.rotary != Rotary::None)
+    inputs.insert(inputs.end(), {"%cos: " + out.angleTable(), "%sin: " + out.angleTable()});
+  inputs.push_back(scaleInput(graph));
+  if (graph.windowLeft)
+    inputs.push_back(fmt::format("%window_left: i32 {{default = {}}}", *graph.windowLeft));
+  if (graph.windowRight)
+    inputs.push_back(fmt::format("%window_right: i32 {{default = {}}}", *graph.windowRight));
+  if (const auto cap = graph.softCap) {
+    if (!(*cap >= Limits::min() && *cap <= Limits::max()))
+      refuse("the soft cap is {}; it must be above 0 and finite as an f32, or 0 for none", *cap);
+    inputs.push_back(fmt::format("%softcap: f32 {{default = {}, positive}}", floatLiteral(*cap)));
   }
+  return inputs;
+}
 
-private:
-  template <typename... Values> void line(std::string_view format, const Values&... values) {
-    text_ += fmt::format(fmt::runtime(format), values...) + '\n';
-  }
+std::string hints(const GraphText& out) {
+  std::vector<std::string> parts;
+  const auto add = [&](char symbol, std::string_view what, std::optional<std::int64_t> hint,
+                       std::int64_t factor) {
+    if (!hint) return;
+    const std::int64_t value = (checked(what, *hint, kMaxSize) + factor - 1) / factor;
+    parts.push_back(fmt::format("{} = {}", symbol, value));
+  };
+  add('B', "the batch size", out.graph.batchHint, 1);
+  add('H', "the number of heads", out.graph.headsHint, out.queryHeads);
+  add('M', "the query length", out.graph.queryLengthHint, 1);
+  add('N', "the key length", out.graph.keyLengthHint, 1);
+  return parts.empty() ? "" : fmt::format(" hints {{{}}}", fmt::join(parts, ", "));
+}
 
-  /// Of a tensor that has one head for each `group` query heads.
-  [[nodiscard]] std::string shape(std::int64_t group, std::string_view rest) const {
-    const std::int64_t factor = queryHeads_ / group;
-    return fmt::format("[B, {}H, {}]", factor == 1 ? "" : fmt::format("{}*", factor), rest);
-  }
-
-  [[nodiscard]] std::string operand(std::int64_t group, std::string_view length,
-                                    std::int64_t size) const {
-    return fmt::format("{} {}", shape(group, fmt::format("{}, {}", length, size)), type_);
-  }
-
-  [[nodiscard]] std::string scaleAttributes() const {
-    const double scale = graph_.scale.value_or(1 / std::sqrt(static_cast<double>(headSize_)));
-    if (!(std::abs(scale) <= std::numeric_limits<float>::max()))
-      refuse("the scale is {}; it must be finite as an f32", scale);
-    const bool positive = scale >= std::numeric_limits<float>::min();
-    return fmt::format("default = {}{}", floatLiteral(scale), positive ? ", positive" : "");
-  }
-
-  [[nodiscard]] std::string hints() const {
-    std::vector<std::string> parts;
-    const auto add = [&](char symbol, std::string_view what, std::optional<std::int64_t> hint,
-                         std::int64_t factor) {
-      if (!hint) return;
-      const std::int64_t value = (checked(what, *hint, kMaxSize) + factor - 1) / factor;
-      parts.push_back(fmt::format("{} = {}", symbol, value));
-    };
-    add('B', "the batch size", graph_.batchHint, 1);
-    add('H', "the number of heads", graph_.headsHint, queryHeads_);
-    add('M', "the query length", graph_.queryLengthHint, 1);
-    add('N', "the key length", graph_.keyLengthHint, 1);
-    return parts.empty() ? "" : fmt::format(" hints {{{}}}", fmt::join(parts, ", "));
-  }
-
-  /// Gives the value that has a head for each query head.
-  std::string_view repeat(std::string_view source, std::string_view result, std::int64_t group,
-                          std::int64_t size) {
-    if (group == 1) return source;
-    line("  {} = attn.repeat_heads {} by {} : {}", result, source, group,
-         operand(group, "N", size));
-    return result;
-  }
-
-  /// Gives the value that the softmax takes.
-  std::string_view mask(std::string_view scores) {
-    if (graph_.causal == Causal::None) return "%scores";
-    const bool shifted = graph_.causal == Causal::BottomRight;
-    if (shifted) {
-      line("  %m = attn.dim \"M\"");
-      line("  %n = attn.dim \"N\"");
-    }
-    line("  %masked = attn.mask %scores : {} {{", scores);
-    line("  ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):");
-    if (shifted) {
-      line("    %shift = arith.subi %n, %m : i32");
-      line("    %last = arith.addi %i, %shift : i32");
-    }
-    line("    %visible = arith.cmpi sle, %j, {} : i32", shifted ? "%last" : "%i");
-    line("    attn.yield %visible : i1");
-    line("  }}");
-    return "%masked";
-  }
-
-  const StandardGraph& graph_;
-  std::string_view type_;
-  std::int64_t headSize_;
-  std::int64_t valueSize_;
-  std::int64_t keyGroup_;
-  std::int64_t valueGroup_;
-  std::int64_t queryHeads_; ///< for each unit of H
-  std::string text_;
-};
+/// Gives the value that has a head for each query head.
+std::string repeat(GraphText& out, std::string source, std::string result, std::int64_t group,
+                   std::int64_t size) {
+  if (group == 1) return source;
+  out.line("  {} = attn.repeat_heads {} by {} : {}", result, source, group,
+           out.operand(group, "N", size));
+  return result;
+}
 
 } // namespace
 
-std::string buildGraph(const StandardGraph& graph) { return GraphWriter(graph).write(); }
+std::string buildGraph(const StandardGraph& graph) {
+  const std::int64_t headSize = checked("the head size", graph.headSize, kMaxHeadSize);
+  const std::int64_t valueSize =
+      checked("the value size", graph.valueSize.value_or(headSize), kMaxHeadSize);
+  const std::int64_t keyGroup = checked("the group size", graph.groupSize, kMaxGroupSize);
+  const std::int64_t valueGroup = checked("the group size of the values",
+                                          graph.valueGroupSize.value_or(keyGroup), kMaxGroupSize);
+  if (graph.type != DType::F16 && graph.type != DType::BF16)
+    refuse("attention on {} is not supported; use f16 or bf16", nameOf(graph.type));
+  checkPositions(graph);
+
+  GraphText out{graph, checked("the least common multiple of the group sizes",
+                               std::lcm(keyGroup, valueGroup), kMaxGroupSize)};
+  out.line("attn.graph @{}(", graph.name);
+  out.line("    %q: {},", out.operand(1, "M", headSize));
+  out.line("    %k: {},", out.operand(keyGroup, "N", headSize));
+  out.line("    %v: {},", out.operand(valueGroup, "N", valueSize));
+  out.line("    {})", fmt::to_string(fmt::join(furtherInputs(out), ",\n    ")));
+  out.line("    -> ({}){} {{", graph.returnsLse ? "out, lse" : "out", hints(out));
+  writeLengths(out);
+  const std::string queries = writeRotary(out, "%q", 1, "M");
+  const std::string keys =
+      repeat(out, writeRotary(out, "%k", keyGroup, "N"), "%keys", keyGroup, headSize);
+  const std::string values = repeat(out, "%v", "%values", valueGroup, valueSize);
+  out.line("  %products = attn.matmul {}, {} transpose_b : {}, {}", queries, keys,
+           out.operand(1, "M", headSize), out.operand(1, "N", headSize));
+  const std::string logits = writeMasks(out, writeScores(out));
+  writeWeights(out, logits);
+  out.line("  %mixed = attn.matmul %weights, {} : {}, {}", values, out.scores(),
+           out.operand(1, "N", valueSize));
+  out.line("  %out = attn.cast %mixed : {} f32 to {}",
+           out.shape(1, fmt::format("M, {}", valueSize)), nameOf(graph.type));
+  if (graph.returnsLse) {
+    writeLse(out, logits);
+    out.line("  attn.return %out, %lse : {}, {} f32", out.operand(1, "M", valueSize),
+             out.shape(1, "M"));
+  } else {
+    out.line("  attn.return %out : {}", out.operand(1, "M", valueSize));
+  }
+  out.line("}}");
+  return std::move(out.text);
+}
 
 std::int64_t lengthClass(std::int64_t length) {
   constexpr std::int64_t kDecode = 64;

@@ -11,8 +11,13 @@ namespace attnc {
 
 enum class Causal : std::uint8_t { None, TopLeft, BottomRight };
 
-/// Its tensors are q, k, v, out and lse; its symbols B, H, M and N; its one scalar is scale.
+/// Which columns of a head turn together: c with c + size / 2, or 2c with 2c + 1.
+enum class Rotary : std::uint8_t { None, Half, Interleaved };
+
+/// Its tensors are q, k, v, slopes, sinks, cos, sin, out and lse; its symbols B, H, M, N and P; its
+/// scalars scale, window_left, window_right and softcap. It has those that its features need.
 struct StandardGraph {
+  std::string name = "attention"; ///< an identifier
   DType type = DType::BF16;
   std::int64_t headSize = 128;
   std::optional<std::int64_t> valueSize;      ///< else headSize
@@ -22,13 +27,28 @@ struct StandardGraph {
   std::optional<double> scale; ///< else 1 / sqrt(headSize)
   bool returnsLse = false;
 
+  /// The features below place the last query at the last key. Causal::BottomRight implies it.
+  bool alignsBottomRight = false;
+  std::optional<std::int64_t> windowLeft;  ///< visible keys before a query's own; else all
+  std::optional<std::int64_t> windowRight; ///< and after it
+  std::optional<std::int64_t> chunkSize;   ///< a query sees only its own chunk of keys
+  Rotary rotary = Rotary::None;
+  std::optional<std::int64_t> rotarySize; ///< the leading columns that turn; else headSize
+  // After the scale, in this order:
+  std::optional<double> softCap;
+  bool alibi = false;
+  std::optional<std::string> scoreFormula;
+  std::optional<std::string> maskFormula;
+  bool sinks = false;
+
   std::optional<std::int64_t> batchHint;
   std::optional<std::int64_t> headsHint; ///< query heads
   std::optional<std::int64_t> queryLengthHint;
   std::optional<std::int64_t> keyLengthHint;
 };
 
-/// The graph as stage 1 text. Runs no MLIR. Throws Error for an impossible shape.
+/// The graph as stage 1 text. Runs no MLIR. Throws Error for an impossible shape or a
+/// wrong formula.
 std::string buildGraph(const StandardGraph& graph);
 
 /// The length that stands for `length`'s class: decode, short or long.

@@ -25,6 +25,25 @@ Causal causalOf(std::int32_t causal) {
   }
 }
 
+Rotary rotaryOf(std::int32_t rotary) {
+  switch (rotary) {
+  case ATTNC_ROTARY_NONE: return Rotary::None;
+  case ATTNC_ROTARY_HALF: return Rotary::Half;
+  case ATTNC_ROTARY_INTERLEAVED: return Rotary::Interleaved;
+  default: refuse("rotary is {}; use one of the ATTNC_ROTARY_* values", rotary);
+  }
+}
+
+std::optional<std::int64_t> windowSide(const attnc_attention_options& options, std::int64_t side) {
+  if (options.has_window == 0 && side != 0)
+    refuse("a side of the window is {} but has_window is 0; set has_window to 1", side);
+  return options.has_window != 0 && side != -1 ? std::optional(side) : std::nullopt;
+}
+
+std::optional<std::string> unlessNull(const char* text) {
+  return text != nullptr ? std::optional<std::string>(text) : std::nullopt;
+}
+
 StandardGraph standardGraph(const attnc_attention_options& options) {
   if (options.has_scale == 0 && options.scale != 0)
     refuse("scale is {} but has_scale is 0; set has_scale to 1", options.scale);
@@ -36,6 +55,17 @@ StandardGraph standardGraph(const attnc_attention_options& options) {
           .causal = causalOf(options.causal),
           .scale = options.has_scale != 0 ? std::optional(options.scale) : std::nullopt,
           .returnsLse = options.return_lse != 0,
+          .alignsBottomRight = options.align_bottom_right != 0,
+          .windowLeft = windowSide(options, options.window_left),
+          .windowRight = windowSide(options, options.window_right),
+          .chunkSize = unlessZero(options.chunk_size),
+          .rotary = rotaryOf(options.rotary),
+          .rotarySize = unlessZero(options.rotary_size),
+          .softCap = options.softcap != 0 ? std::optional(options.softcap) : std::nullopt,
+          .alibi = options.alibi != 0,
+          .scoreFormula = unlessNull(options.score_formula),
+          .maskFormula = unlessNull(options.mask_formula),
+          .sinks = options.sinks != 0,
           .batchHint = unlessZero(options.batch_hint),
           .headsHint = unlessZero(options.heads_hint),
           .queryLengthHint = unlessZero(options.query_length_hint),

@@ -117,8 +117,8 @@ TEST_CASE_METHOD(Attention, "bad tensors are refused, and the output is left alo
     CHECK_REFUSED(launch(), "'q' has the unsupported dtype {code 2, bits 64, lanes 1}");
   }
   SECTION("rank") {
-    tensors[1].ndim = GENERATE(-1, 7);
-    CHECK_REFUSED(launch(), "dimensions; the limit is 6");
+    tensors[1].ndim = GENERATE(-1, 8);
+    CHECK_REFUSED(launch(), "dimensions; the limit is 7");
   }
   SECTION("shape") {
     tensors[2].shape = nullptr;
@@ -211,4 +211,67 @@ TEST_CASE("each thread has its own last error") {
   attnc_add_nvrtc_folder(nullptr);
   std::thread([] { attnc_launch(nullptr, nullptr, nullptr, 0, nullptr); }).join();
   CHECK(std::string(attnc_last_error()) == "'folder' is null");
+}
+
+TEST_CASE_METHOD(Attention, "a window is a pair of scalars, and -1 lifts a limit at a launch too") {
+  options.setWindow(0, 0);
+  const Kernel compiled = kernel();
+  const auto [left, right, first, second] = GENERATE(table<double, double, int, int>(
+      {{0, 0, 0, kTwo}, {1, 0, 0, kOne}, {-1, 1, kOne, kTwo}, {1, -1, kTwo, kTwo}}));
+  compiled.launch(Operands(tensors, std::array{1.0, left, right}));
+  CHECK(out[0] == first);
+  CHECK(out[15] == second);
+}
+
+TEST_CASE_METHOD(Attention, "each variant reaches the kernel") {
+  const std::array<std::int64_t, 1> heads{1};
+  std::array<float, 1> entry{};
+  const attnc_tensor table{entry.data(), kCpu, 1, kFloat32, heads.data()};
+  std::uint16_t wanted = 0;
+  SECTION("a mask formula") {
+    options.mask_formula = "j == i + N - 1";
+    wanted = v[16];
+  }
+  SECTION("a score formula") {
+    options.score_formula = "s if j < 2 else -inf";
+    wanted = kOne;
+  }
+  SECTION("chunks, bottom-right") {
+    options.chunk_size = 1;
+    options.align_bottom_right = 1;
+    wanted = kTwo;
+  }
+  SECTION("ALiBi") {
+    options.alibi = 1;
+    entry[0] = -100; // the farthest key wins
+    tensors.insert(tensors.begin() + 3, table);
+    wanted = v[16];
+  }
+  SECTION("sinks") {
+    options.sinks = 1;
+    tensors.insert(tensors.begin() + 3, table);
+    wanted = 0x3e00; // (0 + 2 + 4) / 4
+  }
+  launch();
+  CHECK(out[0] == wanted);
+}
+
+TEST_CASE_METHOD(Attention, "options of the first size have no variants") {
+  options.softcap = 30;
+  options.rotary = ATTNC_ROTARY_INTERLEAVED;
+  options.rotary_size = 4;
+  CHECK_CONTAINS(Graph(options).text(), "%softcap: f32 {default = 30.0");
+  CHECK_CONTAINS(Graph(options).text(), "count 2 step 2");
+  options.struct_size = offsetof(attnc_attention_options, align_bottom_right);
+  launch();
+  CHECK(out[0] == kTwo);
+}
+
+TEST_CASE_METHOD(Attention, "wrong variants are refused") {
+  options.mask_formula = "j <= q_idx";
+  CHECK_REFUSED(kernel(), "did you mean 'i'?");
+  options.rotary = 3;
+  CHECK_REFUSED(kernel(), "ATTNC_ROTARY_*");
+  options.window_left = 8;
+  CHECK_REFUSED(kernel(), "set has_window to 1");
 }

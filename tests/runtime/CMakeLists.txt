@@ -6,8 +6,8 @@ set_target_properties(attnc_mock_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/mock)
 
 attnc_add_test(runtime-test
-  SOURCES BindingTest.cpp CompileTest.cpp DeviceTest.cpp DiskCacheTest.cpp HeadersTest.cpp
-          LauncherTest.cpp PlanTest.cpp StandardGraphTest.cpp
+  SOURCES BindingTest.cpp CompileTest.cpp DeviceTest.cpp DiskCacheTest.cpp FormulaTest.cpp
+          HeadersTest.cpp LauncherTest.cpp PlanTest.cpp StandardGraphTest.cpp
   LIBRARIES attnc_runtime attnc_mock_driver)
 target_include_directories(runtime-test PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_compile_definitions(runtime-test

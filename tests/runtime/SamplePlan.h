@@ -36,7 +36,7 @@ inline Plan samplePlan() {
                      {.kind = Kind::View, .name = "y", .tensor = 1},
                      {.kind = Kind::View, .name = "out", .tensor = 2},
                      {.kind = Kind::Workspace, .name = "counter", .offset = 8}}};
-  return {sampleSignature(), {step}, {{0, "copy"}, {2, "copy"}}, kSampleWorkspace};
+  return {sampleSignature(), {step}, {{0, "copy"}, {2, "copy"}}, {}, kSampleWorkspace};
 }
 
 inline std::vector<TensorArgument> sampleTensors(std::int64_t batch, std::int64_t heads,

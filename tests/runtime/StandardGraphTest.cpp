@@ -65,3 +65,33 @@ TEST_CASE("there are three length classes, and all lengths from 2,048 up share o
   CHECK(lengthClass(2048) == 8192);
   CHECK(lengthClass(kMaxSize) == 8192);
 }
+
+TEST_CASE("variants add their tables and scalars in a fixed order") {
+  const Signature signature = signatureOf({.groupSize = 4,
+                                           .returnsLse = true,
+                                           .windowLeft = 100,
+                                           .windowRight = 0,
+                                           .rotary = GENERATE(Rotary::Half, Rotary::Interleaved),
+                                           .rotarySize = 32,
+                                           .softCap = 50,
+                                           .alibi = true,
+                                           .sinks = true});
+  std::string names;
+  for (const Signature::Tensor& tensor : signature.tensors) names += tensor.name + " ";
+  for (const Signature::Scalar& scalar : signature.scalars) names += scalar.name + " ";
+  CHECK(names == "q k v slopes sinks cos sin out lse scale window_left window_right softcap ");
+  CHECK(declarationOf(signature, 3) == "[4*H] f32");
+  CHECK(declarationOf(signature, 5) == "[P, 16] f32");
+  CHECK(signature.scalars.at(1).defaultValue == 100);
+  CHECK(signature.scalars.at(3).defaultValue == 50);
+}
+
+TEST_CASE("impossible variants are refused") {
+  CHECK_REFUSED(buildGraph({.windowLeft = -2}), "or -1 for no limit");
+  CHECK_REFUSED(buildGraph({.chunkSize = 0}), "chunk size is 0");
+  CHECK_REFUSED(buildGraph({.softCap = -1}), "soft cap is -1");
+  CHECK_REFUSED(buildGraph({.headSize = 7, .rotary = Rotary::Half}), "must be even");
+  CHECK_REFUSED(buildGraph({.rotary = Rotary::Half, .rotarySize = 130}), "head size of 128");
+  CHECK_REFUSED(buildGraph({.rotarySize = 64}), "no rotary embedding");
+  CHECK_REFUSED(buildGraph({.causal = Causal::TopLeft, .alignsBottomRight = true}), "agree");
+}

@@ -84,8 +84,16 @@ enum {
   ATTNC_CAUSAL_BOTTOM_RIGHT = 2 /* the last query sees the last key, as in FlashAttention */
 };
 
-/* softmax(scale * Q K^T) V on [batch, heads, length, size] tensors. The graph's tensors are q, k,
- * v, out and, if asked for, lse. Its one scalar is the scale. */
+enum {
+  ATTNC_ROTARY_NONE = 0,
+  ATTNC_ROTARY_HALF = 1,       /* column c turns with c + rotary_size / 2, as in Llama */
+  ATTNC_ROTARY_INTERLEAVED = 2 /* column 2c turns with 2c + 1, as in GPT-J */
+};
+
+/* softmax(scale * Q K^T) V on [batch, heads, length, size] tensors, and its usual variants. The
+ * graph has those of these that its options ask for, in this order:
+ *   tensors  q, k, v, slopes, sinks, cos, sin, out, lse
+ *   scalars  scale, window_left, window_right, softcap */
 typedef struct attnc_attention_options {
   size_t struct_size;
   attnc_dtype dtype;        /* float16 or bfloat16; all zero means bfloat16 */
@@ -102,6 +110,25 @@ typedef struct attnc_attention_options {
   int64_t heads_hint; /* query heads */
   int64_t query_length_hint;
   int64_t key_length_hint;
+  /* Query i stands at key i. With this, or with ATTNC_CAUSAL_BOTTOM_RIGHT, it stands at key
+   * i + keys - queries, for the window, the chunks, ALiBi and the rotary embedding. */
+  int32_t align_bottom_right;
+  int32_t has_window;
+  /* The keys that a query sees before its own, and after it. -1 means all, and leaves that side's
+   * scalar out of the graph. A launch may pass other values. */
+  int64_t window_left;
+  int64_t window_right;
+  int64_t chunk_size; /* a query sees only its own chunk of this many keys; 0 means none */
+  double softcap;     /* s = softcap * tanh(s / softcap); 0 means none. A launch may pass another */
+  int32_t alibi;      /* then s -= slopes[h] * distance; slopes is float32 [heads] */
+  int32_t sinks;      /* one more score in each softmax and LSE; sinks is float32 [heads] */
+  /* ATTNC_ROTARY_*. cos and sin are float32 [positions, rotary_size / 2], with a row for each query
+   * and each key; a position past their end reads the last row. */
+  int32_t rotary;
+  int32_t rotary_size; /* the leading columns of Q and K that turn; 0 means head_size */
+  /* Python expressions over b, h, i, j, and the lengths M and N; null means none. */
+  const char* score_formula; /* of the score s too, after ALiBi: "30 * tanh(s / 30)" */
+  const char* mask_formula;  /* true where a key is visible: "j <= i and i - j < 1024" */
 } attnc_attention_options;
 
 /* The length that stands for `length`'s class: 64 up to 64, 1,024 below 2,048, and 8,192 from

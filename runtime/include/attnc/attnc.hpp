@@ -5,6 +5,7 @@
 #include <attnc/attnc.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -59,7 +60,15 @@ private:
 
 } // namespace detail
 
-using AttentionOptions = detail::Versioned<attnc_attention_options>;
+struct AttentionOptions : detail::Versioned<attnc_attention_options> {
+  /// The keys that a query sees before its own, and after it; -1 means all.
+  void setWindow(std::int64_t left, std::int64_t right) {
+    has_window = 1;
+    window_left = left;
+    window_right = right;
+  }
+};
+
 using CompileOptions = detail::Versioned<attnc_compile_options>;
 
 /// Refers to contiguous ranges of attnc_tensor and of double, which must outlive it.
