@@ -22,6 +22,7 @@ bool isDumpName(const fs::path& path) {
 Compilation::Compilation(const GraphSource& source, const CompileOptions& options)
     : source_(source), schedule_(scheduleText(options)), folder_(options.dumpFolder) {
   if (!folder_) return;
+  if (source.kind) *folder_ /= *source.kind;
   std::error_code error;
   const fs::path input = fs::canonical(source.name, error);
   if (isDumpName(input) && input.filename() != kInputDump &&

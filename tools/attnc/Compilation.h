@@ -14,7 +14,7 @@ inline constexpr std::string_view kInputDump = "00-input.mlir";
 
 class Compilation {
 public:
-  /// `source` must outlive it.
+  /// `source` must outlive it. A kind of layer dumps into a folder of its name.
   Compilation(const GraphSource& source, const CompileOptions& options);
 
   /// Up to `stage`, for the interpreter.

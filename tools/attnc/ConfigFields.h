@@ -59,10 +59,15 @@ public:
   /// The strings in a list.
   [[nodiscard]] std::vector<std::string> texts(Names names) const {
     std::vector<std::string> result;
-    if (const Value* value = find(names).value; value != nullptr && value->getAsArray() != nullptr)
-      for (const Value& item : *value->getAsArray())
+    if (const llvm::json::Array* items = array(names))
+      for (const Value& item : *items)
         if (const auto string = item.getAsString()) result.push_back(string->str());
     return result;
+  }
+
+  [[nodiscard]] const llvm::json::Array* array(Names names) const {
+    const Value* value = find(names).value;
+    return value == nullptr ? nullptr : value->getAsArray();
   }
 
   [[nodiscard]] const llvm::json::Object* object(Names names) const {

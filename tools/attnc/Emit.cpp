@@ -3,14 +3,40 @@
 #include "tools/attnc/Compilation.h"
 #include "tools/attnc/Files.h"
 #include "tools/attnc/Messages.h"
+#include "tools/attnc/ModelOptions.h"
 
 namespace attnc::cli {
 namespace {
 
-GraphSource sourceOf(const GraphOptions& options) {
-  if (!options.file) return buildStandardGraph(withModel(options), kSizesToCompile);
-  refuseFlagsBesideFile(options, /*whenRunning=*/false);
-  return readGraph(*options.file);
+std::vector<GraphSource> sourcesOf(const GraphOptions& options) {
+  if (options.file) {
+    refuseFlagsBesideFile(options, /*whenRunning=*/false);
+    return {readGraph(*options.file)};
+  }
+  std::vector<GraphSource> sources;
+  for (const GraphOptions& graph : withModel(options))
+    sources.push_back(buildStandardGraph(graph, kSizesToCompile));
+  return sources;
+}
+
+/// One graph's CUDA, fit to share a file with others. A namespace is not enough for the copying
+/// kernels, which have C linkage and the same name for every graph.
+std::string enclosed(const EmittedCode& code) {
+  const std::string& name = code.plan.signature.name;
+  std::string cuda = code.cuda;
+  constexpr std::string_view kCopy = "attnc_copy";
+  for (std::size_t at = 0; (at = cuda.find(kCopy, at)) != std::string::npos; at += kCopy.size())
+    cuda.replace(at, kCopy.size(), fmt::format("attnc_{}_copy", name));
+  return fmt::format("\nnamespace {0} {{\n\n{1}\n}} // namespace {0}\n", name, cuda);
+}
+
+std::string cudaOfAll(const std::vector<GraphSource>& sources, const CompileOptions& options,
+                      const Target& target) {
+  std::string cuda = "// Each kind of the model's layers has a namespace below, which opens with "
+                     "how to launch it.\n";
+  for (const GraphSource& source : sources)
+    cuda += enclosed(*Compilation(source, options).emit(target));
+  return cuda;
 }
 
 Target targetOf(const std::string& gpu) {
@@ -27,20 +53,31 @@ Target targetOf(const std::string& gpu) {
 
 void emitCommand(const EmitOptions& options) {
   checkOutput(options.output, /*binary=*/options.format == Format::Cubin);
-  const GraphSource source = sourceOf(options.graph);
+  const std::vector<GraphSource> sources = sourcesOf(options.graph);
   const Target target = targetOf(options.compile.gpu);
-  Compilation compilation(source, options.compile);
-  if (options.format == Format::Cuda) {
-    writeOutput(options.output, compilation.emit(target)->cuda);
-  } else {
-    const auto binary = compilation.compile(target).binary;
-    writeOutput(options.output, options.format == Format::Ptx ? binary->ptx : binary->cubin);
+  const auto writeBinary = [&](const Binary& binary) {
+    writeOutput(options.output, options.format == Format::Ptx ? binary.ptx : binary.cubin);
+  };
+  if (sources.size() > 1) {
+    const std::string cuda = cudaOfAll(sources, options.compile, target);
+    if (options.format == Format::Cuda) return writeOutput(options.output, cuda);
+    return writeBinary(runNvrtc(cuda, target.capability));
   }
+  Compilation compilation(sources[0], options.compile);
+  if (options.format == Format::Cuda)
+    return writeOutput(options.output, compilation.emit(target)->cuda);
+  writeBinary(*compilation.compile(target).binary);
 }
 
 void graphCommand(const GraphOptions& options, const std::string& output) {
   checkOutput(output, /*binary=*/false);
-  writeOutput(output, sourceOf(options).text);
+  const std::vector<GraphSource> sources = sourcesOf(options);
+  if (sources.size() > 1)
+    note("a file to compile holds one graph: use --layer, or split this at `// -----`");
+  std::string text;
+  for (const GraphSource& source : sources)
+    text += (text.empty() ? "" : "\n// -----\n\n") + source.text;
+  writeOutput(output, text);
 }
 
 } // namespace attnc::cli

@@ -2,7 +2,6 @@
 
 #include "tools/attnc/Files.h"
 #include "tools/attnc/Messages.h"
-#include "tools/attnc/ModelConfig.h"
 
 #include <fmt/ranges.h>
 
@@ -11,21 +10,29 @@ namespace {
 
 constexpr std::int64_t kDefaultHeadDim = 128;
 
-void noteWhatIsLeftOpen(const GraphOptions& flags, const ModelAttention& model) {
-  if (const auto features = featuresBeyondStandardGraph(model); !features.empty())
-    note(fmt::format("the graph leaves out what this model adds to plain attention: {}. To add it, "
-                     "edit the output of `attnc graph`",
-                     fmt::join(features, "; ")));
-  if (!flags.type && !model.dtype.empty() && !halfTypeNamed(model.dtype))
-    note(fmt::format("the model is {}, and kernels take bf16 or f16: using bf16 (--dtype chooses)",
-                     printable(model.dtype)));
-  if (flags.causal || flags.alignment) return;
-  if (model.encoderDecoder)
-    note("the model has an encoder and a decoder: using the encoder's attention (--causal adds a "
-         "decoder's mask)");
-  if (!model.causal)
-    note("the config doesn't tell whether the model is a decoder: using no mask (--causal adds "
-         "one)");
+void setVariants(StandardGraph& graph, const GraphOptions& options) {
+  graph.windowLeft = options.window.value_or(Window()).left;
+  graph.windowRight = options.window.value_or(Window()).right;
+  graph.chunkSize = options.chunk;
+  graph.rotary = options.rope.value_or(options.ropeDim ? Rotary::Half : Rotary::None);
+  graph.rotarySize = options.ropeDim;
+  if (options.softCap != 0) graph.softCap = options.softCap;
+  graph.alibi = options.alibi == true;
+  graph.scoreFormula = options.score;
+  graph.maskFormula = options.mask;
+  graph.sinks = options.sinks == true;
+}
+
+/// --causal-align implies --causal. Beside --no-causal it places the variants that read positions.
+void setAlignment(StandardGraph& graph, const GraphOptions& options) {
+  if (options.causal.value_or(options.alignment.has_value())) {
+    graph.causal = options.alignment.value_or(Causal::TopLeft);
+    return;
+  }
+  graph.alignsBottomRight = options.alignment == Causal::BottomRight;
+  if (options.alignment && !graph.windowLeft && !graph.windowRight && !graph.chunkSize &&
+      !graph.alibi && graph.rotary == Rotary::None)
+    refuse("--causal-align places a mask that --no-causal removes; drop one of them");
 }
 
 } // namespace
@@ -37,21 +44,6 @@ GraphSource readGraph(const std::string& path) {
   return source;
 }
 
-GraphOptions withModel(GraphOptions options) {
-  if (!options.model) return options;
-  const ModelAttention model = readModelConfig(*options.model);
-  noteWhatIsLeftOpen(options, model);
-  // Sizes that are equal in the model stay equal when a flag changes the first.
-  if (!options.kvHeads && model.kvHeads != model.heads) options.kvHeads = model.kvHeads;
-  if (!options.valueDim && model.valueDim != model.headDim) options.valueDim = model.valueDim;
-  if (!options.heads) options.heads = model.heads;
-  if (!options.headDim) options.headDim = model.headDim;
-  if (!options.type) options.type = halfTypeNamed(model.dtype);
-  if (!options.causal && !options.alignment) options.causal = model.causal;
-  if (!options.scale) options.scale = model.scale;
-  return options;
-}
-
 GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes defaults) {
   // With --kv-heads alone, the default is rounded up to a multiple of it.
   const std::int64_t step = options.kvHeads.value_or(1);
@@ -61,23 +53,22 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
     refuse(
         "{} query heads can't share {} key and value heads; make --heads a multiple of --kv-heads",
         heads, kvHeads);
-  if (options.alignment && options.causal == false)
-    refuse("--causal-align places a mask that --no-causal removes; drop one of them");
 
   StandardGraph graph;
+  if (options.kind) graph.name = *options.kind;
   graph.type = options.type.value_or(DType::BF16);
   graph.headSize = options.headDim.value_or(kDefaultHeadDim);
   graph.valueSize = options.valueDim;
   graph.groupSize = heads / kvHeads;
-  graph.causal =
-      options.alignment.value_or(options.causal == true ? Causal::TopLeft : Causal::None);
+  setVariants(graph, options);
+  setAlignment(graph, options);
   graph.scale = options.scale;
   graph.returnsLse = options.lse;
   graph.batchHint = options.batch.value_or(1);
   graph.headsHint = heads;
   graph.queryLengthHint = options.seq.value_or(defaults.seq);
   graph.keyLengthHint = options.kvSeq ? options.kvSeq : graph.queryLengthHint;
-  return {buildGraph(graph), "<flags>"};
+  return {buildGraph(graph), "<flags>", options.kind};
 }
 
 void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning) {
@@ -92,6 +83,16 @@ void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning) {
   add(options.causal == true ? "--causal" : "--no-causal", options.causal);
   add("--causal-align", options.alignment);
   add("--lse", options.lse);
+  add("--layer", options.layer);
+  add("--window", options.window);
+  add("--chunk", options.chunk);
+  add("--mask", options.mask);
+  add("--rope", options.rope);
+  add("--rope-dim", options.ropeDim);
+  add("--softcap", options.softCap);
+  add(options.alibi == true ? "--alibi" : "--no-alibi", options.alibi);
+  add("--score", options.score);
+  add(options.sinks == true ? "--sinks" : "--no-sinks", options.sinks);
   if (!whenRunning) {
     add("--batch", options.batch);
     add("--heads", options.heads);

@@ -10,7 +10,8 @@ namespace attnc::cli {
 
 struct GraphSource {
   std::string text;
-  std::string name; ///< for diagnostics
+  std::string name;                ///< for diagnostics
+  std::optional<std::string> kind; ///< of layer, where a model has several
 };
 
 /// The sizes of a standard graph where neither a flag nor a model gives them.
@@ -22,9 +23,6 @@ inline constexpr DefaultSizes kSizesToCompile{.heads = 16, .seq = 4096};
 inline constexpr DefaultSizes kSizesToRun{.heads = 4, .seq = 256};
 
 GraphSource readGraph(const std::string& path);
-
-/// Fills in what the flags leave open from --model, and notes what that leaves out.
-GraphOptions withModel(GraphOptions options);
 
 /// The standard graph, with the sizes as its hints.
 GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes defaults);

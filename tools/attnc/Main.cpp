@@ -41,9 +41,9 @@ public:
 
   /// `names` spell the enumerators from `first` on.
   template <typename T, typename Enum>
-  void choice(Text flag, T& target, Enum first, const std::vector<std::string_view>& names,
-              Text help) {
-    add(flag, fmt::to_string(fmt::join(names, "|")), help, [=, &target](Text given) {
+  CLI::Option* choice(Text flag, T& target, Enum first, const std::vector<std::string_view>& names,
+                      Text help) {
+    return add(flag, fmt::to_string(fmt::join(names, "|")), help, [=, &target](Text given) {
       target = static_cast<Enum>(static_cast<std::size_t>(first) + parseChoice(flag, given, names));
     });
   }
@@ -67,6 +67,12 @@ public:
         ->group(group_);
   }
 
+  /// `--name` and `--no-name`.
+  void either(Text name, std::optional<bool>& target, Text help, Text helpForNo) {
+    CLI::Option* yes = toggle("--" + name, target, true, help);
+    toggle("--no-" + name, target, false, helpForNo)->excludes(yes);
+  }
+
   template <typename T> static void assign(Assignments<T>& target, Text name, T value) {
     if (std::ranges::count(target, name, &std::pair<std::string, T>::first) != 0)
       refuse("'{}' is set twice; drop one", printable(name));
@@ -78,10 +84,35 @@ private:
   std::string group_;
 };
 
+void addVariantFlags(CLI::App& command, GraphOptions& graph) {
+  Flags flags(command, "Variants of the standard graph");
+  flags.parsed("--window", "L,R", graph.window, parseWindow,
+               "Keys seen before a query's own and after it; -1 is all");
+  flags.size("--chunk", graph.chunk, "A query sees only its own chunk of this many keys");
+  flags.text("--mask", "FORMULA", graph.mask,
+             "Where a key is visible, over b h i j M N: 'j <= i and i - j < 1024'");
+  flags
+      .choice("--rope", graph.rope, Rotary::Half, {"half", "interleaved"},
+              "Rotary embedding of Q and K, from the inputs cos and sin")
+      ->expected(0, 1)
+      ->default_str("half");
+  flags.size("--rope-dim", graph.ropeDim, "The leading columns that it turns (as --head-dim)");
+  flags.parsed("--softcap", "X", graph.softCap, parseNumber,
+               "Scores become X * tanh(s / X); 0 is no cap");
+  flags.either("alibi", graph.alibi, "Lower scores by distance, times the input slopes",
+               "Don't, although --model does");
+  flags.text("--score", "FORMULA", graph.score,
+             "The new score, over s b h i j M N: '30 * tanh(s / 30)'");
+  flags.either("sinks", graph.sinks, "Add each head's score from the input sinks to its softmax",
+               "Don't, although --model does");
+}
+
 void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults) {
   Flags flags(command, "The standard graph");
   flags.text("--model", "PATH", graph.model,
              "A Hugging Face config.json, or its folder; other flags override it");
+  flags.text("--layer", "N|KIND", graph.layer,
+             "One layer of --model, from 0, or one kind such as sliding or full (every kind)");
   flags.size("--batch", graph.batch, "Batch size (1)");
   flags.size("--heads", graph.heads, fmt::format("Query heads ({})", defaults.heads));
   flags.size("--kv-heads", graph.kvHeads, "Key and value heads (as --heads)");
@@ -92,15 +123,14 @@ void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults
   flags.size("--v-dim", graph.valueDim, "Size of a value (as --head-dim)");
   flags.parsed("--dtype", "bf16|f16", graph.type, parseType,
                "Type of Q, K, V and the output (bf16)");
-  CLI::Option* causal =
-      flags.toggle("--causal", graph.causal, true, "Hide each query's later keys");
-  flags.toggle("--no-causal", graph.causal, false, "Don't, although --model is a decoder")
-      ->excludes(causal);
+  flags.either("causal", graph.causal, "Hide each query's later keys",
+               "Don't, although --model is a decoder");
   flags.choice("--causal-align", graph.alignment, Causal::TopLeft, {"top-left", "bottom-right"},
                "Where a causal mask's diagonal starts when the lengths differ (top-left)");
   flags.parsed("--scale", "X", graph.scale, parseNumber,
                "Factor on the scores (1 / sqrt(head-dim))");
   flags.toggle("--lse", graph.lse, true, "Also return each row's log-sum-exp");
+  addVariantFlags(command, graph);
 }
 
 void addCompileFlags(CLI::App& command, GraphOptions& graph, CompileOptions& compile) {

@@ -106,29 +106,6 @@ std::optional<double> scaleOf(const ConfigFields& fields, std::int64_t headDim) 
   return std::pow(1 + *mscale * std::log(factor) / 10, 2) / std::sqrt(static_cast<double>(headDim));
 }
 
-std::vector<LayerKind> layerKindsOf(const ConfigFields& fields) {
-  std::optional<std::int64_t> window;
-  if (fields.flag({"use_sliding_window"}) != false)
-    window = fields.sizeUnlessOff(
-        {"sliding_window", "sliding_window_size", "window_size", "local_attention"});
-  const auto chunk = fields.sizeUnlessOff({"attention_chunk_size"});
-
-  std::vector<std::string> names = fields.texts({"layer_types", "attention_layers"});
-  if (names.empty())
-    names = {window ? "sliding_attention" : chunk ? "chunked_attention" : "full_attention"};
-  llvm::sort(names);
-  names.erase(llvm::unique(names), names.end());
-
-  std::vector<LayerKind> kinds;
-  for (const std::string& name : names) {
-    LayerKind& kind = kinds.emplace_back(
-        LayerKind{name == "global" || name == "attention" ? "full_attention" : name});
-    if (name == "sliding_attention" || name == "local") kind.window = window;
-    if (name == "chunked_attention") kind.chunk = chunk;
-  }
-  return kinds;
-}
-
 std::vector<std::string> otherFeaturesOf(const ConfigFields& fields) {
   std::vector<std::string> features;
   if (fields.has({"relative_attention_num_buckets"}) ||
@@ -159,10 +136,11 @@ ModelAttention attentionOf(const ConfigFields& fields) {
   model.causal = isCausal(fields);
   model.encoderDecoder = fields.flag({"is_encoder_decoder"}) == true && model.causal == false;
   model.scale = scaleOf(fields, model.headDim);
-  model.layerKinds = layerKindsOf(fields);
+  model.layers = layersOf(fields, model.causal != false);
   model.softCap = fields.positiveUnlessOff({"attn_logit_softcapping", "attention_logit_cap"});
   model.alibi = fields.flag({"alibi", "use_alibi"}) == true ||
                 fields.text({"position_embedding_type"}) == "alibi";
+  model.scalesAlibi = fields.text({"model_type"}) == "falcon";
   model.sinks = fields.flag({"attention_sinks"}) == true;
   model.otherFeatures = otherFeaturesOf(fields);
   return model;
@@ -181,23 +159,6 @@ ModelAttention readModelConfig(const std::string& path) {
            "place of --model",
            displayName(file), error.what());
   }
-}
-
-std::vector<std::string> featuresBeyondStandardGraph(const ModelAttention& model) {
-  std::vector<std::string> features;
-  for (const LayerKind& kind : model.layerKinds) {
-    if (kind.window)
-      features.push_back(fmt::format("a sliding window of {} keys", *kind.window));
-    else if (kind.chunk)
-      features.push_back(fmt::format("chunks of {} keys", *kind.chunk));
-    else if (kind.name != "full_attention")
-      features.push_back(fmt::format("'{}' layers", printable(kind.name)));
-  }
-  if (model.softCap) features.push_back(fmt::format("a soft cap of {:g}", *model.softCap));
-  if (model.alibi) features.emplace_back("ALiBi");
-  if (model.sinks) features.emplace_back("attention sinks");
-  llvm::append_range(features, model.otherFeatures);
-  return features;
 }
 
 } // namespace attnc::cli

@@ -52,6 +52,21 @@ std::uint64_t parseSeed(std::string_view flag, std::string_view text) {
   return value;
 }
 
+Window parseWindow(std::string_view flag, std::string_view text) {
+  const auto side = [&](StringRef digits) -> Size {
+    if (digits == "-1") return std::nullopt;
+    try {
+      return digits == "0" ? 0 : parseSize(flag, digits);
+    } catch (const Error&) {
+      refuse("{} is '{}'; give the keys seen before a query's own and after it, each from 0 to {} "
+             "or -1 for all, as in {} 1023,0",
+             flag, printable(text), kMaxSize, flag);
+    }
+  };
+  const auto [left, right] = StringRef(text).split(',');
+  return {side(left.trim()), side(right.trim())};
+}
+
 DType parseType(std::string_view flag, std::string_view text) {
   if (const auto type = halfTypeNamed(text)) return *type;
   refuse("{} is '{}'; use bf16 (bfloat16) or f16 (fp16, float16)", flag, printable(text));

@@ -15,16 +15,31 @@ namespace attnc::cli {
 using Size = std::optional<std::int64_t>;
 template <typename T> using Assignments = std::vector<std::pair<std::string, T>>;
 
+/// The keys that a query sees before its own, and after it. Empty is all of them.
+struct Window {
+  Size left, right;
+  bool operator==(const Window&) const = default;
+};
+
 /// A graph file, or the flags that describe a standard graph.
 struct GraphOptions {
   std::optional<std::string> file;
   std::optional<std::string> model;
+  std::optional<std::string> layer;
+  std::optional<std::string> kind; ///< no flag: set for a model with several kinds of layer
   Size batch, heads, kvHeads, seq, kvSeq, headDim, valueDim;
   std::optional<DType> type;
   std::optional<bool> causal;
   std::optional<Causal> alignment;
   std::optional<double> scale;
   bool lse = false;
+  std::optional<Window> window;
+  Size chunk;
+  std::optional<double> softCap; ///< 0 is none
+  std::optional<bool> alibi, sinks;
+  std::optional<Rotary> rope;
+  Size ropeDim;
+  std::optional<std::string> mask, score;
 };
 
 struct CompileOptions {
@@ -72,6 +87,7 @@ std::int64_t parseSize(std::string_view flag,
                        std::string_view text);                    ///< 1 to kMaxSize; `8k` is 8192
 double parseNumber(std::string_view flag, std::string_view text); ///< finite in fp32
 std::uint64_t parseSeed(std::string_view flag, std::string_view text);
+Window parseWindow(std::string_view flag, std::string_view text); ///< `1023,0`; -1 is no limit
 DType parseType(std::string_view flag, std::string_view text);
 Assignments<std::string> parseAssignments(std::string_view flag,
                                           std::string_view text); ///< `a=1,b=2`

@@ -1,6 +1,8 @@
 #include "tools/attnc/Problem.h"
 
 #include "tools/attnc/Messages.h"
+#include "tools/attnc/ModelOptions.h"
+#include "tools/attnc/RandomInputs.h"
 #include "tools/attnc/RunArguments.h"
 
 #include <llvm/ADT/StringRef.h>
@@ -59,33 +61,66 @@ GraphOptions withShapesOf(const SafetensorsFile& file, GraphOptions options) {
   return options;
 }
 
-GraphSource sourceOf(const GraphOptions& flags, const SafetensorsFile* file) {
+std::vector<GraphSource> sourcesOf(GraphOptions flags, const SafetensorsFile* file) {
   if (flags.file) {
     refuseFlagsBesideFile(flags, /*whenRunning=*/true);
-    return readGraph(*flags.file);
+    return {readGraph(*flags.file)};
   }
-  if (file == nullptr) return buildStandardGraph(withModel(flags), kSizesToRun);
-  GraphOptions options = flags;
-  if (const DType stored = file->typeOf(storedName(*file, "q"));
-      !flags.type && byteSize(stored) == 2)
-    options.type = stored;
-  return buildStandardGraph(withShapesOf(*file, withModel(options)), kSizesToRun);
+  if (file != nullptr)
+    if (const DType stored = file->typeOf(storedName(*file, "q"));
+        !flags.type && byteSize(stored) == 2)
+      flags.type = stored;
+  std::vector<GraphSource> sources;
+  for (const GraphOptions& graph : withModel(flags))
+    sources.push_back(
+        buildStandardGraph(file != nullptr ? withShapesOf(*file, graph) : graph, kSizesToRun));
+  return sources;
+}
+
+bool has(const SafetensorsFile& file, const std::string& name) {
+  return file.entries().contains(storedName(file, name));
+}
+
+/// Of a standard graph's table that has usual values, from q and k. Cos and sin come as a pair.
+std::optional<Shape> shapeIfLeftOut(const SafetensorsFile& file, const Signature::Tensor& table) {
+  if (!hasUsualValues(table) || has(file, table.name)) return std::nullopt;
+  const Shape& q = file.shapeOf(storedName(file, "q"));
+  if (table.shape.size() == 1) return Shape{q[1]};
+  if (has(file, "cos") || has(file, "sin")) return std::nullopt;
+  return Shape{std::max(q[2], file.shapeOf(storedName(file, "k"))[2]), table.shape[1].factor};
+}
+
+/// A look-up past a table's end would read its last row.
+void checkAngleRows(const Signature& signature, const std::vector<Shape>& shapes) {
+  const std::int64_t positions = std::max(shapes[0][2], shapes[1][2]);
+  for (std::size_t index = 0; index < shapes.size(); ++index)
+    if (signature.tensors[index].name == "cos" && shapes[index][0] < positions)
+      refuse("cos and sin have {} rows, and there are {} positions; give a row for each",
+             shapes[index][0], positions);
 }
 
 /// The symbols' values that the file's tensors give. A floating-point tensor is rounded to the
 /// graph's type if it is fp32, or if `--dtype` asked for that type.
-SymbolValues symbolsOf(const SafetensorsFile& file, const Signature& signature, bool typeWasAsked) {
+SymbolValues symbolsOf(const SafetensorsFile& file, const Signature& signature,
+                       const GraphOptions& flags) {
+  const bool typeWasAsked = flags.type.has_value();
   std::vector<TensorArgument> arguments;
   for (const Signature::Tensor& tensor : signature.tensors) {
     if (tensor.isOutput) break;
+    if (const auto shape = flags.file ? std::nullopt : shapeIfLeftOut(file, tensor)) {
+      note(fmt::format("{} has no '{}': using the usual values", file.path(), tensor.name));
+      arguments.push_back(compactTensor(tensor.type, *shape, nullptr));
+      continue;
+    }
     const std::string name = storedName(file, tensor.name);
     const DType stored = file.typeOf(name);
     const bool mayRound =
         isFloat(stored) && isFloat(tensor.type) && (stored == DType::F32 || typeWasAsked);
-    if (stored != tensor.type && !mayRound)
+    const bool widens = isFloat(stored) && tensor.type == DType::F32;
+    if (stored != tensor.type && !mayRound && !widens)
       refuse("tensor '{}' in {} is {}, and the graph takes {}; save it as that", name, file.path(),
              nameOf(stored), nameOf(tensor.type));
-    if (stored != tensor.type && !typeWasAsked)
+    if (stored != tensor.type && !typeWasAsked && !widens)
       note(fmt::format("tensor '{}' is {}: rounding it to {}", name, nameOf(stored),
                        nameOf(tensor.type)));
     const Shape& shape = file.shapeOf(name);
@@ -99,21 +134,29 @@ SymbolValues symbolsOf(const SafetensorsFile& file, const Signature& signature, 
 
 } // namespace
 
-Problem::Problem(const RunOptions& options)
-    : file_(options.inputs ? std::make_unique<SafetensorsFile>(*options.inputs) : nullptr),
-      seed_(options.seed.value_or(0)), source_(sourceOf(options.graph, file_.get())),
+std::vector<Problem> Problem::allOf(const RunOptions& options) {
+  const File file = options.inputs ? std::make_shared<SafetensorsFile>(*options.inputs) : nullptr;
+  std::vector<Problem> problems;
+  for (GraphSource& source : sourcesOf(options.graph, file.get()))
+    problems.push_back({options, file, std::move(source)});
+  return problems;
+}
+
+Problem::Problem(const RunOptions& options, File file, GraphSource source)
+    : file_(std::move(file)), seed_(options.seed.value_or(0)), source_(std::move(source)),
       program_(Program::parse(source_.text, source_.name)),
       scalars_(chooseScalars(signature(), options)) {
   if (file_ && options.seed)
     refuse("--seed is for random inputs, and --inputs gives real ones; drop one of them");
   std::optional<SymbolValues> stored;
-  if (file_) stored = symbolsOf(*file_, signature(), options.graph.type.has_value());
+  if (file_) stored = symbolsOf(*file_, signature(), options.graph);
   const SymbolValues symbols = chooseSymbols(signature(), options, stored);
   for (const Signature::Tensor& tensor : signature().tensors) {
     Shape& shape = shapes_.emplace_back();
     for (const Extent& extent : tensor.shape)
       shape.push_back(extent.factor * (extent.symbol < 0 ? 1 : symbols[extent.symbol]));
   }
+  if (!options.graph.file) checkAngleRows(signature(), shapes_);
 }
 
 std::vector<HostTensor> Problem::makeInputs() const {
@@ -121,16 +164,12 @@ std::vector<HostTensor> Problem::makeInputs() const {
   std::mt19937_64 random(seed_);
   for (const Signature::Tensor& tensor : signature().tensors) {
     if (tensor.isOutput) break;
-    if (file_) {
+    if (file_ && has(*file_, tensor.name)) {
       HostTensor stored = file_->load(storedName(*file_, tensor.name));
       inputs.push_back(stored.type == tensor.type ? std::move(stored)
                                                   : stored.roundedTo(tensor.type));
-    } else if (isFloat(tensor.type)) {
-      inputs.push_back(HostTensor::unwritten(tensor.name, tensor.type, shapes_[inputs.size()]));
-      inputs.back().fillNormal(random);
     } else {
-      refuse("input '{}' is {}, and only floating-point inputs can be random; give --inputs",
-             tensor.name, nameOf(tensor.type));
+      inputs.push_back(makeInput(tensor, shapes_[inputs.size()], random));
     }
   }
   return inputs;

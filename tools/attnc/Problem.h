@@ -10,8 +10,9 @@ namespace attnc::cli {
 
 class Problem {
 public:
-  /// Reads and checks everything but the tensors' contents, and so allocates little.
-  explicit Problem(const RunOptions& options);
+  /// One, or one for each kind of a model's layers. Reads and checks everything but the tensors'
+  /// contents, and so allocates little.
+  static std::vector<Problem> allOf(const RunOptions& options);
 
   [[nodiscard]] const GraphSource& source() const { return source_; }
   [[nodiscard]] const Program& program() const { return program_; }
@@ -25,7 +26,10 @@ public:
   [[nodiscard]] std::vector<HostTensor> makeOutputs() const;
 
 private:
-  std::unique_ptr<SafetensorsFile> file_;
+  using File = std::shared_ptr<const SafetensorsFile>;
+  Problem(const RunOptions& options, File file, GraphSource source);
+
+  File file_;
   std::uint64_t seed_;
   GraphSource source_;
   Program program_;

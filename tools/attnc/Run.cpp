@@ -102,11 +102,9 @@ bool check(const std::vector<HostTensor>& outputs, const std::vector<HostTensor>
   return passed;
 }
 
-} // namespace
-
-bool runCommand(const RunOptions& options) {
-  if (options.output) checkOutput(*options.output, /*binary=*/true);
-  const Problem problem(options);
+/// Appends to the report. `passed` becomes false if --check finds the result wrong.
+std::vector<HostTensor> run(const RunOptions& options, const Problem& problem, std::string& report,
+                            bool& passed) {
   const bool onGpu = runsOnGpu(options);
   const Target target = onGpu ? targetForDevice(0, options.compile.gpu)
                               : Target{&interpretedGpu(options.compile.gpu)};
@@ -122,19 +120,34 @@ bool runCommand(const RunOptions& options) {
             : interpret(lowered(compilation, stage, *target.gpu, options), problem, inputs);
 
   const bool scheduledHere = stage >= Stage::Tiled && problem.program().stage() < Stage::Tiled;
-  std::string report =
-      fmt::format("ran @{} on {}{}\n", problem.signature().name,
-                  onGpu ? deviceInfo(0).name
-                        : fmt::format("the interpreter at stage {}", static_cast<int>(stage)),
-                  scheduledHere ? fmt::format(", scheduled for {}", target.gpu->name) : "");
+  report += fmt::format("ran @{} on {}{}\n", problem.signature().name,
+                        onGpu ? deviceInfo(0).name
+                              : fmt::format("the interpreter at stage {}", static_cast<int>(stage)),
+                        scheduledHere ? fmt::format(", scheduled for {}", target.gpu->name) : "");
   for (const HostTensor& input : inputs) report += fmt::format("  {}\n", describe(input));
-  bool passed = true;
   if (options.check) {
-    passed = check(outputs, interpret(reference ? *reference : problem.program(), problem, inputs),
-                   options.tolerance.value_or(defaultTolerance(problem.signature())),
-                   inputs[0].shape.size(), report);
+    passed &= check(outputs, interpret(reference ? *reference : problem.program(), problem, inputs),
+                    options.tolerance.value_or(defaultTolerance(problem.signature())),
+                    inputs[0].shape.size(), report);
   } else {
     for (const HostTensor& output : outputs) report += fmt::format("  {}\n", describe(output));
+  }
+  return outputs;
+}
+
+} // namespace
+
+bool runCommand(const RunOptions& options) {
+  if (options.output) checkOutput(*options.output, /*binary=*/true);
+  const std::vector<Problem> problems = Problem::allOf(options);
+  std::vector<HostTensor> outputs;
+  std::string report;
+  bool passed = true;
+  for (const Problem& problem : problems) {
+    for (HostTensor& output : run(options, problem, report, passed)) {
+      if (problems.size() > 1) output.name = problem.signature().name + "." + output.name;
+      outputs.push_back(std::move(output));
+    }
   }
 
   if (options.output) writeSafetensors(*options.output, outputs);

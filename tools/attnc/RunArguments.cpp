@@ -4,6 +4,8 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 namespace attnc::cli {
 namespace {
 
@@ -52,20 +54,32 @@ public:
     return extent != nullptr && extent->symbol >= 0 && origins_[extent->symbol].empty();
   }
 
+  /// A size that only tables have, and that has no hint, is as large as the longest of the others.
   SymbolValues withHints() {
     for (std::size_t index = 0; index < signature_.symbols.size(); ++index) {
       const auto& [name, hint] = signature_.symbols[index];
       if (!origins_[index].empty()) continue;
-      if (!hint)
+      if (!hint && !isOnlyInTables(index))
         refuse("the graph has no hint for the size {0}; give it with --size {0}=N (or --batch, "
                "--heads, --seq and --kv-seq), or give --inputs",
                name);
-      values_[index] = *hint;
+      values_[index] = hint.value_or(0);
     }
+    const std::int64_t longest = std::ranges::max(values_);
+    for (std::size_t index = 0; index < signature_.symbols.size(); ++index)
+      if (origins_[index].empty() && !signature_.symbols[index].hint) values_[index] = longest;
     return values_;
   }
 
 private:
+  /// Queries, keys and values are 16-bit tensors of rank 4.
+  [[nodiscard]] bool isOnlyInTables(std::size_t symbol) const {
+    return std::ranges::none_of(signature_.tensors, [&](const Signature::Tensor& tensor) {
+      return (tensor.isOutput || (tensor.shape.size() == 4 && byteSize(tensor.type) == 2)) &&
+             std::ranges::count(tensor.shape, static_cast<int>(symbol), &Extent::symbol) != 0;
+    });
+  }
+
   [[nodiscard]] const Extent* extentOf(std::size_t input, int dimension) const {
     if (input >= signature_.tensors.size() || signature_.tensors[input].shape.size() != 4)
       return nullptr;

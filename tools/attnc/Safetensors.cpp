@@ -176,13 +176,17 @@ const SafetensorsFile::Entry& SafetensorsFile::find(const std::string& name) con
 DType SafetensorsFile::typeOf(const std::string& name) const {
   const Entry& entry = find(name);
   if (const auto type = storedType(entry.type)->type) return *type;
-  refuse("tensor '{}' in {} is {}, which attnc doesn't read; save it as F16, BF16 or F32",
+  refuse("tensor '{}' in {} is {}, which attnc doesn't read; save it as F16, BF16 or F32, or a "
+         "table as BOOL, I32 or I64",
          printable(name), path_, entry.type);
 }
 
 HostTensor SafetensorsFile::load(const std::string& name) const {
   const Entry& entry = find(name);
-  return {name, typeOf(name), entry.shape, {entry.bytes.begin(), entry.bytes.end()}};
+  HostTensor tensor{name, typeOf(name), entry.shape, {entry.bytes.begin(), entry.bytes.end()}};
+  if (tensor.type == DType::Bool)
+    for (char& byte : tensor.bytes) byte = static_cast<char>(byte != 0);
+  return tensor;
 }
 
 void writeSafetensors(const std::string& path, std::span<const HostTensor> tensors) {
