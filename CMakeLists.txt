@@ -3,8 +3,13 @@ project(attnc VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ATTNC_BUILD_TESTS "Build the tests" ON)
 option(ATTNC_BUILD_EXAMPLES "Build the examples" ON)
+option(ATTNC_FUZZ "Instrument everything, and build the libFuzzer targets (needs Clang)" OFF)
 
 include(cmake/Settings.cmake)
+if(ATTNC_FUZZ)
+  add_compile_options(-O1 -fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=fuzzer-no-link)
+endif()
 include(cmake/Mlir.cmake)
 
 add_subdirectory(dialect)

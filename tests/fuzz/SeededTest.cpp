@@ -1,0 +1,31 @@
+// The fuzz targets on a fixed series of inputs, with no instrumentation.
+#include "tests/Catch.h"
+#include "tests/fuzz/Mutator.h"
+
+using namespace attnc::fuzz;
+
+namespace {
+
+void fuzz(const Target& target, int runs) {
+  for (const std::string& seed : target.seeds) {
+    INFO(seed);
+    REQUIRE(target.accepts(seed));
+  }
+  const Mutator mutator(target);
+  std::mt19937_64 random(1);
+  int accepted = 0;
+  for (int run = 0; run < runs; ++run) {
+    const std::string input = mutator.mutate(target.seeds[run % target.seeds.size()], random);
+    INFO(input);
+    REQUIRE_NOTHROW(accepted += target.accepts(input) ? 1 : 0);
+  }
+  // A run that never gets past the parser, or never troubles it, shows little.
+  CHECK(accepted > runs / 20);
+  CHECK(accepted < runs - runs / 20);
+}
+
+} // namespace
+
+TEST_CASE("a damaged formula is refused with a caret, or verifies") { fuzz(formulaTarget(), 6000); }
+
+TEST_CASE("damaged IR of any stage is refused, or compiles") { fuzz(graphTarget(), 1500); }
