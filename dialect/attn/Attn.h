@@ -50,6 +50,15 @@ mlir::ParseResult parseTensorTypes(mlir::OpAsmParser& parser,
                                    llvm::SmallVectorImpl<mlir::Type>& types);
 void printTensorTypes(mlir::OpAsmPrinter& printer, mlir::Operation* op, mlir::TypeRange types);
 
+/// A region, or a list of them. Refuses one that defines a value which an earlier op has used: if
+/// parsing then failed, that op would be left pointing at freed memory.
+mlir::ParseResult parseBody(mlir::OpAsmParser& parser, mlir::Region& region);
+void printBody(mlir::OpAsmPrinter& printer, mlir::Operation* op, mlir::Region& region);
+mlir::ParseResult parseBodies(mlir::OpAsmParser& parser,
+                              llvm::SmallVectorImpl<std::unique_ptr<mlir::Region>>& regions);
+void printBodies(mlir::OpAsmPrinter& printer, mlir::Operation* op,
+                 llvm::MutableArrayRef<mlir::Region> regions);
+
 /// Checks that a region takes `arguments`, holds only scalar ops, and yields a `result`.
 mlir::LogicalResult verifyScalarRegion(mlir::Region& region, llvm::StringRef name,
                                        mlir::TypeRange arguments, mlir::Type result);

@@ -96,6 +96,35 @@ void printTensorTypes(OpAsmPrinter& printer, Operation*, TypeRange types) {
   llvm::interleaveComma(types, printer, [&](Type type) { cast<TensorType>(type).print(printer); });
 }
 
+ParseResult parseBody(OpAsmParser& parser, Region& region) {
+  const SMLoc location = parser.getCurrentLocation();
+  const ParseResult parsed = parser.parseRegion(region);
+  const auto isOutside = [&](Operation* user) {
+    while (user && user->getParentRegion() != &region) user = user->getParentOp();
+    return user == nullptr;
+  };
+  bool escapes = false;
+  region.walk([&](Block* block) {
+    for (const Value argument : block->getArguments())
+      escapes |= llvm::any_of(argument.getUsers(), isOutside);
+    for (Operation& op : *block) escapes |= llvm::any_of(op.getUsers(), isOutside);
+  });
+  if (!escapes) return parsed;
+  for (Block& block : region) block.dropAllDefinedValueUses();
+  return parser.emitError(location, "a value of this region is used before the region begins");
+}
+
+void printBody(OpAsmPrinter& printer, Operation*, Region& region) { printer.printRegion(region); }
+
+ParseResult parseBodies(OpAsmParser& parser, SmallVectorImpl<std::unique_ptr<Region>>& regions) {
+  return parser.parseCommaSeparatedList(
+      [&] { return parseBody(parser, *regions.emplace_back(std::make_unique<Region>())); });
+}
+
+void printBodies(OpAsmPrinter& printer, Operation*, MutableArrayRef<Region> regions) {
+  llvm::interleaveComma(regions, printer, [&](Region& region) { printer.printRegion(region); });
+}
+
 LogicalResult TensorType::verify(function_ref<InFlightDiagnostic()> emitError, ArrayRef<Dim> shape,
                                  Type elementType) {
   if (shape.empty() || shape.size() > kMaxRank)

@@ -186,7 +186,7 @@ def Attn_MaskOp : Attn_Op<"mask", [
   let arguments = (ins Attn_Tensor:$input);
   let results = (outs Attn_Tensor:$result);
   let regions = (region SizedRegion<1>:$bodyRegion);
-  let assemblyFormat = "$input attr-dict `:` type($input) $bodyRegion";
+  let assemblyFormat = "$input attr-dict `:` type($input) custom<Body>($bodyRegion)";
   let hasVerifier = 1;
 }
 
@@ -334,7 +334,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     $reduction $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
     `:` type($query) `,` type($key) `` custom<OptionalTensor>(type($value))
     `->` custom<TensorTypes>(type($outputs)) (`\n` `schedule` $schedule^)?
-    `\n` `score` $score `mask` $mask `weight` $weight `epilogue` $epilogue
+    `\n` `score` custom<Body>($score) `mask` custom<Body>($mask)
+    `weight` custom<Body>($weight) `epilogue` custom<Body>($epilogue)
   }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{
@@ -357,6 +358,6 @@ def Attn_RowsOp : Attn_Op<"rows", [Pure, HasParent<"GraphOp">]> {
   let arguments = (ins DenseI64ArrayAttr:$extents);
   let results = (outs Attn_Tensor:$result);
   let regions = (region VariadicRegion<SizedRegion<1>>:$bodies);
-  let assemblyFormat = "$extents attr-dict `:` type($result) $bodies";
+  let assemblyFormat = "$extents attr-dict `:` type($result) custom<Bodies>($bodies)";
   let hasVerifier = 1;
 }

@@ -53,7 +53,7 @@ def Tile_SeekOp : Tile_DeviceOp<"seek", [Pure, SingleBlock]> {
   let arguments = (ins I32:$begin, I32:$end);
   let results = (outs I32:$result);
   let regions = (region SizedRegion<1>:$bodyRegion);
-  let assemblyFormat = "$begin `to` $end attr-dict-with-keyword $bodyRegion";
+  let assemblyFormat = "$begin `to` $end attr-dict-with-keyword custom<Body>($bodyRegion)";
   let hasVerifier = 1;
 }
 
@@ -75,7 +75,7 @@ def Tile_RoleOp : Tile_OrderedOp<"role", [NoTerminator, SingleBlock, HasParent<"
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $name `count` $count `warps` $warps (`registers` $registers^)? (`solo` $solo^)?
-    attr-dict-with-keyword $bodyRegion
+    attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
@@ -206,7 +206,8 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
     The source is a descriptor (TMA) or, for a lockstep ring, a tensor (`cp.async`).
 
     ```mlir
-    tile.copy %keys[%batch, %head, %row] to %port[%slot] as <128x128xbf16> : !tile.descriptor
+    tile.copy %keys[%batch, %head, %row] to %port[%slot] as !tile.shared<128x128xbf16>
+        : !tile.descriptor
     ```
   }];
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot,

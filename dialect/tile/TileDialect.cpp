@@ -5,6 +5,8 @@
 #include <mlir/IR/DialectImplementation.h>
 
 using namespace mlir;
+using attnc::attn::parseBody;
+using attnc::attn::printBody;
 
 namespace {
 

@@ -37,7 +37,7 @@ def Tile_RangeOp : Tile_DeviceOp<"range", [Pure, SameVariadicOperandSize]> {
   let arguments = (ins Tile_Summary:$summary, Variadic<I32>:$first, Variadic<I32>:$last);
   let results = (outs AnyTypeOf<[I1, I32, I64]>:$low, AnyTypeOf<[I1, I32, I64]>:$high);
   let assemblyFormat = [{
-    $summary `[` $first `]` `to` `[` $last `]` attr-dict `:` type($low) `,` type($high)
+    $summary `[` $first `]` `to` ` ` `[` $last `]` attr-dict `:` type($low) `,` type($high)
   }];
   let hasVerifier = 1;
 }
@@ -58,7 +58,7 @@ def Tile_KernelOp : Tile_HostOp<"kernel", [
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $schedule (`grid` $grid^)? (`resident` $resident^)? (`shared` $sharedBytes^)?
-    attr-dict-with-keyword $bodyRegion
+    attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
@@ -84,7 +84,7 @@ def Tile_ItemsOp : Tile_Op<"items", [
   let arguments = (ins I32:$batches, I32:$heads, I32:$rows, Tile_Count<16, 1024>:$step);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
-    $batches `,` $heads `,` $rows `step` $step attr-dict-with-keyword $bodyRegion
+    $batches `,` $heads `,` $rows `step` $step attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
@@ -171,7 +171,7 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $inputs (`summing` $addend^ `:` type($addend))? attr-dict `:` type($inputs)
-    `->` type($result) (`,` type($sums)^)? $bodyRegion
+    `->` type($result) (`,` type($sums)^)? custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
