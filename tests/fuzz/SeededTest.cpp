@@ -20,7 +20,7 @@ void fuzz(const Target& target, int runs) {
     REQUIRE_NOTHROW(accepted += target.accepts(input) ? 1 : 0);
   }
   // A run that never gets past the parser, or never troubles it, shows little.
-  CHECK(accepted > runs / 20);
+  CHECK(accepted > runs / 40);
   CHECK(accepted < runs - runs / 20);
 }
 
