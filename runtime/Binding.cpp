@@ -121,10 +121,10 @@ SymbolValues inferSymbols(const Signature& signature, std::span<const TensorArgu
       if (symbol < 0) {
         if (size != factor) refuseShape(signature, index, given, "");
       } else if (sources[symbol] == nullptr) {
-        if (size % factor != 0)
+        if (factor != 1 && size % factor != 0)
           refuseShape(signature, index, given,
                       fmt::format(", and {} is not a multiple of {}", size, factor));
-        values[symbol] = size / factor;
+        values[symbol] = factor == 1 ? size : size / factor; // dividing is slow
         sources[symbol] = &declared;
       } else if (size != factor * values[symbol]) {
         refuseShape(signature, index, given,
@@ -143,8 +143,8 @@ Binding::Binding(const Signature& signature, std::span<const TensorArgument> ten
   symbols_ = inferSymbols(signature, tensors);
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const Signature::Tensor& tensor = signature.tensors[index];
-    tensors_[index] = tensors[index].view;
-    reaches_[index] = reachOf(tensor, tensors_[index]);
+    tensors_.push_back(tensors[index].view);
+    reaches_.push_back(reachOf(tensor, tensors_[index]));
     if (tensor.isOutput && reaches_[index].end != 0) checkDistinctElements(tensor, tensors_[index]);
   }
   if (scalars.size() > signature.scalars.size())
@@ -211,7 +211,7 @@ void Binding::checkAddresses(const void* workspace, std::size_t workspaceBytes) 
 
 Arguments Binding::arguments() const {
   return {std::span(symbols_).first(signature_->symbols.size()),
-          std::span(tensors_).first(signature_->tensors.size()),
+          {tensors_.data(), tensors_.size()},
           std::span(scalars_).first(signature_->scalars.size())};
 }
 

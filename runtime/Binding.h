@@ -3,6 +3,8 @@
 
 #include "compiler/Signature.h"
 
+#include <llvm/ADT/SmallVector.h>
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -65,8 +67,8 @@ private:
   const Signature* signature_;
   SymbolValues symbols_;
   std::array<double, kMaxArguments> scalars_{};
-  std::array<TensorView, kMaxArguments> tensors_;
-  std::array<Reach, kMaxArguments> reaches_{};
+  llvm::SmallVector<TensorView, kMaxArguments> tensors_;
+  llvm::SmallVector<Reach, kMaxArguments> reaches_;
 };
 
 } // namespace attnc

@@ -20,7 +20,7 @@ add_library(attnc_formula STATIC
 target_link_libraries(attnc_formula PUBLIC attnc_base PRIVATE attnc_llvm)
 
 add_library(attnc_runtime STATIC
-  Archive.cpp Binding.cpp Compile.cpp Device.cpp DiskCache.cpp Driver.cpp Evaluate.cpp
+  Archive.cpp Binding.cpp Compile.cpp Device.cpp DiskCache.cpp Driver.cpp Calculator.cpp
   Executable.cpp GraphParts.cpp Launcher.cpp LoadedPlan.cpp Notice.cpp Nvrtc.cpp NvrtcSearch.cpp
   StandardGraph.cpp Target.cpp Views.cpp ${build_id})
 target_link_libraries(attnc_runtime PUBLIC attnc_base attnc_compiler

@@ -1,6 +1,5 @@
 #include "runtime/Launcher.h"
 
-#include "runtime/Evaluate.h"
 #include "runtime/LoadedPlan.h"
 #include "runtime/Refuse.h"
 #include "runtime/Views.h"
@@ -20,22 +19,46 @@ constexpr std::size_t kMaxParameters = 128;
 constexpr int kCopyBlocksPerProcessor = 8;
 constexpr int kFirstEarlyLaunchCapability = 90;
 
-/// The sizes of a temporary, which don't depend on the device.
-TensorView shapeOf(const Temporary& temporary, const Arguments& arguments) {
-  TensorView view;
-  for (std::size_t d = 0; d < temporary.sizes.size(); ++d)
-    view.sizes[d] = static_cast<std::int64_t>(evaluate(temporary.sizes[d], arguments, 0));
-  return view;
+/// A plan's numbers at one launch.
+class Numbers {
+public:
+  /// The sizes of temporaries don't depend on `processors`.
+  Numbers(const PlanNumbers& places, const Arguments& arguments, int processors) : places_(places) {
+    places.calculator.run(arguments, processors, results_);
+  }
+
+  [[nodiscard]] TensorView shapeOf(std::size_t temporary) const {
+    TensorView view;
+    std::ranges::transform(places_.temporaries[temporary], view.sizes.begin(),
+                           [&](int place) { return static_cast<std::int64_t>(results_[place]); });
+    return view;
+  }
+  [[nodiscard]] double parameter(std::size_t step, std::size_t index) const {
+    return results_[places_.steps[step][index]];
+  }
+  [[nodiscard]] double grid(std::size_t step) const { return results_[places_.steps[step].back()]; }
+
+private:
+  const PlanNumbers& places_;
+  Calculator::Results results_;
+};
+
+std::int32_t int32(double value, std::string_view name) {
+  if (!(value >= INT32_MIN && value <= INT32_MAX))
+    refuse("the tensors are too large for one launch: '{}' would be {}, which needs more than 32 "
+           "bits; split the batch",
+           name, value);
+  return static_cast<std::int32_t>(value);
 }
 
 /// Where the temporaries and the staged copies lie in the workspace.
 class WorkspaceLayout {
 public:
-  WorkspaceLayout(const Plan& plan, const Arguments& arguments) : bytes_(plan.workspaceBytes) {
-    for (std::size_t index = 0; index < plan.temporaries.size(); ++index) {
-      const Temporary& temporary = plan.temporaries[index];
-      reserve(plan.signature.tensors.size() + index, temporary, shapeOf(temporary, arguments));
-    }
+  WorkspaceLayout(const Plan& plan, const Arguments& arguments, const Numbers& numbers)
+      : bytes_(plan.workspaceBytes) {
+    for (std::size_t index = 0; index < plan.temporaries.size(); ++index)
+      reserve(plan.signature.tensors.size() + index, plan.temporaries[index],
+              numbers.shapeOf(index));
     for (const Staging& staging : plan.stagings) {
       const Signature::Tensor& tensor = plan.signature.tensors[staging.tensor];
       const TensorView& view = arguments.tensors[staging.tensor];
@@ -65,6 +88,7 @@ struct Launch {
   const Plan& plan;
   const LoadedPlan& loaded;
   const Arguments& arguments;
+  const Numbers& numbers;
   const WorkspaceLayout& layout;
   std::byte* workspace;
   cuda::Stream stream;
@@ -72,18 +96,8 @@ struct Launch {
 
   void run() const {
     copyStaged(/*outputs=*/false);
-    for (std::size_t index = 0; index < plan.steps.size(); ++index)
-      runStep(plan.steps[index], loaded.steps[index]);
+    for (std::size_t index = 0; index < plan.steps.size(); ++index) runStep(index);
     copyStaged(/*outputs=*/true);
-  }
-
-  [[nodiscard]] std::int32_t int32(const Expression& expression, std::string_view name) const {
-    const double value = evaluate(expression, arguments, loaded.processors);
-    if (!(value >= INT32_MIN && value <= INT32_MAX))
-      refuse("the tensors are too large for one launch: '{}' would be {}, which needs more than 32 "
-             "bits; split the batch",
-             name, value);
-    return static_cast<std::int32_t>(value);
   }
 
   [[nodiscard]] const Temporary* temporaryAt(std::size_t tensor) const {
@@ -99,7 +113,7 @@ struct Launch {
   /// The view that the steps use.
   [[nodiscard]] TensorView viewOf(int tensor) const {
     if (const Temporary* temporary = temporaryAt(tensor))
-      return alignedCopyOf(*temporary, shapeOf(*temporary, arguments),
+      return alignedCopyOf(*temporary, numbers.shapeOf(temporary - plan.temporaries.data()),
                            workspace + layout.offsetOf(tensor));
     const TensorView& given = arguments.tensors[tensor];
     if (!layout.isStaged(tensor)) return given;
@@ -115,12 +129,12 @@ struct Launch {
     return workspace;
   }
 
-  void pack(const Parameter& parameter, ParameterBytes& bytes) const {
+  void pack(std::size_t step, std::size_t index, ParameterBytes& bytes) const {
+    const Parameter& parameter = plan.steps[step].parameters[index];
     const auto put = [&](auto value) { std::memcpy(&bytes, &value, sizeof value); };
     switch (parameter.kind) {
-    case Parameter::Kind::Int32: return put(int32(parameter.value, parameter.name));
-    case Parameter::Kind::Float32:
-      return put(static_cast<float>(evaluate(parameter.value, arguments, loaded.processors)));
+    case Parameter::Kind::Int32: return put(int32(numbers.parameter(step, index), parameter.name));
+    case Parameter::Kind::Float32: return put(static_cast<float>(numbers.parameter(step, index)));
     case Parameter::Kind::View:
       return packView(kindOf(parameter.tensor), viewOf(parameter.tensor), bytes);
     case Parameter::Kind::TensorMap:
@@ -130,17 +144,18 @@ struct Launch {
     }
   }
 
-  void runStep(const Step& step, cuda::Function function) const {
-    const std::int32_t blocks = int32(step.grid, "grid");
+  void runStep(std::size_t which) const {
+    const Step& step = plan.steps[which];
+    const std::int32_t blocks = int32(numbers.grid(which), "grid");
     if (blocks <= 0) return;
     std::array<ParameterBytes, kMaxParameters> values;
     std::array<void*, kMaxParameters> addresses;
     for (std::size_t index = 0; index < step.parameters.size(); ++index) {
-      pack(step.parameters[index], values[index]);
+      pack(which, index, values[index]);
       addresses[index] = &values[index];
     }
-    queue(function, blocks, step.threads, step.sharedBytes, step.launchesEarly && canLaunchEarly,
-          addresses.data());
+    queue(loaded.steps[which], blocks, step.threads, step.sharedBytes,
+          step.launchesEarly && canLaunchEarly, addresses.data());
   }
 
   void copyStaged(bool outputs) const {
@@ -177,7 +192,24 @@ struct Launch {
 
 } // namespace
 
-Launcher::Launcher(Compiled compiled) : compiled_(std::move(compiled)) {
+PlanNumbers::PlanNumbers(const Plan& plan) {
+  for (const Temporary& temporary : plan.temporaries) {
+    temporaries.emplace_back();
+    for (const Expression& size : temporary.sizes)
+      temporaries.back().push_back(calculator.add(size));
+  }
+  for (const Step& step : plan.steps) {
+    std::vector<int>& places = steps.emplace_back();
+    for (const Parameter& parameter : step.parameters) {
+      const bool isNumber =
+          parameter.kind == Parameter::Kind::Int32 || parameter.kind == Parameter::Kind::Float32;
+      places.push_back(isNumber ? calculator.add(parameter.value) : -1);
+    }
+    places.push_back(calculator.add(step.grid));
+  }
+}
+
+Launcher::Launcher(Compiled compiled) : compiled_(std::move(compiled)), numbers_(plan()) {
   for (const Step& step : plan().steps)
     if (step.parameters.size() > kMaxParameters)
       throw Error(Error::Kind::InvalidGraph,
@@ -200,12 +232,14 @@ const LoadedPlan& Launcher::loadedOn(int device) const {
 void Launcher::load(int device) const { std::ignore = loadedOn(device); }
 
 std::size_t Launcher::workspaceBytes(const Arguments& arguments) const {
-  return WorkspaceLayout(plan(), arguments).bytes();
+  return WorkspaceLayout(plan(), arguments, Numbers(numbers_, arguments, 0)).bytes();
 }
 
 void Launcher::launch(int device, const Arguments& arguments, void* workspace,
                       std::size_t workspaceBytes, void* stream) const {
-  const WorkspaceLayout layout(plan(), arguments);
+  const LoadedPlan& loaded = loadedOn(device);
+  const Numbers numbers(numbers_, arguments, loaded.processors);
+  const WorkspaceLayout layout(plan(), arguments, numbers);
   if (layout.bytes() != 0) {
     if (workspace == nullptr || workspaceBytes < layout.bytes())
       refuse("the workspace has {} bytes, but these tensors need {}; query its size for them",
@@ -213,11 +247,11 @@ void Launcher::launch(int device, const Arguments& arguments, void* workspace,
     if (reinterpret_cast<std::uintptr_t>(workspace) % kWorkspaceAlignment != 0)
       refuse("the workspace's address must be a multiple of {}", kWorkspaceAlignment);
   }
-  const LoadedPlan& loaded = loadedOn(device);
   const cuda::ContextScope scope(loaded.context);
   const Launch launch{.plan = plan(),
                       .loaded = loaded,
                       .arguments = arguments,
+                      .numbers = numbers,
                       .layout = layout,
                       .workspace = static_cast<std::byte*>(workspace),
                       .stream = stream,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/Signature.h"
+#include "runtime/Calculator.h"
 #include "runtime/Compile.h"
 #include "runtime/Device.h"
 
@@ -15,6 +16,15 @@ namespace attnc {
 struct LoadedPlan;
 
 inline constexpr std::size_t kWorkspaceAlignment = 256;
+
+/// A plan's expressions, by their places among a calculator's results.
+struct PlanNumbers {
+  explicit PlanNumbers(const Plan& plan);
+
+  Calculator calculator;
+  std::vector<std::vector<int>> temporaries; ///< their sizes
+  std::vector<std::vector<int>> steps;       ///< each parameter's value, if any, and last the grid
+};
 
 /// Any number of threads may use one at once. Throws Error.
 class Launcher {
@@ -41,6 +51,7 @@ private:
   [[nodiscard]] const LoadedPlan& loadedOn(int device) const;
 
   Compiled compiled_;
+  PlanNumbers numbers_;
   mutable std::array<std::atomic<const LoadedPlan*>, kMaxDevices> loaded_{};
 };
 

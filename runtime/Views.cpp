@@ -13,6 +13,43 @@ namespace {
 constexpr int kMapRank = 4;
 constexpr std::uintptr_t kAlignment = Staging::kAlignment;
 
+/// All that a tensor map depends on.
+struct MapKey {
+  void* data = nullptr;
+  std::array<std::uint64_t, kMapRank> sizes{};
+  std::array<std::uint64_t, kMapRank - 1> strides{};
+  int type = 0;
+  std::uint32_t boxRows = 0;
+
+  bool operator==(const MapKey&) const = default;
+};
+
+/// A program launches on the same few buffers again and again, so each thread keeps its latest
+/// maps.
+void encode(const MapKey& key, ParameterBytes& parameter) {
+  struct Known {
+    MapKey key;
+    std::array<std::byte, sizeof(ParameterBytes)> map{};
+  };
+  constexpr int kBits = 6;
+  thread_local std::array<Known, 1 << kBits> recent;
+  constexpr std::uint64_t kMixer = 0x9e37'79b9'7f4a'7c15;
+  Known& known =
+      recent[(reinterpret_cast<std::uintptr_t>(key.data) + key.boxRows) * kMixer >> (64 - kBits)];
+  if (known.key == key) {
+    parameter.bytes = known.map;
+    return;
+  }
+  const std::array<std::uint32_t, kMapRank> box{Parameter::kBoxColumns, key.boxRows, 1, 1};
+  const std::array<std::uint32_t, kMapRank> steps{1, 1, 1, 1};
+  cuda::check(cuda::driver().tensorMapEncodeTiled(
+                  &parameter, key.type, kMapRank, key.data, key.sizes.data(), key.strides.data(),
+                  box.data(), steps.data(), cuda::kMapNoInterleave, cuda::kMapSwizzle128,
+                  cuda::kMapPromote128, cuda::kMapZeroFill),
+              "describe a tensor as a tensor map");
+  known = {key, parameter.bytes};
+}
+
 } // namespace
 
 std::int64_t elementCount(TensorKind tensor, const TensorView& view) {
@@ -40,7 +77,7 @@ TensorView alignedCopyOf(TensorKind tensor, const TensorView& view, void* data) 
   std::int64_t stride = 1;
   for (int d = tensor.rank - 1; d >= 0; --d) {
     copy.strides[d] = stride;
-    stride = llvm::alignTo(stride * view.sizes[d], kAlignment / byteSize(tensor.type));
+    stride = llvm::alignToPowerOf2(stride * view.sizes[d], kAlignment / byteSize(tensor.type));
   }
   return copy;
 }
@@ -73,24 +110,17 @@ void packTensorMap(TensorKind tensor, const TensorView& view, int boxRows, void*
                    ParameterBytes& parameter) {
   const bool isEmpty = elementCount(tensor, view) == 0;
   const std::uint64_t elementBytes = byteSize(tensor.type);
-  std::array<std::uint64_t, kMapRank> sizes{};
-  std::array<std::uint64_t, kMapRank - 1> strides{};
-  for (int d = 0; d < kMapRank; ++d) sizes[d] = isEmpty ? 1 : view.sizes[kMapRank - 1 - d];
-  const std::uint64_t rowBytes = llvm::alignTo(sizes[0] * elementBytes, kAlignment);
+  MapKey key{.data = view.data,
+             .type = tensor.type == DType::F16 ? cuda::kMapFloat16 : cuda::kMapBFloat16,
+             .boxRows = static_cast<std::uint32_t>(boxRows)};
+  for (int d = 0; d < kMapRank; ++d) key.sizes[d] = isEmpty ? 1 : view.sizes[kMapRank - 1 - d];
+  const std::uint64_t rowBytes = llvm::alignTo(key.sizes[0] * elementBytes, kAlignment);
   for (int d = 1; d < kMapRank; ++d)
-    strides[d - 1] = sizes[d] == 1 ? rowBytes : view.strides[kMapRank - 1 - d] * elementBytes;
-  void* data = view.data;
+    key.strides[d - 1] =
+        key.sizes[d] == 1 ? rowBytes : view.strides[kMapRank - 1 - d] * elementBytes;
   if (isEmpty)
-    data = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(spare) & ~(kAlignment - 1));
-  const std::array<std::uint32_t, kMapRank> box{Parameter::kBoxColumns,
-                                                static_cast<std::uint32_t>(boxRows), 1, 1};
-  const std::array<std::uint32_t, kMapRank> steps{1, 1, 1, 1};
-  cuda::check(cuda::driver().tensorMapEncodeTiled(
-                  &parameter, tensor.type == DType::F16 ? cuda::kMapFloat16 : cuda::kMapBFloat16,
-                  kMapRank, data, sizes.data(), strides.data(), box.data(), steps.data(),
-                  cuda::kMapNoInterleave, cuda::kMapSwizzle128, cuda::kMapPromote128,
-                  cuda::kMapZeroFill),
-              "describe a tensor as a tensor map");
+    key.data = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(spare) & ~(kAlignment - 1));
+  encode(key, parameter);
 }
 
 } // namespace attnc

@@ -225,16 +225,39 @@ def probe(name: str) -> dict[str, float]:
     }
 
 
+def probe_variant() -> dict[str, float]:
+    """A new mask's first result, and a window's time and memory as the length grows."""
+    q = random_heads(1, 8, 1 << 20, 128)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    from attnc.torch import flex_attention
+
+    def attend(length: int) -> Tensor:
+        x = q[:, :, :length]
+        return flex_attention(x, x, x, mask_mod=lambda b, h, i, j: (j <= i) & (i - j < 1024))
+
+    attend(4096)
+    torch.cuda.synchronize()
+    figures = {"first result, ms": (time.perf_counter() - began) * 1e3}
+    for length in 1 << 16, 1 << 18, 1 << 20:
+        held = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        size = attend(length).nbytes
+        figures[f"{length} tokens, extra bytes"] = torch.cuda.max_memory_allocated() - held - size
+        figures[f"{length} tokens, ms"] = race({"": partial(attend, length)})[""] * 1e3
+    return figures
+
+
 def startup(peers: list[str]) -> Figures:
     figures = {}
-    for name in ["attnc", *peers]:
+    for name in ["attnc", *peers, "window"]:
         with tempfile.TemporaryDirectory() as empty:
             caches = {cache: f"{empty}/{cache}" for cache in ("ATTNC_CACHE_DIR", "CUDA_CACHE_PATH")}
             for state in ("cold", "warm"):
                 command = [sys.executable, __file__, "startup", "--probe", name]
                 output = subprocess.check_output(command, env=os.environ | caches, text=True)
                 row = figures[f"{name} {state}"] = json.loads(output.splitlines()[-1])
-                print(f"{name:6}{state}", *(f"{k} {v:8.2f}" for k, v in row.items()), sep="   ")
+                print(f"{name:7}{state}", *(f"{k} {v:8.2f}" for k, v in row.items()), sep="   ")
     return figures
 
 
@@ -266,7 +289,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("the benchmark needs an NVIDIA GPU; `attnc doctor` says what is missing")
     if args.mode == "startup" and args.probe:
-        print(json.dumps(probe(args.probe)))
+        print(json.dumps(probe_variant() if args.probe == "window" else probe(args.probe)))
         return
 
     card = torch.cuda.get_device_name()

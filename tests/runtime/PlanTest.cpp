@@ -1,5 +1,5 @@
 #include "runtime/Archive.h"
-#include "runtime/Evaluate.h"
+#include "runtime/Calculator.h"
 #include "tests/runtime/SamplePlan.h"
 
 using namespace attnc;
@@ -10,7 +10,11 @@ namespace {
 double valueOf(std::vector<Expression::Term> terms) {
   const std::array<std::int64_t, 2> symbols{3, kMaxSize};
   const std::array scalars{0.25};
-  return evaluate({std::move(terms)}, {symbols, {}, scalars}, 132);
+  Calculator calculator;
+  const int place = calculator.add({std::move(terms)});
+  Calculator::Results results;
+  calculator.run({symbols, {}, scalars}, 132, results);
+  return results[place];
 }
 
 double apply(Op op, double a, double b) {
@@ -38,6 +42,18 @@ TEST_CASE("sums, minima and maxima") {
   CHECK(apply(Op::Add, 2, 5) == 7);
   CHECK(apply(Op::Min, 2, 5) == 2);
   CHECK(apply(Op::Max, 2, 5) == 5);
+}
+
+TEST_CASE("expressions share their common parts") {
+  Calculator calculator;
+  const int sum = calculator.add({{{Op::Processors}, {Op::Constant, 2}, {Op::Add}}});
+  const int twice = calculator.add(
+      {{{Op::Processors}, {Op::Constant, 2}, {Op::Add}, {Op::Constant, 2}, {Op::Multiply}}});
+  Calculator::Results results;
+  calculator.run({}, 10, results);
+  CHECK(results.size() == 4);
+  CHECK(results[sum] == 12);
+  CHECK(results[twice] == 24);
 }
 
 TEST_CASE("a malformed expression is an error, not a stray read") {

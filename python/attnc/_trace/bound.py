@@ -46,16 +46,15 @@ class Bound:
             layout, offset = layout_of(view, (fetch(tensor) if fetch else tensor).stride(), value)
             tensors.append((dtype, layout))
             self._inputs.append((source.slot, fetch, offset * dtype.itemsize))
-        self._outputs = []
+        outputs = []
         for output in program.outputs:
             shape, strides = compact([value(size) for size in output.shape], output.order)
-            self._outputs.append((shape, strides, output.dtype))
+            outputs.append((shape, strides, output.dtype))
             written = Layout(tuple(map(value, output.extents)), tuple(map(value, output.strides)))
             tensors.append((output.dtype, written))
         kernel = _kernel(program, program.hints(value), place_of(device), schedule)
         scalars = [value(node) for node in program.graph.scalars]
-        self._launcher = Launcher(kernel, device, tensors, scalars)
-        self._device = device
+        self._launcher = Launcher(kernel, device, tensors, scalars, outputs)
 
     def __call__(self, slots: Sequence[Any]) -> list[torch.Tensor]:
         addresses, copies, bits = [], [], 0
@@ -65,14 +64,7 @@ class Bound:
                 copies.append(tensor := fetch(tensor))
             addresses.append(address := tensor.data_ptr() + offset)
             bits |= address
-        results = []
-        for shape, strides, dtype in self._outputs:
-            results.append(
-                out := torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            )
-            addresses.append(out.data_ptr())
-        self._launcher.launch(addresses, bits & 15 == 0, results[0])
-        return results
+        return self._launcher.launch(addresses, bits & 15 == 0)
 
 
 def _giving(tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:

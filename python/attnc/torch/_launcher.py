@@ -1,7 +1,8 @@
 """Launches a kernel on PyTorch's current stream, with a workspace from PyTorch's allocator."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,10 @@ DTYPES = {
     torch.int64: (c.CODE_INT, 64),
 }
 _launch = c.library.attnc_call_launch
+_native: Any = torch._C
+_empty_on_gpu: Callable[..., Tensor] = _native._dynamo.guards._empty_strided_cuda
+
+Output = tuple[Sequence[int], Sequence[int], torch.dtype]  # shape, strides and type
 
 
 def place_of(device: torch.device) -> Place:
@@ -37,7 +42,7 @@ def refuse_gradients() -> None:
 
 
 class Launcher:
-    """A kernel with its tensors' layouts and its scalars bound."""
+    """A kernel with its tensors' layouts and its scalars bound. It allocates its `outputs`."""
 
     def __init__(
         self,
@@ -45,24 +50,46 @@ class Launcher:
         device: torch.device,
         tensors: Sequence[tuple[torch.dtype, Layout]],
         scalars: Sequence[float],
+        outputs: Sequence[Output],
     ) -> None:
         place = place_of(device)
         self._call = Call(kernel, place, [(DTYPES[t], layout) for t, layout in tensors], scalars)
         self._workspace_size = self._call.workspace_size()
         self._pack = struct.Struct(f"{len(tensors)}P").pack
-        self._device_index = place[1]
-        on_gpu = place[0] == c.DEVICE_CUDA
-        self._current_stream = torch._C._cuda_getCurrentRawStream if on_gpu else lambda _: 0
+        self._outputs = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in outputs]
+        self._index = place[1]
+        self._on_cpu = place[0] == c.DEVICE_CPU
 
-    def launch(self, addresses: Sequence[int], aligned: bool, neighbour: Tensor) -> None:
-        """`aligned`: each address is a multiple of 16. `neighbour` is any tensor on the device."""
+    def _run_on_cpu(self, addresses: list[int]) -> list[Tensor]:
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            for shape, strides, dtype in self._outputs
+        ]
+        packed = self._pack(*addresses, *(result.data_ptr() for result in results))
+        c.check(_launch(self._call.pointer, packed, None, 0, None))
+        return results
+
+    # These allocators skip PyTorch's dispatcher, which would take longer than the launch.
+    def launch(self, addresses: list[int], aligned: bool) -> list[Tensor]:
+        """`addresses` are the inputs'. `aligned`: each is a multiple of 16."""
+        if self._on_cpu:
+            return self._run_on_cpu(addresses)
+        if _native._cuda_getDevice() != self._index:
+            with torch.cuda.device(self._index):
+                return self.launch(addresses, aligned)
+        results = []
+        for output in self._outputs:
+            results.append(result := _empty_on_gpu(*output))
+            addresses.append(result.data_ptr())
         packed = self._pack(*addresses)
         size = self._workspace_size if aligned else self._call.workspace_size(packed)
-        stream = self._current_stream(self._device_index)
-        if size:
-            workspace = neighbour.new_empty(size, dtype=torch.uint8)
-            status = _launch(self._call.pointer, packed, workspace.data_ptr(), size, stream)
-        else:
-            status = _launch(self._call.pointer, packed, None, 0, stream)
+        stream = _native._cuda_getCurrentRawStream(self._index)
+        workspace = size and _native._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        try:
+            status = _launch(self._call.pointer, packed, workspace, size, stream)
+        finally:
+            if size:
+                _native._cuda_cudaCachingAllocator_raw_delete(workspace)
         if status:
             c.check(status)
+        return results

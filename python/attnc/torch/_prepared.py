@@ -8,7 +8,7 @@ from torch import Tensor
 from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Attention, Layout, compile_attention, length_class
-from attnc.torch._launcher import DTYPES, Launcher, place_of
+from attnc.torch._launcher import DTYPES, Launcher, Output, place_of
 from attnc.torch._layouts import attention_shapes, compact, expanded, output_layout, with_one_batch
 
 _SMALLEST_FLOAT, _LARGEST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -95,13 +95,15 @@ class PreparedAttention:
         # An input whose batch dimensions no single stride steps over is copied at each call.
         self._copied = {n: shapes[n] for n, view in enumerate(views) if view is None}
         q, k, v = (view or _merged(compact(shapes[n])) for n, view in enumerate(views))
-        self._out = output_layout(given[0], (*shapes[0][:-1], v.shape[3]))
-        self._lse_shape = shapes[0][:-1] if return_lse else None
+        out = output_layout(given[0], (*shapes[0][:-1], v.shape[3]))
 
         dtype = inputs[0].dtype
-        tensors = [(dtype, layout) for layout in (q, k, v, _merged(self._out))]
-        if self._lse_shape is not None:
-            tensors.append((torch.float32, _merged(compact(self._lse_shape), inner=2)))
+        tensors = [(dtype, layout) for layout in (q, k, v, _merged(out))]
+        outputs: list[Output] = [(*out, dtype)]
+        if return_lse:
+            lse = compact(shapes[0][:-1])
+            tensors.append((torch.float32, _merged(lse, inner=2)))
+            outputs.append((*lse, torch.float32))
         attention = Attention(
             dtype=DTYPES[dtype],
             causal=c.CAUSAL_TOP_LEFT if causal else c.CAUSAL_NONE,
@@ -116,7 +118,7 @@ class PreparedAttention:
         )
         kernel = compile_attention(attention, place, schedule)
         scalars = [] if scale is None else [scale]
-        self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars)
+        self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars, outputs)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if self._copied:
@@ -125,12 +127,5 @@ class PreparedAttention:
                 for n, tensor in enumerate((query, key, value))
             )
         q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
-        result: Tensor | tuple[Tensor, Tensor]
-        result = out = query.new_empty_strided(*self._out)
-        addresses = [q, k, v, out.data_ptr()]
-        if self._lse_shape is not None:
-            lse = query.new_empty(self._lse_shape, dtype=torch.float32)
-            addresses.append(lse.data_ptr())
-            result = out, lse
-        self._launcher.launch(addresses, (q | k | v) & 15 == 0, out)
-        return result
+        results = self._launcher.launch([q, k, v], (q | k | v) & 15 == 0)
+        return results[0] if len(results) == 1 else (results[0], results[1])
