@@ -14,19 +14,22 @@ namespace attnc {
 inline constexpr int kMaxRank = 7; ///< a graph's tensors have up to 6 axes, and a summary one more
 inline constexpr int kMaxArguments = 32; ///< of each kind: symbols, tensors and scalars
 inline constexpr std::int64_t kMaxHeadSize = 512;
+/// Of queries and keys, where the values are the keys' leading columns.
+inline constexpr std::int64_t kMaxLatentSize = 576;
 /// Of any one dimension. Kernels index in 32 bits and address in 64.
 inline constexpr std::int64_t kMaxSize = std::int64_t{1} << 29;
 
-enum class DType : std::uint8_t { F16, BF16, F32, I32, I64, Bool };
+enum class DType : std::uint8_t { F16, BF16, F32, I32, I64, Bool, E4M3, E5M2, I8, U8 };
 
 constexpr int byteSize(DType type) {
-  constexpr std::array kBytes{2, 2, 4, 4, 8, 1};
+  constexpr std::array kBytes{2, 2, 4, 4, 8, 1, 1, 1, 1, 1};
   return kBytes[static_cast<int>(type)];
 }
 
 /// The type's name in a graph.
 constexpr std::string_view nameOf(DType type) {
-  constexpr std::array kNames{"f16", "bf16", "f32", "i32", "i64", "i1"};
+  constexpr std::array kNames{"f16", "bf16",     "f32",    "i32", "i64",
+                              "i1",  "f8E4M3FN", "f8E5M2", "i8",  "ui8"};
   return kNames[static_cast<int>(type)];
 }
 
@@ -46,6 +49,7 @@ struct Signature {
     DType type = DType::F32;
     std::vector<Extent> shape;
     bool isOutput = false;
+    bool isUpdated = false; ///< an input that a launch also writes to
   };
   struct Scalar {
     std::string name;

@@ -65,7 +65,7 @@ private:
     b_.when(wanted, [&] {
       const Values place = parts_.coordinates(b_, load, at);
       tile::CopyOp::create(b_, port, slot, load.getSource(), place[0], place[1], place[2],
-                           sharedTypeOf(load));
+                           ValueRange(), sharedTypeOf(load));
     });
     tile::PublishOp::create(b_, port, slot);
   }

@@ -31,7 +31,7 @@ private:
     if (!message.empty()) tile::PostOp::create(b_, port, slot, message);
     if (!place.empty())
       tile::CopyOp::create(b_, port, slot, channel.descriptor, place[0], place[1], place[2],
-                           channel.type);
+                           ValueRange(), channel.type);
     tile::PublishOp::create(b_, port, slot);
   }
 

@@ -1,13 +1,28 @@
 #include "compiler/support/GraphSignature.h"
 
+#include "dialect/tile/Tile.h"
+
 using namespace mlir;
 
 namespace attnc {
+namespace {
+
+bool isUpdated(Value tensor) {
+  return llvm::any_of(tensor.getUsers(), [&](Operation* user) {
+    if (auto scatter = dyn_cast<attn::ScatterOp>(user)) return scatter.getTarget() == tensor;
+    return isa<attn::GatherOp>(user) ? isUpdated(user->getResult(0)) : isa<tile::StoreOp>(user);
+  });
+}
+
+} // namespace
 
 DType dtypeOf(Type elementType) {
   if (elementType.isF16()) return DType::F16;
   if (elementType.isBF16()) return DType::BF16;
   if (elementType.isF32()) return DType::F32;
+  if (isa<Float8E4M3FNType>(elementType)) return DType::E4M3;
+  if (isa<Float8E5M2Type>(elementType)) return DType::E5M2;
+  if (elementType.isInteger(8)) return elementType.isUnsignedInteger() ? DType::U8 : DType::I8;
   if (elementType.isInteger(1)) return DType::Bool;
   return elementType.isInteger(32) ? DType::I32 : DType::I64;
 }
@@ -36,11 +51,13 @@ Signature signatureOf(attn::GraphOp graph) {
   for (auto [input, name] : llvm::zip(graph.getBody()->getArguments(),
                                       graph.getInputNames().getAsValueRange<StringAttr>())) {
     const unsigned index = input.getArgNumber();
-    if (auto type = dyn_cast<attn::TensorType>(input.getType()))
+    if (auto type = dyn_cast<attn::TensorType>(input.getType())) {
       addTensor(name, type, false);
-    else
+      signature.tensors.back().isUpdated = isUpdated(input);
+    } else {
       signature.scalars.push_back(
           {name.str(), dtypeOf(input.getType()), graph.getDefault(index), graph.isPositive(index)});
+    }
   }
   for (auto [type, name] : llvm::zip(graph.getBody()->getTerminator()->getOperandTypes(),
                                      graph.getOutputNames().getAsValueRange<StringAttr>()))

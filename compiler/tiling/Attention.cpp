@@ -98,7 +98,8 @@ private:
     const int64_t group = op_.getQuery().getType().getDim(attn::kHead).factor /
                           tensor.getType().getDim(attn::kHead).factor;
     return b_.make<tile::LoadOp>(name, b_.tileType(rows, columns, half_), tensor,
-                                 kernel_.rows.batch, b_.div(kernel_.rows.head, b_.i32(group)), row);
+                                 kernel_.rows.batch, b_.div(kernel_.rows.head, b_.i32(group)), row,
+                                 ValueRange());
   }
 
   Value multiplyKeys(Value key) {

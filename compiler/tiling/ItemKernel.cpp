@@ -17,7 +17,7 @@ StringRef outputName(OpResult result) {
 
 ItemKernel::ItemKernel(Operation* op) : b(named("", op->getLoc()), op), op_(op) {
   for (const OpResult result : op->getResults())
-    buffers_.push_back(b.make<tile::BufferOp>(outputName(result), result.getType()));
+    buffers_.push_back(b.make<tile::BufferOp>(outputName(result), result.getType(), Value()));
 }
 
 void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step) {
@@ -26,7 +26,7 @@ void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64
   const Value length = b.size(type.getDim(attn::kRow));
   auto kernel = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
   b.enter(kernel.getBodyRegion());
-  auto items = tile::ItemsOp::create(b, batches, setName(heads, "heads"), length, step);
+  auto items = tile::ItemsOp::create(b, batches, setName(heads, "heads"), length, step, Value());
   item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
   step_ = step;
   rows = {item_->getArgument(0), item_->getArgument(1), item_->getArgument(2),

@@ -32,6 +32,12 @@ inline llvm::hash_code hash_value(const Dim& dim) {
 /// f16 or bf16.
 inline bool isHalf(mlir::Type type) { return type.isF16() || type.isBF16(); }
 
+/// An 8-bit float or integer.
+inline bool isByte(mlir::Type type) {
+  return llvm::isa<mlir::Float8E4M3FNType, mlir::Float8E5M2Type>(type) ||
+         type.isSignlessInteger(8) || type.isUnsignedInteger(8);
+}
+
 /// The type in which a region sees an element.
 inline mlir::Type scalarTypeOf(mlir::Type element) {
   return isHalf(element) ? mlir::Float32Type::get(element.getContext()) : element;
@@ -59,6 +65,9 @@ mlir::ParseResult parseBodies(mlir::OpAsmParser& parser,
 void printBodies(mlir::OpAsmPrinter& printer, mlir::Operation* op,
                  llvm::MutableArrayRef<mlir::Region> regions);
 
+/// Checks that a block holds only scalar ops, but for its terminator.
+mlir::LogicalResult verifyScalarOps(mlir::Block& body);
+
 /// Checks that a region takes `arguments`, holds only scalar ops, and yields a `result`.
 mlir::LogicalResult verifyScalarRegion(mlir::Region& region, llvm::StringRef name,
                                        mlir::TypeRange arguments, mlir::Type result);
@@ -71,3 +80,12 @@ mlir::LogicalResult verifyScalarRegion(mlir::Region& region, llvm::StringRef nam
 #include "dialect/attn/AttnTypes.h.inc"
 #define GET_OP_CLASSES
 #include "dialect/attn/AttnOps.h.inc"
+
+namespace attnc::attn {
+
+/// The end of a verified gather's or scatter's region.
+inline PlaceOp placeOf(mlir::Operation* op) {
+  return llvm::cast<PlaceOp>(op->getRegion(0).front().back());
+}
+
+} // namespace attnc::attn

@@ -20,6 +20,15 @@ void printOptionalTensor(OpAsmPrinter& printer, Operation*, Type type) {
   cast<attnc::attn::TensorType>(type).print(printer);
 }
 
+/// Gives an optional operand the type of the result, and prints nothing.
+ParseResult parseSameType(OpAsmParser&, std::optional<OpAsmParser::UnresolvedOperand> operand,
+                          Type& type, Type result) {
+  if (operand) type = result;
+  return success();
+}
+
+void printSameType(OpAsmPrinter&, Operation*, Value, Type, Type) {}
+
 } // namespace
 
 #include "dialect/attn/AttnDialect.cpp.inc"
@@ -133,9 +142,12 @@ LogicalResult TensorType::verify(function_ref<InFlightDiagnostic()> emitError, A
     if (dim.factor < 1 || dim.factor > kMaxFactor)
       return emitError() << "size " << dim.str() << " is out of range: a number in a size is 1 to "
                          << kMaxFactor;
-  if (!isHalf(elementType) && !elementType.isF32() && !elementType.isSignlessInteger(1) &&
-      !elementType.isSignlessInteger(32) && !elementType.isSignlessInteger(64))
-    return emitError() << "a tensor holds f16, bf16, f32, i1, i32 or i64, not " << elementType;
+  if (!isHalf(elementType) && !isByte(elementType) && !elementType.isF32() &&
+      !elementType.isSignlessInteger(1) && !elementType.isSignlessInteger(32) &&
+      !elementType.isSignlessInteger(64))
+    return emitError() << "a tensor holds f16, bf16, f32, i1, i32 or i64, or codes of f8E4M3FN, "
+                          "f8E5M2, i8 or ui8, not "
+                       << elementType;
   return success();
 }
 

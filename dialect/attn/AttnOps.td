@@ -20,6 +20,9 @@ def Attn_GraphOp : Attn_Op<"graph", [
     Hints give the symbols' likely values. They steer the choice of blocks, and never limit what
     the kernel accepts.
 
+    With `batch_invariant` after the hints, a batch's result has the same bits whatever other
+    batches run with it. The schedule then ignores how many there are, and how many keys.
+
     ```mlir
     attn.graph @plain(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16, %v: [B, H, N, 64] f16)
         -> (out) hints {M = 4096, N = 4096} {
@@ -31,7 +34,8 @@ def Attn_GraphOp : Attn_Op<"graph", [
     ```
   }];
   let arguments = (ins StrAttr:$name, StrArrayAttr:$inputNames, DictArrayAttr:$inputTraits,
-                       StrArrayAttr:$outputNames, DictionaryAttr:$hints);
+                       StrArrayAttr:$outputNames, DictionaryAttr:$hints,
+                       UnitAttr:$batchInvariant);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;
@@ -299,6 +303,8 @@ def Attn_CastOp : Attn_TensorOp<"cast"> {
   let hasFolder = 1;
 }
 
+include "dialect/attn/LayoutOps.td"
+
 def Attn_ReductionAttr : I32EnumAttr<"Reduction", "what is reduced along the keys", [
     I32EnumAttrCase<"Softmax", 0, "softmax">, I32EnumAttrCase<"Sum", 1, "sum">,
     I32EnumAttrCase<"Max", 2, "max">, I32EnumAttrCase<"Kth", 3, "kth">]> {
@@ -322,7 +328,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     With a `value`, the first result is `epilogue(sum_j p[j] * value[j, c], statistic, b, h, i, c)`,
     rounded to its type. The statistic, in `f32` with rank 3, is the last result; with a `value` it
     may be left out. `key` and `value` may each have fewer heads than `query`, which then share them
-    in groups. `weight` yields 1 where it isn't used.
+    in groups. `weight` yields 1 where it isn't used. Where `value` is `key` itself, the output may
+    be narrower, and takes the leading columns.
   }];
   let arguments = (ins Attn_ReductionAttr:$reduction, Attn_Tensor:$query, Attn_Tensor:$key,
                        Optional<Attn_Tensor>:$value, Optional<I32>:$rank,

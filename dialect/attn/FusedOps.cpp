@@ -36,8 +36,11 @@ LogicalResult verifyResults(AttentionOp op) {
           TensorType::get(op.getContext(), shape, Float32Type::get(op.getContext())))
     return op.emitOpError("must give one f32 for each query as its statistic");
   if (!op.getValue()) return success();
-  shape.push_back(op.getValue().getType().getDim(kColumn));
   const auto out = cast<TensorType>(op.getOut().getType());
+  const Dim width = op.getValue().getType().getDim(kColumn), taken = out.getShape().back();
+  const bool leads =
+      op.getValue() == op.getKey() && taken.isStatic() && taken.factor < width.factor;
+  shape.push_back(leads ? taken : width);
   if (out.getShape() == ArrayRef(shape) && isa<FloatType>(out.getElementType())) return success();
   return op.emitOpError("must give a row of floats for each query, as wide as a value");
 }

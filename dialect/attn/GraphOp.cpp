@@ -79,6 +79,20 @@ LogicalResult verifyInput(GraphOp graph, BlockArgument input) {
   return success();
 }
 
+/// No region sees an 8-bit element, and no op but a scatter makes one.
+LogicalResult verifyByteUses(Operation* op) {
+  auto holdsBytes = [](Type type) {
+    auto tensor = dyn_cast<TensorType>(type);
+    return tensor && isByte(tensor.getElementType());
+  };
+  if (isa<DequantizeOp, GatherOp, ScatterOp>(op) || op->getName().getStringRef() == "tile.store" ||
+      (llvm::none_of(op->getOperandTypes(), holdsBytes) &&
+       llvm::none_of(op->getResultTypes(), holdsBytes)))
+    return success();
+  return op->emitOpError("can't work on an 8-bit tensor; read it with attn.dequantize, and write "
+                         "it with attn.scatter");
+}
+
 } // namespace
 
 ParseResult GraphOp::parse(OpAsmParser& parser, OperationState& state) {
@@ -103,6 +117,8 @@ ParseResult GraphOp::parse(OpAsmParser& parser, OperationState& state) {
   properties.hints = builder.getDictionaryAttr({});
   if (succeeded(parser.parseOptionalKeyword("hints")) && parser.parseAttribute(properties.hints))
     return failure();
+  if (succeeded(parser.parseOptionalKeyword("batch_invariant")))
+    properties.batchInvariant = builder.getUnitAttr();
   Region* body = state.addRegion();
   if (parser.parseRegion(*body, inputs)) return failure();
 
@@ -149,7 +165,7 @@ void GraphOp::print(OpAsmPrinter& printer) {
     printer << " hints";
     printDictionary(printer, getHints());
   }
-  printer << ' ';
+  printer << (getBatchInvariant() ? " batch_invariant " : " ");
   printer.printRegion(getBodyRegion(), /*printEntryBlockArgs=*/false);
 }
 
@@ -185,6 +201,10 @@ LogicalResult GraphOp::verify() {
     if (!isa_and_present<AttnDialect>(op.getDialect()) &&
         op.getName().getDialectNamespace() != "tile" && failed(verifyScalarOp(&op)))
       return failure();
+  if (getBody()
+          ->walk([](Operation* op) { return WalkResult(verifyByteUses(op)); })
+          .wasInterrupted())
+    return failure();
   for (const NamedAttribute hint : getHints()) {
     if (!llvm::is_contained(symbols, hint.getName()))
       return emitOpError() << "has a hint for " << hint.getName() << ", which no input's type uses";

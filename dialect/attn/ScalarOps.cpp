@@ -61,6 +61,10 @@ LogicalResult verifyScalarRegion(Region& region, StringRef name, TypeRange argum
   if (!body.mightHaveTerminator() || body.back().getName().stripDialect() != "yield" ||
       body.back().getNumOperands() != 1 || body.back().getOperand(0).getType() != result)
     return owner->emitOpError() << "needs its " << name << " to yield one " << result;
+  return verifyScalarOps(body);
+}
+
+LogicalResult verifyScalarOps(Block& body) {
   for (Operation& op : body.without_terminator())
     if (!isa<DimOp, IndexOp, LookupOp>(op) && op.getName().getStringRef() != "tile.range" &&
         failed(verifyScalarOp(&op)))

@@ -52,7 +52,9 @@ LogicalResult verifyUsesPort(Operation* op) {
 LogicalResult DescribeOp::verify() {
   const attn::TensorType tensor = getTensor().getType();
   if (tensor.getRank() == 4 && attn::isHalf(tensor.getElementType()) &&
-      tensor.getDim(attn::kColumn).isStatic())
+      tensor.getDim(attn::kColumn).isStatic() &&
+      cast<attn::TensorType>(storageOf(getTensor()).getType()).getElementType() ==
+          tensor.getElementType())
     return success();
   return emitOpError("needs a 16-bit tensor with rank 4 and a fixed width");
 }
@@ -106,17 +108,27 @@ LogicalResult ViewOp::verify() { return verifyFitsSlot(*this, getPort(), getType
 LogicalResult CopyOp::verify() {
   const Matrix matrix = matrixOf(getMatrix());
   if (failed(verifyFitsSlot(*this, getPort(), getMatrix()))) return failure();
-  const auto tensor = dyn_cast<attn::TensorType>(getSource().getType());
-  if (ringOf(getPort()).getLockstep() != static_cast<bool>(tensor) ||
-      (*this)->getParentOfType<RoleOp>().getSolo() == static_cast<bool>(tensor))
+  auto describe = getSource().getDefiningOp<DescribeOp>();
+  const Value tensor = describe ? describe.getTensor() : getSource();
+  if (!isa<attn::TensorType>(tensor.getType())) return emitOpError("needs a tile.describe");
+  if (failed(verifyRowBounds(*this, tensor, getBounds().size()))) return failure();
+  const bool lockstep = ringOf(getPort()).getLockstep(), gathers = !getBounds().empty();
+  if ((describe ? lockstep : !lockstep && !gathers) ||
+      (*this)->getParentOfType<RoleOp>().getSolo() == lockstep)
     return emitOpError("copies a tensor into a lockstep ring, or from a solo role a descriptor "
                        "into any other");
-  return tensor ? verifyAccess(*this, tensor, matrix)
-                : verifyDescriptor(*this, getSource(), matrix, matrix.rows);
+  if (!describe) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);
+  const auto run = static_cast<int64_t>(describe.getRows());
+  const bool inRuns = gathers && run % 8 == 0 && matrix.rows % run == 0;
+  return verifyDescriptor(*this, getSource(), matrix, inRuns ? run : matrix.rows);
 }
 
+LogicalResult PrefetchRowsOp::verify() { return verifyRowBounds(*this, getSource(), 2); }
+
 LogicalResult PrefetchOp::verify() {
-  return getSource().getDefiningOp<DescribeOp>() ? success() : emitOpError("needs a tile.describe");
+  auto describe = getSource().getDefiningOp<DescribeOp>();
+  return describe ? verifyRowBounds(*this, describe.getTensor(), 0)
+                  : emitOpError("needs a tile.describe");
 }
 
 LogicalResult ReadOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at, Adaptor op,

@@ -203,7 +203,9 @@ def Tile_ViewOp : Tile_DeviceOp<"view", [Pure, Tile_UsesPort]> {
 def Tile_CopyOp : Tile_PortOp<"copy"> {
   let summary = "Starts to fill an acquired slot with a matrix, as `tile.load` would read it";
   let description = [{
-    The source is a descriptor (TMA) or, for a lockstep ring, a tensor (`cp.async`).
+    The source is a descriptor (TMA) or, for a lockstep ring, a tensor (`cp.async`). A gathered
+    tensor can be the source for any ring. Its descriptor may have fewer rows than the matrix, if
+    each aligned run of that many rows lies together.
 
     ```mlir
     tile.copy %keys[%batch, %head, %row] to %port[%slot] as !tile.shared<128x128xbf16>
@@ -212,10 +214,10 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
   }];
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot,
                        AnyTypeOf<[Tile_Descriptor, Attn_Tensor]>:$source, I32:$batch, I32:$head,
-                       I32:$row, TypeAttrOf<Tile_Shared>:$matrix);
+                       I32:$row, Variadic<I32>:$bounds, TypeAttrOf<Tile_Shared>:$matrix);
   let assemblyFormat = [{
-    $source `[` $batch `,` $head `,` $row `]` `to` $port `[` $slot `]` `as` $matrix attr-dict
-    `:` type($source)
+    $source `[` $batch `,` $head `,` $row `]` (`within` ` ` `[` $bounds^ `]`)?
+    `to` $port `[` $slot `]` `as` $matrix attr-dict `:` type($source)
   }];
   let hasVerifier = 1;
 }
@@ -224,6 +226,17 @@ def Tile_PrefetchOp : Tile_OrderedOp<"prefetch"> {
   let summary = "Asks for rows to be brought into the L2 cache; it changes no result";
   let arguments = (ins Tile_Descriptor:$source, I32:$batch, I32:$head, I32:$row);
   let assemblyFormat = "$source `[` $batch `,` $head `,` $row `]` attr-dict";
+  let hasVerifier = 1;
+}
+
+def Tile_PrefetchRowsOp : Tile_OrderedOp<"prefetch_rows"> {
+  let summary = "A `tile.prefetch` of those of `count` gathered rows that a `tile.load` would read";
+  let arguments = (ins Attn_Tensor:$source, I32:$batch, I32:$head, I32:$row, I32:$begin, I32:$end,
+                       Tile_Count<16, 256>:$count);
+  let assemblyFormat = [{
+    $source `[` $batch `,` $head `,` $row `]` `within` ` ` `[` $begin `,` $end `]` `count` $count
+    attr-dict `:` type($source)
+  }];
   let hasVerifier = 1;
 }
 

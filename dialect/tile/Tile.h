@@ -51,6 +51,11 @@ inline RingOp ringOf(mlir::Value port) {
   return port.getDefiningOp<OpenOp>().getRing().getDefiningOp<RingOp>();
 }
 
+inline constexpr int64_t kListColumns = 4; ///< of what a tile.deal fills
+
+/// The tensor in memory behind a descriptor, a gather or a dequantization.
+mlir::Value storageOf(mlir::Value tensor);
+
 /// Makes the dialects of every stage available.
 void registerDialects(mlir::DialectRegistry& registry);
 

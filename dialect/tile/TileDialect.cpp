@@ -6,7 +6,9 @@
 
 using namespace mlir;
 using attnc::attn::parseBody;
+using attnc::attn::parseTensorTypes;
 using attnc::attn::printBody;
+using attnc::attn::printTensorTypes;
 
 namespace {
 
@@ -83,6 +85,12 @@ LogicalResult PendingType::verify(function_ref<InFlightDiagnostic()> emitError, 
     return success();
   return emitError() << "a pending product has 64 rows of f32, and a multiple of 16 columns up "
                         "to 256";
+}
+
+Value storageOf(Value tensor) {
+  while (isa_and_present<DescribeOp, attn::GatherOp, attn::DequantizeOp>(tensor.getDefiningOp()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return tensor;
 }
 
 Matrix matrixOf(Type type) {

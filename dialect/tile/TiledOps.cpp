@@ -193,6 +193,7 @@ LogicalResult RangeOp::verify() {
 }
 
 LogicalResult ItemsOp::verify() {
+  if (getListed() && !isList(getListed())) return emitOpError("needs a buffer of four i32 a row");
   if (getBody()->getNumArguments() == 4 &&
       llvm::all_of(getBody()->getArgumentTypes(), [](Type type) { return type.isInteger(32); }))
     return success();
@@ -200,13 +201,19 @@ LogicalResult ItemsOp::verify() {
 }
 
 LogicalResult LoadOp::verify() {
+  if (failed(verifyRowBounds(*this, getSource(), getBounds().size()))) return failure();
   return verifyAccess(*this, getSource().getType(), matrixOf(getType()));
 }
 
 LogicalResult StoreOp::verify() {
-  if (!getTarget().getDefiningOp<BufferOp>()) return emitOpError("must store into a tile.buffer");
-  const attn::TensorType target = getTarget().getType();
+  auto gather = getTarget().getDefiningOp<attn::GatherOp>();
+  const Value storage = gather ? gather.getSource() : getTarget();
+  if (!storage.getDefiningOp<BufferOp>() && !(gather && isa<BlockArgument>(storage)))
+    return emitOpError("must store into a tile.buffer");
   const Matrix value = matrixOf(getValue());
+  attn::TensorType target = getTarget().getType();
+  if (attn::isByte(target.getElementType()))
+    target = target.withElementType(Float32Type::get(getContext()));
   if (target.getRank() != 3) return verifyAccess(*this, target, value);
   if (value.columns == 1 && value.rows != 1 && value.elementType.isF32() &&
       target.getElementType().isF32())

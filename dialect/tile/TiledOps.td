@@ -3,12 +3,79 @@
 def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
   let summary = "A tensor for kernels to store into: an output, or else part of the workspace";
   let description = [{
+    With `times`, which an output can't have, the first size is that many times the type's.
+
     ```mlir
     %out = tile.buffer : [B, H, M, 128] bf16
     ```
   }];
+  let arguments = (ins Optional<I32>:$times);
   let results = (outs Attn_Tensor:$result);
-  let assemblyFormat = "attr-dict `:` type($result)";
+  let assemblyFormat = "(`times` $times^)? attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
+  let summary = "Lists the work that each batch has, from lengths that only the device knows";
+  let description = [{
+    For each batch `b`, the regions give its tiles of rows, `t[b]`, at least 0, and the blocks of
+    keys that one of them reads, `n[b]`, at least 1. Each tile is cut into `s[b]` pieces:
+
+        size = max(least, ceil(sum(t n) / target))     or with a target of 0, least
+        s[b] = min(most, ceil(n[b] / size))
+
+    It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
+    fit. Batches come in order, and within a batch the last tile comes first.
+
+    | list | a row for each | holds |
+    | --- | --- | --- |
+    | `tiles` | tile | `b`, the tile, the row of its first piece, `s[b]` |
+    | `pieces` | piece | `b`, the tile, which of its pieces this is, `s[b]` |
+
+    ```mlir
+    tile.deal %B to %tiles, %pieces target %target least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+    ^bb0(%b: i32):
+      tile.yield %c1 : i32
+    } blocks {
+    ^bb0(%b: i32):
+      %count = attn.lookup %counts[%b] : [B] i32
+      tile.yield %count : i32
+    }
+    ```
+  }];
+  let arguments = (ins I32:$batches, Attn_Tensor:$tiles, Attn_Tensor:$pieces, I32:$target,
+                       Tile_Count<1, 1048576>:$least, Tile_Count<1, 256>:$most);
+  let regions = (region SizedRegion<1>:$tileCount, SizedRegion<1>:$blockCount);
+  let assemblyFormat = [{
+    $batches `to` $tiles `,` $pieces `target` $target `least` $least `most` $most attr-dict
+    `:` type($tiles) `,` type($pieces)
+    `tiles` custom<Body>($tileCount) `blocks` custom<Body>($blockCount)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_MergeOp : Tile_HostOp<"merge", [MemoryEffects<[MemRead, MemWrite]>]> {
+  let summary = "Joins the pieces of each tile that has several, by their log-sum-exps";
+  let description = [{
+    `tiles` comes from a `tile.deal`. The piece in row `x` of its other list has left its output in
+    `outputs[x - 1]`, and its LSE in `logSums[x - 1]`. For each tile of more than one piece, each
+    head `h`, and each of the tile's first `rows` rows, which is row `i` of batch `b`:
+
+        lse = log(sum(exp(logSums)))       o = sum(exp(logSums - lse) * outputs)
+
+    A row that saw no key has an `o` of zero. Each target is an `attn.gather` of a buffer, which takes
+    the row at `(b, h, i)` as in `tile.store`. One of rank 3 gets `lse`, and one of rank 4 what the
+    region gives for `(o, lse, b, h, i, column)`.
+  }];
+  let arguments = (ins Attn_Tensor:$outputs, Attn_Tensor:$logSums, Attn_Tensor:$tiles, I32:$rows,
+                       Variadic<Attn_Tensor>:$targets);
+  let regions = (region SizedRegion<1>:$epilogue);
+  let assemblyFormat = [{
+    $outputs `,` $logSums `by` $tiles `rows` $rows `into` $targets attr-dict
+    `:` type($outputs) `,` type($logSums) `,` type($tiles) `->` custom<TensorTypes>(type($targets))
+    custom<Body>($epilogue)
+  }];
+  let hasVerifier = 1;
 }
 
 def Tile_SummaryOp : Tile_HostOp<"summary", [Pure]> {
@@ -75,16 +142,20 @@ def Tile_ItemsOp : Tile_Op<"items", [
     gets the batch, the head, the first row, and `min(first + step, rows)`. The rows of every tile
     that depends on the first row are independent, so a schedule may cut an item into bands.
 
+    With a list from `tile.deal`, only as many batches run as it has rows after its first.
+
     ```mlir
     tile.items %B, %H, %M step 128 {
     ^bb0(%batch: i32, %head: i32, %row: i32, %rowEnd: i32):
     }
     ```
   }];
-  let arguments = (ins I32:$batches, I32:$heads, I32:$rows, Tile_Count<16, 1024>:$step);
+  let arguments = (ins I32:$batches, I32:$heads, I32:$rows, Tile_Count<16, 1024>:$step,
+                       Optional<Attn_Tensor>:$listed);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
-    $batches `,` $heads `,` $rows `step` $step attr-dict-with-keyword custom<Body>($bodyRegion)
+    $batches `,` $heads `,` $rows `step` $step (`listed` $listed^ `:` type($listed))?
+    attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
@@ -92,14 +163,19 @@ def Tile_ItemsOp : Tile_Op<"items", [
 def Tile_LoadOp : Tile_DeviceOp<"load", [MemoryEffects<[MemRead]>]> {
   let summary = "Reads rows of a tensor, with zeros past its last row and column";
   let description = [{
+    A source that is an `attn.gather`, straight of a tensor or of its `attn.dequantize`, takes
+    `within [begin, end]`, and no other does. Its rows outside that range are zeros, and not read.
+
     ```mlir
     %keys = tile.load %k[%batch, %head, %row] : [B, H, N, 72] bf16 -> <128x80xbf16>
     ```
   }];
-  let arguments = (ins Attn_Tensor:$source, I32:$batch, I32:$head, I32:$row);
+  let arguments = (ins Attn_Tensor:$source, I32:$batch, I32:$head, I32:$row,
+                       Variadic<I32>:$bounds);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = [{
-    $source `[` $batch `,` $head `,` $row `]` attr-dict `:` type($source) `->` type($result)
+    $source `[` $batch `,` $head `,` $row `]` (`within` ` ` `[` $bounds^ `]`)? attr-dict
+    `:` type($source) `->` type($result)
   }];
   let hasVerifier = 1;
 }
@@ -109,6 +185,9 @@ def Tile_StoreOp : Tile_DeviceOp<"store", [MemoryEffects<[MemWrite]>]> {
   let description = [{
     A tensor of rank 3 takes a tile of one column, and `column` is then unused. For `wide`, see
     `tile.iota`.
+
+    A target may be an `attn.gather` of a buffer or an input. Each row then goes to its place, or
+    nowhere if that is outside, and is rounded as by `attn.scatter`. The gather's own sizes don't count.
 
     ```mlir
     tile.store %o, %out[%batch, %head, %row, %c0] : <128x64xbf16>, [B, H, M, 64] bf16
@@ -176,7 +255,8 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
   let hasVerifier = 1;
 }
 
-def Tile_YieldOp : Tile_Op<"yield", [Pure, Terminator, ParentOneOf<["MapOp", "SeekOp"]>]> {
+def Tile_YieldOp : Tile_Op<"yield", [
+    Pure, Terminator, ParentOneOf<["DealOp", "MapOp", "MergeOp", "SeekOp"]>]> {
   let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";

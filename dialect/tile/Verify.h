@@ -12,4 +12,10 @@ mlir::LogicalResult verifyProduct(mlir::Operation* op, mlir::Value a, mlir::Valu
 /// `tensor` has rank 4 and a static width, and holds elements of the matrix's type.
 mlir::LogicalResult verifyAccess(mlir::Operation* op, attn::TensorType tensor, Matrix matrix);
 
+/// A gathered tensor comes with two bounds on its rows, and no other with any.
+mlir::LogicalResult verifyRowBounds(mlir::Operation* op, mlir::Value tensor, size_t given);
+
+/// Whether `tensor` is a buffer that a tile.deal can fill.
+bool isList(mlir::Value tensor);
+
 } // namespace attnc::tile

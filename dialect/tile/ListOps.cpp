@@ -1,0 +1,59 @@
+// Verifiers of what serves gathered tensors, and work that only the device can list.
+#include "dialect/tile/Verify.h"
+
+using namespace mlir;
+
+namespace attnc::tile {
+
+LogicalResult verifyRowBounds(Operation* op, Value tensor, size_t given) {
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  if (given != (gather ? 2U : 0U))
+    return op->emitOpError("needs bounds on the rows of a gathered tensor, and of no other");
+  if (tensor.getDefiningOp<attn::DequantizeOp>())
+    return op->emitOpError("can read a dequantized tensor only through a gather");
+  if (gather && gather.getSource().getDefiningOp<attn::GatherOp>())
+    return op->emitOpError("can't go through a gather of a gather");
+  return success();
+}
+
+bool isList(Value tensor) {
+  const auto type = cast<attn::TensorType>(tensor.getType());
+  return tensor.getDefiningOp<BufferOp>() && type.getRank() == 2 &&
+         type.getDim(1) == attn::Dim{kListColumns} && type.getElementType().isInteger(32);
+}
+
+LogicalResult BufferOp::verify() {
+  if (getTimes() && llvm::any_of(getResult().getUsers(), llvm::IsaPred<attn::ReturnOp>))
+    return emitOpError("is an output, so its type must give its sizes");
+  return success();
+}
+
+LogicalResult DealOp::verify() {
+  if (!isList(getTiles()) || !isList(getPieces()) || getTiles() == getPieces())
+    return emitOpError("fills two buffers of four i32 a row");
+  const Type i32 = getTarget().getType();
+  return success(succeeded(attn::verifyScalarRegion(getTileCount(), "tiles", i32, i32)) &&
+                 succeeded(attn::verifyScalarRegion(getBlockCount(), "blocks", i32, i32)));
+}
+
+LogicalResult MergeOp::verify() {
+  const attn::TensorType outputs = getOutputs().getType(), logSums = getLogSums().getType();
+  if (!isList(getTiles()) || !getOutputs().getDefiningOp<BufferOp>() ||
+      !getLogSums().getDefiningOp<BufferOp>() || outputs.getRank() != 4 ||
+      outputs.getShape().drop_back() != logSums.getShape() || !outputs.getElementType().isF32() ||
+      !logSums.getElementType().isF32() || !outputs.getDim(attn::kRow).isStatic() ||
+      !outputs.getDim(attn::kColumn).isStatic())
+    return emitOpError("needs a list, and f32 buffers of outputs and LSEs with a fixed tile size");
+  for (const Value target : getTargets()) {
+    auto gather = target.getDefiningOp<attn::GatherOp>();
+    if (!gather || !gather.getSource().getDefiningOp<BufferOp>() ||
+        (gather.getType().getRank() == 4
+             ? gather.getType().getDim(attn::kColumn) != outputs.getDim(attn::kColumn)
+             : !gather.getType().getElementType().isF32()))
+      return emitOpError("stores through gathers of buffers: of its width, or of f32 and rank 3");
+  }
+  const Type f32 = outputs.getElementType(), i32 = getRows().getType();
+  return attn::verifyScalarRegion(getEpilogue(), "epilogue", {f32, f32, i32, i32, i32, i32}, f32);
+}
+
+} // namespace attnc::tile
