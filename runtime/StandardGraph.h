@@ -14,8 +14,47 @@ enum class Causal : std::uint8_t { None, TopLeft, BottomRight };
 /// Which columns of a head turn together: c with c + size / 2, or 2c with 2c + 1.
 enum class Rotary : std::uint8_t { None, Half, Interleaved };
 
-/// Its tensors are q, k, v, slopes, sinks, cos, sin, out and lse; its symbols B, H, M, N and P; its
-/// scalars scale, window_left, window_right and softcap. It has those that its features need.
+/// Where a request's keys and values lie.
+enum class KeyLayout : std::uint8_t {
+  Dense,  ///< [B, H, N, size], all in use
+  Cache,  ///< [B, H, N, size], in use up to a length
+  Paged,  ///< [C, H, pageSize, size], through page_table [B, W]
+  Packed, ///< [1, H, N, size], from key_starts[b] to key_ends[b]
+};
+
+/// How a cache, paged or not, is told how many keys each request has in it.
+enum class KeyLengths : std::uint8_t {
+  Each,    ///< key_lengths[b]
+  Offsets, ///< key_ends[b] - key_starts[b]
+  Same,    ///< the scalar key_length; by default, the cache is full
+};
+
+/// How keys or values are stored. An element is its code times its scale.
+struct CacheFormat {
+  /// Plain is the graph's own type. Int4 and Int6 are packed into ui8.
+  enum class Codes : std::uint8_t { Plain, E4M3, E5M2, Int8, Int6, Int4 };
+  enum class Scales : std::uint8_t {
+    None,
+    Tensor, ///< the scalar k_scale or v_scale
+    Head,   ///< k_scales or v_scales, [B, H]
+    Token,  ///< the same, with the cache's first three sizes and then 1
+    Group,  ///< and then size / groupSize
+  };
+
+  Codes codes = Codes::Plain;
+  Scales scales = Scales::None;
+  std::optional<std::int64_t> groupSize; ///< for Scales::Group alone; a multiple of 16
+  DType scaleType = DType::F32;
+
+  [[nodiscard]] bool hasRowScales() const {
+    return scales == Scales::Token || scales == Scales::Group;
+  }
+  bool operator==(const CacheFormat&) const = default;
+};
+
+/// attnc.h lists its tensors and scalars, and says more of each option. Its symbols are B
+/// (requests), H (heads of K and V), M (queries), N (keys), P (rows of cos and sin), C (pages or
+/// slots of a cache), W (pages of a request), R (rows of a page table with slots) and S (new keys).
 struct StandardGraph {
   std::string name = "attention"; ///< an identifier
   DType type = DType::BF16;
@@ -41,17 +80,61 @@ struct StandardGraph {
   std::optional<std::string> maskFormula;
   bool sinks = false;
 
+  bool slopesByRequest = false; ///< slopes is [B, heads]
+  DType sinkType = DType::F32;
+  DType angleType = DType::F32; ///< of cos and sin
+  /// Stage 1 text: declarations for the end of the inputs, and the ops of regions that follow the
+  /// formulas. They may use %b, %h, %i, %j, the lengths %m and %n, and in a score %s.
+  std::optional<std::string> extraInputs;
+  std::optional<std::string> scoreRegion;
+  std::optional<std::string> maskRegion;
+
+  // Serving. Indices and lengths in all the features above are then each request's own.
+  KeyLayout keyLayout = KeyLayout::Dense;
+  std::optional<std::int64_t> pageSize;     ///< for KeyLayout::Paged alone
+  KeyLengths keyLengths = KeyLengths::Each; ///< for KeyLayout::Cache and Paged
+  bool hasSlots = false;     ///< request b uses entry slots[b] of the cache, or of the page table
+  bool hasLeftPads = false;  ///< its keys begin at left_pads[b], which its length counts
+  bool packsQueries = false; ///< q is [1, heads, M, size], from query_starts[b] to query_ends[b]
+  CacheFormat keyFormat;
+  CacheFormat valueFormat;
+  bool appends = false; ///< k_new and v_new go into the cache first, after each request's length
+  bool holdsQueryPositions = false; ///< with appends, every query turns as the first new key does
+  bool isLatent = false;            ///< MLA: the values are the keys' first valueSize columns
+  bool returnsKeyWeights = false;
+  bool isBatchInvariant = false;
+
   std::optional<std::int64_t> batchHint;
-  std::optional<std::int64_t> headsHint; ///< query heads
-  std::optional<std::int64_t> queryLengthHint;
-  std::optional<std::int64_t> keyLengthHint;
+  std::optional<std::int64_t> headsHint;       ///< query heads
+  std::optional<std::int64_t> queryLengthHint; ///< of the longest request
+  std::optional<std::int64_t> keyLengthHint;   ///< likewise, in keys and not in pages
+
+  [[nodiscard]] bool hasCache() const {
+    return keyLayout == KeyLayout::Cache || keyLayout == KeyLayout::Paged;
+  }
+  [[nodiscard]] bool isBottomRight() const {
+    return alignsBottomRight || causal == Causal::BottomRight;
+  }
+};
+
+/// Joins attentions of the same queries to disjoint sets of keys. Its tensors are part0, lse0,
+/// part1, lse1 and so on, then out and lse: [B, H, M, valueSize] and [B, H, M] f32.
+struct MergeGraph {
+  std::string name = "merge"; ///< an identifier
+  DType type = DType::BF16;   ///< or F16 or F32
+  std::int64_t valueSize = 128;
+  std::int64_t parts = 2;
 };
 
 /// The graph as stage 1 text. Runs no MLIR. Throws Error for an impossible shape or a
 /// wrong formula.
 std::string buildGraph(const StandardGraph& graph);
+std::string buildGraph(const MergeGraph& graph);
 
 /// The length that stands for `length`'s class: decode, short or long.
 std::int64_t lengthClass(std::int64_t length);
+
+/// The same for the queries of a graph whose keys aren't dense: a power of two up to 64.
+std::int64_t queryLengthClass(std::int64_t length);
 
 } // namespace attnc

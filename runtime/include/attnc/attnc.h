@@ -56,7 +56,15 @@ typedef struct attnc_device {
 } attnc_device;
 
 /* DLPack's DLDataTypeCode */
-enum { ATTNC_CODE_INT = 0, ATTNC_CODE_FLOAT = 2, ATTNC_CODE_BFLOAT = 4, ATTNC_CODE_BOOL = 6 };
+enum {
+  ATTNC_CODE_INT = 0,
+  ATTNC_CODE_UINT = 1,
+  ATTNC_CODE_FLOAT = 2,
+  ATTNC_CODE_BFLOAT = 4,
+  ATTNC_CODE_BOOL = 6,
+  ATTNC_CODE_FLOAT8_E4M3FN = 10,
+  ATTNC_CODE_FLOAT8_E5M2 = 12
+};
 typedef struct attnc_dtype {
   uint8_t code;
   uint8_t bits;
@@ -90,22 +98,77 @@ enum {
   ATTNC_ROTARY_INTERLEAVED = 2 /* column 2c turns with 2c + 1, as in GPT-J */
 };
 
+/* Where a request's keys and values lie. Any strides will do, so a pool whose tokens come before
+ * its heads is a view. */
+enum {
+  ATTNC_KEYS_DENSE = 0, /* [batch, heads, keys, size], all in use */
+  ATTNC_KEYS_CACHE = 1, /* [batch, heads, capacity, size], in use up to a length */
+  /* [pages, heads, page_size, size]. Key j of request b is in page page_table[b, j / page_size]. */
+  ATTNC_KEYS_PAGED = 2,
+  ATTNC_KEYS_PACKED = 3 /* [1, heads, tokens, size], from key_starts[b] up to key_ends[b] */
+};
+
+/* How many keys a request has in a cache, paged or not, before any are appended. */
+enum {
+  ATTNC_LENGTHS_EACH = 0,    /* key_lengths[b] */
+  ATTNC_LENGTHS_OFFSETS = 1, /* key_ends[b] - key_starts[b] */
+  ATTNC_LENGTHS_SAME = 2     /* the scalar key_length; by default, the cache is full */
+};
+
+enum {
+  ATTNC_CODES_PLAIN = 0, /* the graph's dtype */
+  ATTNC_CODES_E4M3 = 1,
+  ATTNC_CODES_E5M2 = 2,
+  ATTNC_CODES_INT8 = 3,
+  /* Signed, and packed into a uint8 tensor whose rows have size * bits / 8 bytes. Code c begins at
+   * bit c * bits of its row, lowest bits first. */
+  ATTNC_CODES_INT6 = 4,
+  ATTNC_CODES_INT4 = 5
+};
+
+enum {
+  ATTNC_SCALES_NONE = 0,
+  ATTNC_SCALES_TENSOR = 1, /* the scalar k_scale or v_scale; by default 1 */
+  ATTNC_SCALES_HEAD = 2,   /* k_scales or v_scales, [batch, heads]; a stride of 0 shares them */
+  ATTNC_SCALES_TOKEN = 3,  /* k_scales or v_scales, with the cache's first three sizes and then 1 */
+  ATTNC_SCALES_GROUP = 4   /* and then size / group_size */
+};
+
+/* How keys or values are stored: an element is its code times its scale. Codes that aren't plain
+ * need a size that is a multiple of 16, and only they take scales by token or group. */
+typedef struct attnc_cache_format {
+  int32_t codes;           /* ATTNC_CODES_* */
+  int32_t scales;          /* ATTNC_SCALES_* */
+  int32_t group_size;      /* for ATTNC_SCALES_GROUP: a multiple of 16 that divides the size */
+  attnc_dtype scale_dtype; /* of k_scales or v_scales: any float; all zero means float32 */
+} attnc_cache_format;
+
 /* softmax(scale * Q K^T) V on [batch, heads, length, size] tensors, and its usual variants. The
  * graph has those of these that its options ask for, in this order:
- *   tensors  q, k, v, slopes, sinks, cos, sin, out, lse
- *   scalars  scale, window_left, window_right, softcap */
+ *   inputs   q, k, v, k_scales, v_scales, k_new, v_new, query_starts, query_ends, key_starts,
+ *            key_ends, key_lengths, slots, left_pads, page_table, slopes, sinks, cos, sin
+ *   outputs  out, lse, key_weights
+ *   scalars  scale, window_left, window_right, softcap, key_length, k_scale, v_scale
+ * The inputs from query_starts to left_pads are int32 [batch], and page_table is int32
+ * [batch, pages of a request]. attnc_kernel_parameter lists a kernel's own.
+ *
+ * No value in those tables causes an access outside the tensors: a length or an offset is clamped,
+ * a page or slot that doesn't exist reads as zeros, and a new key that has no place is dropped.
+ * attnc_check_requests reports all of these. In a layout that isn't dense, keys past a request's
+ * length or behind the window of all its queries are never read. */
 typedef struct attnc_attention_options {
   size_t struct_size;
   attnc_dtype dtype;        /* float16 or bfloat16; all zero means bfloat16 */
   int32_t causal;           /* ATTNC_CAUSAL_* */
-  int64_t head_size;        /* of Q and K: 1 to 512 */
+  int64_t head_size;        /* of Q and K: 1 to 512, or to 576 with `latent` */
   int64_t value_size;       /* of V and the output; 0 means head_size */
   int64_t group_size;       /* query heads for each head of K; 0 means 1 */
   int64_t value_group_size; /* query heads for each head of V; 0 means group_size */
   int32_t return_lse;       /* adds a float32 [batch, heads, queries] output, in natural log */
   int32_t has_scale;        /* 0 means 1 / sqrt(head_size) */
   double scale; /* a launch may pass another; if this one is positive, so must that be */
-  /* Hints steer the choice of blocks and never limit what a kernel accepts. 0 means large. */
+  /* Hints steer the choice of blocks and never limit what a kernel accepts. 0 means large. Those
+   * of the lengths are for the longest request. */
   int64_t batch_hint;
   int64_t heads_hint; /* query heads */
   int64_t query_length_hint;
@@ -129,14 +192,74 @@ typedef struct attnc_attention_options {
   /* Python expressions over b, h, i, j, and the lengths M and N; null means none. */
   const char* score_formula; /* of the score s too, after ALiBi: "30 * tanh(s / 30)" */
   const char* mask_formula;  /* true where a key is visible: "j <= i and i - j < 1024" */
+  int32_t slopes_by_request; /* slopes is [batch, heads] */
+  attnc_dtype sink_dtype;    /* of sinks: any float; all zero means float32 */
+  attnc_dtype angle_dtype;   /* of cos and sin, likewise */
+
+  /* Serving. Indices, lengths and alignment in all the options above are each request's own. An
+   * engine wants ATTNC_CAUSAL_BOTTOM_RIGHT or align_bottom_right. */
+  int32_t key_layout;  /* ATTNC_KEYS_* */
+  int64_t page_size;   /* for ATTNC_KEYS_PAGED: any, from 1 */
+  int32_t key_lengths; /* ATTNC_LENGTHS_*, for ATTNC_KEYS_CACHE and ATTNC_KEYS_PAGED */
+  int32_t slots;       /* request b uses entry slots[b] of the cache, or of the page table */
+  int32_t left_pads;   /* its keys begin at left_pads[b] in the cache; its length counts the pad */
+  /* q and out are [1, heads, tokens, size], and lse [1, heads, tokens]. Request b has the tokens
+   * from query_starts[b] up to query_ends[b], which may be two views of one array of offsets. Rows
+   * of the outputs that belong to no request are left undefined. */
+  int32_t packed_queries;
+  attnc_cache_format key_format;
+  attnc_cache_format value_format;
+  /* First writes k_new and v_new into the cache, after each request's length, and attends to them
+   * too. They have the graph's dtype, and are [batch, heads, new keys, size], or packed as the
+   * queries are. The lengths are the caller's to advance. Scales by tensor or head are read; those
+   * by token or group are computed, and written to k_scales and v_scales.
+   *
+   * A cache holds keys that have been turned, so `rotary` turns only q and k_new. New key t and
+   * query t are at position length + t; with nothing appended, the last query is at length - 1. */
+  int32_t append;
+  int32_t hold_query_positions; /* with append and rotary: every query is at position length */
+  /* Absorbed MLA: the values are the keys' first value_size columns, and are read with them. There
+   * is no v or v_new. value_format must equal key_format, and k_scales by token or group serves
+   * both. */
+  int32_t latent;
+  /* Adds a float32 output, [batch, query heads, capacity, 1] or packed as the keys are: each key's
+   * attention weight, summed over the request's queries. It costs a second pass over the keys. */
+  int32_t return_key_weights;
+  /* A request's results have the same bits from this kernel whatever else is in the batch. */
+  int32_t batch_invariant;
+
+  /* For a front end's own scores and masks, in the syntax of a graph; null means none. The regions
+   * follow the formulas. Each is ops that end in an attn.yield, and may use %b, %h, %i, %j, the
+   * lengths %m and %n, a score's %s, and the extra inputs. Begin other names with `mod`, and
+   * symbols with T. */
+  const char* extra_inputs; /* follow the other inputs and scalars: "%mod_tree: [T, T] i1" */
+  const char* score_region;
+  const char* mask_region;
 } attnc_attention_options;
+
+/* Joins attentions of the same queries to disjoint sets of keys, by their LSEs. The tensors are
+ * part0, lse0, part1, lse1 and so on, then out and lse: [batch, heads, queries, value_size], and
+ * float32 [batch, heads, queries]. A part's row whose LSE is minus infinity may hold anything. */
+typedef struct attnc_merge_options {
+  size_t struct_size;
+  attnc_dtype dtype;  /* float16, bfloat16 or float32; all zero means bfloat16 */
+  int32_t parts;      /* 1 to 15; 0 means 2 */
+  int64_t value_size; /* 1 to 1,024 */
+} attnc_merge_options;
 
 /* The length that stands for `length`'s class: 64 up to 64, 1,024 below 2,048, and 8,192 from
  * there up. Pass it as a hint, and all lengths of a class share one kernel. */
 ATTNC_API int64_t attnc_length_class(int64_t length);
 
+/* The same for the queries, where the keys aren't dense: up to 64, the next power of two. A small
+ * hint gives a decoding schedule, which packs query heads into one tile and splits the keys. */
+ATTNC_API int64_t attnc_query_length_class(int64_t length);
+
 ATTNC_API attnc_status attnc_graph_create_attention(const attnc_attention_options* options,
                                                     attnc_graph** graph);
+
+ATTNC_API attnc_status attnc_graph_create_merge(const attnc_merge_options* options,
+                                                attnc_graph** graph);
 
 /* Reads `size` bytes of IR, of any stage. `file_name` appears in messages, and may be null. */
 ATTNC_API attnc_status attnc_graph_parse(const char* text, size_t size, const char* file_name,
@@ -171,6 +294,38 @@ ATTNC_API attnc_status attnc_compile(const attnc_graph* graph, const attnc_compi
 /* Launches that are queued, or captured in a CUDA graph, stay valid. */
 ATTNC_API void attnc_kernel_destroy(attnc_kernel* kernel);
 
+enum {
+  ATTNC_ROLE_INPUT = 0,
+  ATTNC_ROLE_UPDATED = 1, /* an input that a launch also writes to */
+  ATTNC_ROLE_OUTPUT = 2,
+  ATTNC_ROLE_SCALAR = 3
+};
+
+/* A size: `factor`, times the value of `symbol` unless that is null. */
+typedef struct attnc_extent {
+  int64_t factor;
+  const char* symbol;
+} attnc_extent;
+
+/* A tensor or scalar of a kernel's graph. */
+typedef struct attnc_parameter {
+  const char* name;
+  int32_t role; /* ATTNC_ROLE_* */
+  attnc_dtype dtype;
+  int32_t ndim; /* 0 for a scalar */
+  int32_t has_default;
+  double default_value;
+  attnc_extent shape[8];
+} attnc_parameter;
+
+/* Of the tensors and the scalars together. */
+ATTNC_API size_t attnc_kernel_parameter_count(const attnc_kernel* kernel);
+
+/* The tensors come first, then the scalars, each in the order in which a launch takes them. The
+ * strings are valid as long as the kernel. */
+ATTNC_API attnc_status attnc_kernel_parameter(const attnc_kernel* kernel, size_t index,
+                                              attnc_parameter* parameter);
+
 typedef struct attnc_arguments {
   size_t struct_size;
   const attnc_tensor* tensors; /* the graph's inputs, then its outputs */
@@ -192,6 +347,14 @@ ATTNC_API attnc_status attnc_workspace_size(const attnc_kernel* kernel,
  * that may overlap. On the CPU the result is ready on return, and `stream` must be null. */
 ATTNC_API attnc_status attnc_launch(const attnc_kernel* kernel, const attnc_arguments* arguments,
                                     void* workspace, size_t workspace_size, void* stream);
+
+/* A checking mode, to call before a launch. It waits for the device, reads the offsets, lengths,
+ * slots and page table, and fails with a message that names the first request at fault. Entries for
+ * pages that the launch wouldn't touch may hold anything. `options` are those of the kernel's
+ * graph. It can't be captured in a CUDA graph. */
+ATTNC_API attnc_status attnc_check_requests(const attnc_attention_options* options,
+                                            const attnc_kernel* kernel,
+                                            const attnc_arguments* arguments);
 
 /* ---- Calls: check the shapes once, then launch with pointers alone ---- */
 

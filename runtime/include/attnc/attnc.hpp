@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace attnc {
 inline namespace v1 {
@@ -27,6 +28,11 @@ private:
 inline constexpr attnc_dtype kFloat16{ATTNC_CODE_FLOAT, 16, 1};
 inline constexpr attnc_dtype kBFloat16{ATTNC_CODE_BFLOAT, 16, 1};
 inline constexpr attnc_dtype kFloat32{ATTNC_CODE_FLOAT, 32, 1};
+inline constexpr attnc_dtype kFloat8E4M3{ATTNC_CODE_FLOAT8_E4M3FN, 8, 1};
+inline constexpr attnc_dtype kFloat8E5M2{ATTNC_CODE_FLOAT8_E5M2, 8, 1};
+inline constexpr attnc_dtype kInt8{ATTNC_CODE_INT, 8, 1};
+inline constexpr attnc_dtype kUInt8{ATTNC_CODE_UINT, 8, 1};
+inline constexpr attnc_dtype kInt32{ATTNC_CODE_INT, 32, 1};
 
 namespace detail {
 
@@ -69,6 +75,7 @@ struct AttentionOptions : detail::Versioned<attnc_attention_options> {
   }
 };
 
+using MergeOptions = detail::Versioned<attnc_merge_options>;
 using CompileOptions = detail::Versioned<attnc_compile_options>;
 
 /// Refers to contiguous ranges of attnc_tensor and of double, which must outlive it.
@@ -89,6 +96,8 @@ public:
   explicit Graph(const attnc_attention_options& options)
       : Handle(attnc_graph_create_attention, &options) {}
 
+  explicit Graph(const attnc_merge_options& options) : Handle(attnc_graph_create_merge, &options) {}
+
   /// Parses IR of any stage.
   explicit Graph(std::string_view text, const std::string& fileName = "graph")
       : Handle(attnc_graph_parse, text.data(), text.size(), fileName.c_str()) {}
@@ -100,6 +109,20 @@ class Kernel : public detail::Handle<attnc_kernel, attnc_kernel_destroy> {
 public:
   explicit Kernel(const Graph& graph, const attnc_compile_options& options = CompileOptions())
       : Handle(attnc_compile, graph.get(), &options) {}
+
+  /// The tensors, then the scalars. Their strings are valid as long as this object.
+  [[nodiscard]] std::vector<attnc_parameter> parameters() const {
+    std::vector<attnc_parameter> all(attnc_kernel_parameter_count(get()));
+    for (std::size_t index = 0; index < all.size(); ++index)
+      detail::check(attnc_kernel_parameter(get(), index, &all[index]));
+    return all;
+  }
+
+  /// Waits for the device, and throws if a request's offsets, length or pages are wrong.
+  void checkRequests(const attnc_attention_options& options,
+                     const attnc_arguments& arguments) const {
+    detail::check(attnc_check_requests(&options, get(), &arguments));
+  }
 
   [[nodiscard]] std::size_t workspaceSize(const attnc_arguments& arguments) const {
     std::size_t size = 0;
