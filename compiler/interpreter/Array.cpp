@@ -8,7 +8,8 @@
 namespace attnc::interpreter {
 
 Array::Array(DType type, int64_t rows, int64_t columns)
-    : type_(byteSize(type) == 2 ? DType::F32 : type), rows_(rows), columns_(columns) {
+    : type_(byteSize(type) < 4 && type != DType::Bool ? DType::F32 : type), rows_(rows),
+      columns_(columns) {
   if (size() > 1)
     heap_.reset(::operator new(size() * elementBytes()), [](void* p) { ::operator delete(p); });
 }

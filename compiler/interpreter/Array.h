@@ -12,7 +12,7 @@ namespace attnc::interpreter {
 
 /// A dense, row-major matrix. Copies share the elements, so only its maker writes to it.
 ///
-/// Every float is held as an f32, every i1 as an i32 that is 0 or -1.
+/// Every float and 8-bit code is held as an f32, every i1 as an i32 that is 0 or -1.
 class Array {
 public:
   Array() = default;

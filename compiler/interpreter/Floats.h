@@ -47,6 +47,33 @@ inline std::uint16_t encodeF16(float x) {
   return rest | (bitsOf(x) >> 16 & 0x8000);
 }
 
+inline float decodeE5M2(std::uint8_t bits) { return decodeF16(bits << 8); }
+inline float decodeE4M3(std::uint8_t bits) {
+  return (bits & 0x7f) == 0x7f ? kNan : decodeF16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256;
+}
+
+/// To nearest even, and no further than `most`, for a float whose exponent is an f16's.
+inline std::uint16_t encodeShortF16(float x, int fractionBits, float most) {
+  const float size = std::min(std::abs(x), most);
+  const float anchor = std::max(floatOf(bitsOf(size) & 0x7f800000), 0x1p-14F) *
+                       static_cast<float>(1 << (23 - fractionBits));
+  return encodeF16(std::copysign((size + anchor) - anchor, x));
+}
+
+inline std::uint8_t encodeE5M2(float x) {
+  return std::isnan(x) ? 0x7f : encodeShortF16(x, 2, 57344) >> 8;
+}
+inline std::uint8_t encodeE4M3(float x) {
+  const std::uint16_t bits = encodeShortF16(x / 256, 3, 448.0F / 256);
+  return std::isnan(x) ? 0x7f : (bits >> 8 & 0x80) | (bits >> 7 & 0x7f);
+}
+
+/// To the nearest integer of type `T`, with ties to even and NaN as 0.
+template <typename T> T encodeInteger(float x) {
+  constexpr float kLeast = std::numeric_limits<T>::min(), kMost = std::numeric_limits<T>::max();
+  return std::isnan(x) ? 0 : static_cast<T>(std::nearbyint(std::clamp(x, kLeast, kMost)));
+}
+
 /// The larger or smaller of two numbers, or the one that isn't NaN.
 inline float maxNumber(float a, float b) { return b > a || std::isnan(a) ? b : a; }
 inline float minNumber(float a, float b) { return b < a || std::isnan(a) ? b : a; }

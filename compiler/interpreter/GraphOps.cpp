@@ -2,6 +2,7 @@
 
 #include "compiler/interpreter/Elementwise.h"
 #include "compiler/interpreter/Floats.h"
+#include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Product.h"
 #include "compiler/interpreter/Rows.h"
 #include "compiler/interpreter/Scalars.h"
@@ -181,6 +182,13 @@ Array computeConcat(attn::ConcatOp op, ArrayRef<Piece> inputs) {
   return result;
 }
 
+Array computeGather(attn::GatherOp op, const Box& box, const Scope& scope) {
+  const Places places(op, box, scope);
+  if (box.rank == 3) return places.read(0, INT64_MAX, 1).reshaped(box.rows(), box.columns());
+  return places.read(0, INT64_MAX, box.begin[kColumn] + box.columns())
+      .slice(0, box.begin[kColumn], box.rows(), box.columns());
+}
+
 } // namespace
 
 Boxes operandBoxes(Value result, const Box& box, const Scope& scope) {
@@ -207,13 +215,13 @@ Boxes operandBoxes(Value result, const Box& box, const Scope& scope) {
         }
         return boxes;
       })
-      .Case([&](attn::ConcatOp op) {
+      .Case<attn::ConcatOp, attn::DequantizeOp>([&](auto op) {
         Boxes boxes;
-        for (const Value input : op.getInputs())
+        for (const Value input : op->getOperands())
           boxes.push_back(withWholeRows(box, scope.boxOf(input)));
         return boxes;
       })
-      .Case([](attn::RowsOp) { return Boxes(); })
+      .Case<attn::RowsOp, attn::GatherOp>([](auto) { return Boxes(); })
       .Case([&](attn::AttentionOp op) { return attentionBoxes(op, box, scope); })
       .Default([](Operation*) -> Boxes { throw Fault("can't be interpreted"); });
 }
@@ -238,6 +246,10 @@ Array computeBox(Value result, const Box& box, ArrayRef<Piece> operands, const S
           })
           .Case([&](attn::SliceOp op) { return computeSlice(op, box, first.values); })
           .Case([&](attn::ConcatOp op) { return ownColumns(computeConcat(op, operands)); })
+          .Case([&](attn::GatherOp op) { return computeGather(op, box, scope); })
+          .Case([&](attn::DequantizeOp op) {
+            return ownColumns(dequantize(op, first.values, operands.back().values));
+          })
           .Case([&](attn::RowsOp op) { return computeRows(op, box, scope); })
           .Case([&](attn::LogSumExpOp) {
             return logSumExp(first.values).reshaped(box.rows(), box.columns());

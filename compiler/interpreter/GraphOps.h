@@ -13,7 +13,7 @@ struct Piece {
 };
 
 /// For each tensor operand of the op that defines `result`, the box from which `box` is computed.
-/// Those operands come before any scalar.
+/// Those operands come before any scalar. A gather asks for none, and reads its source in memory.
 llvm::SmallVector<Box, 3> operandBoxes(mlir::Value result, const Box& box, const Scope& scope);
 
 /// Computes a box that isn't empty, from the pieces that `operandBoxes` asked for.

@@ -34,13 +34,15 @@ bool Instance::execute(Operation* op) {
 /// Does an op that never waits for another instance.
 void Instance::perform(Operation* any) {
   llvm::TypeSwitch<Operation*>(any)
-      .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp>([](auto) {})
+      .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp, tile::PrefetchRowsOp>(
+          [](auto) {})
       .Case([&](tile::BlockOp op) { scope_.bind(op, Array::ofInteger(block_.index)); })
       .Case([&](tile::ClaimOp op) { claim(op); })
       .Case([&](tile::OpenOp op) { open(op); })
       .Case([&](tile::CopyOp op) {
-        portOf(op).copy(slotOf(op), {&scope_.tensor(op.getSource()), cornerOf(op),
-                                     matrixTypeOf(op.getMatrix())});
+        const Copy copy{op.getSource().getAsOpaquePointer(), cornerOf(op), boundsOf(op.getBounds()),
+                        matrixTypeOf(op.getMatrix())};
+        portOf(op).copy(slotOf(op), copy, [&] { return load(op, op.getMatrix()); });
       })
       .Case([&](tile::PostOp op) {
         Message message{};

@@ -2,6 +2,7 @@
 #include "compiler/interpreter/Interpreter.h"
 
 #include "compiler/interpreter/Launch.h"
+#include "compiler/interpreter/Lists.h"
 #include "compiler/interpreter/Reference.h"
 #include "compiler/interpreter/Task.h"
 
@@ -40,8 +41,12 @@ private:
       launch(kernel, scope_);
     else if (auto buffer = dyn_cast<tile::BufferOp>(op))
       scope_.bind(buffer, storageFor(buffer));
-    else if (auto describe = dyn_cast<tile::DescribeOp>(op))
-      scope_.bind(describe, scope_.item(describe.getTensor()));
+    else if (auto lists = dyn_cast<tile::DealOp>(op))
+      deal(lists, scope_);
+    else if (auto pieces = dyn_cast<tile::MergeOp>(op))
+      merge(pieces, scope_);
+    else if (auto move = dyn_cast<attn::ScatterOp>(op))
+      scatter(move);
     else if (auto summary = dyn_cast<tile::SummaryOp>(op))
       scope_.bind(summary,
                   &summaries_.emplace_back(scope_.tensor(summary.getTable()), summary.getCell()));
@@ -51,18 +56,26 @@ private:
       evaluateTensors(graph_, outputs_, scope_);
     else if (isa<attn::AttnDialect>(op->getDialect()))
       evaluateIfNeededWhole(op);
-    else if (!isa<tile::CounterOp>(op))
+    else if (!isa<tile::CounterOp, tile::DescribeOp>(op))
       throw Fault("can't be interpreted in a graph's body");
     return true;
   }
 
-  /// A tensor is left to be evaluated piece by piece, unless a kernel or a look-up reads it.
+  void scatter(attn::ScatterOp op) {
+    const Tensor* target = op.getTarget() ? &scope_.tensor(op.getTarget()) : storageFor(op);
+    evaluateScatter(op, *target, scope_);
+    scope_.bind(op, target);
+  }
+
+  /// A tensor is left to be evaluated piece by piece, unless something reads it at any index.
   void evaluateIfNeededWhole(Operation* op) {
     for (const Value result : op->getResults()) {
-      auto takesPieces = [](Operation* user) {
-        return isa<attn::AttnDialect>(user->getDialect()) && !isa<attn::LookupOp>(user);
+      auto needsWhole = [&](Operation* user) {
+        if (isa<attn::GatherOp>(user)) return !isa<attn::DequantizeOp>(op);
+        if (isa<tile::TileDialect>(user->getDialect())) return !isa<attn::GatherOp>(op);
+        return isa<attn::LookupOp, attn::DequantizeOp>(user);
       };
-      if (llvm::all_of(result.getUsers(), takesPieces)) continue;
+      if (llvm::none_of(result.getUsers(), needsWhole)) continue;
       const Tensor* tensor = storageFor(result);
       evaluateTensors(graph_, Output{result, tensor}, scope_);
       scope_.bind(result, tensor);
@@ -84,7 +97,12 @@ private:
       outputs_.erase(output);
       return target;
     }
-    const Box box = scope_.boxOf(value);
+    Box box = scope_.boxOf(value);
+    if (auto buffer = value.getDefiningOp<tile::BufferOp>(); buffer && buffer.getTimes()) {
+      box.sizes[0] *= scope_.integer(buffer.getTimes());
+      if (box.sizes[0] < 0 || box.sizes[0] > kMaxSize)
+        throw Fault("has a size of {}; it must be 0 to {}", box.sizes[0], kMaxSize);
+    }
     const int64_t bytes =
         checkFits(value.getDefiningOp(), box, elementTypeOf(value.getType()), heldBytes_);
     heldBytes_ += bytes;

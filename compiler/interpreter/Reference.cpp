@@ -1,12 +1,14 @@
 #include "compiler/interpreter/Reference.h"
 
 #include "compiler/interpreter/GraphOps.h"
+#include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Parallel.h"
 
 #include <unistd.h>
 
 #include <atomic>
 #include <map>
+#include <mutex>
 
 using namespace mlir;
 
@@ -166,6 +168,26 @@ void evaluateTensors(attn::GraphOp graph, ArrayRef<Output> outputs, const Scope&
       for (auto [output, own] : llvm::zip_equal(outputs, bands))
         if (step < own.count()) output.target->write(own[step], cache.get(output.value, own[step]));
       cache.sweep();
+    };
+  });
+}
+
+void evaluateScatter(attn::ScatterOp op, const Tensor& target, const Scope& scope) {
+  auto graph = op->getParentOfType<attn::GraphOp>();
+  const Bands bands(scope.boxOf(op.getInput()), bandHeight(graph, scope));
+  std::atomic<int64_t> heldBytes = 0;
+  std::mutex writing; // Rows may share a place.
+  runInParallel(bands.count(), [&]() -> Worker {
+    return [&, cache = PieceCache(graph, scope, heldBytes)](int64_t step) mutable {
+      Box box = bands[step];
+      const Places places(op, box, scope);
+      int64_t& count = box.sizes[attn::kRow];
+      count = std::min(count, places.length().value_or(kMaxSize) - box.begin[attn::kRow]);
+      if (count <= 0) return;
+      const Array values = cache.get(op.getInput(), box);
+      cache.sweep();
+      const std::scoped_lock lock(writing);
+      places.write(values.reshaped(count, values.size() / count), target);
     };
   });
 }

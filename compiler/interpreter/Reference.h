@@ -14,6 +14,9 @@ struct Output {
 /// band of rows of one batch and head at a time, so attention takes memory linear in the length.
 void evaluateTensors(attn::GraphOp graph, llvm::ArrayRef<Output> outputs, const Scope& scope);
 
+/// Evaluates the rows that a scatter keeps, and writes them to their places in `target`.
+void evaluateScatter(attn::ScatterOp op, const Tensor& target, const Scope& scope);
+
 /// The bytes that `box` takes as elements of `type`. Throws Error, naming `op`, unless they fit in
 /// half of the machine's memory beside `held` others.
 std::int64_t checkFits(mlir::Operation* op, const Box& box, DType type, std::int64_t held = 0);

@@ -32,13 +32,13 @@ std::optional<Slot> Port::acquire() {
   return Slot{this, acquired_++};
 }
 
-void Port::copy(Slot slot, const Copy& copy) {
+void Port::copy(Slot slot, const Copy& copy, const std::function<Array()>& load) {
   Bank::Buffer& buffer = acquired(slot);
   if (++buffer.copies > (bank_.lockstep ? bank_.readers : 1))
     throw Fault("fills {} a second time", describe(slot.number));
   if (buffer.copies == 1) {
     buffer.copy = copy;
-    buffer.contents = copy.source->load(copy.corner, copy.type.rows, copy.type.columns);
+    buffer.contents = load();
   } else if (buffer.copy != copy) {
     throw Fault("differs from another copy into {}; instances in lockstep make each copy together",
                 describe(slot.number));

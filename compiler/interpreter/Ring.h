@@ -7,6 +7,7 @@
 
 #include "compiler/interpreter/Tensor.h"
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
@@ -23,8 +24,9 @@ struct MatrixType {
 };
 
 struct Copy {
-  const Tensor* source = nullptr;
+  const void* source = nullptr; ///< only tells one from another
   Tensor::Corner corner;
+  std::array<std::int64_t, 2> bounds{};
   MatrixType type;
   bool operator==(const Copy&) const = default;
 };
@@ -74,7 +76,8 @@ public:
 
   /// Gives nothing while the slot's last readers still have it.
   std::optional<Slot> acquire();
-  void copy(Slot slot, const Copy& copy);
+  /// Calls `load` for the first of the instances that make the copy.
+  void copy(Slot slot, const Copy& copy, const std::function<Array()>& load);
   void post(Slot slot, const Message& message);
   void publish(Slot slot);
 

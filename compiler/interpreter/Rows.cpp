@@ -104,6 +104,35 @@ Array kthLargest(const Array& scores, int64_t k) {
   return result;
 }
 
+Array unpackCodes(const Array& bytes, int bits) {
+  Array codes(DType::F32, bytes.rows(), bytes.columns() * 8 / bits);
+  const auto* next = bytes.row<float>(); // Rows end on a byte, so they can be taken as one.
+  const uint32_t sign = 1U << (bits - 1);
+  uint32_t waiting = 0;
+  int count = 0;
+  for (float& code : std::span(codes.row<float>(), codes.size())) {
+    if (count < bits) {
+      waiting |= static_cast<uint32_t>(*next++) << count;
+      count += 8;
+    }
+    code = static_cast<float>(waiting & (sign - 1)) - static_cast<float>(waiting & sign);
+    waiting >>= bits;
+    count -= bits;
+  }
+  return codes;
+}
+
+Array scaleGroups(const Array& codes, const Array& scales) {
+  Array result(DType::F32, codes.rows(), codes.columns());
+  const int64_t size = codes.columns() / scales.columns();
+  for (int64_t group = 0; group < scales.size(); ++group) {
+    const float* first = codes.row<float>() + group * size;
+    std::transform(first, first + size, result.row<float>() + group * size,
+                   [scale = scales.row<float>()[group]](float code) { return code * scale; });
+  }
+  return result;
+}
+
 Array rowMax(const Array& tile) {
   return reduceRows(tile, kNan, [](float a, float b) { return maxNumber(a, b); });
 }

@@ -12,6 +12,11 @@ Array total(const Array& scores);
 Array largest(const Array& scores);
 Array kthLargest(const Array& scores, std::int64_t k);
 
+// The steps of `attn.dequantize`.
+Array unpackCodes(const Array& bytes, int bits);
+/// Each of a row's scales multiplies an equal share of it.
+Array scaleGroups(const Array& codes, const Array& scales);
+
 // As the tile ops define them, in f32.
 Array rowMax(const Array& tile);
 Array rowSum(const Array& tile);

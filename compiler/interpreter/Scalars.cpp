@@ -70,6 +70,11 @@ bool evaluateScalarOp(Operation* op, Scope& scope) {
 
 Array evaluateRegion(Region& region, ArrayRef<Array> arguments, const Box& box,
                      const Scope& outer) {
+  return evaluateResults(region, arguments, box, outer).front();
+}
+
+SmallVector<Array, 4> evaluateResults(Region& region, ArrayRef<Array> arguments, const Box& box,
+                                      const Scope& outer) {
   Block& body = region.front();
   Scope scope = outer.inner();
   for (auto [argument, value] : llvm::zip_equal(body.getArguments(), arguments))
@@ -86,7 +91,9 @@ Array evaluateRegion(Region& region, ArrayRef<Array> arguments, const Box& box,
       if (const auto uses = usesLeft.find(operand); uses != usesLeft.end() && --uses->second == 0)
         scope.unbind(operand);
   }
-  return scope.array(body.back().getOperand(0)).broadcast(box.rows(), box.columns());
+  return llvm::map_to_vector<4>(body.back().getOperands(), [&](Value result) {
+    return scope.array(result).broadcast(box.rows(), box.columns());
+  });
 }
 
 } // namespace attnc::interpreter

@@ -13,4 +13,8 @@ bool evaluateScalarOp(mlir::Operation* op, Scope& scope);
 Array evaluateRegion(mlir::Region& region, llvm::ArrayRef<Array> arguments, const Box& box,
                      const Scope& outer);
 
+/// The same, for each operand of a terminator that has several.
+llvm::SmallVector<Array, 4> evaluateResults(mlir::Region& region, llvm::ArrayRef<Array> arguments,
+                                            const Box& box, const Scope& outer);
+
 } // namespace attnc::interpreter

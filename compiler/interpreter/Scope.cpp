@@ -43,6 +43,9 @@ DType elementTypeOf(Type type) {
     type = tensor.getElementType();
   else if (!type.isIntOrFloat())
     type = tile::matrixOf(type).elementType;
+  if (isa<Float8E4M3FNType>(type)) return DType::E4M3;
+  if (isa<Float8E5M2Type>(type)) return DType::E5M2;
+  if (type.isInteger(8)) return type.isUnsignedInteger() ? DType::U8 : DType::I8;
   if (isa<FloatType>(type))
     return type.isF16() ? DType::F16 : type.isBF16() ? DType::BF16 : DType::F32;
   return type.isInteger(1) ? DType::Bool : type.isInteger(32) ? DType::I32 : DType::I64;

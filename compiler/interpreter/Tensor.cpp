@@ -21,12 +21,17 @@ template <typename Stored> Stored* addressOf(const Tensor& tensor, const Box& bo
 /// and its conversions to and from what an Array holds.
 template <typename Visit> void withConversions(DType type, Visit visit) {
   auto same = [](auto x) { return x; };
+  auto toFloat = [](auto x) { return static_cast<float>(x); };
   switch (type) {
   case DType::F16: return visit(uint16_t{}, [](uint16_t x) { return decodeF16(x); }, encodeF16);
   case DType::BF16: return visit(uint16_t{}, [](uint16_t x) { return decodeBf16(x); }, encodeBf16);
   case DType::F32: return visit(float{}, same, same);
   case DType::I32: return visit(int32_t{}, same, same);
   case DType::I64: return visit(int64_t{}, same, same);
+  case DType::E4M3: return visit(uint8_t{}, [](uint8_t x) { return decodeE4M3(x); }, encodeE4M3);
+  case DType::E5M2: return visit(uint8_t{}, [](uint8_t x) { return decodeE5M2(x); }, encodeE5M2);
+  case DType::I8: return visit(int8_t{}, toFloat, encodeInteger<int8_t>);
+  case DType::U8: return visit(uint8_t{}, toFloat, encodeInteger<uint8_t>);
   case DType::Bool:
     return visit(uint8_t{}, [](uint8_t x) { return x != 0 ? -1 : 0; }, [](int x) { return x & 1; });
   }
@@ -138,11 +143,12 @@ Array Tensor::gather(const Array& offsets) const {
 }
 
 Array Tensor::load(Corner corner, int64_t rows, int64_t columns) const {
-  const Box inside = clip(*this, corner, rows, columns);
+  const Tensor matrices = asMatrices(*this);
+  const Box inside = clip(matrices, corner, rows, columns);
   Array tile(type, rows, columns);
   if (inside.rows() < rows || inside.columns() < columns)
     std::memset(tile.row<std::byte>(), 0, tile.size() * tile.elementBytes());
-  readInto(*this, inside, tile);
+  readInto(matrices, inside, tile);
   return tile;
 }
 

@@ -50,7 +50,7 @@ struct Tensor {
     bool operator==(const Corner&) const = default;
   };
   /// A tile is cut off at the last row and column, past which a load gives zeros. Any other index
-  /// outside the tensor throws Fault.
+  /// outside the tensor throws Fault. A tensor of rank 3 has one column.
   [[nodiscard]] Array load(Corner corner, std::int64_t rows, std::int64_t columns) const;
   void store(Corner corner, const Array& tile) const;
 };

@@ -1,6 +1,8 @@
 #include "compiler/interpreter/TileTask.h"
 
 #include "compiler/interpreter/Floats.h"
+#include "compiler/interpreter/Layouts.h"
+#include "compiler/interpreter/Lists.h"
 #include "compiler/interpreter/Parallel.h"
 #include "compiler/interpreter/Product.h"
 #include "compiler/interpreter/Rows.h"
@@ -11,6 +13,18 @@
 using namespace mlir;
 
 namespace attnc::interpreter {
+namespace {
+
+Value tensorBehind(Value source) {
+  auto describe = source.getDefiningOp<tile::DescribeOp>();
+  return describe ? describe.getTensor() : source;
+}
+
+Box rowsAt(Tensor::Corner corner, int64_t count) {
+  return {3, {corner.batch, corner.head, corner.row}, {1, 1, count}};
+}
+
+} // namespace
 
 bool TileTask::execute(Operation* op) {
   if (auto items = dyn_cast<tile::ItemsOp>(op))
@@ -32,9 +46,7 @@ Item TileTask::compute(Operation* any) const {
   const tile::Matrix shape = tile::matrixOf(any->getResult(0));
   auto optional = [&](Value value) { return value ? &scope_.array(value) : nullptr; };
   return llvm::TypeSwitch<Operation*, Item>(any)
-      .Case([&](tile::LoadOp op) {
-        return scope_.tensor(op.getSource()).load(cornerOf(op), shape.rows, shape.columns);
-      })
+      .Case([&](tile::LoadOp op) { return load(op, op.getType()); })
       .Case([&](tile::FillOp op) {
         return scope_.array(op.getValue()).broadcast(shape.rows, shape.columns);
       })
@@ -61,6 +73,36 @@ Item TileTask::compute(Operation* any) const {
         return multiply(op.getA(), op.getB(), op.getTransposeB(), op.getAddend());
       })
       .Default([](Operation*) -> Item { throw Fault("can't be interpreted here"); });
+}
+
+std::array<int64_t, 2> TileTask::boundsOf(ValueRange bounds) const {
+  if (bounds.empty()) return {INT32_MIN, INT32_MAX};
+  return {scope_.integer(bounds[0]), scope_.integer(bounds[1])};
+}
+
+Array TileTask::load(Value source, Tensor::Corner corner, ValueRange bounds,
+                     tile::Matrix shape) const {
+  const Value tensor = tensorBehind(source);
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  if (!gather) return scope_.tensor(tensor).load(corner, shape.rows, shape.columns);
+  const Places places(gather, rowsAt(corner, shape.rows), scope_);
+  const auto [low, high] = boundsOf(bounds);
+  const int64_t begin = low - corner.row, end = std::min(high - corner.row, shape.rows);
+  if (auto describe = source.getDefiningOp<tile::DescribeOp>()) {
+    const auto run = static_cast<int64_t>(describe.getRows());
+    for (int64_t first = 0; first + run <= end; first += run)
+      if (first >= begin) places.checkTogether(first, run);
+  }
+  return places.read(begin, end, shape.columns);
+}
+
+void TileTask::store(Value target, Tensor::Corner corner, const Array& tile) const {
+  const Value tensor = tensorBehind(target);
+  if (auto gather = tensor.getDefiningOp<attn::GatherOp>())
+    Places(gather, rowsAt(corner, tile.rows()), scope_)
+        .write(tile, scope_.tensor(gather.getSource()), corner.column);
+  else
+    scope_.tensor(tensor).store(corner, tile);
 }
 
 Array TileTask::read(Value matrix) const {
@@ -134,9 +176,9 @@ void TileTask::runItems(tile::ItemsOp op) const {
   const int64_t heads = count(op.getHeads()), rows = count(op.getRows());
   const auto step = static_cast<int64_t>(op.getStep());
   const int64_t runs = llvm::divideCeilSigned(rows, step);
-  int64_t items = 0;
-  if (llvm::MulOverflow(count(op.getBatches()) * heads, runs, items))
-    throw Fault("has too many items");
+  int64_t batches = count(op.getBatches()), items = 0;
+  if (op.getListed()) batches = std::min(batches, lengthOfList(scope_.tensor(op.getListed())));
+  if (llvm::MulOverflow(batches * heads, runs, items)) throw Fault("has too many items");
   runInParallel(items, [&]() -> Worker {
     return [&](int64_t item) {
       const int64_t row = item % runs * step, matrix = item / runs;

@@ -22,13 +22,21 @@ protected:
     return {scope_.integer(op.getBatch()), scope_.integer(op.getHead()),
             scope_.integer(op.getRow())};
   }
+  /// All rows, where there are no bounds.
+  [[nodiscard]] std::array<std::int64_t, 2> boundsOf(mlir::ValueRange bounds) const;
+  template <typename Op> [[nodiscard]] Array load(Op op, mlir::Type matrix) const {
+    return load(op.getSource(), cornerOf(op), op.getBounds(), tile::matrixOf(matrix));
+  }
   template <typename Op> void store(Op op) const {
     Tensor::Corner corner = cornerOf(op);
     corner.column = scope_.integer(op.getColumn());
-    scope_.tensor(op.getTarget()).store(corner, scope_.array(op.getValue()));
+    store(op.getTarget(), corner, scope_.array(op.getValue()));
   }
 
 private:
+  [[nodiscard]] Array load(mlir::Value source, Tensor::Corner corner, mlir::ValueRange bounds,
+                           tile::Matrix shape) const;
+  void store(mlir::Value target, Tensor::Corner corner, const Array& tile) const;
   [[nodiscard]] Item compute(mlir::Operation* op) const;
   [[nodiscard]] Item slice(tile::SliceOp op) const;
   [[nodiscard]] std::int64_t seek(tile::SeekOp op) const;

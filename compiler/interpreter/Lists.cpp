@@ -1,0 +1,142 @@
+#include "compiler/interpreter/Lists.h"
+
+#include "compiler/interpreter/Layouts.h"
+#include "compiler/interpreter/Parallel.h"
+#include "compiler/interpreter/Rows.h"
+#include "compiler/interpreter/Scalars.h"
+
+using namespace mlir;
+
+namespace attnc::interpreter {
+namespace {
+
+using Entry = std::array<int64_t, tile::kListColumns>;
+
+int64_t capacityOf(const Tensor& list) { return std::max<int64_t>(list.view.sizes[0] - 1, 0); }
+
+Box rowOfList(int64_t row) { return {2, {row, 0}, {1, tile::kListColumns}}; }
+
+Entry readEntry(const Tensor& list, int64_t row) {
+  Entry entry{};
+  std::copy_n(list.read(rowOfList(row)).row<int32_t>(), entry.size(), entry.begin());
+  return entry;
+}
+
+/// Fills a list from its second row on, and drops what doesn't fit.
+class ListWriter {
+public:
+  explicit ListWriter(const Tensor& list) : list_(list) {}
+
+  [[nodiscard]] bool isFull() const { return count_ >= capacityOf(list_); }
+  /// The row of the next entry, whether or not it fits.
+  [[nodiscard]] int64_t nextRow() const { return count_ + 1; }
+
+  void add(const Entry& entry) {
+    if (!isFull()) write(nextRow(), entry);
+    ++count_;
+  }
+
+  /// The rest of the first row is left as garbage, as on a GPU.
+  void finish() const {
+    if (list_.view.sizes[0] == 0) return;
+    list_.write({2, {}, {1, 1}}, Array::ofInteger(std::min(count_, capacityOf(list_))));
+  }
+
+private:
+  void write(int64_t row, const Entry& entry) const {
+    Array words(DType::I32, 1, tile::kListColumns);
+    llvm::transform(entry, words.row<int32_t>(), [](int64_t word) {
+      return static_cast<int32_t>(std::min<int64_t>(word, INT32_MAX));
+    });
+    list_.write(rowOfList(row), words);
+  }
+
+  const Tensor& list_;
+  int64_t count_ = 0;
+};
+
+void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& scope) {
+  const auto [batch, tile, firstRow, pieces] = entry;
+  const Tensor &outputs = scope.tensor(op.getOutputs()), &logSums = scope.tensor(op.getLogSums());
+  const int64_t height = outputs.view.sizes[attn::kRow], width = outputs.view.sizes[attn::kColumn];
+  const int64_t rows = std::min(scope.integer(op.getRows()), height);
+  const int64_t room = std::min(outputs.view.sizes[0], logSums.view.sizes[0]);
+  if (pieces <= 1 || rows <= 0 || firstRow < 1 || firstRow - 1 + pieces > room) return;
+
+  Array logs(DType::F32, rows, pieces);
+  for (int64_t n = 0; n < pieces; ++n)
+    logs.copyColumns(logSums.load({firstRow - 1 + n, head}, rows, 1), {.count = 1, .to = n});
+  const Array lse = logSumExp(logs), shares = softmax(logs);
+  Array mixed(DType::F32, rows, width);
+  std::fill_n(mixed.row<float>(), mixed.size(), 0.0F);
+  for (int64_t n = 0; n < pieces; ++n) {
+    const Array part = outputs.load({firstRow - 1 + n, head}, rows, width);
+    for (int64_t r = 0; r < rows; ++r)
+      if (const float share = shares.row<float>(r)[n]; share != 0)
+        for (int64_t c = 0; c < width; ++c) mixed.row<float>(r)[c] += share * part.row<float>(r)[c];
+  }
+
+  const Box box{4, {batch, head, tile * height}, {1, 1, rows, width}};
+  const Array result = evaluateRegion(
+      op.getEpilogue(),
+      {mixed, lse, box.positions(0), box.positions(1), box.positions(2), box.positions(3)}, box,
+      scope);
+  for (const Value target : op.getTargets()) {
+    auto gather = target.getDefiningOp<attn::GatherOp>();
+    Places(gather, box, scope)
+        .write(gather.getType().getRank() == 3 ? lse : result, scope.tensor(gather.getSource()));
+  }
+}
+
+} // namespace
+
+int64_t lengthOfList(const Tensor& list) {
+  const int64_t capacity = capacityOf(list);
+  return capacity == 0 ? 0 : std::clamp<int64_t>(readEntry(list, 0)[0], 0, capacity);
+}
+
+void deal(tile::DealOp op, const Scope& scope) {
+  const int64_t batches = std::max<int64_t>(scope.integer(op.getBatches()), 0);
+  if (batches > kMaxSize) throw Fault("has {} batches; the limit is {}", batches, kMaxSize);
+  auto countsOf = [&](Region& region, int32_t least) {
+    std::vector<uint64_t> counts(batches);
+    if (batches == 0) return counts;
+    const Array given =
+        evaluateRegion(region, Array::iota(0, 1, batches), {1, {}, {batches}}, scope);
+    for (int64_t b = 0; b < batches; ++b) counts[b] = std::max(given.row<int32_t>()[b], least);
+    return counts;
+  };
+  const std::vector<uint64_t> tileCounts = countsOf(op.getTileCount(), 0);
+  const std::vector<uint64_t> blockCounts = countsOf(op.getBlockCount(), 1);
+
+  uint64_t work = 0, size = op.getLeast();
+  for (auto [tiles, blocks] : llvm::zip_equal(tileCounts, blockCounts))
+    work = llvm::SaturatingMultiplyAdd(tiles, blocks, work);
+  if (const int64_t target = scope.integer(op.getTarget()); target > 0)
+    size = std::max(size, llvm::divideCeil(work, static_cast<uint64_t>(target)));
+
+  ListWriter tiles(scope.tensor(op.getTiles())), pieces(scope.tensor(op.getPieces()));
+  for (int64_t b = 0; b < batches; ++b) {
+    const auto cuts =
+        static_cast<int64_t>(std::min(op.getMost(), llvm::divideCeil(blockCounts[b], size)));
+    for (auto tile = static_cast<int64_t>(tileCounts[b]) - 1;
+         tile >= 0 && !(tiles.isFull() && pieces.isFull()); --tile) {
+      tiles.add({b, tile, pieces.nextRow(), cuts});
+      for (int64_t n = 0; n < cuts; ++n) pieces.add({b, tile, n, cuts});
+    }
+  }
+  tiles.finish();
+  pieces.finish();
+}
+
+void merge(tile::MergeOp op, const Scope& scope) {
+  const Tensor& tiles = scope.tensor(op.getTiles());
+  const int64_t heads = scope.tensor(op.getOutputs()).view.sizes[attn::kHead];
+  runInParallel(lengthOfList(tiles) * heads, [&]() -> Worker {
+    return [&](int64_t step) {
+      mergeTile(op, readEntry(tiles, 1 + step / heads), step % heads, scope);
+    };
+  });
+}
+
+} // namespace attnc::interpreter
