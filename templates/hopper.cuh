@@ -14,15 +14,6 @@ template <int N> INLINE void shrinkRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
 }
 
-// Publishes the rings' barriers, waits until the stream's previous kernel has finished and its
-// writes are visible, and lets the next one begin its own set-up.
-INLINE void startBlock() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  __syncthreads();
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-
 // Warpgroup n waits on named barrier n + 1, at which the one before it arrives.
 template <int Count> struct Turns {
   int instance;
@@ -122,11 +113,16 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   template <class T, int Rows, int Columns>
   INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
     copied += (Columns + 63) / 64 * Rows * 128;
-    if (!electOne()) return;
+    if (electOne()) copyBox<Rows, Columns>(slot, 0, map, batch, head, row);
+  }
+  // By one lane, to a matrix's rows from `first` on. The caller counts the bytes.
+  template <int Rows, int Columns>
+  INLINE void copyBox(Slot slot, int first, const TensorMap& map, int batch, int head,
+                      int row) const {
+    const u32 to = this->first + slot * Bytes + first * 128;
     UNROLL for (int column = 0; column < Columns; column += 64) {
       asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                   " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(this->first + slot * Bytes +
-                                                                column * 2 * Rows),
+                   " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to + column * 2 * Rows),
                    "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(full(slot))
                    : "memory");
     }

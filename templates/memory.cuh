@@ -16,18 +16,19 @@ template <class T, int Rank> struct View {
   i64 strides[Rank];
   int sizes[Rank];
 
+  INLINE bool holds(int, int, int row) const { return row < sizes[2]; }
   INLINE auto* rowAt(int batch, int head, int row) const {
     return data + batch * strides[0] + head * strides[1] + row * strides[2];
   }
 };
 
-// Into an aligned tensor that is Width wide, less what lies outside it.
-template <int Width, class T, int Rows, int Columns>
-INLINE void store(const View<T, 4>& target, int batch, int head, int row, int column,
+// Into an aligned tensor, or a gather of one, that is Width wide, less what lies outside it.
+template <int Width, class Target, class T, int Rows, int Columns>
+INLINE void store(const Target& target, int batch, int head, int row, int column,
                   const Tile<T, Rows, Columns>& in) {
   column += firstColumn();
   UNROLL for (int r = 0; r < in.R; ++r) {
-    if (row + rowOf(r) >= target.sizes[2]) continue;
+    if (!target.holds(batch, head, row + rowOf(r))) continue;
     auto* const out = target.rowAt(batch, head, row + rowOf(r)) + column;
     UNROLL for (int c = 0; c < in.C; c += 2) {
       const int at = columnOf(c), i = in.index(r, c), room = Width - column - at;
@@ -56,13 +57,13 @@ INLINE void store16Bytes(void* address, const float* x) {
 }
 
 // As `store`, for a tile whose threads have runs of eight columns.
-template <int Width, class T, int Rows, int Columns>
-INLINE void storeWide(const View<T, 4>& target, int batch, int head, int row, int column,
+template <int Width, class Target, class T, int Rows, int Columns>
+INLINE void storeWide(const Target& target, int batch, int head, int row, int column,
                       const Tile<T, Rows, Columns>& in) {
   constexpr int kPerWord = Format<T>::kPaired ? 2 : 1;
   column += firstColumn<8>();
   UNROLL for (int r = 0; r < in.R; ++r) {
-    if (row + rowOf(r) >= target.sizes[2]) continue;
+    if (!target.holds(batch, head, row + rowOf(r))) continue;
     auto* const out = target.rowAt(batch, head, row + rowOf(r)) + column;
     UNROLL for (int c = 0; c < in.C; c += 4 * kPerWord) {
       const int at = columnOf<8>(c), room = Width - column - at;
@@ -81,13 +82,13 @@ INLINE void storeWide(const View<T, 4>& target, int batch, int head, int row, in
   }
 }
 
-template <int Rows>
-INLINE void store(const View<float, 3>& target, int batch, int head, int row,
+template <class Target, int Rows>
+INLINE void store(const Target& target, int batch, int head, int row,
                   const Tile<float, Rows, 1>& in) {
   UNROLL for (int r = 0; r < in.R; r += 2) {
     const int second = laneIndex() % 2; // two of a row's four lanes write the thread's two rows
     const int own = row + rowOf(r) + 8 * second;
-    if (laneIndex() % 4 < 2 && own < target.sizes[2])
+    if (laneIndex() % 4 < 2 && target.holds(batch, head, own))
       *target.rowAt(batch, head, own) = second ? in.x[r + 1] : in.x[r];
   }
 }
@@ -105,10 +106,10 @@ template <class T> INLINE void copyElements(const View<T, 4>& from, const View<T
   }
 }
 
-// ---- Matrices in shared memory
-// ------------------------------------------------------------------- A matrix is Columns / 64
-// panels, each of Pitch rows of 128 bytes. The 16-byte unit u of row r lies at unit u ^ (r % 8), so
-// that neither rows nor columns meet in a bank.
+// ---- Matrices in shared memory ------------------------------------------------------------------
+
+// A matrix is Columns / 64 panels, each of Pitch rows of 128 bytes. The 16-byte unit u of row r
+// lies at unit u ^ (r % 8), so that neither rows nor columns meet in a bank.
 
 INLINE u32 sharedBase() {
   extern __shared__ __align__(1024) char sharedMemory[];
@@ -116,6 +117,7 @@ INLINE u32 sharedBase() {
 }
 
 template <class T, int Rows, int Columns, int Pitch = Rows> struct Shared {
+  static constexpr int kRows = Rows, kColumns = Columns;
   u32 address;
 
   template <int FewerRows, int FewerColumns>
@@ -148,6 +150,15 @@ INLINE Tile<T, Rows, Columns> toRegisters(Shared<T, Rows, Columns, Pitch> in) {
   UNROLL for (int i = 0; i < out.kWords / 4; ++i)
     loadFragment(out.x + 4 * i, in.fragmentAddress(i / (Columns / 16), i % (Columns / 16)));
   return out;
+}
+
+// On Hopper: publishes the rings' barriers, waits until the stream's previous kernel has finished
+// and its writes are visible, and lets the next one begin its own set-up.
+INLINE void startBlock() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
 }
 
 // A buffer of a ring, by its number.

@@ -1,7 +1,9 @@
 // ---- Scalars ------------------------------------------------------------------------------------
 
-#pragma nv_diag_suppress 177, 549, 550 // names that go unused, and accumulators that start as garbage
+#pragma nv_diag_suppress 177, 549,                                                                 \
+    550 // names that go unused, and accumulators that start as garbage
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -68,8 +70,9 @@ template <class T> struct Format {
 PAIRED_FORMAT(f16)
 PAIRED_FORMAT(bf16)
 
-// ---- Tiles in registers
-// -------------------------------------------------------------------------- A tile lies as the
+// ---- Tiles in registers -------------------------------------------------------------------------
+
+// A tile lies as the
 // tensor cores leave an accumulator. Of each 16 rows of its warp, a thread has rows lane / 4 and
 // lane / 4 + 8; of each 8 columns, 2 * (lane % 4) and the next. A tile of 1 or 4 columns has one
 // value a row in each thread. Below, r and c count a thread's own rows and columns.

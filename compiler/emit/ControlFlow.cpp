@@ -1,4 +1,4 @@
-// Loops and branches. What they carry becomes variables.
+// Loops, branches and lambdas. What they carry becomes variables.
 #include "compiler/emit/Statements.h"
 #include "compiler/support/Names.h"
 
@@ -94,6 +94,7 @@ void emitWhile(Source& out, scf::WhileOp op) {
 } // namespace
 
 void emitOp(Source& out, Operation* op) {
+  if (emitLayoutOp(out, op)) return;
   if (auto loop = dyn_cast<scf::ForOp>(op))
     emitFor(out, loop);
   else if (auto branch = dyn_cast<scf::IfOp>(op))
@@ -104,6 +105,23 @@ void emitOp(Source& out, Operation* op) {
     emitTileOp(out, op);
   else
     emitScalar(out, op);
+}
+
+void emitLambda(Source& out, const std::string& start, Block& body, const std::string& end) {
+  // The parameters' names belong to the lambda's scope, which opens only after they are written.
+  Source::Names names, parameters;
+  for (const BlockArgument argument : body.getArguments()) {
+    names.push_back(out.declare(argument, std::string(1, "xyzw"[argument.getArgNumber() % 4])));
+    parameters.push_back(cppType(argument.getType()) + " " + names.back());
+  }
+  out.open("{}[&]({}) {{", start, fmt::join(parameters, ", "));
+  out.adopt(names);
+  emitBlock(out, body);
+  if (isa<attn::PlaceOp>(body.back()))
+    out.line("return Place{{{}}};", out.list(body.back().getOperands()));
+  else
+    out.line("return {};", out[body.back().getOperand(0)]);
+  out.close("}" + end);
 }
 
 void emitBlock(Source& out, Block& block) {

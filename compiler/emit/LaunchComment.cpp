@@ -116,8 +116,11 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
       tame(signature.name), gpu.name, architecture, architecture.substr(3), architecture));
   say("");
   for (const Signature::Tensor& tensor : signature.tensors)
-    say(fmt::format("{:6} {}: {}", tensor.isOutput ? "output" : "input", tame(tensor.name),
-                    textOf(tensor, signature)),
+    say(fmt::format("{:6} {}: {}",
+                    tensor.isOutput    ? "output"
+                    : tensor.isUpdated ? "update"
+                                       : "input",
+                    tame(tensor.name), textOf(tensor, signature)),
         2);
   for (const Signature::Scalar& scalar : signature.scalars)
     say(fmt::format("scalar {}: {}{}{}", tame(scalar.name), nameOf(scalar.type),
@@ -126,16 +129,19 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
                                         : ""),
         2);
 
+  Terms sizeTerms;
   for (const Temporary& temporary : plan.temporaries) {
     std::vector<std::string> sizes;
-    for (const Expression& size : temporary.sizes) {
-      Terms none; // a size is too short to need any
-      sizes.push_back(textOf(size, signature, none));
-    }
+    sizes.reserve(temporary.sizes.size());
+    for (const Expression& size : temporary.sizes)
+      sizes.push_back(textOf(size, signature, sizeTerms));
     say(fmt::format("temporary{}: [{}] {}", &temporary - plan.temporaries.data() + 1,
                     fmt::join(sizes, ", "), nameOf(temporary.type)),
         2);
   }
+
+  for (size_t n = 0; n < sizeTerms.size(); ++n)
+    say(fmt::format("where t{} = {}", n + 1, sizeTerms[n]), 4);
 
   for (const Step& step : plan.steps) {
     Terms terms;
@@ -162,7 +168,7 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
         "time.");
   say("A tensor of rank 4 needs a stride of 1 along its last axis, and an address and other "
       "strides "
-      "that are multiples of 16 bytes. attnc_copy16 and attnc_copy32 convert any other view, "
+      "that are multiples of 16 bytes. The attnc_copy kernels convert any other view, "
       "with any grid of 256 threads a block.");
   return comment;
 }

@@ -1,6 +1,7 @@
 #include "compiler/emit/Planner.h"
 
 #include "compiler/support/GraphSignature.h"
+#include "compiler/support/Places.h"
 #include "dialect/attn/ScalarOps.h"
 
 #include <llvm/ADT/SetVector.h>
@@ -16,6 +17,20 @@ using Kind = attn::ScalarKind;
 
 constexpr size_t kMaxTerms = 512;
 constexpr int64_t kCounterBytes = 16;
+// As templates/lists.cuh has them. In a merge, a warp takes some columns of one row.
+constexpr int kDealThreads = 256, kMergeThreads = 128, kMergeColumns = 32;
+constexpr int kMergeBlocksPerProcessor = 8;
+
+/// Whether a kernel moves a tensor's rows in aligned runs.
+bool isMovedInRuns(Value tensor, bool isBuffer) {
+  return llvm::any_of(tensor.getUses(), [&](OpOperand& use) {
+    Operation* user = use.getOwner();
+    if (auto lookup = dyn_cast<attn::LookupOp>(user)) return lookup.getRun() > 1;
+    if (isa<attn::GatherOp, attn::DequantizeOp>(user))
+      return use.getOperandNumber() == 0 && isMovedInRuns(user->getResult(0), isBuffer);
+    return isa<tile::DescribeOp, tile::CopyOp>(user) || (isBuffer && isa<tile::StoreOp>(user));
+  });
+}
 
 std::optional<Op> hostOp(Operation* op) {
   if (!op->getResult(0).getType().isInteger(32) && !op->getResult(0).getType().isF32())
@@ -47,6 +62,15 @@ LogicalResult Planner::verifyOutputs() const {
       static_cast<int64_t>(Temporary::kMost + end->getNumOperands()))
     return end->emitOpError() << "needs more than " << Temporary::kMost
                               << " temporary tensors; split the graph";
+  for (tile::BufferOp buffer : end->getBlock()->getOps<tile::BufferOp>()) {
+    const std::optional<Expression> times =
+        buffer.getTimes() ? expressionOf(buffer.getTimes()) : Expression();
+    if (!times ||
+        llvm::is_contained(llvm::map_range(times->terms, [](auto term) { return term.op; }),
+                           Op::Processors))
+      return buffer.emitOpError(
+          "has a size that doesn't follow from the graph's by +, -, *, /, min and max");
+  }
   return success();
 }
 
@@ -78,12 +102,15 @@ std::optional<Expression> Planner::expressionOf(Value value) const {
   return append(value, expression, 0) ? std::optional(expression) : std::nullopt;
 }
 
-Captures Planner::capturesOf(tile::KernelOp kernel) const {
+Captures Planner::capturesOf(Operation* kernel) const {
   llvm::SetVector<Value> used;
-  kernel.getBodyRegion().walk<WalkOrder::PreOrder>([&](Operation* op) {
+  auto note = [&](Operation* op) {
     for (Value operand : op->getOperands())
       if (operand.getParentBlock() == kernel->getBlock() || operand.getDefiningOp<attn::DimOp>())
         used.insert(operand);
+  };
+  kernel->walk<WalkOrder::PreOrder>([&](Operation* op) {
+    if (!isa<tile::KernelOp>(op)) note(op); // only the host needs the grid
   });
   Captures captures;
   SmallVector<Value> scalars;
@@ -96,8 +123,14 @@ Captures Planner::capturesOf(tile::KernelOp kernel) const {
         captures.aliases.emplace_back(value, first->second);
         continue;
       }
-    if (!attn::isScalar(value.getType())) {
+    if (isView(value)) {
+      captures.recomputed.push_back(value.getDefiningOp());
+      value.getDefiningOp()->walk<WalkOrder::PreOrder>(note);
+    } else if (!attn::isScalar(value.getType())) {
       captures.parameters.push_back(value);
+      if (auto describe = value.getDefiningOp<tile::DescribeOp>();
+          describe && isView(describe.getTensor()))
+        used.insert(describe.getTensor());
     } else if (expressionOf(value)) {
       scalars.push_back(value);
     } else {
@@ -141,6 +174,13 @@ int Planner::addTemporary(Value value) {
           {{Op::Constant, static_cast<double>(summary.getCell()[axis])}, {Op::CeilDivide}});
   }
   if (summary) temporary.sizes.push_back(sizeOf({2}));
+  if (auto buffer = value.getDefiningOp<tile::BufferOp>(); buffer && buffer.getTimes()) {
+    Expression& first = temporary.sizes.front();
+    const Expression times = expressionOf(buffer.getTimes()).value_or(Expression());
+    llvm::append_range(first.terms, times.terms);
+    first.terms.push_back({Op::Multiply});
+    if (type.getDim(0).isOne()) first = times;
+  }
   plan_.temporaries.push_back(std::move(temporary));
   return place->second;
 }
@@ -156,21 +196,17 @@ int Planner::tensorIndex(Value tensor) {
       input ? signatureIndexOf(input) : static_cast<int>(plan_.signature.tensors.size()) - fromEnd;
 
   const auto type = cast<attn::TensorType>(tensor.getType());
-  auto movesRuns = [](Operation* user) {
-    auto lookup = dyn_cast<attn::LookupOp>(user);
-    return lookup ? lookup.getRun() > 1 : isa<tile::DescribeOp, tile::CopyOp, tile::StoreOp>(user);
-  };
-  if (type.getRank() == 4 && llvm::any_of(tensor.getUsers(), movesRuns) &&
+  if (type.getRank() == 4 && isMovedInRuns(tensor, /*isBuffer=*/!input) &&
       llvm::none_of(plan_.stagings, [&](const Staging& s) { return s.tensor == index; }))
     plan_.stagings.push_back(
-        {index, attn::isHalf(type.getElementType()) ? "attnc_copy16" : "attnc_copy32"});
+        {index, "attnc_copy" + std::to_string(type.getElementType().getIntOrFloatBitWidth())});
   return index;
 }
 
 Parameter Planner::parameterOf(Value value) {
   if (auto describe = value.getDefiningOp<tile::DescribeOp>())
     return {.kind = Parameter::Kind::TensorMap,
-            .tensor = tensorIndex(describe.getTensor()),
+            .tensor = tensorIndex(tile::storageOf(describe)),
             .boxRows = static_cast<int>(describe.getRows())};
   if (isa<attn::TensorType, tile::SummaryType>(value.getType()))
     return {.kind = Parameter::Kind::View, .tensor = tensorIndex(value)};
@@ -200,16 +236,44 @@ void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool lau
   plan_.steps.push_back(std::move(step));
 }
 
-LogicalResult Planner::addStep(tile::KernelOp kernel, const std::string& name,
+std::optional<Expression> Planner::gridOf(tile::MergeOp merge) const {
+  std::optional<Expression> grid = expressionOf(merge.getRows());
+  const Value times = merge.getTiles().getDefiningOp<tile::BufferOp>().getTimes();
+  const attn::TensorType outputs = merge.getOutputs().getType();
+  const int64_t parts = llvm::divideCeilSigned(outputs.getDim(attn::kColumn).factor, kMergeColumns);
+  for (const Expression& factor : {times ? expressionOf(times).value_or(sizeOf({1}))
+                                         : sizeOf(merge.getTiles().getType().getDim(0)),
+                                   sizeOf(outputs.getDim(attn::kHead)), sizeOf({parts})}) {
+    if (!grid) return grid;
+    llvm::append_range(grid->terms, factor.terms);
+    grid->terms.push_back({Op::Multiply});
+  }
+  if (grid)
+    grid->terms.insert(grid->terms.end(), {{Op::Constant, kMergeThreads / 32.0},
+                                           {Op::CeilDivide},
+                                           {Op::Processors},
+                                           {Op::Constant, kMergeBlocksPerProcessor},
+                                           {Op::Multiply},
+                                           {Op::Min}});
+  return grid;
+}
+
+LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu& gpu,
                                ArrayRef<Value> parameters, ArrayRef<std::string> parameterNames) {
-  const std::optional<Expression> grid = expressionOf(kernel.getGrid());
+  Step step{.kernel = name, .threads = kDealThreads, .launchesEarly = gpu.family == Family::Hopper};
+  std::optional<Expression> grid = sizeOf({1});
+  if (auto merge = dyn_cast<tile::MergeOp>(op)) {
+    grid = gridOf(merge);
+    step.threads = kMergeThreads;
+  } else if (auto kernel = dyn_cast<tile::KernelOp>(op)) {
+    grid = expressionOf(kernel.getGrid());
+    step.threads = static_cast<int>(kernel.getThreads());
+    step.sharedBytes = static_cast<int>(kernel.getSharedBytes().value_or(0));
+    step.launchesEarly = !kernel.getOps<tile::StartOp>().empty();
+  }
   if (!grid)
-    return kernel.emitOpError("has a grid that a plan can't express: use +, -, *, /, min and max");
-  Step step{.kernel = name,
-            .grid = *grid,
-            .threads = static_cast<int>(kernel.getThreads()),
-            .sharedBytes = static_cast<int>(kernel.getSharedBytes().value_or(0)),
-            .launchesEarly = !kernel.getOps<tile::StartOp>().empty()};
+    return op->emitOpError("has a grid that a plan can't express: use +, -, *, /, min and max");
+  step.grid = *grid;
   for (auto [value, parameterName] : llvm::zip(parameters, parameterNames)) {
     step.parameters.push_back(parameterOf(value));
     step.parameters.back().name = parameterName;

@@ -1,6 +1,7 @@
 // Reads the launch plan off the ops in a scheduled graph's body.
 #pragma once
 
+#include "compiler/Gpu.h"
 #include "compiler/Plan.h"
 #include "dialect/tile/Tile.h"
 
@@ -9,8 +10,8 @@ namespace attnc {
 /// How a kernel gets the values that it uses from outside.
 struct Captures {
   llvm::SmallVector<mlir::Value> parameters;
-  llvm::SmallVector<mlir::Operation*>
-      recomputed; ///< scalar ops that a plan can't express, in order
+  /// Scalar ops that a plan can't express, and views, in order.
+  llvm::SmallVector<mlir::Operation*> recomputed;
   /// The graph's attn.dim, or one in the kernel, with a parameter that has the same value.
   llvm::SmallVector<std::pair<mlir::Value, mlir::Value>> aliases;
 };
@@ -26,12 +27,13 @@ class Planner {
 public:
   explicit Planner(attn::GraphOp graph);
 
-  /// Reports an output that isn't a buffer of its own, and too many temporaries.
+  /// Reports an output that isn't a buffer of its own, and temporaries that a plan can't hold.
   mlir::LogicalResult verifyOutputs() const;
 
-  [[nodiscard]] Captures capturesOf(tile::KernelOp kernel) const;
-  /// Reports a grid that the host can't compute.
-  mlir::LogicalResult addStep(tile::KernelOp kernel, const std::string& name,
+  /// These two take a tile.kernel, tile.deal or tile.merge.
+  [[nodiscard]] Captures capturesOf(mlir::Operation* kernel) const;
+  /// Reports a grid or a size that the host can't compute.
+  mlir::LogicalResult addStep(mlir::Operation* op, const std::string& name, const Gpu& gpu,
                               llvm::ArrayRef<mlir::Value> parameters,
                               llvm::ArrayRef<std::string> parameterNames);
 
@@ -43,6 +45,7 @@ public:
 private:
   [[nodiscard]] std::optional<Expression> expressionOf(mlir::Value value) const;
   bool append(mlir::Value value, Expression& expression, int depth) const;
+  [[nodiscard]] std::optional<Expression> gridOf(tile::MergeOp merge) const;
   Parameter parameterOf(mlir::Value value);
   int tensorIndex(mlir::Value tensor);
   int addTemporary(mlir::Value value);

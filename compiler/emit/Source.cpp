@@ -20,7 +20,8 @@ constexpr StringLiteral kReserved =
     "export extern false float for friend goto if inline int long mutable namespace new noexcept "
     "not nullptr operator or private protected public register requires return short signed sizeof "
     "static struct switch template this throw true try typedef typeid typename typeof union "
-    "unsigned using virtual void volatile while xor u16 u32 u64 i64 f16 bf16 kRoleWarps threadIdx "
+    "unsigned using virtual void volatile while xor u8 u16 u32 u64 i8 i64 e4m3 e5m2 f16 bf16 "
+    "kCapability kRoleWarps threadIdx "
     "blockIdx blockDim gridDim warpSize abs min max fabsf floorf ceilf fmaf fminf fmaxf powf sqrtf "
     "rsqrtf sinf cosf erff isnan errno linux unix stdin stdout stderr";
 
@@ -29,8 +30,9 @@ const llvm::StringSet<>& reservedNames() {
   static const llvm::StringSet<> names = [] {
     llvm::StringSet<> result;
     result.insert_range(llvm::split(kReserved, ' '));
-    for (StringRef text : {templates::tiles, templates::memory, templates::tables,
-                           templates::ampere, templates::hopper})
+    for (StringRef text :
+         {templates::tiles, templates::memory, templates::tables, templates::ampere,
+          templates::hopper, templates::codes, templates::layouts, templates::lists})
       while (!(text = text.drop_until(llvm::isAlpha)).empty()) {
         const StringRef word = text.take_while(llvm::isAlnum);
         text = text.drop_front(word.size());
@@ -81,6 +83,8 @@ std::string cppType(Type type) {
   if (isa<tile::SlotType>(type)) return "Slot";
   if (attn::isHalf(type)) return type.isF16() ? "f16" : "bf16";
   if (type.isF32()) return "float";
+  if (isa<FloatType>(type)) return isa<Float8E4M3FNType>(type) ? "e4m3" : "e5m2";
+  if (type.isInteger(8)) return type.isUnsignedInteger() ? "u8" : "i8";
   if (type.isInteger(1)) return "bool";
   return type.isInteger(32) ? "int" : "i64";
 }

@@ -5,6 +5,6 @@
 
 namespace attnc::templates {
 
-extern const std::string_view tiles, memory, tables, ampere, hopper;
+extern const std::string_view tiles, memory, tables, ampere, hopper, codes, layouts, lists;
 
 } // namespace attnc::templates

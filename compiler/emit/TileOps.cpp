@@ -16,11 +16,6 @@ std::string matrixArguments(Type type) {
   return fmt::format("{}, {}, {}", cppType(matrix.elementType), matrix.rows, matrix.columns);
 }
 
-int64_t widthOf(Value tensor) {
-  if (auto describe = tensor.getDefiningOp<DescribeOp>()) tensor = describe.getTensor();
-  return cast<attn::TensorType>(tensor.getType()).getShape().back().factor;
-}
-
 class TileEmitter {
 public:
   TileEmitter(Source& out, Operation* op) : out_(out), op_(op) {}
@@ -45,8 +40,8 @@ public:
       call =
           fmt::format("mapAndSum<{}>({}, ", cppType(op.getResult().getType()), out_[op.getSums()]);
     }
-    lambda(fmt::format("const auto {} = {}", name, call), *op.getBody(),
-           ", " + out_.list(op.getInputs()));
+    emitLambda(out_, fmt::format("const auto {} = {}", name, call), *op.getBody(),
+               fmt::format(", {});", out_.list(op.getInputs())));
   }
 
   void emit(KeepColumnsOp op) {
@@ -87,8 +82,8 @@ public:
   }
 
   void emit(SeekOp op) {
-    lambda(fmt::format("const int {} = seek({}, ", out_.declare(op), operands()), *op.getBody(),
-           "");
+    emitLambda(out_, fmt::format("const int {} = seek({}, ", out_.declare(op), operands()),
+               *op.getBody(), ");");
   }
 
   // ---- Matmuls ----
@@ -179,21 +174,6 @@ public:
   void emit(FinishStoresOp) { out_.line("finishStores();"); }
 
 private:
-  /// Writes `start`, a region as a lambda, and then the call's `lastArguments`.
-  void lambda(const std::string& start, Block& body, const std::string& lastArguments) {
-    // The parameters' names belong to the lambda's scope, which opens only after they are written.
-    Source::Names names, parameters;
-    for (const BlockArgument argument : body.getArguments()) {
-      names.push_back(out_.declare(argument, std::string(1, "xyzw"[argument.getArgNumber() % 4])));
-      parameters.push_back(cppType(argument.getType()) + " " + names.back());
-    }
-    out_.open("{}[&]({}) {{", start, fmt::join(parameters, ", "));
-    out_.adopt(names);
-    emitBlock(out_, body);
-    out_.line("return {};", out_[body.back().getOperand(0)]);
-    out_.close(fmt::format("}}{});", lastArguments));
-  }
-
   template <typename... Args> void define(fmt::format_string<Args...> format, Args&&... args) {
     const std::string text = fmt::format(format, std::forward<Args>(args)...);
     out_.line("const auto {} = {};", out_.declare(op_->getResult(0)), text);
@@ -211,6 +191,11 @@ private:
 };
 
 } // namespace
+
+int64_t widthOf(Value tensor) {
+  if (auto describe = tensor.getDefiningOp<DescribeOp>()) tensor = describe.getTensor();
+  return cast<attn::TensorType>(tensor.getType()).getShape().back().factor;
+}
 
 void emitTileOp(Source& out, Operation* op) {
   llvm::TypeSwitch<Operation*>(op)

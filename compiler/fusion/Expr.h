@@ -52,7 +52,7 @@ struct Node {
     Outer,     ///< `value`, a scalar input or a size
     Index,     ///< the one in `uses`
     Scalar,    ///< `op` on the operands, with `attribute` as a comparison's predicate
-    Element,   ///< of the input `value`, at operands that are in range wherever it counts
+    Element,   ///< of the leaf `value`, at operands that are in range wherever it counts
     Lookup,    ///< of the input `value`, at any operands
     Product,   ///< of queries and keys: the matmul `value`, at the operands
     Statistic, ///< of `pass`, for the row at the operands

@@ -29,8 +29,8 @@ Expr Reader::at(Value tensor, Exprs indices) {
   Operation* op = tensor.getDefiningOp();
   // A single key is still told from a row-level value by its index.
   for (auto [dim, index] : llvm::zip(type.getShape(), indices))
-    if (dim.isOne() && (op == nullptr || index != pool_.index(kKey))) index = pool_.integer(0);
-  if (op == nullptr)
+    if (dim.isOne() && (isLeaf(tensor) || index != pool_.index(kKey))) index = pool_.integer(0);
+  if (isLeaf(tensor))
     return pool_.make({.kind = Node::Kind::Element,
                        .type = attn::scalarTypeOf(type.getElementType()),
                        .operands = indices,

@@ -6,6 +6,12 @@
 
 namespace attnc::fusion {
 
+/// Whether a tensor is read as it is: an input, or one that another tensor's rows make up.
+inline bool isLeaf(Value tensor) {
+  mlir::Operation* op = tensor.getDefiningOp();
+  return op == nullptr || llvm::isa<attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op);
+}
+
 class Reader {
 public:
   explicit Reader(Pool& pool) : pool_(pool) {}

@@ -1,6 +1,7 @@
 #include "compiler/fusion/Writer.h"
 
 #include "compiler/Signature.h"
+#include "compiler/support/Places.h"
 
 #include <llvm/ADT/SetVector.h>
 #include <llvm/Support/SaveAndRestore.h>
@@ -48,6 +49,39 @@ Value Writer::output(Value tensor) {
   if (!(type.getRank() == 4 && isa<FloatType>(type.getElementType())) &&
       !(type.getRank() == 3 && type.getElementType().isF32()))
     throw Refusal{tensor.getLoc(), "an output is floats of rank 4, or one f32 for each query"};
+  const bool isNew = tensor.getDefiningOp<attn::ScatterOp>() != nullptr;
+  return isNew ? stored(tensor) : fresh(tensor, type.getElementType());
+}
+
+Value Writer::stored(Value tensor) {
+  Operation* op = tensor.getDefiningOp();
+  if (op == nullptr) return tensor;
+  if (const Value known = stored_.lookup(tensor)) return known;
+  const llvm::SaveAndRestore deeper(depth_, depth_ + 1);
+  if (depth_ > kMaxNesting) throw Refusal{op->getLoc(), "at most 16 layouts may feed each other"};
+  if (auto scatter = dyn_cast<attn::ScatterOp>(op)) {
+    const Type element = scatter.getType().getElementType();
+    scatter.getInputMutable().set(
+        fresh(scatter.getInput(), attn::isByte(element) ? host_.getF32Type() : element));
+  } else if (isLeaf(tensor)) {
+    for (OpOperand& operand : op->getOpOperands()) {
+      // Scales are looked up where the codes are, not through a layout of their own.
+      const bool isScales = operand.getOperandNumber() == 1 && isView(operand.get());
+      operand.set(isScales ? fresh(operand.get(), host_.getF32Type()) : stored(operand.get()));
+    }
+  } else {
+    const Value computed = fresh(tensor, typeOf(tensor).getElementType());
+    return stored_[tensor] = computed;
+  }
+  op->moveBefore(&*host_.getInsertionPoint());
+  return stored_[tensor] = tensor;
+}
+
+/// The result of a fused op, with the elements of `tensor`.
+Value Writer::fresh(Value tensor, Type element) {
+  const attn::TensorType type = typeOf(tensor).withElementType(element);
+  if (type.getRank() == 3 && !element.isF32())
+    throw Refusal{tensor.getLoc(), "a computed tensor of rank 3 can be moved only as f32"};
   const Expr e = reader_.element(tensor);
   // A statistic that is already in memory can be the output itself, once.
   if (type.getRank() == 3 && e->kind == Node::Kind::Statistic && e->pass->product &&
@@ -98,7 +132,7 @@ Value Writer::materialize(attn::TensorType type, Expr e, Location location) {
 
 /// The tensor in memory that a node reads.
 Value Writer::tensorOf(Expr node) {
-  if (node->value) return node->value;
+  if (node->value) return stored(node->value);
   const RowPass& pass = *node->pass;
   const bool isOutput = node->kind == Node::Kind::Output;
   if (const Value known = (isOutput ? outputs_ : statistics_).lookup(&pass)) return known;
@@ -119,26 +153,54 @@ Value Writer::tensorOf(Expr node) {
   return outputs_[&pass] = tensor;
 }
 
-Writer::Operand Writer::operand(Value tensor, bool mayShareHeads, bool mayScale, Type half) {
+/// The view that `e` reads row for row, and what multiplies each of its heads.
+std::optional<Writer::Operand> Writer::asView(attn::TensorType type, Expr e, Role role, Value key) {
+  Factors varying, steady;
+  for (const Factor factor : factorsOf(pool_, e))
+    (factor.value->usesAny(kQuery | kColumn | kScores | kStatistics) ? varying : steady)
+        .push_back(factor);
+  const Expr rest = productOf(pool_, varying);
+  if (rest->kind != Node::Kind::Element || (!isView(rest->value) && rest->value != key))
+    return std::nullopt;
+  const attn::TensorType own = typeOf(rest->value);
+  if (own.getRank() != 4) return std::nullopt;
+  const attn::Dim heads = type.getDim(attn::kHead), fewer = own.getDim(attn::kHead);
+  const int64_t group = role == Role::Query ? 1 : std::max<int64_t>(heads.factor / fewer.factor, 1);
+  SmallVector<attn::Dim> shape(own.getShape());
+  shape[attn::kHead].factor *= group;
+  if (rest->value == key)
+    shape.back().factor = std::min(shape.back().factor, type.getShape().back().factor);
+  Exprs indices = plainIndices(pool_, own, kColumn);
+  indices[attn::kHead] = pool_.scalar(Op::DivUI, {indices[attn::kHead], pool_.integer(group)});
+  if (own.getElementType() != type.getElementType() || type.getShape() != ArrayRef(shape) ||
+      rest->operands != indices)
+    return std::nullopt;
+  return Operand{stored(rest->value), productOf(pool_, steady)};
+}
+
+Writer::Operand Writer::operand(Value tensor, Role role, Type half, Value key) {
   const Location location = tensor.getLoc();
   if (const Type own = typeOf(tensor).getElementType(); attn::isHalf(own) && own != half)
     throw Refusal{location, "queries, keys and values must be all f16 or all bf16; cast them"};
+  const attn::Dim width = typeOf(tensor).getDim(attn::kColumn);
+  if (!width.isStatic() || width.factor > (role == Role::Values ? kMaxHeadSize : kMaxLatentSize))
+    throw Refusal{location, "a head size must be a number up to 512, not " + width.str()};
+  if (const std::optional<Operand> view =
+          asView(typeOf(tensor).withElementType(half), reader_.element(tensor), role, key))
+    return *view;
+
   while (isa_and_present<attn::CastOp>(tensor.getDefiningOp()) ||
-         (mayShareHeads && tensor.getDefiningOp<attn::RepeatHeadsOp>()))
+         (role != Role::Query && tensor.getDefiningOp<attn::RepeatHeadsOp>()))
     tensor = tensor.getDefiningOp()->getOperand(0);
   const attn::TensorType type = typeOf(tensor).withElementType(half);
-  const attn::Dim width = type.getDim(attn::kColumn);
-  if (!width.isStatic() || width.factor > kMaxHeadSize)
-    throw Refusal{location, "a head size must be a number up to 512, not " + width.str()};
-
   const Expr e = reader_.element(tensor);
   Factors varying, uniform;
   for (const Factor factor : factorsOf(pool_, e))
-    (mayScale && isUniform(factor) ? uniform : varying).push_back(factor);
+    (role != Role::Values && isUniform(factor) ? uniform : varying).push_back(factor);
   const Expr rest = productOf(pool_, varying);
   if ((rest->kind == Node::Kind::Element || rest->kind == Node::Kind::Lookup) &&
       rest->value.getType() == type && rest->operands == plainIndices(pool_, type, kColumn))
-    return {rest->value, productOf(pool_, uniform)};
+    return {stored(rest->value), productOf(pool_, uniform)};
   if (!operands_.contains({tensor, half})) {
     const Value computed = materialize(type, e, location);
     operands_[{tensor, half}] = computed;
@@ -153,9 +215,19 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   const llvm::SaveAndRestore deeper(depth_, depth_ + 1);
   if (depth_ > kMaxNesting) throw Refusal{location, "at most 16 passes may feed each other"};
   const Type half = halfTypeOf(product);
-  const Operand query = operand(product.getA(), false, true, half);
-  const Operand key = operand(product.getB(), true, true, half);
-  const Value value = pass.values ? operand(pass.values, true, false, half).tensor : Value();
+  const Operand query = operand(product.getA(), Role::Query, half);
+  const Operand key = operand(product.getB(), Role::Key, half);
+  Value value;
+  if (pass.values) {
+    const Operand values = operand(pass.values, Role::Values, half, key.tensor);
+    value = values.tensor;
+    epilogue = pool_.replace(epilogue, output, pool_.scalar(Op::MulF, {output, values.factor}));
+    if (const int64_t width = typeOf(key.tensor).getDim(attn::kColumn).factor;
+        width > kMaxHeadSize && value != key.tensor)
+      throw Refusal{location, "a head size must be a number up to 512, not " +
+                                  std::to_string(width) +
+                                  ", unless the values are the keys' leading columns"};
+  }
 
   const Expr s = pool_.make({.kind = Node::Kind::Product,
                              .type = host_.getF32Type(),
@@ -263,7 +335,20 @@ Value Writer::create(Builder& b, Expr node, ValueRange operands, int64_t run) {
   const bool inRuns = node->kind != Node::Kind::Lookup && node->operands.back()->usesAny(kColumn) &&
                       type.getRank() == 4 && isa<FloatType>(type.getElementType()) &&
                       width.isStatic() && width.factor % 8 == 0;
-  return attn::LookupOp::create(b, table, operands, inRuns ? run : 1);
+  return read(b, table, operands, inRuns ? run : 1);
+}
+
+Value Writer::read(Builder& b, Value table, ValueRange indices, int64_t run) {
+  if (table.getDefiningOp<attn::DequantizeOp>())
+    throw Refusal{table.getLoc(), "a dequantized tensor can only be gathered, scaled by head, and "
+                                  "multiplied by a matrix"};
+  auto gather = table.getDefiningOp<attn::GatherOp>();
+  if (!gather) return attn::LookupOp::create(b, table, indices, run);
+  const Place place = placeIn(b, gather, {indices[0], indices[1], indices[2]});
+  Values moved = place.values();
+  llvm::append_range(moved, indices.drop_front(3));
+  const Value element = read(b, gather.getSource(), moved, run);
+  return b.select(isInside(b, place, gather.getSource().getType()), element, b.f32(0));
 }
 
 void Writer::fill(Region& region, const Arguments& arguments, Expr e, int64_t run,

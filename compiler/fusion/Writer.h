@@ -14,10 +14,14 @@ public:
   /// A new tensor with the elements of `tensor`.
   Value output(Value tensor);
 
+  /// A tensor with the elements of `tensor` that kernels can read. A leaf is itself, once its
+  /// operands are such tensors and it stands after them.
+  Value stored(Value tensor);
+
 private:
   /// A region's arguments, by the nodes that they stand for.
   using Arguments = llvm::SmallVector<std::pair<Expr, llvm::StringRef>>;
-  /// A matmul's operand: a tensor in memory, times a uniform factor.
+  /// A matmul's operand: a tensor in memory, times a factor that is the same for a head.
   struct Operand {
     Value tensor;
     Expr factor;
@@ -28,7 +32,12 @@ private:
   attn::AttentionOp attention(const RowPass& pass, attn::TensorType type, Expr output,
                               Expr epilogue);
   Value rows(attn::TensorType type, Expr e, mlir::Location location);
-  Operand operand(Value tensor, bool mayShareHeads, bool mayScale, mlir::Type half);
+  enum class Role : std::uint8_t { Query, Key, Values };
+  /// Values may be the leading columns of `key`.
+  Operand operand(Value tensor, Role role, mlir::Type half, Value key = {});
+  std::optional<Operand> asView(attn::TensorType type, Expr e, Role role, Value key);
+  Value fresh(Value tensor, mlir::Type element);
+  Value read(Builder& b, Value table, mlir::ValueRange indices, int64_t run);
   Value tensorOf(Expr node);
   Expr statisticOf(const RowPass& pass);
 
@@ -42,6 +51,7 @@ private:
   bool exact_; ///< scores are compared with those of another pass
   llvm::DenseMap<const RowPass*, Value> statistics_, outputs_;
   llvm::DenseMap<std::pair<Value, mlir::Type>, Value> operands_;
+  llvm::DenseMap<Value, Value> stored_;
   int depth_ = 0;
 };
 

@@ -23,7 +23,8 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       }
       fixed.parse(options.schedule);
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
-      op.setScheduleAttr(tile::ScheduleAttr::get(op.getContext(), gpu.name, toString(schedule)));
+      op.setScheduleAttr(tile::ScheduleAttr::get(
+          op.getContext(), gpu.name, toString(schedule, problem->cached || problem->ragged)));
     } catch (const Error& error) {
       const auto [reason, note] = StringRef(error.what()).split("\nnote: ");
       InFlightDiagnostic diagnostic = op.emitError(reason);

@@ -1,5 +1,5 @@
 // FuseAttention. Needs: a canonical graph. Gives: only attn.attention and attn.rows ops, of which
-// none holds a score matrix.
+// none holds a score matrix, and the layouts through which they read and write.
 #include "compiler/fusion/Writer.h"
 #include "compiler/passes/Passes.h"
 
@@ -31,20 +31,22 @@ LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
     fusion::Pool pool(graph.getLoc());
     fusion::Reader reader(pool);
     fusion::Writer writer(pool, reader, graph);
+    const SmallVector<attn::ScatterOp> scatters(graph.getOps<attn::ScatterOp>());
     // Matrices go first, since their passes give the rows' statistics for free.
-    for (const bool matrices : {true, false})
+    auto rankOf = [](Value tensor) { return cast<attn::TensorType>(tensor.getType()).getRank(); };
+    for (const bool matrices : {true, false}) {
       for (OpOperand& output : end->getOpOperands())
-        if ((cast<attn::TensorType>(output.get().getType()).getRank() == 4) == matrices)
-          output.set(writer.output(output.get()));
+        if ((rankOf(output.get()) == 4) == matrices) output.set(writer.output(output.get()));
+      for (attn::ScatterOp scatter : scatters)
+        if (scatter.getTarget() && (rankOf(scatter) == 4) == matrices) writer.stored(scatter);
+    }
   } catch (const fusion::Refusal& refusal) {
     return emitError(refusal.location, "can't fuse this: ") << refusal.reason;
   }
   for (const attn::AttentionOp op : llvm::make_early_inc_range(graph.getOps<attn::AttentionOp>()))
     trim(op);
   simplify(graph);
-  if (!graph.getOps<attn::AttentionOp>().empty()) return success();
-  return end->emitError(
-      "no output comes from attention: a product of queries and keys, reduced along the keys");
+  return success();
 }
 
 } // namespace attnc

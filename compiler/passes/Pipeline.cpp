@@ -19,8 +19,8 @@ constexpr std::array<Pass, 6> kPasses{{
      Stage::Fused, isAt<Stage::Graph>, canonicalize},
     {"fuse-attention",
      "Gives each reduction along the keys a streaming form, and makes it one attn.attention with "
-     "the "
-     "pointwise work around it. Other work on rows becomes attn.rows. Refuses a graph that would "
+     "the pointwise work around it. Other work on rows becomes attn.rows. Refuses a graph that "
+     "would "
      "need the score matrix in memory.",
      Stage::Fused, isAt<Stage::Graph>, fuseAttention},
     {"choose-schedule",
@@ -29,7 +29,9 @@ constexpr std::array<Pass, 6> kPasses{{
      Stage::Tiled, isAt<Stage::Fused>, chooseSchedules},
     {"tile-attention",
      "Turns each attention into a kernel that loops over blocks of keys with an online softmax. "
-     "The mask becomes loop bounds, and is applied only in blocks that it cuts.",
+     "The mask becomes loop bounds, and is applied only in blocks that it cuts. Where the schedule "
+     "says so, it packs heads, lists the work on the device, splits the keys and merges the "
+     "pieces.",
      Stage::Tiled, isAt<Stage::Fused>, tileAttention},
     {"schedule-kernels",
      "Deals each kernel's work items to a grid, and its rows to warps, and turns its loads into "
@@ -46,8 +48,8 @@ ArrayRef<Pass> pipeline() { return kPasses; }
 Stage stageOf(attn::GraphOp graph) {
   auto onTensors = [](Operation& op) {
     return isa<attn::AttnDialect>(op.getDialect()) &&
-           !isa<attn::DimOp, attn::RemainderOp, attn::ReturnOp, attn::AttentionOp, attn::RowsOp>(
-               op);
+           !isa<attn::DimOp, attn::RemainderOp, attn::ReturnOp, attn::AttentionOp, attn::RowsOp,
+                attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op);
   };
   const bool fused = llvm::any_of(*graph.getBody(), llvm::IsaPred<attn::AttentionOp, attn::RowsOp>);
   auto kernels = graph.getOps<tile::KernelOp>();

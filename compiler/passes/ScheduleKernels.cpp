@@ -12,10 +12,10 @@ namespace {
 /// The schedule's tile sizes are already in the IR, and the two must agree.
 LogicalResult verifyBands(const KernelParts& parts, const Schedule& schedule, Family family) {
   tile::ItemsOp items = parts.items;
-  const bool hopper = family == Family::Hopper;
+  const bool hopper = schedule.family() == Family::Hopper;
   if (items.getStep() != static_cast<uint64_t>(schedule.blockM) ||
-      schedule.blockM % schedule.bandRows != 0 || (schedule.bandRows == 64) != hopper ||
-      (hopper && schedule.instances() > 4))
+      schedule.blockM % schedule.bandRows != 0 || (hopper && family != Family::Hopper) ||
+      schedule.bandRows == 48 || (hopper && schedule.instances() > 4))
     return items.emitOpError() << "has " << items.getStep()
                                << " rows, which the schedule's blockM, "
                                << "bandRows and columnSplits don't deal out to warps";
@@ -49,8 +49,8 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
   const WorkOrder order(b, *parts, *gpu);
   if (!parts->loop)
     schedulePointwise(b, *parts, chosen->schedule, order);
-  else if (gpu->family == Family::Ampere)
-    scheduleForAmpere(b, *parts, chosen->schedule, order);
+  else if (chosen->schedule.family() == Family::Ampere)
+    scheduleForAmpere(b, *parts, chosen->schedule, order, *gpu);
   else if (failed(scheduleForHopper(b, *parts, chosen->schedule, order)))
     return failure();
   kernel.erase();

@@ -19,12 +19,15 @@ LogicalResult tileAttention(attn::GraphOp graph, const LoweringOptions& options)
     gpu = chosen->gpu;
     if (const std::optional<Misfit> misfit = misfitOf(*problem, chosen->schedule, *gpu))
       return op.emitError(misfit->reason);
-    tileAttentionOp(op, *problem, chosen->schedule);
+    tileAttentionOp(op, *problem, chosen->schedule, *gpu);
   }
   for (attn::RowsOp op : llvm::make_early_inc_range(graph.getOps<attn::RowsOp>())) {
     if (gpu == nullptr) return op.emitError("tiling needs a GPU's name");
     tileRowsOp(op, gpu->name);
   }
+  if (auto left = graph.getOps<attn::ScatterOp>(); !left.empty())
+    return (*left.begin())
+        .emitOpError("must take the result of an attn.attention or attn.rows here");
   simplify(graph);
   return success();
 }

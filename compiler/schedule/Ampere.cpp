@@ -1,8 +1,10 @@
 // The Ampere family. A block takes one work item, and each of its warps a band. The warps fill one
 // ring together, with the streamed operands in turn, and run in lockstep: the barrier that brings
-// an operand also frees the previous one's slot for the next copy.
+// an operand also frees the previous one's slot for the next copy. Codes go through registers, so
+// their copy can't run ahead; they are fetched into the L2 cache instead, some rounds early.
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/Families.h"
+#include "compiler/support/Places.h"
 
 using namespace mlir;
 
@@ -14,9 +16,11 @@ public:
   AmpereScheduler(Builder& b, const KernelParts& parts, const Schedule& schedule)
       : b_(b), parts_(parts), schedule_(schedule), loop_(parts.loop),
         streams_(static_cast<int64_t>(parts.streamed.size())),
-        depth_(std::max<int64_t>(2, streams_ * schedule.stages + schedule.spareSlot)) {}
+        converts_(llvm::any_of(parts.streamed,
+                               [](tile::LoadOp load) { return isDequantized(load.getSource()); })),
+        depth_(lockstepSlots(schedule, static_cast<int>(streams_), converts_)) {}
 
-  void run(const WorkOrder& order) {
+  void run(const WorkOrder& order, bool launchesEarly) {
     auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
                                          order.total(), schedule_.resident, IntegerAttr());
     b_.enter(kernel.getBodyRegion());
@@ -27,6 +31,7 @@ public:
     for (const tile::LoadOp load : parts_.streamed)
       slotBytes = std::max(slotBytes, sharedTypeOf(load).getBytes());
     rings.push_back(ring("block", depth_, slotBytes));
+    if (launchesEarly) tile::StartOp::create(b_);
 
     auto role = tile::RoleOp::create(b_, "warp", schedule_.instances(), 1, IntegerAttr(), false);
     Band band(b_, parts_, schedule_, b_.enter(role.getBodyRegion(), {"warp"})->getArgument(0));
@@ -36,12 +41,18 @@ public:
       ports.push_back(b_.make<tile::OpenOp>(name, ring, b_.i32(0)));
     }
     port_ = ports.pop_back_val();
+    order.whenBusy(b_, [&] { runItem(band, order, ports); });
+  }
+
+private:
+  void runItem(Band& band, const WorkOrder& order, ValueRange ports) {
     item_ = order.item(b_, b_.make<tile::BlockOp>("ticket"));
     end_ = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item_));
     begin_ = parts_.firstRound(b_, item_, end_);
 
     for (auto [load, port] : llvm::zip(parts_.resident, ports))
       fill(port, load, parts_.at(item_), b_.boolean(true));
+    for (int ahead = 0; ahead < schedule_.stages; ++ahead) prefetch(begin_, ahead);
     const Values rounds = roundsFrom({begin_});
     for (int64_t position = 0; position < depth_ - 1; ++position) fillStream(rounds, position);
     band.begin(item_, order.rowsFrom(b_, item_.batch, item_.head,
@@ -53,7 +64,6 @@ public:
       band.clone(*op);
   }
 
-private:
   Value ring(StringRef name, int64_t depth, int64_t bytes) {
     return b_.make<tile::RingOp>((name + "Ring").str(), depth, bytes, 1, schedule_.instances(),
                                  /*lockstep=*/true, IntegerAttr(), IntegerAttr());
@@ -65,9 +75,22 @@ private:
     b_.when(wanted, [&] {
       const Values place = parts_.coordinates(b_, load, at);
       tile::CopyOp::create(b_, port, slot, load.getSource(), place[0], place[1], place[2],
-                           ValueRange(), sharedTypeOf(load));
+                           ValueRange(place).drop_front(3), sharedTypeOf(load));
     });
     tile::PublishOp::create(b_, port, slot);
+  }
+
+  void prefetch(Value round, int ahead) {
+    if (!converts_ || parts_.filter) return;
+    round = b_.add(round, ahead);
+    b_.when(b_.less(round, end_), [&] {
+      for (tile::LoadOp load : parts_.streamed) {
+        if (load.getBounds().empty()) continue;
+        const Values at = parts_.coordinates(b_, load, parts_.at(item_, round));
+        tile::PrefetchRowsOp::create(b_, load.getSource(), at[0], at[1], at[2], at[3], at[4],
+                                     load.getType().getRows());
+      }
+    });
   }
 
   /// Extends `rounds` to all those for which the first of them starts copies.
@@ -121,6 +144,7 @@ private:
     const Value round = rounds.front();
     band.map(loop_.getInductionVar(), round);
     band.map(loop_.getRegionIterArgs(), carried);
+    prefetch(round, schedule_.stages);
     Value held, block;
     int64_t position = 0;
     for (Operation& op : loop_.getBody()->without_terminator()) {
@@ -146,7 +170,9 @@ private:
   const KernelParts& parts_;
   Schedule schedule_;
   scf::ForOp loop_;
-  int64_t streams_, depth_;
+  int64_t streams_;
+  bool converts_;
+  int64_t depth_;
   Item item_;
   Value port_, begin_, end_;
 };
@@ -154,8 +180,8 @@ private:
 } // namespace
 
 void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
-                       const WorkOrder& order) {
-  AmpereScheduler(b, parts, schedule).run(order);
+                       const WorkOrder& order, const Gpu& gpu) {
+  AmpereScheduler(b, parts, schedule).run(order, /*launchesEarly=*/gpu.family == Family::Hopper);
 }
 
 } // namespace attnc

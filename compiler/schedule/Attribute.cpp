@@ -3,8 +3,11 @@
 #include "compiler/Error.h"
 #include "compiler/Signature.h"
 #include "compiler/analysis/MaskBounds.h"
+#include "compiler/support/Places.h"
 
 #include <mlir/IR/Matchers.h>
+
+#include <numeric>
 
 using namespace mlir;
 
@@ -43,6 +46,27 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
   if (readsTables(op.getEpilogue())) problem.epilogueRegisters = kMostRegisters;
 }
 
+void addLayouts(Problem& problem, attn::AttentionOp op) {
+  const attn::TensorType query = op.getQuery().getType();
+  int64_t group = query.getDim(attn::kHead).factor;
+  for (const auto shared : {op.getKey(), op.getValue()}) {
+    if (!shared) continue;
+    group = std::gcd(group, query.getDim(attn::kHead).factor /
+                                shared.getType().getDim(attn::kHead).factor);
+    problem.dequantized |= isDequantized(shared);
+  }
+  if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
+  problem.sharesValues = op.getValue() == op.getKey();
+  problem.cached = isView(op.getKey());
+  problem.ragged = !raggedUsers(op).empty();
+  problem.mergeable = op.getValue() && op.getReduction() == attn::Reduction::Softmax;
+  for (Operation* user : op->getUsers())
+    if (auto scatter = dyn_cast<attn::ScatterOp>(user)) {
+      problem.scattered = true;
+      problem.mergeable &= !scatter.getTarget();
+    }
+}
+
 } // namespace
 
 std::optional<ChosenSchedule> readSchedule(Operation* op, Attribute attribute) {
@@ -79,12 +103,17 @@ LogicalResult verifyTarget(Operation* op, const Gpu& scheduled, const Gpu& targe
 
 std::optional<Problem> problemOf(attn::AttentionOp op) {
   const attn::TensorType query = op.getQuery().getType(), key = op.getKey().getType();
+  const int64_t widest =
+      !op.getValue() || op.getValue() == op.getKey() ? kMaxLatentSize : kMaxHeadSize;
+  const int64_t valueSize =
+      op.getValue() ? cast<attn::TensorType>(op.getOut().getType()).getDim(attn::kColumn).factor
+                    : 0;
   for (const Value operand : op.getOperands()) {
     if (operand == op.getRank()) continue;
     const auto type = cast<attn::TensorType>(operand.getType());
     const attn::Dim width = type.getDim(attn::kColumn);
     if (attn::isHalf(type.getElementType()) && type.getElementType() == query.getElementType() &&
-        width.isStatic() && width.factor <= kMaxHeadSize)
+        width.isStatic() && width.factor <= widest && valueSize <= kMaxHeadSize)
       continue;
     op.emitOpError() << "needs operands that are all f16 or all bf16, with head sizes up to "
                      << kMaxHeadSize;
@@ -97,13 +126,15 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     return hint ? std::min(*hint * dim.factor, kMaxSize) : otherwise;
   };
   const MaskBounds mask(op.getMask());
-  const int64_t queries = likely(query.getDim(attn::kRow), kLikelyLength);
+  // The only size that a batch has to itself is its number of queries, unless those are ragged.
+  const bool invariant = graph.getBatchInvariant();
+  const int64_t queries = invariant && !raggedUsers(op).empty()
+                              ? kLikelyLength
+                              : likely(query.getDim(attn::kRow), kLikelyLength);
   const int64_t batch = std::clamp<int64_t>(kLikelyTokens / std::max<int64_t>(queries, 1), 1, 16);
   Problem problem{
       .keySize = static_cast<int>(query.getDim(attn::kColumn).factor),
-      .valueSize = op.getValue()
-                       ? static_cast<int>(op.getValue().getType().getDim(attn::kColumn).factor)
-                       : 0,
+      .valueSize = static_cast<int>(valueSize),
       .triangular = mask.boundsKeys(),
       .sparse = mask.hasRemainder(),
       .weighted =
@@ -113,6 +144,12 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .queries = queries,
       .keys = likely(key.getDim(attn::kRow), kLikelyLength),
   };
+  if (invariant) {
+    problem.heads = batch * kLikelyHeads;
+    problem.keys = kLikelyLength;
+    problem.invariant = true;
+  }
+  addLayouts(problem, op);
   addRegionCosts(problem, op, mask);
   return problem;
 }

@@ -11,6 +11,37 @@
 namespace attnc {
 namespace {
 
+/// Up to this many rows for each head of keys, a batch alone may not fill the GPU.
+constexpr std::int64_t kFewRows = 512;
+
+bool hasFewRows(const Problem& problem) {
+  return problem.cached && problem.queries * problem.group <= kFewRows;
+}
+
+/// A warpgroup would waste most of its 64 rows on a thin problem, and its one producer warp can't
+/// convert codes fast enough. All the warps of a lockstep block copy.
+Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {
+  if (gpu.family == Family::Ampere) return Family::Ampere;
+  if (const std::optional<int> rows = fixed.get(&Schedule::bandRows))
+    return Schedule{.bandRows = *rows}.family();
+  return isThin(problem) || problem.dequantized ||
+                 (problem.sharesValues && problem.keySize - problem.valueSize < 16)
+             ? Family::Ampere
+             : Family::Hopper;
+}
+
+/// These follow from the others by rule.
+int splitValue(int Schedule::* member, const Problem& problem, const Schedule& s) {
+  if (member == &Schedule::packedHeads)
+    return problem.group > 1 && (problem.ragged || hasFewRows(problem)) ? 1 : 0;
+  if (member == &Schedule::splits)
+    return !problem.mergeable || !hasFewRows(problem) ? 1 : problem.invariant ? 16 : 128;
+  if (s.splits == 1) return Schedule().*member;
+  const bool hopper = s.family() == Family::Hopper;
+  if (member == &Schedule::splitFill) return problem.invariant ? 0 : 75;
+  return std::max(1, (problem.invariant ? 1024 : hopper ? 256 : 64) / s.blockN);
+}
+
 /// The values worth trying for a field that isn't fixed.
 std::vector<int> usualValues(const ScheduleField& field, const Problem& problem, Family family,
                              const FixedFields& fixed) {
@@ -19,6 +50,11 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
     return hopper ? std::move(onHopper) : std::move(onAmpere);
   };
   const auto member = field.member;
+  if (!hopper && isThin(problem)) {
+    if (member == &Schedule::blockM) return {16, 32};
+    if (member == &Schedule::bandRows) return {16};
+    if (member == &Schedule::resident) return {1, 2, 3, 4, 6, 8};
+  }
   // Tables and sparse patterns mostly come in blocks of 64 or 128.
   if (member == &Schedule::blockM && problem.sparse) return pick({128, 64}, {128, 64, 32, 16});
   if (member == &Schedule::lazyMaximum && problem.weighted) return {0};
@@ -41,6 +77,11 @@ void forEachCandidate(const Problem& problem, Family family, const FixedFields& 
   std::vector<Schedule> candidates(1);
   for (const ScheduleField& field : kScheduleFields) {
     const std::optional<int> given = fixed.get(field.member);
+    if (!given && field.forCaches) {
+      for (Schedule& candidate : candidates)
+        candidate.*field.member = splitValue(field.member, problem, candidate);
+      continue;
+    }
     const std::vector<int> values =
         given ? std::vector{*given} : usualValues(field, problem, family, fixed);
     std::vector<Schedule> longer;
@@ -60,7 +101,7 @@ Schedule chooseSchedule(const Problem& problem, const Gpu& gpu, const FixedField
   std::optional<Schedule> best;
   double bestCycles = 0;
   std::optional<Misfit> closest;
-  forEachCandidate(problem, gpu.family, fixed, [&](const Schedule& candidate) {
+  forEachCandidate(problem, familyFor(problem, gpu, fixed), fixed, [&](const Schedule& candidate) {
     if (std::optional<Misfit> misfit = misfitOf(problem, candidate, gpu)) {
       if (!closest ||
           std::pair(misfit->kind, -misfit->excess) > std::pair(closest->kind, -closest->excess))

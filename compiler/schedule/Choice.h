@@ -5,6 +5,11 @@
 
 namespace attnc {
 
+/// Whether so few queries read each key that memory sets the pace.
+inline bool isThin(const Problem& problem) {
+  return problem.cached && problem.queries * problem.group <= 32;
+}
+
 /// The cost model: cycles from launch to finish.
 double estimateCycles(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
 

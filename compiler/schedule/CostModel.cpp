@@ -19,7 +19,7 @@ struct Rates {
 /// Cycles of each of an SM's units for one band and one block of keys.
 struct Work {
   Work(const Problem& problem, const Schedule& s, const Gpu& gpu)
-      : keySize(paddedKeySize(problem)),
+      : keySize(paddedKeySize(problem, s)),
         valueSize(static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits),
         products(s.bandRows * s.blockN * (keySize + valueSize) /
                  (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz)),
@@ -65,20 +65,39 @@ Rates ampereRates(const Work& work, const Schedule& s) {
           3500 + warps * s.bandRows * (work.keySize + work.valueSize) / 32};
 }
 
+/// Cycles of one SM for each key of a thin problem. The memory sets a floor, which takes enough
+/// bytes in flight to reach, and enough blocks on the SM that none has to wait for its own
+/// arithmetic.
+double thinCycles(const Problem& problem, const Work& work, const Schedule& s, const Gpu& gpu) {
+  constexpr double kLatency = 1500;
+  const int streams = readsKeysOnce(problem, s) ? 1 : 2;
+  const double bytes = 2.0 * (problem.keySize + (streams - 1) * problem.valueSize);
+  const double memory = bytes / (1e3 * gpu.gigabytesPerSecond / gpu.processors / gpu.megahertz);
+  const double ahead =
+      problem.dequantized ? s.stages : (lockstepSlots(s, streams, false) - 1.0) / streams;
+  const double alone = 600 + 4 * (work.products + work.reads);
+  return overlapped(memory, overlapped(kLatency / ahead, alone) / (s.resident * s.blockN));
+}
+
 } // namespace
 
 double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu) {
   const Work work(problem, s, gpu);
-  const Rates rates = gpu.family == Family::Hopper ? hopperRates(work, s) : ampereRates(work, s);
-  const auto queries = static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
+  const Rates rates = s.family() == Family::Hopper ? hopperRates(work, s) : ampereRates(work, s);
+  const double group = s.packedHeads != 0 ? problem.group : 1;
+  const auto queries = group * static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   const auto keys = static_cast<double>(std::max<std::int64_t>(problem.keys, 1));
+  const double items = static_cast<double>(problem.heads) / group * std::ceil(queries / s.blockM);
+  if (isThin(problem) && s.family() == Family::Ampere)
+    return items * keys * thinCycles(problem, work, s, gpu) / gpu.processors;
   const double longest = std::ceil(keys / s.blockN);
   // Of the blocks on the diagonal, Hopper's bands skip some that only other bands see.
   const double diagonal = std::ceil(1.0 * s.blockM / s.blockN);
-  const double skipped = gpu.family == Family::Hopper && s.bands() > 2 ? (diagonal - 1) / 4 : 0;
+  const double skipped = s.family() == Family::Hopper && s.bands() > 2 ? (diagonal - 1) / 4 : 0;
   const double mean =
       problem.triangular ? std::min(longest, (longest + diagonal) / 2 - skipped) : longest;
-  const double items = static_cast<double>(problem.heads) * std::ceil(queries / s.blockM);
+  if (s.splits > 1)
+    return items * (longest * rates.block + rates.item) / (gpu.processors * s.resident);
   // The last wave is half empty on average; hints don't pin the sizes closely enough to say more.
   const double waves = items / (gpu.processors * s.resident) + 0.5;
   return std::max(waves * (mean * rates.block + rates.item), longest * rates.block + rates.item);

@@ -10,7 +10,7 @@ namespace attnc {
 mlir::LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts,
                                       const Schedule& schedule, const WorkOrder& order);
 void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
-                       const WorkOrder& order);
+                       const WorkOrder& order, const Gpu& gpu);
 
 /// A kernel with no loop: a block takes one work item, and its warps keep to themselves.
 void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& schedule,

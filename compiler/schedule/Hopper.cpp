@@ -3,6 +3,7 @@
 #include "compiler/schedule/Hopper.h"
 
 #include "compiler/schedule/Families.h"
+#include "compiler/support/Places.h"
 
 using namespace mlir;
 
@@ -43,13 +44,20 @@ Value describe(Builder& host, Value tensor, int64_t rows) {
   return host.make<tile::DescribeOp>((nameOf(tensor) + "Map").str(), tensor, rows);
 }
 
+Value sourceOf(Builder& host, Value tensor, int64_t rows) {
+  constexpr int64_t kSwizzleRows = 8;
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  const int64_t run = gather ? runOf(gather, rows) : rows;
+  return run % kSwizzleRows == 0 && !isDequantized(tensor) ? describe(host, tensor, run) : tensor;
+}
+
 void describeTensors(Builder& host, HopperPlan& plan) {
   for (Channel& channel : llvm::concat<Channel>(plan.resident, plan.early, plan.late))
-    channel.descriptor = describe(host, channel.load.getSource(), channel.type.getRows());
+    channel.source = sourceOf(host, channel.load.getSource(), channel.type.getRows());
   if (plan.schedule.storeColumns == 0) return;
   for (Operation* op = plan.parts.loop; op != nullptr; op = op->getNextNode())
     if (auto store = dyn_cast<tile::StoreOp>(op))
-      if (attn::isHalf(store.getValue().getType().getElementType()))
+      if (attn::isHalf(store.getValue().getType().getElementType()) && !isView(store.getTarget()))
         plan.storeDescriptors[store.getTarget()] =
             describe(host, store.getTarget(), tile::kWarpRows);
 }

@@ -21,7 +21,8 @@ namespace attnc {
 struct Channel {
   tile::LoadOp load;
   tile::SharedType type; ///< of what one slot holds
-  Value descriptor, ring;
+  Value source;          ///< a descriptor, or a gather whose rows the copy engine can't take
+  Value ring;
 
   [[nodiscard]] std::string name(llvm::StringRef suffix = "") const {
     return (nameOf(load->getResult(0)) + suffix).str();

@@ -437,7 +437,8 @@ private:
 } // namespace
 
 void buildConsumer(Builder& b, const HopperPlan& plan, Value instance) {
-  Consumer(b, plan, instance).run();
+  Consumer consumer(b, plan, instance);
+  plan.order.whenBusy(b, [&] { consumer.run(); });
 }
 
 } // namespace attnc

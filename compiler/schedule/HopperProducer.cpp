@@ -17,9 +17,10 @@ public:
   }
 
   void run() {
+    total_ = plan_.order.count(b_);
     b_.repeat(Values{b_.make<tile::BlockOp>("ticket")}, [&](ValueRange ticket) {
       const Value next = feed(ticket.front());
-      return Values{next, b_.less(next, plan_.order.total())};
+      return Values{next, b_.less(next, total_)};
     });
     start(std::nullopt, b_.i32(0));
   }
@@ -30,8 +31,8 @@ private:
     const Value slot = b_.make<tile::AcquireOp>("slot", port);
     if (!message.empty()) tile::PostOp::create(b_, port, slot, message);
     if (!place.empty())
-      tile::CopyOp::create(b_, port, slot, channel.descriptor, place[0], place[1], place[2],
-                           ValueRange(), channel.type);
+      tile::CopyOp::create(b_, port, slot, channel.source, place[0], place[1], place[2],
+                           place.drop_front(3), channel.type);
     tile::PublishOp::create(b_, port, slot);
   }
 
@@ -75,7 +76,8 @@ private:
     for (int band = 0; item && band < plan_.schedule.bands(); ++band)
       for (const Channel& channel : plan_.resident) {
         const Values place = residentPlace(channel, *item, band);
-        tile::PrefetchOp::create(b_, channel.descriptor, place[0], place[1], place[2]);
+        if (place.size() == 3)
+          tile::PrefetchOp::create(b_, channel.source, place[0], place[1], place[2]);
       }
     sendEarly(item, round, /*continues=*/false);
     sendResidents(item);
@@ -85,9 +87,8 @@ private:
   /// that is done, and equal ones dealt round.
   Value nextTicket(Value ticket) {
     if (!plan_.counter) return b_.add(ticket, plan_.grid);
-    const Value total = plan_.order.total();
-    const Value claimed = b_.branch(b_.less(plan_.grid, total), b_.i32(0), [&] {
-      return Values{b_.make<tile::ClaimOp>("claimed", plan_.counter, total)};
+    const Value claimed = b_.branch(b_.less(plan_.grid, total_), b_.i32(0), [&] {
+      return Values{b_.make<tile::ClaimOp>("claimed", plan_.counter, total_)};
     })[0];
     return b_.add(claimed, plan_.grid);
   }
@@ -132,10 +133,14 @@ private:
   const KernelParts& parts_;
   DenseMap<Value, Value> streamPorts_;
   Values residentPorts_; ///< band by band
+  Value total_;
 };
 
 } // namespace
 
-void buildProducer(Builder& b, const HopperPlan& plan) { Producer(b, plan).run(); }
+void buildProducer(Builder& b, const HopperPlan& plan) {
+  Producer producer(b, plan);
+  plan.order.whenBusy(b, [&] { producer.run(); });
+}
 
 } // namespace attnc

@@ -67,20 +67,24 @@ LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
       return refuse(load, "its place must follow from the batch, the head and the loop's index");
   if (!attn::isHalf(load.getType().getElementType()))
     return refuse(load, "only 16-bit operands go through shared memory");
-  if (!streams && (load.getRow() != rows.front() ||
-                   load.getType().getRows() != static_cast<int64_t>(parts.items.getStep())))
+  auto shifted = load.getRow().getDefiningOp<arith::AddIOp>();
+  const bool ownRows =
+      load.getRow() == rows.front() ||
+      (shifted && shifted.getRhs() == rows.front() && !dependsOn(shifted.getLhs(), rows));
+  if (!streams &&
+      (!ownRows || load.getType().getRows() != static_cast<int64_t>(parts.items.getStep())))
     return refuse(load, "a load before the loop reads exactly the item's rows");
 
-  auto onlyMultiplied = [&](Value matrix) {
-    return llvm::all_of(matrix.getUses(), [&](OpOperand& use) {
-      return isa<tile::MatmulOp>(use.getOwner()) && use.getOperandNumber() == (streams ? 1U : 0U);
-    });
+  auto isMultiplied = [&](OpOperand& use) {
+    return isa<tile::MatmulOp>(use.getOwner()) && use.getOperandNumber() == (streams ? 1U : 0U);
   };
-  auto isSlice = [&](Operation* user) {
+  auto isSlicedForThat = [&](Operation* user) {
     return streams && isa<tile::SliceOp>(user) && user->getBlock() == load->getBlock() &&
-           onlyMultiplied(user->getResult(0));
+           llvm::all_of(user->getUses(), isMultiplied);
   };
-  if (!onlyMultiplied(load) && !llvm::all_of(load->getUsers(), isSlice))
+  if (!llvm::all_of(load->getUses(), [&](OpOperand& use) {
+        return isMultiplied(use) || isSlicedForThat(use.getOwner());
+      }))
     return refuse(load, "what is loaded goes only to matmuls: as `a` before the loop, `b` in it");
   (streams ? parts.streamed : parts.resident).push_back(load);
   return success();

@@ -48,7 +48,7 @@ struct KernelParts {
   Value recompute(Builder& b, Value value, mlir::IRMapping mapping) const;
   /// A mapping for `recompute`, to one item and, if given, one round of the loop.
   [[nodiscard]] mlir::IRMapping at(Item item, Value round = {}) const;
-  /// The batch, head and row of a load.
+  /// The batch, head and row of a load, and any bounds.
   Values coordinates(Builder& b, tile::LoadOp load, const mlir::IRMapping& mapping) const;
 };
 

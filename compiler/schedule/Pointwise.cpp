@@ -16,9 +16,11 @@ void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& sch
   if (warps > 1) tile::StartOp::create(b); // only Hopper has warpgroups, and early launches
   auto role = tile::RoleOp::create(b, "rows", schedule.bands(), warps, IntegerAttr(), false);
   Band band(b, parts, schedule, b.enter(role.getBodyRegion(), {"band"})->getArgument(0));
-  const Item item = order.item(b, b.make<tile::BlockOp>("ticket"));
-  band.begin(item, order.rowsFrom(b, item.batch, item.head, b.add(item.row, band.rowOffset()),
-                                  schedule.bandRows));
+  order.whenBusy(b, [&] {
+    const Item item = order.item(b, b.make<tile::BlockOp>("ticket"));
+    band.begin(item, order.rowsFrom(b, item.batch, item.head, b.add(item.row, band.rowOffset()),
+                                    schedule.bandRows));
+  });
 }
 
 } // namespace attnc

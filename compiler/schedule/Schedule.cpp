@@ -35,7 +35,7 @@ const ScheduleField& fieldNamed(std::string_view name) {
 }
 
 const char* hopperShapeFault(const Schedule& s) {
-  if (s.bandRows != 64 || s.blockM % 64 != 0) return "a warpgroup takes 64 queries";
+  if (s.blockM % 64 != 0) return "a warpgroup takes 64 queries";
   if (s.instances() > 4) return "a block has at most four consumer warpgroups";
   if (s.parts > 1 && s.stages < 2) return "cutting P V in parts needs two stages";
   if (s.queryInRegisters != 0 && s.queryBuffers > 1) return "queries in registers need one buffer";
@@ -59,7 +59,14 @@ const char* shapeFault(const Problem& problem, const Schedule& s, Family family)
   if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
   if (s.storeColumns > roundUp(paddedValueSize(problem, s) / s.columnSplits, 64))
     return "storeColumns is wider than the output";
-  return family == Family::Hopper ? hopperShapeFault(s) : ampereShapeFault(s);
+  if (s.splits > 1 && !problem.mergeable)
+    return "only a softmax with values, into tensors of its own, can have its keys split";
+  if (s.splits > 1 && s.splitFill != 0 && problem.invariant)
+    return "a batch-invariant graph needs splitFill=0";
+  if (s.storeColumns > 0 && (problem.scattered || s.packedHeads != 0 || s.splits > 1))
+    return "scattered, packed or split rows need storeColumns=0";
+  return family == Family::Hopper && s.family() == family ? hopperShapeFault(s)
+                                                          : ampereShapeFault(s);
 }
 
 } // namespace
@@ -94,31 +101,46 @@ std::optional<Schedule> FixedFields::whole() const {
   Schedule schedule;
   for (const ScheduleField& field : kScheduleFields) {
     const std::optional<int> value = get(field.member);
-    if (!value) return std::nullopt;
-    schedule.*field.member = *value;
+    if (!value && !field.forCaches) return std::nullopt;
+    if (value) schedule.*field.member = *value;
   }
   return schedule;
 }
 
-std::string toString(const Schedule& schedule) {
+std::string toString(const Schedule& schedule, bool inFull) {
   std::string text;
   for (const ScheduleField& field : kScheduleFields)
-    text += fmt::format("{}{}={}", text.empty() ? "" : ",", field.name, schedule.*field.member);
+    if (inFull || !field.forCaches || schedule.*field.member != Schedule().*field.member)
+      text += fmt::format("{}{}={}", text.empty() ? "" : ",", field.name, schedule.*field.member);
   return text;
 }
 
-int paddedKeySize(const Problem& problem) { return roundUp(problem.keySize, 16); }
+int paddedKeySize(const Problem& problem, const Schedule& schedule) {
+  return std::max(roundUp(problem.keySize, 16),
+                  readsKeysOnce(problem, schedule) ? paddedValueSize(problem, schedule) : 0);
+}
 
 int paddedValueSize(const Problem& problem, const Schedule& schedule) {
   return roundUp(problem.valueSize, schedule.columnSplits > 1 ? 64 * schedule.columnSplits : 16);
 }
 
+bool readsKeysOnce(const Problem& problem, const Schedule& schedule) {
+  return problem.sharesValues && schedule.family() == Family::Ampere;
+}
+
+int lockstepSlots(const Schedule& schedule, int streams, bool dequantized) {
+  return dequantized ? 2 : std::max(2, streams * schedule.stages + schedule.spareSlot);
+}
+
 int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
-  const int query = matrixBytes(s.blockM, problem.keySize);
-  const int keys = matrixBytes(s.blockN, problem.keySize);
-  const int values = matrixBytes(s.blockN, paddedValueSize(problem, s));
+  const int query = matrixBytes(s.blockM, paddedKeySize(problem, s));
+  const int keys = matrixBytes(s.blockN, paddedKeySize(problem, s));
+  const int values =
+      readsKeysOnce(problem, s) ? 0 : matrixBytes(s.blockN, paddedValueSize(problem, s));
+  if (family == Family::Ampere)
+    return query +
+           lockstepSlots(s, values != 0 ? 2 : 1, problem.dequantized) * std::max(keys, values);
   const int slots = values != 0 ? s.slots() : s.stages + s.spareSlot;
-  if (family == Family::Ampere) return query + std::max(slots, 2) * std::max(keys, values);
   return s.queryBuffers * query + s.stages * (keys + values) +
          s.spareSlot * (values != 0 ? values : keys) +
          s.instances() * matrixBytes(s.bandRows, s.storeColumns) +
@@ -128,11 +150,12 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
 int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
   const int output = paddedValueSize(problem, s) / s.columnSplits / 2;
   // Beside the widest accumulator, ptxas has less freedom in placing the rest.
-  const int query = s.queryInRegisters * (paddedKeySize(problem) / 4 + (output >= 128 ? 8 : 0));
+  const int query = s.queryInRegisters * (paddedKeySize(problem, s) / 4 + (output >= 128 ? 8 : 0));
   // The textbook softmax on Ampere makes P in place; otherwise the scores outlive it.
   const int weights = family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / 4;
   const int work = std::max(problem.scoreRegisters * s.blockN / 16,
-                            problem.epilogueRegisters * output / 8 - weights);
+                            problem.epilogueRegisters * output / 8 - weights) +
+                   (problem.dequantized && family == Family::Ampere ? 32 : 0);
   return (family == Family::Hopper ? 1 : s.bandRows / 16) *
          (output + query + s.blockN / 2 + weights + work);
 }
@@ -144,7 +167,7 @@ RoleRegisters roleRegisters(int consumers) {
 
 int tileRegisterBudget(const Schedule& s, const Gpu& gpu) {
   // What is left over serves indices, addresses, softmax state and, on Ampere, B fragments.
-  if (gpu.family == Family::Hopper) {
+  if (s.family() == Family::Hopper) {
     constexpr std::array kBudget{0, 208, 192, 128, 80};
     return kBudget[s.instances()];
   }
@@ -160,7 +183,7 @@ std::optional<Misfit> misfitOf(const Problem& problem, const Schedule& s, const 
   if (const char* fault = shapeFault(problem, s, gpu.family))
     return Misfit{Misfit::Kind::Shape, 0,
                   fmt::format("{} can't run on the {}: {}", blocks(), gpu.name, fault)};
-  const int bytes = sharedBytes(problem, s, gpu.family);
+  const int bytes = sharedBytes(problem, s, s.family());
   const int room =
       std::min(gpu.sharedPerBlock, gpu.sharedPerProcessor / s.resident - kReservedShared);
   if (bytes > room)
@@ -168,7 +191,7 @@ std::optional<Misfit> misfitOf(const Problem& problem, const Schedule& s, const 
                   fmt::format("{} in {} stage{} need {} KiB of shared memory; the {} has {} KiB",
                               blocks(), s.stages, s.stages > 1 ? "s" : "",
                               roundUp(bytes, 1024) / 1024, gpu.name, room / 1024)};
-  const int registers = tileRegisters(problem, s, gpu.family), budget = tileRegisterBudget(s, gpu);
+  const int registers = tileRegisters(problem, s, s.family()), budget = tileRegisterBudget(s, gpu);
   if (registers > budget)
     return Misfit{Misfit::Kind::Registers, registers - budget,
                   fmt::format("{} need {} registers a thread for tiles; the {} has room for {}",

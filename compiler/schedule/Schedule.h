@@ -25,6 +25,13 @@ struct Schedule {
   int storeColumns = 0; ///< staged at a time for the copy engine; 0 stores from registers
   int lazyMaximum = 1;  ///< 1: a row's maximum is sought only when its sum grows too large
   int resident = 1;     ///< blocks that share an SM
+  int packedHeads = 0;  ///< 1: the query heads that share their keys go in one tile
+  int splits = 1;       ///< the most pieces into which a tile's keys are cut
+  int splitBlocks = 1;  ///< the blocks that a piece has room for, at least
+  int splitFill = 0;    ///< pieces wanted, in percent of what runs at once; 0 cuts all alike
+
+  /// A Hopper GPU runs both.
+  [[nodiscard]] Family family() const { return bandRows == 64 ? Family::Hopper : Family::Ampere; }
 
   [[nodiscard]] int bands() const { return blockM / bandRows; }
   [[nodiscard]] int instances() const { return bands() * columnSplits; }
@@ -36,9 +43,10 @@ struct ScheduleField {
   std::string_view name;
   int Schedule::* member;
   int least, most, step;
+  bool forCaches = false; ///< may be left out of a whole schedule, and then has its default
 };
 
-inline constexpr std::array<ScheduleField, 12> kScheduleFields{{
+inline constexpr std::array<ScheduleField, 16> kScheduleFields{{
     {"blockM", &Schedule::blockM, 16, 256, 16},
     {"blockN", &Schedule::blockN, 16, 256, 16},
     {"stages", &Schedule::stages, 1, 8, 1},
@@ -50,7 +58,11 @@ inline constexpr std::array<ScheduleField, 12> kScheduleFields{{
     {"queryBuffers", &Schedule::queryBuffers, 1, 2, 1},
     {"storeColumns", &Schedule::storeColumns, 0, 256, 64},
     {"lazyMaximum", &Schedule::lazyMaximum, 0, 1, 1},
-    {"resident", &Schedule::resident, 1, 4, 1},
+    {"resident", &Schedule::resident, 1, 16, 1},
+    {"packedHeads", &Schedule::packedHeads, 0, 1, 1, true},
+    {"splits", &Schedule::splits, 1, 256, 1, true},
+    {"splitBlocks", &Schedule::splitBlocks, 1, 4096, 1, true},
+    {"splitFill", &Schedule::splitFill, 0, 1600, 1, true},
 }};
 
 /// Values for some of a schedule's fields.
@@ -66,8 +78,8 @@ private:
   std::array<std::optional<int>, kScheduleFields.size()> values_;
 };
 
-/// What FixedFields::parse reads back.
-std::string toString(const Schedule& schedule);
+/// What FixedFields::parse reads back. Unless `inFull`, it leaves out what it may.
+std::string toString(const Schedule& schedule, bool inFull = false);
 
 /// What the choice of a schedule depends on.
 struct Problem {
@@ -81,11 +93,26 @@ struct Problem {
   double scoreCost = 1; ///< of one score, where a plain softmax's is 1
   /// Likely sizes. `heads` counts those of every batch.
   std::int64_t heads = 0, queries = 0, keys = 0;
+
+  int group = 1;             ///< query heads that share their keys and values
+  bool sharesValues = false; ///< the values are the keys' leading columns
+  bool cached = false;       ///< the keys are gathered or dequantized
+  bool dequantized = false;  ///< keys or values
+  bool scattered = false;    ///< a result goes through a scatter
+  bool ragged = false;       ///< all do, and only the device knows a batch's queries
+  bool mergeable = false;    ///< pieces of the keys can be merged by their LSEs
+  bool invariant = false;    ///< nothing may depend on the other batches
 };
 
 /// Columns of the tiles that hold queries and keys, and values and outputs.
-int paddedKeySize(const Problem& problem);
+int paddedKeySize(const Problem& problem, const Schedule& schedule);
 int paddedValueSize(const Problem& problem, const Schedule& schedule);
+
+/// Whether one load serves as keys and as values.
+bool readsKeysOnce(const Problem& problem, const Schedule& schedule);
+
+/// Slots in the Ampere family's ring. Codes are converted on their way in, which takes no more.
+int lockstepSlots(const Schedule& schedule, int streams, bool dequantized);
 
 /// Exactly what the kernel will declare.
 int sharedBytes(const Problem& problem, const Schedule& schedule, Family family);

@@ -39,16 +39,28 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
   tiles_ = setName(ceilDiv(host, rows_, host.i32(step_)), "itemsPerHead");
   total_ = setName(host.mul(allHeads_, tiles_), "items");
   const ValueRange arguments = items.getBody()->getArguments();
-  if (!loop || !(parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
-                 dependsOn(loop.getUpperBound(), arguments)))
+  list_ = items.getListed();
+  if (list_ || !loop ||
+      !(parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
+        dependsOn(loop.getUpperBound(), arguments)))
     return;
   groupHeads_ = setName(headsInGroup(host, parts, gpu, allHeads_), "headsPerGroup");
   groupItems_ = setName(host.mul(groupHeads_, tiles_), "itemsPerGroup");
 }
 
+Value WorkOrder::count(Builder& b) const {
+  if (!list_) return total_;
+  const Value listed = attn::LookupOp::create(b, list_, Values{b.i32(0), b.i32(0)}, 1);
+  return setName(b.mul(b.mul(listed, heads_), tiles_), "listedItems");
+}
+
+void WorkOrder::whenBusy(Builder& b, function_ref<void()> body) const {
+  b.when(list_ ? b.less(b.make<tile::BlockOp>("ticket"), count(b)) : b.boolean(true), body);
+}
+
 Item WorkOrder::item(Builder& b, Value ticket) const {
   Value head, tile;
-  if (isUneven()) {
+  if (groupHeads_) {
     const Value firstHead = setName(b.mul(b.div(ticket, groupItems_), groupHeads_), "firstHead");
     const Value heads = b.min(groupHeads_, b.sub(allHeads_, firstHead));
     const Value rank = setName(b.sub(ticket, b.mul(firstHead, tiles_)), "rank");

@@ -2,7 +2,8 @@
 //
 // Equal items go head by head, so that neighbours share their streamed operands in L2. Where the
 // loop's length varies, heads go in groups whose streamed operands fit in L2 together, and within a
-// group the last rows, which are the longest under a causal mask, go first.
+// group the last rows, which are the longest under a causal mask, go first. Listed items keep
+// the order of their list, with all the heads of one entry together.
 #pragma once
 
 #include "compiler/Gpu.h"
@@ -15,8 +16,14 @@ public:
   /// Emits what the host computes at the builder's position, which is before the kernel.
   WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu);
 
+  /// As far as the host knows: of listed items there may be fewer.
   [[nodiscard]] Value total() const { return total_; }
-  [[nodiscard]] bool isUneven() const { return static_cast<bool>(groupHeads_); }
+  [[nodiscard]] bool isUneven() const { return groupHeads_ || list_; }
+
+  /// The number of items, in a kernel.
+  Value count(Builder& b) const;
+  /// Builds `body` for the blocks that have an item to start on.
+  void whenBusy(Builder& b, llvm::function_ref<void()> body) const;
 
   /// Item number `ticket`.
   Item item(Builder& b, Value ticket) const;
@@ -25,7 +32,7 @@ public:
 
 private:
   int64_t step_;
-  Value heads_, rows_, allHeads_, tiles_, total_, groupHeads_, groupItems_;
+  Value heads_, rows_, allHeads_, tiles_, total_, groupHeads_, groupItems_, list_;
 };
 
 } // namespace attnc

@@ -37,18 +37,26 @@ bool maySaturate(attn::LookupOp lookup) {
 
 class Tiler {
 public:
-  Tiler(attn::AttentionOp op, const Problem& problem, const Schedule& schedule)
-      : op_(op), problem_(problem), schedule_(schedule), kernel_(op), b_(kernel_.b),
+  Tiler(attn::AttentionOp op, const Problem& problem, const Schedule& schedule, Packing packing)
+      : op_(op), problem_(problem), schedule_(schedule), packing_(packing),
+        kernel_(op, packing, schedule.splits > 1), b_(kernel_.b),
         half_(op.getQuery().getType().getElementType()), score_(yielded(op.getScore())),
         recurrence_(makeRecurrence()) {}
 
-  void run() {
+  void run(const Gpu& gpu) {
+    const Value queries = loadable(b_, op_.getQuery(), packing_);
+    keySource_ = loadable(b_, op_.getKey());
+    if (op_.getValue())
+      valueSource_ = problem_.sharesValues ? keySource_ : loadable(b_, op_.getValue());
+    readsKeysOnce_ = readsKeysOnce(problem_, schedule_);
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
     kernel_.enter(cast<tile::ScheduleAttr>(op_.getScheduleAttr()), op_.getQuery().getType(),
-                  schedule_.blockM);
+                  schedule_.blockM, splitting(keys, gpu));
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, recurrence_->sweeps());
-    query_ = load("query", op_.getQuery(), kernel_.rows.first, schedule_.blockM,
-                  paddedKeySize(problem_));
+    if (isView(keySource_) || (valueSource_ && isView(valueSource_)))
+      reach_ = blocks.reachOfBatch();
+    query_ = load("query", queries, kernel_.rows.first, schedule_.blockM,
+                  paddedKeySize(problem_, schedule_), {b_.i32(0), kernel_.length});
 
     Values state = recurrence_->start();
     if (op_.getValue())
@@ -93,18 +101,42 @@ private:
     return b_.tileType(schedule_.blockM, columns, b_.getF32Type());
   }
 
-  Value load(StringRef name, TypedValue<attn::TensorType> tensor, Value row, int64_t rows,
-             int64_t columns) {
-    const int64_t group = op_.getQuery().getType().getDim(attn::kHead).factor /
-                          tensor.getType().getDim(attn::kHead).factor;
+  attn::Dim heads() { return packing_.packed(op_.getQuery().getType()).getDim(attn::kHead); }
+
+  Splitting splitting(Value keys, const Gpu& gpu) {
+    if (schedule_.splits == 1) return {};
+    auto ceilDiv = [&](Value a, Value c) { return b_.fold<arith::CeilDivSIOp>(a, c); };
+    Splitting how{.least = schedule_.splitBlocks,
+                  .most = schedule_.splits,
+                  .mostBlocks = ceilDiv(keys, b_.i32(schedule_.blockN))};
+    if (schedule_.splitFill != 0) {
+      const int64_t workers = int64_t{gpu.processors} * schedule_.resident * schedule_.splitFill;
+      how.target = setName(
+          ceilDiv(b_.i32((workers + 99) / 100), b_.max(b_.size(heads()), b_.i32(1))), "target");
+    }
+    // The last row's keys stand for those of every tile.
+    how.blocksOf = [this, keys](Value batch, Value rows) {
+      const KeyRange seen =
+          MaskBounds(op_.getMask()).ofRow(b_, batch, b_.i32(0), b_.add(rows, -1), keys);
+      const Value count = seen.begin ? b_.sub(seen.end, seen.begin) : seen.end;
+      return b_.ceilDiv(b_.max(count, b_.i32(1)), b_.i32(schedule_.blockN));
+    };
+    return how;
+  }
+
+  Value load(StringRef name, Value tensor, Value row, int64_t rows, int64_t columns,
+             ValueRange bounds) {
+    const int64_t group =
+        heads().factor / cast<attn::TensorType>(tensor.getType()).getDim(attn::kHead).factor;
     return b_.make<tile::LoadOp>(name, b_.tileType(rows, columns, half_), tensor,
                                  kernel_.rows.batch, b_.div(kernel_.rows.head, b_.i32(group)), row,
-                                 ValueRange());
+                                 isView(tensor) ? bounds : ValueRange());
   }
 
   Value multiplyKeys(Value key) {
-    const Value keys = load("keys", op_.getKey(), key, schedule_.blockN, paddedKeySize(problem_));
-    return b_.make<tile::MatmulOp>("scores", floats(schedule_.blockN), query_, keys,
+    keys_ =
+        load("keys", keySource_, key, schedule_.blockN, paddedKeySize(problem_, schedule_), reach_);
+    return b_.make<tile::MatmulOp>("scores", floats(schedule_.blockN), query_, keys_,
                                    /*transposeB=*/true, Value());
   }
 
@@ -172,7 +204,9 @@ private:
     if (problem_.weighted)
       for (auto [n, part] : llvm::enumerate(weights))
         part = applyWeight(part, products, key, static_cast<int64_t>(n) * rows);
-    const Value values = load("values", op_.getValue(), key, schedule_.blockN, columns);
+    const Value values = readsKeysOnce_
+                             ? keys_
+                             : load("values", valueSource_, key, schedule_.blockN, columns, reach_);
     for (auto [n, part] : llvm::enumerate(weights)) {
       const Value own = b_.make<tile::SliceOp>("values", b_.tileType(rows, columns, half_), values,
                                                b_.i32(static_cast<int64_t>(n) * rows), b_.i32(0));
@@ -190,7 +224,10 @@ private:
       auto product = [&](ValueRange x) { return b_.fold<arith::MulFOp>(x[0], x[1]); };
       if (ending.factor) output = b_.map("output", {output, ending.factor}, product).getResult();
       Region& region = op_.getEpilogue();
-      const Type element = cast<attn::TensorType>(op_.getOut().getType()).getElementType();
+      const auto type = cast<attn::TensorType>(op_.getOut().getType());
+      const Type element = type.getElementType();
+      if (schedule_.splits > 1)
+        kernel_.storePiece(output, ending.statistic, type.getDim(attn::kColumn).factor, region);
       kernel_.store(kernel_.map("result", {yielded(region),
                                            indicesOf(region),
                                            {{region.getArgument(0), output},
@@ -206,18 +243,25 @@ private:
   attn::AttentionOp op_;
   Problem problem_;
   Schedule schedule_;
+  Packing packing_;
   ItemKernel kernel_;
   Builder& b_;
   Type half_;
   Value score_; ///< the value of the score region that goes to the recurrence
   std::unique_ptr<Recurrence> recurrence_;
-  Value query_;
+  Value keySource_, valueSource_;
+  bool readsKeysOnce_ = false;
+  Values reach_; ///< the keys that may be read
+  Value query_, keys_;
 };
 
 } // namespace
 
-void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule) {
-  Tiler(op, problem, schedule).run();
+void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
+                     const Gpu& gpu) {
+  const Packing packing{schedule.packedHeads != 0 ? problem.group : 1};
+  for (Region& region : op->getRegions()) packing.apply(region);
+  Tiler(op, problem, schedule, packing).run(gpu);
 }
 
 } // namespace attnc

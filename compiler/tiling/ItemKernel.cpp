@@ -3,34 +3,54 @@
 using namespace mlir;
 
 namespace attnc {
-namespace {
 
-StringRef outputName(OpResult result) {
-  auto graph = result.getOwner()->getParentOfType<attn::GraphOp>();
-  for (OpOperand& use : result.getUses())
-    if (isa<attn::ReturnOp>(use.getOwner()))
-      return cast<StringAttr>(graph.getOutputNames()[use.getOperandNumber()]).getValue();
-  return "temporary";
-}
+ItemKernel::ItemKernel(Operation* op, Packing packing, bool splits)
+    : b(named("", op->getLoc()), op), op_(op), packing_(packing),
+      destinations_(b, op, packing, /*asGathers=*/splits) {}
 
-} // namespace
-
-ItemKernel::ItemKernel(Operation* op) : b(named("", op->getLoc()), op), op_(op) {
-  for (const OpResult result : op->getResults())
-    buffers_.push_back(b.make<tile::BufferOp>(outputName(result), result.getType(), Value()));
-}
-
-void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step) {
-  const Value batches = b.size(type.getDim(attn::kBatch));
-  const Value heads = b.size(type.getDim(attn::kHead));
-  const Value length = b.size(type.getDim(attn::kRow));
-  auto kernel = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
-  b.enter(kernel.getBodyRegion());
-  auto items = tile::ItemsOp::create(b, batches, setName(heads, "heads"), length, step, Value());
-  item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
+void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step,
+                       const Splitting& splitting) {
+  type_ = packing_.packed(type);
   step_ = step;
-  rows = {item_->getArgument(0), item_->getArgument(1), item_->getArgument(2),
-          b.make<arith::SubIOp>("lastRow", item_->getArgument(3), b.i32(1)), step};
+  const Value batches = b.size(type_.getDim(attn::kBatch));
+  const Value heads = setName(b.size(type_.getDim(attn::kHead)), "heads");
+  const Value all = b.size(type_.getDim(attn::kRow));
+  const SmallVector<attn::ScatterOp> ragged = raggedUsers(op_);
+  auto lengthOf = [&](Value batch) {
+    Value longest;
+    for (const attn::ScatterOp scatter : ragged) {
+      const Value own = b.mul(lengthIn(b, scatter, batch), packing_.group);
+      longest = longest ? b.max(longest, own) : own;
+    }
+    return longest ? longest : all;
+  };
+  if (!ragged.empty() || splitting.most > 1)
+    list_.emplace(b, batches, all, !ragged.empty(), step, lengthOf, splitting);
+
+  kernel_ = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
+  Value tileSize = list_ ? Builder(b.getLoc(), kernel_).i32(step) : Value();
+  b.enter(kernel_.getBodyRegion());
+  auto items =
+      list_ ? tile::ItemsOp::create(b, list_->mostPieces, heads, tileSize, step, list_->pieces)
+            : tile::ItemsOp::create(b, batches, heads, all, step, Value());
+  item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
+  const ValueRange at = item_->getArguments();
+  auto before = [&](Value end) { return b.make<arith::SubIOp>("lastRow", end, b.i32(1)); };
+  if (!list_) {
+    length = all;
+    rows = {at[0], at[1], at[2], before(at[3]), step};
+    return;
+  }
+  const WorkList::Entry entry = list_->entry(b, at[0]);
+  begun_ = &item_->back();
+  length = lengthOf(entry.batch);
+  const Value first = setName(b.mul(entry.tile, step), "tileRow");
+  rows = {entry.batch, at[1], setName(b.add(first, at[2]), "firstRow"),
+          before(b.min(b.add(first, at[3]), length)), step};
+  if (splitting.most == 1) return;
+  tileRows = {entry.batch, at[1], first, before(b.min(b.add(first, step), length)), step};
+  piece = entry.piece;
+  pieces = entry.pieces;
 }
 
 Value ItemKernel::rowIndices() {
@@ -51,7 +71,10 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
   for (attn::LookupOp lookup : region.getOps<attn::LookupOp>()) {
     if (dependsOn(lookup, varying) || !dependsOn(what.value, lookup.getResult())) continue;
     const Builder::Guard guard(b);
-    b.setInsertionPointToStart(item_);
+    if (begun_ != nullptr)
+      b.setInsertionPointAfter(begun_);
+    else
+      b.setInsertionPointToStart(item_);
     IRMapping once;
     once.map(Values{indices.batch, indices.head}, Values{rows.batch, rows.head});
     mapping.map(lookup.getResult(), b.cloneSlice(lookup, region, once));
@@ -82,12 +105,46 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
 }
 
 void ItemKernel::store(Value tile, size_t result, Value column, bool wide) {
-  tile::StoreOp::create(b, tile, buffers_[result], rows.batch, rows.head, rows.first, column, wide);
+  const Value row =
+      pieces ? b.select(b.equal(pieces, b.i32(1)), rows.first, b.size(type_.getDim(attn::kRow)))
+             : rows.first;
+  for (const Value target : destinations_.targetsOf(result))
+    tile::StoreOp::create(b, tile, target, rows.batch, rows.head, row, column, wide);
 }
 
-void ItemKernel::finish() {
-  op_->replaceAllUsesWith(buffers_);
-  op_->erase();
+void ItemKernel::storePiece(Value output, Value logSum, int64_t width, Region& epilogue) {
+  if (!list_) return;
+  Builder host(b.getLoc(), kernel_);
+  const Value used =
+      setName(host.min(host.size(type_.getDim(attn::kRow)), host.i32(step_)), "rowsInTile");
+  const Value row = b.select(b.equal(pieces, b.i32(1)), b.i32(step_), item_->getArgument(2));
+  auto leave = [&](StringRef name, Value tile, ArrayRef<attn::Dim> columns) {
+    SmallVector<attn::Dim> shape{{1}, type_.getDim(attn::kHead), {step_}};
+    llvm::append_range(shape, columns);
+    const auto type = attn::TensorType::get(b.getContext(), shape, b.getF32Type());
+    const Value buffer = host.make<tile::BufferOp>(name, type, list_->mostPieces);
+    const Value target = makeGather(host, (name + "Rows").str(), buffer, type, [&](Place at) {
+      return onlyIf(host, host.less(at.row, used), at);
+    });
+    tile::StoreOp::create(b, tile, target, item_->getArgument(0), rows.head, row, b.i32(0), false);
+    return buffer;
+  };
+  const Value outputs = leave("partialOutputs", output, attn::Dim{width});
+  const Value logSums = leave("partialSums", logSum, {});
+
+  Values targets;
+  for (size_t result = 0; result < op_->getNumResults(); ++result)
+    llvm::append_range(targets, destinations_.targetsOf(result));
+  host.setInsertionPointAfter(kernel_);
+  auto merge = tile::MergeOp::create(host, outputs, logSums, list_->tiles, used, targets);
+  IRMapping mapping;
+  epilogue.cloneInto(&merge.getEpilogue(), mapping);
+  Operation& end = merge.getEpilogue().front().back();
+  host.setInsertionPoint(&end);
+  tile::YieldOp::create(host, end.getOperand(0));
+  end.erase();
 }
+
+void ItemKernel::finish() { destinations_.replace(); }
 
 } // namespace attnc

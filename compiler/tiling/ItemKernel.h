@@ -4,6 +4,8 @@
 
 #include "compiler/analysis/MaskBounds.h"
 #include "compiler/schedule/Schedule.h"
+#include "compiler/tiling/Layouts.h"
+#include "compiler/tiling/WorkList.h"
 
 namespace attnc {
 
@@ -29,31 +31,46 @@ struct RegionMap {
 
 class ItemKernel {
 public:
-  /// Stands before `op`, with a buffer for each of its results.
-  explicit ItemKernel(mlir::Operation* op);
+  /// Stands before `op`, with a place for each of its results.
+  explicit ItemKernel(mlir::Operation* op, Packing packing = {}, bool splits = false);
 
   /// Opens the kernel, over the rows of a tensor like `type`, and stands in its work item.
-  void enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step);
+  void enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step,
+             const Splitting& splitting = {});
 
   Value rowIndices();
   Value map(llvm::StringRef name, const RegionMap& what);
+  /// Does nothing in an item that has only a piece of its keys.
   void store(Value tile, size_t result, Value column, bool wide = false);
+  /// Leaves such an item's output and LSE for a merge after the kernel, which ends in `epilogue`.
+  void storePiece(Value output, Value logSum, int64_t width, mlir::Region& epilogue);
 
   /// Puts the buffers in the fused op's place.
   void finish();
 
   Builder b;
   RowRange rows;
+  Value length; ///< the rows of the item's batch
+  /// Where keys are split: the rows of the whole item, as no band narrows them, and which of how
+  /// many pieces it has.
+  RowRange tileRows;
+  Value piece, pieces;
 
 private:
   mlir::Operation* op_;
-  Values buffers_;
+  Packing packing_;
+  Destinations destinations_;
+  std::optional<WorkList> list_;
+  attn::TensorType type_; ///< packed
   int64_t step_ = 0;
+  tile::KernelOp kernel_;
   mlir::Block* item_ = nullptr;
+  mlir::Operation* begun_ = nullptr; ///< after it, the item's batch is known
 };
 
 /// Each replaces its op by a kernel.
-void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule);
+void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
+                     const Gpu& gpu);
 void tileRowsOp(attn::RowsOp op, llvm::StringRef gpu);
 
 } // namespace attnc

@@ -13,7 +13,8 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
                      int sweeps)
     : kernel_(kernel), b_(kernel.b), mask_(op.getMask()), keys_(keys), blockSize_(blockSize),
       hidesWithZeros_(op.getReduction() == attn::Reduction::Sum) {
-  const MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
+  MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
+  if (kernel.pieces) reach.some = ownPiece(reach.some);
   visible_ = reach.all;
   // With no key in reach, the loop's one block is the one outside.
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
@@ -44,6 +45,29 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
     wrap_ = setName(count, "blocks");
   }
   mirror_ = setName(b_.add(start, begin_), "mirror");
+}
+
+/// The part of `some` in this item's share of the blocks that its whole tile reaches.
+KeyRange KeyBlocks::ownPiece(KeyRange some) {
+  const KeyRange all = mask_.reach(b_, kernel_.tileRows, keys_).some;
+  const Value size = b_.i32(blockSize_), first = all.begin ? b_.div(all.begin, size) : b_.i32(0);
+  const Value count = b_.max(b_.sub(b_.ceilDiv(all.end, size), first), b_.i32(0));
+  const Value each = b_.div(count, kernel_.pieces);
+  const Value longer = b_.sub(count, b_.mul(each, kernel_.pieces));
+  auto startOf = [&](Value piece) {
+    return b_.mul(b_.add(b_.add(b_.mul(piece, each), b_.min(piece, longer)), first), size);
+  };
+  const Value begin = setName(startOf(kernel_.piece), "pieceBegin");
+  const Value end = setName(startOf(b_.add(kernel_.piece, 1)), "pieceEnd");
+  return {some.begin ? b_.max(some.begin, begin) : begin, b_.min(some.end, end)};
+}
+
+Values KeyBlocks::reachOfBatch() {
+  RowRange rows = kernel_.rows;
+  rows.first = b_.i32(0);
+  rows.last = b_.add(kernel_.length, -1);
+  const KeyRange some = mask_.reach(b_, rows, keys_).some;
+  return {some.begin ? some.begin : b_.i32(0), some.end};
 }
 
 Value KeyBlocks::keyOf(Value index) {

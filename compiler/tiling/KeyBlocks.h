@@ -15,6 +15,9 @@ public:
   [[nodiscard]] Value begin() const { return begin_; }
   [[nodiscard]] Value end() const { return roundsEnd_; }
 
+  /// By the mask's bounds, the keys that any row of the item's batch and head sees.
+  Values reachOfBatch();
+
   /// The first key of the block that round `index` visits.
   Value keyOf(Value index);
   Round roundOf(Value index);
@@ -32,6 +35,7 @@ public:
   Value applyMask(Value scores, Value key, const Verdict& verdict);
 
 private:
+  KeyRange ownPiece(KeyRange some);
   Value applyBounds(Value scores, Value key);
   Value applyTerms(Value scores, Value key, size_t first, size_t end);
 

@@ -23,8 +23,15 @@ bool isList(Value tensor) {
 }
 
 LogicalResult BufferOp::verify() {
-  if (getTimes() && llvm::any_of(getResult().getUsers(), llvm::IsaPred<attn::ReturnOp>))
-    return emitOpError("is an output, so its type must give its sizes");
+  if (!getTimes()) return success();
+  for (Operation* user : getResult().getUsers()) {
+    if (isa<attn::ReturnOp>(user))
+      return emitOpError("is an output, so its type must give its sizes");
+    if (!isa_and_present<TileDialect>(user->getDialect()) &&
+        !isa<attn::LookupOp, attn::GatherOp>(user))
+      return emitOpError("isn't the size of its type, so only kernels, look-ups and gathers can "
+                         "use it");
+  }
   return success();
 }
 

@@ -29,7 +29,7 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
 
     | list | a row for each | holds |
     | --- | --- | --- |
-    | `tiles` | tile | `b`, the tile, the row of its first piece, `s[b]` |
+    | `tiles` | tile of several pieces | `b`, the tile, the row of its first piece, `s[b]` |
     | `pieces` | piece | `b`, the tile, which of its pieces this is, `s[b]` |
 
     ```mlir
@@ -58,7 +58,7 @@ def Tile_MergeOp : Tile_HostOp<"merge", [MemoryEffects<[MemRead, MemWrite]>]> {
   let summary = "Joins the pieces of each tile that has several, by their log-sum-exps";
   let description = [{
     `tiles` comes from a `tile.deal`. The piece in row `x` of its other list has left its output in
-    `outputs[x - 1]`, and its LSE in `logSums[x - 1]`. For each tile of more than one piece, each
+    `outputs[x - 1]`, and its LSE in `logSums[x - 1]`. For each tile in the list, each
     head `h`, and each of the tile's first `rows` rows, which is row `i` of batch `b`:
 
         lse = log(sum(exp(logSums)))       o = sum(exp(logSums - lse) * outputs)

@@ -1,0 +1,91 @@
+// Gathers, what goes through them, and lists of work, as calls to their primitives.
+#include "compiler/emit/Statements.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+/// The warps that make a copy together.
+std::string copiers(Operation* op) {
+  auto role = op->getParentOfType<tile::RoleOp>();
+  return std::to_string(!role || role.getSolo() ? 1 : role.getCount() * role.getWarps());
+}
+
+bool emit(Source& out, attn::DequantizeOp op) {
+  const std::string arguments = out.list(op->getOperands());
+  out.line("const auto {} = dequantized<{}, {}>({});", out.declare(op, "codes"),
+           op.getBits().value_or(8), op.getScales() ? widthOf(op) / widthOf(op.getScales()) : 0,
+           arguments);
+  return true;
+}
+
+bool emit(Source& out, attn::GatherOp op) {
+  const std::string source = out[op.getSource()];
+  emitLambda(out, fmt::format("const auto {} = gathered({}, ", out.declare(op, "rows"), source),
+             *op.getBody(), ");");
+  return true;
+}
+
+bool emit(Source& out, tile::CopyOp op) {
+  if (op.getBounds().empty()) return false;
+  const tile::Matrix matrix = tile::matrixOf(op.getMatrix());
+  const std::string shape = fmt::format("Shared<{}, {}, {}>, {}", cppType(matrix.elementType),
+                                        matrix.rows, matrix.columns, widthOf(op.getSource()));
+  const std::string operands = out.list(op->getOperands());
+  if (auto describe = op.getSource().getDefiningOp<tile::DescribeOp>())
+    out.line("copyInRuns<{}, {}>({}, {});", shape, describe.getRows(), operands,
+             out[describe.getTensor()]);
+  else if (tile::ringOf(op.getPort()).getLockstep())
+    out.line("copyTogether<{}, {}>({});", shape, copiers(op), operands);
+  else
+    out.line("copyAlone<{}>({});", shape, operands);
+  return true;
+}
+
+bool emit(Source& out, tile::PrefetchRowsOp op) {
+  out.line("prefetchGathered<{}, {}, {}>({});", op.getCount(), widthOf(op.getSource()), copiers(op),
+           out.list(op->getOperands()));
+  return true;
+}
+
+/// A buffer is aligned, and takes the usual stores. An input may have any strides.
+bool emit(Source& out, tile::StoreOp op) {
+  if (!isa<BlockArgument>(tile::storageOf(op.getTarget())) ||
+      op.getTarget().getType().getRank() == 3)
+    return false;
+  out.line("storeElements<{}, {}>({}, {});", widthOf(op.getTarget()), op.getWide() ? 8 : 2,
+           out.list(op->getOperands().drop_front()), out[op.getValue()]);
+  return true;
+}
+
+bool emit(Source& out, tile::DealOp op) {
+  const std::string tiles = out.fresh("tilesOf"), blocks = out.fresh("blocksOf");
+  emitLambda(out, fmt::format("const auto {} = ", tiles), op.getTileCount().front(), ";");
+  emitLambda(out, fmt::format("const auto {} = ", blocks), op.getBlockCount().front(), ";");
+  out.line("dealPieces<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
+           out.list(op->getOperands()), tiles, blocks);
+  return true;
+}
+
+bool emit(Source& out, tile::MergeOp op) {
+  const std::string epilogue = out.fresh("epilogue");
+  emitLambda(out, fmt::format("const auto {} = ", epilogue), op.getEpilogue().front(), ";");
+  out.line("mergePieces<{}, {}>({}, {}{}{});", op.getOutputs().getType().getDim(attn::kRow).factor,
+           widthOf(op.getOutputs()), out.list(op->getOperands().take_front(4)), epilogue,
+           op.getTargets().empty() ? "" : ", ", out.list(op.getTargets()));
+  return true;
+}
+
+} // namespace
+
+bool emitLayoutOp(Source& out, Operation* op) {
+  return llvm::TypeSwitch<Operation*, bool>(op)
+      .Case<attn::DequantizeOp, attn::GatherOp, tile::CopyOp, tile::PrefetchRowsOp, tile::StoreOp,
+            tile::DealOp, tile::MergeOp>([&](auto typed) { return emit(out, typed); })
+      .Default(false);
+}
+
+} // namespace attnc

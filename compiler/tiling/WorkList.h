@@ -1,0 +1,33 @@
+// Work items that the device lists, since only it knows the lengths. Each is a piece of the keys of
+// one tile of rows. The host knows a bound on their number.
+#pragma once
+
+#include "compiler/support/Builder.h"
+
+namespace attnc {
+
+/// As tile.deal takes them. With `most` 1 nothing is split, and the rest go unused.
+struct Splitting {
+  int64_t least = 1, most = 1;
+  Value target;     ///< null for pieces of `least` blocks
+  Value mostBlocks; ///< that a tile can have
+  std::function<Value(Value batch, Value rows)> blocksOf;
+};
+
+class WorkList {
+public:
+  /// Emits the deal. Each of `batches` has `lengthOf` rows: up to `rows`, or with `ragged`, that
+  /// many in all.
+  WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_t step,
+           llvm::function_ref<Value(Value)> lengthOf, const Splitting& splitting);
+
+  struct Entry {
+    Value batch, tile, piece, pieces;
+  };
+  Entry entry(Builder& b, Value index) const;
+
+  Value tiles, pieces; ///< the two lists
+  Value mostPieces;
+};
+
+} // namespace attnc
