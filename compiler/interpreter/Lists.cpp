@@ -61,7 +61,7 @@ void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& 
   const int64_t height = outputs.view.sizes[attn::kRow], width = outputs.view.sizes[attn::kColumn];
   const int64_t rows = std::min(scope.integer(op.getRows()), height);
   const int64_t room = std::min(outputs.view.sizes[0], logSums.view.sizes[0]);
-  if (pieces <= 1 || rows <= 0 || firstRow < 1 || firstRow - 1 + pieces > room) return;
+  if (pieces < 1 || rows <= 0 || firstRow < 1 || firstRow - 1 + pieces > room) return;
 
   Array logs(DType::F32, rows, pieces);
   for (int64_t n = 0; n < pieces; ++n)
@@ -120,8 +120,8 @@ void deal(tile::DealOp op, const Scope& scope) {
     const auto cuts =
         static_cast<int64_t>(std::min(op.getMost(), llvm::divideCeil(blockCounts[b], size)));
     for (auto tile = static_cast<int64_t>(tileCounts[b]) - 1;
-         tile >= 0 && !(tiles.isFull() && pieces.isFull()); --tile) {
-      tiles.add({b, tile, pieces.nextRow(), cuts});
+         tile >= 0 && (!pieces.isFull() || (cuts > 1 && !tiles.isFull())); --tile) {
+      if (cuts > 1) tiles.add({b, tile, pieces.nextRow(), cuts});
       for (int64_t n = 0; n < cuts; ++n) pieces.add({b, tile, n, cuts});
     }
   }
