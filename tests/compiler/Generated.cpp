@@ -14,7 +14,8 @@ namespace {
 
 void writeSafetensors(const std::filesystem::path& path, const Signature& signature,
                       const Call& call) {
-  constexpr std::array kTypeNames{"F16", "BF16", "F32", "I32", "I64", "BOOL"};
+  constexpr std::array kTypeNames{"F16",  "BF16",    "F32",     "I32", "I64",
+                                  "BOOL", "F8_E4M3", "F8_E5M2", "I8",  "U8"};
   llvm::json::Object entries;
   std::string data;
   auto append = [](std::string& bytes, uint64_t bits, int count) {
@@ -52,8 +53,9 @@ void Generated::save() const {
 }
 
 void Generated::forEachStage(const std::function<void(const Program&)>& check,
-                             const std::string& schedule) const {
-  for (const std::string gpu : {"h100", "a100", "l4"}) {
+                             const std::string& schedule,
+                             const std::vector<std::string>& gpus) const {
+  for (const std::string& gpu : gpus) {
     Program program = Program::parse(graph, name + ".mlir");
     LoweringOptions options{&findGpu(gpu), "", [&](std::string_view pass, std::string_view ir) {
                               Program::parse(ir, fmt::format("{}-{}-{}.mlir", name, gpu, pass));
@@ -63,7 +65,7 @@ void Generated::forEachStage(const std::function<void(const Program&)>& check,
       options.schedule = stage == Stage::Tiled ? schedule : "";
       program.lower(stage, options);
       REQUIRE(program.stage() == stage);
-      if (stage != Stage::Fused || gpu == "h100")
+      if (stage != Stage::Fused || gpu == gpus.front())
         check(Program::parse(program.print(), "dump.mlir"));
     }
     REQUIRE(!program.emit(*options.gpu).cuda.empty());

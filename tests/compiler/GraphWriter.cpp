@@ -34,7 +34,8 @@ std::string Node::typeText() const {
   return fmt::format("[{}] {}", fmt::join(shape, ", "), nameOf(type));
 }
 
-GraphWriter::GraphWriter(std::map<std::string, int64_t> symbols) : call_{std::move(symbols)} {}
+GraphWriter::GraphWriter(std::map<std::string, int64_t> symbols)
+    : call_{std::move(symbols)}, hints_(call_.symbols) {}
 
 int64_t GraphWriter::sizeOf(const std::string& size) const {
   if (const size_t star = size.find('*'); star != std::string::npos)
@@ -44,11 +45,12 @@ int64_t GraphWriter::sizeOf(const std::string& size) const {
 
 std::string GraphWriter::finish(const Node& out, const std::optional<Node>& lse) const {
   std::vector<std::string> hints;
-  for (const auto& [name, value] : call_.symbols)
+  for (const auto& [name, value] : hints_)
     if (!fixed_.contains(name)) hints.push_back(fmt::format("{} = {}", name, value));
   std::string text = fmt::format(
-      "attn.graph @generated(\n    {})\n    -> (out{}) hints {{{}}} {{\n{}  attn.return {}\n}}\n",
-      fmt::join(inputs_, ",\n    "), lse ? ", lse" : "", fmt::join(hints, ", "), body_.text,
+      "attn.graph @generated(\n    {})\n    -> (out{}) hints {{{}}}{} {{\n{}  attn.return {}\n}}\n",
+      fmt::join(inputs_, ",\n    "), lse ? ", lse" : "", fmt::join(hints, ", "),
+      batchInvariant_ ? " batch_invariant" : "", body_.text,
       lse ? operands({out, *lse}) : operands({out}));
   for (const std::string& symbol : fixed_)
     text = std::regex_replace(text, std::regex("\\b" + symbol + "\\b"),
@@ -190,6 +192,37 @@ Node GraphWriter::concat(const std::vector<Node>& inputs, bool interleaved) {
   for (const Node& input : inputs) width += sizeOf(input.shape.back());
   return {body_.define("attn.concat " + operands(inputs, interleaved ? " interleaved" : "")),
           withLast(inputs[0].shape, std::to_string(width)), inputs[0].type};
+}
+
+Node GraphWriter::move(const std::string& head, Node result, const Place& place) {
+  const Indices at = indicesNamed([&](int) { return body_.newName(); });
+  std::string outside = std::exchange(body_.text, "");
+  const Terms to = place(at);
+  const std::string inside = std::exchange(body_.text, std::move(outside));
+  result.name = body_.define(fmt::format(
+      "{} -> {} {{\n  ^bb0({}: i32, {}: i32, {}: i32):\n{}  attn.place {}, {}, {}{}\n  }}", head,
+      result.typeText(), at.b.name, at.h.name, at.i.name, inside, to[0].name, to[1].name,
+      to[2].name, to.size() > 3 ? " of " + to[3].name : ""));
+  return result;
+}
+
+Node GraphWriter::gather(const Node& source, const Shape& shape, const Place& place) {
+  return move("attn.gather " + operands({source}), {"", shape, source.type}, place);
+}
+
+Node GraphWriter::scatter(const Node& input, const Node& target, const Place& place) {
+  return move("attn.scatter " +
+                  operands({input}, target.name.empty() ? "" : " into " + target.name),
+              target, place);
+}
+
+Node GraphWriter::dequantize(const Node& codes, const std::optional<Node>& scales, int bits,
+                             DType to) {
+  const std::string words = bits == 8 ? "" : fmt::format(" bits {}", bits);
+  return {body_.define(fmt::format(
+              "attn.dequantize {} to {}",
+              scales ? operands({codes, *scales}, words) : operands({codes}, words), nameOf(to))),
+          withLast(codes.shape, std::to_string(sizeOf(codes.shape.back()) * 8 / bits)), to};
 }
 
 } // namespace attnc::test

@@ -33,6 +33,10 @@ public:
   /// Writes a symbol, of which no size is a multiple, as its value. Comes before any op.
   void fix(const std::string& symbol) { fixed_.insert(symbol); }
 
+  /// Gives a symbol another hint than its value.
+  void hint(const std::string& symbol, std::int64_t value) { hints_[symbol] = value; }
+  void makeBatchInvariant() { batchInvariant_ = true; }
+
   [[nodiscard]] const Call& call() const { return call_; }
   [[nodiscard]] std::int64_t sizeOf(const std::string& size) const;
   /// The outputs are named `out` and `lse`.
@@ -64,12 +68,22 @@ public:
   Node slice(const Node& input, std::int64_t from, std::int64_t count, std::int64_t step = 1);
   Node concat(const std::vector<Node>& inputs, bool interleaved = false);
 
+  /// Gets the first three indices, and gives a place: three more, and perhaps a length.
+  using Place = std::function<Terms(const Indices&)>;
+  Node gather(const Node& source, const Shape& shape, const Place& place);
+  /// A target with no name is a new tensor.
+  Node scatter(const Node& input, const Node& target, const Place& place);
+  Node dequantize(const Node& codes, const std::optional<Node>& scales, int bits, DType to);
+
 private:
+  Node move(const std::string& head, Node result, const Place& place);
   /// Writes a region's arguments and ops apart from the graph's, and gives them with its type.
   std::pair<std::string, DType> region(const Terms& arguments, const std::function<Term()>& body);
   Indices indicesNamed(const std::function<std::string(int axis)>& name);
 
   Call call_;
+  std::map<std::string, std::int64_t> hints_;
+  bool batchInvariant_ = false;
   std::set<std::string> fixed_;
   std::vector<std::string> inputs_;
   Listing body_;

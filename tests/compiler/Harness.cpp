@@ -17,13 +17,9 @@ using llvm::APFloat;
 const llvm::fltSemantics* semanticsOf(DType type) {
   if (type == DType::F16) return &APFloat::IEEEhalf();
   if (type == DType::BF16) return &APFloat::BFloat();
+  if (type == DType::E4M3) return &APFloat::Float8E4M3FN();
+  if (type == DType::E5M2) return &APFloat::Float8E5M2();
   return type == DType::F32 ? &APFloat::IEEEsingle() : nullptr;
-}
-
-double decode(DType type, uint64_t bits) {
-  const llvm::APInt word(8 * byteSize(type), bits);
-  if (semanticsOf(type)) return APFloat(*semanticsOf(type), word).convertToDouble();
-  return static_cast<double>(word.getSExtValue());
 }
 
 class HostTensor {
@@ -110,7 +106,8 @@ NamedValues run(const Program& program, const Call& call) {
 
   NamedValues outputs;
   for (size_t n = 0; n < tensors.size(); ++n)
-    if (signature.tensors[n].isOutput) outputs[signature.tensors[n].name] = tensors[n].take();
+    if (signature.tensors[n].isOutput || signature.tensors[n].isUpdated)
+      outputs[signature.tensors[n].name] = tensors[n].take();
   return outputs;
 }
 
@@ -131,6 +128,13 @@ uint64_t encode(DType type, double value) {
   bool inexact = false;
   number.convert(*semanticsOf(type), APFloat::rmNearestTiesToEven, &inexact);
   return number.bitcastToAPInt().getZExtValue();
+}
+
+double decode(DType type, uint64_t bits) {
+  const llvm::APInt word(8 * byteSize(type), bits, /*isSigned=*/false, /*implicitTrunc=*/true);
+  if (semanticsOf(type)) return APFloat(*semanticsOf(type), word).convertToDouble();
+  return type == DType::U8 ? static_cast<double>(word.getZExtValue())
+                           : static_cast<double>(word.getSExtValue());
 }
 
 double roundTo(DType type, double value) { return decode(type, encode(type, value)); }

@@ -23,7 +23,8 @@ struct Call {
   bool strided = false; ///< lay tensors out transposed, backwards and with gaps
 };
 
-/// Gives the outputs. They start as NaN, as do the gaps in every tensor. Throws if a gap changes.
+/// Gives the outputs, and the inputs that the program updates. Outputs start as NaN, as do the gaps
+/// in every tensor. Throws if a gap changes.
 NamedValues run(const Program& program, const Call& call);
 NamedValues run(const std::string& text, const Call& call);
 
@@ -32,6 +33,7 @@ Values randomValues(std::int64_t count, unsigned seed);
 
 /// The bits of an element, in the low bytes.
 std::uint64_t encode(DType type, double value);
+double decode(DType type, std::uint64_t bits);
 
 /// To nearest even.
 double roundTo(DType type, double value);

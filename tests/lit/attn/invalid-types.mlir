@@ -26,5 +26,5 @@ attn.graph @g(%t: [B, ?] f32) {}
 
 // -----
 
-// expected-error @below {{a tensor holds f16, bf16, f32, i1, i32 or i64, not 'f64'}}
+// expected-error @below {{a tensor holds f16, bf16, f32, i1, i32 or i64, or codes of f8E4M3FN, f8E5M2, i8 or ui8, not 'f64'}}
 attn.graph @g(%t: [B] f64) {}

@@ -19,14 +19,6 @@ attn.graph @g(%table: [M, N] f32) {
 // -----
 
 attn.graph @g(%q: [B, H, M, 64] f16) {
-  %t = attn.cast %q : [B, H, M, 64] f16 to bf16
-  // expected-error @below {{no output comes from attention}}
-  attn.return %t : [B, H, M, 64] bf16
-}
-
-// -----
-
-attn.graph @g(%q: [B, H, M, 64] f16) {
   // expected-error @below {{returns one tensor twice}}
   attn.return %q, %q : [B, H, M, 64] f16, [B, H, M, 64] f16
 }

@@ -1,0 +1,38 @@
+// RUN: attnc-opt %s | attnc-opt | FileCheck %s
+// RUN: attnc-opt %s --mlir-print-op-generic | attnc-opt | FileCheck %s
+// Work that is listed on the device, done in pieces and merged.
+
+attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
+  // CHECK: tile.buffer times %{{.+}} : [1, 4] i32
+  %tiles = tile.buffer times %n : [1, 4] i32
+  %pieces = tile.buffer times %n : [1, 4] i32
+  // CHECK: tile.deal {{.+}} target %{{.+}} least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+  // CHECK: } blocks {
+  tile.deal %n to %tiles, %pieces target %n least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+  ^bb0(%b: i32):
+    tile.yield %n : i32
+  } blocks {
+  ^bb0(%b: i32):
+    tile.yield %b : i32
+  }
+  tile.kernel <"h100", ""> {
+    // CHECK: tile.items {{.+}} step 16 listed %{{.+}} : !attn<tensor[1, 4] i32> {
+    tile.items %n, %n, %n step 16 listed %pieces : !attn<tensor[1, 4] i32> {
+    ^bb0(%b: i32, %h: i32, %row: i32, %end: i32):
+    }
+  }
+  %parts = tile.buffer times %n : [1, H, 16, 64] f32
+  %logs = tile.buffer times %n : [1, H, 16] f32
+  %out = tile.buffer : [B, H, M, 64] f16
+  %rows = attn.gather %out : [B, H, M, 64] f16 -> [B, H, M, 64] f16 {
+  ^bb0(%b: i32, %h: i32, %i: i32):
+    attn.place %b, %h, %i
+  }
+  // CHECK: tile.merge {{.+}} by %{{.+}} rows %{{.+}} into {{.+}} -> [B, H, M, 64] f16 {
+  tile.merge %parts, %logs by %tiles rows %n into %rows
+      : [1, H, 16, 64] f32, [1, H, 16] f32, [1, 4] i32 -> [B, H, M, 64] f16 {
+  ^bb0(%o: f32, %lse: f32, %b: i32, %h: i32, %i: i32, %c: i32):
+    tile.yield %o : f32
+  }
+  attn.return %out : [B, H, M, 64] f16
+}
