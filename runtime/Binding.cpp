@@ -38,9 +38,10 @@ void checkDistinctElements(const Signature::Tensor& tensor, const TensorView& vi
       if (inner != outer && view.sizes[inner] > 1 && std::abs(view.strides[inner]) <= stride)
         covered += (view.sizes[inner] - 1) * std::abs(view.strides[inner]);
     if (stride <= covered)
-      refuse("output '{}' overlaps itself: its sizes are [{}] and its strides [{}]; give each "
+      refuse("{} '{}' overlaps itself: its sizes are [{}] and its strides [{}]; give each "
              "element memory of its own",
-             tensor.name, fmt::join(std::span(view.sizes).first(rank), ", "),
+             tensor.isOutput ? "output" : "updated tensor", tensor.name,
+             fmt::join(std::span(view.sizes).first(rank), ", "),
              fmt::join(std::span(view.strides).first(rank), ", "));
   }
 }
@@ -145,7 +146,8 @@ Binding::Binding(const Signature& signature, std::span<const TensorArgument> ten
     const Signature::Tensor& tensor = signature.tensors[index];
     tensors_.push_back(tensors[index].view);
     reaches_.push_back(reachOf(tensor, tensors_[index]));
-    if (tensor.isOutput && reaches_[index].end != 0) checkDistinctElements(tensor, tensors_[index]);
+    if ((tensor.isOutput || tensor.isUpdated) && reaches_[index].end != 0)
+      checkDistinctElements(tensor, tensors_[index]);
   }
   if (scalars.size() > signature.scalars.size())
     refuse("got {} scalars, but the graph has {}", scalars.size(), signature.scalars.size());

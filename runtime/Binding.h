@@ -50,6 +50,7 @@ public:
   void setData(void* const* data);
 
   /// Refuses a null or misaligned address, and an output or workspace that overlaps a tensor.
+  /// Updated inputs may interleave, as keys and values do in one pool.
   void checkAddresses(const void* workspace = nullptr, std::size_t workspaceBytes = 0) const;
 
   /// Valid as long as the binding.

@@ -21,12 +21,13 @@ target_link_libraries(attnc_formula PUBLIC attnc_base PRIVATE attnc_llvm)
 
 add_library(attnc_runtime STATIC
   Archive.cpp Binding.cpp Compile.cpp Device.cpp DiskCache.cpp Driver.cpp Calculator.cpp
-  Executable.cpp GraphParts.cpp Launcher.cpp LoadedPlan.cpp Notice.cpp Nvrtc.cpp NvrtcSearch.cpp
-  StandardGraph.cpp Target.cpp Views.cpp ${build_id})
+  Executable.cpp Launcher.cpp LoadedPlan.cpp Notice.cpp Nvrtc.cpp NvrtcSearch.cpp RequestCheck.cpp
+  StandardGraph.cpp Target.cpp Views.cpp graph/Formats.cpp graph/Inputs.cpp graph/Layouts.cpp
+  graph/Merge.cpp graph/Ops.cpp graph/Region.cpp graph/Rotary.cpp graph/Scores.cpp ${build_id})
 target_link_libraries(attnc_runtime PUBLIC attnc_base attnc_compiler
                       PRIVATE attnc_formula attnc_llvm ${CMAKE_DL_LIBS})
 
-add_library(attnc SHARED api/Boundary.cpp api/Graphs.cpp api/Kernels.cpp)
+add_library(attnc SHARED api/Boundary.cpp api/Graphs.cpp api/Kernels.cpp api/Options.cpp)
 target_include_directories(attnc PUBLIC include)
 target_compile_definitions(attnc PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnc PRIVATE attnc_runtime attnc_llvm)

@@ -24,7 +24,7 @@ int handleOf(int device) {
   return handle;
 }
 
-cuda::Address addressOf(void* data) { return reinterpret_cast<cuda::Address>(data); }
+cuda::Address addressOf(const void* data) { return reinterpret_cast<cuda::Address>(data); }
 
 } // namespace
 
@@ -87,6 +87,12 @@ void synchronize(int device) {
   check(driver().ctxSynchronize(), "finish the work on the GPU");
 }
 
+void download(int device, void* destination, const void* source, std::size_t bytes) {
+  if (bytes == 0) return;
+  const cuda::ContextScope scope(primaryContext(device));
+  check(driver().memcpyDtoH(destination, addressOf(source), bytes), "copy from the GPU");
+}
+
 DeviceBuffer::DeviceBuffer(int device, std::size_t bytes) : device_(device), bytes_(bytes) {
   if (bytes == 0) return;
   const cuda::ContextScope scope(primaryContext(device));
@@ -120,9 +126,7 @@ void DeviceBuffer::upload(const void* source) const {
 }
 
 void DeviceBuffer::download(void* destination) const {
-  if (bytes_ == 0) return;
-  const cuda::ContextScope scope(primaryContext(device_));
-  check(driver().memcpyDtoH(destination, addressOf(data_), bytes_), "copy from the GPU");
+  attnc::download(device_, destination, data_, bytes_);
 }
 
 } // namespace attnc

@@ -35,6 +35,9 @@ void* primaryContext(int device);
 /// Waits for all work on the device, and throws if any of it failed.
 void synchronize(int device);
 
+/// Copies from the device's memory to the host's, in order with the default stream.
+void download(int device, void* destination, const void* source, std::size_t bytes);
+
 class DeviceBuffer {
 public:
   /// Aligned to 256 bytes. Its data is null if `bytes` is 0.

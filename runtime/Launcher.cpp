@@ -95,9 +95,9 @@ struct Launch {
   bool canLaunchEarly;
 
   void run() const {
-    copyStaged(/*outputs=*/false);
+    copyStaged(/*back=*/false);
     for (std::size_t index = 0; index < plan.steps.size(); ++index) runStep(index);
-    copyStaged(/*outputs=*/true);
+    copyStaged(/*back=*/true);
   }
 
   [[nodiscard]] const Temporary* temporaryAt(std::size_t tensor) const {
@@ -158,17 +158,17 @@ struct Launch {
           step.launchesEarly && canLaunchEarly, addresses.data());
   }
 
-  void copyStaged(bool outputs) const {
+  void copyStaged(bool back) const {
     for (std::size_t index = 0; index < plan.stagings.size(); ++index) {
       const int which = plan.stagings[index].tensor;
       const Signature::Tensor& tensor = plan.signature.tensors[which];
-      if (!layout.isStaged(which) || tensor.isOutput != outputs) continue;
+      if (!layout.isStaged(which) || (tensor.isOutput != back && !tensor.isUpdated)) continue;
       ParameterBytes given;
       ParameterBytes copy;
       packView(tensor, arguments.tensors[which], given);
       packView(tensor, viewOf(which), copy);
       std::array<void*, 2> addresses{&given, &copy};
-      if (outputs) std::swap(addresses[0], addresses[1]);
+      if (back) std::swap(addresses[0], addresses[1]);
       const std::int64_t elements = elementCount(tensor, arguments.tensors[which]);
       const auto blocks = std::min<std::uint64_t>(llvm::divideCeil(elements, Staging::kThreads),
                                                   kCopyBlocksPerProcessor * loaded.processors);

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <cstdint>
 #include <string_view>
 
 namespace attnc {
@@ -13,6 +14,12 @@ template <typename... Values>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(std::string_view format,
                                                    const Values&... values) {
   throw Error(Error::Kind::InvalidArgument, fmt::format(fmt::runtime(format), values...));
+}
+
+/// Gives `value`, if it is from 1 to `limit`.
+inline std::int64_t inRange(std::string_view what, std::int64_t value, std::int64_t limit) {
+  if (value < 1 || value > limit) refuse("{} is {}; it must be from 1 to {}", what, value, limit);
+  return value;
 }
 
 } // namespace attnc

@@ -9,7 +9,7 @@ from attnc import _library as c
 from attnc._errors import InvalidArgumentError
 from attnc._library import check, library
 
-ElementType = tuple[int, int]  # DLPack's code, and bits
+ElementType = tuple[int, int, int]  # DLPack's code, bits and lanes
 Place = tuple[int, int]  # DLPack's device type, and the device's ordinal
 
 
@@ -20,8 +20,17 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
 
 
+class Format(NamedTuple):
+    """How keys or values are stored."""
+
+    codes: int = c.CODES_PLAIN
+    scales: int = c.SCALES_NONE
+    group_size: int = 0
+    scale_dtype: tuple[int, ...] = ()
+
+
 class Attention(NamedTuple):
-    """What is compiled into a standard attention kernel."""
+    """What is compiled into a standard attention kernel. An empty type means the default."""
 
     dtype: ElementType
     causal: int
@@ -33,6 +42,39 @@ class Attention(NamedTuple):
     positive_scale: bool
     query_length_hint: int
     key_length_hint: int
+    align_bottom_right: bool = False
+    window_left: int = -1  # 0 where a launch passes one
+    window_right: int = -1
+    softcap: float = 0  # 1 where a launch passes one
+    alibi: bool = False
+    slopes_by_request: bool = False
+    sinks: bool = False
+    sink_dtype: tuple[int, ...] = ()
+    rotary: int = c.ROTARY_NONE
+    rotary_size: int = 0
+    angle_dtype: tuple[int, ...] = ()
+    key_layout: int = c.KEYS_DENSE
+    page_size: int = 0
+    key_lengths: int = c.LENGTHS_EACH
+    slots: bool = False
+    left_pads: bool = False
+    packed_queries: bool = False
+    key_format: Format = Format()
+    value_format: Format = Format()
+    append: bool = False
+    hold_query_positions: bool = False
+    latent: bool = False
+    return_key_weights: bool = False
+    batch_invariant: bool = False
+    extra_inputs: bytes | None = None
+    score_region: bytes | None = None
+    mask_region: bytes | None = None
+
+    def options(self) -> c.AttentionOptions:
+        fields = self._asdict()
+        # The default scale is positive, and a scale of zero gives the kernel for all others.
+        fields["has_scale"] = not fields.pop("positive_scale")
+        return c.AttentionOptions(sizeof(c.AttentionOptions), has_window=True, **fields)
 
 
 class Handle:
@@ -49,26 +91,47 @@ class Handle:
         self._destroy(self.pointer)
 
 
+class Kernel(Handle):
+    @functools.cached_property
+    def names(self) -> tuple[list[str], list[str]]:
+        """Of the input tensors and of the scalars, in the order in which a launch takes them."""
+        inputs: list[str] = []
+        scalars: list[str] = []
+        parameter = c.Parameter()
+        for index in range(library.attnc_kernel_parameter_count(self.pointer)):
+            check(library.attnc_kernel_parameter(self.pointer, index, parameter))
+            if parameter.role != c.ROLE_OUTPUT:
+                names = scalars if parameter.role == c.ROLE_SCALAR else inputs
+                names.append(parameter.name.decode())
+        return inputs, scalars
+
+
 def length_class(length: int) -> int:
     return int(library.attnc_length_class(length))
 
 
+def query_length_class(length: int) -> int:
+    return int(library.attnc_query_length_class(length))
+
+
 @functools.lru_cache(maxsize=512)
-def compile_attention(attention: Attention, place: Place, schedule: str | None) -> Handle:
+def compile_attention(attention: Attention, place: Place, schedule: str | None) -> Kernel:
     """A kernel that takes any scale of the sign that `attention` allows."""
-    fields = attention._asdict() | {"dtype": c.DType(*attention.dtype, 1)}
-    # The default scale is positive, and a scale of zero gives the kernel for all others.
-    fields["has_scale"] = not fields.pop("positive_scale")
-    graph = Handle(
-        library.attnc_graph_create_attention,
-        library.attnc_graph_destroy,
-        c.AttentionOptions(sizeof(c.AttentionOptions), **fields),
+    create = library.attnc_graph_create_attention
+    return _compile(
+        Handle(create, library.attnc_graph_destroy, attention.options()), place, schedule
     )
-    return _compile(graph, place, schedule)
 
 
 @functools.lru_cache(maxsize=512)
-def compile_text(text: str, place: Place, schedule: str | None) -> Handle:
+def compile_merge(dtype: ElementType, parts: int, value_size: int, place: Place) -> Kernel:
+    options = c.MergeOptions(sizeof(c.MergeOptions), dtype, parts, value_size)
+    graph = Handle(library.attnc_graph_create_merge, library.attnc_graph_destroy, options)
+    return _compile(graph, place, None)
+
+
+@functools.lru_cache(maxsize=512)
+def compile_text(text: str, place: Place, schedule: str | None) -> Kernel:
     source = text.encode()
     graph = Handle(
         library.attnc_graph_parse, library.attnc_graph_destroy, source, len(source), b"traced.mlir"
@@ -76,7 +139,7 @@ def compile_text(text: str, place: Place, schedule: str | None) -> Handle:
     return _compile(graph, place, schedule)
 
 
-def _compile(graph: Handle, place: Place, schedule: str | None) -> Handle:
+def _compile(graph: Handle, place: Place, schedule: str | None) -> Kernel:
     if schedule is not None and (not isinstance(schedule, str) or "\0" in schedule):
         raise InvalidArgumentError(
             f"schedule is {schedule!r}; use a string such as 'blockM=128,blockN=64'"
@@ -85,7 +148,7 @@ def _compile(graph: Handle, place: Place, schedule: str | None) -> Handle:
     options = c.CompileOptions(
         sizeof(c.CompileOptions), c.Device(*place), None, schedule.encode() if schedule else None
     )
-    kernel = Handle(library.attnc_compile, library.attnc_kernel_destroy, graph.pointer, options)
+    kernel = Kernel(library.attnc_compile, library.attnc_kernel_destroy, graph.pointer, options)
     c.warn_of_notices()
     return kernel
 
@@ -104,13 +167,14 @@ class Call(Handle):
             c.Tensor(
                 device=c.Device(*place),
                 ndim=len(shape),
-                dtype=c.DType(*dtype, 1),
+                dtype=dtype,
                 shape=(c_int64 * len(shape))(*shape),
                 strides=(c_int64 * len(shape))(*strides),
             )
             for dtype, (shape, strides) in tensors
         ]
-        arguments = c.Arguments(
+        self._kernel = kernel
+        self._arguments = c.Arguments(
             sizeof(c.Arguments),
             (c.Tensor * len(described))(*described),
             len(described),
@@ -118,7 +182,7 @@ class Call(Handle):
             len(scalars),
         )
         super().__init__(
-            library.attnc_call_create, library.attnc_call_destroy, kernel.pointer, arguments
+            library.attnc_call_create, library.attnc_call_destroy, kernel.pointer, self._arguments
         )
 
     def workspace_size(self, addresses: bytes | None = None) -> int:
@@ -126,3 +190,12 @@ class Call(Handle):
         size = c_size_t()
         check(library.attnc_call_workspace_size(self.pointer, addresses, byref(size)))
         return size.value
+
+    def check_requests(self, attention: Attention, addresses: Sequence[int]) -> None:
+        """Waits for the device, and raises if a request's offsets, length or pages are wrong."""
+        tensors = (c.Tensor * len(addresses))(*self._arguments.tensors[: len(addresses)])
+        for tensor, address in zip(tensors, addresses, strict=True):
+            tensor.data = address
+        arguments = c.Arguments.from_buffer_copy(self._arguments)
+        arguments.tensors = tensors
+        check(library.attnc_check_requests(attention.options(), self._kernel.pointer, arguments))

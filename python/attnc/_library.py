@@ -9,8 +9,15 @@ from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_vo
 from attnc._errors import Error, InvalidArgumentError, InvalidGraphError, UnavailableError
 
 DEVICE_CPU, DEVICE_CUDA = 1, 2
-CODE_INT, CODE_FLOAT, CODE_BFLOAT, CODE_BOOL = 0, 2, 4, 6
-CAUSAL_NONE, CAUSAL_TOP_LEFT = 0, 1
+CODE_INT, CODE_UINT, CODE_FLOAT, CODE_BFLOAT, CODE_BOOL = 0, 1, 2, 4, 6
+CODE_FLOAT8_E4M3FN, CODE_FLOAT8_E5M2 = 10, 12
+CAUSAL_NONE, CAUSAL_TOP_LEFT, CAUSAL_BOTTOM_RIGHT = range(3)
+ROTARY_NONE, ROTARY_HALF, ROTARY_INTERLEAVED = range(3)
+KEYS_DENSE, KEYS_CACHE, KEYS_PAGED, KEYS_PACKED = range(4)
+LENGTHS_EACH, LENGTHS_OFFSETS, LENGTHS_SAME = range(3)
+CODES_PLAIN, CODES_E4M3, CODES_E5M2, CODES_INT8, CODES_INT6, CODES_INT4 = range(6)
+SCALES_NONE, SCALES_TENSOR, SCALES_HEAD, SCALES_TOKEN, SCALES_GROUP = range(5)
+ROLE_INPUT, ROLE_UPDATED, ROLE_OUTPUT, ROLE_SCALAR = range(4)
 
 _EXCEPTIONS: dict[int, type[Exception]] = {
     1: InvalidArgumentError,
@@ -40,6 +47,15 @@ class Tensor(ctypes.Structure):
     )
 
 
+class CacheFormat(ctypes.Structure):
+    _fields_ = (
+        ("codes", c_int32),
+        ("scales", c_int32),
+        ("group_size", c_int32),
+        ("scale_dtype", DType),
+    )
+
+
 class AttentionOptions(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -56,6 +72,62 @@ class AttentionOptions(ctypes.Structure):
         ("heads_hint", c_int64),
         ("query_length_hint", c_int64),
         ("key_length_hint", c_int64),
+        ("align_bottom_right", c_int32),
+        ("has_window", c_int32),
+        ("window_left", c_int64),
+        ("window_right", c_int64),
+        ("chunk_size", c_int64),
+        ("softcap", c_double),
+        ("alibi", c_int32),
+        ("sinks", c_int32),
+        ("rotary", c_int32),
+        ("rotary_size", c_int32),
+        ("score_formula", c_char_p),
+        ("mask_formula", c_char_p),
+        ("slopes_by_request", c_int32),
+        ("sink_dtype", DType),
+        ("angle_dtype", DType),
+        ("key_layout", c_int32),
+        ("page_size", c_int64),
+        ("key_lengths", c_int32),
+        ("slots", c_int32),
+        ("left_pads", c_int32),
+        ("packed_queries", c_int32),
+        ("key_format", CacheFormat),
+        ("value_format", CacheFormat),
+        ("append", c_int32),
+        ("hold_query_positions", c_int32),
+        ("latent", c_int32),
+        ("return_key_weights", c_int32),
+        ("batch_invariant", c_int32),
+        ("extra_inputs", c_char_p),
+        ("score_region", c_char_p),
+        ("mask_region", c_char_p),
+    )
+
+
+class MergeOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("dtype", DType),
+        ("parts", c_int32),
+        ("value_size", c_int64),
+    )
+
+
+class Extent(ctypes.Structure):
+    _fields_ = (("factor", c_int64), ("symbol", c_char_p))
+
+
+class Parameter(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("role", c_int32),
+        ("dtype", DType),
+        ("ndim", c_int32),
+        ("has_default", c_int32),
+        ("default_value", c_double),
+        ("shape", Extent * 8),
     )
 
 
@@ -102,11 +174,16 @@ def _load() -> ctypes.CDLL:
     declare("set_log_callback", None, _LogCallback, c_void_p)
     declare("add_nvrtc_folder", status, c_char_p)
     declare("length_class", c_int64, c_int64)
+    declare("query_length_class", c_int64, c_int64)
     declare("graph_create_attention", status, POINTER(AttentionOptions), new_handle)
+    declare("graph_create_merge", status, POINTER(MergeOptions), new_handle)
     declare("graph_parse", status, c_char_p, c_size_t, c_char_p, new_handle)
     declare("graph_destroy", None, handle)
     declare("compile", status, handle, POINTER(CompileOptions), new_handle)
     declare("kernel_destroy", None, handle)
+    declare("kernel_parameter_count", c_size_t, handle)
+    declare("kernel_parameter", status, handle, c_size_t, POINTER(Parameter))
+    declare("check_requests", status, POINTER(AttentionOptions), handle, POINTER(Arguments))
     declare("call_create", status, handle, POINTER(Arguments), new_handle)
     # An array of addresses is passed as bytes, which are several times quicker to make.
     declare("call_workspace_size", status, handle, c_char_p, POINTER(c_size_t))

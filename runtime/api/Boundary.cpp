@@ -10,6 +10,18 @@ namespace {
 
 thread_local std::string lastError;
 
+/// In the order of DType.
+constexpr std::array<attnc_dtype, 10> kTypes{{{ATTNC_CODE_FLOAT, 16, 1},
+                                              {ATTNC_CODE_BFLOAT, 16, 1},
+                                              {ATTNC_CODE_FLOAT, 32, 1},
+                                              {ATTNC_CODE_INT, 32, 1},
+                                              {ATTNC_CODE_INT, 64, 1},
+                                              {ATTNC_CODE_BOOL, 8, 1},
+                                              {ATTNC_CODE_FLOAT8_E4M3FN, 8, 1},
+                                              {ATTNC_CODE_FLOAT8_E5M2, 8, 1},
+                                              {ATTNC_CODE_INT, 8, 1},
+                                              {ATTNC_CODE_UINT, 8, 1}}};
+
 attnc_status keep(attnc_status status, const char* message) noexcept {
   try {
     lastError = message;
@@ -47,15 +59,13 @@ attnc_status reportFailure() noexcept {
 }
 
 std::optional<DType> typeOf(attnc_dtype type) {
-  if (type.lanes != 1) return std::nullopt;
-  if (type.code == ATTNC_CODE_BFLOAT && type.bits == 16) return DType::BF16;
-  if (type.code == ATTNC_CODE_FLOAT && type.bits == 16) return DType::F16;
-  if (type.code == ATTNC_CODE_FLOAT && type.bits == 32) return DType::F32;
-  if (type.code == ATTNC_CODE_INT && type.bits == 32) return DType::I32;
-  if (type.code == ATTNC_CODE_INT && type.bits == 64) return DType::I64;
-  if (type.code == ATTNC_CODE_BOOL && type.bits == 8) return DType::Bool;
+  for (std::size_t index = 0; index < kTypes.size(); ++index)
+    if (type.code == kTypes[index].code && type.bits == kTypes[index].bits && type.lanes == 1)
+      return static_cast<DType>(index);
   return std::nullopt;
 }
+
+attnc_dtype dlpackOf(DType type) { return kTypes[static_cast<int>(type)]; }
 
 std::string describe(attnc_dtype type) {
   return fmt::format("{{code {}, bits {}, lanes {}}}", type.code, type.bits, type.lanes);

@@ -61,6 +61,8 @@ template <typename T> T readVersioned(const T* given, std::size_t firstSize, con
 /// Nothing, for a type that no graph can have.
 std::optional<DType> typeOf(attnc_dtype type);
 
+attnc_dtype dlpackOf(DType type);
+
 std::string describe(attnc_dtype type);
 
 } // namespace attnc::api

@@ -1,12 +1,15 @@
 #include "runtime/Executable.h"
 #include "runtime/Launcher.h"
+#include "runtime/RequestCheck.h"
 #include "runtime/api/Boundary.h"
+#include "runtime/api/Options.h"
 
 #include <llvm/ADT/SmallVector.h>
 
 using namespace attnc;
 
 static_assert(ATTNC_WORKSPACE_ALIGNMENT == kWorkspaceAlignment);
+static_assert(std::extent_v<decltype(attnc_parameter::shape)> >= kMaxRank);
 
 struct attnc_kernel {
   std::shared_ptr<const Executable> executable;
@@ -73,6 +76,25 @@ Binding placed(const attnc_call& call, void* const* data) {
   return binding;
 }
 
+attnc_parameter parameterOf(const Signature& signature, const Signature::Tensor& tensor) {
+  const int inputRole = tensor.isUpdated ? ATTNC_ROLE_UPDATED : ATTNC_ROLE_INPUT;
+  attnc_parameter parameter{.name = tensor.name.c_str(),
+                            .role = tensor.isOutput ? ATTNC_ROLE_OUTPUT : inputRole,
+                            .dtype = api::dlpackOf(tensor.type)};
+  for (const auto [factor, symbol] : tensor.shape)
+    parameter.shape[parameter.ndim++] = {
+        factor, symbol < 0 ? nullptr : signature.symbols[symbol].name.c_str()};
+  return parameter;
+}
+
+attnc_parameter parameterOf(const Signature::Scalar& scalar) {
+  return {.name = scalar.name.c_str(),
+          .role = ATTNC_ROLE_SCALAR,
+          .dtype = api::dlpackOf(scalar.type),
+          .has_default = scalar.defaultValue ? 1 : 0,
+          .default_value = scalar.defaultValue.value_or(0)};
+}
+
 constexpr std::array<void*, kMaxArguments> kAlignedAddresses{};
 
 } // namespace
@@ -100,6 +122,25 @@ attnc_status attnc_compile(const attnc_graph* graph, const attnc_compile_options
 
 void attnc_kernel_destroy(attnc_kernel* kernel) { delete kernel; }
 
+size_t attnc_kernel_parameter_count(const attnc_kernel* kernel) {
+  if (kernel == nullptr) return 0;
+  const Signature& signature = kernel->executable->signature();
+  return signature.tensors.size() + signature.scalars.size();
+}
+
+attnc_status attnc_kernel_parameter(const attnc_kernel* kernel, size_t index,
+                                    attnc_parameter* parameter) {
+  return api::guarded([&] {
+    const Signature& signature = api::required(kernel, "kernel").executable->signature();
+    if (const std::size_t count = attnc_kernel_parameter_count(kernel); index >= count)
+      refuse("there is no parameter {}; the kernel has {}", index, count);
+    const std::size_t tensors = signature.tensors.size();
+    api::required(parameter, "parameter") = index < tensors
+                                                ? parameterOf(signature, signature.tensors[index])
+                                                : parameterOf(signature.scalars[index - tensors]);
+  });
+}
+
 attnc_status attnc_workspace_size(const attnc_kernel* kernel, const attnc_arguments* arguments,
                                   size_t* size) {
   return api::guarded([&] {
@@ -117,6 +158,20 @@ attnc_status attnc_launch(const attnc_kernel* kernel, const attnc_arguments* arg
     int device = 0;
     const Binding binding = bindArguments(executable, arguments, device);
     executable.run(device, binding, workspace, workspace_size, stream);
+  });
+}
+
+attnc_status attnc_check_requests(const attnc_attention_options* options,
+                                  const attnc_kernel* kernel, const attnc_arguments* arguments) {
+  return api::guarded([&] {
+    const Executable& executable = *api::required(kernel, "kernel").executable;
+    const StandardGraph graph = api::readOptions(options);
+    buildGraph(graph); // refuses options that no kernel can have
+    int device = 0;
+    const Binding binding = bindArguments(executable, arguments, device);
+    binding.checkAddresses();
+    checkRequests(graph, executable.signature(), binding.arguments(),
+                  executable.runsOnCpu() ? std::nullopt : std::optional(device));
   });
 }
 

@@ -105,10 +105,6 @@ Value Arithmetic::onIntegers(std::string_view stem, std::string_view op, const V
   return result;
 }
 
-Value Arithmetic::size(std::string_view stem, const std::string& op) {
-  return {Type::Int, write(stem, op), 0, kMaxSize};
-}
-
 Value Arithmetic::add(const Value& a, const Value& b) {
   if (commonType(a, b) != "f32")
     return onIntegers("sum", "arith.addi", a, b, {a.low + b.low, a.high + b.high});

@@ -40,9 +40,6 @@ public:
     return *this;
   }
 
-  /// An i32 from 0 to kMaxSize, which `op` gives.
-  Value size(std::string_view stem, const std::string& op);
-
   Value add(const Value& a, const Value& b);
   Value subtract(const Value& a, const Value& b);
   Value multiply(const Value& a, const Value& b);

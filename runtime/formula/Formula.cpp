@@ -34,7 +34,8 @@ constexpr std::array<std::string_view, 4> kInfixWords{"and", "or", "if", "else"}
 
 class Parser {
 public:
-  Parser(std::string_view text, Role role) : tokens_(tokenize(text)), role_(role) {}
+  Parser(std::string_view text, Role role, const Names& names)
+      : tokens_(tokenize(text)), role_(role), names_(names) {}
 
   std::vector<std::string> parse() && {
     const Value result = conditional();
@@ -185,7 +186,7 @@ private:
     if (next().kind != Token::Kind::Name) refuseNext("a number, a name or '('");
     const std::string_view name = take();
     const auto opening = accept("(");
-    if (!opening) return variable(arithmetic_, name, role_);
+    if (!opening) return variable(name, role_, names_);
     const Function& function = functionNamed(name);
     std::vector<Value> arguments;
     while (next().text != ")") {
@@ -200,6 +201,7 @@ private:
   std::size_t position_ = 0;
   int depth_ = 0;
   Role role_;
+  const Names& names_;
   Arithmetic arithmetic_;
 };
 
@@ -225,7 +227,7 @@ std::string quote(std::string_view text, std::string_view place) {
 
 } // namespace
 
-std::vector<std::string> translate(std::string_view text, Role role) {
+std::vector<std::string> translate(std::string_view text, Role role, const Names& names) {
   const std::string_view what = role == Role::Mask ? "mask" : "score";
   if (text.size() > kMaxBytes)
     refuse("the {} formula has {} bytes, over the limit of {}; write it as a graph", what,
@@ -234,7 +236,7 @@ std::vector<std::string> translate(std::string_view text, Role role) {
     refuse("the {} formula is empty; write one such as '{}', or leave it out", what,
            role == Role::Mask ? "j <= i" : "30 * tanh(s / 30)");
   try {
-    std::vector<std::string> lines = Parser(text, role).parse();
+    std::vector<std::string> lines = Parser(text, role, names).parse();
     lines.insert(lines.begin(), "// " + flattened(llvm::StringRef(text).trim()));
     return lines;
   } catch (const Mistake& mistake) {

@@ -56,7 +56,7 @@ constexpr std::array<Function, 14> kFunctions{{
      [](Arithmetic& a, Values x) { return a.select(x[0], x[1], x[2]); }},
 }};
 
-constexpr std::string_view kIndices = "bhij";
+constexpr std::string_view kIntegers = "bhijMN";
 constexpr std::array<std::string_view, 10> kVariables{"s", "b", "h",   "i",    "j",
                                                       "M", "N", "inf", "True", "False"};
 
@@ -117,16 +117,11 @@ Value numberOf(std::string_view digits) {
   return Value::number(real);
 }
 
-Value variable(Arithmetic& arithmetic, std::string_view name, Role role) {
+Value variable(std::string_view name, Role role, const Names& names) {
   if (name == "True" || name == "False") return Value::truth(name == "True");
   if (name == "inf") return Value::number(INFINITY);
-  if (name == "M" || name == "N")
-    return arithmetic.at(name).size(name == "M" ? "queries" : "keys",
-                                    fmt::format("attn.dim \"{}\"", name));
-  if (const std::size_t axis = kIndices.find(name); name.size() == 1 && axis < kIndices.size()) {
-    if (role == Role::Mask) return {Value::Type::Int, fmt::format("%{}", name), 0, kMaxSize};
-    return arithmetic.at(name).size(name, fmt::format("attn.index {}", axis));
-  }
+  if (name.size() == 1 && kIntegers.find(name) != std::string_view::npos)
+    return {Value::Type::Int, names(name[0]), 0, kMaxSize};
   if (name == "s" && role == Role::Score) return {Value::Type::Float, "%s"};
   if (name == "s")
     throw Mistake(name, "a mask can't read the score 's'; hide by score in the score formula, as "

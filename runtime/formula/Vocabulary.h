@@ -9,7 +9,7 @@
 namespace attnc::formula {
 
 Value numberOf(std::string_view digits);
-Value variable(Arithmetic& arithmetic, std::string_view name, Role role);
+Value variable(std::string_view name, Role role, const Names& names);
 
 struct Function;
 const Function& functionNamed(std::string_view name);

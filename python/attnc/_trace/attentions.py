@@ -1,4 +1,4 @@
-"""The functions that flex_attention and a masked scaled_dot_product_attention trace."""
+"""The functions that attnc traces for its own entry points."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ import torch
 
 from attnc._trace.algebra import at_place, resolve, substitute
 from attnc._trace.dispatch import place_of, unwrap, wrap
-from attnc._trace.nodes import Node, Place, variable
+from attnc._trace.nodes import Node, Place, const, intern, variable
 from attnc._trace.numbers import concrete, is_number
 from attnc._trace.ops import elementwise, layers, layout, reductions
+from attnc._trace.ranges import MAX_SIZE
 from attnc._trace.values import Index, Value, as_value, cast, mistake
 
 Mod = Callable[..., Any]
@@ -54,6 +55,15 @@ def _results(
     statistics = zip(reducers, extras, strict=False)
     return wrap(out), *(
         wrap(reduce(scores, -1)) if wanted else None for reduce, wanted in statistics
+    )
+
+
+def mods(score_mod: Mod | None, mask_mod: Mod | None) -> Any:
+    """The two functions alone, on scores of any sizes that some other graph computes."""
+    scores = Value([const(MAX_SIZE)] * 4, torch.float32, lambda _: intern("score", "float"))
+    return (
+        score_mod and wrap(cast(_each_score(score_mod, scores, takes_score=True), torch.float32)),
+        mask_mod and wrap(_each_score(mask_mod, scores, takes_score=False)),
     )
 
 

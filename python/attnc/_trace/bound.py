@@ -23,10 +23,14 @@ def _kernel(program: Program, hints: dict[str, int], place: Place, schedule: str
     return compile_text(program.text(hints, locations=True), place, schedule)
 
 
-class Bound:
-    def __init__(self, program: Program, slots: Sequence[Any], schedule: str | None) -> None:
+class Inputs:
+    """A program's input tensors and scalars."""
+
+    def __init__(self, program: Program, slots: Sequence[Any], device: torch.device) -> None:
         value = functools.partial(evaluate, symbols=program.symbols, slots=slots)
-        device, tensors = program.device, []
+        self.program = program
+        self.tensors: list[tuple[torch.dtype, Layout]] = []
+        self.scalars = [value(node) for node in program.graph.scalars]
         # For each input: the slot of its source, what to do to that first, and the view's offset.
         self._inputs: list[tuple[int, Callable[[Any], torch.Tensor] | None, int]] = []
         for view in program.views:
@@ -44,19 +48,11 @@ class Bound:
             elif (tensor.device, tensor.dtype) != (device, dtype):
                 fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype)
             layout, offset = layout_of(view, (fetch(tensor) if fetch else tensor).stride(), value)
-            tensors.append((dtype, layout))
+            self.tensors.append((dtype, layout))
             self._inputs.append((source.slot, fetch, offset * dtype.itemsize))
-        outputs = []
-        for output in program.outputs:
-            shape, strides = compact([value(size) for size in output.shape], output.order)
-            outputs.append((shape, strides, output.dtype))
-            written = Layout(tuple(map(value, output.extents)), tuple(map(value, output.strides)))
-            tensors.append((output.dtype, written))
-        kernel = _kernel(program, program.hints(value), place_of(device), schedule)
-        scalars = [value(node) for node in program.graph.scalars]
-        self._launcher = Launcher(kernel, device, tensors, scalars, outputs)
 
-    def __call__(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+    def addresses(self, slots: Sequence[Any]) -> tuple[list[int], int, list[torch.Tensor]]:
+        """Also all their bits together, and the copies that must outlive the launch."""
         addresses, copies, bits = [], [], 0
         for slot, fetch, offset in self._inputs:
             tensor = slots[slot]
@@ -64,6 +60,25 @@ class Bound:
                 copies.append(tensor := fetch(tensor))
             addresses.append(address := tensor.data_ptr() + offset)
             bits |= address
+        return addresses, bits, copies
+
+
+class Bound:
+    def __init__(self, program: Program, slots: Sequence[Any], schedule: str | None) -> None:
+        value = functools.partial(evaluate, symbols=program.symbols, slots=slots)
+        device = program.device
+        self._inputs = Inputs(program, slots, device)
+        tensors, outputs = list(self._inputs.tensors), []
+        for output in program.outputs:
+            shape, strides = compact([value(size) for size in output.shape], output.order)
+            outputs.append((shape, strides, output.dtype))
+            written = Layout(tuple(map(value, output.extents)), tuple(map(value, output.strides)))
+            tensors.append((output.dtype, written))
+        kernel = _kernel(program, program.hints(value), place_of(device), schedule)
+        self._launcher = Launcher(kernel, device, tensors, self._inputs.scalars, outputs)
+
+    def __call__(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+        addresses, bits, _copies = self._inputs.addresses(slots)
         return self._launcher.launch(addresses, bits & 15 == 0)
 
 

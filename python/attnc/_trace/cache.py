@@ -1,6 +1,6 @@
 """Reuses a trace for each call that satisfies all that it assumed."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,18 +8,21 @@ import torch
 from attnc._trace.bound import Bound
 from attnc._trace.capture import follow
 from attnc._trace.nodes import Node, evaluate
+from attnc._trace.program import Program
 from attnc._trace.tracer import Call, Recording, trace_call
 from attnc.torch._launcher import refuse_gradients
 
 _MAX_FAMILIES, _MAX_TRACES, _MAX_BOUND = 256, 32, 512
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
+Bind = Callable[[Program, list[Any], Any], Any]  # from a call's slots, and a setting
+
 
 class _Entry:
     def __init__(self, traced: Recording) -> None:
         program = traced.program
         self.traced = traced
-        self.bound: dict[Hashable, Bound] = {}
+        self.bound: dict[Hashable, Any] = {}
         sources = (program.sources[view.source] for view in program.views)
         self.read = sorted({source.slot for source in sources if source.held is None})
         self.numbers = [x.slot for x in program.symbols if x.axis is None and x.formula is None]
@@ -34,9 +37,9 @@ class _Entry:
         except (ArithmeticError, ValueError):
             return False
 
-    def run(self, slots: list[Any], schedule: str | None, checked: bool = False) -> Any:
-        """Gives `NotImplemented` if the trace doesn't hold for these sizes and numbers."""
-        description: list[Any] = [schedule]
+    def bound_for(self, slots: list[Any], bind: Bind, setting: Hashable, checked: bool) -> Any:
+        """Gives None if the trace doesn't hold for these sizes and numbers."""
+        description: list[Any] = [setting]
         for slot in self.traced.tensors:
             description += slots[slot].shape, slots[slot].stride()
         for slot in self.numbers:
@@ -44,15 +47,15 @@ class _Entry:
         key = tuple(description)
         bound = self.bound.get(key)
         if bound is None and not (checked or self.admits(slots)):
-            return NotImplemented
+            return None
         for slot in self.read:
             if slots[slot].requires_grad:
                 refuse_gradients()
         if bound is None:
             if len(self.bound) >= _MAX_BOUND:
                 self.bound.clear()
-            bound = self.bound[key] = Bound(self.traced.program, slots, schedule)
-        return self.traced.pack(bound(slots))
+            bound = self.bound[key] = bind(self.traced.program, slots, setting)
+        return bound
 
 
 _entries: dict[Hashable, list[_Entry]] = {}
@@ -63,20 +66,30 @@ def _autocast_types() -> Hashable:
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
 
 
-def run(family: Hashable, call: Call, schedule: str | None) -> Any:
-    """Calls whose traces might serve each other share a `family`."""
+def find(
+    family: Hashable, call: Call, kind: type[Program], bind: Bind, setting: Hashable
+) -> tuple[Recording, Any, list[Any]]:
+    """A trace, what `bind` made of it for such a call, and this call's slots.
+
+    Calls whose traces might serve each other share a `family`.
+    """
     family = family, torch.get_default_dtype(), _is_any_autocast_enabled() and _autocast_types()
     for entry in _entries.get(family, ()):
         slots = follow(entry.traced.steps, entry.traced.aliases, call)
-        if slots is not None and (result := entry.run(slots, schedule)) is not NotImplemented:
-            return result
-    traced, slots = trace_call(call)
+        if slots is not None and (bound := entry.bound_for(slots, bind, setting, False)):
+            return entry.traced, bound, slots
+    traced, slots = trace_call(call, kind=kind)
     entry = _Entry(traced)
     if traced.reusable:
         if len(_entries) >= _MAX_FAMILIES:
             _entries.clear()
         _entries[family] = [entry, *_entries.get(family, ())][:_MAX_TRACES]
-    return entry.run(slots, schedule, checked=True)
+    return traced, entry.bound_for(slots, bind, setting, checked=True), slots
+
+
+def run(family: Hashable, call: Call, schedule: str | None) -> Any:
+    traced, bound, slots = find(family, call, Program, Bound, schedule)
+    return traced.pack(bound(slots))
 
 
 def graph_text(call: Call, name: str) -> str:

@@ -20,6 +20,24 @@ _NOT_ATTENTION = (
 )
 
 
+def unrolled(reduction: Node) -> Node | None:
+    """A reduction term by term, if it is short."""
+    var, body = reduction.args[:2]
+    if sizes.example(var.args[0]) > _MAX_UNROLLED:
+        return None
+    terms = [substitute(body, {var.attr: const(n)}) for n in range(fixed(var.args[0]))]
+    return algebra.combine(reduction.op, terms or [convert(const(0), reduction.kind)])
+
+
+def selected(concat: Node) -> Node:
+    """A concatenation as a choice among its pieces."""
+    index, ends, pieces = algebra.parts_of(concat)
+    result = pieces[-1]
+    for end, piece in zip(ends[-2::-1], pieces[-2::-1], strict=True):
+        result = apply("select", apply("lt", index, end), piece, result)
+    return result
+
+
 class Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -137,9 +155,8 @@ class Lowering:
         small = not body.per_score and node.op != "kth"
         if small and node.kind == "float" and frame.keys and node.free & {"r", "c"} == {"c"}:
             return self._for_each_key(node, frame)
-        if small and sizes.example(var.args[0]) <= _MAX_UNROLLED and "c" in node.free:
-            terms = [substitute(body, {var.attr: const(n)}) for n in range(fixed(var.args[0]))]
-            return algebra.combine(node.op, terms or [convert(const(0), node.kind)])
+        if small and "c" in node.free and (terms := unrolled(node)):
+            return terms
         if node.kind == "float":
             return self.reduction(node, frame)
         if node.op == "kth":
@@ -180,10 +197,7 @@ class Lowering:
             if paired and index is integers.mod(column, count):
                 spans = [(n, width // count, count) for n in range(count)]
                 return self._join(node, frame, spans, " interleaved")
-        result = pieces[-1]
-        for end, piece in zip(ends[-2::-1], pieces[-2::-1], strict=True):
-            result = apply("select", apply("lt", index, end), piece, result)
-        return result
+        return selected(node)
 
     def _join(
         self, node: Node, frame: Frame, spans: list[tuple[int, int, int]], how: str

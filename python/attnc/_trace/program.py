@@ -100,14 +100,8 @@ class Program:
             return {name: evaluate(extent) for name, extent in graph.symbols.items()}
         return {name: length_class(evaluate(graph.symbols[name])) for name in graph.lengths}
 
-    def text(
-        self,
-        hints: dict[str, int],
-        name: str = "attention",
-        defaults: Evaluate | None = None,
-        locations: bool = False,
-    ) -> str:
-        """Defaults and locations are left out of what is compiled, so that they cost no compile."""
+    def declarations(self, defaults: Evaluate | None = None) -> list[str]:
+        """Of the input tensors, then the scalars."""
         graph = self.graph
         inputs = [f"{tensor.name}: {tensor.type}" for tensor in graph.views.values()]
         for node, scalar in graph.scalars.items():
@@ -117,6 +111,17 @@ class Program:
                 traits.insert(0, f"default = {(str if whole else float_literal)(defaults(node))}")
             braces = f" {{{', '.join(traits)}}}" if traits else ""
             inputs.append(f"{scalar.name}: {'i32' if whole else 'f32'}{braces}")
+        return inputs
+
+    def text(
+        self,
+        hints: dict[str, int],
+        name: str = "attention",
+        defaults: Evaluate | None = None,
+        locations: bool = False,
+    ) -> str:
+        """Defaults and locations are left out of what is compiled, so that they cost no compile."""
+        graph = self.graph
         results = [output.tensor for output in self.outputs]
         names = ["out", *(f"out{n}" for n in range(1, len(results)))]
         if len(results) > 1 and len(results[1].dims) == 3:
@@ -131,7 +136,7 @@ class Program:
         return "\n".join(
             [
                 f"attn.graph @{name}(",
-                ",\n".join(f"    {line}" for line in inputs) + ")",
+                ",\n".join(f"    {line}" for line in self.declarations(defaults)) + ")",
                 f"    -> ({', '.join(names)}) hints {{{hinted}}} {{",
                 *(f"  {located(*line)}" for line in graph.lines),
                 f"  attn.return {', '.join(t.name for t in results)} : "

@@ -80,7 +80,9 @@ def _activated(trace: Trace) -> Iterator[None]:
             active.reset(token)
 
 
-def trace_call(call: Call, exact: bool = False) -> tuple[Recording, list[Any]]:
+def trace_call(
+    call: Call, exact: bool = False, kind: type[Program] = Program
+) -> tuple[Recording, list[Any]]:
     """Also gives this call's slots."""
     name = getattr(call.function, "__name__", type(call.function).__name__)
     trace = Trace(torch.device("cpu"), place_of(name.lstrip("_")))
@@ -104,7 +106,7 @@ def trace_call(call: Call, exact: bool = False) -> tuple[Recording, list[Any]]:
         pack = _flatten(result, values)
         if not values:
             raise refusal("returned no tensor")
-        program = Program(values, exact)
+        program = kind(values, exact)
     notes = capture.steps, capture.aliases, capture.tensors, capture.kept
     slots = list(trace.slots)
     trace.slots.clear()  # what outlives the trace must not keep the caller's tensors alive

@@ -3,13 +3,39 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from attnc.torch._flash import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from attnc.torch._kvcache import flash_attn_with_kvcache
+from attnc.torch._merge import merge_attention
+from attnc.torch._quantize import dequantize_cache, quantize_cache
 from attnc.torch._sdpa import scaled_dot_product_attention
 
 if TYPE_CHECKING:
     from attnc.torch._flex import flex_attention
     from attnc.torch._fuse import Fused, fuse
 
-__all__ = ["Fused", "flex_attention", "fuse", "scaled_dot_product_attention"]
+__all__ = [
+    "Fused",
+    "dequantize_cache",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "flex_attention",
+    "fuse",
+    "merge_attention",
+    "quantize_cache",
+    "scaled_dot_product_attention",
+]
 
 _NEED_THE_TRACER = {"flex_attention": "_flex", "fuse": "_fuse", "Fused": "_fuse"}
 

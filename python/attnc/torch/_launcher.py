@@ -9,15 +9,19 @@ from torch import Tensor
 
 from attnc import _library as c
 from attnc._errors import UnsupportedError
-from attnc._handles import Call, Handle, Layout, Place
+from attnc._handles import Attention, Call, Handle, Layout, Place
 
 DTYPES = {
-    torch.float16: (c.CODE_FLOAT, 16),
-    torch.bfloat16: (c.CODE_BFLOAT, 16),
-    torch.float32: (c.CODE_FLOAT, 32),
-    torch.bool: (c.CODE_BOOL, 8),
-    torch.int32: (c.CODE_INT, 32),
-    torch.int64: (c.CODE_INT, 64),
+    torch.float16: (c.CODE_FLOAT, 16, 1),
+    torch.bfloat16: (c.CODE_BFLOAT, 16, 1),
+    torch.float32: (c.CODE_FLOAT, 32, 1),
+    torch.bool: (c.CODE_BOOL, 8, 1),
+    torch.int32: (c.CODE_INT, 32, 1),
+    torch.int64: (c.CODE_INT, 64, 1),
+    torch.float8_e4m3fn: (c.CODE_FLOAT8_E4M3FN, 8, 1),
+    torch.float8_e5m2: (c.CODE_FLOAT8_E5M2, 8, 1),
+    torch.int8: (c.CODE_INT, 8, 1),
+    torch.uint8: (c.CODE_UINT, 8, 1),
 }
 _launch = c.library.attnc_call_launch
 _native: Any = torch._C
@@ -68,6 +72,15 @@ class Launcher:
         packed = self._pack(*addresses, *(result.data_ptr() for result in results))
         c.check(_launch(self._call.pointer, packed, None, 0, None))
         return results
+
+    def check_requests(self, attention: Attention, addresses: list[int]) -> None:
+        """`addresses` are the inputs'. It waits for the device."""
+        device = "cpu" if self._on_cpu else torch.device("cuda", self._index)
+        results = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype in self._outputs
+        ]
+        self._call.check_requests(attention, [*addresses, *(x.data_ptr() for x in results)])
 
     # These allocators skip PyTorch's dispatcher, which would take longer than the launch.
     def launch(self, addresses: list[int], aligned: bool) -> list[Tensor]:

@@ -1,0 +1,115 @@
+"""The arguments of FlashAttention's functions, and the views of them that a kernel takes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc._handles import Layout
+
+FLOATS = torch.float32, torch.float16, torch.bfloat16
+_MAY_BE_NUMBERS = "cache_seqlens", "k_descale", "v_descale"
+
+
+class Given(NamedTuple):
+    """The arguments that are tensors, or else None or a number."""
+
+    q: Any
+    keys: Any
+    values: Any
+    new_keys: Any
+    new_values: Any
+    rotary_cos: Any
+    rotary_sin: Any
+    cache_seqlens: Any
+    cache_batch_idx: Any
+    cache_leftpad: Any
+    block_table: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    alibi_slopes: Any
+    k_descale: Any
+    v_descale: Any
+    sinks: Any
+
+
+class Settings(NamedTuple):
+    function: str  # "dense", "varlen" or "kvcache"
+    scale: Any
+    causal: Any
+    window: Any
+    softcap: Any
+    interleaved: Any
+    splits: Any
+    longest_queries: Any
+    longest_keys: Any
+    return_lse: Any
+    return_key_weights: Any
+    batch_invariant: Any
+    schedule: Any
+
+    def label(self, field: str) -> str:
+        """What the caller knows a field of `Given` as."""
+        suffix = "_cache" if self.function == "kvcache" else ""
+        names = {"keys": f"k{suffix}", "values": f"v{suffix}", "new_keys": "k", "new_values": "v"}
+        return names.get(field, field)
+
+
+def check_kinds(given: Given, settings: Settings) -> None:
+    """Refuses all but plain tensors on one device."""
+    needed = ["q", "keys", "values"]
+    if settings.function == "varlen":
+        needed += "cu_seqlens_q", "cu_seqlens_k"
+    for field, item in zip(given._fields, given, strict=True):
+        if item is None and field not in needed:
+            continue
+        name = settings.label(field)
+        if not isinstance(item, Tensor):
+            kind = numbers.Integral if field == "cache_seqlens" else numbers.Real
+            if field in _MAY_BE_NUMBERS and isinstance(item, kind):
+                continue
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(item).__name__}")
+        if item.is_nested or item.layout != torch.strided:
+            raise UnsupportedError(f"{name} is nested or sparse; pass a dense tensor")
+        if item.device != given.q.device:
+            raise InvalidArgumentError(
+                f"{name} is on {item.device}, and q is on {given.q.device}; put all on one device"
+            )
+
+
+class Feed(NamedTuple):
+    """One of a kernel's inputs."""
+
+    field: str  # of `Given`
+    dtype: torch.dtype
+    layout: Layout
+    offset: int = 0  # in bytes
+
+
+def expect(
+    name: str, tensor: Tensor, shape: Sequence[int | str], dtypes: Sequence[torch.dtype]
+) -> None:
+    """A word in `shape` stands for any size."""
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.ndim != len(shape) or any(a != b for a, b in sizes if not isinstance(b, str)):
+        wanted = ", ".join(map(str, shape))
+        raise InvalidArgumentError(f"{name} is {list(tensor.shape)}; it must be [{wanted}]")
+    if tensor.dtype not in dtypes:
+        raise InvalidArgumentError(
+            f"{name} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}"
+        )
+
+
+def as_given(tensor: Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride())
+
+
+def heads_first(layout: Layout) -> Layout:
+    """From [batch, tokens, heads, size], or [tokens, heads, size] as a batch of one."""
+    shape, strides = layout
+    if len(shape) == 3:
+        shape, strides = (1, *shape), (0, *strides)
+    return Layout(*((x[0], x[2], x[1], x[3]) for x in (shape, strides)))

@@ -1,0 +1,215 @@
+"""FlashAttention-2's functions on whole sequences, of equal length or packed end to end."""
+
+from typing import Any
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc.torch._launcher import refuse_gradients
+from attnc.torch._serve import Extras, attend
+
+_NO_CACHE = (None,) * 7  # from the new keys to cache_leftpad
+
+
+def _attend(
+    given: tuple[Any, ...], settings: tuple[Any, ...], dropout_p: float, extras: Extras
+) -> Any:
+    if dropout_p:
+        raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
+    for tensor in (*given[:3], extras.get("sinks")):
+        if getattr(tensor, "requires_grad", False):
+            refuse_gradients()
+    results = attend(given, settings, **extras)
+    if settings[-1]:  # the third result is the pattern of dropout, which is empty without any
+        results.insert(2, results[0].new_empty(0))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _unstacked(name: str, tensor: Tensor, rank: int) -> tuple[Tensor, ...]:
+    """`name` has a letter for each tensor in the stack."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.ndim != rank or tensor.shape[-3] != len(name):
+        tokens = "batch, length" if rank == 5 else "total length"
+        raise InvalidArgumentError(
+            f"{name} is {list(tensor.shape)}; it must be [{tokens}, {len(name)}, heads, size]"
+        )
+    return tensor.unbind(-3)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **extras: Unpack[Extras],
+) -> Any:
+    """softmax(scale * q k^T) v, as FlashAttention-2's function of this name.
+
+    Args:
+        q: [batch, queries, heads, size], float16 or bfloat16, with any strides.
+        k: [batch, keys, kv heads, size]. Consecutive query heads share each head. It has q's type,
+            or holds codes: see `quantize_cache`.
+        v: [batch, keys, kv heads, value size], likewise.
+        dropout_p: must be 0.
+        softmax_scale: by default, 1 / sqrt(size).
+        causal: the last query sees the last key, and each earlier query one key fewer.
+        window_size: the keys that a query sees before its own, and after it; -1 means all.
+        softcap: above 0, a score s becomes softcap * tanh(s / softcap).
+        alibi_slopes: float32 [heads] or [batch, heads]. A score falls by slope * distance.
+        deterministic: results are always so.
+        return_attn_probs: return (out, lse, an empty tensor), with float32 [batch, heads, queries].
+            A query that sees no key gives zeros, and an LSE of minus infinity.
+        **extras: see `Extras`.
+
+    Raises:
+        attnc.Error: its message names the cause and the way out.
+    """
+    given = q, k, v, *_NO_CACHE, None, None, None, alibi_slopes
+    scores = softmax_scale, causal, tuple(window_size), softcap
+    settings = "dense", *scores, False, 0, None, None, return_attn_probs
+    return _attend(given, settings, dropout_p, extras)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    **extras: Unpack[Extras],
+) -> Any:
+    """`flash_attn_func` for requests of unequal lengths, as FlashAttention-2's function.
+
+    Args:
+        q: [total queries, heads, size].
+        k: [total keys, kv heads, size], or with block_table [pages, page size, kv heads, size].
+        v: likewise.
+        cu_seqlens_q: int32 [batch + 1]. Request b has the queries from entry b up to entry b + 1.
+        cu_seqlens_k: likewise. With block_table, only the differences count.
+        max_seqlen_q: the likely most queries of a request. It only chooses the kernel.
+        max_seqlen_k: likewise.
+        dropout_p: this and those after it are as for `flash_attn_func`, within each request.
+        softmax_scale: by default, 1 / sqrt(size).
+        causal: a request's last query sees its last key.
+        window_size: the keys that a query sees before its own, and after it; -1 means all.
+        softcap: above 0, a score s becomes softcap * tanh(s / softcap).
+        alibi_slopes: float32 [heads] or [batch, heads].
+        deterministic: results are always so.
+        return_attn_probs: return (out, lse, an empty tensor), with float32 [heads, total queries].
+        block_table: int32 [batch, pages of a request].
+        **extras: see `Extras`.
+
+    Raises:
+        attnc.Error: its message names the cause and the way out.
+    """
+    given = q, k, v, *_NO_CACHE, block_table, cu_seqlens_q, cu_seqlens_k, alibi_slopes
+    scores = softmax_scale, causal, tuple(window_size), softcap
+    longest = int(max_seqlen_q), int(max_seqlen_k)
+    settings = "varlen", *scores, False, 0, *longest, return_attn_probs
+    return _attend(given, settings, dropout_p, extras)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **extras: Unpack[Extras],
+) -> Any:
+    """`flash_attn_func` on qkv: [batch, length, 3, heads, size]."""
+    q, k, v = _unstacked("qkv", qkv, 5)
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_func(q, k, v, dropout_p, *options, return_attn_probs, **extras)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **extras: Unpack[Extras],
+) -> Any:
+    """`flash_attn_func` on kv: [batch, keys, 2, kv heads, size]."""
+    k, v = _unstacked("kv", kv, 5)
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_func(q, k, v, dropout_p, *options, return_attn_probs, **extras)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **extras: Unpack[Extras],
+) -> Any:
+    """`flash_attn_varlen_func` on qkv: [total length, 3, heads, size]."""
+    q, k, v = _unstacked("qkv", qkv, 4)
+    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_varlen_func(
+        q, k, v, *lengths, dropout_p, *options, return_attn_probs, **extras
+    )
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    **extras: Unpack[Extras],
+) -> Any:
+    """`flash_attn_varlen_func` on kv: [total keys, 2, kv heads, size]."""
+    k, v = _unstacked("kv", kv, 4)
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return flash_attn_varlen_func(
+        q, k, v, *lengths, dropout_p, *options, return_attn_probs, **extras
+    )

@@ -1,0 +1,113 @@
+"""What FlashAttention's functions share. All of it runs at each call, so it is one look-up."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from attnc._errors import UnsupportedError
+from attnc.torch._arguments import Given, Settings, check_kinds
+from attnc.torch._requests import PreparedRequests
+
+Mod = Callable[..., Tensor]
+
+_MAX_PREPARED = 2048
+_prepared: dict[tuple[object, ...], PreparedRequests] = {}
+_ALWAYS_CHECKS = os.environ.get("ATTNC_CHECK", "0") not in ("", "0")
+
+
+class Extras(TypedDict, total=False):
+    """The keywords that attnc adds to each of FlashAttention's functions.
+
+    Attributes:
+        k_descale: multiplies the keys. A number, or a tensor: of one element, [kv heads],
+            [batch, kv heads], or with the keys' shape but for the last size, which is then the
+            number of equal groups in a row. For keys of rank 4, a last size of 1 may be left out.
+        v_descale: likewise, for the values.
+        sinks: [heads]. One more score in each softmax and LSE.
+        score_mod: gives the new score from (score, request, head, query, key), after ALiBi. Queries
+            and keys count from 0 in each request.
+        mask_mod: says from (request, head, query, key) whether a score is visible.
+        return_key_weights: also return, last, each key's attention weight summed over its request's
+            queries: float32 [batch, heads, keys], or [heads, total keys] where those are packed.
+        batch_invariant: a request's results have the same bits alone and in any batch.
+        check: wait for the device, and raise if a request's offsets, length or pages are wrong.
+            ATTNC_CHECK=1 does so for every call that isn't being captured in a CUDA graph.
+        schedule: fields of the kernel's schedule to fix, such as "blockN=64".
+    """
+
+    k_descale: Tensor | float | None
+    v_descale: Tensor | float | None
+    sinks: Tensor | None
+    score_mod: Mod | None
+    mask_mod: Mod | None
+    return_key_weights: bool
+    batch_invariant: bool
+    check: bool
+    schedule: str | None
+
+
+@functools.cache
+def _tracer() -> Any:
+    from attnc._trace.mods import bind_mods
+
+    return bind_mods
+
+
+def _may_wait(q: Tensor, check: bool) -> bool:
+    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return True
+    if check:
+        raise UnsupportedError("check=True waits for the GPU, so a CUDA graph can't capture it")
+    return False
+
+
+def attend(
+    given: tuple[Any, ...],
+    settings: tuple[Any, ...],
+    *,
+    k_descale: Tensor | float | None = None,
+    v_descale: Tensor | float | None = None,
+    sinks: Tensor | None = None,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
+    return_key_weights: bool = False,
+    batch_invariant: bool = False,
+    check: bool = False,
+    schedule: str | None = None,
+) -> list[Tensor]:
+    """`given` and `settings` are the leading fields of a `Given` and a `Settings`."""
+    given += k_descale, v_descale, sinks
+    settings += return_key_weights, batch_invariant, schedule
+    description: list[object] = [settings]
+    at = []
+    mods = slots = None
+    try:
+        for item in given:
+            if item is not None and isinstance(item, Tensor):
+                description += item.shape, item.stride(), item.dtype, item.device
+                at.append(item.data_ptr())
+            else:
+                description.append(item)
+                at.append(0)
+        device = given[0].device
+    except (AttributeError, RuntimeError, TypeError):
+        check_kinds(Given(*given), Settings(*settings))
+        raise
+    if score_mod is not None or mask_mod is not None:
+        mods, slots = _tracer()(score_mod, mask_mod, device)
+    shared = at[1] == at[2], at[3] == at[4], at[-3] == at[-2]  # by each k and its v
+    key = *description, shared, mods
+    try:
+        prepared = _prepared.get(key)
+    except TypeError:
+        prepared = None  # what can't be hashed is refused below
+    if prepared is None:
+        prepared = PreparedRequests(Given(*given), Settings(*settings), mods)
+        if len(_prepared) >= _MAX_PREPARED:
+            _prepared.clear()
+        _prepared[key] = prepared
+    return prepared.run(at, slots, (check or _ALWAYS_CHECKS) and _may_wait(given[0], check))

@@ -1,0 +1,51 @@
+// The integers that a region knows of its request. Each is written when it is first asked for, and
+// those from the caller's tables are clamped, so that no sum of them overflows.
+#pragma once
+
+#include "runtime/graph/Text.h"
+
+#include <set>
+
+namespace attnc::graph {
+
+class Region {
+public:
+  enum class Kind : std::uint8_t {
+    Indexed,    ///< its indices are its arguments
+    Map,        ///< an attn.map whose rows are queries
+    SwappedMap, ///< or whose rows are keys, and whose columns are queries
+  };
+
+  Region(Text& out, Kind kind) : out_(out), kind_(kind) {}
+
+  /// Writes `name = op`, unless the region has that name already.
+  std::string define(const std::string& name, std::string_view op);
+  /// An `arith` op on two i32.
+  std::string integer(const std::string& name, std::string_view op, std::string_view a,
+                      std::string_view b);
+  std::string constant(std::int64_t value);
+  /// `%b`, `%h`, `%i` or `%j`.
+  std::string index(char letter);
+
+  std::string queryStart(); ///< in the packed queries
+  std::string queryCount(); ///< %m
+  std::string keyStart();   ///< in the packed keys, or in the cache; empty if always 0
+  std::string keyEnd();     ///< likewise, after appending
+  std::string keyCount();   ///< %n
+  std::string heldKeys();   ///< in the cache before appending, with the left pad
+  std::string capacity();
+  std::string slot();
+  /// The key at which `query` stands.
+  std::string ownKey(std::string_view query);
+
+private:
+  /// This request's entry of a table, from `low` to `high`.
+  std::string entry(const std::string& name, std::string_view table, std::string_view low,
+                    std::string_view high);
+
+  Text& out_;
+  Kind kind_;
+  std::set<std::string> defined_;
+};
+
+} // namespace attnc::graph

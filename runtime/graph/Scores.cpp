@@ -1,0 +1,243 @@
+// All that lies between the two matmuls.
+#include "runtime/formula/Formula.h"
+#include "runtime/graph/Parts.h"
+
+#include <llvm/ADT/StringExtras.h>
+
+namespace attnc::graph {
+namespace {
+
+/// The pass that gives the keys' weights has a row for each key.
+bool isSwapped(const Tensor& scores) { return scores.columns == "M"; }
+
+void rename(Tensor& scores, std::string_view name) {
+  scores.name = fmt::format("%{}{}", name, isSwapped(scores) ? "ByKey" : "");
+}
+
+/// Each of these makes `scores` the result of the op that it opens.
+Region openScoreMap(Text& out, Tensor& scores, std::string_view name) {
+  const Tensor input = scores;
+  rename(scores, name);
+  openMap(out, scores, {{"%s", input}});
+  return {out, isSwapped(scores) ? Region::Kind::SwappedMap : Region::Kind::Map};
+}
+
+Region openMask(Text& out, Tensor& scores, std::string_view name) {
+  const std::string input = scores.name;
+  rename(scores, name);
+  out.line("  {} = attn.mask {} : {} {{", scores.name, input, scores.type());
+  out.line("  ^bb0(%b: i32, %h: i32, {}):",
+           isSwapped(scores) ? "%j: i32, %i: i32" : "%i: i32, %j: i32");
+  return {out, Region::Kind::Indexed};
+}
+
+/// `b`, `h`, `i`, `j`, `M` or `N`.
+std::string valueOf(Region& region, char letter) {
+  if (letter == 'M') return region.queryCount();
+  return letter == 'N' ? region.keyCount() : region.index(letter);
+}
+
+void closeWithFormula(Text& out, Region region, std::string_view text, formula::Role role) {
+  const auto names = [&](char letter) { return valueOf(region, letter); };
+  for (const std::string& op : formula::translate(text, role, names)) out.line("    {}", op);
+  out.line("  }}");
+}
+
+void closeWithOps(Text& out, Region region, llvm::StringRef ops) {
+  for (const char letter : std::string_view("bhij")) region.index(letter);
+  region.queryCount();
+  if (const std::string keys = region.keyCount(); keys != "%n")
+    region.integer("%n", "addi", keys, region.constant(0));
+  for (const llvm::StringRef op : llvm::split(ops.trim(), '\n'))
+    out.line("    {}", op.trim().str());
+  out.line("  }}");
+}
+
+void writeAlibi(Text& out, Tensor& scores) {
+  Region region = openScoreMap(out, scores, "biased");
+  const std::string head = region.index('h');
+  out.line("    %slope = attn.lookup %slopes[{}{}] : {}",
+           out.graph.slopesByRequest ? region.index('b') + ", " : "", head, out.slopeTable());
+  const std::string query = region.index('i'), key = region.index('j');
+  region.integer("%behind", "subi", region.ownKey(query), key);
+  const bool mayBeAhead = out.graph.causal == Causal::None;
+  if (mayBeAhead) out.line("    %apart = math.absi %behind : i32");
+  out.line("    %distance = arith.sitofp {} : i32 to f32", mayBeAhead ? "%apart" : "%behind");
+  out.line("    %penalty = arith.mulf %slope, %distance : f32");
+  out.line("    %lowered = arith.subf %s, %penalty : f32");
+  out.yield("%lowered");
+}
+
+/// %left or %right: the scalar, where a launch may pass a negative one for no limit.
+void writeWindowSide(Text& out, std::string_view side) {
+  out.line("  %{0}Open = arith.cmpi ugt, %window_{0}, %unlimited : i32", side);
+  out.line("  %{0} = arith.select %{0}Open, %unlimited, %window_{0} : i32", side);
+}
+
+/// The conditions on where a key lies, as one mask.
+void writePositionMask(Text& out, Tensor& scores) {
+  const StandardGraph& graph = out.graph;
+  const bool boundsKeys = graph.keyLayout != KeyLayout::Dense;
+  const bool boundsQueries = graph.packsQueries && isSwapped(scores);
+  const bool isRelative =
+      graph.causal != Causal::None || graph.windowLeft || graph.windowRight || graph.chunkSize;
+  if (!boundsKeys && !boundsQueries && !isRelative) return;
+
+  Region region = openMask(out, scores, "masked");
+  const std::string own = isRelative ? region.ownKey("%i") : "";
+  std::string all;
+  const auto require = [&](std::string_view name, std::string_view test, std::string_view bound) {
+    out.line("    {} = arith.cmpi {}, {} : i32", name, test, bound);
+    if (!all.empty()) out.line("    {0}Too = arith.andi {1}, {0} : i1", name, all);
+    all = fmt::format("{}{}", name, all.empty() ? "" : "Too");
+  };
+  if (boundsKeys) require("%used", "slt, %j", region.keyCount());
+  if (boundsQueries) require("%asked", "slt, %i", region.queryCount());
+  if (graph.causal != Causal::None) require("%visible", "sle, %j", own);
+  if (graph.windowLeft)
+    require("%recent", "sge, %j", region.integer("%first", "subi", own, "%left"));
+  if (graph.windowRight)
+    require("%near", "sle, %j", region.integer("%last", "addi", own, "%right"));
+  if (graph.chunkSize) {
+    out.line("    %size = arith.constant {} : i32", *graph.chunkSize);
+    region.integer("%chunk", "floordivsi", own, "%size");
+    region.integer("%start", "muli", "%chunk", "%size");
+    region.integer("%end", "addi", "%start", "%size");
+    require("%started", "sge, %j", "%start");
+    require("%inside", "slt, %j", "%end");
+  }
+  out.yield(all, "i1");
+}
+
+/// In a map: this head's %sink.
+void writeSink(Text& out) {
+  out.line("    %h = attn.index 1");
+  out.line("    %sink = attn.lookup %sinks[%h] : {}", out.sinkTable());
+}
+
+/// In a map that has %sink and %top: exp(%sink - %top), as %share.
+void writeSinkShare(Text& out) {
+  out.line("    %sinkGap = arith.subf %sink, %top : f32");
+  out.line("    %share = math.exp %sinkGap : f32");
+}
+
+/// Takes its query's LSE from each score. A query that sees nothing has no weights to give.
+void writeNormalized(Text& out, Tensor& scores, const Tensor& lse) {
+  Region region = openScoreMap(out, scores, "normalized");
+  const bool isPacked = out.graph.packsQueries;
+  const std::string batch = isPacked ? region.constant(0) : region.index('b');
+  const std::string head = region.index('h');
+  std::string row = region.index('i');
+  if (isPacked) row = region.integer("%token", "addi", region.queryStart(), row);
+  out.line("    %total = attn.lookup {}[{}, {}, {}] : {}", lse.name, batch, head, row, lse.type());
+  out.line("    %lowest = arith.constant -3.0e38 : f32");
+  out.line("    %finite = arith.maxnumf %total, %lowest : f32");
+  out.line("    %gap = arith.subf %s, %finite : f32");
+  out.yield("%gap");
+}
+
+} // namespace
+
+void writeScalars(Text& out) {
+  const StandardGraph& graph = out.graph;
+  if (out.sharesLengths()) {
+    out.line("  %m = attn.dim \"M\"");
+    out.line("  %n = attn.dim \"N\"");
+  }
+  if (graph.softCap) out.line("  %squeeze = arith.divf %scale, %softcap : f32");
+  if (graph.windowLeft || graph.windowRight)
+    out.line("  %unlimited = arith.constant {} : i32", kMaxSize);
+  if (graph.windowLeft) writeWindowSide(out, "left");
+  if (graph.windowRight) writeWindowSide(out, "right");
+}
+
+Tensor writeScores(Text& out, Tensor scores) {
+  const StandardGraph& graph = out.graph;
+  openScoreMap(out, scores, "scores");
+  out.line("    %scaled = arith.mulf %s, {} : f32", graph.softCap ? "%squeeze" : "%scale");
+  if (graph.softCap) {
+    out.line("    %bounded = math.tanh %scaled : f32");
+    out.line("    %capped = arith.mulf %bounded, %softcap : f32");
+  }
+  out.yield(graph.softCap ? "%capped" : "%scaled");
+  if (graph.alibi) writeAlibi(out, scores);
+  if (graph.scoreFormula)
+    closeWithFormula(out, openScoreMap(out, scores, "modified"), *graph.scoreFormula,
+                     formula::Role::Score);
+  if (graph.scoreRegion)
+    closeWithOps(out, openScoreMap(out, scores, "adjusted"), *graph.scoreRegion);
+  return scores;
+}
+
+Tensor writeMasks(Text& out, Tensor scores) {
+  const StandardGraph& graph = out.graph;
+  writePositionMask(out, scores);
+  if (graph.maskFormula)
+    closeWithFormula(out, openMask(out, scores, "kept"), *graph.maskFormula, formula::Role::Mask);
+  if (graph.maskRegion) closeWithOps(out, openMask(out, scores, "allowed"), *graph.maskRegion);
+  return scores;
+}
+
+Tensor writeWeights(Text& out, const Tensor& logits) {
+  Tensor weights = logits.with({.name = "%weights"});
+  if (!out.graph.sinks) {
+    out.line("  %weights = attn.softmax {} : {}", logits.name, logits.type());
+    return weights;
+  }
+  const Tensor largest = writeReduced(out, "max", logits, "%largest");
+  const Tensor tops = largest.with({.name = "%tops"}), powers = logits.with({.name = "%powers"});
+  openMap(out, tops, {{"%s", largest}});
+  writeSink(out);
+  out.line("    %top = arith.maxnumf %s, %sink : f32");
+  out.yield("%top");
+  openMap(out, powers, {{"%s", logits}, {"%top", tops}});
+  out.line("    %gap = arith.subf %s, %top : f32");
+  out.line("    %power = math.exp %gap : f32");
+  out.yield("%power");
+  const Tensor sums = writeReduced(out, "sum", powers, "%sums");
+  openMap(out, weights, {{"%power", powers}, {"%sum", sums}, {"%top", tops}});
+  writeSink(out);
+  writeSinkShare(out);
+  out.line("    %total = arith.addf %sum, %share : f32");
+  out.line("    %weight = arith.divf %power, %total : f32");
+  out.yield("%weight");
+  return weights;
+}
+
+Tensor writeLse(Text& out, const Tensor& logits) {
+  const StandardGraph& graph = out.graph;
+  const std::string name = graph.sinks ? "%keysLse" : "%lse";
+  Tensor ofKeys = logits.with({.name = graph.packsQueries ? "%unpackedLse" : name});
+  ofKeys.columns.clear();
+  out.line("  {} = attn.logsumexp {} : {}", ofKeys.name, logits.name, logits.type());
+  if (graph.packsQueries) ofKeys = writePacked(out, ofKeys, name, Rows::Queries);
+  if (!graph.sinks) return ofKeys;
+  Tensor lse = ofKeys.with({.name = "%lse"});
+  openMap(out, lse, {{"%s", ofKeys}});
+  writeSink(out);
+  out.line("    %top = arith.maxnumf %s, %sink : f32");
+  writeSinkShare(out);
+  out.line("    %gap = arith.subf %s, %top : f32");
+  out.line("    %sum = math.exp %gap : f32");
+  out.line("    %total = arith.addf %sum, %share : f32");
+  out.line("    %log = math.log %total : f32");
+  out.line("    %joint = arith.addf %top, %log : f32");
+  out.yield("%joint");
+  return lse;
+}
+
+Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, const Tensor& lse) {
+  const Tensor products = writeProducts(out, writeSeenKeys(out, pool), queries, "%productsByKey");
+  Tensor scores = writeScores(out, writeScaled(out, products, out.keys, out.keys.group));
+  writeNormalized(out, scores, lse);
+  scores = writeMasks(out, scores);
+  openScoreMap(out, scores, "weights");
+  out.line("    %weight = math.exp %s : f32");
+  out.yield("%weight");
+  if (out.graph.keyLayout != KeyLayout::Packed)
+    return writeReduced(out, "sum", scores, "%key_weights");
+  return writePacked(out, writeReduced(out, "sum", scores, "%unpackedWeights"), "%key_weights",
+                     Rows::Keys);
+}
+
+} // namespace attnc::graph
