@@ -23,8 +23,8 @@ add_library(attnc_compiler STATIC
   passes/FuseAttention.cpp  passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Attribute.cpp schedule/Band.cpp schedule/Hopper.cpp
-  schedule/HopperConsumer.cpp schedule/HopperProducer.cpp schedule/KernelParts.cpp
-  schedule/Pointwise.cpp schedule/WorkOrder.cpp
+  schedule/HopperConsumer.cpp schedule/HopperProducer.cpp schedule/HopperRelay.cpp
+  schedule/KernelParts.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
   support/Text.cpp
   tiling/Attention.cpp tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/Layouts.cpp

@@ -70,13 +70,28 @@ INLINE void prefetchRows(const TensorMap& map, int batch, int head, int row) {
 }
 
 // Each slot has 32 bytes of control: a barrier for "full", one for "empty", and a message.
-template <int Slots, int Control, int Readers> INLINE void setUpRing() {
+template <int Slots, int Control, int Readers, int WritingWarps = 1> INLINE void setUpRing() {
   for (u32 slot = threadIdx.x; slot < Slots; slot += blockDim.x) {
     const u32 full = sharedBase() + Control + 32 * slot;
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(full) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full), "n"(WritingWarps)
+                 : "memory");
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(full + 8),
                  "n"(Readers * kRoleWarps)
                  : "memory");
+  }
+}
+
+template <bool Writes, class Tile> INLINE void exchange(u32& address, Tile& tile) {
+  UNROLL for (int i = 0; i < Tile::kWords; i += 2, address += 128 * 8) {
+    u32* const x = reinterpret_cast<u32*>(tile.x + i);
+    const u32 own = address + threadIdx.x % 128 * 8;
+    if constexpr (Writes)
+      asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(own), "r"(x[0]), "r"(x[1]) : "memory");
+    else
+      asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(x[0]), "=r"(x[1])
+                   : "r"(own)
+                   : "memory");
   }
 }
 
@@ -108,7 +123,7 @@ struct Port : Buffers<Depth, Bytes, Offset> {
     return current;
   }
 
-  // The writer is a warp, of which one lane acts.
+  // One lane acts for each warp of the writer.
   INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
   template <class T, int Rows, int Columns>
   INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
@@ -149,6 +164,17 @@ struct Port : Buffers<Depth, Bytes, Offset> {
                  : "r"(full(slot) + 16)
                  : "memory");
     return {{uniform(a), uniform(b), uniform(c), uniform(d)}};
+  }
+  // A warpgroup's tiles pass through a slot as they lie in its threads, in runs of words.
+  template <class... Tiles> INLINE void put(Slot slot, const Tiles&... tiles) const {
+    u32 address = this->first + slot * Bytes;
+    (exchange<true>(address, const_cast<Tiles&>(tiles)), ...);
+    __syncwarp();
+  }
+  template <class... Tiles> INLINE void get(Slot slot, Tiles&... tiles) const {
+    u32 address = this->first + slot * Bytes;
+    (exchange<false>(address, tiles), ...);
+    __syncwarp();
   }
   // One lane arrives for each warp.
   INLINE void release(Slot slot) const {

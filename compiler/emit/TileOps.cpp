@@ -122,7 +122,12 @@ public:
     }
     const uint64_t control = op.getControlOffset().value_or(0);
     out_.line("using {} = Port<{}, {}>;", name, place, control);
-    out_.line("setUpRing<{}, {}, {}>();", op.getBanks() * op.getDepth(), control, op.getReaders());
+    const bool byWarpgroup = llvm::any_of(op->getUsers(), [](Operation* open) {
+      return !open->getParentOfType<RoleOp>().getSolo() &&
+             llvm::any_of(open->getUsers(), llvm::IsaPred<PublishOp>);
+    });
+    out_.line("setUpRing<{}, {}, {}{}>();", op.getBanks() * op.getDepth(), control, op.getReaders(),
+              byWarpgroup ? ", kRoleWarps" : "");
   }
   void emit(OpenOp op) {
     out_.line("{} {}{{{}}};", out_[op.getRing()], out_.declare(op, "port"), out_[op.getBank()]);
@@ -140,6 +145,12 @@ public:
     out_.line("const Message {} = {};", message, method("fetch"));
     for (const OpResult word : op->getResults())
       out_.bind(word, fmt::format("{}.words[{}]", message, word.getResultNumber()));
+  }
+  void emit(PutOp) { out_.line("{};", method("put")); }
+  void emit(GetOp op) {
+    for (const Value tile : op.getTiles())
+      out_.line("{} {};", cppType(tile.getType()), out_.declare(tile, "relayed"));
+    out_.line("{}.get({}, {});", out_[op.getPort()], out_[op.getSlot()], out_.list(op.getTiles()));
   }
   void emit(ViewOp op) {
     define("{}", method(fmt::format("view<Shared<{}>>", matrixArguments(op.getType()))));
@@ -202,8 +213,9 @@ void emitTileOp(Source& out, Operation* op) {
       .Case<FillOp, IotaOp, UndefinedOp, RowMaxOp, RowSumOp, AnyOp, MapOp, KeepColumnsOp, SliceOp,
             MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp, TurnsOp, TakeTurnOp,
             PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp, PostOp, AwaitOp, FetchOp,
-            ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
-            attn::LookupOp, RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
+            PutOp, GetOp, ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp,
+            FinishStoresOp, attn::LookupOp, RangeOp, SeekOp>(
+          [&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

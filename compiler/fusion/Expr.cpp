@@ -179,6 +179,32 @@ Expr Pool::simplifyArithmetic(const Node& node) {
   return nullptr;
 }
 
+// Only integers have intervals. Up to 2^24, converting one changes no comparison with a constant.
+Expr Pool::compareAsIntegers(const Node& node) {
+  using Real = arith::CmpFPredicate;
+  using Whole = arith::CmpIPredicate;
+  const bool swapped = isConstant(node.operands[0]);
+  const Expr side = node.operands[swapped ? 1 : 0], bound = node.operands[swapped ? 0 : 1];
+  const Expr converted = side->is(Op::AbsF) ? side->operands[0] : side;
+  const auto how = static_cast<Real>(cast<IntegerAttr>(node.attribute).getInt());
+  const bool less = how == Real::OLT || how == Real::OLE,
+             strict = how == Real::OLT || how == Real::OGT;
+  if (!isConstant(bound) || !converted->is(Op::SIToFP) || (!less && !strict && how != Real::OGE))
+    return nullptr;
+  const double limit = cast<FloatAttr>(bound->attribute).getValueAsDouble();
+  const Expr x = converted->operands[0];
+  if (!(std::abs(limit) < 0x1p24) || x->type.isInteger(1)) return nullptr;
+  // The side is under the threshold, or else it has reached it.
+  const bool under = less != swapped;
+  const auto threshold =
+      static_cast<int64_t>(under == strict ? std::ceil(limit) : std::floor(limit) + 1);
+  auto number = [&](int64_t value) { return constant(b_.getIntegerAttr(x->type, value)); };
+  Expr below = compare(Whole::slt, x, number(threshold));
+  if (side != converted)
+    below = scalar(Op::AndI, {below, compare(Whole::sgt, x, number(-threshold))});
+  return under ? below : negate(below);
+}
+
 Expr Pool::simplify(const Node& node) {
   const auto variables = llvm::count_if(node.operands, std::not_fn(isConstant));
   if (variables == 0)
@@ -198,6 +224,7 @@ Expr Pool::simplify(const Node& node) {
     };
     return scalar(Op::Select, {(*choice)->operands[0], side(1), side(2)});
   }
+  if (node.op == Op::CmpF) return compareAsIntegers(node);
   const Expr simpler = simplifyLogic(node);
   return simpler != nullptr ? simpler : simplifyArithmetic(node);
 }

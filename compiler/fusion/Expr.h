@@ -111,6 +111,7 @@ private:
   Expr simplify(const Node& node);
   Expr simplifyLogic(const Node& node);
   Expr simplifyArithmetic(const Node& node);
+  Expr compareAsIntegers(const Node& node);
   Expr foldConstants(const Node& node);
 
   mlir::Location location_;

@@ -7,8 +7,9 @@ using namespace mlir;
 namespace attnc::interpreter {
 namespace {
 
-MatrixType matrixTypeOf(tile::SharedType type) {
-  return {type.getRows(), type.getColumns(), elementTypeOf(type)};
+MatrixType matrixTypeOf(Type type) {
+  const tile::Matrix matrix = tile::matrixOf(type);
+  return {matrix.rows, matrix.columns, elementTypeOf(type)};
 }
 
 } // namespace
@@ -54,6 +55,14 @@ void Instance::perform(Operation* any) {
       .Case([&](tile::FetchOp op) {
         for (auto [word, value] : llvm::zip_equal(portOf(op).fetch(slotOf(op)), op.getResults()))
           scope_.bind(value, Array::ofInteger(word));
+      })
+      .Case([&](tile::PutOp op) {
+        for (const Value tile : op.getTiles())
+          portOf(op).put(slotOf(op), matrixTypeOf(tile.getType()), scope_.array(tile));
+      })
+      .Case([&](tile::GetOp op) {
+        for (auto [index, tile] : llvm::enumerate(op.getTiles()))
+          scope_.bind(tile, portOf(op).get(slotOf(op), index, matrixTypeOf(tile.getType())));
       })
       .Case([&](tile::ViewOp op) {
         portOf(op).checkOwn(slotOf(op));

@@ -47,6 +47,10 @@ void Port::copy(Slot slot, const Copy& copy, const std::function<Array()>& load)
 
 void Port::post(Slot slot, const Message& message) { acquired(slot).message = message; }
 
+void Port::put(Slot slot, MatrixType type, const Array& tile) {
+  acquired(slot).tiles.emplace_back(type, tile);
+}
+
 void Port::publish(Slot slot) {
   acquired(slot).published = true;
   if (slot.number != published_)
@@ -91,6 +95,14 @@ Message Port::fetch(Slot slot) const {
   const std::optional<Message>& message = held(slot, "reads").message;
   if (!message) throw Fault("reads {}, to which nothing was posted", describe(slot.number));
   return *message;
+}
+
+Array Port::get(Slot slot, size_t index, MatrixType type) const {
+  const auto& tiles = held(slot, "reads").tiles;
+  if (index >= tiles.size() || tiles[index].first != type)
+    throw Fault("reads a {} as tile {} of {}, where none was put", spell(type), index,
+                describe(slot.number));
+  return tiles[index].second;
 }
 
 void Port::release(Slot slot) {

@@ -43,6 +43,7 @@ struct Bank {
     Copy copy;
     Array contents;
     std::optional<Message> message;
+    std::vector<std::pair<MatrixType, Array>> tiles;
   };
 
   std::string name;
@@ -79,6 +80,7 @@ public:
   /// Calls `load` for the first of the instances that make the copy.
   void copy(Slot slot, const Copy& copy, const std::function<Array()>& load);
   void post(Slot slot, const Message& message);
+  void put(Slot slot, MatrixType type, const Array& tile);
   void publish(Slot slot);
 
   /// Does what precedes the barrier of a lockstep await.
@@ -87,6 +89,8 @@ public:
   std::optional<Slot> await();
   [[nodiscard]] Array read(Slot slot, MatrixType type) const;
   [[nodiscard]] Message fetch(Slot slot) const;
+  /// The tile that was put `index`-th.
+  [[nodiscard]] Array get(Slot slot, std::size_t index, MatrixType type) const;
   void release(Slot slot);
 
   /// What an `acquire` or `await` that gave nothing is waiting for.

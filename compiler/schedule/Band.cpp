@@ -17,7 +17,7 @@ Band::Band(Builder& builder, const KernelParts& parts, const Schedule& schedule,
 }
 
 // Only an output of over 256 columns is split, and no block has as many keys.
-bool Band::isSplit(int64_t columns) const { return schedule_.columnSplits > 1 && columns > 256; }
+bool Band::isSplit(int64_t columns) const { return schedule_.columnSplits > 1 && isWide(columns); }
 
 Type Band::narrowed(Type type) const {
   const auto tile = dyn_cast<tile::TileType>(type);

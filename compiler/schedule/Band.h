@@ -30,6 +30,9 @@ public:
   /// The type that a tile in registers has here.
   [[nodiscard]] mlir::Type narrowed(mlir::Type type) const;
 
+  /// Whether a tile of so many columns is shared out.
+  [[nodiscard]] static bool isWide(int64_t columns) { return columns > 256; }
+
   /// What this instance reads as the `b` of `matmul`, out of the whole block in shared memory.
   Value streamedOperand(tile::MatmulOp matmul, Value block);
 

@@ -24,14 +24,14 @@ Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixe
   if (gpu.family == Family::Ampere) return Family::Ampere;
   if (const std::optional<int> rows = fixed.get(&Schedule::bandRows))
     return Schedule{.bandRows = *rows}.family();
-  return isThin(problem) || problem.dequantized ||
-                 (problem.sharesValues && problem.keySize - problem.valueSize < 16)
-             ? Family::Ampere
-             : Family::Hopper;
+  if (fixed.get(&Schedule::relay) == 1) return Family::Hopper;
+  const bool wouldReadTwice = problem.sharesValues && !mayRelay(problem);
+  return isThin(problem) || problem.dequantized || wouldReadTwice ? Family::Ampere : Family::Hopper;
 }
 
 /// These follow from the others by rule.
 int splitValue(int Schedule::* member, const Problem& problem, const Schedule& s) {
+  if (member == &Schedule::relay) return mayRelay(problem) && s.family() == Family::Hopper ? 1 : 0;
   if (member == &Schedule::packedHeads)
     return problem.group > 1 && (problem.ragged || hasFewRows(problem)) ? 1 : 0;
   if (member == &Schedule::splits)
@@ -57,7 +57,8 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
   }
   // Tables and sparse patterns mostly come in blocks of 64 or 128.
   if (member == &Schedule::blockM && problem.sparse) return pick({128, 64}, {128, 64, 32, 16});
-  if (member == &Schedule::lazyMaximum && problem.weighted) return {0};
+  const bool relays = hopper && mayRelay(problem) && fixed.get(&Schedule::relay) != 0;
+  if (member == &Schedule::lazyMaximum && (problem.weighted || relays)) return {0};
   if (member == &Schedule::blockM) return pick({128, 64, 192, 256}, {128, 64, 32, 16});
   if (member == &Schedule::blockN) return {128, 64, 32, 16};
   if (member == &Schedule::stages) return pick({1, 2, 3, 4, 8}, {1, 2});

@@ -43,6 +43,10 @@ Rates hopperRates(const Work& work, const Schedule& s) {
   if (s.parts > 1)
     alone += 0.87 * work.exponentials -
              0.94 * work.products * work.valueSize / (work.keySize + work.valueSize);
+  if (s.relay != 0) { // nothing overlaps, and the other warpgroup's product comes on top
+    alone += work.products * work.valueSize / (work.keySize + work.valueSize);
+    return {s.stages < 2 ? 2 * alone : alone, 5000};
+  }
   const double units = s.instances() * (overlapped(products, 1.44 * work.exponentials) + 25);
   const double block = overlapped(units, alone) + 0.08 * work.fills + 184.0 / (s.slots() - 1);
 

@@ -25,11 +25,12 @@ LogicalResult sortMatmuls(HopperPlan& plan) {
         KernelParts::loadOf(matmul.getA()) && !matmul.getAddend() && plan.tails.empty();
     const tile::LoadOp load = KernelParts::loadOf(matmul.getB());
     auto feeds = [&](const Channel& channel) { return channel.load == load; };
-    if (!head && (!isTail(matmul) || llvm::any_of(plan.early, feeds)))
+    const bool relays = plan.schedule.relay != 0;
+    if (!head && (!isTail(matmul) || llvm::any_of(plan.early, feeds) != relays))
       return matmul.emitOpError("can't be scheduled: on Hopper a loop first multiplies resident "
                                 "operands, and then accumulates over other loads");
     (head ? plan.heads : plan.tails).push_back(matmul);
-    SmallVector<Channel>& channels = head ? plan.early : plan.late;
+    SmallVector<Channel>& channels = head || relays ? plan.early : plan.late;
     if (llvm::none_of(channels, feeds)) channels.push_back({load, sharedTypeOf(load)});
   }
   if (plan.heads.empty())
@@ -108,6 +109,8 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
                                 const WorkOrder& order) {
   HopperPlan plan{parts, schedule, order};
   if (failed(sortMatmuls(plan))) return failure();
+  const std::optional<int64_t> relayed = schedule.relay != 0 ? relayBytes(plan) : 0;
+  if (!relayed) return failure();
   describeTensors(b, plan);
   plan.grid = setName(b.min(order.total(), b.make<tile::ProcessorsOp>("processors")), "blocks");
   if (order.isUneven()) plan.counter = b.make<tile::CounterOp>("counter");
@@ -116,9 +119,12 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
                                        IntegerAttr());
   Block* body = b.enter(kernel.getBodyRegion());
   declareSharedMemory(b, plan);
+  if (schedule.relay != 0)
+    plan.relayRing = b.make<tile::RingOp>("relayRing", 1, llvm::alignTo(*relayed, 1024), 1, 1,
+                                          /*lockstep=*/false, IntegerAttr(), IntegerAttr());
   tile::StartOp::create(b);
 
-  const RoleRegisters registers = roleRegisters(schedule.instances());
+  const RoleRegisters registers = roleRegisters(schedule);
   auto enterRole = [&](StringRef name, int count, int budget, bool solo) {
     b.setInsertionPointToEnd(body);
     auto role = tile::RoleOp::create(
@@ -127,6 +133,13 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   };
   enterRole("producer", 1, registers.producer, /*solo=*/true);
   buildProducer(b, plan);
+  if (schedule.relay != 0) {
+    for (const bool leads : {true, false}) {
+      enterRole(leads ? "leader" : "follower", 1, registers.consumer, false);
+      buildRelay(b, plan, leads);
+    }
+    return success();
+  }
   buildConsumer(b, plan, enterRole("consumer", schedule.instances(), registers.consumer, false));
   return success();
 }

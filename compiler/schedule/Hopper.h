@@ -36,7 +36,7 @@ struct HopperPlan {
   llvm::SmallVector<tile::MatmulOp> heads, tails;
   llvm::SmallVector<Channel> resident, early, late; ///< `early` feed heads, and `late` tails
   Value grid, counter;                              ///< no counter where the items are equal
-  Value scratch;
+  Value scratch, relayRing;
   llvm::DenseMap<Value, Value> storeDescriptors{0}; ///< by tensor
 
   /// Whether resident operands are released by the last heads that read them, which only a counted
@@ -55,5 +55,10 @@ llvm::DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan);
 /// These fill the body of a role, where `b` stands.
 void buildProducer(Builder& b, const HopperPlan& plan);
 void buildConsumer(Builder& b, const HopperPlan& plan, Value instance);
+/// With `relay`, for the instance that has the output's first columns, and then for the other.
+void buildRelay(Builder& b, const HopperPlan& plan, bool leads);
+
+/// Reports a kernel whose consumers can't relay. Otherwise gives the bytes that they pass at once.
+std::optional<int64_t> relayBytes(const HopperPlan& plan);
 
 } // namespace attnc

@@ -59,6 +59,13 @@ const char* shapeFault(const Problem& problem, const Schedule& s, Family family)
   if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
   if (s.storeColumns > roundUp(paddedValueSize(problem, s) / s.columnSplits, 64))
     return "storeColumns is wider than the output";
+  if (s.relay != 0 && !mayRelay(problem))
+    return "relay=1 is for over 256 values that lead the keys, under a mask of bounds alone";
+  if (s.relay != 0 &&
+      (s.family() != Family::Hopper || s.bands() > 1 || s.parts > 1 || s.lazyMaximum != 0 ||
+       s.queryInRegisters != 0 || s.queryBuffers > 1 || s.storeColumns != 0 || s.spareSlot != 0))
+    return "relay=1 takes 64 queries on Hopper, in one buffer, with lazyMaximum=0 and no parts, "
+           "staging or spare slot";
   if (s.splits > 1 && !problem.mergeable)
     return "only a softmax with values, into tensors of its own, can have its keys split";
   if (s.splits > 1 && s.splitFill != 0 && problem.invariant)
@@ -124,8 +131,12 @@ int paddedValueSize(const Problem& problem, const Schedule& schedule) {
   return roundUp(problem.valueSize, schedule.columnSplits > 1 ? 64 * schedule.columnSplits : 16);
 }
 
+bool mayRelay(const Problem& problem) {
+  return problem.sharesValues && problem.valueSize > kMaxProductColumns && !problem.sparse;
+}
+
 bool readsKeysOnce(const Problem& problem, const Schedule& schedule) {
-  return problem.sharesValues && schedule.family() == Family::Ampere;
+  return problem.sharesValues && (schedule.family() == Family::Ampere || schedule.relay != 0);
 }
 
 int lockstepSlots(const Schedule& schedule, int streams, bool dequantized) {
@@ -140,6 +151,9 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
   if (family == Family::Ampere)
     return query +
            lockstepSlots(s, values != 0 ? 2 : 1, problem.dequantized) * std::max(keys, values);
+  if (s.relay != 0) // the weights, and a factor for each row
+    return query + s.stages * keys + roundUp(s.bandRows * (2 * s.blockN + 16), 1024) +
+           (s.stages + 2) * kControlBytes;
   const int slots = values != 0 ? s.slots() : s.stages + s.spareSlot;
   return s.queryBuffers * query + s.stages * (keys + values) +
          s.spareSlot * (values != 0 ? values : keys) +
@@ -160,9 +174,9 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
          (output + query + s.blockN / 2 + weights + work);
 }
 
-RoleRegisters roleRegisters(int consumers) {
+RoleRegisters roleRegisters(const Schedule& schedule) {
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
-  return kTable[std::min(consumers, 4)];
+  return schedule.relay != 0 ? RoleRegisters{224, 56} : kTable[std::min(schedule.instances(), 4)];
 }
 
 int tileRegisterBudget(const Schedule& s, const Gpu& gpu) {

@@ -25,6 +25,7 @@ struct Schedule {
   int storeColumns = 0; ///< staged at a time for the copy engine; 0 stores from registers
   int lazyMaximum = 1;  ///< 1: a row's maximum is sought only when its sum grows too large
   int resident = 1;     ///< blocks that share an SM
+  int relay = 0;        ///< 1: of two warpgroups that share a band, only one works out the weights
   int packedHeads = 0;  ///< 1: the query heads that share their keys go in one tile
   int splits = 1;       ///< the most pieces into which a tile's keys are cut
   int splitBlocks = 1;  ///< the blocks that a piece has room for, at least
@@ -46,7 +47,7 @@ struct ScheduleField {
   bool forCaches = false; ///< may be left out of a whole schedule, and then has its default
 };
 
-inline constexpr std::array<ScheduleField, 16> kScheduleFields{{
+inline constexpr std::array<ScheduleField, 17> kScheduleFields{{
     {"blockM", &Schedule::blockM, 16, 256, 16},
     {"blockN", &Schedule::blockN, 16, 256, 16},
     {"stages", &Schedule::stages, 1, 8, 1},
@@ -59,6 +60,7 @@ inline constexpr std::array<ScheduleField, 16> kScheduleFields{{
     {"storeColumns", &Schedule::storeColumns, 0, 256, 64},
     {"lazyMaximum", &Schedule::lazyMaximum, 0, 1, 1},
     {"resident", &Schedule::resident, 1, 16, 1},
+    {"relay", &Schedule::relay, 0, 1, 1, true},
     {"packedHeads", &Schedule::packedHeads, 0, 1, 1, true},
     {"splits", &Schedule::splits, 1, 256, 1, true},
     {"splitBlocks", &Schedule::splitBlocks, 1, 4096, 1, true},
@@ -108,6 +110,9 @@ struct Problem {
 int paddedKeySize(const Problem& problem, const Schedule& schedule);
 int paddedValueSize(const Problem& problem, const Schedule& schedule);
 
+/// Whether a schedule with `relay` can take the problem.
+bool mayRelay(const Problem& problem);
+
 /// Whether one load serves as keys and as values.
 bool readsKeysOnce(const Problem& problem, const Schedule& schedule);
 
@@ -125,7 +130,7 @@ int tileRegisterBudget(const Schedule& schedule, const Gpu& gpu);
 struct RoleRegisters {
   int consumer = 0, producer = 0;
 };
-RoleRegisters roleRegisters(int consumers);
+RoleRegisters roleRegisters(const Schedule& schedule);
 
 /// Why a schedule can't run on a GPU. The later a reason is checked, the closer it came.
 struct Misfit {

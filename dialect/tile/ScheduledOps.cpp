@@ -41,7 +41,29 @@ LogicalResult verifyDescriptor(Operation* op, Value descriptor, Matrix matrix, i
   return verifyAccess(op, describe.getTensor().getType(), matrix);
 }
 
+LogicalResult verifyRelay(Operation* op, TypeRange tiles) {
+  const Value port = op->getOperand(0);
+  if (failed(verifyInWarpgroup(op)) || failed(verifyHasBarriers(op, port))) return failure();
+  const bool inWords = llvm::all_of(tiles, [](Type type) {
+    return matrixOf(type).rows == 64 && !matrixOf(type).elementType.isInteger(1) &&
+           !matrixOf(type).elementType.isInteger(64);
+  });
+  if (inWords && relayedBytes(tiles) <= static_cast<int64_t>(ringOf(port).getBytes()))
+    return success();
+  return op->emitOpError("needs tiles of 64 rows of floats or i32, which fit a slot together");
+}
+
 } // namespace
+
+int64_t relayedBytes(TypeRange tiles) {
+  int64_t bytes = 0;
+  for (const Type type : tiles) {
+    const Matrix tile = matrixOf(type); // four lanes have a copy of a single column
+    bytes +=
+        tile.rows * std::max(tile.columns, kPartialSums) * (attn::isHalf(tile.elementType) ? 2 : 4);
+  }
+  return bytes;
+}
 
 LogicalResult verifyUsesPort(Operation* op) {
   auto open = op->getNumOperands() > 0 ? op->getOperand(0).getDefiningOp<OpenOp>() : nullptr;
@@ -102,6 +124,10 @@ LogicalResult PostOp::verify() {
 }
 
 LogicalResult FetchOp::verify() { return verifyHasBarriers(*this, getPort()); }
+
+LogicalResult PutOp::verify() { return verifyRelay(*this, getTiles().getTypes()); }
+
+LogicalResult GetOp::verify() { return verifyRelay(*this, getResultTypes()); }
 
 LogicalResult ViewOp::verify() { return verifyFitsSlot(*this, getPort(), getType()); }
 

@@ -190,6 +190,22 @@ def Tile_FetchOp : Tile_PortOp<"fetch"> {
   let hasVerifier = 1;
 }
 
+def Tile_PutOp : Tile_PortOp<"put"> {
+  let summary = "Leaves a warpgroup's tiles in an acquired slot, for another warpgroup";
+  let description = [{ Each thread's registers go to its twin, so the tiles keep their layout. }];
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, Variadic<Tile_Tile>:$tiles);
+  let assemblyFormat = "$port `[` $slot `]` `(` $tiles `)` attr-dict `:` type($tiles)";
+  let hasVerifier = 1;
+}
+
+def Tile_GetOp : Tile_PortOp<"get"> {
+  let summary = "The tiles that were put in an awaited slot";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
+  let results = (outs Variadic<Tile_Tile>:$tiles);
+  let assemblyFormat = "$port `[` $slot `]` attr-dict `:` type($tiles)";
+  let hasVerifier = 1;
+}
+
 def Tile_ViewOp : Tile_DeviceOp<"view", [Pure, Tile_UsesPort]> {
   let summary = "A slot's buffer as a matrix, valid until the slot is released";
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);

@@ -53,6 +53,9 @@ inline RingOp ringOf(mlir::Value port) {
 
 inline constexpr int64_t kListColumns = 4; ///< of what a tile.deal fills
 
+/// What a tile.put of such tiles takes of a slot.
+int64_t relayedBytes(mlir::TypeRange tiles);
+
 /// The tensor in memory behind a descriptor, a gather or a dequantization.
 mlir::Value storageOf(mlir::Value tensor);
 
