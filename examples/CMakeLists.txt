@@ -9,3 +9,4 @@ endfunction()
 
 attnc_add_example(attnc-embed embed.cpp)
 attnc_add_example(attnc-launch-time launch_time.c)
+attnc_add_example(attnc-serve serve.cpp)

@@ -48,4 +48,38 @@ void gpu_download(void* destination, const void* source, size_t bytes) {
   CALL("cuMemcpyDtoH_v2", (void*, const void*, size_t), (destination, source, bytes));
 }
 
+void gpu_fill(void* destination, unsigned char byte, size_t bytes) {
+  CALL("cuMemsetD8_v2", (void*, unsigned char, size_t), (destination, byte, bytes));
+}
+
 void gpu_synchronize(void) { CALL("cuCtxSynchronize", (void), ()); }
+
+void gpu_begin_capture(void* stream) {
+  const int global_mode = 0; /* the strictest: a call that can't be captured fails */
+  CALL("cuStreamBeginCapture_v2", (void*, int), (stream, global_mode));
+}
+
+void* gpu_end_capture(void* stream) {
+  void* graph = NULL;
+  void* ready = NULL;
+  CALL("cuStreamEndCapture", (void*, void**), (stream, &graph));
+  CALL("cuGraphInstantiateWithFlags", (void**, void*, unsigned long long), (&ready, graph, 0));
+  CALL("cuGraphUpload", (void*, void*), (ready, stream));
+  return ready;
+}
+
+float gpu_time_graph(void* graph, void* stream) {
+  static void* start;
+  static void* stop;
+  float milliseconds = 0;
+  if (start == NULL) {
+    CALL("cuEventCreate", (void**, unsigned), (&start, 0));
+    CALL("cuEventCreate", (void**, unsigned), (&stop, 0));
+  }
+  CALL("cuEventRecord", (void*, void*), (start, stream));
+  CALL("cuGraphLaunch", (void*, void*), (graph, stream));
+  CALL("cuEventRecord", (void*, void*), (stop, stream));
+  CALL("cuEventSynchronize", (void*), (stop));
+  CALL("cuEventElapsedTime", (float*, void*, void*), (&milliseconds, start, stop));
+  return milliseconds;
+}

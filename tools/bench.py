@@ -2,26 +2,27 @@
 """Times attnc against PyTorch's cuDNN, flash and FlexAttention, on the GPU in this machine."""
 
 import argparse
-import fnmatch
 import json
 import math
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import serving
 import torch
 from measuring import (
     BUILD_DIR,
     PEERS,
+    ROW_TOLERANCE,
+    TOLERANCE,
     Call,
     errors,
     host_seconds,
@@ -31,15 +32,13 @@ from measuring import (
     reference,
 )
 from suites import BATCH, HEADS, SUITES, Problem
+from tables import Figures, summarize, tabulate
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 sys.path.insert(0, str(BUILD_DIR / "python"))
 
 TOKENS, HIDDEN = 16384, 2048  # the grid of the FlashAttention papers
-TOLERANCE, ROW_TOLERANCE = 4e-3, 1.6e-2
-
-Figures = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -133,20 +132,6 @@ def measure(case: Case, names: list[str]) -> dict[str, float]:
     }
 
 
-def summarize(figures: Figures, ours: str, theirs: str) -> None:
-    ratios = {
-        case: row[ours] / row[theirs]
-        for case, row in figures.items()
-        if row.get(ours, 0) > 0 and row.get(theirs, 0) > 0
-    }
-    if ratios:
-        worst = min(ratios, key=ratios.__getitem__)
-        print(
-            f"{ours} / {theirs}: geometric mean {statistics.geometric_mean(ratios.values()):.3f}x "
-            f"over {len(ratios)} cases, lowest {ratios[worst]:.3f}x ({worst})"
-        )
-
-
 def measure_problem(problem: Problem) -> dict[str, float]:
     """TFLOP/s of visible scores. attnc's is NaN if its first or last head is wrong."""
     rates = {name: problem.flops / seconds / 1e12 for name, seconds in race(problem.calls).items()}
@@ -156,24 +141,6 @@ def measure_problem(problem: Problem) -> dict[str, float]:
         if whole > 2 * TOLERANCE or worst_row > 2 * ROW_TOLERANCE:  # some round Q and K once more
             rates["attnc"] = math.nan
     return rates
-
-
-def tabulate(
-    cases: Mapping[str, Callable[[], dict[str, float]]], patterns: list[str], names: list[str]
-) -> Figures:
-    for pattern in patterns:
-        if not fnmatch.filter(cases, pattern):
-            sys.exit(f"no case matches '{pattern}'; the cases are {', '.join(cases)}")
-    print(f"{'TFLOP/s':20}", *(f"{name:>8}" for name in names))
-    figures = {}
-    for label, run in cases.items():
-        if any(fnmatch.fnmatch(label, pattern) for pattern in patterns):
-            row = figures[label] = run()
-            cells = {n: "WRONG" if math.isnan(rate) else f"{rate:.0f}" for n, rate in row.items()}
-            print(
-                f"{label:20}", *(cells.get(n, "-").rjust(max(8, len(n))) for n in names), flush=True
-            )
-    return figures
 
 
 def forward(patterns: list[str], peers: list[str], schedules: list[str]) -> Figures:
@@ -280,10 +247,14 @@ def main() -> None:
     for name, rival, about in (
         ("variants", "flex", "masks and score functions, against compiled FlexAttention"),
         ("graphs", "cudnn", "fused layers, against cuDNN's plain attention of the same size"),
+        ("decode", "cudnn", "decoding from pages, against cuDNN on an unpaged cache, and a copy"),
+        ("prefill", None, "paged and packed prefill, against the dense kernel"),
+        ("formats", None, "one decoding step from each format of the cache"),
     ):
         mode = modes.add_parser(name, help=about)
         mode.add_argument("cases", nargs="*", default=["*"], help="names or patterns")
-        mode.add_argument("--peers", nargs="*", choices=[rival], default=[rival])
+        if rival:
+            mode.add_argument("--peers", nargs="*", choices=[rival], default=[rival])
         mode.add_argument("--json", type=Path, help="write every figure here")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -296,6 +267,12 @@ def main() -> None:
     print(f"{card}, PyTorch {torch.__version__}")
     if args.mode == "startup":
         figures = startup(args.peers)
+    elif args.mode == "decode":
+        figures = serving.decode(args.cases, args.peers)
+    elif args.mode == "prefill":
+        figures = serving.prefill(args.cases)
+    elif args.mode == "formats":
+        figures = serving.formats(args.cases)
     elif args.mode in SUITES:
         figures = suite(args.mode, args.cases, args.peers)
     else:

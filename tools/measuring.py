@@ -1,4 +1,4 @@
-"""What the benchmark and the accuracy tool share: the contenders, the reference and the clock."""
+"""What the measuring tools share: contenders, cache formats, reference and clock."""
 
 import math
 import os
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +18,30 @@ Call = Callable[[], Tensor]
 ROOT = Path(__file__).resolve().parent.parent
 BUILD_DIR = Path(os.environ.get("ATTNC_BUILD_DIR") or ROOT / "build")
 PEERS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+TOLERANCE, ROW_TOLERANCE = 4e-3, 1.6e-2
 ROUNDS = 7
 BURST_SECONDS = 0.01
 CYCLES_PER_SECOND = 2e9
+
+
+class Format(NamedTuple):
+    """Of a cache: the arguments of `quantize_cache` that follow it."""
+
+    codes: Literal["e4m3", "e5m2", "int8", "int6", "int4"]
+    by: Literal["tensor", "token"] | int
+    scale_dtype: torch.dtype = torch.float32
+
+
+FORMATS = {
+    "bf16": None,
+    "e4m3": Format("e4m3", "tensor"),
+    "e5m2": Format("e5m2", "tensor"),
+    "int8": Format("int8", "token"),
+    "int6": Format("int6", 32, torch.float16),
+    "int4": Format("int4", 32, torch.float16),
+}
+PAGE_SIZE = 16
+PRUNED_SHARE = 0.25
 
 
 def random_heads(batch: int, heads: int, seq: int, dim: int, device: str = "cuda") -> Tensor:

@@ -1,9 +1,11 @@
-"""The benchmark and the accuracy tool."""
+"""The measuring tools, and the serving example."""
 
+import importlib
 import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,3 +53,63 @@ def test_the_benchmark_times_traced_attention(cli, suite, case):
     result = tool("bench.py", suite, case, "--peers")
     assert result.returncode == 0, result.stderr
     assert "attnc / plain: geometric mean" in result.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "suite, case, column",
+    [("decode", "b1-2k", "copy"), ("prefill", "packed", "plain"), ("formats", "int4", "us")],
+)
+def test_the_benchmark_times_serving(cli, suite, case, column):
+    result = tool("bench.py", suite, case, "--json", "j")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(Path("j").read_text())["figures"][case][column] > 0
+
+
+@pytest.fixture
+def serving(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    return importlib.import_module("serving")
+
+
+def assert_tells_right_from_wrong(problem):
+    assert problem.is_right()
+    out = problem.calls["attnc"]()
+    problem.calls["attnc"] = lambda: out * 1.02
+    assert not problem.is_right()
+
+
+@pytest.mark.parametrize(
+    "case, token_bytes",
+    [("speculative-4", 1024), ("mla-16-heads", 1152), ("fp8-cache", 512), ("int6", 416)],
+)
+def test_decoding_cases_count_bytes_and_check_results(serving, device, case, token_bytes):
+    full = (serving.DECODE | serving.FORMAT_STEPS)[case]
+    small = replace(full, lengths=[70, 9], heads=4, kv_heads=min(full.kv_heads, 2))
+    problem = small.problem([], device, cold_bytes=1e5)
+    assert problem.work == pytest.approx(79 * token_bytes)
+    assert_tells_right_from_wrong(problem)
+
+
+def test_a_peer_decodes_the_same_cache(serving, device):
+    problem = serving.Decode([32, 32], heads=4, kv_heads=2).problem(["flash"], device, 1e5)
+    ours, theirs = (problem.calls[name]() for name in ("attnc", "flash"))
+    torch.testing.assert_close(ours, theirs.transpose(1, 2), atol=2e-2, rtol=0)
+
+
+@pytest.mark.parametrize("case", ["paged", "packed"])
+def test_prefill_cases_match_the_dense_kernel(serving, device, case):
+    problem = replace(serving.PREFILL[case], batch=2, length=160, heads=8).problem(device)
+    plain = problem.calls["plain"]().transpose(1, 2)
+    torch.testing.assert_close(problem.calls["attnc"]().view_as(plain), plain, atol=2e-2, rtol=0)
+    assert_tells_right_from_wrong(problem)
+
+
+@pytest.mark.parametrize("place", ["interpreter", pytest.param("GPU", marks=pytest.mark.gpu)])
+def test_the_serving_example(cli, monkeypatch, place):
+    if place != "GPU":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    result = subprocess.run([cli.program.with_name("attnc-serve")], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"mixed, [1-9]\d* requests finished: .* P99", result.stdout)
+    assert re.search(rf"on the {place}: the worst of [1-9]\d+ rows .*: right", result.stdout)
