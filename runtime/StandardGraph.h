@@ -129,7 +129,7 @@ struct MergeGraph {
 /// The graph as stage 1 text. Runs no MLIR. Throws Error for an impossible shape or a
 /// wrong formula.
 std::string buildGraph(const StandardGraph& graph);
-std::string buildGraph(const MergeGraph& graph);
+std::string buildMerge(const MergeGraph& graph);
 
 /// The length that stands for `length`'s class: decode, short or long.
 std::int64_t lengthClass(std::int64_t length);

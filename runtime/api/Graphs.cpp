@@ -19,7 +19,7 @@ attnc_status attnc_graph_create_attention(const attnc_attention_options* options
 attnc_status attnc_graph_create_merge(const attnc_merge_options* options, attnc_graph** graph) {
   return api::guarded([&] {
     attnc_graph*& result = api::resultIn(graph, "graph");
-    result = new attnc_graph{buildGraph(api::readOptions(options)), "merge"};
+    result = new attnc_graph{buildMerge(api::readOptions(options)), "merge"};
   });
 }
 

@@ -40,7 +40,7 @@ std::string shares(const MergeGraph& graph) {
 
 } // namespace
 
-std::string buildGraph(const MergeGraph& graph) {
+std::string buildMerge(const MergeGraph& graph) {
   inRange("the number of parts", graph.parts, kMaxParts);
   inRange("the value size", graph.valueSize, kMaxColumns);
   if (graph.type != DType::F16 && graph.type != DType::BF16 && graph.type != DType::F32)

@@ -136,6 +136,17 @@ void writeNormalized(Text& out, Tensor& scores, const Tensor& lse) {
   out.yield("%gap");
 }
 
+/// In the caller's layout. It is packed before any further work, or every request would get as many
+/// rows as the whole batch has.
+Tensor writeLogSum(Text& out, const Tensor& logits, const std::string& name, Rows rows) {
+  const bool isPacked =
+      rows == Rows::Queries ? out.graph.packsQueries : out.graph.keyLayout == KeyLayout::Packed;
+  Tensor sums = logits.with({.name = isPacked ? name + "Unpacked" : name});
+  sums.columns.clear();
+  out.line("  {} = attn.logsumexp {} : {}", sums.name, logits.name, logits.type());
+  return isPacked ? writePacked(out, sums, name, rows) : sums;
+}
+
 } // namespace
 
 void writeScalars(Text& out) {
@@ -205,13 +216,8 @@ Tensor writeWeights(Text& out, const Tensor& logits) {
 }
 
 Tensor writeLse(Text& out, const Tensor& logits) {
-  const StandardGraph& graph = out.graph;
-  const std::string name = graph.sinks ? "%keysLse" : "%lse";
-  Tensor ofKeys = logits.with({.name = graph.packsQueries ? "%unpackedLse" : name});
-  ofKeys.columns.clear();
-  out.line("  {} = attn.logsumexp {} : {}", ofKeys.name, logits.name, logits.type());
-  if (graph.packsQueries) ofKeys = writePacked(out, ofKeys, name, Rows::Queries);
-  if (!graph.sinks) return ofKeys;
+  Tensor ofKeys = writeLogSum(out, logits, out.graph.sinks ? "%keysLse" : "%lse", Rows::Queries);
+  if (!out.graph.sinks) return ofKeys;
   Tensor lse = ofKeys.with({.name = "%lse"});
   openMap(out, lse, {{"%s", ofKeys}});
   writeSink(out);
@@ -230,14 +236,12 @@ Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, con
   const Tensor products = writeProducts(out, writeSeenKeys(out, pool), queries, "%productsByKey");
   Tensor scores = writeScores(out, writeScaled(out, products, out.keys, out.keys.group));
   writeNormalized(out, scores, lse);
-  scores = writeMasks(out, scores);
-  openScoreMap(out, scores, "weights");
+  const Tensor logs = writeLogSum(out, writeMasks(out, scores), "%logWeights", Rows::Keys);
+  Tensor weights = logs.with({.name = "%key_weights"});
+  openMap(out, weights, {{"%s", logs}});
   out.line("    %weight = math.exp %s : f32");
   out.yield("%weight");
-  if (out.graph.keyLayout != KeyLayout::Packed)
-    return writeReduced(out, "sum", scores, "%key_weights");
-  return writePacked(out, writeReduced(out, "sum", scores, "%unpackedWeights"), "%key_weights",
-                     Rows::Keys);
+  return weights;
 }
 
 } // namespace attnc::graph

@@ -7,8 +7,8 @@ set_target_properties(attnc_mock_driver PROPERTIES
 
 attnc_add_test(runtime-test
   SOURCES BindingTest.cpp CompileTest.cpp DeviceTest.cpp DiskCacheTest.cpp FormulaTest.cpp
-          HeadersTest.cpp LauncherTest.cpp PlanTest.cpp StandardGraphTest.cpp
-  LIBRARIES attnc_runtime attnc_mock_driver)
+          HeadersTest.cpp LauncherTest.cpp PlanTest.cpp ServingGraphTest.cpp StandardGraphTest.cpp
+  LIBRARIES attnc_runtime attnc_llvm attnc_mock_driver)
 target_include_directories(runtime-test PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_compile_definitions(runtime-test
                            PRIVATE ATTNC_LIBRARY_DIR="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
@@ -17,7 +17,7 @@ if(ATTNC_CUDA_HEADERS)
   target_include_directories(runtime-test SYSTEM PRIVATE ${ATTNC_CUDA_HEADERS})
 endif()
 
-attnc_add_test(api-test SOURCES ApiTest.cpp LIBRARIES attnc attnc_mock_driver)
+attnc_add_test(api-test SOURCES ApiTest.cpp ServingApiTest.cpp LIBRARIES attnc attnc_mock_driver)
 
 foreach(test runtime-test api-test)
   target_compile_options(${test} PRIVATE -O0) # they build three times as fast

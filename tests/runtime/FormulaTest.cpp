@@ -9,12 +9,14 @@ using namespace attnc::formula;
 
 namespace {
 
+std::string named(char letter) { return fmt::format("%{}", letter); }
+
 std::string mask(std::string_view text) {
-  return fmt::to_string(fmt::join(translate(text, Role::Mask), "\n"));
+  return fmt::to_string(fmt::join(translate(text, Role::Mask, named), "\n"));
 }
 
 std::string score(std::string_view text) {
-  return fmt::to_string(fmt::join(translate(text, Role::Score), "\n"));
+  return fmt::to_string(fmt::join(translate(text, Role::Score, named), "\n"));
 }
 
 std::string repeated(std::string_view piece, int count) {

@@ -114,6 +114,20 @@ TEST_CASE_METHOD(Sample, "an output that isn't aligned is copied out after the s
   CHECK(driver.launches[2].parameter<View>(1).data == fakeAddress(2, 2));
 }
 
+TEST_CASE_METHOD(Sample, "an updated input is copied in and back, and can't overlap itself") {
+  Plan plan = samplePlan();
+  plan.signature.tensors[0].isUpdated = true;
+  const Launcher updating(compiledFor(90, plan));
+  tensors[0].view.data = fakeAddress(0, 2);
+  launch(updating, mock::kH100);
+  REQUIRE(driver.launches.size() == 3);
+  CHECK(driver.launches[0].parameter<View>(1).data == fakeAddress(9, 256));
+  CHECK(driver.launches[2].parameter<View>(0).data == fakeAddress(9, 256));
+  CHECK(driver.launches[2].parameter<View>(1).data == fakeAddress(0, 2));
+  tensors[0].view.strides[0] = 0;
+  CHECK_REFUSED(launch(updating, mock::kH100), "updated tensor 'x' overlaps itself");
+}
+
 TEST_CASE_METHOD(Sample, "broadcasts, and any stride on a dimension of size 1, need no copy") {
   tensors = sampleTensors(1, 2, 1);
   tensors[0].view.strides = {-3, 0, 7, 1};

@@ -183,10 +183,9 @@ def flash_attn_varlen_qkvpacked_func(
     """`flash_attn_varlen_func` on qkv: [total length, 3, heads, size]."""
     q, k, v = _unstacked("qkv", qkv, 4)
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(
-        q, k, v, *lengths, dropout_p, *options, return_attn_probs, **extras
-    )
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    arguments = (*lengths, *options, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, *arguments, **extras)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -209,7 +208,6 @@ def flash_attn_varlen_kvpacked_func(
     """`flash_attn_varlen_func` on kv: [total keys, 2, kv heads, size]."""
     k, v = _unstacked("kv", kv, 4)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
-    return flash_attn_varlen_func(
-        q, k, v, *lengths, dropout_p, *options, return_attn_probs, **extras
-    )
+    options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    arguments = (*lengths, *options, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, *arguments, **extras)

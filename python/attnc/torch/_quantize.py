@@ -32,8 +32,9 @@ def _regrouped(fields: Tensor, bits: int, new_bits: int) -> Tensor:
     """Each row's bits, lowest first, as unsigned fields of another width."""
     run = math.lcm(bits, new_bits)
     old, new = (torch.arange(0, run, n, device=fields.device).int() for n in (bits, new_bits))
-    runs = (fields.int() & (1 << bits) - 1).unflatten(-1, (-1, len(old))) << old
-    return (runs.sum(-1, keepdim=True, dtype=torch.int32) >> new & (1 << new_bits) - 1).flatten(-2)
+    runs = torch.unflatten(fields.int() & ((1 << bits) - 1), -1, (-1, len(old))) << old
+    joined = runs.sum(-1, keepdim=True, dtype=torch.int32)
+    return torch.flatten((joined >> new) & ((1 << new_bits) - 1), -2)
 
 
 def _rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -41,7 +42,7 @@ def _rounded_up(scales: Tensor, dtype: torch.dtype) -> Tensor:
     limits = torch.finfo(dtype)
     scales = scales.clamp(max(limits.tiny, 1 / _SCALE_BOUND), min(limits.max, _SCALE_BOUND))
     unit = int(limits.eps / torch.finfo(torch.float32).eps)
-    return (scales.view(torch.int32) + (unit - 1) & -unit).view(torch.float32)
+    return ((scales.view(torch.int32) + (unit - 1)) & -unit).view(torch.float32)
 
 
 def _spread(scales: Tensor, size: int) -> Tensor:
@@ -88,7 +89,7 @@ def quantize_cache(
             f"divides {size}"
         )
     numbers = cache.float()
-    tops = numbers.abs().nan_to_num(0, math.inf).unflatten(-1, (-1, group)).amax(-1)
+    tops = torch.unflatten(numbers.abs().nan_to_num(0, math.inf), -1, (-1, group)).amax(-1)
     if by in ("tensor", "head"):
         tops = tops.amax() if by == "tensor" else tops.reshape(-1, cache.shape[-2]).amax(0)
     scales = _rounded_up(tops / largest, scale_dtype)
@@ -106,5 +107,5 @@ def dequantize_cache(cache: Tensor, codes: Codes, scales: Tensor) -> Tensor:
     if cache.dtype != dtype:
         raise InvalidArgumentError(f"cache is {cache.dtype}, but {codes} codes are held as {dtype}")
     if bits < 8:
-        cache = (_regrouped(cache, 8, bits) ^ largest + 1) - (largest + 1)
+        cache = (_regrouped(cache, 8, bits) ^ (largest + 1)) - (largest + 1)
     return cache.float() * _spread(scales, cache.shape[-1])

@@ -10,7 +10,7 @@ from attnc import _library as c
 from attnc._handles import Attention, Layout, compile_attention
 from attnc.torch._arguments import Given, Settings, check_kinds, heads_first
 from attnc.torch._launcher import Launcher, Output, place_of
-from attnc.torch._layouts import compact, expanded
+from attnc.torch._layouts import compact
 from attnc.torch._translation import Translation
 
 
@@ -29,11 +29,11 @@ def _outputs(q: Tensor, translation: Translation) -> list[tuple[Output, Layout]]
     outputs: list[tuple[Output, Layout]] = [((*out, q.dtype), heads_first(out))]
     if options["return_lse"]:
         lse = compact((*q.shape[:-3], heads, q.shape[-3]))
-        outputs.append(((*lse, torch.float32), expanded(lse, (1, *lse.shape)[-3:])))
+        outputs.append(((*lse, torch.float32), compact((1, *lse.shape)[-3:])))
     if options["return_key_weights"]:
         batch = () if options["key_layout"] == c.KEYS_PACKED else (translation.batch,)
         weights = compact((*batch, heads, translation.capacity))
-        outputs.append(((*weights, torch.float32), compact((1, *weights.shape, 1)[-4:])))
+        outputs.append(((*weights, torch.float32), compact((1, *weights.shape)[-3:])))
     return outputs
 
 

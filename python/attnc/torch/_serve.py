@@ -83,16 +83,17 @@ def attend(
     given += k_descale, v_descale, sinks
     settings += return_key_weights, batch_invariant, schedule
     description: list[object] = [settings]
-    at = []
+    at = [0] * len(given)
     mods = slots = None
     try:
-        for item in given:
-            if item is not None and isinstance(item, Tensor):
-                description += item.shape, item.stride(), item.dtype, item.device
-                at.append(item.data_ptr())
+        for n, item in enumerate(given):
+            if item is None:
+                continue
+            if isinstance(item, Tensor):
+                description += n, item.shape, item.stride(), item.dtype, item.device
+                at[n] = item.data_ptr()
             else:
-                description.append(item)
-                at.append(0)
+                description += n, type(item), item
         device = given[0].device
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(Given(*given), Settings(*settings))
@@ -100,7 +101,8 @@ def attend(
     if score_mod is not None or mask_mod is not None:
         mods, slots = _tracer()(score_mod, mask_mod, device)
     shared = at[1] == at[2], at[3] == at[4], at[-3] == at[-2]  # by each k and its v
-    key = *description, shared, mods
+    description += shared, mods
+    key = tuple(description)
     try:
         prepared = _prepared.get(key)
     except TypeError:

@@ -127,21 +127,22 @@ class Translation:
         bits = packed_bits(label(packed[0]), getattr(given, packed[0]), size) if packed else 0
         latent = self.options["latent"]
         of_values = "k_descale" if latent and given.v_descale is None else "v_descale"
+        scales = getattr(given, of_values)
         keys = stored_as(given.keys, bits, "k_descale", given.k_descale, self.batch)
-        values = stored_as(given.values, bits, of_values, getattr(given, of_values), self.batch)
-        if keys.size != size or 0 in (size, values.size):
-            raise InvalidArgumentError(
-                f"q has size {size}, {label('keys')} {keys.size} and {label('values')} "
-                f"{values.size}; the first two must be equal, and none may be 0"
-            )
         if latent and keys.format.scales in (c.SCALES_TOKEN, c.SCALES_GROUP):
-            scales = getattr(given, of_values)
             if not isinstance(scales, Tensor) or not _starts_with(given.k_descale, scales):
                 raise InvalidArgumentError(
                     "the values are the keys' first columns, so k_descale serves both; leave "
                     "v_descale out"
                 )
-            values = values._replace(format=keys.format)
+            values = keys._replace(size=keys.size * given.values.shape[-1] // given.keys.shape[-1])
+        else:
+            values = stored_as(given.values, bits, of_values, scales, self.batch)
+        if keys.size != size or 0 in (size, values.size):
+            raise InvalidArgumentError(
+                f"q has size {size}, {label('keys')} {keys.size} and {label('values')} "
+                f"{values.size}; the first two must be equal, and none may be 0"
+            )
         for letter, stored, field in ("k", keys, "k_descale"), ("v", values, of_values):
             scales = getattr(given, field)
             if stored.scales is not None:

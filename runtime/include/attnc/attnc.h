@@ -222,7 +222,7 @@ typedef struct attnc_attention_options {
    * is no v or v_new. value_format must equal key_format, and k_scales by token or group serves
    * both. */
   int32_t latent;
-  /* Adds a float32 output, [batch, query heads, capacity, 1] or packed as the keys are: each key's
+  /* Adds a float32 output, [batch, query heads, capacity] or packed as the keys are: each key's
    * attention weight, summed over the request's queries. It costs a second pass over the keys. */
   int32_t return_key_weights;
   /* A request's results have the same bits from this kernel whatever else is in the batch. */

@@ -1,0 +1,18 @@
+"""The manual's examples run, in order, and their assertions hold."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+
+
+@pytest.mark.parametrize("page", ["python.md", "serving.md"])
+def test_the_examples_run(page, device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+    code = re.sub(r"(?m)^device = .*", f"device = {device!r}", code)
+    names = {}
+    exec(compile(code, page, "exec"), names)
+    assert names["out"].device.type == device and names["out"].isfinite().all()
