@@ -10,10 +10,10 @@
 using namespace attnc;
 using namespace attnc::test;
 
-TEST_CASE("every stage of a random graph agrees with the graph", "[graphs]") {
-  const int seed = GENERATE(range(firstSeed(), endSeed(40)));
-  const RandomGraph variant(seed);
-  CAPTURE(seed, variant.recipe);
+namespace {
+
+void checkStages(const RandomGraph& variant) {
+  CAPTURE(variant.name, variant.recipe);
   variant.save();
   const NamedValues expected = run(variant.graph, variant.call);
   REQUIRE(std::ranges::all_of(expected.at("out"), [](double x) { return std::isfinite(x); }));
@@ -27,10 +27,20 @@ TEST_CASE("every stage of a random graph agrees with the graph", "[graphs]") {
   });
 }
 
+} // namespace
+
+TEST_CASE("every stage of a random graph agrees with the graph", "[graphs]") {
+  checkStages(RandomGraph(GENERATE(range(firstSeed(), endSeed(40)))));
+}
+
+TEST_CASE("every stage of a random graph over a cache agrees with the graph", "[cached]") {
+  checkStages(RandomGraph(GENERATE(range(firstSeed(), endSeed(12))), /*cached=*/true));
+}
+
 TEST_CASE("NVRTC compiles random graphs", "[nvrtc]") {
   addNvrtcFolder(ATTNC_LIBRARY_DIR "/nvrtc");
-  const int seed = GENERATE(range(firstSeed(), endSeed(4)));
-  const RandomGraph variant(seed);
+  const int seed = GENERATE(range(firstSeed(), endSeed(5)));
+  const RandomGraph variant(seed, /*cached=*/seed % 5 == 4);
   const Gpu& gpu = findGpu(seed % 2 == 0 ? "h100" : "a100");
   CAPTURE(seed, variant.recipe, gpu.name);
   Program program = Program::parse(variant.graph, variant.name + ".mlir");

@@ -17,24 +17,31 @@ namespace {
 constexpr int64_t kWidth = 8;
 
 /// Attention in which every visible key has the same weight. Values are small whole numbers, so a
-/// row's sums are exact, and are a checksum of its visible keys.
+/// row's sums are exact, and are a checksum of its visible keys. Where `group` heads share their
+/// keys, those are gathered, so that the heads can be packed and the keys split.
 struct Census : Generated {
   Census(std::string title, Random& random, const std::map<std::string, int64_t>& symbols,
-         const MaskRule& rule)
-      : keys(symbols.at("N")), rowsPerMatrix(symbols.at("M")), isSoftmax(!random.oneIn(4)) {
+         const MaskRule& rule, int64_t group = 1)
+      : keys(symbols.at("N")), rowsPerMatrix(group * symbols.at("M")),
+        isSoftmax(group > 1 || !random.oneIn(4)) {
     GraphWriter writer(symbols);
     const std::string width = std::to_string(kWidth);
-    const Node q = writer.input("q", {"B", "H", "M", width}, DType::F16, [](int64_t) { return 0; });
+    const Node q = writer.input("q", {"B", fmt::format("{}*H", group), "M", width}, DType::F16,
+                                [](int64_t) { return 0; });
     const Node k = writer.input("k", {"B", "H", "N", width}, DType::F16, [](int64_t) { return 1; });
     const Node v =
         writer.input("v", k.shape, DType::F16, [&](int64_t) { return random.between(1, 255); });
-    Node scores = writer.matmul(q, k, true);
+    auto shared = [&](const Node& rows) {
+      auto same = [](const Indices& at) { return Terms{at.b, at.h, at.i}; };
+      return group == 1 ? rows : writer.repeatHeads(writer.gather(rows, rows.shape, same), group);
+    };
+    Node scores = writer.matmul(q, shared(k), true);
     if (!isSoftmax) scores = writer.map({scores}, [](const Terms& x) { return x[0] + 1; });
     const Masked masked = applyMask(writer, random, scores, rule, isSoftmax ? -kInf : 0);
     visible = visibleKeys(writer, masked);
     name = std::move(title);
-    graph =
-        writer.finish(writer.matmul(isSoftmax ? writer.softmax(masked.scores) : masked.scores, v));
+    graph = writer.finish(
+        writer.matmul(isSoftmax ? writer.softmax(masked.scores) : masked.scores, shared(v)));
     call = writer.call();
   }
 
@@ -69,14 +76,15 @@ struct Census : Generated {
 };
 
 /// Draws masks until one doesn't overflow. Most that hide all or nothing are passed over too.
-Census randomCensus(int seed, Random& random) {
+Census randomCensus(int seed, Random& random, int64_t group = 1) {
   const std::map<std::string, int64_t> symbols{{"B", random.pick({1, 1, 2})},
                                                {"H", random.pick({1, 1, 2})},
-                                               {"M", random.between(1, 300)},
+                                               {"M", random.between(1, 300 / group)},
                                                {"N", random.between(1, 500)}};
   while (true) {
     try {
-      Census census(fmt::format("mask-{}", seed), random, symbols, randomCondition);
+      Census census(fmt::format("mask-{}{}", group > 1 ? "packed-" : "", seed), random, symbols,
+                    randomCondition, group);
       if (census.isMixed() || random.oneIn(8)) return census;
     } catch (const Overflow&) {
       continue;
@@ -95,6 +103,19 @@ TEST_CASE("a random mask shows exactly its visible keys", "[masks]") {
   census.requireExact(Program::parse(census.graph, census.name));
   census.forEachStage([&](const Program& program) { census.requireExact(program); },
                       random.pick({"", "blockN=32", "blockM=64,blockN=32", "blockM=64,blockN=64"}));
+}
+
+TEST_CASE("a random mask shows exactly its visible keys to packed heads, in pieces", "[pieces]") {
+  const int seed = GENERATE(range(firstSeed(), endSeed(16)));
+  CAPTURE(seed);
+  Random random(seed);
+  const Census census = randomCensus(seed, random, random.pick({2, 3, 8}));
+  census.save();
+  census.forEachStage(
+      [&](const Program& program) { census.requireExact(program); },
+      random.pick({"packedHeads=1,splits=1", "packedHeads=1,splits=5,splitBlocks=1,splitFill=0",
+                   "packedHeads=0,splits=3,splitBlocks=1,blockN=32"}),
+      {"h100", "a100"});
 }
 
 TEST_CASE("hidden tiles are never loaded", "[skipping]") {

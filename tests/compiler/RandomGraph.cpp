@@ -12,6 +12,19 @@
 namespace attnc::test {
 namespace {
 
+/// From the batches in reverse, or by a table of rows of which a few lie outside.
+Node gatherAtRandom(GraphWriter& graph, Random& random, const Node& rows) {
+  const int64_t count = graph.sizeOf("N");
+  return graph.gather(rows, rows.shape, [&](const Indices& at) -> Terms {
+    if (random.oneIn(2)) return {graph.dim("B") - 1 - at.b, at.h, at.i};
+    const Node table = graph.input("rows", {"B", "N"}, DType::I32,
+                                   [&, shift = random.between(0, count)](int64_t n) {
+                                     return n % 50 == 49 ? -1 : (n + shift) % count;
+                                   });
+    return {at.b, at.h, graph.lookUp(table, {at.b, at.i})};
+  });
+}
+
 Term exp(const Term& x) { return math("exp", x); }
 Term sigmoid(const Term& x) { return 1 / (1 + exp(0 - x)); }
 Term difference(const Terms& x) { return x[0] - x[1]; }
@@ -30,8 +43,8 @@ std::map<std::string, int64_t> randomSymbols(Random& random) {
 
 class VariantWriter {
 public:
-  explicit VariantWriter(Random& random)
-      : random_(random), graph_(randomSymbols(random)),
+  VariantWriter(Random& random, bool cached)
+      : random_(random), cached_(cached), graph_(randomSymbols(random)),
         type_(random.pick({DType::F16, DType::BF16})), group_(random.pick({1, 1, 2, 3})),
         keySize_(random.pick({16, 32, 64, 64, 72, 128})),
         valueSize_(random.oneIn(3) ? random.pick({8, 32, 64, 96}) : keySize_),
@@ -42,10 +55,13 @@ public:
     if (maybe("fixed-sizes", 5))
       for (const char* symbol : {"B", "M", "N"})
         if (!random_.oneIn(3)) graph_.fix(symbol);
-    const Node out = finish(attend());
-    const bool withLse = lastScores_ && random_.oneIn(3);
-    result.graph = graph_.finish(
-        out, withLse ? std::optional(graph_.reduce("logsumexp", *lastScores_)) : std::nullopt);
+    if (cached_) graph_.hint("M", random_.pick({1, 4, 128}));
+    const bool ragged = cached_ && graph_.sizeOf("M") > 1 && maybe("ragged", 2);
+    auto output = [&](const Node& rows) { return ragged ? keepFirstRows(rows) : rows; };
+    const Node out = output(finish(attend()));
+    std::optional<Node> lse;
+    if (lastScores_ && random_.oneIn(3)) lse = output(graph_.reduce("logsumexp", *lastScores_));
+    result.graph = graph_.finish(out, lse);
     result.call = graph_.call();
     result.recipe = recipe_;
     result.width = valueSize_;
@@ -84,6 +100,11 @@ private:
 
   // ---- Before the first matmul -----------------------------------------------------------------
 
+  Node keysOrValues(const std::string& name, int64_t width) {
+    const Node rows = tensor(name, {"B", "H", "N", std::to_string(width)}, type_);
+    return cached_ ? gatherAtRandom(graph_, random_, rows) : rows;
+  }
+
   Node normalize(const Node& x) {
     const auto width = static_cast<double>(graph_.sizeOf(x.shape[3]));
     const Node squares =
@@ -111,8 +132,7 @@ private:
   /// The queries and the keys.
   std::array<Node, 2> operands(bool plain) {
     const std::string width = std::to_string(keySize_);
-    std::array both{tensor("q", {"B", heads_, "M", width}, type_),
-                    tensor("k", {"B", "H", "N", width}, type_)};
+    std::array both{tensor("q", {"B", heads_, "M", width}, type_), keysOrValues("k", keySize_)};
     if (plain) return both;
     const bool normalized = maybe("qk-norm", 5);
     const std::string_view rope = choose({"", "", "", "", "rope", "interleaved-rope"});
@@ -130,7 +150,7 @@ private:
   }
 
   Node values() {
-    const Node v = tensor("v", {"B", "H", "N", std::to_string(valueSize_)}, type_);
+    const Node v = keysOrValues("v", valueSize_);
     return graph_.repeatHeads(maybe("v-norm", 10) ? graph_.cast(normalize(v), type_) : v, group_);
   }
 
@@ -200,7 +220,10 @@ private:
     const auto [q, k] = operands(topK || isSharp_);
     Node s = scale(graph_.matmul(q, graph_.repeatHeads(k, group_), true), isSharp_ ? 64 : 1);
     for (int64_t n = topK ? 0 : random_.pick({0, 0, 1, 1, 2}); n > 0; --n) s = modify(s);
-    const std::string_view hidden = choose({"", "", "", "", "", "minus-1e9", "lowest-float"});
+    // Pieces of keys merge by their LSEs, which beside a huge score can't hold how many keys have
+    // it.
+    const std::string_view hidden =
+        cached_ ? "" : choose({"", "", "", "", "", "minus-1e9", "lowest-float"});
     s = mask(s, hidden.empty() ? -kInf : hidden == "minus-1e9" ? -1e9 : -FLT_MAX);
     if (hidden.empty() && maybe("scaled-after-mask", 6))
       s = graph_.map({s},
@@ -330,6 +353,15 @@ private:
     return kind.empty() ? mixed : subtract(mixed, mix(weights(), v));
   }
 
+  Node keepFirstRows(const Node& rows) {
+    const int64_t length = graph_.sizeOf("M") / graph_.sizeOf("B");
+    Node kept{"", rows.shape, rows.type};
+    kept.shape[2] = std::to_string(length);
+    return graph_.scatter(rows, kept, [&](const Indices& at) {
+      return Terms{at.b, at.h, at.i, graph_.constant(static_cast<double>(length), DType::I32)};
+    });
+  }
+
   Node finish(Node o) {
     if (maybe("output-norm", 6)) {
       o = normalize(o);
@@ -347,6 +379,7 @@ private:
   }
 
   Random& random_;
+  bool cached_;
   GraphWriter graph_;
   DType type_;
   int64_t group_, keySize_, valueSize_;
@@ -358,13 +391,13 @@ private:
 
 } // namespace
 
-RandomGraph::RandomGraph(int seed) {
-  name = fmt::format("graph-{}", seed);
+RandomGraph::RandomGraph(int seed, bool cached) {
+  name = fmt::format("{}-{}", cached ? "cached" : "graph", seed);
   Random random(seed);
   constexpr int64_t kMaxInputs = kMaxArguments - 2;
   while (graph.empty() || std::ssize(call.inputs) > kMaxInputs) {
     try {
-      VariantWriter(random).write(*this);
+      VariantWriter(random, cached).write(*this);
     } catch (const Overflow&) {
       continue;
     }

@@ -6,7 +6,8 @@
 namespace attnc::test {
 
 struct RandomGraph : Generated {
-  explicit RandomGraph(int seed);
+  /// With `cached`, keys and values are gathered, and the outputs may be scattered.
+  explicit RandomGraph(int seed, bool cached = false);
 
   std::string recipe;     ///< the names of its parts
   std::int64_t width = 0; ///< of `out`

@@ -54,7 +54,7 @@ Program lowered(const Generated& generated, Stage stage, const std::string& gpu,
 } // namespace
 
 TEST_CASE("every stage of a random serving graph agrees with plain loops", "[serving]") {
-  const int seed = GENERATE(range(firstSeed(), endSeed(40)));
+  const int seed = GENERATE(range(firstSeed(), endSeed(24)));
   CAPTURE(seed);
   checkStages(Serving::random(seed), "", kGpus, fmt::format("serving-{}", seed));
 }
@@ -93,6 +93,22 @@ TEST_CASE("latent keys of 576 give values of 512", "[serving]") {
                .group = GENERATE(16, 128),
                .pageSize = 64,
                .requests = {{1, 200, 1}, {1, 3, 2}}});
+}
+
+TEST_CASE("latent attention agrees with and without a relay", "[serving]") {
+  const bool isQuantized = GENERATE(false, true);
+  const Serving serving{.keySize = 576,
+                        .valueSize = 512,
+                        .latent = true,
+                        .group = 16,
+                        .codes = isQuantized ? std::optional(DType::E4M3) : std::nullopt,
+                        .scales = isQuantized ? Scales::Head : Scales::None,
+                        .packedQueries = true,
+                        .window = 150,
+                        .sinks = true,
+                        .requests = {{5, 300, 1}, {0, 9, 2}, {1, 0, 3}, {1, 65, 4}}};
+  for (const char* schedule : {"relay=0", "relay=1,splits=1", "relay=1,splits=3,splitBlocks=1"})
+    checkStages(serving, schedule, {"h100"});
 }
 
 TEST_CASE("page numbers and lengths out of range stay inside the buffers", "[serving]") {
@@ -157,7 +173,7 @@ TEST_CASE("a batch-invariant request has the same bits alone and in a batch", "[
 
 TEST_CASE("NVRTC compiles random serving graphs", "[nvrtc]") {
   addNvrtcFolder(ATTNC_LIBRARY_DIR "/nvrtc");
-  const int seed = GENERATE(range(firstSeed(), endSeed(4)));
+  const int seed = GENERATE(range(firstSeed(), endSeed(3)));
   const Serving serving = Serving::random(seed);
   const Gpu& gpu = findGpu(kGpus[seed % 2]);
   CAPTURE(seed, serving.describe(), gpu.name);

@@ -80,10 +80,11 @@ Target formulaTarget() {
 }
 
 Target graphTarget() {
-  Target target{acceptsGraph,
-                {},
-                {"0", "-1", "3", "7", "513", "65536", "2147483647", "-2147483648", "4294967296",
-                 "9223372036854775807", "0.0", "0x7F800000", "i1", "i64", "f64", "index", "f16"}};
+  Target target{
+      acceptsGraph, {}, {"0",     "-1",         "3",           "7",          "513",
+                         "65536", "2147483647", "-2147483648", "4294967296", "9223372036854775807",
+                         "0.0",   "0x7F800000", "i1",          "i64",        "f64",
+                         "index", "f16",        "i8",          "ui8",        "f8E5M2"}};
   for (const std::string& head : {std::string(), std::string(kForAmpere)}) {
     addStages(target.seeds, head, {.groupSize = 4, .causal = Causal::TopLeft, .returnsLse = true});
     addStages(target.seeds, head,
@@ -101,6 +102,22 @@ Target graphTarget() {
                .valueSize = 40,
                .scoreFormula = "s * sigmoid(s) if j % 2 == 0 else s - abs(i - j) / 64",
                .maskFormula = "i // 200 == j // 200 or i * j % 7 == h"});
+    const CacheFormat nibbles{CacheFormat::Codes::Int4, CacheFormat::Scales::Group, 32};
+    addStages(target.seeds, head,
+              {.groupSize = 4,
+               .causal = Causal::BottomRight,
+               .keyLayout = KeyLayout::Paged,
+               .pageSize = 16,
+               .keyFormat = {CacheFormat::Codes::E4M3, CacheFormat::Scales::Head},
+               .valueFormat = nibbles,
+               .appends = true,
+               .queryLengthHint = 1});
+    addStages(target.seeds, head,
+              {.headSize = 64,
+               .causal = Causal::BottomRight,
+               .returnsLse = true,
+               .keyLayout = KeyLayout::Packed,
+               .packsQueries = true});
   }
   return target;
 }
