@@ -88,12 +88,12 @@ def test_latent(device, heads, queries):
     cache.check(randn(device, 3, queries, heads, 576), pool, pool[..., :512], causal=True)
 
 
-@pytest.mark.parametrize("page", [None, 16])
-def test_key_weights(device, page):
+@pytest.mark.parametrize("page, splits", [(None, 0), (16, 3)])
+def test_key_weights(device, page, splits):
     options = {"sinks": torch.randn(4, device=device), "softcap": 5.0, "causal": True}
     options["alibi_slopes"] = torch.rand(4, device=device) / 20
     cache = Cache(device, LENGTHS, page)
-    cache.check(randn(device, 5, 3, 4, 64), return_key_weights=True, **options)
+    cache.check(randn(device, 5, 3, 4, 64), return_key_weights=True, num_splits=splits, **options)
 
 
 def test_key_weights_of_whole_sequences(device):

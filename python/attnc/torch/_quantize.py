@@ -92,7 +92,8 @@ def quantize_cache(
     tops = torch.unflatten(numbers.abs().nan_to_num(0, math.inf), -1, (-1, group)).amax(-1)
     if by in ("tensor", "head"):
         tops = tops.amax() if by == "tensor" else tops.reshape(-1, cache.shape[-2]).amax(0)
-    scales = _rounded_up(tops / largest, scale_dtype)
+    # A GPU would multiply by a number's reciprocal, which can pass an exact scale.
+    scales = _rounded_up(tops / torch.full_like(tops, largest), scale_dtype)
     numbers = (numbers / _spread(scales, size)).clamp(-largest, largest)
     if bits < 8:
         numbers = _regrouped((numbers.nan_to_num() + 0.5).floor(), bits, 8)
