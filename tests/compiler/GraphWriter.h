@@ -38,6 +38,8 @@ public:
   void makeBatchInvariant() { batchInvariant_ = true; }
 
   [[nodiscard]] const Call& call() const { return call_; }
+  /// Tensors and scalars.
+  [[nodiscard]] std::int64_t inputCount() const { return std::ssize(inputs_); }
   [[nodiscard]] std::int64_t sizeOf(const std::string& size) const;
   /// The outputs are named `out` and `lse`.
   [[nodiscard]] std::string finish(const Node& out, const std::optional<Node>& lse = {}) const;

@@ -50,7 +50,7 @@ public:
         valueSize_(random.oneIn(3) ? random.pick({8, 32, 64, 96}) : keySize_),
         heads_(group_ == 1 ? "H" : fmt::format("{}*H", group_)) {}
 
-  /// Throws Overflow if a mask does.
+  /// Throws Overflow if a mask does, and leaves `result` as it is if the inputs are too many.
   void write(RandomGraph& result) {
     if (maybe("fixed-sizes", 5))
       for (const char* symbol : {"B", "M", "N"})
@@ -61,6 +61,7 @@ public:
     const Node out = output(finish(attend()));
     std::optional<Node> lse;
     if (lastScores_ && random_.oneIn(3)) lse = output(graph_.reduce("logsumexp", *lastScores_));
+    if (graph_.inputCount() > kMaxArguments - 2) return;
     result.graph = graph_.finish(out, lse);
     result.call = graph_.call();
     result.recipe = recipe_;
@@ -394,8 +395,7 @@ private:
 RandomGraph::RandomGraph(int seed, bool cached) {
   name = fmt::format("{}-{}", cached ? "cached" : "graph", seed);
   Random random(seed);
-  constexpr int64_t kMaxInputs = kMaxArguments - 2;
-  while (graph.empty() || std::ssize(call.inputs) > kMaxInputs) {
+  while (graph.empty()) {
     try {
       VariantWriter(random, cached).write(*this);
     } catch (const Overflow&) {
