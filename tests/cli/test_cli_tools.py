@@ -113,3 +113,18 @@ def test_the_serving_example(cli, monkeypatch, place):
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"mixed, [1-9]\d* requests finished: .* P99", result.stdout)
     assert re.search(rf"on the {place}: the worst of [1-9]\d+ rows .*: right", result.stdout)
+
+
+def test_perplexity_runs_a_model_through_each_cache(monkeypatch, device):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(TOOLS)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads)).to(device)
+    ids = torch.randint(50, (80,), device=device)
+    (_, exact), *others = importlib.import_module("perplexity").predictions(model, ids, 64)
+    miss = {name: float((predicted - exact).std()) for name, predicted in others}
+    assert 0 < miss["bf16"] < miss["int8"] < miss["int6"] < miss["int4"] < 0.5
+    assert miss["bf16"] < 0.02 < miss["e4m3"] < miss["e5m2"]
+    assert miss["bf16"] < miss["bf16, 25% pruned by weight"] < miss["bf16, 25% pruned at random"]

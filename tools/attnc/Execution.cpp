@@ -32,6 +32,8 @@ double estimatedFlops(const Problem& problem) {
     else if (shape.size() >= 2)
       keys = std::max(keys, static_cast<double>(shape[shape.size() - 2]));
   }
+  if (const RequestSymbols requests(problem.signature()); requests.hasCache)
+    keys = static_cast<double>(problem.symbols()[requests.keys] * requests.pageSize);
   // Below a head size of 64, the work on each score costs more than the matmuls.
   const double rows = elementCount({shapes[0].begin(), shapes[0].end() - 1});
   return 2 * keys * std::max(elements, 128 * rows);
@@ -57,6 +59,7 @@ void refuseIfTooLarge(const Problem& problem, const RunOptions& options, bool on
     const double size = elementCount(problem.shapes()[index]) * byteSize(tensor.type);
     bytes += size;
     if (options.check && tensor.isOutput) referenceBytes += size;
+    if (options.check && tensor.isUpdated) referenceBytes += 4 * size; // each run's start and end
   }
   const auto refuseBeyond = [&](double needed, double present, std::string_view owner) {
     constexpr double kUsableShare = 0.75;
@@ -80,6 +83,7 @@ std::vector<HostTensor> interpret(const Program& program, const Problem& problem
   std::vector<HostTensor> outputs = problem.makeOutputs();
   const Binding binding(program.signature(), argumentsOf(inputs, outputs), problem.scalars());
   program.interpret(binding.arguments());
+  clearUnownedRows(problem.signature(), inputs, outputs);
   return outputs;
 }
 
@@ -104,6 +108,10 @@ std::vector<HostTensor> launch(Compiled compiled, const Problem& problem,
   synchronize(kDevice);
   for (std::size_t index = 0; index < outputs.size(); ++index)
     buffers[inputs.size() + index].download(outputs[index].bytes.data());
+  for (std::size_t index = 0; index < inputs.size(); ++index)
+    if (problem.signature().tensors[index].isUpdated)
+      buffers[index].download(inputs[index].bytes.data());
+  clearUnownedRows(problem.signature(), inputs, outputs);
   return outputs;
 }
 

@@ -12,7 +12,7 @@ inline constexpr double kMaxInterpretedFlops = 2e11;
 /// Needs no tensor to be allocated yet.
 void refuseIfTooLarge(const Problem& problem, const RunOptions& options, bool onGpu);
 
-// Each returns the outputs.
+// Each returns the outputs, and updates the inputs that the graph does.
 std::vector<HostTensor> interpret(const Program& program, const Problem& problem,
                                   std::vector<HostTensor>& inputs);
 std::vector<HostTensor> launch(Compiled compiled, const Problem& problem,

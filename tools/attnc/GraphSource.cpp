@@ -2,13 +2,17 @@
 
 #include "tools/attnc/Files.h"
 #include "tools/attnc/Messages.h"
+#include "tools/attnc/ServingOptions.h"
 
 #include <fmt/ranges.h>
+
+#include <algorithm>
 
 namespace attnc::cli {
 namespace {
 
 constexpr std::int64_t kDefaultHeadDim = 128;
+constexpr std::int64_t kDefaultLatentDim = 576, kDefaultLatentValueDim = 512; // DeepSeek's
 
 void setVariants(StandardGraph& graph, const GraphOptions& options) {
   graph.windowLeft = options.window.value_or(Window()).left;
@@ -23,13 +27,15 @@ void setVariants(StandardGraph& graph, const GraphOptions& options) {
   graph.sinks = options.sinks == true;
 }
 
-/// --causal-align implies --causal. Beside --no-causal it places the variants that read positions.
+/// Beside --no-causal, --causal-align places the variants that read positions.
 void setAlignment(StandardGraph& graph, const GraphOptions& options) {
-  if (options.causal.value_or(options.alignment.has_value())) {
-    graph.causal = options.alignment.value_or(Causal::TopLeft);
+  const Causal alignment = options.alignment.value_or(
+      graph.keyLayout == KeyLayout::Dense ? Causal::TopLeft : Causal::BottomRight);
+  if (options.isCausal()) {
+    graph.causal = alignment;
     return;
   }
-  graph.alignsBottomRight = options.alignment == Causal::BottomRight;
+  graph.alignsBottomRight = alignment == Causal::BottomRight;
   if (options.alignment && !graph.windowLeft && !graph.windowRight && !graph.chunkSize &&
       !graph.alibi && graph.rotary == Rotary::None)
     refuse("--causal-align places a mask that --no-causal removes; drop one of them");
@@ -48,7 +54,8 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
   // With --kv-heads alone, the default is rounded up to a multiple of it.
   const std::int64_t step = options.kvHeads.value_or(1);
   const std::int64_t heads = options.heads.value_or((defaults.heads + step - 1) / step * step);
-  const std::int64_t kvHeads = options.kvHeads.value_or(heads);
+  const bool isLatent = options.serving.latent == true;
+  const std::int64_t kvHeads = options.kvHeads.value_or(isLatent ? 1 : heads);
   if (heads % kvHeads != 0)
     refuse(
         "{} query heads can't share {} key and value heads; make --heads a multiple of --kv-heads",
@@ -57,22 +64,27 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
   StandardGraph graph;
   if (options.kind) graph.name = *options.kind;
   graph.type = options.type.value_or(DType::BF16);
-  graph.headSize = options.headDim.value_or(kDefaultHeadDim);
+  graph.headSize = options.headDim.value_or(isLatent ? kDefaultLatentDim : kDefaultHeadDim);
   graph.valueSize = options.valueDim;
+  if (isLatent && !options.valueDim)
+    graph.valueSize = std::min(graph.headSize, kDefaultLatentValueDim);
   graph.groupSize = heads / kvHeads;
   setVariants(graph, options);
+  setServing(graph, options.serving);
   setAlignment(graph, options);
   graph.scale = options.scale;
   graph.returnsLse = options.lse;
   graph.batchHint = options.batch.value_or(1);
   graph.headsHint = heads;
-  graph.queryLengthHint = options.seq.value_or(defaults.seq);
-  graph.keyLengthHint = options.kvSeq ? options.kvSeq : graph.queryLengthHint;
-  return {buildGraph(graph), "<flags>", options.kind};
+  const bool decodes = options.serving.decode;
+  const std::int64_t queries = options.seq.value_or(decodes ? 1 : defaults.seq);
+  graph.queryLengthHint = queries;
+  graph.keyLengthHint = options.kvSeq.value_or(decodes ? std::max(queries, defaults.seq) : queries);
+  return {buildGraph(graph), "<flags>", options.kind, graph};
 }
 
 void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning) {
-  std::vector<std::string_view> flags;
+  std::vector<std::string_view> flags = flagsGiven(options.serving);
   const auto add = [&](std::string_view flag, const auto& given) {
     if (given) flags.push_back(flag);
   };

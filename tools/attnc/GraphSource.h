@@ -10,8 +10,9 @@ namespace attnc::cli {
 
 struct GraphSource {
   std::string text;
-  std::string name;                ///< for diagnostics
-  std::optional<std::string> kind; ///< of layer, where a model has several
+  std::string name;                      ///< for diagnostics
+  std::optional<std::string> kind;       ///< of layer, where a model has several
+  std::optional<StandardGraph> standard; ///< what the text was built from, if it is no file's
 };
 
 /// The sizes of a standard graph where neither a flag nor a model gives them.

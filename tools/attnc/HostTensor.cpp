@@ -36,29 +36,43 @@ HostTensor HostTensor::unwritten(std::string name, DType type, Shape shape) {
   return {std::move(name), type, std::move(shape), std::vector<char>(size, '\xFF')};
 }
 
+std::string HostTensor::describe() const {
+  return fmt::format("{}: {} {}", name, formatShape(shape), nameOf(type));
+}
+
 float HostTensor::get(std::size_t index) const {
   const char* element = &bytes[index * byteSize(type)];
-  if (type == DType::F32) return load<float>(element);
-  if (type == DType::F16) return interpreter::decodeF16(load<std::uint16_t>(element));
-  return interpreter::decodeBf16(load<std::uint16_t>(element));
+  switch (type) {
+  case DType::F32: return load<float>(element);
+  case DType::F16: return interpreter::decodeF16(load<std::uint16_t>(element));
+  case DType::E4M3: return interpreter::decodeE4M3(load<std::uint8_t>(element));
+  case DType::E5M2: return interpreter::decodeE5M2(load<std::uint8_t>(element));
+  case DType::I8: return load<std::int8_t>(element);
+  case DType::U8: return load<std::uint8_t>(element);
+  default: return interpreter::decodeBf16(load<std::uint16_t>(element));
+  }
 }
 
 void HostTensor::set(std::size_t index, float value) {
   char* element = &bytes[index * byteSize(type)];
-  if (type == DType::F32)
-    store(element, value);
-  else if (type == DType::F16)
-    store(element, interpreter::encodeF16(value));
-  else
-    store(element, interpreter::encodeBf16(value));
+  switch (type) {
+  case DType::F32: return store(element, value);
+  case DType::F16: return store(element, interpreter::encodeF16(value));
+  case DType::E4M3: return store(element, interpreter::encodeE4M3(value));
+  case DType::E5M2: return store(element, interpreter::encodeE5M2(value));
+  case DType::I8: return store(element, interpreter::encodeInteger<std::int8_t>(value));
+  case DType::U8: return store(element, interpreter::encodeInteger<std::uint8_t>(value));
+  default: return store(element, interpreter::encodeBf16(value));
+  }
 }
 
-void HostTensor::fillNormal(std::mt19937_64& random) {
+void HostTensor::fillNormal(std::mt19937_64& random, float deviation) {
   // Box and Muller: two uniform values give two normal ones.
   const std::size_t total = count();
   for (std::size_t index = 0; index < total; index += 2) {
     const std::uint64_t bits = random();
-    const float radius = std::sqrt(-2 * std::log(static_cast<float>((bits >> 40) + 1) * 0x1p-24F));
+    const float radius =
+        deviation * std::sqrt(-2 * std::log(static_cast<float>((bits >> 40) + 1) * 0x1p-24F));
     const float angle =
         2 * std::numbers::pi_v<float> * static_cast<float>(bits & 0xFFFFFF) * 0x1p-24F;
     set(index, radius * std::cos(angle));

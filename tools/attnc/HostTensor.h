@@ -32,14 +32,15 @@ struct HostTensor {
   static HostTensor unwritten(std::string name, DType type, Shape shape);
 
   [[nodiscard]] std::size_t count() const { return bytes.size() / byteSize(type); }
+  [[nodiscard]] std::string describe() const; ///< as in `q: [1, 8, 512, 64] bf16`
   [[nodiscard]] TensorArgument argument() { return compactTensor(type, shape, bytes.data()); }
 
-  // The rest are for floating-point types.
+  // The rest are for floating-point and 8-bit types.
   [[nodiscard]] float get(std::size_t index) const;
   void set(std::size_t index, float value);
 
-  /// Draws from the standard normal distribution, alike under every standard library.
-  void fillNormal(std::mt19937_64& random);
+  /// Draws from a normal distribution, alike under every standard library.
+  void fillNormal(std::mt19937_64& random, float deviation = 1);
 
   /// Throws Error if a finite value would overflow.
   [[nodiscard]] HostTensor roundedTo(DType narrower) const;

@@ -3,6 +3,7 @@
 #include "tools/attnc/Commands.h"
 #include "tools/attnc/GraphSource.h"
 #include "tools/attnc/Messages.h"
+#include "tools/attnc/ServingOptions.h"
 
 #include <CLI/CLI.hpp>
 #include <fmt/ranges.h>
@@ -107,6 +108,29 @@ void addVariantFlags(CLI::App& command, GraphOptions& graph) {
                "Don't, although --model does");
 }
 
+void addServingFlags(CLI::App& command, ServingOptions& serving) {
+  Flags flags(command, "Serving");
+  flags.toggle("--decode", serving.decode, true,
+               "The last --seq tokens (1) attend causally to a cache of up to --kv-seq keys");
+  flags.size("--page-size", serving.pageSize, "The cache is a pool of pages of this many keys");
+  flags.toggle("--varlen", serving.varlen, true,
+               "Requests are packed end to end; --seq and --kv-seq are the longest");
+  flags.toggle("--append", serving.append, true, "First write k_new and v_new into the cache");
+  flags.parsed("--kv-dtype", "fp8|e4m3|e5m2|int8|int6|int4", serving.type, parseCacheType,
+               "How keys and values are stored; fp8 is e4m3 (as --dtype)");
+  flags.parsed("--kv-scales", "none|tensor|head|token|N", serving.scales, parseCacheScales,
+               "What shares a scale (tensor for fp8, token for int8, 32 codes for int6 and int4)");
+  flags.choice("--kv-scale-dtype", serving.scaleType, DType::F16, {"f16", "bf16", "f32"},
+               "Type of the scales (f16 for groups of codes, else f32)");
+  flags.either("latent", serving.latent,
+               "Absorbed MLA: the values are the first --v-dim (512) of the keys' --head-dim (576)",
+               "Don't, although --decode is given and --model has MLA");
+  flags.toggle("--key-weights", serving.keyWeights, true,
+               "Also return each key's attention weight, summed over the queries");
+  flags.toggle("--batch-invariant", serving.batchInvariant, true,
+               "A request's result has the same bits in any batch");
+}
+
 void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults) {
   Flags flags(command, "The standard graph");
   flags.text("--model", "PATH", graph.model,
@@ -126,11 +150,13 @@ void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults
   flags.either("causal", graph.causal, "Hide each query's later keys",
                "Don't, although --model is a decoder");
   flags.choice("--causal-align", graph.alignment, Causal::TopLeft, {"top-left", "bottom-right"},
-               "Where a causal mask's diagonal starts when the lengths differ (top-left)");
+               "Where a causal mask's diagonal starts when the lengths differ (top-left; "
+               "bottom-right with a cache or --varlen)");
   flags.parsed("--scale", "X", graph.scale, parseNumber,
                "Factor on the scores (1 / sqrt(head-dim))");
   flags.toggle("--lse", graph.lse, true, "Also return each row's log-sum-exp");
   addVariantFlags(command, graph);
+  addServingFlags(command, graph.serving);
 }
 
 void addCompileFlags(CLI::App& command, GraphOptions& graph, CompileOptions& compile) {
@@ -186,7 +212,8 @@ void addRun(CLI::App& app, RunOptions& options, ExitCode& exitCode) {
                     "Values of the graph's symbols (its hints)");
   flags.assignments("--scalar", "NAME=X,...", options.scalars, parseNumber,
                     "Values of the graph's scalars (their defaults)");
-  flags.text("-o,--output", "FILE", options.output, "Write the outputs as safetensors");
+  flags.text("-o,--output", "FILE", options.output,
+             "Write the outputs, and any updated cache, as safetensors");
   flags.choice("--device", options.device, Device::Auto, {"auto", "cpu", "cuda"},
                "Where to run; cpu is the interpreter (auto)");
   flags.choice("--stage", options.stage, Stage::Graph, {"1", "2", "3", "4"},

@@ -132,6 +132,8 @@ ModelAttention attentionOf(const ConfigFields& fields) {
            model.kvHeads);
   model.headDim = headDimOf(fields, model.heads);
   model.valueDim = fields.size({"v_head_dim"}).value_or(model.headDim);
+  model.latentDim = fields.sizeUnlessOff({"kv_lora_rank"});
+  if (model.latentDim) model.rotaryDim = fields.sizeUnlessOff({"qk_rope_head_dim"}).value_or(0);
   model.dtype = fields.text(kDType).str();
   model.causal = isCausal(fields);
   model.encoderDecoder = fields.flag({"is_encoder_decoder"}) == true && model.causal == false;

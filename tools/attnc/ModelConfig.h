@@ -22,6 +22,9 @@ struct ModelAttention {
   std::optional<bool> causal;  ///< empty where the config doesn't tell
   bool encoderDecoder = false; ///< then the fields describe the encoder's self-attention
   std::optional<double> scale; ///< where the model has its own
+  /// MLA caches one latent of this size for each token, and a rotary part beside it.
+  std::optional<std::int64_t> latentDim;
+  std::int64_t rotaryDim = 0;
 
   ModelLayers layers;
   std::optional<double> softCap;

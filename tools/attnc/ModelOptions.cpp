@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace attnc::cli {
 namespace {
@@ -23,7 +24,7 @@ void noteWhatIsLeftOpen(const GraphOptions& flags, const ModelAttention& model) 
   if (!flags.type && !model.dtype.empty() && !halfTypeNamed(model.dtype))
     note(fmt::format("the model is {}, and kernels take bf16 or f16: using bf16 (--dtype chooses)",
                      printable(model.dtype)));
-  if (flags.causal || flags.alignment) return;
+  if (flags.causal || flags.isCausal()) return;
   if (model.encoderDecoder)
     note("the model has an encoder and a decoder: using the encoder's attention (--causal adds a "
          "decoder's mask)");
@@ -32,15 +33,32 @@ void noteWhatIsLeftOpen(const GraphOptions& flags, const ModelAttention& model) 
          "one)");
 }
 
+/// MLA with the keys' projection absorbed into the queries, which leaves the scores as they were.
+ModelAttention absorbed(ModelAttention model) {
+  if (!model.latentDim)
+    refuse("--latent is for a model with MLA, and this config has no 'kv_lora_rank'; drop one of "
+           "--latent and --model");
+  model.scale = model.scale.value_or(1 / std::sqrt(static_cast<double>(model.headDim)));
+  model.kvHeads = 1;
+  model.headDim = *model.latentDim + model.rotaryDim;
+  model.valueDim = *model.latentDim;
+  return model;
+}
+
 /// With what all the model's layers share.
-GraphOptions withShared(GraphOptions options, const ModelAttention& model) {
+GraphOptions withShared(GraphOptions options, ModelAttention model) {
+  if (!options.serving.latent && options.serving.decode && model.latentDim) {
+    note("the model has MLA: decoding from its latent cache (--no-latent keeps a head's own keys)");
+    options.serving.latent = true;
+  }
+  if (options.serving.latent == true) model = absorbed(model);
   // Sizes that are equal in the model stay equal when a flag changes the first.
   if (!options.kvHeads && model.kvHeads != model.heads) options.kvHeads = model.kvHeads;
   if (!options.valueDim && model.valueDim != model.headDim) options.valueDim = model.valueDim;
   if (!options.heads) options.heads = model.heads;
   if (!options.headDim) options.headDim = model.headDim;
   if (!options.type) options.type = halfTypeNamed(model.dtype);
-  if (!options.causal && !options.alignment) options.causal = model.causal;
+  if (!options.causal && !options.isCausal()) options.causal = model.causal;
   if (!options.scale) options.scale = model.scale;
   if (!options.softCap) options.softCap = model.softCap;
   if (!options.alibi) options.alibi = model.alibi;
@@ -49,7 +67,7 @@ GraphOptions withShared(GraphOptions options, const ModelAttention& model) {
 }
 
 GraphOptions withKind(GraphOptions options, const LayerKind& kind) {
-  const bool causal = options.causal.value_or(options.alignment.has_value());
+  const bool causal = options.isCausal();
   if (!options.window) options.window = {kind.reach, causal ? std::nullopt : kind.reach};
   if (!options.chunk) options.chunk = kind.chunk;
   options.kind = kind.name;

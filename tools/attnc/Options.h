@@ -21,6 +21,27 @@ struct Window {
   bool operator==(const Window&) const = default;
 };
 
+struct CacheType {
+  CacheFormat::Codes codes = CacheFormat::Codes::Plain;
+  std::optional<DType> plain; ///< the 16-bit type that was named
+};
+
+struct CacheScales {
+  CacheFormat::Scales by = CacheFormat::Scales::None;
+  Size groupSize;
+};
+
+struct ServingOptions {
+  bool decode = false, varlen = false, append = false, keyWeights = false, batchInvariant = false;
+  Size pageSize;
+  std::optional<CacheType> type;
+  std::optional<CacheScales> scales;
+  std::optional<DType> scaleType;
+  std::optional<bool> latent;
+
+  [[nodiscard]] bool hasCache() const { return decode || append || pageSize; }
+};
+
 /// A graph file, or the flags that describe a standard graph.
 struct GraphOptions {
   std::optional<std::string> file;
@@ -40,6 +61,10 @@ struct GraphOptions {
   std::optional<Rotary> rope;
   Size ropeDim;
   std::optional<std::string> mask, score;
+  ServingOptions serving;
+
+  /// --causal-align and --decode each imply --causal.
+  [[nodiscard]] bool isCausal() const { return causal.value_or(alignment || serving.decode); }
 };
 
 struct CompileOptions {

@@ -1,65 +1,16 @@
 #include "tools/attnc/Problem.h"
 
+#include "runtime/RequestCheck.h"
 #include "tools/attnc/Messages.h"
 #include "tools/attnc/ModelOptions.h"
 #include "tools/attnc/RandomInputs.h"
 #include "tools/attnc/RunArguments.h"
+#include "tools/attnc/StoredOptions.h"
 
-#include <llvm/ADT/StringRef.h>
+#include <algorithm>
 
 namespace attnc::cli {
 namespace {
-
-/// What the file calls an input: its own name, or else that name in another case or spelled out.
-std::string storedName(const SafetensorsFile& file, const std::string& name) {
-  if (file.entries().contains(name)) return name;
-  const llvm::StringRef word = name == "q"   ? "query"
-                               : name == "k" ? "key"
-                               : name == "v" ? "value"
-                                             : name.c_str();
-  for (const auto& entry : file.entries())
-    if (word.equals_insensitive(entry.first) ||
-        llvm::StringRef(name).equals_insensitive(entry.first))
-      return entry.first;
-  return name;
-}
-
-/// The flags, with the shapes and the type of the file's q, k and v in place of what they leave
-/// open.
-GraphOptions withShapesOf(const SafetensorsFile& file, GraphOptions options) {
-  const auto shapeOf = [&](const std::string& name) {
-    Shape shape = file.shapeOf(storedName(file, name));
-    if (shape.size() != 4)
-      refuse("tensor '{}' in {} has the shape {}; save it as [batch, heads, seq, dim]", name,
-             file.path(), printable(formatShape(shape)));
-    return shape;
-  };
-  const Shape q = shapeOf("q");
-  const Shape k = shapeOf("k");
-  const Shape v = shapeOf("v");
-  const bool sharesHeads = k[1] != 0 && q[1] != 0 && q[1] % k[1] == 0 && k[1] == v[1];
-  if (q[0] != k[0] || q[0] != v[0] || !sharesHeads || k[2] != v[2] || q[3] != k[3])
-    refuse("the shapes in {} don't fit together: q is {}, k is {} and v is {}; save them as "
-           "[batch, heads, seq, dim], "
-           "[batch, kv-heads, kv-seq, dim] and [batch, kv-heads, kv-seq, v-dim], with heads a "
-           "multiple of kv-heads",
-           file.path(), formatShape(q), formatShape(k), formatShape(v));
-
-  const auto take = [&](std::string_view flag, Size& value, std::int64_t stored) {
-    if (value && *value != stored)
-      refuse("{}{} is {}, but {} in {}; leave the flag out, or use other inputs",
-             options.model ? "with this --model, " : "", flag, *value, stored, file.path());
-    if (stored != 0 || flag.ends_with("dim")) value = stored; // an empty length gives no hint
-  };
-  take("--batch", options.batch, q[0]);
-  take("--heads", options.heads, q[1]);
-  take("--kv-heads", options.kvHeads, k[1]);
-  take("--seq", options.seq, q[2]);
-  take("--kv-seq", options.kvSeq, k[2]);
-  take("--head-dim", options.headDim, q[3]);
-  take("--v-dim", options.valueDim, v[3]);
-  return options;
-}
 
 std::vector<GraphSource> sourcesOf(GraphOptions flags, const SafetensorsFile* file) {
   if (flags.file) {
@@ -77,22 +28,22 @@ std::vector<GraphSource> sourcesOf(GraphOptions flags, const SafetensorsFile* fi
   return sources;
 }
 
-bool has(const SafetensorsFile& file, const std::string& name) {
-  return file.entries().contains(storedName(file, name));
-}
-
 /// Of a standard graph's table that has usual values, from q and k. Cos and sin come as a pair.
-std::optional<Shape> shapeIfLeftOut(const SafetensorsFile& file, const Signature::Tensor& table) {
+std::optional<Shape> shapeIfLeftOut(const SafetensorsFile& file, const Signature::Tensor& table,
+                                    const GraphOptions& flags) {
   if (!hasUsualValues(table) || has(file, table.name)) return std::nullopt;
   const Shape& q = file.shapeOf(storedName(file, "q"));
   if (table.shape.size() == 1) return Shape{q[1]};
   if (has(file, "cos") || has(file, "sin")) return std::nullopt;
-  return Shape{std::max(q[2], file.shapeOf(storedName(file, "k"))[2]), table.shape[1].factor};
+  std::int64_t keys = file.shapeOf(storedName(file, "k"))[2];
+  if (flags.serving.pageSize)
+    keys *= std::min(file.shapeOf(storedName(file, "page_table"))[1], kMaxSize);
+  return Shape{std::max(q[2], keys), table.shape[1].factor};
 }
 
 /// A look-up past a table's end would read its last row.
-void checkAngleRows(const Signature& signature, const std::vector<Shape>& shapes) {
-  const std::int64_t positions = std::max(shapes[0][2], shapes[1][2]);
+void checkAngleRows(const Signature& signature, const std::vector<Shape>& shapes,
+                    std::int64_t positions) {
   for (std::size_t index = 0; index < shapes.size(); ++index)
     if (signature.tensors[index].name == "cos" && shapes[index][0] < positions)
       refuse("cos and sin have {} rows, and there are {} positions; give a row for each",
@@ -107,7 +58,7 @@ SymbolValues symbolsOf(const SafetensorsFile& file, const Signature& signature,
   std::vector<TensorArgument> arguments;
   for (const Signature::Tensor& tensor : signature.tensors) {
     if (tensor.isOutput) break;
-    if (const auto shape = flags.file ? std::nullopt : shapeIfLeftOut(file, tensor)) {
+    if (const auto shape = flags.file ? std::nullopt : shapeIfLeftOut(file, tensor, flags)) {
       note(fmt::format("{} has no '{}': using the usual values", file.path(), tensor.name));
       arguments.push_back(compactTensor(tensor.type, *shape, nullptr));
       continue;
@@ -150,13 +101,32 @@ Problem::Problem(const RunOptions& options, File file, GraphSource source)
     refuse("--seed is for random inputs, and --inputs gives real ones; drop one of them");
   std::optional<SymbolValues> stored;
   if (file_) stored = symbolsOf(*file_, signature(), options.graph);
-  const SymbolValues symbols = chooseSymbols(signature(), options, stored);
+  symbols_ = chooseSymbols(signature(), options, stored);
+  if (const RequestSymbols requests(signature()); !file_ && requests.batch >= 0) {
+    requests_.emplace(requests, symbols_,
+                      source_.standard ? source_.standard->keyLengthHint : options.graph.kvSeq,
+                      seed_);
+    requests_->resize(symbols_);
+  }
   for (const Signature::Tensor& tensor : signature().tensors) {
     Shape& shape = shapes_.emplace_back();
     for (const Extent& extent : tensor.shape)
-      shape.push_back(extent.factor * (extent.symbol < 0 ? 1 : symbols[extent.symbol]));
+      shape.push_back(extent.factor * (extent.symbol < 0 ? 1 : symbols_[extent.symbol]));
   }
-  if (!options.graph.file) checkAngleRows(signature(), shapes_);
+  if (source_.standard && source_.standard->keyLayout == KeyLayout::Dense)
+    checkAngleRows(signature(), shapes_, std::max(shapes_[0][2], shapes_[1][2]));
+}
+
+void Problem::checkTables(std::vector<HostTensor>& inputs) const {
+  if (!source_.standard || source_.standard->keyLayout == KeyLayout::Dense) return;
+  std::vector<TensorView> views;
+  views.reserve(inputs.size());
+  for (HostTensor& input : inputs) views.push_back(input.argument().view);
+  checkRequests(*source_.standard, signature(), {symbols_, views, scalars_}, std::nullopt);
+  if (source_.standard->keyLayout != KeyLayout::Packed) return;
+  for (const char* kind : {"query", "key"})
+    for (const auto& [start, end] : spansOf(inputs, kind))
+      checkAngleRows(signature(), shapes_, end - start);
 }
 
 std::vector<HostTensor> Problem::makeInputs() const {
@@ -169,9 +139,12 @@ std::vector<HostTensor> Problem::makeInputs() const {
       inputs.push_back(stored.type == tensor.type ? std::move(stored)
                                                   : stored.roundedTo(tensor.type));
     } else {
-      inputs.push_back(makeInput(tensor, shapes_[inputs.size()], random));
+      inputs.push_back(makeInput(signature(), tensor, shapes_[inputs.size()], random));
+      if (requests_) requests_->fill(inputs.back(), random);
     }
+    inputs.back().name = tensor.name;
   }
+  checkTables(inputs);
   return inputs;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tools/attnc/GraphSource.h"
+#include "tools/attnc/Requests.h"
 #include "tools/attnc/Safetensors.h"
 
 #include <memory>
@@ -18,21 +19,25 @@ public:
   [[nodiscard]] const Program& program() const { return program_; }
   [[nodiscard]] const Signature& signature() const { return program_.signature(); }
   [[nodiscard]] const std::vector<double>& scalars() const { return scalars_; }
+  [[nodiscard]] const SymbolValues& symbols() const { return symbols_; }
   /// One for each tensor of the signature.
   [[nodiscard]] const std::vector<Shape>& shapes() const { return shapes_; }
 
-  /// Loaded, or drawn at random.
+  /// Loaded, or drawn at random. Refuses a standard graph's wrong offsets, lengths or pages.
   [[nodiscard]] std::vector<HostTensor> makeInputs() const;
   [[nodiscard]] std::vector<HostTensor> makeOutputs() const;
 
 private:
   using File = std::shared_ptr<const SafetensorsFile>;
   Problem(const RunOptions& options, File file, GraphSource source);
+  void checkTables(std::vector<HostTensor>& inputs) const;
 
   File file_;
   std::uint64_t seed_;
   GraphSource source_;
   Program program_;
+  SymbolValues symbols_{};
+  std::optional<RandomRequests> requests_;
   std::vector<Shape> shapes_;
   std::vector<double> scalars_;
 };

@@ -1,7 +1,7 @@
 // `attnc run`.
 #include "runtime/Device.h"
+#include "tools/attnc/Check.h"
 #include "tools/attnc/Commands.h"
-#include "tools/attnc/Comparison.h"
 #include "tools/attnc/Compilation.h"
 #include "tools/attnc/Execution.h"
 #include "tools/attnc/Files.h"
@@ -11,9 +11,6 @@
 
 namespace attnc::cli {
 namespace {
-
-/// A row may be this many times as far off as the whole.
-constexpr double kRowToleranceFactor = 4;
 
 bool runsOnGpu(const RunOptions& options) {
   if (options.device == Device::Auto) return !options.stage && hasDevice();
@@ -74,35 +71,8 @@ std::optional<Program> separateReference(const RunOptions& options, const Proble
   return reference;
 }
 
-/// A few roundings of the coarsest type among the graph's tensors.
-double defaultTolerance(const Signature& signature) {
-  const bool hasBf16 =
-      std::ranges::count(signature.tensors, DType::BF16, &Signature::Tensor::type) != 0;
-  return hasBf16 ? 8e-3 : 1e-3;
-}
-
-std::string describe(const HostTensor& tensor) {
-  return fmt::format("{}: {} {}", tensor.name, formatShape(tensor.shape), nameOf(tensor.type));
-}
-
-/// Appends a line for each output, and the verdict.
-bool check(const std::vector<HostTensor>& outputs, const std::vector<HostTensor>& wanted,
-           double tolerance, std::size_t inputRank, std::string& report) {
-  bool passed = true;
-  for (std::size_t index = 0; index < outputs.size(); ++index) {
-    const HostTensor& output = outputs[index];
-    const Comparison error = compare(output, wanted[index], output.shape.size() >= inputRank);
-    passed =
-        passed && error.whole <= tolerance && error.worstRow <= kRowToleranceFactor * tolerance;
-    report += fmt::format("  {}, relative error {:.2e}, worst row {:.2e} at {}\n", describe(output),
-                          error.whole, error.worstRow, formatShape(error.worstRowIndex));
-  }
-  report += fmt::format("check {} against the unfused graph (tolerance {:g}, and {:g} for a row)\n",
-                        passed ? "passed" : "FAILED", tolerance, kRowToleranceFactor * tolerance);
-  return passed;
-}
-
-/// Appends to the report. `passed` becomes false if --check finds the result wrong.
+/// Returns the outputs, then the updated inputs, and appends to the report. `passed` becomes false
+/// if --check finds the result wrong.
 std::vector<HostTensor> run(const RunOptions& options, const Problem& problem, std::string& report,
                             bool& passed) {
   const bool onGpu = runsOnGpu(options);
@@ -115,6 +85,8 @@ std::vector<HostTensor> run(const RunOptions& options, const Problem& problem, s
 
   Compilation compilation(problem.source(), options.compile);
   std::vector<HostTensor> inputs = problem.makeInputs();
+  const std::vector<HostTensor> before =
+      options.check ? updatedAmong(inputs, problem.signature()) : std::vector<HostTensor>();
   std::vector<HostTensor> outputs =
       onGpu ? launch(compilation.compile(target), problem, inputs)
             : interpret(lowered(compilation, stage, *target.gpu, options), problem, inputs);
@@ -124,14 +96,13 @@ std::vector<HostTensor> run(const RunOptions& options, const Problem& problem, s
                         onGpu ? deviceInfo(0).name
                               : fmt::format("the interpreter at stage {}", static_cast<int>(stage)),
                         scheduledHere ? fmt::format(", scheduled for {}", target.gpu->name) : "");
-  for (const HostTensor& input : inputs) report += fmt::format("  {}\n", describe(input));
-  if (options.check) {
-    passed &= check(outputs, interpret(reference ? *reference : problem.program(), problem, inputs),
-                    options.tolerance.value_or(defaultTolerance(problem.signature())),
-                    inputs[0].shape.size(), report);
-  } else {
-    for (const HostTensor& output : outputs) report += fmt::format("  {}\n", describe(output));
-  }
+  for (const HostTensor& input : inputs) report += fmt::format("  {}\n", input.describe());
+  if (!options.check)
+    for (const HostTensor& output : outputs) report += fmt::format("  {}\n", output.describe());
+  std::ranges::move(updatedAmong(inputs, problem.signature()), std::back_inserter(outputs));
+  if (options.check)
+    passed &= check(reference ? *reference : problem.program(), problem, std::move(inputs), before,
+                    outputs, options.tolerance, report);
   return outputs;
 }
 

@@ -1,10 +1,12 @@
 #include "tools/attnc/RunArguments.h"
 
 #include "tools/attnc/Messages.h"
+#include "tools/attnc/Requests.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace attnc::cli {
 namespace {
@@ -51,23 +53,29 @@ public:
 
   [[nodiscard]] bool isOpen(std::size_t input, int dimension) const {
     const Extent* extent = extentOf(input, dimension);
-    return extent != nullptr && extent->symbol >= 0 && origins_[extent->symbol].empty();
+    return extent != nullptr && isOpen(extent->symbol);
   }
 
+  [[nodiscard]] bool isOpen(int symbol) const { return symbol >= 0 && origins_[symbol].empty(); }
+
   /// A size that only tables have, and that has no hint, is as large as the longest of the others.
-  SymbolValues withHints() {
+  /// A pool with no hint has a page for each entry of the page table.
+  SymbolValues withHints(const RequestSymbols& requests) {
     for (std::size_t index = 0; index < signature_.symbols.size(); ++index) {
       const auto& [name, hint] = signature_.symbols[index];
       if (!origins_[index].empty()) continue;
-      if (!hint && !isOnlyInTables(index))
+      if (!hint && !isOnlyInTables(index) && std::cmp_not_equal(index, requests.pool))
         refuse("the graph has no hint for the size {0}; give it with --size {0}=N (or --batch, "
                "--heads, --seq and --kv-seq), or give --inputs",
                name);
       values_[index] = hint.value_or(0);
     }
-    const std::int64_t longest = std::ranges::max(values_);
+    std::int64_t longest = std::ranges::max(values_);
+    if (requests.pool >= 0) longest = std::max(longest, values_[requests.keys] * requests.pageSize);
     for (std::size_t index = 0; index < signature_.symbols.size(); ++index)
       if (origins_[index].empty() && !signature_.symbols[index].hint) values_[index] = longest;
+    if (isOpen(requests.pool) && !signature_.symbols[requests.pool].hint)
+      values_[requests.pool] = values_[requests.batch] * values_[requests.keys];
     return values_;
   }
 
@@ -91,6 +99,18 @@ private:
   std::array<std::string_view, kMaxArguments> origins_;
 };
 
+void setRequestSizes(SymbolChoices& choices, const RequestSymbols& requests,
+                     const GraphOptions& flags) {
+  const auto set = [&](int symbol, std::string_view flag, Size value, std::int64_t unit = 1) {
+    if (value) choices.set(symbol, (*value + unit - 1) / unit, flag);
+  };
+  set(requests.batch, "--batch", flags.batch);
+  set(requests.queries, "--seq", flags.seq);
+  set(requests.keys, "--kv-seq", flags.kvSeq, requests.pageSize);
+  if (choices.isOpen(requests.newKeys)) set(requests.newKeys, "--seq", flags.seq);
+  if (choices.isOpen(requests.keys) && !requests.hasCache) set(requests.keys, "--seq", flags.seq);
+}
+
 } // namespace
 
 SymbolValues chooseSymbols(const Signature& signature, const RunOptions& options,
@@ -102,13 +122,18 @@ SymbolValues chooseSymbols(const Signature& signature, const RunOptions& options
     choices.set(indexOf(signature.symbols, "size", name), value, "--size");
 
   const GraphOptions& flags = options.graph;
-  choices.setDimension("--batch", flags.batch, 0, 0);
+  const RequestSymbols requests(signature);
+  if (requests.batch < 0) {
+    choices.setDimension("--batch", flags.batch, 0, 0);
+    choices.setDimension("--seq", flags.seq, 0, 2);
+    choices.setDimension("--kv-seq", flags.kvSeq, 1, 2);
+    if (choices.isOpen(1, 2)) choices.setDimension("--seq", flags.seq, 1, 2);
+  } else if (flags.file || !stored) { // else they are hints, and were held against the file
+    setRequestSizes(choices, requests, flags);
+  }
   choices.setDimension("--heads", flags.heads, 0, 1);
-  choices.setDimension("--seq", flags.seq, 0, 2);
   choices.setDimension("--kv-heads", flags.kvHeads, 1, 1);
-  choices.setDimension("--kv-seq", flags.kvSeq, 1, 2);
-  if (choices.isOpen(1, 2)) choices.setDimension("--seq", flags.seq, 1, 2);
-  return choices.withHints();
+  return choices.withHints(requests);
 }
 
 std::vector<double> chooseScalars(const Signature& signature, const RunOptions& options) {

@@ -7,7 +7,8 @@
 namespace attnc::cli {
 
 /// From the flags, else from the graph's hints. Where `stored` has the values that an input file
-/// gives, those hold, and a flag must agree with them.
+/// gives, those hold, and a flag must agree with them. Without it, a packed length is that of the
+/// longest request.
 SymbolValues chooseSymbols(const Signature& signature, const RunOptions& options,
                            const std::optional<SymbolValues>& stored);
 

@@ -36,10 +36,10 @@ constexpr std::array<StoredType, 20> kStoredTypes{{
     {"U32", 32},
     {"U16", 16},
     {"I16", 16},
-    {"U8", 8},
-    {"I8", 8},
-    {"F8_E4M3", 8},
-    {"F8_E5M2", 8},
+    {"U8", 8, DType::U8},
+    {"I8", 8, DType::I8},
+    {"F8_E4M3", 8, DType::E4M3},
+    {"F8_E5M2", 8, DType::E5M2},
     {"F8_E8M0", 8},
     {"F6_E2M3", 6},
     {"F6_E3M2", 6},
@@ -176,7 +176,8 @@ const SafetensorsFile::Entry& SafetensorsFile::find(const std::string& name) con
 DType SafetensorsFile::typeOf(const std::string& name) const {
   const Entry& entry = find(name);
   if (const auto type = storedType(entry.type)->type) return *type;
-  refuse("tensor '{}' in {} is {}, which attnc doesn't read; save it as F16, BF16 or F32, or a "
+  refuse("tensor '{}' in {} is {}, which attnc doesn't read; save it as F16, BF16 or F32, codes as "
+         "F8_E4M3, F8_E5M2, I8 or U8, or a "
          "table as BOOL, I32 or I64",
          printable(name), path_, entry.type);
 }
