@@ -50,6 +50,20 @@ INLINE int claimTicket(u64* word, int total) {
   return uniform(laneIndex() == 0 ? claimAlone(word, total) : 0);
 }
 
+// For a warpgroup. Its first warp spells the ticket out, five bits at a time, in a barrier's count.
+INLINE int claimTogether(u64* word, int total) {
+  const int own = uniform(threadIdx.x % 128 == 0 ? claimAlone(word, total) : 0);
+  int ticket = 0;
+  NO_UNROLL for (int shift = 0; shift < 31 && total >> shift != 0; shift += 5) {
+    int digit;
+    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; bar.red.popc.u32 %0, 15, 128, p; }"
+                 : "=r"(digit)
+                 : "r"(laneIndex()), "r"(own >> shift & 31));
+    ticket |= digit << shift;
+  }
+  return uniform(ticket);
+}
+
 // ---- Rings with barriers, and TMA ---------------------------------------------------------------
 
 struct alignas(64) TensorMap {
@@ -99,7 +113,7 @@ struct Message {
   int words[4];
 };
 
-template <int Depth, int Bytes, int Offset, int Control>
+template <int Depth, int Bytes, int Offset, int Control, int WritingWarps = 1>
 struct Port : Buffers<Depth, Bytes, Offset> {
   struct Position {
     u32 slot, phase;
@@ -123,17 +137,18 @@ struct Port : Buffers<Depth, Bytes, Offset> {
     return current;
   }
 
-  // One lane acts for each warp of the writer.
+  // One lane acts for each warp of the writer. What only one of them must do falls to the first.
+  static INLINE bool leads() { return WritingWarps == 1 || uniform(warpInRole()) == 0; }
   INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
   template <class T, int Rows, int Columns>
   INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
-    copied += (Columns + 63) / 64 * Rows * 128;
-    if (electOne()) copyBox<Rows, Columns>(slot, 0, map, batch, head, row);
+    if (leads()) copyBox<Rows, Columns, Rows>(slot, 0, map, batch, head, row);
   }
-  // By one lane, to a matrix's rows from `first` on. The caller counts the bytes.
-  template <int Rows, int Columns>
-  INLINE void copyBox(Slot slot, int first, const TensorMap& map, int batch, int head,
-                      int row) const {
+  // To BoxRows of a matrix's rows, from `first` on.
+  template <int Rows, int Columns, int BoxRows>
+  INLINE void copyBox(Slot slot, int first, const TensorMap& map, int batch, int head, int row) {
+    copied += (Columns + 63) / 64 * BoxRows * 128;
+    if (!electOne()) return;
     const u32 to = this->first + slot * Bytes + first * 128;
     UNROLL for (int column = 0; column < Columns; column += 64) {
       asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -143,7 +158,7 @@ struct Port : Buffers<Depth, Bytes, Offset> {
     }
   }
   INLINE void post(Slot slot, int a, int b, int c, int d) const {
-    if (electOne())
+    if (leads() && electOne())
       asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(full(slot) + 16), "r"(a),
                    "r"(b), "r"(c), "r"(d)
                    : "memory");

@@ -45,19 +45,24 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
   const auto tilesIn = [&](int batch) {
     return batch < batches ? max(min(tilesOf(batch), pieceList.sizes[0]), 0) : 0;
   };
-  u32 size = Least;
+  i64 work = 0, wanted = 0;
   if (Most > 1 && target > 0) {
-    i64 own = 0, work = 0;
-    NO_UNROLL for (int batch = threadIdx.x; batch < batches; batch += blockDim.x)
-      own = min(own + i64(tilesIn(batch)) * max(blocksOf(batch), 1), 1ll << 50);
-    sumBefore(own, work);
-    size = max(min((work + target - 1) / target, 1ll << 30), i64(Least));
+    i64 ownWork = 0, ownTiles = 0, tiles = 0;
+    NO_UNROLL for (int batch = threadIdx.x; batch < batches; batch += blockDim.x) {
+      ownWork = min(ownWork + i64(tilesIn(batch)) * max(blocksOf(batch), 1), 1ll << 50);
+      ownTiles += tilesIn(batch);
+    }
+    sumBefore(ownWork, work);
+    sumBefore(ownTiles, tiles);
+    wanted = tiles > target ? 3ll * target : target;
   }
   i64 tileRows = 1, pieceRows = 1;
   NO_UNROLL for (int first = 0; first < batches; first += blockDim.x) {
     Share own{int(first + threadIdx.x), tilesIn(first + threadIdx.x), 1, 1};
     if constexpr (Most > 1) {
-      own.pieces = min((u32(max(blocksOf(own.batch), 1)) + size - 1) / size, u32(Most));
+      const u32 blocks = max(blocksOf(own.batch), 1);
+      const u64 share = work > 0 ? u64(blocks * wanted) / u64(work) : Most;
+      own.pieces = max(min(blocks / Least, u32(min(share, u64(Most)))), 1u);
       own.firstTile =
           min(sumBefore(own.pieces > 1 ? own.tiles : 0, tileRows), i64(tileList.sizes[0]));
     }

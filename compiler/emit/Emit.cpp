@@ -34,6 +34,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(fmt::format("constexpr int kCapability = {}; // of the target\n", gpu.capability));
     add(templates::codes);
     add(templates::layouts);
+    add(templates::gathering);
   }
   if (hasAny<tile::DealOp, tile::MergeOp>(graph)) add(templates::lists);
   add(fmt::format("// ---- {:-<92}\n", "The kernels "));

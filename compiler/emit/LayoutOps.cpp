@@ -11,7 +11,8 @@ namespace {
 /// The warps that make a copy together.
 std::string copiers(Operation* op) {
   auto role = op->getParentOfType<tile::RoleOp>();
-  return std::to_string(!role || role.getSolo() ? 1 : role.getCount() * role.getWarps());
+  if (!role || role.getSolo()) return "1";
+  return std::to_string(role.getWarps() > 1 ? role.getWarps() : role.getCount());
 }
 
 bool emit(Source& out, attn::DequantizeOp op) {
@@ -24,7 +25,7 @@ bool emit(Source& out, attn::DequantizeOp op) {
 
 bool emit(Source& out, attn::GatherOp op) {
   const std::string source = out[op.getSource()];
-  emitLambda(out, fmt::format("const auto {} = gathered({}, ", out.declare(op, "rows"), source),
+  emitLambda(out, fmt::format("auto {} = gathered({}, ", out.declare(op, "rows"), source),
              *op.getBody(), ");");
   return true;
 }
@@ -36,12 +37,12 @@ bool emit(Source& out, tile::CopyOp op) {
                                         matrix.rows, matrix.columns, widthOf(op.getSource()));
   const std::string operands = out.list(op->getOperands());
   if (auto describe = op.getSource().getDefiningOp<tile::DescribeOp>())
-    out.line("copyInRuns<{}, {}>({}, {});", shape, describe.getRows(), operands,
+    out.line("copyInRuns<{}, {}, {}>({}, {});", shape, copiers(op), describe.getRows(), operands,
              out[describe.getTensor()]);
   else if (tile::ringOf(op.getPort()).getLockstep())
     out.line("copyTogether<{}, {}>({});", shape, copiers(op), operands);
   else
-    out.line("copyAlone<{}>({});", shape, operands);
+    out.line("copyForOthers<{}, {}>({});", shape, copiers(op), operands);
   return true;
 }
 
@@ -51,11 +52,18 @@ bool emit(Source& out, tile::PrefetchRowsOp op) {
   return true;
 }
 
-/// A buffer is aligned, and takes the usual stores. An input may have any strides.
+/// A buffer is aligned, and takes 16 bytes at a time. An input may have any strides.
 bool emit(Source& out, tile::StoreOp op) {
-  if (!isa<BlockArgument>(tile::storageOf(op.getTarget())) ||
-      op.getTarget().getType().getRank() == 3)
-    return false;
+  const attn::TensorType target = op.getTarget().getType();
+  if (!op.getTarget().getDefiningOp<attn::GatherOp>() || target.getRank() == 3) return false;
+  if (!isa<BlockArgument>(tile::storageOf(op.getTarget()))) {
+    if (op.getWide() || !attn::isHalf(target.getElementType()) ||
+        tile::matrixOf(op.getValue()).columns % 32 != 0)
+      return false;
+    out.line("storeWide<{}>({}, inWideRuns({}));", widthOf(op.getTarget()),
+             out.list(op->getOperands().drop_front()), out[op.getValue()]);
+    return true;
+  }
   out.line("storeElements<{}, {}>({}, {});", widthOf(op.getTarget()), op.getWide() ? 8 : 2,
            out.list(op->getOperands().drop_front()), out[op.getValue()]);
   return true;

@@ -30,9 +30,9 @@ const llvm::StringSet<>& reservedNames() {
   static const llvm::StringSet<> names = [] {
     llvm::StringSet<> result;
     result.insert_range(llvm::split(kReserved, ' '));
-    for (StringRef text :
-         {templates::tiles, templates::memory, templates::tables, templates::ampere,
-          templates::hopper, templates::codes, templates::layouts, templates::lists})
+    for (StringRef text : {templates::tiles, templates::memory, templates::tables,
+                           templates::ampere, templates::hopper, templates::codes,
+                           templates::layouts, templates::gathering, templates::lists})
       while (!(text = text.drop_until(llvm::isAlpha)).empty()) {
         const StringRef word = text.take_while(llvm::isAlnum);
         text = text.drop_front(word.size());

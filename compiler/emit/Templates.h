@@ -5,6 +5,7 @@
 
 namespace attnc::templates {
 
-extern const std::string_view tiles, memory, tables, ampere, hopper, codes, layouts, lists;
+extern const std::string_view tiles, memory, tables, ampere, hopper, codes, layouts, gathering,
+    lists;
 
 } // namespace attnc::templates

@@ -99,7 +99,10 @@ public:
   // ---- Blocks and turns ----
 
   void emit(BlockOp) { define("int(blockIdx.x)"); }
-  void emit(ClaimOp) { define("claimTicket({})", operands()); }
+  void emit(ClaimOp op) {
+    auto role = op->getParentOfType<RoleOp>();
+    define("claim{}({})", role && !role.getSolo() ? "Together" : "Ticket", operands());
+  }
   void emit(StartOp) { out_.line("startBlock();"); }
   void emit(TurnsOp op) {
     auto role = op->getParentOfType<RoleOp>();
@@ -121,13 +124,14 @@ public:
       return;
     }
     const uint64_t control = op.getControlOffset().value_or(0);
-    out_.line("using {} = Port<{}, {}>;", name, place, control);
     const bool byWarpgroup = llvm::any_of(op->getUsers(), [](Operation* open) {
       return !open->getParentOfType<RoleOp>().getSolo() &&
              llvm::any_of(open->getUsers(), llvm::IsaPred<PublishOp>);
     });
+    const char* writers = byWarpgroup ? ", kRoleWarps" : "";
+    out_.line("using {} = Port<{}, {}{}>;", name, place, control, writers);
     out_.line("setUpRing<{}, {}, {}{}>();", op.getBanks() * op.getDepth(), control, op.getReaders(),
-              byWarpgroup ? ", kRoleWarps" : "");
+              writers);
   }
   void emit(OpenOp op) {
     out_.line("{} {}{{{}}};", out_[op.getRing()], out_.declare(op, "port"), out_[op.getBank()]);

@@ -109,16 +109,20 @@ void deal(tile::DealOp op, const Scope& scope) {
   const std::vector<uint64_t> tileCounts = countsOf(op.getTileCount(), 0);
   const std::vector<uint64_t> blockCounts = countsOf(op.getBlockCount(), 1);
 
-  uint64_t work = 0, size = op.getLeast();
-  for (auto [tiles, blocks] : llvm::zip_equal(tileCounts, blockCounts))
+  uint64_t work = 0, allTiles = 0;
+  for (auto [tiles, blocks] : llvm::zip_equal(tileCounts, blockCounts)) {
     work = llvm::SaturatingMultiplyAdd(tiles, blocks, work);
-  if (const int64_t target = scope.integer(op.getTarget()); target > 0)
-    size = std::max(size, llvm::divideCeil(work, static_cast<uint64_t>(target)));
+    allTiles += tiles;
+  }
+  const auto target = static_cast<uint64_t>(std::max<int64_t>(scope.integer(op.getTarget()), 0));
+  const uint64_t wanted = allTiles > target ? 3 * target : target;
 
   ListWriter tiles(scope.tensor(op.getTiles())), pieces(scope.tensor(op.getPieces()));
   for (int64_t b = 0; b < batches; ++b) {
-    const auto cuts =
-        static_cast<int64_t>(std::min(op.getMost(), llvm::divideCeil(blockCounts[b], size)));
+    uint64_t fitting = blockCounts[b] / op.getLeast();
+    if (target != 0)
+      fitting = std::min(fitting, blockCounts[b] * wanted / std::max<uint64_t>(work, 1));
+    const auto cuts = static_cast<int64_t>(std::clamp<uint64_t>(fitting, 1, op.getMost()));
     for (auto tile = static_cast<int64_t>(tileCounts[b]) - 1;
          tile >= 0 && (!pieces.isFull() || (cuts > 1 && !tiles.isFull())); --tile) {
       if (cuts > 1) tiles.add({b, tile, pieces.nextRow(), cuts});

@@ -1,7 +1,7 @@
 // The Ampere family. A block takes one work item, and each of its warps a band. The warps fill one
 // ring together, with the streamed operands in turn, and run in lockstep: the barrier that brings
-// an operand also frees the previous one's slot for the next copy. Codes go through registers, so
-// their copy can't run ahead; they are fetched into the L2 cache instead, some rounds early.
+// an operand also frees the previous one's slot for the next copy. Each copy of gathered rows
+// prepares the next.
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/Families.h"
 #include "compiler/support/Places.h"
@@ -16,9 +16,10 @@ public:
   AmpereScheduler(Builder& b, const KernelParts& parts, const Schedule& schedule)
       : b_(b), parts_(parts), schedule_(schedule), loop_(parts.loop),
         streams_(static_cast<int64_t>(parts.streamed.size())),
-        converts_(llvm::any_of(parts.streamed,
-                               [](tile::LoadOp load) { return isDequantized(load.getSource()); })),
-        depth_(lockstepSlots(schedule, static_cast<int>(streams_), converts_)) {}
+        depth_(lockstepSlots(schedule, static_cast<int>(streams_),
+                             llvm::any_of(parts.streamed, [](tile::LoadOp load) {
+                               return isDequantized(load.getSource());
+                             }))) {}
 
   void run(const WorkOrder& order, bool launchesEarly) {
     auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
@@ -51,8 +52,7 @@ private:
     begin_ = parts_.firstRound(b_, item_, end_);
 
     for (auto [load, port] : llvm::zip(parts_.resident, ports))
-      fill(port, load, parts_.at(item_), b_.boolean(true));
-    for (int ahead = 0; ahead < schedule_.stages; ++ahead) prefetch(begin_, ahead);
+      fill(port, load, Value(), b_.boolean(true));
     const Values rounds = roundsFrom({begin_});
     for (int64_t position = 0; position < depth_ - 1; ++position) fillStream(rounds, position);
     band.begin(item_, order.rowsFrom(b_, item_.batch, item_.head,
@@ -70,27 +70,15 @@ private:
   }
 
   /// A slot is published even when empty, so that each await has as many copies behind it.
-  void fill(Value port, tile::LoadOp load, const IRMapping& at, Value wanted) {
+  void fill(Value port, tile::LoadOp load, Value round, Value wanted) {
     const Value slot = b_.make<tile::AcquireOp>("slot", port);
     b_.when(wanted, [&] {
-      const Values place = parts_.coordinates(b_, load, at);
+      const Values place = parts_.coordinates(b_, load, parts_.at(item_, round));
       tile::CopyOp::create(b_, port, slot, load.getSource(), place[0], place[1], place[2],
                            ValueRange(place).drop_front(3), sharedTypeOf(load));
     });
     tile::PublishOp::create(b_, port, slot);
-  }
-
-  void prefetch(Value round, int ahead) {
-    if (!converts_ || parts_.filter) return;
-    round = b_.add(round, ahead);
-    b_.when(b_.less(round, end_), [&] {
-      for (tile::LoadOp load : parts_.streamed) {
-        if (load.getBounds().empty()) continue;
-        const Values at = parts_.coordinates(b_, load, parts_.at(item_, round));
-        tile::PrefetchRowsOp::create(b_, load.getSource(), at[0], at[1], at[2], at[3], at[4],
-                                     load.getType().getRows());
-      }
-    });
+    if (round) parts_.prepareAfter(b_, load, item_, round, end_);
   }
 
   /// Extends `rounds` to all those for which the first of them starts copies.
@@ -105,7 +93,7 @@ private:
   /// Starts the copy that lies `position` operands after the first of the first round.
   void fillStream(ValueRange rounds, int64_t position) {
     const Value round = rounds[position / streams_];
-    fill(port_, parts_.streamed[position % streams_], parts_.at(item_, round),
+    fill(port_, parts_.streamed[position % streams_], round,
          position < streams_ ? b_.boolean(true) : b_.less(round, end_));
   }
 
@@ -144,7 +132,6 @@ private:
     const Value round = rounds.front();
     band.map(loop_.getInductionVar(), round);
     band.map(loop_.getRegionIterArgs(), carried);
-    prefetch(round, schedule_.stages);
     Value held, block;
     int64_t position = 0;
     for (Operation& op : loop_.getBody()->without_terminator()) {
@@ -170,9 +157,7 @@ private:
   const KernelParts& parts_;
   Schedule schedule_;
   scf::ForOp loop_;
-  int64_t streams_;
-  bool converts_;
-  int64_t depth_;
+  int64_t streams_, depth_;
   Item item_;
   Value port_, begin_, end_;
 };

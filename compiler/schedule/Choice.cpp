@@ -18,15 +18,17 @@ bool hasFewRows(const Problem& problem) {
   return problem.cached && problem.queries * problem.group <= kFewRows;
 }
 
-/// A warpgroup would waste most of its 64 rows on a thin problem, and its one producer warp can't
-/// convert codes fast enough. All the warps of a lockstep block copy.
+/// A warpgroup would waste most of its 64 rows on a thin problem, and its producer lacks the
+/// registers to convert codes fast. Only a relay reads keys once where they are the values too.
 Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {
   if (gpu.family == Family::Ampere) return Family::Ampere;
   if (const std::optional<int> rows = fixed.get(&Schedule::bandRows))
     return Schedule{.bandRows = *rows}.family();
-  if (fixed.get(&Schedule::relay) == 1) return Family::Hopper;
-  const bool wouldReadTwice = problem.sharesValues && !mayRelay(problem);
-  return isThin(problem) || problem.dequantized || wouldReadTwice ? Family::Ampere : Family::Hopper;
+  if (const std::optional<int> relay = fixed.get(&Schedule::relay))
+    if (*relay != 0 || problem.sharesValues) return *relay != 0 ? Family::Hopper : Family::Ampere;
+  if (mayRelay(problem) && !problem.dequantized) return Family::Hopper;
+  return isThin(problem) || problem.dequantized || problem.sharesValues ? Family::Ampere
+                                                                        : Family::Hopper;
 }
 
 /// These follow from the others by rule.
@@ -38,7 +40,7 @@ int splitValue(int Schedule::* member, const Problem& problem, const Schedule& s
     return !problem.mergeable || !hasFewRows(problem) ? 1 : problem.invariant ? 16 : 128;
   if (s.splits == 1) return Schedule().*member;
   const bool hopper = s.family() == Family::Hopper;
-  if (member == &Schedule::splitFill) return problem.invariant ? 0 : 75;
+  if (member == &Schedule::splitFill) return problem.invariant ? 0 : 100;
   return std::max(1, (problem.invariant ? 1024 : hopper ? 256 : 64) / s.blockN);
 }
 
@@ -61,6 +63,7 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
   if (member == &Schedule::lazyMaximum && (problem.weighted || relays)) return {0};
   if (member == &Schedule::blockM) return pick({128, 64, 192, 256}, {128, 64, 32, 16});
   if (member == &Schedule::blockN) return {128, 64, 32, 16};
+  if (member == &Schedule::stages && !hopper && problem.dequantized) return {1};
   if (member == &Schedule::stages) return pick({1, 2, 3, 4, 8}, {1, 2});
   if (member == &Schedule::spareSlot && fixed.get(&Schedule::stages)) return {0};
   if (member == &Schedule::bandRows) return pick({64}, {16, 32});
@@ -78,7 +81,8 @@ void forEachCandidate(const Problem& problem, Family family, const FixedFields& 
   std::vector<Schedule> candidates(1);
   for (const ScheduleField& field : kScheduleFields) {
     const std::optional<int> given = fixed.get(field.member);
-    if (!given && field.forCaches) {
+    // What can't be split has one piece, which is within any limit.
+    if ((!given && field.forCaches) || (field.member == &Schedule::splits && !problem.mergeable)) {
       for (Schedule& candidate : candidates)
         candidate.*field.member = splitValue(field.member, problem, candidate);
       continue;

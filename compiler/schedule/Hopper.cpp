@@ -5,6 +5,8 @@
 #include "compiler/schedule/Families.h"
 #include "compiler/support/Places.h"
 
+#include <numeric>
+
 using namespace mlir;
 
 namespace attnc {
@@ -46,9 +48,9 @@ Value describe(Builder& host, Value tensor, int64_t rows) {
 }
 
 Value sourceOf(Builder& host, Value tensor, int64_t rows) {
-  constexpr int64_t kSwizzleRows = 8;
+  constexpr int64_t kSwizzleRows = 8, kWarps = 4, kLanes = 32;
   auto gather = tensor.getDefiningOp<attn::GatherOp>();
-  const int64_t run = gather ? runOf(gather, rows) : rows;
+  const int64_t run = gather ? runOf(gather, std::gcd(rows / kWarps, kLanes)) : rows;
   return run % kSwizzleRows == 0 && !isDequantized(tensor) ? describe(host, tensor, run) : tensor;
 }
 
@@ -124,14 +126,18 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
                                           /*lockstep=*/false, IntegerAttr(), IntegerAttr());
   tile::StartOp::create(b);
 
-  const RoleRegisters registers = roleRegisters(schedule);
   auto enterRole = [&](StringRef name, int count, int budget, bool solo) {
     b.setInsertionPointToEnd(body);
     auto role = tile::RoleOp::create(
         b, name, count, 4, budget != 0 ? b.getI64IntegerAttr(budget) : IntegerAttr(), solo);
     return b.enter(role.getBodyRegion(), {name})->getArgument(0);
   };
-  enterRole("producer", 1, registers.producer, /*solo=*/true);
+  // One warp can't start all the copies that gathered rows take.
+  const bool gathers =
+      llvm::any_of(llvm::concat<Channel>(plan.resident, plan.early, plan.late),
+                   [](Channel& channel) { return isView(channel.load.getSource()); });
+  const RoleRegisters registers = roleRegisters(schedule.instances(), gathers);
+  enterRole("producer", 1, registers.producer, /*solo=*/!gathers);
   buildProducer(b, plan);
   if (schedule.relay != 0) {
     for (const bool leads : {true, false}) {

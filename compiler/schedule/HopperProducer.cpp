@@ -1,5 +1,6 @@
 // The producer: takes work items until none is left, and copies their operands into the rings.
 #include "compiler/schedule/Hopper.h"
+#include "compiler/support/Places.h"
 
 using namespace mlir;
 
@@ -38,10 +39,13 @@ private:
 
   void sendRound(ArrayRef<Channel> channels, std::optional<Item> item, Value round,
                  ValueRange message = {}) {
-    for (const Channel& channel : channels)
+    for (const Channel& channel : channels) {
       send(streamPorts_[channel.ring], channel,
            item ? parts_.coordinates(b_, channel.load, parts_.at(*item, round)) : Values(),
            std::exchange(message, {}));
+      if (item && !isDequantized(channel.source))
+        parts_.prepareAfter(b_, channel.load, *item, round, end_);
+    }
   }
 
   void sendEarly(std::optional<Item> item, Value round, bool continues) {
@@ -120,6 +124,7 @@ private:
     const Item item = plan_.order.item(b_, ticket);
     const Value end =
         parts_.recompute(b_, scf::ForOp(parts_.loop).getUpperBound(), parts_.at(item));
+    end_ = end;
     const Value first = parts_.firstRound(b_, item, end);
     start(item, first);
     const Value last = sendLaterRounds(item, first, end);
@@ -133,7 +138,7 @@ private:
   const KernelParts& parts_;
   DenseMap<Value, Value> streamPorts_;
   Values residentPorts_; ///< band by band
-  Value total_;
+  Value total_, end_;    ///< of the items, and of this one's rounds
 };
 
 } // namespace

@@ -180,6 +180,17 @@ IRMapping KernelParts::at(Item item, Value round) const {
   return mapping;
 }
 
+void KernelParts::prepareAfter(Builder& b, tile::LoadOp load, Item item, Value round,
+                               Value end) const {
+  if (filter || load.getBounds().empty()) return;
+  const Value next = b.add(round, 1);
+  b.when(b.less(next, end), [&] {
+    const Values x = coordinates(b, load, at(item, next));
+    tile::PrefetchRowsOp::create(b, load.getSource(), x[0], x[1], x[2], x[3], x[4],
+                                 load.getType().getRows());
+  });
+}
+
 Values KernelParts::coordinates(Builder& b, tile::LoadOp load, const IRMapping& mapping) const {
   return llvm::map_to_vector(load->getOperands().drop_front(),
                              [&](Value index) { return recompute(b, index, mapping); });

@@ -48,6 +48,8 @@ struct KernelParts {
   Value recompute(Builder& b, Value value, mlir::IRMapping mapping) const;
   /// A mapping for `recompute`, to one item and, if given, one round of the loop.
   [[nodiscard]] mlir::IRMapping at(Item item, Value round = {}) const;
+  /// For a streamed gather, prefetches the rows of the round after `round`, if that surely comes.
+  void prepareAfter(Builder& b, tile::LoadOp load, Item item, Value round, Value end) const;
   /// The batch, head and row of a load, and any bounds.
   Values coordinates(Builder& b, tile::LoadOp load, const mlir::IRMapping& mapping) const;
 };

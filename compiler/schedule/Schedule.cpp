@@ -76,6 +76,12 @@ const char* shapeFault(const Problem& problem, const Schedule& s, Family family)
                                                           : ampereShapeFault(s);
 }
 
+/// Codes of keys and of values wait in registers for a round.
+int codeRegisters(const Problem& problem, const Schedule& s) {
+  const int each = s.blockN * paddedKeySize(problem, s) / 128 / s.instances();
+  return problem.dequantized ? 2 * std::min(each, 32) : 0;
+}
+
 } // namespace
 
 void FixedFields::parse(std::string_view text) {
@@ -169,14 +175,14 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
   const int weights = family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / 4;
   const int work = std::max(problem.scoreRegisters * s.blockN / 16,
                             problem.epilogueRegisters * output / 8 - weights) +
-                   (problem.dequantized && family == Family::Ampere ? 32 : 0);
+                   (family == Family::Ampere ? codeRegisters(problem, s) : 0);
   return (family == Family::Hopper ? 1 : s.bandRows / 16) *
          (output + query + s.blockN / 2 + weights + work);
 }
 
-RoleRegisters roleRegisters(const Schedule& schedule) {
+RoleRegisters roleRegisters(int consumers, bool gathers) {
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
-  return schedule.relay != 0 ? RoleRegisters{224, 56} : kTable[std::min(schedule.instances(), 4)];
+  return gathers && consumers == 2 ? RoleRegisters{224, 56} : kTable[std::min(consumers, 4)];
 }
 
 int tileRegisterBudget(const Schedule& s, const Gpu& gpu) {

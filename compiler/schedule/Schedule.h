@@ -28,7 +28,7 @@ struct Schedule {
   int relay = 0;        ///< 1: of two warpgroups that share a band, only one works out the weights
   int packedHeads = 0;  ///< 1: the query heads that share their keys go in one tile
   int splits = 1;       ///< the most pieces into which a tile's keys are cut
-  int splitBlocks = 1;  ///< the blocks that a piece has room for, at least
+  int splitBlocks = 1;  ///< the least blocks in a piece
   int splitFill = 0;    ///< pieces wanted, in percent of what runs at once; 0 cuts all alike
 
   /// A Hopper GPU runs both.
@@ -130,7 +130,7 @@ int tileRegisterBudget(const Schedule& schedule, const Gpu& gpu);
 struct RoleRegisters {
   int consumer = 0, producer = 0;
 };
-RoleRegisters roleRegisters(const Schedule& schedule);
+RoleRegisters roleRegisters(int consumers, bool gathers);
 
 /// Why a schedule can't run on a GPU. The later a reason is checked, the closer it came.
 struct Misfit {

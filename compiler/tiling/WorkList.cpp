@@ -12,13 +12,17 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
   Value mostSplit = host.i32(0);
   mostPieces = mostTiles;
   if (splitting.most > 1) {
-    const Value cuts = host.max(ceilDiv(splitting.mostBlocks, splitting.least), host.i32(1));
+    const Value cuts =
+        host.max(host.div(splitting.mostBlocks, host.i32(splitting.least)), host.i32(1));
     mostPieces = host.mul(mostTiles, host.min(cuts, host.i32(splitting.most)));
     mostSplit = mostTiles;
   }
   if (splitting.most > 1 && splitting.target) {
-    mostPieces = host.min(mostPieces, host.add(mostTiles, splitting.target));
-    mostSplit = host.min(mostSplit, splitting.target);
+    const Value isCrowded =
+        host.min(host.div(mostTiles, host.add(splitting.target, 1)), host.i32(1));
+    const Value wanted = host.mul(splitting.target, host.add(host.mul(isCrowded, 2), 1));
+    mostPieces = host.min(mostPieces, host.add(mostTiles, wanted));
+    mostSplit = host.min(mostSplit, wanted);
   }
   const auto type =
       attn::TensorType::get(host.getContext(), {{1}, {tile::kListColumns}}, host.getI32Type());

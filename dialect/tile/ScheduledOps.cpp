@@ -140,13 +140,16 @@ LogicalResult CopyOp::verify() {
   if (failed(verifyRowBounds(*this, tensor, getBounds().size()))) return failure();
   const bool lockstep = ringOf(getPort()).getLockstep(), gathers = !getBounds().empty();
   if ((describe ? lockstep : !lockstep && !gathers) ||
-      (*this)->getParentOfType<RoleOp>().getSolo() == lockstep)
-    return emitOpError("copies a tensor into a lockstep ring, or from a solo role a descriptor "
-                       "into any other");
+      (lockstep && (*this)->getParentOfType<RoleOp>().getSolo()))
+    return emitOpError("copies a tensor into a lockstep ring, by all its warps, or a descriptor or "
+                       "a gather into any other");
   if (!describe) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);
   const auto run = static_cast<int64_t>(describe.getRows());
-  const bool inRuns = gathers && run % 8 == 0 && matrix.rows % run == 0;
-  return verifyDescriptor(*this, getSource(), matrix, inRuns ? run : matrix.rows);
+  auto role = (*this)->getParentOfType<RoleOp>();
+  const int64_t each = matrix.rows / static_cast<int64_t>(role.getSolo() ? 1 : role.getWarps());
+  if (gathers && (run % 8 != 0 || 32 % run != 0 || each % run != 0))
+    return emitOpError("needs a tile.describe of 8, 16 or 32 rows, which divide each warp's");
+  return verifyDescriptor(*this, getSource(), matrix, gathers ? run : matrix.rows);
 }
 
 LogicalResult PrefetchRowsOp::verify() { return verifyRowBounds(*this, getSource(), 2); }

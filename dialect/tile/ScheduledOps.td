@@ -221,7 +221,8 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
   let description = [{
     The source is a descriptor (TMA) or, for a lockstep ring, a tensor (`cp.async`). A gathered
     tensor can be the source for any ring. Its descriptor may have fewer rows than the matrix, if
-    each aligned run of that many rows lies together.
+    each aligned run of that many rows lies together. All the warps of a role that isn't `solo`
+    share the work.
 
     ```mlir
     tile.copy %keys[%batch, %head, %row] to %port[%slot] as !tile.shared<128x128xbf16>
@@ -246,7 +247,10 @@ def Tile_PrefetchOp : Tile_OrderedOp<"prefetch"> {
 }
 
 def Tile_PrefetchRowsOp : Tile_OrderedOp<"prefetch_rows"> {
-  let summary = "A `tile.prefetch` of those of `count` gathered rows that a `tile.load` would read";
+  let summary = "Prepares for a `tile.copy` of these `count` gathered rows; it changes no result";
+  let description = [{
+    It starts the look-ups that find them and, if they are codes, their loads into registers.
+  }];
   let arguments = (ins Attn_Tensor:$source, I32:$batch, I32:$head, I32:$row, I32:$begin, I32:$end,
                        Tile_Count<16, 256>:$count);
   let assemblyFormat = [{

@@ -12,6 +12,19 @@ using attnc::attn::printTensorTypes;
 
 namespace {
 
+ParseResult parseTensor(OpAsmParser& parser, Type& type) {
+  type = attnc::attn::TensorType::parse(parser);
+  return success(static_cast<bool>(type));
+}
+
+void printTensor(OpAsmPrinter& printer, Operation*, Type type) {
+  cast<attnc::attn::TensorType>(type).print(printer);
+}
+
+} // namespace
+
+namespace {
+
 ParseResult parseMatrix(AsmParser& parser, int64_t& rows, int64_t& columns, Type& elementType) {
   const SMLoc location = parser.getCurrentLocation();
   SmallVector<int64_t> sizes;

@@ -21,8 +21,11 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
     For each batch `b`, the regions give its tiles of rows, `t[b]`, at least 0, and the blocks of
     keys that one of them reads, `n[b]`, at least 1. Each tile is cut into `s[b]` pieces:
 
-        size = max(least, ceil(sum(t n) / target))     or with a target of 0, least
-        s[b] = min(most, ceil(n[b] / size))
+        wanted = sum(t) > target ? 3 * target : target
+        s[b] = clamp(min(n[b] / least, n[b] * wanted / sum(t n)), 1, most)
+
+    Quotients round down, and a target of 0 drops the second. So pieces that fit one wave stay within
+    it, and otherwise there are enough waves that the last matters little.
 
     It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
     fit. Batches come in order, and within a batch the last tile comes first.
@@ -154,7 +157,7 @@ def Tile_ItemsOp : Tile_Op<"items", [
                        Optional<Attn_Tensor>:$listed);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
-    $batches `,` $heads `,` $rows `step` $step (`listed` $listed^ `:` type($listed))?
+    $batches `,` $heads `,` $rows `step` $step (`listed` $listed^ `:` custom<Tensor>(type($listed)))?
     attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;

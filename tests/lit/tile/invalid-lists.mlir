@@ -70,7 +70,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   %list = tile.buffer : [8, 3] i32
   tile.kernel <"h100", ""> {
     // expected-error @below {{needs a buffer of four i32 a row}}
-    tile.items %n, %n, %n step 64 listed %list : !attn<tensor[8, 3] i32> {
+    tile.items %n, %n, %n step 64 listed %list : [8, 3] i32 {
     ^bb0(%b: i32, %h: i32, %row: i32, %end: i32):
     }
   }

@@ -16,8 +16,8 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     tile.yield %b : i32
   }
   tile.kernel <"h100", ""> {
-    // CHECK: tile.items {{.+}} step 16 listed %{{.+}} : !attn<tensor[1, 4] i32> {
-    tile.items %n, %n, %n step 16 listed %pieces : !attn<tensor[1, 4] i32> {
+    // CHECK: tile.items {{.+}} step 16 listed %{{.+}} : [1, 4] i32 {
+    tile.items %n, %n, %n step 16 listed %pieces : [1, 4] i32 {
     ^bb0(%b: i32, %h: i32, %row: i32, %end: i32):
     }
   }

@@ -1,0 +1,241 @@
+// ---- Gathering into shared memory ---------------------------------------------------------------
+
+// Each warp has a share of a matrix's rows, and takes up to 32 at a time. Each lane finds one; then
+// they all move them, with neighbouring lanes on neighbouring bytes. A row that isn't wanted
+// becomes zeros. A Frugal copy takes few registers.
+
+template <int Rows, int Warps> struct Shares {
+  static constexpr int kEach = (Rows + 4 * Warps - 1) / (4 * Warps) * 4;
+  static constexpr int kAtOnce = kEach < 32 ? kEach : 32;
+
+  static INLINE int first() { return Warps == 1 ? 0 : uniform(threadIdx.x / 32 % Warps) * kEach; }
+  // How many this warp takes at once, when it has done `done`.
+  static INLINE int count(int done) {
+    if constexpr (kEach * Warps == Rows && kEach % kAtOnce == 0) return kAtOnce;
+    return max(min(min(Rows - first(), kEach) - done, kAtOnce), 0);
+  }
+};
+
+// `count` rows from `row` on, of which those from `begin` to `end` are wanted.
+struct RowSpan {
+  int batch, head, row, count, begin, end;
+
+  INLINE bool wantsOwn() const {
+    return laneIndex() < count && row + laneIndex() >= begin && row + laneIndex() < end;
+  }
+};
+
+template <class T> INLINE T* fromLane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(~0u, reinterpret_cast<u64>(pointer), lane));
+}
+
+// Of the 16-byte unit `unit` of a whole row.
+template <class T, int Rows, int Columns>
+INLINE u32 addressIn(Shared<T, Rows, Columns> matrix, u32 row, u32 unit) {
+  return matrix.address + unit / 8 * Rows * 128 + row * 128 + (unit ^ row) % 8 * 16;
+}
+
+// Count rows, from lane `lane` on, to the matrix's rows from `first + lane` on.
+template <int Count, int Width, bool Frugal, class T, int Rows, int Columns>
+INLINE void copyFound(Shared<T, Rows, Columns> to, int first, int lane, int count,
+                      const u16* mine) {
+  constexpr int kUnrolled = Frugal ? 1 : 8;
+  const int unit = laneIndex() % 8;
+  _Pragma("unroll kUnrolled") for (int step = 0; step < Count; step += 4) {
+    const int r = lane + step + laneIndex() / 8;
+    const u16* const row = fromLane(mine, r);
+    const u32 address = addressIn(to, first + r, unit);
+    UNROLL for (int column = 0; column < Columns; column += 64) {
+      if (r >= count || (column + 64 > Columns && column + unit * 8 >= Columns)) break;
+      const int bytes =
+          column + 64 <= Width ? 16 : max(0, min(16, 2 * (Width - column) - 16 * unit));
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                       address + column * 2 * Rows),
+                   "l"(row + column + unit * 8), "r"(row ? bytes : 0)
+                   : "memory");
+    }
+  }
+}
+
+template <int Count, int Width, bool Frugal, class Matrix, class T, class Find>
+INLINE void moveRows(Matrix to, int first, Gathered<View<T, 4>, Find>& from, RowSpan rows) {
+  const Place at = from.placeFrom(rows.batch, rows.head, rows.row);
+  copyFound<Count, Width, Frugal>(to, first, 0, rows.count,
+                                  rowOrNull(from.source, at, rows.wantsOwn()));
+}
+
+template <int Count, int Width, int Rows, class T, class Find>
+INLINE void prepareRows(Gathered<View<T, 4>, Find>& from, RowSpan rows) {
+  from.startFinding(rows.batch, rows.head, rows.row);
+}
+
+// ---- Codes, which pass through registers --------------------------------------------------------
+
+__device__ __align__(16) u8 zeroCodes[1024];
+
+// The row, and the run of 16 codes in it, that a lane takes at a step. Where it can be, each eight
+// lanes have four runs of two rows, which lie in different banks.
+template <int Runs> struct CodeRun {
+  u32 row, run;
+
+  INLINE explicit CodeRun(u32 step) {
+    constexpr bool kEven = 32 % (2 * Runs) == 0, kPaired = Runs % 4 == 0;
+    const u32 index = (kEven ? 0 : step * 32) + laneIndex(), within = index % (2 * Runs);
+    row = (kEven ? step * 32 / Runs : 0) +
+          (kPaired ? index / (2 * Runs) * 2 + within / 4 % 2 : index / Runs);
+    run = kPaired ? within / 8 * 4 + within % 4 : index % Runs;
+  }
+};
+
+// Starts the loads of Steps steps, from `step` on.
+template <int Steps, int Width, int Bits, int Group, class Code, class Scale>
+INLINE void loadCodes(CodeRuns& runs, int step, const Dequantized<Bits, Group, Code, Scale>& from,
+                      Place at, bool wanted) {
+  const auto* mine = reinterpret_cast<const u8*>(rowOrNull(from.codes, at, wanted));
+  const auto* const myScales =
+      Group != 0 && mine ? from.scales.rowAt(at.batch, at.head, at.row) : nullptr;
+  if (!mine) mine = zeroCodes;
+  UNROLL for (int n = 0; n < Steps; ++n) {
+    const CodeRun<Width / 16> own(step + n);
+    const u8* const address = fromLane(mine, own.row) + own.run * 2 * Bits;
+    u32* const x = runs.words[n];
+    if constexpr (Bits == 8)
+      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                   : "l"(address));
+    if constexpr (Bits == 4)
+      asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(x[0]), "=r"(x[1])
+                   : "l"(address));
+    UNROLL for (int i = 0; i < (Bits == 6 ? 3 : 0); ++i)
+      asm volatile("ld.global.u32 %0, [%1];" : "=r"(x[i]) : "l"(address + 4 * i));
+    if constexpr (Group != 0) {
+      const auto* const scales = fromLane(myScales, own.row);
+      const void* const scale =
+          scales ? static_cast<const void*>(scales + 16 * own.run / Group * from.scales.strides[3])
+                 : zeroCodes;
+      if constexpr (Format<Scale>::kPaired)
+        asm volatile("ld.global.u16 %0, [%1];" : "=r"(runs.scales[n]) : "l"(scale));
+      else
+        asm volatile("ld.global.u32 %0, [%1];" : "=r"(runs.scales[n]) : "l"(scale));
+    }
+  }
+}
+
+INLINE void storeShared(u32 address, const u32* x) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]), "r"(x[1]),
+               "r"(x[2]), "r"(x[3])
+               : "memory");
+}
+
+template <int Count, int Width, bool Frugal> struct CodeSteps {
+  static constexpr int kAll = (Count * Width / 16 + 31) / 32;
+  static constexpr int kAtOnce = Frugal ? 1 : kAll < kRunsInFlight ? kAll : kRunsInFlight;
+};
+
+template <int Count, int Width, bool Frugal, class T, int Rows, int Columns, int Bits, int Group,
+          class Code, class Scale, class Find>
+INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
+                     Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
+  using Steps = CodeSteps<Count, Width, Frugal>;
+  constexpr int kUnrolled = Frugal ? 1 : 4;
+  const bool isLoaded = !Frugal && from.loaded.is(rows.batch, rows.head, rows.row) &&
+                        from.loadedBegin == rows.begin && from.loadedEnd == rows.end;
+  from.loaded.batch = -1;
+  _Pragma("unroll kUnrolled") for (int step = 0; step < Steps::kAll; step += Steps::kAtOnce) {
+    if (step != 0 || !isLoaded)
+      loadCodes<Steps::kAtOnce, Width>(from.runs, step, from.source,
+                                       from.find(rows.batch, rows.head, rows.row + laneIndex()),
+                                       rows.wantsOwn());
+    UNROLL for (int n = 0; n < Steps::kAtOnce; ++n) {
+      const CodeRun<Width / 16> own(step + n);
+      float scale = __uint_as_float(from.runs.scales[n]);
+      if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(from.runs.scales[n], 0);
+      u32 pairs[8];
+      decodeRun<T, Code, Bits, Group != 0>(pairs, from.runs.words[n], scale);
+      UNROLL for (int half = 0; half < 2; ++half)
+        if (own.row < rows.count && 16 * own.run < Columns)
+          storeShared(addressIn(to, first + own.row, 2 * own.run + half), pairs + 4 * half);
+    }
+  }
+  const u32 zeros[4]{};
+  NO_UNROLL for (int unit = Width / 8; unit < Columns / 8; ++unit)
+    if (laneIndex() < rows.count) storeShared(addressIn(to, first + laneIndex(), unit), zeros);
+}
+
+// The rows after these are found meanwhile, on the chance that they come next.
+template <int Count, int Width, int Rows, int Bits, int Group, class Code, class Scale, class Find>
+INLINE void prepareRows(Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
+  loadCodes<CodeSteps<Count, Width, false>::kAtOnce, Width>(
+      from.runs, 0, from.source, from.placeFrom(rows.batch, rows.head, rows.row), rows.wantsOwn());
+  from.loaded = {rows.batch, rows.head, rows.row};
+  from.loadedBegin = rows.begin, from.loadedEnd = rows.end;
+  from.startFinding(rows.batch, rows.head, rows.row + Rows);
+}
+
+// ---- Whole matrices -----------------------------------------------------------------------------
+
+template <int Rows, int Width, int Warps, class From>
+INLINE void prefetchGathered(From& from, int batch, int head, int row, int begin, int end) {
+  using Own = Shares<Rows, Warps>;
+  prepareRows<Own::kAtOnce, Width, Rows>(
+      from, {batch, head, row + Own::first(), Own::count(0), begin, end});
+}
+
+template <int Width, int Warps, bool Frugal, class Matrix, class From>
+INLINE void gatherRows(Matrix to, From& from, int batch, int head, int row, int begin, int end) {
+  using Own = Shares<Matrix::kRows, Warps>;
+  constexpr int kUnrolled = Frugal ? 1 : 2;
+  _Pragma("unroll kUnrolled") for (int done = 0; done < Own::kEach; done += 32) {
+    const int first = Own::first() + done;
+    moveRows<Own::kAtOnce, Width, Frugal>(to, first, from,
+                                          {batch, head, row + first, Own::count(done), begin, end});
+  }
+}
+
+// Into a lockstep ring.
+template <class Matrix, int Width, int Warps, class Port, class From, class... At>
+INLINE void copyTogether(Port& port, Slot slot, From& from, At... at) {
+  gatherRows<Width, Warps, false>(port.template view<Matrix>(slot), from, at...);
+}
+
+// Makes a slot's barrier wait for what this warp has put there by its own loads and stores.
+INLINE void includeOwnCopies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
+// Into a ring with barriers, by a producer.
+template <class Matrix, int Width, int Warps, class Port, class From, class... At>
+INLINE void copyForOthers(Port& port, Slot slot, From& from, At... at) {
+  gatherRows<Width, Warps, true>(port.template view<Matrix>(slot), from, at...);
+  includeOwnCopies(port.full(slot));
+}
+
+// The same by TMA, where each Run rows lie together. A run outside the bounds is sought outside the
+// tensor, which gives zeros, and one that they cut is copied row by row.
+template <class Matrix, int Width, int Warps, int Run, class Port, class Map, class From>
+INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int head, int row,
+                       int begin, int end, From& from) {
+  using Own = Shares<Matrix::kRows, Warps>;
+  NO_UNROLL for (int done = 0; done < Own::kEach; done += 32) {
+    const int first = Own::first() + done;
+    const RowSpan rows{batch, head, row + first, Own::count(done), begin, end};
+    const Place mine = from.placeFrom(batch, head, rows.row);
+    const u32 present = __ballot_sync(~0u, rows.wantsOwn() && isInside(from.source, mine));
+    NO_UNROLL for (int lane = 0; lane < rows.count; lane += Run) {
+      constexpr u32 kAll = ~0u >> (32 - Run);
+      const u32 own = present >> lane & kAll;
+      if (own != 0 && own != kAll) {
+        copyFound<Run, Width, true>(port.template view<Matrix>(slot), first, lane, lane + Run,
+                                    rowOrNull(from.source, mine, rows.wantsOwn()));
+        includeOwnCopies(port.full(slot));
+        continue;
+      }
+      const auto of = [&](int x) { return __shfl_sync(~0u, own != 0 ? x : -Run, lane); };
+      port.template copyBox<Matrix::kRows, Matrix::kColumns, Run>(
+          slot, first + lane, map, of(mine.batch), of(mine.head), of(mine.row));
+    }
+  }
+}
