@@ -42,7 +42,7 @@ public:
 
   template <typename T> T* allocate(std::size_t count) {
     const std::size_t bytes = count * sizeof(T);
-    if (!onGpu) return static_cast<T*>(static_cast<void*>(host_.emplace_back(bytes, 0xFF).data()));
+    if (!onGpu) return reinterpret_cast<T*>(host_.emplace_back(bytes, 0xFF).data());
     void* data = gpu_allocate(bytes);
     gpu_fill(data, 0xFF, bytes);
     return static_cast<T*>(data);

@@ -41,7 +41,7 @@ def _random(device: str, *shape: int) -> Tensor:
 def _is_right(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Of a request's last queries under a causal mask. Each tensor is [tokens, heads, size]."""
     out, q = out[-CHECKED_QUERIES:], q[-CHECKED_QUERIES:]
-    grouped = q.double().unflatten(1, (k.shape[1], -1)).permute(1, 0, 2, 3)
+    grouped = torch.unflatten(q.double(), 1, (k.shape[1], -1)).transpose(0, 1)
     scores = grouped.flatten(1, 2) @ k.double().permute(1, 2, 0) / math.sqrt(q.shape[-1])
     key = torch.arange(len(k), device=k.device)
     own = key[-len(q) :].repeat_interleave(grouped.shape[2])
@@ -163,12 +163,14 @@ class Prefill:
         offsets = torch.arange(self.batch + 1, dtype=torch.int32, device=device) * self.length
         call: Callable[..., Tensor]
         if self.paged:
-            call = partial(ours.flash_attn_with_kvcache, q, *pools, block_table=table)
+            call = partial(ours.flash_attn_with_kvcache, q, pools[0], pools[1], block_table=table)
             call = partial(call, cache_seqlens=offsets.diff())
         else:
-            call = partial(ours.flash_attn_varlen_func, *(x.flatten(0, 1) for x in (q, k, v)))
+            packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+            call = partial(ours.flash_attn_varlen_func, *packed)
             call = partial(call, offsets, offsets, self.length, self.length)
-        dense = partial(ours.scaled_dot_product_attention, *(x.transpose(1, 2) for x in (q, k, v)))
+        views = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        dense = partial(ours.scaled_dot_product_attention, *views)
         calls: dict[str, Call] = {
             "attnc": partial(call, causal=True),
             "plain": partial(dense, is_causal=True, enable_gqa=True),
@@ -228,8 +230,8 @@ def _rates(problem: Problem, unit: float) -> dict[str, float]:
 
 def _copy_rate() -> float:
     """GB/s, read and written."""
-    source, target = torch.zeros(2, 1 << 30, dtype=torch.uint8, device="cuda")
-    return 2 * source.nbytes / race({"": partial(target.copy_, source)})[""] / 1e9
+    halves = torch.zeros(2, 1 << 30, dtype=torch.uint8, device="cuda")
+    return halves.nbytes / race({"": partial(halves[1].copy_, halves[0])})[""] / 1e9
 
 
 def decode(patterns: list[str], peers: list[str]) -> Figures:
