@@ -48,7 +48,8 @@ def _is_right(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> bool:
     mixed = scores.masked_fill(key > own[:, None], -math.inf).softmax(-1) @ v.double().transpose(
         0, 1
     )
-    whole, worst_row = errors(out, mixed.unflatten(1, (len(q), -1)).transpose(0, 1).flatten(1, 2))
+    wanted = mixed.view(grouped.shape[:3] + v.shape[-1:]).transpose(0, 1).flatten(1, 2)
+    whole, worst_row = errors(out, wanted)
     return whole <= TOLERANCE and worst_row <= ROW_TOLERANCE
 
 
