@@ -165,7 +165,7 @@ private:
                    const Element& element) {
     Shape shape{serving_.packedQueries ? "1" : "B", heads, "M", std::to_string(width)};
     const Values values = layOut(shape, queries_, unused_, element);
-    const Node input = w_.input(name, shape, type, [&](int64_t n) { return values[n]; });
+    Node input = w_.input(name, shape, type, [&](int64_t n) { return values[n]; });
     if (!serving_.packedQueries) return input;
     shape[0] = "B";
     return w_.gather(input, shape, [&](const Indices& at) { return placeOfQuery(at); });
@@ -195,7 +195,7 @@ private:
                     });
     };
     const Values before = contents(!fresh);
-    const Node input = w_.input(name, shape, type, [&](int64_t n) { return before[n]; });
+    Node input = w_.input(name, shape, type, [&](int64_t n) { return before[n]; });
     if (!fresh) return input;
     updated_[name] = contents(true);
     return w_.scatter(*fresh, input, [&](const Indices& at) {

@@ -1,5 +1,5 @@
 // RUN: attnc-opt %s %{verify}
-// The copy engine is driven by one warp, through a descriptor of the right box.
+// The copy engine is driven through a descriptor of the right box.
 
 attn.graph @g(%q: [B, H, M, 64] f16, %sc: [B, H, M, N] f32) {
   // expected-error @below {{needs a 16-bit tensor with rank 4 and a fixed width}}
@@ -10,7 +10,6 @@ attn.graph @g(%q: [B, H, M, 64] f16, %sc: [B, H, M, N] f32) {
 // -----
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
-  %map = tile.describe %q rows 64 : [B, H, M, 64] f16
   tile.kernel <"h100", ""> grid %n {
     %ring = tile.ring depth 2 bytes 8192 banks 1 readers 1
     tile.start
@@ -18,8 +17,9 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     ^bb0(%me: i32):
       %port = tile.open %ring[%me]
       %slot = tile.await %port
-      // expected-error @below {{or from a solo role a descriptor}}
-      tile.copy %map[%n, %n, %n] to %port[%slot] as !tile.shared<64x64xf16> : !tile.descriptor
+      // expected-error @below {{or a descriptor or a gather into any other}}
+      tile.copy %q[%n, %n, %n] to %port[%slot] as !tile.shared<64x64xf16>
+          : !attn<tensor[B, H, M, 64] f16>
     }
   }
   attn.return %q : [B, H, M, 64] f16

@@ -27,7 +27,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     ^bb0(%me: i32):
       %port = tile.open %ring[%me]
       %slot = tile.acquire %port
-      // expected-error @below {{needs a tile.describe of 64 rows}}
+      // expected-error @below {{needs a tile.describe of 8, 16 or 32 rows}}
       tile.copy %map[%n, %n, %n] within [%n, %n] to %port[%slot] as !tile.shared<64x64xf16>
           : !tile.descriptor
     }
