@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from attention_checks import assert_rows_near, randn, random_inputs
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
 from variant_checks import check_flex, flex_scores, weighted
 
@@ -176,3 +177,25 @@ def test_attn_mask_in_each_family(device, additive):
 def test_attn_mask_at_other_ranks(leading):
     q, k, v = (randn("cpu", *leading, n, 16) for n in (20, 30, 30))
     check_attn_mask(q, k, v, torch.rand(*leading, 20, 30) < 0.5)
+
+
+def test_causal_bias_as_attn_mask():
+    for queries, keys in (5, 9), (7, 20):
+        q, k, v = random_inputs("cpu", 2, 2, queries, keys, 16)
+        for make, diagonal in (causal_upper_left, 0), (causal_lower_right, keys - queries):
+            hidden = torch.ones(queries, keys, dtype=torch.bool).triu(diagonal + 1)
+            want = weighted(flex_scores(q, k).masked_fill(hidden, -math.inf), v)
+            assert_rows_near(sdpa(q, k, v, make(queries, keys)), want)
+
+
+def test_mods_that_leave_nothing_of_the_score():
+    q, k, v = random_inputs("cpu", 2, 2, 1, 9, 16)
+    assert not flex_attention(q, k, v, mask_mod=lambda b, h, i, j: i >= 4).any()
+    check_flex(q, k, v, score_mod=lambda s, b, h, i, j: (i - j).to(s.dtype) / 4)
+
+
+def test_under_torch_compile():
+    q, k, v = random_inputs("cpu", 1, 2, 20, 20, 16)
+    blocks = create_block_mask(causal, 1, 1, 20, 20, "cpu")
+    got = torch.compile(flex_attention, backend="eager")(q, k, v, block_mask=blocks)
+    assert_rows_near(got, weighted(flex_scores(q, k, mask_mod=causal), v))

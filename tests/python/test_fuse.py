@@ -92,6 +92,42 @@ def in_place(q, k, v):
 
 
 @case()
+def assignment_under_a_mask(q, k, v):
+    i, j = torch.meshgrid(torch.arange(q.shape[2]), torch.arange(k.shape[2]), indexing="ij")
+    s = q @ k.adjoint() * q.new_tensor(0.25) + torch.zeros(i.shape).fill_diagonal_(2)
+    s[..., j > i + 9] = -INF
+    s[:, :, j == 3] = 1
+    s[..., i[:, 0] == 5, :] = 0
+    return q.new_empty(*q.shape[:3], v.shape[3]).copy_(F.softmin(-s, -1) @ v)
+
+
+@case()
+def scattered_top_scores(q, k, v):
+    s = q @ k.mT / 4
+    values, indices = s.topk(5)
+    return torch.full_like(s, -INF).scatter(-1, indices, values).softmax(-1) @ v
+
+
+@case()
+def mask_from_top_indices(q, k, v):
+    s = q @ k.mT / 4
+    kept = torch.zeros_like(s).scatter_(-1, s.topk(5).indices, 1.0)
+    return torch.where(kept > 0, s, -INF).softmax(-1) @ v
+
+
+@case(copies=True)
+def rarer_ops(q, k, v):
+    s = F.threshold(q @ k.roll((1, 2), (2, 3)).mT / 8, -0.5, -1.0)
+    turned = torch.take_along_dim(v, torch.arange(24).flip(0).view(1, 1, 1, -1), -1)
+    return F.hardsigmoid(s.sinh() - s.cosh()) @ turned
+
+
+@case((1, 1, 40, 16), (1, 1, 70, 16), (2, 3, 70, 24))
+def values_alone_have_a_batch(q, k, v):
+    return attend(q, k, v)
+
+
+@case()
 def kth_value(q, k, v):
     s = q @ k.mT / 4
     return torch.where(s >= s.kthvalue(60, keepdim=True).values, s, -INF).softmax(-1) @ v
@@ -284,6 +320,43 @@ def test_spelling(name):
 def test_spelling_on_the_gpu(cuda, name):
     function, shapes, _ = CASES[name]
     check_fused(function, *(randn(cuda, *shape) for shape in shapes))
+
+
+@pytest.mark.parametrize(
+    "band",
+    [
+        lambda ones: ones.tril().triu(-9) == 0,
+        lambda ones: ones.tril() * ones.triu(-9) < 0.5,
+        lambda ones: (1 - ones.tril() + ones.tril(-10)).bool(),
+    ],
+)
+def test_mask_of_ones_and_zeros_compares_no_floats(band):
+    def function(q, k, v, scale):
+        hidden = band(torch.ones(q.shape[2], k.shape[2]))
+        return ((q @ k.mT).masked_fill(hidden, -INF) * scale).softmax(-1) @ v
+
+    args = *random_inputs("cpu", 1, 2, 30, 40, 16), 0.25
+    check_fused(function, *args)
+    text = fuse(function).graph(*args)
+    assert "cmpf" not in text and "positive" in text
+
+
+def test_nested_call_returns_its_lse():
+    args = random_inputs("cpu", 1, 2, 30, 40, 16)
+
+    def function(q, k, v):
+        return scaled_dot_product_attention(q, k, v, is_causal=True, return_lse=True)
+
+    torch.testing.assert_close(fuse(function)(*args), function(*args))
+
+
+def test_table_with_a_pending_negation():
+    def function(q, k, v, bias):
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+    args, angles = random_inputs("cpu", 1, 2, 30, 40, 16), torch.randn(40, dtype=torch.complex64)
+    for bias in angles.imag, angles.conj().imag:
+        check_fused(function, *args, bias)
 
 
 def test_casts_decide_the_result_type():

@@ -24,6 +24,7 @@ FUNCTIONS = {
     "matmul: can't multiply the shapes": lambda q, k, v: q @ k,
     "add: the shapes .* don't broadcast": lambda q, k, v: q + k,
     "mul: would change one of the function's inputs": lambda q, k, v: q[0].mul_(2),
+    "where: can't be traced with these": lambda q, k, v: q.where(None, k),
     "view: a tensor of shape": lambda q, k, v: q.view(7, -1),
 }
 
@@ -117,3 +118,8 @@ def test_table_on_another_device(qkv):
 def test_bad_attn_mask(qkv, mask):
     with pytest.raises(attnc.InvalidArgumentError):
         sdpa(*qkv, attn_mask=mask)
+
+
+def test_empty_head_under_a_mask(qkv):
+    with pytest.raises(attnc.InvalidArgumentError, match="must not be empty"):
+        sdpa(*(x[..., :0] for x in qkv), attn_mask=torch.ones(30))

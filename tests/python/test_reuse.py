@@ -1,5 +1,6 @@
 """A trace serves every call that it can, and none that it can't."""
 
+import enum
 import functools
 import gc
 import logging
@@ -109,6 +110,59 @@ def test_each_way_to_capture_a_number(work, qkv, make):
     for width in 5, 30:
         check_flex(*qkv, mask_mod=make(width))
     assert (work.traces, work.compiles) == (1, 1)
+
+
+class Settings:
+    width = 5
+
+    def __init__(self):
+        self._name = "narrow"
+
+
+class Kind(enum.Enum):
+    LOCAL = 1
+
+    @property
+    def width(self):
+        return Settings.width
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.__class__.width,
+        lambda x: type(x).width,
+        lambda x: x.width if type(x) is Settings and type(x.width) is int else 1,
+        lambda x: 1 if callable(x) else x.width,
+        lambda x: 5 if x._name == "narrow" else 30,
+        lambda x: vars(x).get("extra", 5),
+        lambda x: 5 if "narrow" in str(x.__dict__) else 30,
+        lambda x: getattr(by_keyword, "extra", 5),
+        lambda x, kind=Kind.LOCAL: kind.width,
+    ],
+)
+def test_indirect_ways_to_read_an_attribute(qkv, monkeypatch, read):
+    settings = Settings()
+
+    def mask(b, h, i, j):
+        return i - j < read(settings)
+
+    check_flex(*qkv, mask_mod=mask)
+    monkeypatch.setattr(Settings, "width", 30)
+    monkeypatch.setattr(by_keyword, "extra", 30, raising=False)
+    settings._name, settings.extra = "wide", 30
+    check_flex(*qkv, mask_mod=mask)
+
+
+def test_einops_reads_no_length(work):
+    einops = pytest.importorskip("einops")
+
+    def function(q, k, v):
+        return einops.rearrange(bottom_right(q, k, v), "b h n d -> b n (h d)")
+
+    for length in 10, 20:
+        check_fused(function, *random_inputs("cpu", 2, 2, length, length, 16))
+    assert work.traces == 1
 
 
 def test_rebound_global_and_changed_code(work, qkv, monkeypatch):

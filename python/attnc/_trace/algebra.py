@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from attnc._trace import integers
 from attnc._trace.nodes import (
@@ -20,6 +22,7 @@ from attnc._trace.nodes import (
 )
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
+_MAX_CASES = 8
 _INTEGER = {name: getattr(integers, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
 _NEUTRAL = {"and": True, "or": False, "xor": False, "add": 0.0, "mul": 1.0}
 
@@ -37,7 +40,11 @@ def apply(op: str, *args: Node) -> Node:
     if kind == "int" and op == "neg":
         return integers.mul(args[0], -1)
     if op == "select" and (args[0].op == "const" or args[1] is args[2]):
-        return args[1] if args[0].attr else args[2]
+        chosen = args[1] if args[0].attr else args[2]
+        if chosen.per_score == (args[1].per_score or args[2].per_score):  # scores stay scores
+            return chosen
+    if op in _COMPARISONS and (condition := _as_logic(op, args)):
+        return condition
     if op == "div" and args[1].uniform and _is_data(args[0]):
         return apply("mul", args[0], apply("div", const(1.0), args[1]))
     if op == "add" and (joined := _one_product(*args)):
@@ -49,6 +56,38 @@ def apply(op: str, *args: Node) -> Node:
             if op in ("and", "or") and b is const(not _NEUTRAL[op]):
                 return b
     return intern(op, kind, args)
+
+
+def _cases(node: Node, depth: int = 4) -> list[tuple[tuple[Node, ...], Any]] | None:
+    """The conditions for each value of a formula that chooses among a few small whole numbers."""
+    if node.op == "const":
+        return [((), node.attr)] if node.attr in range(-8, 9) else None
+    if not depth or node.op not in ("select", "add", "sub", "mul"):
+        return None
+    left, right = (_cases(arg, depth - 1) for arg in node.args[-2:])
+    if not left or not right or len(left) * len(right) > _MAX_CASES:
+        return None
+    if node.op != "select":
+        return [(a + b, HOST[node.op](x, y)) for a, x in left for b, y in right]
+    arms = (node.args[0], left), (negation(node.args[0]), right)
+    return [((test, *tests), x) for test, arm in arms for tests, x in arm]
+
+
+def _as_logic(op: str, args: Sequence[Node]) -> Node | None:
+    """A comparison such as `ones.tril().triu(-w) == 0` as logic, in which tiles can be skipped."""
+    if args[0].kind == "bool" or all(arg.op != "const" for arg in args):
+        return None
+    left, right = ([((), x.attr)] if x.op == "const" else _cases(x) for x in args)
+    if not left or not right:
+        return None
+    paths: dict[bool, list[Node]] = {True: [], False: []}
+    for (a, x), (b, y) in itertools.product(left, right):
+        paths[HOST[op](x, y)].append(
+            functools.reduce(functools.partial(apply, "and"), (*a, *b), const(True))
+        )
+    rarer = len(paths[True]) <= len(paths[False])
+    either = functools.reduce(functools.partial(apply, "or"), paths[rarer], const(False))
+    return either if rarer else negation(either)
 
 
 def _is_data(node: Node) -> bool:

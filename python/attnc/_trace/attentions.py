@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from attnc._trace import sizes
 from attnc._trace.algebra import at_place, resolve, substitute
 from attnc._trace.dispatch import place_of, unwrap, wrap
-from attnc._trace.nodes import Node, Place, variable
+from attnc._trace.nodes import Node, Place, refusal, variable
 from attnc._trace.numbers import concrete, is_number
 from attnc._trace.ops import elementwise, layers, layout, reductions
 from attnc._trace.values import Index, Value, as_value, cast, mistake
+from attnc.torch._layouts import attention_shapes
 
 Mod = Callable[..., Any]
 
@@ -45,6 +47,16 @@ def _each_score(mod: Mod, scores: Value, takes_score: bool) -> Value:
         return Value(scores.shape, value.dtype, element)
 
 
+def _operands(query: Any, key: Any, value: Any, grouped: bool) -> list[Value]:
+    """The three, checked, and with a head of key and value for each of the query's."""
+    operands: list[Value] = unwrap([query, key, value])
+    shapes = [tuple(map(sizes.example, operand.shape)) for operand in operands]
+    attention_shapes(shapes[0], shapes[1], shapes[2], grouped)
+    if grouped:
+        operands[1:] = (layers.share_heads(operands[0], other) for other in operands[1:])
+    return operands
+
+
 def _results(
     scores: Value, value: Value, order: Sequence[int] | None, extras: Sequence[bool]
 ) -> Any:
@@ -70,10 +82,8 @@ def flex_attention(
     return_lse: bool,
     return_max: bool,
 ) -> Any:
-    query, key, value = unwrap((query, key, value))
-    if grouped:
-        key, value = layers.share_heads(query, key), layers.share_heads(query, value)
-    elif not layout.size(query, 1) == layout.size(key, 1) == layout.size(value, 1):
+    query, key, value = _operands(query, key, value, grouped)
+    if not layout.size(query, 1) == layout.size(key, 1) == layout.size(value, 1):
         raise mistake(
             f"query is {query}, key {key} and value {value}: for grouped heads, set enable_gqa"
         )
@@ -88,7 +98,8 @@ def flex_attention(
 
         masks.append(listed)
     if score_mod:
-        scores = cast(_each_score(score_mod, scores, takes_score=True), torch.float32)
+        changed = cast(_each_score(score_mod, scores, takes_score=True), torch.float32)
+        scores = elementwise.where(as_value(True), changed, scores)  # it may ignore the score
     for mask in masks:
         scores = elementwise.where(_each_score(mask, scores, takes_score=False), scores, -math.inf)
     return _results(scores, value, (0, 2, 1, 3) if heads_inside else None, (return_lse, return_max))
@@ -105,10 +116,30 @@ def scaled_dot_product_attention(
     heads_inside: bool,
     return_lse: bool,
 ) -> Any:
-    query, key, value, mask = unwrap((query, key, value, attn_mask))
-    if grouped:
-        key, value = layers.share_heads(query, key), layers.share_heads(query, value)
-    scores = layers.masked_scores(query, key, mask, causal, scale)
+    query, key, value = _operands(query, key, value, grouped)
+    scores = layers.masked_scores(query, key, unwrap(attn_mask), causal, scale)
     order = (0, 2, 1, 3) if heads_inside and scores.rank == 4 and value.rank <= 4 else None
     results = _results(scores, value, order, (return_lse,))
     return results if return_lse else results[0]
+
+
+def nested_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    return_lse: bool = False,
+    schedule: str | None = None,
+) -> Any:
+    """attnc's scaled_dot_product_attention, as a fused function calls it."""
+    with at_place(place_of("scaled_dot_product_attention")):
+        if schedule:
+            raise refusal("inside a fused function, give fuse the schedule")
+        layers.dropout(unwrap(query), dropout_p)
+        options = is_causal, scale, enable_gqa, False, return_lse
+        return scaled_dot_product_attention(query, key, value, attn_mask, *options)

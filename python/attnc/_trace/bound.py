@@ -35,14 +35,14 @@ class Bound:
             dtype = stored_as(tensor.dtype)
             fetch: Callable[[Any], torch.Tensor] | None = None
             if source.held is not None:
-                fetch = _giving(tensor.to(device, dtype))
+                fetch = _giving(tensor.to(device, dtype).resolve_neg())
             elif tensor.device != device and (tensor.ndim or tensor.device.type != "cpu"):
                 raise InvalidArgumentError(
                     f"{source.name} is on {tensor.device}, and other tensors are on {device}; "
                     "put all on one device"
                 )
-            elif (tensor.device, tensor.dtype) != (device, dtype):
-                fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype)
+            elif (tensor.device, tensor.dtype) != (device, dtype) or tensor.is_neg():
+                fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype, copy=True)
             layout, offset = layout_of(view, (fetch(tensor) if fetch else tensor).stride(), value)
             tensors.append((dtype, layout))
             self._inputs.append((source.slot, fetch, offset * dtype.itemsize))

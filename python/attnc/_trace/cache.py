@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 
 from attnc._trace.bound import Bound
 from attnc._trace.capture import follow
@@ -65,6 +67,8 @@ def _autocast_types() -> Hashable:
 
 def run(family: Hashable, call: Call, schedule: str | None) -> Any:
     """Calls whose traces might serve each other share a `family`."""
+    if is_dynamo_compiling():
+        return _run_uncompiled(family, call, schedule)
     family = family, torch.get_default_dtype(), _is_any_autocast_enabled() and _autocast_types()
     for entry in _entries.get(family, ()):
         slots = follow(entry.traced.steps, entry.traced.aliases, call)
@@ -77,6 +81,9 @@ def run(family: Hashable, call: Call, schedule: str | None) -> Any:
             _entries.clear()
         _entries[family] = [entry, *_entries.get(family, ())][:_MAX_TRACES]
     return entry.run(slots, schedule, checked=True)
+
+
+_run_uncompiled = _disable_dynamo(run)  # torch.compile must not trace the tracer
 
 
 def graph_text(call: Call, name: str) -> str:

@@ -7,6 +7,7 @@ its tensors and numbers afresh, and checks that all else is as it was.
 import dis
 import enum
 import functools
+import itertools
 import logging
 import math
 import numbers
@@ -17,10 +18,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnc._trace import attentions
 from attnc._trace.dispatch import Memory, direct, wrap
 from attnc._trace.nodes import Symbol, current, new_symbol
 from attnc._trace.numbers import Number
-from attnc._trace.proxies import ContainerProxy, ObjectProxy, plain
+from attnc._trace.ops.factories import causal_bias, is_causal_bias
+from attnc._trace.proxies import BUILTINS, ContainerProxy, ObjectProxy, plain
 from attnc._trace.values import source_value
 from attnc.torch._sdpa import scaled_dot_product_attention
 
@@ -28,14 +31,13 @@ from attnc.torch._sdpa import scaled_dot_product_attention
 _LIBRARIES = {
     *("abc", "builtins", "collections", "contextlib", "dataclasses", "einops", "functools"),
     *("itertools", "logging", "math", "operator", "torch", "typing", "warnings"),
-    *("_functools", "_operator"),
+    *("enum", "_functools", "_operator"),
 }
 _OWN = ("attnc._trace.attentions", "attnc.torch._flex")  # their functions take stand-ins
 _CONSTANTS = (
     *(type(None), bool, str, bytes, range, frozenset, type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_TENSOR_KIND = operator.attrgetter("dtype", "device", "ndim", "layout", "is_nested")
 _CODE = operator.attrgetter("__code__")
 
 
@@ -68,6 +70,10 @@ def follow(
     return slots
 
 
+def _tensor_kind(x: torch.Tensor) -> tuple[Any, ...]:
+    return type(x), x.dtype, x.device, x.ndim, x.layout, x.is_nested, x.is_neg()
+
+
 def _in_library(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
@@ -83,6 +89,17 @@ def _is_fixed(value: Any) -> bool:
         return _in_library(value.__module__)
     pure = logging.Logger | types.MethodDescriptorType | torch._ops.OpOverloadPacket
     return isinstance(value, pure) or type(value).__name__ == "ufunc"
+
+
+def _has_own_methods(value: Any) -> bool:
+    """Whether its class has code of the user's, which runs unwatched."""
+    return any(
+        isinstance(member, types.FunctionType | property | classmethod | staticmethod)
+        for base in type(value).__mro__
+        if not _in_library(base.__module__)
+        for name, member in vars(base).items()
+        if name[0] != "_"
+    )
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -137,13 +154,18 @@ class Capture:
     def _stand_in(self, parent: int, get: Callable[[Any], Any], name: str) -> Any:
         value = get(self.trace.slots[parent])
         note = functools.partial(self.note, parent, get)
+        if is_causal_bias(value):
+            slot = note(type)
+            return wrap(causal_bias(lambda member: self._member(slot, member)))
         if isinstance(value, torch.Tensor):
-            self.tensors.append(note(_TENSOR_KIND))
+            self.tensors.append(note(_tensor_kind))
             return wrap(source_value(name, value, self.tensors[-1]), Memory(is_input=True))
         if value is None or _is_fixed(value) or type(value) is bool:
             self.kept.append(value)
             note(id)
             return direct(value)
+        if isinstance(value, (*_CONSTANTS, tuple)) and _has_own_methods(value):
+            self.trace.reusable = False
         if isinstance(value, _CONSTANTS):
             note(lambda x: (type(x), x))
             return value
@@ -152,8 +174,6 @@ class Capture:
         if isinstance(value, tuple):
             slot = note(lambda x: (type(x), len(x)))
             items = [self.reach(slot, n, operator.itemgetter(n), name) for n in range(len(value))]
-            if any(callable(x) for key, x in vars(type(value)).items() if key[0] != "_"):
-                self.trace.reusable &= _in_library(type(value).__module__)  # unwatched methods
             return getattr(type(value), "_make", tuple)(items)
         if isinstance(value, slice):
             slot = note(type)
@@ -167,7 +187,7 @@ class Capture:
         if value is scaled_dot_product_attention:
             self.kept.append(value)
             note(id)
-            return torch.nn.functional.scaled_dot_product_attention
+            return attentions.nested_attention
         if isinstance(value, types.FunctionType):
             return self._function(value, note(_CODE))
         return self._object(value, note(type), name)
@@ -208,7 +228,7 @@ class Capture:
 
     def _function(self, function: types.FunctionType, slot: int) -> Any:
         code, library = function.__code__, _in_library(function.__globals__.get("__name__"))
-        scope = function.__globals__ if library else dict(function.__globals__)
+        scope = function.__globals__ if library else BUILTINS | function.__globals__
         cells = tuple(types.CellType() for _ in code.co_freevars)
         copy = types.FunctionType(code, scope, function.__name__, None, cells)
         self._by_identity[id(function)] = slot, copy, function
@@ -229,6 +249,7 @@ class Capture:
         if function.__kwdefaults__:
             copy.__kwdefaults__ = dict(self._member(slot, "__kwdefaults__"))
         if not library:
+            self.note(slot, vars, len)
             for name in sorted(vars(function).keys() - {"__wrapped__"}):
                 setattr(copy, name, self._member(slot, name))
             self._fill_scope(function, copy, slot)
@@ -240,7 +261,7 @@ class Capture:
         """Gives the copy stand-ins for the globals that its code names."""
         scope, free = function.__globals__, function.__code__.co_freevars
         home = None
-        for instruction in _instructions(function.__code__):
+        for instruction, following in itertools.pairwise(_instructions(function.__code__)):
             kind, name = instruction.opname, instruction.argval
             if kind == "LOAD_GLOBAL" and name in scope:
                 home = home or self._scope_slot(scope, slot)
@@ -249,6 +270,8 @@ class Capture:
                 kind == "LOAD_GLOBAL" and name in ("super", "globals", "eval", "open", "input")
             ) or (kind == "IMPORT_NAME" and not _in_library(name)):
                 self.trace.reusable = False
+            elif kind in ("LOAD_ATTR", "LOAD_METHOD") and name == "__class__":  # has no stand-in
+                self.trace.reusable &= following.argval in ("__name__", "__qualname__")
             elif kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in free):
                 self._write_backs.append(functools.partial(_write_back, function, copy, name))
 

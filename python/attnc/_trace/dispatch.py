@@ -17,6 +17,7 @@ from attnc._trace.algebra import at_place
 from attnc._trace.nodes import Place, current, refusal
 from attnc._trace.numbers import concrete, is_number
 from attnc._trace.ops import OPS, VIEWS
+from attnc._trace.ops.factories import causal_bias, is_causal_bias
 from attnc._trace.values import Value, as_value, cast, source_value
 
 _PACKAGES = tuple(
@@ -89,6 +90,8 @@ def unwrap(item: Any) -> Any:
         if item.traced_version != item.traced_memory.version:
             raise refusal("uses a tensor after a view of it was changed in place; use torch.where")
         return item.traced_value
+    if is_causal_bias(item):
+        return causal_bias(vars(item).__getitem__)
     if isinstance(item, torch.Tensor):
         current().reusable = False  # nothing says where a later call would find it
         with torch._C.DisableTorchFunction():
@@ -130,9 +133,9 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     options = {_KEYWORDS.get(key, key): unwrap(item) for key, item in kwargs.items()}
     try:
         inspect.signature(OPS[name]).bind(*values, **options)
-    except TypeError as error:
+        result = OPS[name](*values, **options)
+    except (AttributeError, TypeError) as error:
         raise refusal(f"can't be traced with these arguments: {error}") from None
-    result = OPS[name](*values, **options)
     if in_place:
         return _overwrite(args[0], result)
     if name not in VIEWS or not args or type(args[0]) is not Traced:
@@ -203,6 +206,11 @@ def _rows(tensor: Traced) -> Iterator[Any]:
     yield from call("unbind", tensor)
 
 
+def _new_tensor(tensor: Traced, data: Any, dtype: Any = None, **_: Any) -> Any:
+    with at_place(place_of("new_tensor")), torch._C.DisableTorchFunction():
+        return _constant(torch.tensor, (data,), {"dtype": dtype or tensor.dtype})
+
+
 def _describe(tensor: Traced) -> str:
     return f"<traced {tensor.traced_value.dtype} tensor of shape {tensor.traced_value}>"
 
@@ -212,10 +220,13 @@ for _name in (*OPS, *(f"{name}_" for name in OPS), *(f"__i{name}__" for name in 
         setattr(Traced, _name, _method(_name))
 for _name, _member in {
     "where": lambda self, condition, other: call("where", condition, self, other),
+    "new_tensor": _new_tensor,
+    "is_contiguous": lambda self, **_: True,  # any view of it works
     "shape": property(_method("size")),
     "ndim": property(_method("dim")),
     "T": property(_method("T")),
     "mT": property(_method("mT")),
+    "mH": property(_method("mT")),
     "data": property(_method("detach")),
     "dtype": property(lambda self: self.traced_value.dtype),
     "device": property(lambda self: self.traced_value.trace.device),

@@ -183,8 +183,9 @@ class Region:
             if named.isdisjoint(args[1].symbols) and fixed(args[1]) == 0:
                 raise refusal("divides an integer by zero", node)
         if op == "mul" and node.kind == "float" and node.per_score:
+            scales = any(x.op in ("scores", "select", "add") for x in args)  # maybe after a mask
             for arg in args:
-                if arg.uniform and arg.op != "const" and any(x.op == "scores" for x in args):
+                if scales and arg.uniform and arg.op != "const":
                     self._uniform(arg, positive=True)
         operands = [self._value(arg) for arg in args]
         names = ", ".join(x.name for x in operands)

@@ -81,6 +81,10 @@ def _groups(variables: list[Node], element: Node, rank: int) -> list[list[Node]]
     else:
         columns = [v for v in variables if v.attr in element.free - uses.scores]
         rows = [v for v in variables if v.attr in uses.rows]
+        # The values alone may have a batch or heads.
+        leading = {f"o{n}" for n in range(rank - 2)}
+        outer = variables[: variables.index(rows[0])] if rows else variables
+        columns = [v for v in columns if v.attr not in leading or v not in outer] or columns
     rest = [v for v in variables if v not in columns + rows]
     if len(rest) == 1 and rest[0].attr == "o0" and rank >= 3 + bool(columns):
         return [rest, [], rows, columns]

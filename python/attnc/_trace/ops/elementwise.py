@@ -221,6 +221,7 @@ op("square")(lambda input: mul(input, input))
 op("reciprocal")(lambda input: div(1, input))
 op("log10")(lambda input: mul(log(input), 1 / math.log(10)))
 op("tan")(lambda input: div(function("sin", input), function("cos", input)))
+op("cosh")(lambda input: mul(add(exp(input), exp(neg(input))), 0.5))
 op("trunc")(lambda input: mul(function("floor", absolute(input)), sign(input)))
 op("lerp")(lambda input, end, weight: add(input, mul(weight, sub(end, input))))
 op("addcmul")(
@@ -243,6 +244,11 @@ def log1p(input: Value) -> Value:
 def expm1(input: Value) -> Value:
     series = mul(input, add(1, mul(input, 0.5)))
     return where(compare("lt", absolute(input), 2e-3), series, sub(exp(input), 1))
+
+
+@op("sinh")
+def sinh(input: Value) -> Value:
+    return mul(sub(expm1(input), expm1(neg(input))), 0.5)
 
 
 @op("round")
@@ -284,5 +290,6 @@ def to(input: Value, *targets: Any, dtype: Any = None, **placement: Any) -> Valu
 
 for _name in ["float", "double", "half", "bfloat16", "long", "int", "short", "bool"]:
     op(_name, view=True)(functools.partial(to, dtype=getattr(torch, _name)))
-op("contiguous detach cuda positive __pos__", view=True)(to)
+op("contiguous detach cpu cuda positive __pos__", view=True)(to)
+op("copy")(lambda input, src, non_blocking=False: src)
 op("clone")(lambda input, memory_format=None: input)

@@ -2,13 +2,15 @@
 
 import functools
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from attnc._trace import integers, sizes
 from attnc._trace.algebra import apply
-from attnc._trace.nodes import const
+from attnc._trace.nodes import const, refusal
 from attnc._trace.numbers import concrete, node_of
 from attnc._trace.ops import elementwise, layout
 from attnc._trace.ops.registry import listed, op
@@ -82,6 +84,38 @@ def _triangle(lower: bool, input: Value, diagonal: Any = 0) -> Value:
 
 tril = op("tril")(functools.partial(_triangle, True))
 op("triu")(functools.partial(_triangle, False))
+
+
+def is_causal_bias(item: object) -> bool:
+    """Whether it is from torch.nn.attention.bias: a tensor whose memory means nothing."""
+    module = sys.modules.get("torch.nn.attention.bias")
+    return isinstance(item, getattr(module, "CausalBias", ()))
+
+
+def causal_bias(member: Callable[[str], Any]) -> Value:
+    """The mask that a CausalBias with these members stands for."""
+    rows, columns = member("seq_len_q"), member("seq_len_kv")
+    diagonal = columns - rows if member("variant").name == "LOWER_RIGHT" else 0
+    return tril(full((rows, columns), True), diagonal)
+
+
+@op("fill_diagonal")
+def fill_diagonal(input: Value, fill_value: Any) -> Value:
+    if input.rank != 2:
+        raise refusal("is supported for matrices only; use masked_fill")
+    return elementwise.masked_fill(input, eye(*layout.size(input), dtype=torch.bool), fill_value)
+
+
+@op("meshgrid")
+def meshgrid(*given: Any, indexing: str | None = None) -> tuple[Value, ...]:
+    tensors = listed(given)
+    shape = [layout.size(tensor).numel() for tensor in tensors]
+    grids = [
+        layout.expand(layout.reshape(tensor, [-1] + [1] * (len(shape) - 1 - n)), shape)
+        for n, tensor in enumerate(tensors)
+    ]
+    swapped = indexing == "xy" and len(grids) > 1
+    return tuple(layout.transpose(grid, 0, 1) if swapped else grid for grid in grids)
 
 
 @op("eye")

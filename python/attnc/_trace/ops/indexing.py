@@ -11,7 +11,7 @@ from attnc._trace.nodes import Node, const, refusal, variable
 from attnc._trace.numbers import concrete, is_number, node_of, number
 from attnc._trace.ops import elementwise, factories, layout, reductions
 from attnc._trace.ops.layout import replaced
-from attnc._trace.ops.registry import op
+from attnc._trace.ops.registry import listed, op
 from attnc._trace.values import Index, Value, as_value, broadcast, cast, kind_of, mistake
 
 
@@ -107,15 +107,25 @@ def getitem(input: Value, key: Any) -> Value:
     return _gathered(input, indices) if indices else input
 
 
+def _mask_of(items: tuple[Any, ...], rank: int) -> Value | None:
+    """The mask of a key such as `[..., mask]` or `[:, mask]`, lined up with the last axis."""
+    parts = [n for n, item in enumerate(items) if item is not ... and item != slice(None)]
+    mask = items[parts[0]] if len(parts) == 1 else None
+    if not isinstance(mask, Value) or mask.dtype != torch.bool:
+        return None
+    before, after = items[: parts[0]], items[parts[0] + 1 :]
+    for _ in range(len(after) if ... in before else rank - len(before) - mask.rank):
+        mask = layout.unsqueeze(mask, -1)
+    return mask
+
+
 @op("__setitem__")
 def setitem(input: Value, key: Any, value: Any) -> Value:
     """Gives the tensor as it is afterwards."""
     new = cast(value, input.dtype)
-    if isinstance(key, Value) and key.dtype == torch.bool and new.rank == 0:
-        for _ in range(input.rank - key.rank):
-            key = layout.unsqueeze(key, -1)
-        return elementwise.masked_fill(input, key, new)
     items = key if isinstance(key, tuple) else (key,)
+    if new.rank == 0 and (mask := _mask_of(items, input.rank)):
+        return elementwise.masked_fill(input, mask, new)
     if any(isinstance(item, Value | list) for item in items):
         raise refusal("assignment at tensor indices is not supported; use torch.where")
 
@@ -203,6 +213,17 @@ def gather(input: Value, dim: Any, index: Value) -> Value:
     return Value(index.shape, input.dtype, lambda i: input.at(replaced(i, axis, index.at(i))))
 
 
+@op("take_along_dim")
+def take_along_dim(input: Value, indices: Value, dim: Any) -> Value:
+    axis = input.axis(dim)
+    others = broadcast([replaced(x.shape, axis, const(1)) for x in (input, indices)])
+    input, indices = (
+        Value(replaced(others, axis, x.shape[axis]), x.dtype, x.broadcast_at)
+        for x in (input, indices)
+    )
+    return gather(input, axis, indices)
+
+
 @op("one_hot")
 def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
     if num_classes < 0:
@@ -212,10 +233,18 @@ def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
 
 
 @op("scatter")
-def scatter(input: Value, dim: Any, index: Value, value: Any) -> Value:
+def scatter(input: Value, dim: Any, index: Value, value: Any = None, *, src: Any = None) -> Value:
+    axis, value = input.axis(dim), value if src is None else src
+    if (
+        isinstance(index, reductions.TopIndices)
+        and (axis, layout.size(input)) == (index.along, layout.size(index.source))
+        and (value is index.values or is_number(value))
+    ):
+        least = narrow(index.values, axis, -1, 1)
+        new = index.source if value is index.values else cast(value, input.dtype)
+        return elementwise.where(elementwise.compare("lt", index.source, least), input, new)
     if isinstance(value, Value):
         raise refusal("only a number can be scattered; scatter a tensor outside the function")
-    axis = input.axis(dim)
     hits = reductions.amax(cast(one_hot(index, layout.size(input, axis)), torch.bool), axis)
     hits = layout.movedim(hits, -1, axis)
     if layout.size(hits) != layout.size(input):
@@ -225,7 +254,9 @@ def scatter(input: Value, dim: Any, index: Value, value: Any) -> Value:
 
 @op("roll")
 def roll(input: Value, shifts: Any, dims: Any) -> Value:
-    axis = input.axis(dims)
-    cut = -shifts % number(input.shape[axis])
-    halves = _sliced(input, axis, slice(cut, None)), _sliced(input, axis, slice(cut))
-    return layout.cat(halves, axis)
+    for shift, dim in zip(listed((shifts,)), listed((dims,)), strict=True):
+        axis = input.axis(dim)
+        cut = -shift % number(input.shape[axis])
+        halves = _sliced(input, axis, slice(cut, None)), _sliced(input, axis, slice(cut))
+        input = layout.cat(halves, axis)
+    return input

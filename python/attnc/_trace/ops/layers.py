@@ -37,6 +37,8 @@ def gelu(input: Value, approximate: str = "none") -> Value:
 op("relu")(lambda input: e.maximum(input, 0))
 op("relu6")(lambda input: e.clamp(input, 0, 6))
 op("hardtanh")(lambda input, min_val=-1.0, max_val=1.0: e.clamp(input, min_val, max_val))
+op("hardsigmoid")(lambda input: e.div(e.clamp(e.add(input, 3), 0, 6), 6))
+op("softmin")(lambda input, *args, **options: reductions.softmax(e.neg(input), *args, **options))
 op("silu")(lambda input: e.mul(input, sigmoid(input)))
 op("mish")(lambda input: e.mul(input, e.tanh(softplus(input))))
 op("softsign")(lambda input: e.div(input, e.add(e.absolute(input), 1)))
@@ -46,6 +48,11 @@ op("log_sigmoid logsigmoid")(lambda input: e.neg(softplus(e.neg(input))))
 @op("leaky_relu")
 def leaky_relu(input: Value, negative_slope: Any = 0.01) -> Value:
     return e.where(e.compare("gt", input, 0), input, e.mul(input, negative_slope))
+
+
+@op("threshold _threshold")
+def threshold(input: Value, threshold: Any, value: Any) -> Value:
+    return e.masked_fill(input, e.compare("le", input, threshold), value)
 
 
 @op("elu")

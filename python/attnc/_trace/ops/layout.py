@@ -1,6 +1,7 @@
 """Ops that only move elements: each is a map from the result's index to its operand's."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ class Shape(tuple[Any, ...]):
 
     def numel(self) -> Any:
         return math.prod(self)
+
+    def __hash__(self) -> int:
+        """Hashing reads the sizes. einops does without it if it fails, as for PyTorch's symbols."""
+        if sys._getframe(1).f_globals.get("__name__") == "einops.einops":
+            raise TypeError("a traced shape is not hashable")
+        return super().__hash__()
 
 
 @op("size")
@@ -51,7 +58,7 @@ def transpose(input: Value, dim0: Any, dim1: Any) -> Value:
 
 
 op("t T", view=True)(lambda input: permute(input, list(range(input.rank))[::-1]))
-op("mT", view=True)(lambda input: transpose(input, -2, -1))
+op("mT adjoint", view=True)(lambda input: transpose(input, -2, -1))
 
 
 @op("movedim moveaxis", view=True)

@@ -23,14 +23,23 @@ class Found(NamedTuple):
     indices: Value
 
 
-def _found(values: Value) -> Found:
-    def refuse(_: Index) -> Node:
-        raise refusal(
-            "its indices can't be fused; compare with its values, as in "
-            "`s < s.topk(k).values[..., -1:]`, or choose the indices outside the function"
-        )
+def _refuse_indices(_: Index) -> Node:
+    raise refusal(
+        "its indices can't be fused; compare with its values, as in "
+        "`s < s.topk(k).values[..., -1:]`, or choose the indices outside the function"
+    )
 
-    return Found(values, Value(values.shape, torch.int64, refuse))
+
+def _found(values: Value) -> Found:
+    return Found(values, Value(values.shape, torch.int64, _refuse_indices))
+
+
+class TopIndices(Value):
+    """The indices of `topk`. Only `scatter` can use them."""
+
+    def __init__(self, source: Value, along: int, values: Value) -> None:
+        super().__init__(values.shape, torch.int64, _refuse_indices)
+        self.source, self.along, self.values = source, along, values
 
 
 def _axes(input: Value, dim: Any) -> list[int]:
@@ -167,8 +176,9 @@ def _ranked(input: Value, axis: int, rank: Callable[[Node], Node], count: Node) 
 def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Found:
     if not largest:
         return _found(elementwise.neg(topk(elementwise.neg(input), k, dim).values))
-    count = sizes.as_size(node_of(k))
-    return _found(_ranked(input, input.axis(dim), lambda n: integers.add(n, 1), count))
+    axis, count = input.axis(dim), sizes.as_size(node_of(k))
+    values = _ranked(input, axis, lambda n: integers.add(n, 1), count)
+    return Found(values, TopIndices(input, axis, values))
 
 
 @op("sort")
