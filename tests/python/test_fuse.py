@@ -341,6 +341,18 @@ def test_mask_of_ones_and_zeros_compares_no_floats(band):
     assert "cmpf" not in text and "positive" in text
 
 
+def test_index_against_a_fraction_compares_no_floats():
+    def function(q, k, v, width):
+        gap = torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None]
+        visible = (gap < width / 2) & (gap >= -width / 2) | (gap > k.shape[2] / 3) & (gap <= 20.5)
+        return (q @ k.mT / 4).masked_fill(~visible, -INF).softmax(-1) @ v
+
+    for width, keys in (7, 40), (8, 39), (1e9, 39), (2.5, 41):
+        args = *random_inputs("cpu", 1, 2, 30, keys, 16), width
+        check_fused(function, *args)
+    assert "cmpf" not in fuse(function).graph(*args)
+
+
 def test_nested_call_returns_its_lse():
     args = random_inputs("cpu", 1, 2, 30, 40, 16)
 

@@ -30,7 +30,7 @@ _NEUTRAL = {"and": True, "or": False, "xor": False, "add": 0.0, "mul": 1.0}
 def apply(op: str, *args: Node) -> Node:
     """A scalar op on operands of one kind."""
     kind: Kind = "bool" if op in _COMPARISONS else args[-1].kind
-    kind = "float" if op == "to_float" else "int" if op == "to_int" else kind
+    kind = "float" if op == "to_float" else "int" if op in ("to_int", "round_down") else kind
     if op in HOST and all(arg.op == "const" for arg in args):
         with contextlib.suppress(ArithmeticError, ValueError):
             return const(HOST[op](*(arg.attr for arg in args)))

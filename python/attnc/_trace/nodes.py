@@ -1,6 +1,7 @@
 """Formulas for one element of a tensor, and the state of the trace that makes them."""
 
 import contextvars
+import ctypes
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +30,7 @@ HOST: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "pow": math.pow,
     "to_float": float,
+    "round_down": lambda a: math.floor(ctypes.c_float(a).value),  # a float32 to an integer
     "select": lambda condition, a, b: a if condition else b,
 }
 

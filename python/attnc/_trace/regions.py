@@ -178,6 +178,9 @@ class Region:
         op, args = node.op, node.args
         if op in ("load", "read", "wrap"):
             return self._wrap(node) if op == "wrap" else self._lookup(node)
+        if op == "round_down":
+            whole = self._value(apply("to_int", apply("floor", args[0])))
+            return self._as(whole._replace(range=(-_LARGEST_SCALAR, _LARGEST_SCALAR)), "i32")
         if op in ("floordiv", "mod") and args[1].uniform:
             named = {s for size in self._graph.symbols.values() for s in size.symbols}
             if named.isdisjoint(args[1].symbols) and fixed(args[1]) == 0:

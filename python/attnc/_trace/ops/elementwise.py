@@ -9,7 +9,7 @@ import torch
 
 from attnc._trace.algebra import apply, negation
 from attnc._trace.nodes import Node, refusal
-from attnc._trace.numbers import concrete
+from attnc._trace.numbers import concrete, node_of, number
 from attnc._trace.ops.registry import op
 from attnc._trace.values import Value, cast, kind_of, mistake, narrowed, pointwise, promoted
 
@@ -92,7 +92,17 @@ def fmod(input: Any, other: Any) -> Value:
     return mul(arithmetic("mod", absolute(input), absolute(other)), sign(input))
 
 
+def _whole_limit(name: str, limit: Any) -> Any:
+    """An integer with which integers compare as with `limit`. Only such comparisons skip tiles."""
+    if name in ("eq", "ne") or not isinstance(limit, float) or not abs(limit) < 2**24:
+        return limit
+    sign = -1 if name in ("lt", "ge") else 1
+    return sign * number(apply("round_down", node_of(sign * limit)))
+
+
 def compare(name: str, input: Any, other: Any) -> Value:
+    if kind_of(promoted([input])) == "int":
+        other = _whole_limit(name, other)
     dtype = torch.float32 if promoted((input, other)).is_floating_point else torch.int64
     if name in ("gt", "ge"):
         name, input, other = name.replace("g", "l"), other, input

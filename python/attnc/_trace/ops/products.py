@@ -17,7 +17,8 @@ HALVES = (torch.float16, torch.bfloat16)
 
 def autocast(value: Value) -> Value:
     kind = current().device.type
-    if torch.is_autocast_enabled(kind) and value.dtype in (*HALVES, torch.float32):
+    enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    if enabled and value.dtype in (*HALVES, torch.float32):
         return cast(value, torch.get_autocast_dtype(kind))
     return value
 
