@@ -234,7 +234,8 @@ def probe_variant() -> dict[str, float]:
 
     def attend(length: int) -> Tensor:
         x = q[:, :, :length]
-        return flex_attention(x, x, x, mask_mod=lambda b, h, i, j: (j <= i) & (i - j < 1024))
+        out: Tensor = flex_attention(x, x, x, mask_mod=lambda b, h, i, j: (j <= i) & (i - j < 1024))
+        return out
 
     attend(4096)
     torch.cuda.synchronize()

@@ -8,7 +8,7 @@ set_target_properties(attnc_mock_driver PROPERTIES
 attnc_add_test(runtime-test
   SOURCES BindingTest.cpp CompileTest.cpp DeviceTest.cpp DiskCacheTest.cpp FormulaTest.cpp
           HeadersTest.cpp LauncherTest.cpp PlanTest.cpp StandardGraphTest.cpp
-  LIBRARIES attnc_runtime attnc_mock_driver)
+  LIBRARIES attnc_runtime attnc_llvm attnc_mock_driver)
 target_include_directories(runtime-test PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_compile_definitions(runtime-test
                            PRIVATE ATTNC_LIBRARY_DIR="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
