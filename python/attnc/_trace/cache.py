@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 
 from attnc._trace.bound import Bound
 from attnc._trace.capture import follow
@@ -88,8 +90,13 @@ def find(
 
 
 def run(family: Hashable, call: Call, schedule: str | None) -> Any:
+    if is_dynamo_compiling():
+        return _run_uncompiled(family, call, schedule)
     traced, bound, slots = find(family, call, Program, Bound, schedule)
     return traced.pack(bound(slots))
+
+
+_run_uncompiled = _disable_dynamo(run)  # torch.compile must not trace the tracer
 
 
 def graph_text(call: Call, name: str) -> str:

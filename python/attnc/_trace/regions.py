@@ -178,13 +178,17 @@ class Region:
         op, args = node.op, node.args
         if op in ("load", "read", "wrap"):
             return self._wrap(node) if op == "wrap" else self._lookup(node)
+        if op == "round_down":
+            whole = self._value(apply("to_int", apply("floor", args[0])))
+            return self._as(whole._replace(range=(-_LARGEST_SCALAR, _LARGEST_SCALAR)), "i32")
         if op in ("floordiv", "mod") and args[1].uniform:
             named = {s for size in self._graph.symbols.values() for s in size.symbols}
             if named.isdisjoint(args[1].symbols) and fixed(args[1]) == 0:
                 raise refusal("divides an integer by zero", node)
         if op == "mul" and node.kind == "float" and node.per_score:
+            scales = any(x.op in ("scores", "select", "add") for x in args)  # maybe after a mask
             for arg in args:
-                if arg.uniform and arg.op != "const" and any(x.op == "scores" for x in args):
+                if scales and arg.uniform and arg.op != "const":
                     self._uniform(arg, positive=True)
         operands = [self._value(arg) for arg in args]
         names = ", ".join(x.name for x in operands)

@@ -9,7 +9,7 @@ import torch
 
 from attnc._trace.algebra import apply, negation
 from attnc._trace.nodes import Node, refusal
-from attnc._trace.numbers import concrete
+from attnc._trace.numbers import concrete, node_of, number
 from attnc._trace.ops.registry import op
 from attnc._trace.values import Value, cast, kind_of, mistake, narrowed, pointwise, promoted
 
@@ -92,7 +92,17 @@ def fmod(input: Any, other: Any) -> Value:
     return mul(arithmetic("mod", absolute(input), absolute(other)), sign(input))
 
 
+def _whole_limit(name: str, limit: Any) -> Any:
+    """An integer with which integers compare as with `limit`. Only such comparisons skip tiles."""
+    if name in ("eq", "ne") or not isinstance(limit, float) or not abs(limit) < 2**24:
+        return limit
+    sign = -1 if name in ("lt", "ge") else 1
+    return sign * number(apply("round_down", node_of(sign * limit)))
+
+
 def compare(name: str, input: Any, other: Any) -> Value:
+    if kind_of(promoted([input])) == "int":
+        other = _whole_limit(name, other)
     dtype = torch.float32 if promoted((input, other)).is_floating_point else torch.int64
     if name in ("gt", "ge"):
         name, input, other = name.replace("g", "l"), other, input
@@ -221,6 +231,7 @@ op("square")(lambda input: mul(input, input))
 op("reciprocal")(lambda input: div(1, input))
 op("log10")(lambda input: mul(log(input), 1 / math.log(10)))
 op("tan")(lambda input: div(function("sin", input), function("cos", input)))
+op("cosh")(lambda input: mul(add(exp(input), exp(neg(input))), 0.5))
 op("trunc")(lambda input: mul(function("floor", absolute(input)), sign(input)))
 op("lerp")(lambda input, end, weight: add(input, mul(weight, sub(end, input))))
 op("addcmul")(
@@ -243,6 +254,11 @@ def log1p(input: Value) -> Value:
 def expm1(input: Value) -> Value:
     series = mul(input, add(1, mul(input, 0.5)))
     return where(compare("lt", absolute(input), 2e-3), series, sub(exp(input), 1))
+
+
+@op("sinh")
+def sinh(input: Value) -> Value:
+    return mul(sub(expm1(input), expm1(neg(input))), 0.5)
 
 
 @op("round")
@@ -284,5 +300,6 @@ def to(input: Value, *targets: Any, dtype: Any = None, **placement: Any) -> Valu
 
 for _name in ["float", "double", "half", "bfloat16", "long", "int", "short", "bool"]:
     op(_name, view=True)(functools.partial(to, dtype=getattr(torch, _name)))
-op("contiguous detach cuda positive __pos__", view=True)(to)
+op("contiguous detach cpu cuda positive __pos__", view=True)(to)
+op("copy")(lambda input, src, non_blocking=False: src)
 op("clone")(lambda input, memory_format=None: input)
