@@ -1,25 +1,39 @@
 // ---- Listing work, by one block of 256 threads --------------------------------------------------
 
-// The sum over the block's earlier threads, and `total`, to which all of them are then added.
-INLINE i64 sumBefore(i64 own, i64& total) {
-  constexpr int kWarps = 8;
-  __shared__ i64 sums[kWarps];
-  i64 upTo = own;
-  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
-    if (const i64 earlier = __shfl_up_sync(~0u, upTo, lanes); laneIndex() >= lanes) upTo += earlier;
+// Doubles hold every count that a list has room for, and overflow with none.
+struct Counts {
+  double first, second;
+
+  INLINE void add(Counts other) { first += other.first, second += other.second; }
+};
+
+// The sum over the earlier threads of `warps` warps, and `total`, to which all are then added.
+INLINE Counts sumBefore(Counts own, Counts& total, int warps) {
+  __shared__ Counts sums[8];
+  Counts upTo = own;
+  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) {
+    const Counts earlier{__shfl_up_sync(~0u, upTo.first, lanes),
+                         __shfl_up_sync(~0u, upTo.second, lanes)};
+    if (laneIndex() >= lanes) upTo.add(earlier);
+  }
   __syncthreads();
   if (laneIndex() == 31) sums[threadIdx.x / 32] = upTo;
   __syncthreads();
-  i64 before = total + upTo - own;
-  UNROLL for (int warp = 0; warp < kWarps; ++warp) {
-    before += warp < threadIdx.x / 32 ? sums[warp] : 0;
-    total += sums[warp];
+  Counts before{upTo.first - own.first, upTo.second - own.second};
+  NO_UNROLL for (int warp = 0; warp < warps; ++warp) {
+    if (warp == threadIdx.x / 32) before.add(total);
+    total.add(sums[warp]);
   }
   return before;
 }
 
 INLINE int4& entryOf(const View<int, 2>& list, int row) {
   return reinterpret_cast<int4*>(list.data)[row];
+}
+
+// The row after `count` entries. Lengths that pass the host's bounds cut a list off.
+INLINE int rowIn(const View<int, 2>& list, double count) {
+  return min(int(count), list.sizes[0] - 1) + 1;
 }
 
 // What one batch adds to the two lists.
@@ -38,48 +52,56 @@ struct Share {
   }
 };
 
+// It runs once, so its time goes into fetching its code. The three passes therefore share theirs.
 template <int Least, int Most, class Tiles, class Blocks>
 INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int, 2>& pieceList,
                        int target, Tiles tilesOf, Blocks blocksOf) {
-  // Lengths that pass the host's bounds cut the lists off, and can overflow nothing.
-  const auto tilesIn = [&](int batch) {
-    return batch < batches ? max(min(tilesOf(batch), pieceList.sizes[0]), 0) : 0;
-  };
-  i64 work = 0, wanted = 0;
-  if (Most > 1 && target > 0) {
-    i64 ownWork = 0, ownTiles = 0, tiles = 0;
-    NO_UNROLL for (int batch = threadIdx.x; batch < batches; batch += blockDim.x) {
-      ownWork = min(ownWork + i64(tilesIn(batch)) * max(blocksOf(batch), 1), 1ll << 50);
-      ownTiles += tilesIn(batch);
+  enum Pass { kWeigh, kTry, kWrite };
+  const int warps = min(max((batches + 31) / 32, 1), 8);
+  double work = 0;
+  int tiles = 0, wanted = 0, fewer = 0;
+  Counts total;
+  NO_UNROLL for (int pass = Most > 1 && target > 0 ? kWeigh : kWrite; pass <= kWrite; ++pass) {
+    total = {0, 0};
+    NO_UNROLL for (int first = 0; first < batches; first += blockDim.x) {
+      const int batch = first + threadIdx.x, blocks = max(blocksOf(batch), 1);
+      const double own = batch < batches ? max(tilesOf(batch), 0) : 0;
+      const auto piecesFor = [&](int count) {
+        const int share = work > 0 ? int(ceil(double(blocks) * count / work)) : Most;
+        return Most == 1 ? 1 : max(min(min(blocks / Least, share), Most), 1);
+      };
+      const int pieces = piecesFor(wanted);
+      Counts counts{own * pieces, pieces > 1 ? own : 0};
+      if (pass == kWeigh) counts = {own * blocks, own};
+      if (pass == kTry) counts.second = own * piecesFor(fewer);
+      const Counts before = sumBefore(counts, total, warps);
+      if (pass != kWrite) continue;
+
+      const Share share{batch, int(own), pieces, rowIn(tileList, before.second),
+                        rowIn(pieceList, before.first)};
+      // A thread writes a few entries itself, and has its warp write more.
+      constexpr int kFew = 8;
+      u32 left = __ballot_sync(~0u, counts.first > kFew);
+      NO_UNROLL for (bool alone = true; alone || left != 0; alone = false) {
+        const int lane = alone ? laneIndex() : __ffs(left) - 1;
+        const auto of = [&](int x) { return __shfl_sync(~0u, x, lane); };
+        const Share taken{of(share.batch), of(share.tiles), of(share.pieces), of(share.firstTile),
+                          of(share.firstPiece)};
+        if (!alone || counts.first <= kFew)
+          taken.write(tileList, pieceList, alone ? 0 : laneIndex(), alone ? 1 : 32);
+        if (!alone) left &= left - 1;
+      }
     }
-    sumBefore(ownWork, work);
-    sumBefore(ownTiles, tiles);
-    wanted = tiles > target ? 3ll * target : target;
-  }
-  i64 tileRows = 1, pieceRows = 1;
-  NO_UNROLL for (int first = 0; first < batches; first += blockDim.x) {
-    Share own{int(first + threadIdx.x), tilesIn(first + threadIdx.x), 1, 1};
-    if constexpr (Most > 1) {
-      const u32 blocks = max(blocksOf(own.batch), 1);
-      const u64 share = work > 0 ? u64(blocks * wanted) / u64(work) : Most;
-      own.pieces = max(min(blocks / Least, u32(min(share, u64(Most)))), 1u);
-      own.firstTile =
-          min(sumBefore(own.pieces > 1 ? own.tiles : 0, tileRows), i64(tileList.sizes[0]));
-    }
-    const i64 count = i64(own.tiles) * own.pieces;
-    own.firstPiece = min(sumBefore(count, pieceRows), i64(pieceList.sizes[0]));
-    // A thread writes a few entries itself, and has its warp write more.
-    constexpr int kFew = 8;
-    if (count <= kFew) own.write(tileList, pieceList, 0, 1);
-    NO_UNROLL for (u32 left = __ballot_sync(~0u, count > kFew); left != 0; left &= left - 1) {
-      const auto of = [&](int x) { return __shfl_sync(~0u, x, __ffs(left) - 1); };
-      Share{of(own.batch), of(own.tiles), of(own.pieces), of(own.firstTile), of(own.firstPiece)}
-          .write(tileList, pieceList, laneIndex(), 32);
+    if (pass == kWeigh) {
+      work = total.first, tiles = int(fmin(total.second, 3.0 * target));
+      wanted = max(target - tiles / 2, target / 2), fewer = max(target - tiles, target / 2);
+    } else if (pass == kTry && total.first > target) {
+      wanted = total.second <= target ? fewer : max(3 * target - tiles, 3 * target / 2);
     }
   }
   if (threadIdx.x != 0) return;
-  entryOf(tileList, 0).x = min(tileRows, i64(tileList.sizes[0])) - 1;
-  entryOf(pieceList, 0).x = min(pieceRows, i64(pieceList.sizes[0])) - 1;
+  entryOf(tileList, 0).x = rowIn(tileList, total.second) - 1;
+  entryOf(pieceList, 0).x = rowIn(pieceList, total.first) - 1;
 }
 
 // ---- Merging pieces -----------------------------------------------------------------------------
@@ -159,10 +181,10 @@ INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& log
     const float* const logSum = logSums.rowAt(entry.z - 1, head, r);
 
     Mixture mixed;
-    if (pieces <= 16)
-      mixed.add<4>(x, outputs.strides[0], logSum, logSums.strides[0], quarter, pieces);
+    if (pieces <= 8)
+      mixed.add<2>(x, outputs.strides[0], logSum, logSums.strides[0], quarter, pieces);
     else
-      mixed.add<12>(x, outputs.strides[0], logSum, logSums.strides[0], quarter, pieces);
+      mixed.add<8>(x, outputs.strides[0], logSum, logSums.strides[0], quarter, pieces);
     mixed.shareAmong(8);
     mixed.shareAmong(16);
     float own = mixed.sum[0];

@@ -19,7 +19,7 @@ constexpr size_t kMaxTerms = 512;
 constexpr int64_t kCounterBytes = 16;
 // As templates/lists.cuh has them. In a merge, a warp takes some columns of one row.
 constexpr int kDealThreads = 256, kMergeThreads = 128, kMergeColumns = 32;
-constexpr int kMergeBlocksPerProcessor = 8;
+constexpr int kMergeBlocksPerProcessor = 4; // which fit beside the kernel before it
 
 /// Whether a kernel moves a tensor's rows in aligned runs.
 bool isMovedInRuns(Value tensor, bool isBuffer) {

@@ -115,14 +115,28 @@ void deal(tile::DealOp op, const Scope& scope) {
     allTiles += tiles;
   }
   const auto target = static_cast<uint64_t>(std::max<int64_t>(scope.integer(op.getTarget()), 0));
-  const uint64_t wanted = allTiles > target ? 3 * target : target;
+  auto cutsOf = [&](int64_t b, uint64_t wanted) {
+    uint64_t fitting = blockCounts[b] / op.getLeast();
+    if (target != 0)
+      fitting =
+          std::min(fitting, llvm::divideCeil(blockCounts[b] * wanted, std::max<uint64_t>(work, 1)));
+    return static_cast<int64_t>(std::clamp<uint64_t>(fitting, 1, op.getMost()));
+  };
+  auto fits = [&](uint64_t wanted) {
+    uint64_t all = 0;
+    for (int64_t b = 0; b < batches; ++b) all += tileCounts[b] * cutsOf(b, wanted);
+    return all <= target;
+  };
+  auto less = [](uint64_t room, uint64_t tiles) {
+    return std::max(room - std::min(room, tiles), room / 2);
+  };
+  uint64_t wanted = less(target, allTiles / 2);
+  if (!fits(wanted)) wanted = less(target, allTiles);
+  if (!fits(wanted)) wanted = less(3 * target, allTiles);
 
   ListWriter tiles(scope.tensor(op.getTiles())), pieces(scope.tensor(op.getPieces()));
   for (int64_t b = 0; b < batches; ++b) {
-    uint64_t fitting = blockCounts[b] / op.getLeast();
-    if (target != 0)
-      fitting = std::min(fitting, blockCounts[b] * wanted / std::max<uint64_t>(work, 1));
-    const auto cuts = static_cast<int64_t>(std::clamp<uint64_t>(fitting, 1, op.getMost()));
+    const int64_t cuts = cutsOf(b, wanted);
     for (auto tile = static_cast<int64_t>(tileCounts[b]) - 1;
          tile >= 0 && (!pieces.isFull() || (cuts > 1 && !tiles.isFull())); --tile) {
       if (cuts > 1) tiles.add({b, tile, pieces.nextRow(), cuts});

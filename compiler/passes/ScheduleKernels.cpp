@@ -39,10 +39,11 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
     return failure();
   const std::optional<KernelParts> parts = KernelParts::of(kernel);
   if (!parts) return failure();
+  const auto rows = static_cast<int>(tile::ItemsOp(parts->items).getStep());
+  const Schedule pointwise{.blockM = rows,
+                           .bandRows = gpu->family == Family::Hopper && rows % 64 == 0 ? 64 : 16};
   const std::optional<ChosenSchedule> chosen =
-      parts->loop ? readSchedule(kernel, kernel.getSchedule())
-                  : ChosenSchedule{
-                        {.blockM = 64, .bandRows = gpu->family == Family::Hopper ? 64 : 16}, gpu};
+      parts->loop ? readSchedule(kernel, kernel.getSchedule()) : ChosenSchedule{pointwise, gpu};
   if (!chosen || failed(verifyBands(*parts, chosen->schedule, gpu->family))) return failure();
 
   Builder b(named("", kernel.getLoc()), kernel);

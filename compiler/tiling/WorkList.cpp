@@ -18,11 +18,12 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
     mostSplit = mostTiles;
   }
   if (splitting.most > 1 && splitting.target) {
-    const Value isCrowded =
-        host.min(host.div(mostTiles, host.add(splitting.target, 1)), host.i32(1));
-    const Value wanted = host.mul(splitting.target, host.add(host.mul(isCrowded, 2), 1));
-    mostPieces = host.min(mostPieces, host.add(mostTiles, wanted));
-    mostSplit = host.min(mostSplit, wanted);
+    // One wave is sure to do where there are few tiles.
+    const Value half = host.add(host.div(splitting.target, host.i32(2)), 1);
+    const Value isCrowded = host.min(host.div(mostTiles, half), host.i32(1));
+    const Value waves = host.mul(host.mul(isCrowded, splitting.target), 3);
+    mostPieces = host.min(mostPieces, host.max(splitting.target, host.add(mostTiles, waves)));
+    mostSplit = host.min(mostSplit, mostPieces);
   }
   const auto type =
       attn::TensorType::get(host.getContext(), {{1}, {tile::kListColumns}}, host.getI32Type());

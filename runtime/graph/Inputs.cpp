@@ -101,9 +101,6 @@ void checkFormat(const Operand& operand, std::string_view what) {
 }
 
 void checkLatent(const Text& out) {
-  if (out.graph.returnsKeyWeights && out.keys.size > kMaxHeadSize)
-    refuse("the keys have size {}, and their weights need one up to {}; leave the weights out",
-           out.keys.size, kMaxHeadSize);
   if (out.values.size > out.keys.size)
     refuse("the values are the keys' first {} columns, but the keys have {}", out.values.size,
            out.keys.size);

@@ -117,6 +117,12 @@ Tensor writePool(Text& out, const Operand& operand) {
   if (graph.appends) {
     Tensor fresh = out.fresh(operand);
     if (graph.packsQueries) fresh = writeUnpacked(out, fresh, operand.name("Fresh"), Rows::Queries);
+    if (turns && graph.rotary != Rotary::None &&
+        operand.format.codes != CacheFormat::Codes::Plain) {
+      // Keys are rounded once, to their codes.
+      out.line("  %kExact = attn.cast {} : {} to f32", fresh.name, fresh.type());
+      fresh = fresh.with({.name = "%kExact", .element = "f32"});
+    }
     if (turns) fresh = writeRotary(out, fresh, Rows::Keys);
     const auto [codes, scales] = writeQuantized(out, fresh, operand);
     pool.codes = writeAppended(out, codes, pool.codes);

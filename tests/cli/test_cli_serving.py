@@ -20,7 +20,7 @@ LENGTHS, PAGE = [37, 5, 20], 8
         "--decode --page-size 1 --kv-seq 70 --kv-dtype e5m2 --kv-scales head --append",
         "--decode --page-size 7 --kv-dtype int8 --append --key-weights --dtype f16",
         "--decode --kv-dtype int6 --alibi --softcap 5 --batch-invariant",
-        "--decode --page-size 16 --kv-dtype int4 --append --kv-heads 1",
+        "--decode --page-size 16 --kv-dtype int4 --append --kv-heads 1 --rope",
         "--decode --page-size 32 --latent --v-dim 32 --append",
         "--varlen --seq 150 --causal --rope --lse --key-weights",
         "--varlen --seq 40 --kv-seq 90 --mask j%3!=1 --kv-dtype int8 --kv-scales 16",
