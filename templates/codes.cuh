@@ -20,7 +20,12 @@ template <class Code> INLINE u32 widenPair(u32 word, int half) {
   u32 pair;
 #if __CUDA_ARCH__ >= 890
   if constexpr (kCapability >= 89) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(word >> 16 * half)));
+    if (half)
+      asm("{ .reg .b16 x, y; mov.b32 {x, y}, %1; cvt.rn.f16x2.e4m3x2 %0, y; }"
+          : "=r"(pair)
+          : "r"(word));
+    else
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(word)));
     return pair;
   }
 #endif
@@ -40,20 +45,49 @@ template <int Bits> INLINE float widenInteger(const u32* words, int n) {
   return __uint_as_float((bits & (2 * kSign - 1)) ^ (0x4b000000 | kSign)) - (0x1p23f + kSign);
 }
 
-// 16 codes as eight pairs of T.
+// Codes 2 n and 2 n + 1 of a run, as a pair of T.
 template <class T, class Code, int Bits, bool Scaled>
-INLINE void decodeRun(u32* pairs, const u32* words, float scale) {
-  UNROLL for (int n = 0; n < 8; ++n) {
-    float low, high;
-    if constexpr (kSame<Code, e4m3> || kSame<Code, e5m2>) {
-      pairs[n] = widenPair<Code>(words[n / 2], n % 2);
-      if constexpr (kSame<T, f16> && !Scaled) continue;
-      low = Format<f16>::unpack(pairs[n], 0), high = Format<f16>::unpack(pairs[n], 1);
-    } else {
-      low = widenInteger<Bits>(words, 2 * n), high = widenInteger<Bits>(words, 2 * n + 1);
-    }
-    pairs[n] = Scaled ? Format<T>::pack(low * scale, high * scale) : Format<T>::pack(low, high);
+INLINE u32 decodePair(const u32* words, int n, float scale) {
+  float low, high;
+  if constexpr (kSame<Code, e4m3> || kSame<Code, e5m2>) {
+    const u32 pair = widenPair<Code>(words[n / 2], n % 2);
+    if constexpr (kSame<T, f16> && !Scaled) return pair;
+    low = Format<f16>::unpack(pair, 0), high = Format<f16>::unpack(pair, 1);
+  } else {
+    low = widenInteger<Bits>(words, 2 * n), high = widenInteger<Bits>(words, 2 * n + 1);
   }
+  return Scaled ? Format<T>::pack(low * scale, high * scale) : Format<T>::pack(low, high);
+}
+
+// ldmatrix takes two codes for one element. So of the 2 N things (pairs of columns, or columns)
+// that N lanes share, lane i gets 2 i and 2 i + 1, where mma wants i and N + i. Two shuffles mend
+// that.
+template <bool Transposed, class T, class Code, int Rows, int Columns, int Pitch>
+INLINE void fragmentsOfCodes(u32* x, Shared<Code, Rows, Columns, Pitch> b, int n, int k) {
+  const int lane = laneIndex(), unit = Transposed ? k : n;
+  const u32 address =
+      b.unitAddress(lane % 16, 0, 16 * (Transposed ? n : k), unit / 2) ^ unit % 2 * 16;
+  u32 upper, lower;
+  if constexpr (Transposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(upper), "=r"(lower)
+                 : "r"(address)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(upper), "=r"(lower)
+                 : "r"(address)
+                 : "memory");
+  constexpr int kApart = Transposed ? 1 : 4, kHalf = Transposed ? 2 : 4;
+  constexpr u32 kEven = Transposed ? 0x5410 : 0x6420, kOdd = Transposed ? 0x7632 : 0x7531;
+  const int own = lane / kApart % (2 * kHalf), odd = own % 2;
+  const int source = lane + (own / 2 + odd * kHalf - own) * kApart;
+  const u32 first = __shfl_sync(~0u, __byte_perm(upper, lower, own < kHalf ? kEven : kOdd), source);
+  const u32 second = __shfl_sync(~0u, __byte_perm(upper, lower, own < kHalf ? kOdd : kEven),
+                                 source ^ kHalf * kApart);
+  const u32 words[]{odd ? second : first, odd ? first : second};
+  UNROLL for (int i = 0; i < 4; ++i)
+    x[i] = decodePair<T, Code, 8, false>(words, Transposed ? i % 2 * 2 + i / 2 : i, 1);
 }
 
 // To nearest even. An 8-bit type saturates, and an integer takes NaN as 0.

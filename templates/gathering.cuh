@@ -2,7 +2,11 @@
 
 // Each warp has a share of a matrix's rows, and takes up to 32 at a time. Each lane finds one; then
 // they all move them, with neighbouring lanes on neighbouring bytes. A row that isn't wanted
-// becomes zeros. A Frugal copy takes few registers.
+// becomes zeros.
+
+// A producer has few registers. What is read once is the first to leave the L2 cache, which then
+// keeps the code, the tables and the partial results.
+enum Manner { kUsual, kFrugal, kOnce };
 
 template <int Rows, int Warps> struct Shares {
   static constexpr int kEach = (Rows + 4 * Warps - 1) / (4 * Warps) * 4;
@@ -35,11 +39,27 @@ INLINE u32 addressIn(Shared<T, Rows, Columns> matrix, u32 row, u32 unit) {
   return matrix.address + unit / 8 * Rows * 128 + row * 128 + (unit ^ row) % 8 * 16;
 }
 
+// What isn't read is filled with zeros.
+template <Manner How> INLINE void copy16Bytes(u32 to, const void* from, int bytes) {
+  if constexpr (How == kOnce) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+        "l"(from), "r"(bytes), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  }
+}
+
 // Count rows, from lane `lane` on, to the matrix's rows from `first + lane` on.
-template <int Count, int Width, bool Frugal, class T, int Rows, int Columns>
+template <int Count, int Width, Manner How, class T, int Rows, int Columns>
 INLINE void copyFound(Shared<T, Rows, Columns> to, int first, int lane, int count,
                       const u16* mine) {
-  constexpr int kUnrolled = Frugal ? 1 : 8;
+  constexpr int kUnrolled = How == kFrugal ? 1 : 8;
   const int unit = laneIndex() % 8;
   _Pragma("unroll kUnrolled") for (int step = 0; step < Count; step += 4) {
     const int r = lane + step + laneIndex() / 8;
@@ -49,19 +69,28 @@ INLINE void copyFound(Shared<T, Rows, Columns> to, int first, int lane, int coun
       if (r >= count || (column + 64 > Columns && column + unit * 8 >= Columns)) break;
       const int bytes =
           column + 64 <= Width ? 16 : max(0, min(16, 2 * (Width - column) - 16 * unit));
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                       address + column * 2 * Rows),
-                   "l"(row + column + unit * 8), "r"(row ? bytes : 0)
-                   : "memory");
+      copy16Bytes<How>(address + column * 2 * Rows, row + column + unit * 8, row ? bytes : 0);
     }
   }
 }
 
-template <int Count, int Width, bool Frugal, class Matrix, class T, class Find>
+template <int Count, int Width, Manner How, class Matrix, class T, class Find>
 INLINE void moveRows(Matrix to, int first, Gathered<View<T, 4>, Find>& from, RowSpan rows) {
-  const Place at = from.placeFrom(rows.batch, rows.head, rows.row);
-  copyFound<Count, Width, Frugal>(to, first, 0, rows.count,
-                                  rowOrNull(from.source, at, rows.wantsOwn()));
+  const Place at = How == kFrugal ? from.placeFrom(rows.batch, rows.head, rows.row)
+                                  : from.find(rows.batch, rows.head, rows.row + laneIndex());
+  copyFound<Count, Width, How>(to, first, 0, rows.count,
+                               rowOrNull(from.source, at, rows.wantsOwn()));
+}
+
+// Codes that stay codes are copied in twos.
+template <int Count, int Width, Manner How, int Rows, int Columns, class Code, class Scale,
+          class Find>
+INLINE void moveRows(Shared<Code, Rows, Columns> to, int first,
+                     Gathered<Dequantized<8, 0, Code, Scale>, Find>& from, RowSpan rows) {
+  const Place at = from.find(rows.batch, rows.head, rows.row + laneIndex());
+  copyFound<Count, Width / 2, How>(
+      Shared<u16, Rows, Columns / 2>{to.address}, first, 0, rows.count,
+      reinterpret_cast<const u16*>(rowOrNull(from.source.codes, at, rows.wantsOwn())));
 }
 
 template <int Count, int Width, int Rows, class T, class Find>
@@ -133,13 +162,13 @@ template <int Count, int Width, bool Frugal> struct CodeSteps {
   static constexpr int kAtOnce = Frugal ? 1 : kAll < kRunsInFlight ? kAll : kRunsInFlight;
 };
 
-template <int Count, int Width, bool Frugal, class T, int Rows, int Columns, int Bits, int Group,
+template <int Count, int Width, Manner How, class T, int Rows, int Columns, int Bits, int Group,
           class Code, class Scale, class Find>
 INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
                      Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
-  using Steps = CodeSteps<Count, Width, Frugal>;
-  constexpr int kUnrolled = Frugal ? 1 : 4;
-  const bool isLoaded = !Frugal && from.loaded.is(rows.batch, rows.head, rows.row) &&
+  using Steps = CodeSteps<Count, Width, How == kFrugal>;
+  constexpr int kUnrolled = How == kFrugal ? 1 : 4;
+  const bool isLoaded = How != kFrugal && from.loaded.is(rows.batch, rows.head, rows.row) &&
                         from.loadedBegin == rows.begin && from.loadedEnd == rows.end;
   from.loaded.batch = -1;
   _Pragma("unroll kUnrolled") for (int step = 0; step < Steps::kAll; step += Steps::kAtOnce) {
@@ -152,7 +181,8 @@ INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
       float scale = __uint_as_float(from.runs.scales[n]);
       if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(from.runs.scales[n], 0);
       u32 pairs[8];
-      decodeRun<T, Code, Bits, Group != 0>(pairs, from.runs.words[n], scale);
+      UNROLL for (int i = 0; i < 8; ++i)
+        pairs[i] = decodePair<T, Code, Bits, Group != 0>(from.runs.words[n], i, scale);
       UNROLL for (int half = 0; half < 2; ++half)
         if (own.row < rows.count && 16 * own.run < Columns)
           storeShared(addressIn(to, first + own.row, 2 * own.run + half), pairs + 4 * half);
@@ -182,21 +212,21 @@ INLINE void prefetchGathered(From& from, int batch, int head, int row, int begin
       from, {batch, head, row + Own::first(), Own::count(0), begin, end});
 }
 
-template <int Width, int Warps, bool Frugal, class Matrix, class From>
+template <int Width, int Warps, Manner How, class Matrix, class From>
 INLINE void gatherRows(Matrix to, From& from, int batch, int head, int row, int begin, int end) {
   using Own = Shares<Matrix::kRows, Warps>;
-  constexpr int kUnrolled = Frugal ? 1 : 2;
+  constexpr int kUnrolled = How == kFrugal ? 1 : 2;
   _Pragma("unroll kUnrolled") for (int done = 0; done < Own::kEach; done += 32) {
     const int first = Own::first() + done;
-    moveRows<Own::kAtOnce, Width, Frugal>(to, first, from,
-                                          {batch, head, row + first, Own::count(done), begin, end});
+    moveRows<Own::kAtOnce, Width, How>(to, first, from,
+                                       {batch, head, row + first, Own::count(done), begin, end});
   }
 }
 
 // Into a lockstep ring.
-template <class Matrix, int Width, int Warps, class Port, class From, class... At>
+template <class Matrix, int Width, int Warps, bool Once, class Port, class From, class... At>
 INLINE void copyTogether(Port& port, Slot slot, From& from, At... at) {
-  gatherRows<Width, Warps, false>(port.template view<Matrix>(slot), from, at...);
+  gatherRows<Width, Warps, Once ? kOnce : kUsual>(port.template view<Matrix>(slot), from, at...);
 }
 
 // Makes a slot's barrier wait for what this warp has put there by its own loads and stores.
@@ -209,7 +239,7 @@ INLINE void includeOwnCopies(u32 barrier) {
 // Into a ring with barriers, by a producer.
 template <class Matrix, int Width, int Warps, class Port, class From, class... At>
 INLINE void copyForOthers(Port& port, Slot slot, From& from, At... at) {
-  gatherRows<Width, Warps, true>(port.template view<Matrix>(slot), from, at...);
+  gatherRows<Width, Warps, kFrugal>(port.template view<Matrix>(slot), from, at...);
   includeOwnCopies(port.full(slot));
 }
 
@@ -224,18 +254,26 @@ INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int hea
     const RowSpan rows{batch, head, row + first, Own::count(done), begin, end};
     const Place mine = from.placeFrom(batch, head, rows.row);
     const u32 present = __ballot_sync(~0u, rows.wantsOwn() && isInside(from.source, mine));
+    const auto copyRun = [&](int lane, bool exists) {
+      const auto of = [&](int x) { return __shfl_sync(~0u, exists ? x : -Run, lane); };
+      port.template copyBox<Matrix::kRows, Matrix::kColumns, Run>(
+          slot, first + lane, map, of(mine.batch), of(mine.head), of(mine.row));
+    };
+    if (present == ~0u >> (32 - Own::kAtOnce)) {
+      UNROLL for (int lane = 0; lane < Own::kAtOnce; lane += Run)
+        copyRun(lane, true);
+      continue;
+    }
     NO_UNROLL for (int lane = 0; lane < rows.count; lane += Run) {
       constexpr u32 kAll = ~0u >> (32 - Run);
       const u32 own = present >> lane & kAll;
       if (own != 0 && own != kAll) {
-        copyFound<Run, Width, true>(port.template view<Matrix>(slot), first, lane, lane + Run,
-                                    rowOrNull(from.source, mine, rows.wantsOwn()));
+        copyFound<Run, Width, kFrugal>(port.template view<Matrix>(slot), first, lane, lane + Run,
+                                       rowOrNull(from.source, mine, rows.wantsOwn()));
         includeOwnCopies(port.full(slot));
         continue;
       }
-      const auto of = [&](int x) { return __shfl_sync(~0u, own != 0 ? x : -Run, lane); };
-      port.template copyBox<Matrix::kRows, Matrix::kColumns, Run>(
-          slot, first + lane, map, of(mine.batch), of(mine.head), of(mine.row));
+      copyRun(lane, own != 0);
     }
   }
 }

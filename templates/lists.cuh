@@ -58,6 +58,7 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
                        int target, Tiles tilesOf, Blocks blocksOf) {
   enum Pass { kWeigh, kTry, kWrite };
   const int warps = min(max((batches + 31) / 32, 1), 8);
+  if (threadIdx.x >= 32 * warps) return;
   double work = 0;
   int tiles = 0, wanted = 0, fewer = 0;
   Counts total;
@@ -95,6 +96,7 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
     if (pass == kWeigh) {
       work = total.first, tiles = int(fmin(total.second, 3.0 * target));
       wanted = max(target - tiles / 2, target / 2), fewer = max(target - tiles, target / 2);
+      if (tiles <= 1) pass = kTry; // its pieces are sure to fit
     } else if (pass == kTry && total.first > target) {
       wanted = total.second <= target ? fewer : max(3 * target - tiles, 3 * target / 2);
     }
@@ -117,23 +119,23 @@ struct Mixture {
       sum[c] *= shrink;
   }
 
-  // Adds every fourth piece from `first` on, Count at a time.
-  template <int Count>
+  // Adds every `step`-th piece from `first` on, eight at a time.
   INLINE void add(const float* outputs, i64 outputStride, const float* logSums, i64 sumStride,
-                  int first, int end) {
-    NO_UNROLL for (; first < end; first += 4 * Count) {
-      float4 x[Count];
-      float logSum[Count], higher = top;
-      UNROLL for (int n = 0; n < Count; ++n) {
-        const int piece = first + 4 * n;
+                  int first, int step, int end) {
+    constexpr int kAtOnce = 8;
+    NO_UNROLL for (; first < end; first += step * kAtOnce) {
+      float4 x[kAtOnce];
+      float logSum[kAtOnce], higher = top;
+      UNROLL for (int n = 0; n < kAtOnce; ++n) {
+        const int piece = first + step * n;
         x[n] = piece < end ? *reinterpret_cast<const float4*>(outputs + piece * outputStride)
                            : float4{};
         logSum[n] = piece < end ? logSums[piece * sumStride] : -infinity();
       }
-      UNROLL for (int n = 0; n < Count; ++n)
+      UNROLL for (int n = 0; n < kAtOnce; ++n)
         higher = fmaxf(higher, logSum[n]);
       raiseTo(higher);
-      UNROLL for (int n = 0; n < Count; ++n) {
+      UNROLL for (int n = 0; n < kAtOnce; ++n) {
         const float weight = fastExp(logSum[n] - top);
         total += weight;
         sum[0] += weight * x[n].x, sum[1] += weight * x[n].y;
@@ -161,39 +163,42 @@ INLINE void storeMerged(const Gathered<View<T, Rank>, Find>& target, Place at, i
     *row = logSum;
 }
 
-// A warp takes 32 columns of one row at a time, and each of its quarters every fourth piece.
+// A warp takes 32 columns of one row at a time, and each of its quarters every fourth piece. Where
+// pieces are few, the warps of a block take turns in doing all of its columns instead.
 template <int Step, int Width, class Epilogue, class... Targets>
 INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& logSums,
                         const View<int, 2>& tileList, int rows, Epilogue epilogue,
                         const Targets&... targets) {
-  constexpr u32 kParts = (Width + 31) / 32;
-  const u32 heads = outputs.sizes[1], warps = blockDim.x / 32, quarter = laneIndex() / 8;
+  constexpr u32 kParts = (Width + 31) / 32, kTogether = kParts % 4 == 0 ? 4 : 2 - kParts % 2;
+  const u32 heads = outputs.sizes[1], warps = blockDim.x / 32;
   if (heads == 0 || rows <= 0) return;
-  NO_UNROLL for (u32 n = blockIdx.x * warps + threadIdx.x / 32;; n += gridDim.x * warps) {
+  NO_UNROLL for (u32 turn = 0;; ++turn) {
+    const u32 n = (turn * gridDim.x + blockIdx.x) * warps + threadIdx.x / 32, part = n % kParts;
     const u32 line = n / kParts, r = line % rows, head = line / rows % heads;
     const u32 index = line / rows / heads + 1;
     const int4 entry = entryOf(tileList, min(index, u32(tileList.sizes[0] - 1)));
     if (index > entryOf(tileList, 0).x) return;
-    const Place at{entry.x, int(head), int(entry.y * Step + r)};
-    const int column = n % kParts * 32 + laneIndex() % 8 * 4;
     const int pieces = min(entry.w, outputs.sizes[0] - (entry.z - 1));
-    const float* const x = outputs.rowAt(entry.z - 1, head, r) + (column < Width ? column : 0);
-    const float* const logSum = logSums.rowAt(entry.z - 1, head, r);
+    const bool few = pieces <= 8;
+    if (few && (part + turn) % kTogether != 0) continue;
+    const int column =
+        few ? part / kTogether * kTogether * 32 + laneIndex() * 4 : part * 32 + laneIndex() % 8 * 4;
 
     Mixture mixed;
-    if (pieces <= 8)
-      mixed.add<2>(x, outputs.strides[0], logSum, logSums.strides[0], quarter, pieces);
-    else
-      mixed.add<8>(x, outputs.strides[0], logSum, logSums.strides[0], quarter, pieces);
-    mixed.shareAmong(8);
-    mixed.shareAmong(16);
-    float own = mixed.sum[0];
-    UNROLL for (int c = 1; c < 4; ++c)
-      own = quarter == c ? mixed.sum[c] : own;
-    const float merged = mixed.top + fastLog(mixed.total);
-    if (column + quarter >= Width) continue;
-    const float result = epilogue(mixed.total == 0 ? 0 : own * fastReciprocal(mixed.total), merged,
-                                  at.batch, at.head, at.row, column + quarter);
-    (storeMerged(targets, at, column + quarter, result, merged), ...);
+    mixed.add(outputs.rowAt(entry.z - 1, head, r) + (column < Width ? column : 0),
+              outputs.strides[0], logSums.rowAt(entry.z - 1, head, r), logSums.strides[0],
+              few ? 0 : laneIndex() / 8, few ? 1 : 4, pieces);
+    NO_UNROLL for (int lanes = few ? 32 : 8; lanes < 32; lanes *= 2)
+      mixed.shareAmong(lanes);
+    if (laneIndex() >= (few ? 8 * kTogether : 8)) continue;
+    const Place at{entry.x, int(head), int(entry.y * Step + r)};
+    const float logSum = mixed.top + fastLog(mixed.total),
+                factor = mixed.total == 0 ? 0 : fastReciprocal(mixed.total);
+    UNROLL for (int c = 0; c < 4; ++c) {
+      if (column + c >= Width) break;
+      const float result =
+          epilogue(mixed.sum[c] * factor, logSum, at.batch, at.head, at.row, column + c);
+      (storeMerged(targets, at, column + c, result, logSum), ...);
+    }
   }
 }

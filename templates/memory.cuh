@@ -122,7 +122,8 @@ template <class T, int Rows, int Columns, int Pitch = Rows> struct Shared {
 
   template <int FewerRows, int FewerColumns>
   INLINE Shared<T, FewerRows, FewerColumns, Pitch> slice(int row, int column) const {
-    return {address + row * 128 + column / 64 * Pitch * 128};
+    constexpr int kPanel = 128 / sizeof(typename Stored<T>::Element);
+    return {address + row * 128 + column / kPanel * Pitch * 128};
   }
   // Of unit `unit` (0 or 1) in the k-th 16 columns of a row. `row` may differ from lane to lane,
   // and `moreRows`, a multiple of 8, doesn't.

@@ -40,7 +40,7 @@ bool emit(Source& out, tile::CopyOp op) {
     out.line("copyInRuns<{}, {}, {}>({}, {});", shape, copiers(op), describe.getRows(), operands,
              out[describe.getTensor()]);
   else if (tile::ringOf(op.getPort()).getLockstep())
-    out.line("copyTogether<{}, {}>({});", shape, copiers(op), operands);
+    out.line("copyTogether<{}, {}, {}>({});", shape, copiers(op), op.getOnce(), operands);
   else
     out.line("copyForOthers<{}, {}>({});", shape, copiers(op), operands);
   return true;

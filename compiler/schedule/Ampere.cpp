@@ -1,7 +1,7 @@
 // The Ampere family. A block takes one work item, and each of its warps a band. The warps fill one
 // ring together, with the streamed operands in turn, and run in lockstep: the barrier that brings
-// an operand also frees the previous one's slot for the next copy. Each copy of gathered rows
-// prepares the next.
+// an operand also frees the previous one's slot for the next copy. Codes that are converted on the
+// way can't be copied ahead, so each such copy starts the next one's loads.
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/Families.h"
 #include "compiler/support/Places.h"
@@ -16,10 +16,9 @@ public:
   AmpereScheduler(Builder& b, const KernelParts& parts, const Schedule& schedule)
       : b_(b), parts_(parts), schedule_(schedule), loop_(parts.loop),
         streams_(static_cast<int64_t>(parts.streamed.size())),
-        depth_(lockstepSlots(schedule, static_cast<int>(streams_),
-                             llvm::any_of(parts.streamed, [](tile::LoadOp load) {
-                               return isDequantized(load.getSource());
-                             }))) {}
+        depth_(lockstepSlots(
+            schedule, static_cast<int>(streams_),
+            llvm::any_of(parts.streamed, [&](tile::LoadOp load) { return converts(load); }))) {}
 
   void run(const WorkOrder& order, bool launchesEarly) {
     auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
@@ -30,7 +29,7 @@ public:
       rings.push_back(ring(nameOf(load), 1, sharedTypeOf(load).getBytes()));
     int64_t slotBytes = 0;
     for (const tile::LoadOp load : parts_.streamed)
-      slotBytes = std::max(slotBytes, sharedTypeOf(load).getBytes());
+      slotBytes = std::max(slotBytes, slotTypeOf(load).getBytes());
     rings.push_back(ring("block", depth_, slotBytes));
     if (launchesEarly) tile::StartOp::create(b_);
 
@@ -64,6 +63,18 @@ private:
       band.clone(*op);
   }
 
+  /// What a slot holds of a load.
+  [[nodiscard]] tile::SharedType slotTypeOf(tile::LoadOp load) const {
+    const tile::SharedType type = sharedTypeOf(load);
+    const Type codes = tile::plainCodesOf(load.getSource());
+    if (schedule_.keepsCodes == 0 || !codes || !llvm::is_contained(parts_.streamed, load))
+      return type;
+    return tile::SharedType::get(type.getContext(), type.getRows(), type.getColumns(), codes);
+  }
+  [[nodiscard]] bool converts(tile::LoadOp load) const {
+    return isDequantized(load.getSource()) && attn::isHalf(slotTypeOf(load).getElementType());
+  }
+
   Value ring(StringRef name, int64_t depth, int64_t bytes) {
     return b_.make<tile::RingOp>((name + "Ring").str(), depth, bytes, 1, schedule_.instances(),
                                  /*lockstep=*/true, IntegerAttr(), IntegerAttr());
@@ -75,10 +86,11 @@ private:
     b_.when(wanted, [&] {
       const Values place = parts_.coordinates(b_, load, parts_.at(item_, round));
       tile::CopyOp::create(b_, port, slot, load.getSource(), place[0], place[1], place[2],
-                           ValueRange(place).drop_front(3), sharedTypeOf(load));
+                           ValueRange(place).drop_front(3), slotTypeOf(load),
+                           round && place.size() > 3 && schedule_.readsOnce != 0);
     });
     tile::PublishOp::create(b_, port, slot);
-    if (round) parts_.prepareAfter(b_, load, item_, round, end_);
+    if (round && converts(load)) parts_.prepareAfter(b_, load, item_, round, end_);
   }
 
   /// Extends `rounds` to all those for which the first of them starts copies.
@@ -139,7 +151,7 @@ private:
         if (held) tile::ReleaseOp::create(b_, port_, held);
         held = b_.make<tile::AwaitOp>((nameOf(load) + "Slot").str(), port_, depth_ - 2);
         fillStream(rounds, position++ + depth_ - 1);
-        block = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port_, held);
+        block = b_.make<tile::ViewOp>(nameOf(load), slotTypeOf(load), port_, held);
       } else if (auto matmul = dyn_cast<tile::MatmulOp>(op)) {
         band.map(matmul.getB(), band.streamedOperand(matmul, block));
         band.clone(op);

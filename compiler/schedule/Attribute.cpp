@@ -49,11 +49,13 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
 void addLayouts(Problem& problem, attn::AttentionOp op) {
   const attn::TensorType query = op.getQuery().getType();
   int64_t group = query.getDim(attn::kHead).factor;
+  problem.plainCodes = true;
   for (const auto shared : {op.getKey(), op.getValue()}) {
     if (!shared) continue;
     group = std::gcd(group, query.getDim(attn::kHead).factor /
                                 shared.getType().getDim(attn::kHead).factor);
     problem.dequantized |= isDequantized(shared);
+    problem.plainCodes &= static_cast<bool>(tile::plainCodesOf(shared));
   }
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
   problem.sharesValues = op.getValue() == op.getKey();

@@ -94,8 +94,8 @@ Value Band::streamedOperand(tile::MatmulOp matmul, Value block) {
     wanted.columns /= schedule_.columnSplits;
     column = b_.add(b_.mul(columnPart_, wanted.columns), column);
   }
-  const auto type =
-      tile::SharedType::get(b_.getContext(), wanted.rows, wanted.columns, wanted.elementType);
+  const auto type = tile::SharedType::get(b_.getContext(), wanted.rows, wanted.columns,
+                                          tile::matrixOf(block).elementType);
   return b_.make<tile::SliceOp>(nameOf(block), type, block, row, column);
 }
 

@@ -34,6 +34,11 @@ Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixe
 /// These follow from the others by rule.
 int splitValue(int Schedule::* member, const Problem& problem, const Schedule& s) {
   if (member == &Schedule::relay) return mayRelay(problem) && s.family() == Family::Hopper ? 1 : 0;
+  const bool streams = isThin(problem) && s.family() == Family::Ampere;
+  if (member == &Schedule::readsOnce) return streams ? 1 : 0;
+  if (member == &Schedule::keepsCodes)
+    return streams && problem.plainCodes && (s.columnSplits == 1 || problem.valueSize > 384) ? 1
+                                                                                             : 0;
   if (member == &Schedule::packedHeads)
     return problem.group > 1 && (problem.ragged || hasFewRows(problem)) ? 1 : 0;
   if (member == &Schedule::splits)
@@ -63,7 +68,6 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
   if (member == &Schedule::lazyMaximum && (problem.weighted || relays)) return {0};
   if (member == &Schedule::blockM) return pick({128, 64, 192, 256}, {128, 64, 32, 16});
   if (member == &Schedule::blockN) return {128, 64, 32, 16};
-  if (member == &Schedule::stages && !hopper && problem.dequantized) return {1};
   if (member == &Schedule::stages) return pick({1, 2, 3, 4, 8}, {1, 2});
   if (member == &Schedule::spareSlot && fixed.get(&Schedule::stages)) return {0};
   if (member == &Schedule::bandRows) return pick({64}, {16, 32});

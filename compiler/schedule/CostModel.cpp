@@ -75,13 +75,15 @@ Rates ampereRates(const Work& work, const Schedule& s) {
 double thinCycles(const Problem& problem, const Work& work, const Schedule& s, const Gpu& gpu) {
   constexpr double kLatency = 1500;
   const int streams = readsKeysOnce(problem, s) ? 1 : 2;
-  const double bytes = 2.0 * (problem.keySize + (streams - 1) * problem.valueSize);
+  const double bytes =
+      (problem.dequantized ? 1 : 2) * (problem.keySize + (streams - 1) * problem.valueSize);
   const double memory = bytes / (1e3 * gpu.gigabytesPerSecond / gpu.processors / gpu.megahertz);
   // A warp prepares up to 32 rows of codes, and 4 KiB.
   const double prepared = s.instances() * std::min(32.0, 4096 / work.keySize) / s.blockN;
-  const double ahead = problem.dequantized ? (prepared < 1 ? 0.25 : 1)
-                                           : (lockstepSlots(s, streams, false) - 1.0) / streams;
-  const double alone = 600 + 4 * (work.products + work.reads);
+  const double ahead = convertsCodes(problem, s)
+                           ? (prepared < 1 ? 0.25 : 1)
+                           : (lockstepSlots(s, streams, false) - 1.0) / streams;
+  const double alone = 600 + (problem.dequantized ? 12 : 4) * (work.products + work.reads);
   return overlapped(memory, overlapped(kLatency / ahead, alone) / (s.resident * s.blockN));
 }
 

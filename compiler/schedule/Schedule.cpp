@@ -66,6 +66,12 @@ const char* shapeFault(const Problem& problem, const Schedule& s, Family family)
        s.queryInRegisters != 0 || s.queryBuffers > 1 || s.storeColumns != 0 || s.spareSlot != 0))
     return "relay=1 takes 64 queries on Hopper, in one buffer, with lazyMaximum=0 and no parts, "
            "staging or spare slot";
+  if ((s.keepsCodes != 0 || s.readsOnce != 0) && (s.family() != Family::Ampere || !problem.cached))
+    return "keepsCodes and readsOnce are for gathered keys, in bands of 16 or 32";
+  if (s.keepsCodes != 0 &&
+      (!problem.plainCodes || paddedValueSize(problem, s) % (s.columnSplits > 1 ? 256 : 1) != 0))
+    return "keepsCodes=1 needs 8-bit keys and values with no scales by token, whose halves are "
+           "whole panels";
   if (s.splits > 1 && !problem.mergeable)
     return "only a softmax with values, into tensors of its own, can have its keys split";
   if (s.splits > 1 && s.splitFill != 0 && problem.invariant)
@@ -79,7 +85,7 @@ const char* shapeFault(const Problem& problem, const Schedule& s, Family family)
 /// Codes of keys and of values wait in registers for a round.
 int codeRegisters(const Problem& problem, const Schedule& s) {
   const int each = s.blockN * paddedKeySize(problem, s) / 128 / s.instances();
-  return problem.dequantized ? 2 * std::min(each, 32) : 0;
+  return convertsCodes(problem, s) ? 2 * std::min(each, 32) : 0;
 }
 
 } // namespace
@@ -145,18 +151,19 @@ bool readsKeysOnce(const Problem& problem, const Schedule& schedule) {
   return problem.sharesValues && (schedule.family() == Family::Ampere || schedule.relay != 0);
 }
 
-int lockstepSlots(const Schedule& schedule, int streams, bool dequantized) {
-  return dequantized ? 2 : std::max(2, streams * schedule.stages + schedule.spareSlot);
+int lockstepSlots(const Schedule& schedule, int streams, bool converts) {
+  return converts ? 2 : std::max(2, streams * schedule.stages + schedule.spareSlot);
 }
 
 int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
   const int query = matrixBytes(s.blockM, paddedKeySize(problem, s));
-  const int keys = matrixBytes(s.blockN, paddedKeySize(problem, s));
+  const int perPair = s.keepsCodes != 0 ? 2 : 1; // elements in two bytes
+  const int keys = matrixBytes(s.blockN, paddedKeySize(problem, s) / perPair);
   const int values =
-      readsKeysOnce(problem, s) ? 0 : matrixBytes(s.blockN, paddedValueSize(problem, s));
+      readsKeysOnce(problem, s) ? 0 : matrixBytes(s.blockN, paddedValueSize(problem, s) / perPair);
   if (family == Family::Ampere)
-    return query +
-           lockstepSlots(s, values != 0 ? 2 : 1, problem.dequantized) * std::max(keys, values);
+    return query + lockstepSlots(s, values != 0 ? 2 : 1, convertsCodes(problem, s)) *
+                       std::max(keys, values);
   if (s.relay != 0) // the weights, and a factor for each row
     return query + s.stages * keys + roundUp(s.bandRows * (2 * s.blockN + 16), 1024) +
            (s.stages + 2) * kControlBytes;

@@ -26,6 +26,8 @@ struct Schedule {
   int lazyMaximum = 1;  ///< 1: a row's maximum is sought only when its sum grows too large
   int resident = 1;     ///< blocks that share an SM
   int relay = 0;        ///< 1: of two warpgroups that share a band, only one works out the weights
+  int keepsCodes = 0;   ///< 1: 8-bit codes stay so in shared memory, and each warp widens them
+  int readsOnce = 0;    ///< 1: gathered keys and values needn't stay in the L2 cache
   int packedHeads = 0;  ///< 1: the query heads that share their keys go in one tile
   int splits = 1;       ///< the most pieces into which a tile's keys are cut
   int splitBlocks = 1;  ///< the least blocks in a piece
@@ -47,7 +49,7 @@ struct ScheduleField {
   bool forCaches = false; ///< may be left out of a whole schedule, and then has its default
 };
 
-inline constexpr std::array<ScheduleField, 17> kScheduleFields{{
+inline constexpr std::array<ScheduleField, 19> kScheduleFields{{
     {"blockM", &Schedule::blockM, 16, 256, 16},
     {"blockN", &Schedule::blockN, 16, 256, 16},
     {"stages", &Schedule::stages, 1, 8, 1},
@@ -61,6 +63,8 @@ inline constexpr std::array<ScheduleField, 17> kScheduleFields{{
     {"lazyMaximum", &Schedule::lazyMaximum, 0, 1, 1},
     {"resident", &Schedule::resident, 1, 16, 1},
     {"relay", &Schedule::relay, 0, 1, 1, true},
+    {"keepsCodes", &Schedule::keepsCodes, 0, 1, 1, true},
+    {"readsOnce", &Schedule::readsOnce, 0, 1, 1, true},
     {"packedHeads", &Schedule::packedHeads, 0, 1, 1, true},
     {"splits", &Schedule::splits, 1, 256, 1, true},
     {"splitBlocks", &Schedule::splitBlocks, 1, 4096, 1, true},
@@ -100,6 +104,7 @@ struct Problem {
   bool sharesValues = false; ///< the values are the keys' leading columns
   bool cached = false;       ///< the keys are gathered or dequantized
   bool dequantized = false;  ///< keys or values
+  bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own
   bool scattered = false;    ///< a result goes through a scatter
   bool ragged = false;       ///< all do, and only the device knows a batch's queries
   bool mergeable = false;    ///< pieces of the keys can be merged by their LSEs
@@ -116,8 +121,13 @@ bool mayRelay(const Problem& problem);
 /// Whether one load serves as keys and as values.
 bool readsKeysOnce(const Problem& problem, const Schedule& schedule);
 
-/// Slots in the Ampere family's ring. Codes are converted on their way in, which takes no more.
-int lockstepSlots(const Schedule& schedule, int streams, bool dequantized);
+/// Whether codes are converted on their way into shared memory.
+inline bool convertsCodes(const Problem& problem, const Schedule& schedule) {
+  return problem.dequantized && schedule.keepsCodes == 0;
+}
+
+/// Slots in the Ampere family's ring. Codes that are converted wait in registers, and need no more.
+int lockstepSlots(const Schedule& schedule, int streams, bool converts);
 
 /// Exactly what the kernel will declare.
 int sharedBytes(const Problem& problem, const Schedule& schedule, Family family);

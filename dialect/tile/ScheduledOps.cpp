@@ -132,7 +132,7 @@ LogicalResult GetOp::verify() { return verifyRelay(*this, getResultTypes()); }
 LogicalResult ViewOp::verify() { return verifyFitsSlot(*this, getPort(), getType()); }
 
 LogicalResult CopyOp::verify() {
-  const Matrix matrix = matrixOf(getMatrix());
+  Matrix matrix = matrixOf(getMatrix());
   if (failed(verifyFitsSlot(*this, getPort(), getMatrix()))) return failure();
   auto describe = getSource().getDefiningOp<DescribeOp>();
   const Value tensor = describe ? describe.getTensor() : getSource();
@@ -143,6 +143,10 @@ LogicalResult CopyOp::verify() {
       (lockstep && (*this)->getParentOfType<RoleOp>().getSolo()))
     return emitOpError("copies a tensor into a lockstep ring, by all its warps, or a descriptor or "
                        "a gather into any other");
+  if (getOnce() && !(lockstep && gathers))
+    return emitOpError("has `once` only for a gather into a lockstep ring");
+  if (lockstep && matrix.elementType == plainCodesOf(tensor))
+    matrix.elementType = cast<attn::TensorType>(tensor.getType()).getElementType();
   if (!describe) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);
   const auto run = static_cast<int64_t>(describe.getRows());
   auto role = (*this)->getParentOfType<RoleOp>();
@@ -163,7 +167,8 @@ LogicalResult PrefetchOp::verify() {
 LogicalResult ReadOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at, Adaptor op,
                                        SmallVectorImpl<Type>& results) {
   const auto input = dyn_cast<SharedType>(op.getInput().getType());
-  if (!input) return emitOptionalError(at, "tile.read needs a shared matrix");
+  if (!input || !attn::isHalf(input.getElementType()))
+    return emitOptionalError(at, "tile.read needs a shared matrix of 16-bit floats");
   results.push_back(
       TileType::get(context, input.getRows(), input.getColumns(), input.getElementType()));
   return success();

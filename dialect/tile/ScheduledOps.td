@@ -224,6 +224,9 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
     each aligned run of that many rows lies together. All the warps of a role that isn't `solo`
     share the work.
 
+    A gather of 8-bit codes with no scales may go into a lockstep ring as it is. With `once`, a gather's
+    rows are the first to leave the L2 cache.
+
     ```mlir
     tile.copy %keys[%batch, %head, %row] to %port[%slot] as !tile.shared<128x128xbf16>
         : !tile.descriptor
@@ -231,10 +234,11 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
   }];
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot,
                        AnyTypeOf<[Tile_Descriptor, Attn_Tensor]>:$source, I32:$batch, I32:$head,
-                       I32:$row, Variadic<I32>:$bounds, TypeAttrOf<Tile_Shared>:$matrix);
+                       I32:$row, Variadic<I32>:$bounds, TypeAttrOf<Tile_Shared>:$matrix,
+                       UnitAttr:$once);
   let assemblyFormat = [{
     $source `[` $batch `,` $head `,` $row `]` (`within` ` ` `[` $bounds^ `]`)?
-    `to` $port `[` $slot `]` `as` $matrix attr-dict `:` type($source)
+    `to` $port `[` $slot `]` `as` $matrix (`once` $once^)? attr-dict `:` type($source)
   }];
   let hasVerifier = 1;
 }

@@ -56,6 +56,9 @@ inline constexpr int64_t kListColumns = 4; ///< of what a tile.deal fills
 /// What a tile.put of such tiles takes of a slot.
 int64_t relayedBytes(mlir::TypeRange tiles);
 
+/// The type of the codes that a view reads, if each is a byte and has no scale.
+mlir::Type plainCodesOf(mlir::Value tensor);
+
 /// The tensor in memory behind a descriptor, a gather or a dequantization.
 mlir::Value storageOf(mlir::Value tensor);
 

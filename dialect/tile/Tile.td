@@ -45,10 +45,14 @@ def Tile_Tile : Tile_MatrixType<"Tile", "tile"> {
 def Tile_Shared : Tile_MatrixType<"Shared", "shared"> {
   let summary = "matrix in shared memory";
   let description = [{
-    16-bit elements, in panels of 64 columns under the 128-byte swizzle.
+    16-bit elements, in panels of 64 columns under the 128-byte swizzle. Or 8-bit codes, in panels of
+    128, which only `tile.matmul` reads, as its `b`.
   }];
   let extraClassDeclaration = [{
-    int64_t getBytes() const { return getRows() * ((getColumns() + 63) / 64) * 128; }
+    int64_t getPanelColumns() const { return 1024 / getElementType().getIntOrFloatBitWidth(); }
+    int64_t getBytes() const {
+      return getRows() * ((getColumns() + getPanelColumns() - 1) / getPanelColumns()) * 128;
+    }
   }];
 }
 

@@ -88,8 +88,12 @@ LogicalResult TileType::verify(function_ref<InFlightDiagnostic()> emitError, int
 
 LogicalResult SharedType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
                                  int64_t columns, Type elementType) {
-  if (isMatrixSize(rows) && isMatrixSize(columns) && attn::isHalf(elementType)) return success();
-  return emitError() << "a shared matrix has 16-bit floats, in multiples of 16 up to 1024";
+  if (isMatrixSize(rows) && isMatrixSize(columns) &&
+      (attn::isHalf(elementType) ||
+       (attn::isByte(elementType) && !elementType.isUnsignedInteger())))
+    return success();
+  return emitError()
+         << "a shared matrix has 16-bit floats or 8-bit codes, in multiples of 16 up to 1024";
 }
 
 LogicalResult PendingType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
@@ -98,6 +102,15 @@ LogicalResult PendingType::verify(function_ref<InFlightDiagnostic()> emitError, 
     return success();
   return emitError() << "a pending product has 64 rows of f32, and a multiple of 16 columns up "
                         "to 256";
+}
+
+Type plainCodesOf(Value tensor) {
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  while (gather && gather.getSource().getDefiningOp<attn::GatherOp>())
+    gather = gather.getSource().getDefiningOp<attn::GatherOp>();
+  auto codes = (gather ? gather.getSource() : tensor).getDefiningOp<attn::DequantizeOp>();
+  if (!codes || codes.getScales() || codes.getBits().value_or(8) != 8) return {};
+  return codes.getCodes().getType().getElementType();
 }
 
 Value storageOf(Value tensor) {

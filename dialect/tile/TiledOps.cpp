@@ -101,6 +101,7 @@ LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Va
   const Matrix left = matrixOf(a), result = matrixOf(op->getResult(0));
   Matrix right = matrixOf(b);
   if (transposeB) std::swap(right.rows, right.columns);
+  if (isa<MatmulOp>(op) && attn::isByte(right.elementType)) right.elementType = left.elementType;
   if (!attn::isHalf(left.elementType) || left.elementType != right.elementType ||
       !result.elementType.isF32())
     return op->emitOpError("multiplies matrices of one 16-bit type into f32");
@@ -299,7 +300,8 @@ LogicalResult SliceOp::verify() {
     return offset >= 0 && offset % step == 0 && offset + size <= whole;
   };
   if (!fits(row.value_or(0), 16, result.rows, input.rows) ||
-      !fits(column.value_or(0), shared ? kPanelColumns : 16, result.columns, input.columns))
+      !fits(column.value_or(0), shared ? cast<SharedType>(getType()).getPanelColumns() : 16,
+            result.columns, input.columns))
     return emitOpError("is misaligned, or reaches outside its input");
   return success();
 }

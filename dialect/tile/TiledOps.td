@@ -21,11 +21,12 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
     For each batch `b`, the regions give its tiles of rows, `t[b]`, at least 0, and the blocks of
     keys that one of them reads, `n[b]`, at least 1. Each tile is cut into `s[b]` pieces:
 
-        wanted = sum(t) > target ? 3 * target : target
-        s[b] = clamp(min(n[b] / least, n[b] * wanted / sum(t n)), 1, most)
+        s[b] = clamp(min(n[b] / least, ceil(n[b] w / sum(t n))), 1, most)
 
-    Quotients round down, and a target of 0 drops the second. So pieces that fit one wave stay within
-    it, and otherwise there are enough waves that the last matters little.
+    With `less(x, y) = max(x - y, x / 2)`, `w` is the first of `less(target, sum(t) / 2)` and
+    `less(target, sum(t))` that gives at most `target` pieces, which then run as one wave. Or else it
+    is `less(3 target, sum(t))`, for enough waves that the last matters little. A target of 0 drops
+    the term with `w`.
 
     It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
     fit. Batches come in order, and within a batch the last tile comes first.

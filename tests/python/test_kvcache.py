@@ -96,6 +96,12 @@ def test_key_weights(device, page, splits):
     cache.check(randn(device, 5, 3, 4, 64), return_key_weights=True, num_splits=splits, **options)
 
 
+def test_key_weights_of_a_latent_cache(device):
+    cache = Cache(device, [100, 0, 67], page=64, heads=1, size=576)
+    cache.v, pool = cache.k[..., :512], cache.pooled(cache.k)
+    cache.check(randn(device, 3, 2, 4, 576), pool, pool[..., :512], return_key_weights=True)
+
+
 def test_key_weights_of_whole_sequences(device):
     q, (k, v) = randn(device, 140, 4, 64), randn(device, 2, 140, 2, 64)
     options = {"causal": True, "return_attn_probs": True, "return_key_weights": True}

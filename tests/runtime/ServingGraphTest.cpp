@@ -87,8 +87,5 @@ TEST_CASE("serving options that don't go together are refused") {
   CHECK_REFUSED(buildGraph({.valueSize = 256, .isLatent = true}), "the keys have 128");
   CHECK_REFUSED(buildGraph({.keyFormat = {Codes::E4M3}, .isLatent = true}), "and format");
   CHECK_REFUSED(buildGraph({.rotary = Rotary::Half, .isLatent = true}), "turn the values");
-  CHECK_REFUSED(
-      buildGraph({.headSize = 576, .valueSize = 512, .isLatent = true, .returnsKeyWeights = true}),
-      "leave the weights out");
   CHECK_REFUSED(buildMerge({.type = DType::I32}), "merging i32");
 }
