@@ -60,6 +60,8 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
   problem.sharesValues = op.getValue() == op.getKey();
   problem.cached = isView(op.getKey());
+  problem.packedKeys =
+      cast<attn::TensorType>(tile::storageOf(op.getKey()).getType()).getDim(attn::kBatch).isOne();
   problem.ragged = !raggedUsers(op).empty();
   problem.mergeable = op.getValue() && op.getReduction() == attn::Reduction::Softmax;
   for (Operation* user : op->getUsers())

@@ -39,8 +39,10 @@ int splitValue(int Schedule::* member, const Problem& problem, const Schedule& s
   if (member == &Schedule::keepsCodes)
     return streams && problem.plainCodes && (s.columnSplits == 1 || problem.valueSize > 384) ? 1
                                                                                              : 0;
+  // Ragged queries over a cache may be mostly single tokens, whatever the longest is.
+  const bool mayBeMixed = problem.ragged && !problem.packedKeys;
   if (member == &Schedule::packedHeads)
-    return problem.group > 1 && (problem.ragged || hasFewRows(problem)) ? 1 : 0;
+    return problem.group > 1 && (mayBeMixed || hasFewRows(problem)) ? 1 : 0;
   if (member == &Schedule::splits)
     return !problem.mergeable || !hasFewRows(problem) ? 1 : problem.invariant ? 16 : 128;
   if (s.splits == 1) return Schedule().*member;

@@ -84,7 +84,7 @@ double thinCycles(const Problem& problem, const Work& work, const Schedule& s, c
                            ? (prepared < 1 ? 0.25 : 1)
                            : (lockstepSlots(s, streams, false) - 1.0) / streams;
   const double alone = 600 + (problem.dequantized ? 12 : 4) * (work.products + work.reads);
-  return overlapped(memory, overlapped(kLatency / ahead, alone) / (s.resident * s.blockN));
+  return overlapped(memory, (kLatency / ahead + alone) / (s.resident * s.blockN));
 }
 
 } // namespace

@@ -103,6 +103,7 @@ struct Problem {
   int group = 1;             ///< query heads that share their keys and values
   bool sharesValues = false; ///< the values are the keys' leading columns
   bool cached = false;       ///< the keys are gathered or dequantized
+  bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
   bool dequantized = false;  ///< keys or values
   bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own
   bool scattered = false;    ///< a result goes through a scatter

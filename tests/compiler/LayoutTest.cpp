@@ -162,12 +162,13 @@ TEST_CASE("a descriptor copies only runs that lie together, or that a bound cuts
 }
 
 TEST_CASE("a deal cuts each tile by its share of all the work") {
-  const NamedValues lists = dealt({2, -1, 1}, {6, 50, 20}, 12, 10);
+  const NamedValues lists = dealt({2, -1, 1}, {6, 50, 20}, 8, 10);
   CHECK(entriesOf(lists.at("tiles")) == Values{0, 1, 1, 2, 0, 0, 3, 2, 2, 0, 5, 3});
   CHECK(entriesOf(lists.at("pieces")) ==
         Values{0, 1, 0, 2, 0, 1, 1, 2, 0, 0, 0, 2, 0, 0, 1, 2, 2, 0, 0, 3, 2, 0, 1, 3, 2, 0, 2, 3});
-  // With more tiles than the target, it aims at three times as many pieces.
-  CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 2, 10).at("tiles")) == Values{2, 0, 3, 3});
+  // It cuts less where that keeps to one wave, and more where nothing does.
+  CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 3, 10).at("tiles")).empty());
+  CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 2, 10).at("tiles")) == Values{2, 0, 3, 2});
   CHECK(entriesOf(dealt({1, 1}, {0, 4}, 0, 10).at("tiles")) == Values{1, 0, 2, 2});
 }
 
