@@ -64,6 +64,8 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
     if (member == &Schedule::bandRows) return {16};
     if (member == &Schedule::resident) return {1, 2, 3, 4, 6, 8};
   }
+  // Beside three consumers, a producer lacks the registers to gather.
+  if (member == &Schedule::blockM && hopper && (problem.cached || problem.ragged)) return {128, 64};
   // Tables and sparse patterns mostly come in blocks of 64 or 128.
   if (member == &Schedule::blockM && problem.sparse) return pick({128, 64}, {128, 64, 32, 16});
   const bool relays = hopper && mayRelay(problem) && fixed.get(&Schedule::relay) != 0;
