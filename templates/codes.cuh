@@ -40,6 +40,9 @@ template <class Code> INLINE u32 widenPair(u32 word, int half) {
 // Code n of a run of signed integers. Under this exponent, a float's last place is 1.
 template <int Bits> INLINE float widenInteger(const u32* words, int n) {
   constexpr u32 kSign = 1 << (Bits - 1);
+  if constexpr (Bits == 8)
+    return __uint_as_float(__byte_perm(words[n / 4] ^ 0x80808080, 0x4b000000, 0x7440 + n % 4)) -
+           (0x1p23f + kSign);
   const int word = n * Bits / 32, shift = n * Bits % 32;
   const u32 bits = __funnelshift_r(words[word], words[word + (shift + Bits > 32)], shift);
   return __uint_as_float((bits & (2 * kSign - 1)) ^ (0x4b000000 | kSign)) - (0x1p23f + kSign);

@@ -116,6 +116,14 @@ template <int Runs> struct CodeRun {
   }
 };
 
+template <class Element> INLINE void startScale(u32& bits, const Element* row, i64 offset) {
+  const void* const scale = row ? static_cast<const void*>(row + offset) : zeroCodes;
+  if constexpr (sizeof(Element) == 2)
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(scale));
+  else
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(scale));
+}
+
 // Starts the loads of Steps steps, from `step` on.
 template <int Steps, int Width, int Bits, int Group, class Code, class Scale>
 INLINE void loadCodes(CodeRuns& runs, int step, const Dequantized<Bits, Group, Code, Scale>& from,
@@ -138,17 +146,13 @@ INLINE void loadCodes(CodeRuns& runs, int step, const Dequantized<Bits, Group, C
                    : "l"(address));
     UNROLL for (int i = 0; i < (Bits == 6 ? 3 : 0); ++i)
       asm volatile("ld.global.u32 %0, [%1];" : "=r"(x[i]) : "l"(address + 4 * i));
-    if constexpr (Group != 0) {
+    if constexpr (Group != 0 && Group != Width) {
       const auto* const scales = fromLane(myScales, own.row);
-      const void* const scale =
-          scales ? static_cast<const void*>(scales + 16 * own.run / Group * from.scales.strides[3])
-                 : zeroCodes;
-      if constexpr (Format<Scale>::kPaired)
-        asm volatile("ld.global.u16 %0, [%1];" : "=r"(runs.scales[n]) : "l"(scale));
-      else
-        asm volatile("ld.global.u32 %0, [%1];" : "=r"(runs.scales[n]) : "l"(scale));
+      startScale(runs.scales[n], scales, 16 * own.run / Group * from.scales.strides[3]);
     }
   }
+  // A scale for the whole row stays with the row's lane until it is needed.
+  if constexpr (Group == Width) startScale(runs.scales[0], myScales, 0);
 }
 
 INLINE void storeShared(u32 address, const u32* x) {
@@ -178,8 +182,10 @@ INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
                                        rows.wantsOwn());
     UNROLL for (int n = 0; n < Steps::kAtOnce; ++n) {
       const CodeRun<Width / 16> own(step + n);
-      float scale = __uint_as_float(from.runs.scales[n]);
-      if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(from.runs.scales[n], 0);
+      const u32 bits =
+          Group == Width ? __shfl_sync(~0u, from.runs.scales[0], own.row) : from.runs.scales[n];
+      float scale = __uint_as_float(bits);
+      if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(bits, 0);
       u32 pairs[8];
       UNROLL for (int i = 0; i < 8; ++i)
         pairs[i] = decodePair<T, Code, Bits, Group != 0>(from.runs.words[n], i, scale);

@@ -99,6 +99,7 @@ def race(calls: dict[str, Call]) -> dict[str, float]:
     """Median seconds a call. The order rotates, since a card slows as it draws power."""
     bursts = {}
     for name, call in calls.items():
+        call()  # which may compile
         burst = partial(_burst, call, host_seconds(call))
         bursts[name] = partial(burst, max(3, min(64, int(BURST_SECONDS / burst(2)))))
     names = list(calls)

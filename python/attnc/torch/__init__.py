@@ -3,22 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from attnc.torch._flash import (
-    flash_attn_func,
-    flash_attn_kvpacked_func,
-    flash_attn_qkvpacked_func,
-    flash_attn_varlen_func,
-    flash_attn_varlen_kvpacked_func,
-    flash_attn_varlen_qkvpacked_func,
-)
-from attnc.torch._kvcache import flash_attn_with_kvcache
-from attnc.torch._merge import merge_attention
-from attnc.torch._quantize import dequantize_cache, quantize_cache
 from attnc.torch._sdpa import scaled_dot_product_attention
 
 if TYPE_CHECKING:
+    from attnc.torch._flash import (
+        flash_attn_func,
+        flash_attn_kvpacked_func,
+        flash_attn_qkvpacked_func,
+        flash_attn_varlen_func,
+        flash_attn_varlen_kvpacked_func,
+        flash_attn_varlen_qkvpacked_func,
+    )
     from attnc.torch._flex import flex_attention
     from attnc.torch._fuse import Fused, fuse
+    from attnc.torch._kvcache import flash_attn_with_kvcache
+    from attnc.torch._merge import merge_attention
+    from attnc.torch._quantize import dequantize_cache, quantize_cache
 
 __all__ = [
     "Fused",
@@ -37,12 +37,21 @@ __all__ = [
     "scaled_dot_product_attention",
 ]
 
-_NEED_THE_TRACER = {"flex_attention": "_flex", "fuse": "_fuse", "Fused": "_fuse"}
+# Each is imported on first use, so that a program waits only for what it calls.
+_MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
+    "Fused": "_fuse",
+    "dequantize_cache": "_quantize",
+    "flash_attn_with_kvcache": "_kvcache",
+    "flex_attention": "_flex",
+    "fuse": "_fuse",
+    "merge_attention": "_merge",
+    "quantize_cache": "_quantize",
+}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _NEED_THE_TRACER:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_NEED_THE_TRACER[name]}")
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
     globals()[name] = getattr(module, name)
     return globals()[name]
