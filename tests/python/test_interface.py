@@ -134,3 +134,10 @@ def test_unknown_gpu(qkv, monkeypatch):
     monkeypatch.setenv("ATTNC_GPU", "h9000")
     with pytest.raises(attnc.InvalidArgumentError, match="ATTNC_GPU: unknown GPU 'h9000'"):
         sdpa(*qkv)
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_a_negated_view_keeps_its_sign(qkv, which):
+    sdpa(*qkv)
+    views = [torch._neg_view(x) if n == which else x for n, x in enumerate(qkv)]
+    assert torch.equal(sdpa(*views), sdpa(*(x.resolve_neg() for x in views)))

@@ -60,6 +60,7 @@ REFUSALS = {
     "softmax_scale is nan": {"softmax_scale": float("nan")},
     "softcap is inf": {"softcap": float("inf")},
     r"must be \(left, right\)": {"window_size": (3,)},
+    "k_cache is a negated view": {"k_cache": torch._neg_view(POOL)},
     "splits": {"num_splits": 1000},
 }
 
@@ -85,6 +86,7 @@ def test_the_other_functions_refuse_too():
         ),
         "2 outs and 1 lses": lambda: at.merge_attention([Q, Q], [lse]),
         r"lses\[1\] is .* it must be": lambda: at.merge_attention([Q, Q], [lse, lse.mT]),
+        "a negated view": lambda: at.merge_attention([Q, torch._neg_view(Q)], [lse, lse]),
         "number of parts is 16": lambda: at.merge_attention([Q] * 16, [lse] * 16),
         "codes is 'int3'": lambda: at.quantize_cache(POOL, "int3"),
         "by is 48": lambda: at.quantize_cache(POOL, "int4", 48),

@@ -74,6 +74,8 @@ def check_kinds(given: Given, settings: Settings) -> None:
             raise TypeError(f"{name} must be a torch.Tensor, not {type(item).__name__}")
         if item.is_nested or item.layout != torch.strided:
             raise UnsupportedError(f"{name} is nested or sparse; pass a dense tensor")
+        if item.is_neg():
+            raise UnsupportedError(f"{name} is a negated view; pass {name}.resolve_neg()")
         if item.device != given.q.device:
             raise InvalidArgumentError(
                 f"{name} is on {item.device}, and q is on {given.q.device}; put all on one device"

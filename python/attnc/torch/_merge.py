@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnc._errors import InvalidArgumentError
+from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout, compile_merge
 from attnc.torch._arguments import FLOATS, heads_first
 from attnc.torch._launcher import DTYPES, Launcher, place_of, refuse_gradients
@@ -63,6 +63,8 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
                 raise TypeError(f"outs and lses must hold tensors, not {type(tensor).__name__}")
             if tensor.requires_grad:
                 refuse_gradients()
+            if tensor.is_neg():
+                raise UnsupportedError("an out or an LSE is a negated view; call resolve_neg() on it")
             description.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
             addresses.append(address := tensor.data_ptr())
             bits |= address

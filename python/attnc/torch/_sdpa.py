@@ -89,6 +89,8 @@ def scaled_dot_product_attention(
     try:
         if _is_any_autocast_enabled():
             query, key, value = autocast(query), autocast(key), autocast(value)
+        if query.is_neg() or key.is_neg() or value.is_neg():  # a sign that isn't in memory yet
+            query, key, value = query.resolve_neg(), key.resolve_neg(), value.resolve_neg()
         needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
         # fmt: off
         description = (

@@ -90,7 +90,7 @@ def attend(
             if item is None:
                 continue
             if isinstance(item, Tensor):
-                description += n, item.shape, item.stride(), item.dtype, item.device
+                description += n, item.shape, item.stride(), item.dtype, item.device, item.is_neg()
                 at[n] = item.data_ptr()
             else:
                 description += n, type(item), item
