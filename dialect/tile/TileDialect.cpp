@@ -5,10 +5,12 @@
 #include <mlir/IR/DialectImplementation.h>
 
 using namespace mlir;
+// NOLINTBEGIN(misc-unused-using-decls): the generated parsers and printers call these
 using attnc::attn::parseBody;
 using attnc::attn::parseTensorTypes;
 using attnc::attn::printBody;
 using attnc::attn::printTensorTypes;
+// NOLINTEND(misc-unused-using-decls)
 
 namespace {
 

@@ -39,6 +39,22 @@ def test_mask_has_pythons_meaning(name):
 
 
 @pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, i, j: j - i < 2.5,
+        lambda b, h, i, j: i - j >= -3.0,
+        lambda b, h, i, j: i - j > -3.5,
+        lambda b, h, i, j: (i - j).float().abs() <= 4.0,
+    ],
+)
+def test_a_fractional_bound_hides_tiles(mask_mod):
+    q, k, v = random_inputs("cpu", 1, 1, 40, 1024, 16)
+    want = check_flex(q, k, v, mask_mod=mask_mod)
+    k[:, :, 512:] = v[:, :, 512:] = math.nan
+    assert torch.equal(flex_attention(q, k, v, mask_mod=mask_mod), want)
+
+
+@pytest.mark.parametrize(
     "name",
     [
         "sigmoid",
