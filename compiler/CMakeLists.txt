@@ -19,8 +19,9 @@ add_library(attnc_compiler STATIC
   emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/Planner.cpp
   emit/Scalars.cpp emit/Source.cpp emit/TileOps.cpp emit/Wgmma.cpp
   fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Streaming.cpp fusion/Writer.cpp
+  gradient/AttentionGradient.cpp gradient/Derivative.cpp gradient/RowsGradient.cpp gradient/Tape.cpp
   passes/AssignSharedMemory.cpp passes/Canonicalize.cpp passes/ChooseSchedule.cpp
-  passes/FuseAttention.cpp  passes/Pipeline.cpp passes/ScheduleKernels.cpp
+  passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Attribute.cpp schedule/Band.cpp schedule/Hopper.cpp
   schedule/HopperConsumer.cpp schedule/HopperProducer.cpp schedule/HopperRelay.cpp

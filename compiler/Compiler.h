@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -46,6 +47,10 @@ public:
   [[nodiscard]] Stage stage() const;
   [[nodiscard]] const Signature& signature() const;
   [[nodiscard]] std::string print() const;
+
+  /// Turns a graph of stage 1 or 2 into its backward pass, at stage 2. That takes the inputs, the
+  /// outputs, and `d_NAME` for each output, and gives `d_NAME` for each of `inputs`.
+  void differentiate(std::span<const std::string> inputs);
 
   /// Runs the passes that are still due, up to the end of `target`.
   void lower(Stage target, const LoweringOptions& options);

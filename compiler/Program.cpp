@@ -1,6 +1,7 @@
 #include "compiler/Compiler.h"
 #include "compiler/emit/Emit.h"
 #include "compiler/interpreter/Interpreter.h"
+#include "compiler/passes/Passes.h"
 #include "compiler/passes/Pipeline.h"
 #include "compiler/support/GraphSignature.h"
 #include "compiler/support/Text.h"
@@ -97,6 +98,17 @@ const Signature& Program::signature() const { return state_->signature; }
 std::string Program::print() const {
   const std::scoped_lock lock(state_->contextMutex);
   return printGraph(state_->graph());
+}
+
+void Program::differentiate(std::span<const std::string> inputs) {
+  if (stage() > Stage::Fused)
+    throw Error(Error::Kind::InvalidArgument,
+                "this IR is already tiled, so it has no backward pass; start from an earlier dump");
+  lower(Stage::Fused, {});
+  const attn::GraphOp graph = state_->graph();
+  const Diagnostics diagnostics(state_->sources, state_->context);
+  if (failed(attnc::differentiate(graph, inputs)) || failed(verify(graph))) diagnostics.raise();
+  state_->signature = signatureOf(graph);
 }
 
 void Program::lower(Stage target, const LoweringOptions& options) {

@@ -221,7 +221,12 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   if (pass.values) {
     const Operand values = operand(pass.values, Role::Values, half, key.tensor);
     value = values.tensor;
-    epilogue = pool_.replace(epilogue, output, pool_.scalar(Op::MulF, {output, values.factor}));
+    Expr scaled = pool_.scalar(Op::MulF, {output, values.factor});
+    if (values.factor->usesAny(kBatch)) { // an empty request's scale may be anything
+      const Expr isZero = pool_.compare(arith::CmpFPredicate::OEQ, output, pool_.real(0));
+      scaled = pool_.scalar(Op::Select, {isZero, pool_.real(0), scaled});
+    }
+    epilogue = pool_.replace(epilogue, output, scaled);
     if (const int64_t width = typeOf(key.tensor).getDim(attn::kColumn).factor;
         width > kMaxHeadSize && value != key.tensor)
       throw Refusal{location, "a head size must be a number up to 512, not " +
@@ -265,9 +270,9 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   }
   SmallVector<Type> results{rowsOf(pass.domain)};
   if (value) results.insert(results.begin(), type);
-  auto op =
-      attn::AttentionOp::create(host_, named(value ? "attended" : "statistic", location), results,
-                                pass.reduction, query.tensor, key.tensor, value, rank, Attribute());
+  auto op = attn::AttentionOp::create(host_, named(value ? "attended" : "statistic", location),
+                                      results, pass.reduction, query.tensor, key.tensor, {}, value,
+                                      rank, Attribute());
   for (auto [target, source] : llvm::zip(op->getRegions(), regions)) target.takeBody(source);
   statistics_.try_emplace(statistic->pass, op.getStatistic());
   return op;

@@ -106,6 +106,10 @@ Boxes attentionBoxes(attn::AttentionOp op, const Box& box, const Scope& scope) {
         .with(kRow, 0, scope.boxOf(operand).sizes[kRow]);
   };
   Boxes boxes{query, allKeys(query, op.getKey())};
+  if (const ValueRange pair = op.getPair(); !pair.empty()) {
+    const Box rows = withWholeRows(box, scope.boxOf(pair[0]));
+    boxes.append({rows, allKeys(rows, pair[1])});
+  }
   if (box.rank == 4) boxes.push_back(allKeys(box, op.getValue())); // A statistic needs no values.
   return boxes;
 }
@@ -127,7 +131,11 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
   const Array products = multiply(query, key, true, pairs, groupOf(op.getQuery(), op.getKey()));
   const Array visible = evaluateWithIndices(op.getMask(), {}, pairs, scope);
   const bool isSum = op.getReduction() == attn::Reduction::Sum;
-  Array weights = hide(evaluateWithIndices(op.getScore(), products, pairs, scope), visible,
+  SmallVector<Array> leading{products};
+  if (!op.getPair().empty())
+    leading.push_back(
+        multiply(operands[2], operands[3], true, pairs, groupOf(op.getQuery(), op.getPair()[1])));
+  Array weights = hide(evaluateWithIndices(op.getScore(), leading, pairs, scope), visible,
                        isSum ? 0 : -kInfinity);
   const Array statistic = statisticOf(op, weights, scope);
   if (box.rank == 3) return statistic.reshaped(box.rows(), box.columns());
@@ -138,8 +146,8 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
         hide(applyElementwise({attn::ScalarKind::MulF, DType::F32}, std::array{&shares, &factors}),
              visible, 0);
   }
-  const Array mixed =
-      multiply({pairs, weights}, operands[2], false, box, groupOf(op.getQuery(), op.getValue()));
+  const Array mixed = multiply({pairs, weights}, operands.back(), false, box,
+                               groupOf(op.getQuery(), op.getValue()));
   return evaluateWithIndices(op.getEpilogue(), {mixed, statistic}, box, scope);
 }
 

@@ -17,6 +17,10 @@ namespace {
 // What a symbol with no hint is taken to be.
 constexpr int64_t kLikelyTokens = 16384, kLikelyHeads = 32, kLikelyLength = 4096;
 
+int widthOf(Value tensor) {
+  return static_cast<int>(cast<attn::TensorType>(tensor.getType()).getDim(attn::kColumn).factor);
+}
+
 /// Look-ups are what takes registers: each has an address and a value in flight for every column.
 void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& mask) {
   constexpr int kMostRegisters = 4;
@@ -129,6 +133,10 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     const std::optional<int64_t> hint = graph.getHint(dim.symbol);
     return hint ? std::min(*hint * dim.factor, kMaxSize) : otherwise;
   };
+  if (!op.getPair().empty() && (isView(op.getKey()) || isView(op.getPair()[1]))) {
+    op.emitOpError("can't gather the keys of two products");
+    return std::nullopt;
+  }
   const MaskBounds mask(op.getMask());
   // The only size that a batch has to itself is its number of queries, unless those are ragged.
   const bool invariant = graph.getBatchInvariant();
@@ -137,8 +145,9 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
                               : likely(query.getDim(attn::kRow), kLikelyLength);
   const int64_t batch = std::clamp<int64_t>(kLikelyTokens / std::max<int64_t>(queries, 1), 1, 16);
   Problem problem{
-      .keySize = static_cast<int>(query.getDim(attn::kColumn).factor),
+      .keySize = widthOf(op.getQuery()),
       .valueSize = static_cast<int>(valueSize),
+      .pairSize = op.getPair().empty() ? 0 : widthOf(op.getPair()[0]),
       .triangular = mask.boundsKeys(),
       .sparse = mask.hasRemainder(),
       .weighted =

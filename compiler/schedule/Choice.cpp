@@ -19,9 +19,10 @@ bool hasFewRows(const Problem& problem) {
 }
 
 /// A warpgroup would waste most of its 64 rows on a thin problem, and its producer lacks the
-/// registers to convert codes fast. Only a relay reads keys once where they are the values too.
+/// registers to convert codes fast. Only a relay reads keys once where they are the values too,
+/// and Hopper's consumers hold one product of scores.
 Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {
-  if (gpu.family == Family::Ampere) return Family::Ampere;
+  if (gpu.family == Family::Ampere || problem.pairSize != 0) return Family::Ampere;
   if (const std::optional<int> rows = fixed.get(&Schedule::bandRows))
     return Schedule{.bandRows = *rows}.family();
   if (const std::optional<int> relay = fixed.get(&Schedule::relay))

@@ -19,7 +19,7 @@ struct Rates {
 /// Cycles of each of an SM's units for one band and one block of keys.
 struct Work {
   Work(const Problem& problem, const Schedule& s, const Gpu& gpu)
-      : keySize(paddedKeySize(problem, s)),
+      : keySize(paddedKeySize(problem, s) + paddedPairSize(problem)),
         valueSize(static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits),
         products(s.bandRows * s.blockN * (keySize + valueSize) /
                  (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz)),

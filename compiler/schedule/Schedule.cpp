@@ -54,6 +54,8 @@ const char* ampereShapeFault(const Schedule& s) {
 const char* shapeFault(const Problem& problem, const Schedule& s, Family family) {
   if ((problem.valueSize > kMaxProductColumns) != (s.columnSplits > 1))
     return "the output's columns are split exactly when there are over 256";
+  if (problem.pairSize != 0 && (s.family() != Family::Ampere || s.packedHeads != 0))
+    return "a gradient with two products takes bands of 16 or 32, and no packed heads";
   if (problem.weighted && s.lazyMaximum != 0) return "work on the weights needs lazyMaximum=0";
   if (problem.valueSize == 0 && s.parts > 1) return "a pass without values has one part";
   if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
@@ -143,8 +145,11 @@ int paddedValueSize(const Problem& problem, const Schedule& schedule) {
   return roundUp(problem.valueSize, schedule.columnSplits > 1 ? 64 * schedule.columnSplits : 16);
 }
 
+int paddedPairSize(const Problem& problem) { return roundUp(problem.pairSize, 16); }
+
 bool mayRelay(const Problem& problem) {
-  return problem.sharesValues && problem.valueSize > kMaxProductColumns && !problem.sparse;
+  return problem.sharesValues && problem.valueSize > kMaxProductColumns && !problem.sparse &&
+         problem.pairSize == 0;
 }
 
 bool readsKeysOnce(const Problem& problem, const Schedule& schedule) {
@@ -161,9 +166,13 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
   const int keys = matrixBytes(s.blockN, paddedKeySize(problem, s) / perPair);
   const int values =
       readsKeysOnce(problem, s) ? 0 : matrixBytes(s.blockN, paddedValueSize(problem, s) / perPair);
-  if (family == Family::Ampere)
-    return query + lockstepSlots(s, values != 0 ? 2 : 1, convertsCodes(problem, s)) *
-                       std::max(keys, values);
+  if (family == Family::Ampere) {
+    const int pairKeys = matrixBytes(s.blockN, problem.pairSize);
+    const int streams = 1 + (values != 0 ? 1 : 0) + (pairKeys != 0 ? 1 : 0);
+    return query + matrixBytes(s.blockM, problem.pairSize) +
+           lockstepSlots(s, streams, convertsCodes(problem, s)) *
+               std::max({keys, values, pairKeys});
+  }
   if (s.relay != 0) // the weights, and a factor for each row
     return query + s.stages * keys + roundUp(s.bandRows * (2 * s.blockN + 16), 1024) +
            (s.stages + 2) * kControlBytes;
@@ -183,8 +192,10 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
   const int work = std::max(problem.scoreRegisters * s.blockN / 16,
                             problem.epilogueRegisters * output / 8 - weights) +
                    (family == Family::Ampere ? codeRegisters(problem, s) : 0);
+  const int pair =
+      problem.pairSize == 0 ? 0 : s.blockN / 2 + s.queryInRegisters * paddedPairSize(problem) / 4;
   return (family == Family::Hopper ? 1 : s.bandRows / 16) *
-         (output + query + s.blockN / 2 + weights + work);
+         (output + query + s.blockN / 2 + weights + work + pair);
 }
 
 RoleRegisters roleRegisters(int consumers, bool gathers) {

@@ -90,6 +90,7 @@ std::string toString(const Schedule& schedule, bool inFull = false);
 /// What the choice of a schedule depends on.
 struct Problem {
   int keySize = 0, valueSize = 0; ///< no values where a pass only finds a statistic
+  int pairSize = 0;               ///< of the second queries and keys, if there are any
   bool triangular = false; ///< a mask bounds each query's keys, so that about half are hidden
   bool sparse = false;     ///< blocks are tested one by one, and may be skipped
   bool weighted = false;   ///< weights are multiplied by a factor after the softmax
@@ -115,6 +116,7 @@ struct Problem {
 /// Columns of the tiles that hold queries and keys, and values and outputs.
 int paddedKeySize(const Problem& problem, const Schedule& schedule);
 int paddedValueSize(const Problem& problem, const Schedule& schedule);
+int paddedPairSize(const Problem& problem);
 
 /// Whether a schedule with `relay` can take the problem.
 bool mayRelay(const Problem& problem);

@@ -22,8 +22,10 @@ float sumLimit(Type weightType) { return weightType.isF16() ? 0x1p15F : 0x1p32F;
 
 class OnlineSoftmax : public Recurrence {
 public:
-  OnlineSoftmax(Builder& b, const Schedule& schedule, Type weightType, Value scale, Value log2Scale)
-      : Recurrence(b, schedule), weightType_(weightType), scale_(scale), log2Scale_(log2Scale) {}
+  OnlineSoftmax(Builder& b, const Schedule& schedule, Type weightType, Value scale, Value log2Scale,
+                bool rowByRow)
+      : Recurrence(b, schedule), weightType_(weightType), scale_(scale), log2Scale_(log2Scale),
+        rowByRow_(rowByRow) {}
 
   // The maximum has a finite floor, so that a hidden score less the maximum is never NaN. Sums
   // start from -0, which, unlike 0, can be dropped from an addition.
@@ -32,7 +34,7 @@ public:
   }
 
   Values advance(Values& state, Value& output, Value scores, const Round& round) override {
-    return schedule_.lazyMaximum != 0
+    return schedule_.lazyMaximum != 0 && !rowByRow_
                ? advanceLazily(state[0], state[1], output, scores, round.isFirst)
                : advanceEagerly(state[0], state[1], output, scores);
   }
@@ -84,12 +86,14 @@ private:
 
   /// The scores and m c; or, where that is huge, the scores less m, and zero.
   Values scoresAndShift(Value scores, Value maximum) {
+    auto subtracted = [&] {
+      return Values{combine<arith::SubFOp>("scores", scores, maximum), fill("shift", 0, 1)};
+    };
+    if (rowByRow_) return subtracted();
     const Value shift = shiftOf(maximum);
     const Value huge =
         b_.map("huge", shift, [&](ValueRange x) { return isHuge(x[0]); }).getResult();
-    return b_.branch(b_.make<tile::AnyOp>("anyHuge", huge), {scores, shift}, [&] {
-      return Values{combine<arith::SubFOp>("scores", scores, maximum), fill("shift", 0, 1)};
-    });
+    return b_.branch(b_.make<tile::AnyOp>("anyHuge", huge), {scores, shift}, subtracted);
   }
 
   Values weighShifted(Value scores, Value shift, Value sums) {
@@ -149,13 +153,14 @@ private:
 
   Type weightType_;
   Value scale_, log2Scale_;
+  bool rowByRow_;
 };
 
 } // namespace
 
 std::unique_ptr<Recurrence> onlineSoftmax(Builder& b, const Schedule& schedule, Type weightType,
-                                          Value scale, Value log2Scale) {
-  return std::make_unique<OnlineSoftmax>(b, schedule, weightType, scale, log2Scale);
+                                          Value scale, Value log2Scale, bool rowByRow) {
+  return std::make_unique<OnlineSoftmax>(b, schedule, weightType, scale, log2Scale, rowByRow);
 }
 
 } // namespace attnc

@@ -54,8 +54,10 @@ protected:
 };
 
 /// Scores are to be multiplied by `scale`, which is positive; `log2Scale` is that times log2(e).
+/// With `rowByRow`, no row's rounding depends on the rows beside it.
 std::unique_ptr<Recurrence> onlineSoftmax(Builder& b, const Schedule& schedule,
-                                          mlir::Type weightType, Value scale, Value log2Scale);
+                                          mlir::Type weightType, Value scale, Value log2Scale,
+                                          bool rowByRow);
 std::unique_ptr<Recurrence> runningSum(Builder& b, const Schedule& schedule, mlir::Type weightType);
 std::unique_ptr<Recurrence> runningMax(Builder& b, const Schedule& schedule);
 std::unique_ptr<Recurrence> rankSearch(Builder& b, const Schedule& schedule, Value rank);

@@ -330,17 +330,21 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     may be left out. `key` and `value` may each have fewer heads than `query`, which then share them
     in groups. `weight` yields 1 where it isn't used. Where `value` is `key` itself, the output may
     be narrower, and takes the leading columns.
+
+    A `sum` may have a `pair`: second queries and keys, of another width. Its `score` then takes
+    `t[j] = pair[0][i] . pair[1][j]` after `s[j]`. The backward pass finds `dO . V` this way.
   }];
   let arguments = (ins Attn_ReductionAttr:$reduction, Attn_Tensor:$query, Attn_Tensor:$key,
-                       Optional<Attn_Tensor>:$value, Optional<I32>:$rank,
-                       OptionalAttr<AnyAttr>:$schedule);
+                       Variadic<Attn_Tensor>:$pair, Optional<Attn_Tensor>:$value,
+                       Optional<I32>:$rank, OptionalAttr<AnyAttr>:$schedule);
   let results = (outs Variadic<Attn_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$score, SizedRegion<1>:$mask, SizedRegion<1>:$weight,
                         SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
     $reduction $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
     `:` type($query) `,` type($key) `` custom<OptionalTensor>(type($value))
-    `->` custom<TensorTypes>(type($outputs)) (`\n` `schedule` $schedule^)?
+    `->` custom<TensorTypes>(type($outputs))
+    (`\n` `pair` $pair^ `:` custom<TensorTypes>(type($pair)))? (`\n` `schedule` $schedule^)?
     `\n` `score` custom<Body>($score) `mask` custom<Body>($mask)
     `weight` custom<Body>($weight) `epilogue` custom<Body>($epilogue)
   }];

@@ -27,6 +27,22 @@ LogicalResult verifyOperands(AttentionOp op) {
   return success();
 }
 
+LogicalResult verifyPair(AttentionOp op) {
+  if (op.getPair().empty()) return success();
+  if (op.getPair().size() != 2 || op.getReduction() != Reduction::Sum)
+    return op.emitOpError("takes a pair of two tensors, and only for `sum`");
+  const TensorType query = op.getQuery().getType(), key = op.getKey().getType();
+  const auto rows = cast<TensorType>(op.getPair()[0].getType()),
+             keys = cast<TensorType>(op.getPair()[1].getType());
+  if (rows.getShape().drop_back() == query.getShape().drop_back() && keys.getRank() == 4 &&
+      keys.getDim(kBatch) == key.getDim(kBatch) && keys.getDim(kRow) == key.getDim(kRow) &&
+      keys.getDim(kColumn) == rows.getDim(kColumn) &&
+      keys.getDim(kHead).symbol == rows.getDim(kHead).symbol &&
+      rows.getDim(kHead).factor % keys.getDim(kHead).factor == 0)
+    return success();
+  return op.emitOpError("needs a pair of one width, with a row for each query and for each key");
+}
+
 LogicalResult verifyResults(AttentionOp op) {
   if (op.getOutputs().empty() || op.getOutputs().size() > (op.getValue() ? 2U : 1U))
     return op.emitOpError("gives its output, its statistic, or both");
@@ -50,9 +66,11 @@ LogicalResult verifyResults(AttentionOp op) {
 LogicalResult AttentionOp::verify() {
   MLIRContext* context = getContext();
   const Type f32 = Float32Type::get(context), i1 = IntegerType::get(context, 1);
+  const SmallVector<Type> products(getPair().empty() ? 1 : 2, f32);
   return success(
-      succeeded(verifyOperands(*this)) && succeeded(verifyResults(*this)) &&
-      succeeded(verifyScalarRegion(getScore(), "score", withIndices(context, f32), f32)) &&
+      succeeded(verifyOperands(*this)) && succeeded(verifyPair(*this)) &&
+      succeeded(verifyResults(*this)) &&
+      succeeded(verifyScalarRegion(getScore(), "score", withIndices(context, products), f32)) &&
       succeeded(verifyScalarRegion(getMask(), "mask", withIndices(context), i1)) &&
       succeeded(verifyScalarRegion(getWeight(), "weight", withIndices(context, f32), f32)) &&
       succeeded(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_double, c_int64, c_size_t, c_void_p, sizeof
+from ctypes import byref, c_char_p, c_double, c_int64, c_size_t, c_void_p, sizeof
 from typing import NamedTuple
 
 from attnc import _library as c
@@ -92,6 +92,12 @@ class Handle:
 
 
 class Kernel(Handle):
+    def __init__(self, graph: Handle, options: c.CompileOptions) -> None:
+        self.graph = graph
+        super().__init__(
+            library.attnc_compile, library.attnc_kernel_destroy, graph.pointer, options
+        )
+
     @functools.cached_property
     def names(self) -> tuple[list[str], list[str]]:
         """Of the input tensors and of the scalars, in the order in which a launch takes them."""
@@ -139,6 +145,18 @@ def compile_text(text: str, place: Place, schedule: str | None) -> Kernel:
     return _compile(graph, place, schedule)
 
 
+@functools.lru_cache(maxsize=512)
+def backward_graph(forward: Handle, inputs: tuple[str, ...]) -> Handle:
+    names = (c_char_p * len(inputs))(*(name.encode() for name in inputs))
+    create = library.attnc_graph_create_backward
+    return Handle(create, library.attnc_graph_destroy, forward.pointer, names, len(inputs))
+
+
+@functools.lru_cache(maxsize=512)
+def compile_backward(forward: Handle, inputs: tuple[str, ...], place: Place) -> Kernel:
+    return _compile(backward_graph(forward, inputs), place, None)
+
+
 def _compile(graph: Handle, place: Place, schedule: str | None) -> Kernel:
     if schedule is not None and (not isinstance(schedule, str) or "\0" in schedule):
         raise InvalidArgumentError(
@@ -148,7 +166,7 @@ def _compile(graph: Handle, place: Place, schedule: str | None) -> Kernel:
     options = c.CompileOptions(
         sizeof(c.CompileOptions), c.Device(*place), None, schedule.encode() if schedule else None
     )
-    kernel = Kernel(library.attnc_compile, library.attnc_kernel_destroy, graph.pointer, options)
+    kernel = Kernel(graph, options)
     c.warn_of_notices()
     return kernel
 

@@ -48,14 +48,9 @@ Tensor writeWithScale(Text& out, const Tensor& input, const Tensor& result, std:
 /// The scale at which a group's largest magnitude gets the largest code. It is rounded up to a
 /// normal number of the type that stores it, so that the codes are made with the scale that reads
 /// them.
-Tensor writeGroupScale(Text& out, const Tensor& group, const std::string& stem,
-                       const CacheFormat& format) {
-  const Tensor sizes = group.with({.name = stem + "Sizes", .element = "f32"});
-  openMap(out, sizes, {{"%x", group}});
-  out.line("    %y = math.absf %x : f32");
-  out.yield("%y");
-  const Tensor largest = writeReduced(out, "max", sizes, stem + "Largest");
-  Tensor scale = largest.with({.name = stem + "Scale"});
+Tensor writeGroupScales(Text& out, const Tensor& largest, const Operand& operand) {
+  const CacheFormat& format = operand.format;
+  Tensor scale = largest.with({.name = operand.name("Scales")});
   openMap(out, scale, {{"%x", largest}});
   const bool isF16 = format.scaleType == DType::F16;
   constexpr double kLeastF16 = 0x1p-14, kMostF16 = 65504, kBound = 0x1p100;
@@ -113,20 +108,31 @@ Tensor writeBytes(Text& out, const Tensor& codes, const Operand& operand, int bi
   return writeConcat(out, bytes, operand.name("Bytes"), /*interleaved=*/true);
 }
 
+/// Only the maxima are written out group by group, since kernels grow with each copy of `input`.
 Quantized writeByGroups(Text& out, const Tensor& input, const Operand& operand) {
   const std::int64_t size = operand.format.groupSize.value_or(operand.size);
-  std::vector<Tensor> codes, scales;
+  const Tensor sizes = input.with({.name = operand.name("Sizes"), .element = "f32"});
+  openMap(out, sizes, {{"%x", input}});
+  out.line("    %y = math.absf %x : f32");
+  out.yield("%y");
+  std::vector<Tensor> maxima;
   for (std::int64_t first = 0; first < operand.size; first += size) {
     const std::string stem = operand.name(fmt::format("Group{}", first / size));
-    const Tensor group = writeSlice(out, input, stem, first, size);
-    scales.push_back(writeGroupScale(out, group, stem, operand.format));
-    codes.push_back(group.with({.name = stem + "Codes", .element = "f32"}));
-    openMap(out, codes.back(), {{"%x", group}, {"%factor", scales.back()}});
-    out.line("    %y = arith.divf %x, %factor : f32");
-    out.yield("%y");
+    maxima.push_back(
+        writeReduced(out, "max", writeSlice(out, sizes, stem, first, size), stem + "Largest"));
   }
-  return {writeConcat(out, codes, operand.name("Codes")),
-          writeConcat(out, scales, operand.name("Scales"))};
+  Tensor scales = writeGroupScales(out, writeConcat(out, maxima, operand.name("Largest")), operand);
+
+  Tensor codes = input.with({.name = operand.name("Codes"), .element = "f32"});
+  openMap(out, codes, {{"%x", input}});
+  for (int axis = 0; axis < 4; ++axis) out.line("    %at{0} = attn.index {0}", axis);
+  Region region(out, Region::Kind::Map);
+  region.integer("%group", "floordivsi", "%at3", region.constant(size));
+  out.line("    %factor = attn.lookup {}[%at0, %at1, %at2, %group] : {}", scales.name,
+           scales.type());
+  out.line("    %y = arith.divf %x, %factor : f32");
+  out.yield("%y");
+  return {std::move(codes), std::move(scales)};
 }
 
 } // namespace

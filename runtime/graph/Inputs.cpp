@@ -243,6 +243,10 @@ std::string Text::angleTable() const {
 }
 
 Text openGraph(const StandardGraph& graph) {
+  if (!graph.isLatent && graph.headSize > kMaxHeadSize && graph.headSize <= kMaxLatentSize)
+    refuse("the head size is {}; it must be from 1 to {}, or up to {} in a latent cache, whose "
+           "values are a view of the keys' first columns",
+           graph.headSize, kMaxHeadSize, kMaxLatentSize);
   const std::int64_t headSize =
       inRange("the head size", graph.headSize, graph.isLatent ? kMaxLatentSize : kMaxHeadSize);
   const std::int64_t valueSize =

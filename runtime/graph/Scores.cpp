@@ -221,7 +221,9 @@ Tensor writeLse(Text& out, const Tensor& logits) {
   Tensor lse = ofKeys.with({.name = "%lse"});
   openMap(out, lse, {{"%s", ofKeys}});
   writeSink(out);
-  out.line("    %top = arith.maxnumf %s, %sink : f32");
+  out.line("    %larger = arith.maxnumf %s, %sink : f32");
+  out.line("    %floor = arith.constant -3.40282347E+38 : f32"); // both may be minus infinity
+  out.line("    %top = arith.maxnumf %larger, %floor : f32");
   writeSinkShare(out);
   out.line("    %gap = arith.subf %s, %top : f32");
   out.line("    %sum = math.exp %gap : f32");

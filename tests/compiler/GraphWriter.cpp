@@ -53,7 +53,7 @@ std::string GraphWriter::finish(const Node& out, const std::optional<Node>& lse)
       batchInvariant_ ? " batch_invariant" : "", body_.text,
       lse ? operands({out, *lse}) : operands({out}));
   for (const std::string& symbol : fixed_)
-    text = std::regex_replace(text, std::regex("\\b" + symbol + "\\b"),
+    text = std::regex_replace(text, std::regex(fmt::format(R"(\b{}\b)", symbol)),
                               std::to_string(sizeOf(symbol)));
   return text;
 }

@@ -74,12 +74,11 @@ def test_prepared_calls_are_bounded(monkeypatch):
         assert 1 <= len(_sdpa._prepared) <= 3
 
 
-def test_a_gradient_is_refused_even_after_a_call_without(qkv):
+def test_a_call_is_recorded_even_after_one_that_was_not(qkv):
     qkv[1].requires_grad_()
     with torch.no_grad():
         check(*qkv)
-    with pytest.raises(attnc.UnsupportedError, match="requires a gradient"):
-        sdpa(*qkv)
+    assert sdpa(*qkv).requires_grad
 
 
 @pytest.mark.parametrize(

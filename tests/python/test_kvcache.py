@@ -152,3 +152,42 @@ def test_one_compile_serves_a_class_of_lengths(device):
         options = {"window_size": (window, -1), "softcap": window / 3, "softmax_scale": 1 / window}
         Cache(device, [keys] * batch).check(randn(device, batch, queries, 4, 64), **options)
     assert _handles.compile_attention.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("length", [80, 192])
+def test_key_weights_keep_their_bits_under_a_wider_table(device, length):
+    q, pool = randn(device, 1, 1, 4, 32), randn(device, 30, 16, 1, 32)
+    options = {"batch_invariant": True, "return_key_weights": True}
+    tight, wide = (
+        at.flash_attn_with_kvcache(
+            *(q, pool, pool.flip(0)),
+            cache_seqlens=ints(device, [length]),
+            block_table=ints(device, [list(range(width))]),
+            **options,
+        )[1][..., :length]
+        for width in (length // 16, 30)
+    )
+    assert torch.equal(tight, wide)
+
+
+def test_an_empty_request_ignores_its_scales_and_a_hidden_sink(device):
+    q, codes = randn(device, 2, 1, 2, 64), randn(device, 2, 32, 2, 64).to(torch.float8_e4m3fn)
+    scales = torch.tensor([[torch.nan, torch.inf], [1, 1]], device=device)
+    out, lse = at.flash_attn_with_kvcache(
+        *(q, codes, codes.clone()),
+        cache_seqlens=ints(device, [0, 9]),
+        k_descale=scales,
+        v_descale=scales,
+        sinks=torch.full((2,), -torch.inf, device=device),
+        return_softmax_lse=True,
+    )
+    assert not out[0].any() and lse[0].isneginf().all()
+    assert out[1].isfinite().all() and lse[1].isfinite().all()
+
+
+def test_a_scale_in_a_tensor_is_read_at_each_call():
+    q, k, v = (randn("cpu", 1, n, 2, 16) for n in (1, 9, 9))
+    scale = torch.tensor(0.25)
+    for number in 0.25, 1.0:
+        got = at.flash_attn_with_kvcache(q, k, v, softmax_scale=scale.fill_(number))
+        assert torch.equal(got, at.flash_attn_with_kvcache(q, k, v, softmax_scale=number))

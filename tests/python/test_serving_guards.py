@@ -79,7 +79,7 @@ def test_the_other_functions_refuse_too():
     starts, lse = offsets("cpu", [1, 1]), torch.zeros(2, 4, 1)
     for message, call in {
         "dropout is not supported": lambda: at.flash_attn_func(Q, Q, Q, 0.1),
-        "no backward pass": lambda: at.flash_attn_func(Q.clone().requires_grad_(), Q, Q),
+        "no backward pass": lambda: at.merge_attention([Q.clone().requires_grad_()], [lse]),
         r"\[batch, length, 3, heads, size\]": lambda: at.flash_attn_qkvpacked_func(Q),
         r"cu_seqlens_k is \[2\]; it must be \[3\]": lambda: at.flash_attn_varlen_func(
             *[Q[:, 0]] * 3, starts, starts[1:], 1, 1

@@ -5,6 +5,9 @@
 #include "tools/attnc/Messages.h"
 #include "tools/attnc/ModelOptions.h"
 
+#include <algorithm>
+#include <array>
+
 namespace attnc::cli {
 namespace {
 
@@ -17,6 +20,13 @@ std::vector<GraphSource> sourcesOf(const GraphOptions& options) {
   for (const GraphOptions& graph : withModel(options))
     sources.push_back(buildStandardGraph(graph, kSizesToCompile));
   return sources;
+}
+
+void differentiate(GraphSource& source) {
+  Program program = Program::parse(source.text, source.name);
+  program.differentiate(std::array<std::string, 3>{"q", "k", "v"});
+  source.text = program.print();
+  source.name = "<backward>";
 }
 
 /// One graph's CUDA, fit to share a file with others. A namespace is not enough for the copying
@@ -53,7 +63,8 @@ Target targetOf(const std::string& gpu) {
 
 void emitCommand(const EmitOptions& options) {
   checkOutput(options.output, /*binary=*/options.format == Format::Cubin);
-  const std::vector<GraphSource> sources = sourcesOf(options.graph);
+  std::vector<GraphSource> sources = sourcesOf(options.graph);
+  if (options.backward) std::ranges::for_each(sources, differentiate);
   const Target target = targetOf(options.compile.gpu);
   const auto writeBinary = [&](const Binary& binary) {
     writeOutput(options.output, options.format == Format::Ptx ? binary.ptx : binary.cubin);

@@ -187,6 +187,7 @@ void addEmit(CLI::App& app, EmitOptions& options) {
   Flags flags(command, "Options");
   flags.choice("--format", options.format, Format::Cuda, {"cuda", "ptx", "cubin"},
                "What to write (cuda)");
+  flags.toggle("--backward", options.backward, true, "The kernels for the gradients of q, k and v");
   flags.text("-o,--output", "FILE", options.output, "Where to write it (standard output)");
   addCompileFlags(command, options.graph, options.compile);
   addGraphFlags(command, options.graph, kSizesToCompile);

@@ -79,6 +79,7 @@ struct EmitOptions {
   GraphOptions graph;
   CompileOptions compile;
   Format format = Format::Cuda;
+  bool backward = false;
   std::string output = "-";
 };
 

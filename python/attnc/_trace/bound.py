@@ -7,15 +7,16 @@ from typing import Any
 import torch
 
 from attnc._errors import InvalidArgumentError, InvalidGraphError
-from attnc._handles import Handle, Layout, Place, compile_text
+from attnc._handles import Kernel, Layout, Place, compile_text
 from attnc._trace.graph import stored_as
 from attnc._trace.nodes import evaluate
 from attnc._trace.program import Program, layout_of
-from attnc.torch._launcher import Launcher, place_of
+from attnc.torch._autograd import launch_recorded
+from attnc.torch._launcher import Launcher, place_of, refuse_gradients
 from attnc.torch._layouts import compact
 
 
-def _kernel(program: Program, hints: dict[str, int], place: Place, schedule: str | None) -> Handle:
+def _kernel(program: Program, hints: dict[str, int], place: Place, schedule: str | None) -> Kernel:
     try:
         return compile_text(program.text(hints), place, schedule)
     except InvalidGraphError:
@@ -33,6 +34,8 @@ class Inputs:
         self.scalars = [value(node) for node in program.graph.scalars]
         # For each input: the slot of its source, what to do to that first, and the view's offset.
         self._inputs: list[tuple[int, Callable[[Any], torch.Tensor] | None, int]] = []
+        self._slots: set[int] = set()
+        self._held_trains = False
         for view in program.views:
             source = program.sources[view.source]
             tensor = slots[source.slot] if source.held is None else source.held
@@ -40,6 +43,7 @@ class Inputs:
             fetch: Callable[[Any], torch.Tensor] | None = None
             if source.held is not None:
                 fetch = _giving(tensor.to(device, dtype).resolve_neg())
+                self._held_trains |= tensor.requires_grad
             elif tensor.device != device and (tensor.ndim or tensor.device.type != "cpu"):
                 raise InvalidArgumentError(
                     f"{source.name} is on {tensor.device}, and other tensors are on {device}; "
@@ -47,9 +51,24 @@ class Inputs:
                 )
             elif (tensor.device, tensor.dtype) != (device, dtype) or tensor.is_neg():
                 fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype, copy=True)
+            if source.held is None:
+                self._slots.add(source.slot)
             layout, offset = layout_of(view, (fetch(tensor) if fetch else tensor).stride(), value)
             self.tensors.append((dtype, layout))
             self._inputs.append((source.slot, fetch, offset * dtype.itemsize))
+
+    def trains(self, slots: Sequence[Any]) -> bool:
+        """Whether autograd must record this call."""
+        for slot in self._slots:
+            if slots[slot].requires_grad:
+                return torch.is_grad_enabled()
+        return self._held_trains and torch.is_grad_enabled()
+
+    def sources(self, slots: Sequence[Any]) -> list[tuple[torch.Tensor, int]]:
+        """For a recorded call: each input's tensor, and its offset in bytes."""
+        if self.program.alters_gradients:
+            refuse_gradients(f"a traced function that uses {self.program.alters_gradients}")
+        return [(fetch(slots[n]) if fetch else slots[n], at) for n, fetch, at in self._inputs]
 
     def addresses(self, slots: Sequence[Any]) -> tuple[list[int], int, list[torch.Tensor]]:
         """Also all their bits together, and the copies that must outlive the launch."""
@@ -78,6 +97,8 @@ class Bound:
         self._launcher = Launcher(kernel, device, tensors, self._inputs.scalars, outputs)
 
     def __call__(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+        if self._inputs.trains(slots):
+            return launch_recorded(self._launcher, self._inputs.sources(slots))
         addresses, bits, _copies = self._inputs.addresses(slots)
         return self._launcher.launch(addresses, bits & 15 == 0)
 

@@ -12,7 +12,7 @@ from attnc._trace.capture import follow
 from attnc._trace.nodes import Node, evaluate
 from attnc._trace.program import Program
 from attnc._trace.tracer import Call, Recording, trace_call
-from attnc.torch._launcher import refuse_gradients
+
 
 _MAX_FAMILIES, _MAX_TRACES, _MAX_BOUND = 256, 32, 512
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -25,8 +25,7 @@ class _Entry:
         program = traced.program
         self.traced = traced
         self.bound: dict[Hashable, Any] = {}
-        sources = (program.sources[view.source] for view in program.views)
-        self.read = sorted({source.slot for source in sources if source.held is None})
+
         self.numbers = [x.slot for x in program.symbols if x.axis is None and x.formula is None]
 
     def admits(self, slots: list[Any]) -> bool:
@@ -50,9 +49,7 @@ class _Entry:
         bound = self.bound.get(key)
         if bound is None and not (checked or self.admits(slots)):
             return None
-        for slot in self.read:
-            if slots[slot].requires_grad:
-                refuse_gradients()
+
         if bound is None:
             if len(self.bound) >= _MAX_BOUND:
                 self.bound.clear()
@@ -75,7 +72,8 @@ def find(
 
     Calls whose traces might serve each other share a `family`.
     """
-    family = family, torch.get_default_dtype(), _is_any_autocast_enabled() and _autocast_types()
+    modes = torch.is_grad_enabled(), _is_any_autocast_enabled() and _autocast_types()
+    family = family, torch.get_default_dtype(), modes
     for entry in _entries.get(family, ()):
         slots = follow(entry.traced.steps, entry.traced.aliases, call)
         if slots is not None and (bound := entry.bound_for(slots, bind, setting, False)):

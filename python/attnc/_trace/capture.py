@@ -197,6 +197,7 @@ class Capture:
         base: Any = torch.autograd.Function
         if method.__func__ is not base.apply.__func__:
             return types.MethodType(function, owner)
+        current().alters_gradients = "an autograd.Function"
         if method.__self__.setup_context is not base.setup_context:
             return owner.forward
         return functools.partial(owner.forward, torch.autograd.function.FunctionCtx())

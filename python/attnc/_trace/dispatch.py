@@ -129,6 +129,8 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         )
     if name not in OPS or kwargs.pop("out", None) is not None:
         raise refusal("this op can't be traced; compute it outside the function, and pass it in")
+    if name == "detach" or not torch.is_grad_enabled():
+        current().alters_gradients = "detach() or no_grad()"
     values = unwrap(args)
     options = {_KEYWORDS.get(key, key): unwrap(item) for key, item in kwargs.items()}
     try:

@@ -112,6 +112,7 @@ class Trace:
         self.bounds: dict[Node, tuple[int, int]] = {}
         self.extremes: dict[tuple[Node, bool], Node | None] = {}
         self.reusable = True
+        self.alters_gradients: str | None = None  # by what; the graph holds only the values
 
     def example(self, node: Node) -> Any:
         with torch._C.DisableTorchFunction():

@@ -71,7 +71,7 @@ class Program:
             if len(trace.bindings) == bound:
                 break
         self.sources, self.symbols, self.guards = trace.sources, trace.symbols, trace.guards
-        self.device = trace.device
+        self.device, self.alters_gradients = trace.device, trace.alters_gradients
         self.views = [view for view, _ in self.graph.views]
 
     def _write(self, results: Sequence[Value], exact: bool) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
-from attnc.torch._launcher import refuse_gradients
+
 from attnc.torch._serve import Extras, attend
 
 _NO_CACHE = (None,) * 7  # from the new keys to cache_leftpad
@@ -17,9 +17,7 @@ def _attend(
 ) -> Any:
     if dropout_p:
         raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
-    for tensor in (*given[:3], extras.get("sinks")):
-        if getattr(tensor, "requires_grad", False):
-            refuse_gradients()
+
     results = attend(given, settings, **extras)
     if settings[-1]:  # the third result is the pattern of dropout, which is empty without any
         results.insert(2, results[0].new_empty(0))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnc import _library as c
 from attnc._errors import UnsupportedError
-from attnc._handles import Attention, Call, Handle, Layout, Place
+from attnc._handles import Attention, Call, Kernel, Layout, Place
 
 DTYPES = {
     torch.float16: (c.CODE_FLOAT, 16, 1),
@@ -36,12 +36,12 @@ def place_of(device: torch.device) -> Place:
     return (c.DEVICE_CPU, 0) if device.type == "cpu" else (c.DEVICE_CUDA, device.index)
 
 
-def refuse_gradients() -> None:
+def refuse_gradients(what: str) -> None:
     """For a call with an input that requires a gradient."""
     if torch.is_grad_enabled():
         raise UnsupportedError(
-            "an input requires a gradient, but attnc has no backward pass; call it under "
-            "torch.no_grad(), or detach the inputs"
+            f"an input requires a gradient, but attnc has no backward pass for {what}; call it "
+            "under torch.no_grad(), or detach the inputs"
         )
 
 
@@ -50,24 +50,26 @@ class Launcher:
 
     def __init__(
         self,
-        kernel: Handle,
+        kernel: Kernel,
         device: torch.device,
         tensors: Sequence[tuple[torch.dtype, Layout]],
         scalars: Sequence[float],
         outputs: Sequence[Output],
     ) -> None:
         place = place_of(device)
+        self.kernel, self.tensors, self.scalars = kernel, tensors, scalars
+        self.backward: dict[object, Launcher] = {}  # by the gradients wanted, and strides
         self._call = Call(kernel, place, [(DTYPES[t], layout) for t, layout in tensors], scalars)
         self._workspace_size = self._call.workspace_size()
         self._pack = struct.Struct(f"{len(tensors)}P").pack
-        self._outputs = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in outputs]
+        self.outputs = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in outputs]
         self._index = place[1]
         self._on_cpu = place[0] == c.DEVICE_CPU
 
     def _run_on_cpu(self, addresses: list[int]) -> list[Tensor]:
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-            for shape, strides, dtype in self._outputs
+            for shape, strides, dtype in self.outputs
         ]
         packed = self._pack(*addresses, *(result.data_ptr() for result in results))
         c.check(_launch(self._call.pointer, packed, None, 0, None))
@@ -78,7 +80,7 @@ class Launcher:
         device = "cpu" if self._on_cpu else torch.device("cuda", self._index)
         results = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype in self._outputs
+            for shape, strides, dtype in self.outputs
         ]
         self._call.check_requests(attention, [*addresses, *(x.data_ptr() for x in results)])
 
@@ -91,7 +93,7 @@ class Launcher:
             with torch.cuda.device(self._index):
                 return self.launch(addresses, aligned)
         results = []
-        for output in self._outputs:
+        for output in self.outputs:
             results.append(result := _empty_on_gpu(*output))
             addresses.append(result.data_ptr())
         packed = self._pack(*addresses)

@@ -62,9 +62,11 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"outs and lses must hold tensors, not {type(tensor).__name__}")
             if tensor.requires_grad:
-                refuse_gradients()
+                refuse_gradients("merge_attention")
             if tensor.is_neg():
-                raise UnsupportedError("an out or an LSE is a negated view; call resolve_neg() on it")
+                raise UnsupportedError(
+                    "an out or an LSE is a negated view; call resolve_neg() on it"
+                )
             description.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
             addresses.append(address := tensor.data_ptr())
             bits |= address

@@ -120,12 +120,20 @@ class PreparedAttention:
         scalars = [] if scale is None else [scale]
         self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars, outputs)
 
+    def _operands(self, *given: Tensor) -> list[Tensor]:
+        return [
+            tensor.expand(self._copied[n]).contiguous() if n in self._copied else tensor
+            for n, tensor in enumerate(given)
+        ]
+
+    def run_recorded(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        from attnc.torch._autograd import launch_recorded
+
+        return launch_recorded(self._launcher, [(x, 0) for x in self._operands(query, key, value)])
+
     def run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if self._copied:
-            query, key, value = (
-                tensor.expand(self._copied[n]).contiguous() if n in self._copied else tensor
-                for n, tensor in enumerate((query, key, value))
-            )
+            query, key, value = self._operands(query, key, value)
         q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
         results = self._launcher.launch([q, k, v], (q | k | v) & 15 == 0)
         return results[0] if len(results) == 1 else (results[0], results[1])

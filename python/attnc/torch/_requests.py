@@ -14,6 +14,10 @@ from attnc.torch._layouts import compact
 from attnc.torch._translation import Translation
 
 
+# As in FlashAttention, slopes and scales are constants.
+DIFFERENTIABLE = frozenset(map(Given._fields.index, ("q", "keys", "values", "sinks")))
+
+
 def _schedule(settings: Settings) -> Any:
     splits = operator.index(settings.splits or 0)
     if splits < 1:
@@ -60,6 +64,16 @@ class PreparedRequests:
         self._launcher = Launcher(kernel, device, tensors, scalars, [x for x, _ in outputs])
         self._sources = [(Given._fields.index(feed.field), feed.offset) for feed in feeds]
         self._mods = mods
+
+    def run_recorded(self, given: tuple[Any, ...], slots: Any) -> list[Tensor]:
+        from attnc.torch._autograd import launch_recorded
+
+        sources = [
+            (given[n] if n in DIFFERENTIABLE else given[n].detach(), offset)
+            for n, offset in self._sources
+        ]
+        captured = self._mods.sources(slots) if self._mods else []
+        return launch_recorded(self._launcher, sources + captured)
 
     def run(self, given: list[int], slots: Any, check: bool) -> list[Tensor]:
         """`given` has the address of each field of a `Given`, and `slots` what the mods capture."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
-from attnc.torch._launcher import refuse_gradients
+
 from attnc.torch._prepared import PreparedAttention, autocast, check_kinds
 
 _MAX_PREPARED = 2048
@@ -91,31 +91,34 @@ def scaled_dot_product_attention(
             query, key, value = autocast(query), autocast(key), autocast(value)
         if query.is_neg() or key.is_neg() or value.is_neg():  # a sign that isn't in memory yet
             query, key, value = query.resolve_neg(), key.resolve_neg(), value.resolve_neg()
-        needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
+        trains = query.requires_grad or key.requires_grad or value.requires_grad
+        trains = trains and torch.is_grad_enabled()
         # fmt: off
         description = (
             query.shape, query.stride(), query.dtype, query.device,
             key.shape, key.stride(), key.dtype, key.device,
             value.shape, value.stride(), value.dtype, value.device,
-            is_causal, scale, enable_gqa, return_lse, schedule,
+            is_causal, scale, enable_gqa, return_lse or trains, schedule,
         )
         # fmt: on
         prepared = _prepared.get(description)
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(query, key, value)
         raise
-    if needs_gradient:
-        refuse_gradients()
+
     if prepared is None:
         prepared = PreparedAttention(
             (query, key, value),
             causal=bool(is_causal),
             scale=scale,
             grouped=bool(enable_gqa),
-            return_lse=bool(return_lse),
+            return_lse=bool(return_lse or trains),
             schedule=schedule,
         )
         if len(_prepared) >= _MAX_PREPARED:
             _prepared.clear()
         _prepared[description] = prepared
+    if trains:  # the backward pass reads the LSE
+        out, lse = prepared.run_recorded(query, key, value)
+        return (out, lse) if return_lse else out
     return prepared.run(query, key, value)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from attnc._errors import UnsupportedError
 from attnc.torch._arguments import Given, Settings, check_kinds
-from attnc.torch._requests import PreparedRequests
+from attnc.torch._launcher import refuse_gradients
+from attnc.torch._requests import DIFFERENTIABLE, PreparedRequests
 
 Mod = Callable[..., Tensor]
 
@@ -57,6 +58,10 @@ def _tracer() -> Any:
     return bind_mods
 
 
+def _holds_tensor(settings: tuple[Any, ...]) -> bool:
+    return any(_holds_tensor(x) if type(x) is tuple else isinstance(x, Tensor) for x in settings)
+
+
 def _may_wait(q: Tensor, check: bool) -> bool:
     if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return True
@@ -85,6 +90,7 @@ def attend(
     description: list[object] = [settings]
     at = [0] * len(given)
     mods = slots = None
+    trains = False
     try:
         for n, item in enumerate(given):
             if item is None:
@@ -92,6 +98,8 @@ def attend(
             if isinstance(item, Tensor):
                 description += n, item.shape, item.stride(), item.dtype, item.device, item.is_neg()
                 at[n] = item.data_ptr()
+                if item.requires_grad and n in DIFFERENTIABLE and settings[0] != "kvcache":
+                    trains = torch.is_grad_enabled()
             else:
                 description += n, type(item), item
         device = given[0].device
@@ -100,6 +108,14 @@ def attend(
         raise
     if score_mod is not None or mask_mod is not None:
         mods, slots = _tracer()(score_mod, mask_mod, device)
+        if mods.trains(slots):
+            if settings[0] == "kvcache":
+                refuse_gradients("flash_attn_with_kvcache")
+            trains = True
+    if trains and at[1] == at[2]:  # one input for both would get both gradients
+        given = (*given[:2], given[2].clone(), *given[3:])
+        at[2] = given[2].data_ptr()
+        description.append("copied values")
     shared = at[1] == at[2], at[3] == at[4], at[-3] == at[-2]  # by each k and its v
     description += shared, mods
     key = tuple(description)
@@ -111,5 +127,8 @@ def attend(
         prepared = PreparedRequests(Given(*given), Settings(*settings), mods)
         if len(_prepared) >= _MAX_PREPARED:
             _prepared.clear()
-        _prepared[key] = prepared
+        if not _holds_tensor(settings):  # which could change while the key stays the same
+            _prepared[key] = prepared
+    if trains:
+        return prepared.run_recorded(given, slots)
     return prepared.run(at, slots, (check or _ALWAYS_CHECKS) and _may_wait(given[0], check))

@@ -265,6 +265,13 @@ ATTNC_API attnc_status attnc_graph_create_merge(const attnc_merge_options* optio
 ATTNC_API attnc_status attnc_graph_parse(const char* text, size_t size, const char* file_name,
                                          attnc_graph** graph);
 
+/* Derives the gradients of the `count` tensor inputs that `inputs` names. The new graph's tensors
+ * are the inputs of `forward`, its outputs as it wrote them, and `d_NAME` for each of those; it has
+ * the same scalars, and its outputs are `d_NAME` for each of `inputs`. Its text is internal IR. */
+ATTNC_API attnc_status attnc_graph_create_backward(const attnc_graph* forward,
+                                                   const char* const* inputs, size_t count,
+                                                   attnc_graph** graph);
+
 /* The graph's IR, valid as long as the graph. */
 ATTNC_API const char* attnc_graph_text(const attnc_graph* graph);
 

@@ -1,0 +1,116 @@
+#include "compiler/gradient/Derivative.h"
+
+#include "dialect/attn/ScalarOps.h"
+
+#include <mlir/IR/Matchers.h>
+
+#include <numbers>
+
+using namespace mlir;
+
+namespace attnc::gradient {
+namespace {
+
+using Kind = attn::ScalarKind;
+using Real = arith::CmpFPredicate;
+
+Value over(Builder& b, Value x, Value y) { return x ? b.fold<arith::DivFOp>(x, y) : x; }
+
+Value choice(Builder& b, Value condition, Value yes, Value no) {
+  if (matchPattern(condition, m_Constant())) return matchPattern(condition, m_One()) ? yes : no;
+  return yes || no ? b.select(condition, orZero(b, yes), orZero(b, no)) : Value();
+}
+
+/// Of a minimum or maximum. Two variables share a tie. Against a constant it gives zero, as ReLU.
+Value ofExtremum(Builder& b, Real wins, ValueRange x, ArrayRef<Value> d) {
+  const Value tie = d[0] && d[1] ? times(b, plus(b, d[0], d[1]), b.f32(0.5F)) : Value();
+  return choice(b, b.fold<arith::CmpFOp>(wins, x[0], x[1]), d[0],
+                choice(b, b.fold<arith::CmpFOp>(wins, x[1], x[0]), d[1], tie));
+}
+
+/// The derivative of y = f(x), where x has the derivatives d.
+Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
+  constexpr float kLn2 = std::numbers::ln2_v<float>;
+  auto is = [&](Value value, Real how) { return b.fold<arith::CmpFOp>(how, value, b.f32(0)); };
+  auto by = [&](Value slope) { return times(b, d[0], slope); };
+  switch (kind) {
+  case Kind::Select: return choice(b, x[0], d[1], d[2]);
+  case Kind::AddF: return plus(b, d[0], d[1]);
+  case Kind::SubF: return minus(b, d[0], d[1]);
+  case Kind::NegF: return minus(b, Value(), d[0]);
+  case Kind::MulF: return plus(b, by(x[1]), times(b, x[0], d[1]));
+  case Kind::Fma: return plus(b, plus(b, by(x[1]), times(b, x[0], d[1])), d[2]);
+  case Kind::DivF: // A sigmoid's divisor may overflow, and its derivative with it.
+    return minus(b, over(b, d[0], x[1]),
+                 choice(b, is(y, Real::OEQ), Value(), times(b, y, over(b, d[1], x[1]))));
+  case Kind::MinNumF:
+  case Kind::MinimumF: return ofExtremum(b, Real::OLT, x, d);
+  case Kind::MaxNumF:
+  case Kind::MaximumF: return ofExtremum(b, Real::OGT, x, d);
+  case Kind::AbsF:
+    return choice(b, is(x[0], Real::OGT), d[0],
+                  choice(b, is(x[0], Real::OLT), minus(b, Value(), d[0]), Value()));
+  case Kind::Floor:
+  case Kind::Ceil: return {};
+  case Kind::Exp: return by(y);
+  case Kind::Exp2: return by(times(b, y, b.f32(kLn2)));
+  case Kind::Log: return over(b, d[0], x[0]);
+  case Kind::Log2: return over(b, by(b.f32(1 / kLn2)), x[0]);
+  case Kind::PowF: {
+    const Value lower = b.fold<math::PowFOp>(x[0], minus(b, x[1], b.f32(1)));
+    const Value grown = times(b, d[1], times(b, y, b.fold<math::LogOp>(x[0])));
+    return plus(b, choice(b, is(x[1], Real::OEQ), Value(), by(times(b, x[1], lower))),
+                choice(b, is(y, Real::OEQ), Value(), grown));
+  }
+  case Kind::Sqrt: return over(b, by(b.f32(0.5F)), y);
+  case Kind::Rsqrt: return by(times(b, times(b, y, y), times(b, y, b.f32(-0.5F))));
+  case Kind::Tanh: return by(minus(b, b.f32(1), times(b, y, y)));
+  case Kind::Sin: return by(b.fold<math::CosOp>(x[0]));
+  case Kind::Cos: return minus(b, Value(), by(b.fold<math::SinOp>(x[0])));
+  case Kind::Erf:
+    return by(times(b, b.fold<math::ExpOp>(minus(b, Value(), times(b, x[0], x[0]))),
+                    b.f32(2 * std::numbers::inv_sqrtpi_v<float>)));
+  case Kind::CmpF:
+  case Kind::FPToSI: return {};
+  default: throw Refusal{y.getLoc(), ("`" + attn::nameOf(kind) + "` has no derivative").str()};
+  }
+}
+
+} // namespace
+
+Value plus(Builder& b, Value x, Value y) {
+  return x && y ? b.fold<arith::AddFOp>(x, y) : x ? x : y;
+}
+
+Value minus(Builder& b, Value x, Value y) {
+  return !y ? x : x ? b.fold<arith::SubFOp>(x, y) : b.fold<arith::NegFOp>(y);
+}
+
+Value times(Builder& b, Value x, Value y) { return x && y ? b.fold<arith::MulFOp>(x, y) : Value(); }
+
+Value orZero(Builder& b, Value x) { return x ? x : b.f32(0); }
+
+Inlined::Inlined(Builder& b, Region& region, ValueRange arguments) : b_(b), block_(region.front()) {
+  mapping_.map(block_.getArguments(), arguments);
+  for (Operation& op : block_.without_terminator()) {
+    Operation* clone = b.clone(op, mapping_);
+    if (Values folded; succeeded(b.tryFold(clone, folded)) && !folded.empty())
+      mapping_.map(op.getResults(), folded);
+  }
+}
+
+Value Inlined::derivative(Value variable) {
+  DenseMap<Value, Value> known{{variable, b_.f32(1)}};
+  for (Operation& op : block_.without_terminator()) {
+    const Values slopes =
+        llvm::map_to_vector(op.getOperands(), [&](Value x) { return known.lookup(x); });
+    if (llvm::none_of(slopes, [](Value slope) { return static_cast<bool>(slope); })) continue;
+    const Values operands =
+        llvm::map_to_vector(op.getOperands(), [&](Value x) { return (*this)[x]; });
+    const Value result = op.getResult(0);
+    known[result] = chain(b_, *attn::scalarKindOf(&op), (*this)[result], operands, slopes);
+  }
+  return known.lookup(block_.back().getOperand(0));
+}
+
+} // namespace attnc::gradient

@@ -1,0 +1,134 @@
+// Differentiate. Needs: a fused graph. Gives: its backward pass, as a fused graph that keeps of the
+// forward's ops only those whose results it needs and isn't given.
+#include "compiler/gradient/Tape.h"
+#include "compiler/passes/Passes.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+using gradient::Refusal, gradient::Tape, gradient::typeOf;
+
+Value inputNamed(attn::GraphOp graph, const std::string& name) {
+  for (auto [input, own] : llvm::zip(graph.getBody()->getArguments(),
+                                     graph.getInputNames().getAsValueRange<StringAttr>())) {
+    if (own != name) continue;
+    const auto type = dyn_cast<attn::TensorType>(input.getType());
+    if (type && (attn::isHalf(type.getElementType()) || type.getElementType().isF32()))
+      return input;
+    throw Refusal{graph.getLoc(), "'" + name + "' isn't a tensor of f16, bf16 or f32"};
+  }
+  throw Refusal{graph.getLoc(), "the graph has no input named '" + name + "'"};
+}
+
+void prepare(attn::GraphOp graph) {
+  for (Operation& op : llvm::make_early_inc_range(*graph.getBody())) {
+    if (isa<attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op))
+      throw Refusal{op.getLoc(), "gradients through packed sequences and caches aren't supported"};
+    if (auto rows = dyn_cast<attn::RowsOp>(op)) {
+      gradient::separateReductions(rows);
+    } else if (auto attention = dyn_cast<attn::AttentionOp>(op)) {
+      if (!attention.getPair().empty())
+        throw Refusal{op.getLoc(), "this is a backward pass; second derivatives aren't supported"};
+      // A transposed product may round otherwise, and so keep other keys than the forward did.
+      if (attention.getRank()) throw Refusal{op.getLoc(), "gradients of top-k aren't supported"};
+      gradient::separateEpilogue(attention);
+    }
+  }
+  simplify(graph);
+}
+
+Value addInput(attn::GraphOp graph, const Twine& name, Type type) {
+  mlir::Builder b(graph.getContext());
+  auto extended = [&](ArrayAttr list, Attribute last) {
+    SmallVector<Attribute> items(list.getValue());
+    items.push_back(last);
+    return b.getArrayAttr(items);
+  };
+  graph.setInputNamesAttr(extended(graph.getInputNames(), b.getStringAttr(name)));
+  graph.setInputTraitsAttr(extended(graph.getInputTraits(), b.getDictionaryAttr({})));
+  return graph.getBody()->addArgument(type, named(name.str(), graph.getLoc()));
+}
+
+Value resultFor(Tape& tape, Value input) {
+  const attn::TensorType type = typeOf(input);
+  const bool fits = type.getRank() == 4 ? type.getDim(attn::kColumn).isStatic()
+                                        : type.getRank() == 3 && type.getElementType().isF32();
+  if (!fits)
+    throw Refusal{input.getLoc(), tape.describe(input) + " must be floats of rank 4 with a fixed "
+                                                         "width, or one f32 for each row"};
+  if (tape.hasGradient(input)) return tape.gradient(input, type.getElementType());
+  // The input is unused, or only compared.
+  return gradient::rows(tape.host, "zeros", type, [](Builder& b, ValueRange) { return b.f32(0); });
+}
+
+/// Equal gradients are one value by now, and each output needs its own.
+void copyRepeatedOutputs(attn::GraphOp graph) {
+  Operation* end = graph.getBody()->getTerminator();
+  Builder host(graph.getLoc(), end);
+  DenseMap<Value, Value> latest;
+  for (OpOperand& output : end->getOpOperands()) {
+    auto [entry, isFirst] = latest.try_emplace(output.get(), output.get());
+    if (isFirst) continue;
+    const Value source = entry->second;
+    entry->second = gradient::rows(host, "copy", typeOf(source), [&](Builder& b, ValueRange at) {
+      return gradient::read(b, source, at);
+    });
+    output.set(entry->second);
+  }
+}
+
+void sweep(attn::GraphOp graph, std::span<const std::string> names) {
+  llvm::SetVector<Value> wanted;
+  for (const std::string& name : names)
+    if (!wanted.insert(inputNamed(graph, name)))
+      throw Refusal{graph.getLoc(), "'" + name + "' is named twice"};
+  if (wanted.empty()) throw Refusal{graph.getLoc(), "name at least one input"};
+  prepare(graph);
+
+  Operation* end = graph.getBody()->getTerminator();
+  const Values outputs(end->getOperands());
+  const SmallVector<StringRef> outputNames(graph.getOutputNames().getAsValueRange<StringAttr>());
+  const auto forward = llvm::to_vector(llvm::make_pointer_range(*graph.getBody()));
+  Tape tape(graph, wanted.getArrayRef());
+  Values saved;
+  for (auto [output, name] : llvm::zip(outputs, outputNames))
+    saved.push_back(addInput(graph, name, output.getType()));
+  for (auto [output, name] : llvm::zip(outputs, outputNames)) {
+    const Value upstream = addInput(graph, "d_" + name, output.getType());
+    if (tape.isActive(output)) tape.add(output, upstream);
+  }
+
+  for (Operation* op : llvm::reverse(forward)) {
+    if (llvm::none_of(op->getResults(), [&](Value x) { return tape.hasGradient(x); })) continue;
+    tape.host.setLoc(op->getLoc());
+    if (auto rows = dyn_cast<attn::RowsOp>(op))
+      gradient::differentiate(tape, rows);
+    else
+      gradient::differentiate(tape, cast<attn::AttentionOp>(op));
+  }
+
+  const Values results = llvm::map_to_vector(wanted, [&](Value x) { return resultFor(tape, x); });
+  for (auto [output, input] : llvm::zip(outputs, saved)) Value(output).replaceAllUsesWith(input);
+  end->setOperands(results);
+  SmallVector<Attribute> resultNames;
+  for (const std::string& name : names) resultNames.push_back(tape.host.getStringAttr("d_" + name));
+  graph.setOutputNamesAttr(tape.host.getArrayAttr(resultNames));
+  graph.setName((graph.getName() + "_backward").str());
+}
+
+} // namespace
+
+LogicalResult differentiate(attn::GraphOp graph, std::span<const std::string> inputs) {
+  try {
+    sweep(graph, inputs);
+  } catch (const Refusal& refusal) {
+    return emitError(refusal.location, "can't derive the backward pass: ") << refusal.reason;
+  }
+  simplify(graph);
+  copyRepeatedOutputs(graph);
+  return success();
+}
+
+} // namespace attnc

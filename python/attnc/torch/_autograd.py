@@ -1,0 +1,112 @@
+"""Runs any kernel under autograd, with the backward pass that the compiler derives from its graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc._errors import InvalidGraphError, UnsupportedError
+from attnc._handles import Layout, backward_graph, compile_backward
+from attnc.torch._launcher import Launcher, place_of
+from attnc.torch._layouts import compact, output_layout
+
+
+def _view(tensor: Tensor, layout: Layout, offset: int) -> Tensor:
+    """`tensor` as the kernel sees it, `offset` bytes on. Autograd follows the view back."""
+    shape, strides = layout
+    axes = zip(shape, strides, tensor.stride(), strict=False)
+    if tensor.shape == shape and not offset and all(n == 1 or a == b for n, a, b in axes):
+        return tensor
+    if min(strides, default=0) < 0:
+        raise UnsupportedError("a gradient can't pass through a flip; flip outside the function")
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset // tensor.itemsize)
+
+
+def _as_written(tensor: Tensor, strides: Sequence[int], written: Layout) -> Tensor:
+    """An output or its gradient, whatever its strides are by now, as the kernel saw the output."""
+    tensor = tensor.resolve_neg()
+    if tensor.shape == written.shape and tuple(strides) == written.strides:
+        return tensor
+    if tensor.stride() != tuple(strides):
+        tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return _view(tensor, written, 0)
+
+
+def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> list[Tensor]:
+    addresses = [tensor.data_ptr() for tensor in inputs]
+    return launcher.launch(addresses, not any(address % 16 for address in addresses))
+
+
+def _layout(tensor: Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride())
+
+
+def _gradients(
+    forward: Launcher, names: tuple[str, ...], given: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """Of `inputs`, which have these names. `given` are the backward graph's inputs."""
+    key = names, *(tensor.stride() for tensor in given)
+    launcher = forward.backward.get(key)
+    if launcher is None:
+        device = given[0].device
+        layouts = [
+            output_layout(_layout(x), tuple(x.shape)) if x.ndim == 4 else compact(x.shape)
+            for x in inputs
+        ]
+        results = [(x.dtype, layout) for x, layout in zip(inputs, layouts, strict=True)]
+        launcher = forward.backward[key] = Launcher(
+            compile_backward(forward.kernel.graph, names, place_of(device)),
+            device,
+            [(x.dtype, _layout(x)) for x in given] + results,
+            forward.scalars,
+            [(*layout, dtype) for dtype, layout in results],
+        )
+    return _run(launcher, given)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, launcher: Launcher, names: tuple[str, ...], *inputs: Tensor) -> Any:
+        outputs = _run(launcher, inputs)
+        ctx.launcher, ctx.names = launcher, names
+        ctx.save_for_backward(*inputs, *outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise UnsupportedError("attnc has no second derivative; leave create_graph=True out")
+        launcher, saved, needed = ctx.launcher, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        inputs, outputs = saved[: len(needed)], saved[len(needed) :]
+        places = list(zip(launcher.outputs, launcher.tensors[len(needed) :], strict=True))
+        results = [
+            _as_written(tensor, strides, written)
+            for tensor, ((_, strides, _), (_, written)) in zip(
+                (*outputs, *upstream), 2 * places, strict=True
+            )
+        ]
+        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+        found = iter(_gradients(launcher, ctx.names, (*inputs, *results), wanted))
+        return None, None, *(next(found) if need else None for need in needed)
+
+
+def launch_recorded(launcher: Launcher, sources: Sequence[tuple[Tensor, int]]) -> list[Tensor]:
+    """`sources` has, for each of the kernel's inputs, a tensor and an offset into it in bytes."""
+    inputs = [
+        _view(tensor, layout, offset)
+        for (tensor, offset), (_, layout) in zip(sources, launcher.tensors, strict=False)
+    ]
+    named = zip(launcher.kernel.names[0], inputs, strict=True)
+    names = tuple(name for name, tensor in named if tensor.requires_grad)
+    if not names:
+        return _run(launcher, inputs)
+    try:
+        backward_graph(launcher.kernel.graph, names)  # so that a refusal comes from this call
+    except InvalidGraphError as error:
+        reason = str(error).splitlines()[0].partition("error: ")[2]
+        raise UnsupportedError(
+            f"an input requires a gradient, but attnc {reason}; detach it, or use torch.no_grad()"
+        ) from None
+    function: Any = _Attention
+    return list(function.apply(launcher, names, *inputs))

@@ -1,0 +1,290 @@
+"""Gradients, held to eager PyTorch in float64."""
+
+import math
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_checks import randn, random_inputs, reference, sdpa
+from torch.utils.checkpoint import checkpoint
+from variant_checks import exact, flex_scores
+
+import attnc
+import attnc.torch as at
+
+GALLERY = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gallery.py"))
+TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def results_of(function, args):
+    results = function(*args)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def check_gradients(ours, eager, *args, of=(0, 1, 2)):
+    """Each row is held to its own size plus the mean's."""
+
+    def leaves(convert):
+        return [
+            convert(x).detach().requires_grad_() if n in of else convert(x)
+            for n, x in enumerate(args)
+        ]
+
+    given, doubled = leaves(lambda x: x), leaves(exact)
+    outs, wanted_outs = results_of(ours, given), results_of(eager, doubled)
+    upstream = [torch.randn_like(x) for x in outs]
+    got = torch.autograd.grad(outs, [given[n] for n in of], upstream)
+    want = torch.autograd.grad(wanted_outs, [doubled[n] for n in of], list(map(exact, upstream)))
+    for n, x, y in zip(of, got, want, strict=True):
+        assert (x.shape, x.dtype) == (args[n].shape, args[n].dtype)
+        miss, size = (x.double() - y).norm(dim=-1), y.norm(dim=-1)
+        assert size.any()
+        assert (miss <= TOLERANCE[args[0].dtype] * (size + size.mean())).all(), f"argument {n}"
+    return got
+
+
+def check_fused(function, *args, **options):
+    return check_gradients(at.fuse(function), function, *args, **options)
+
+
+def attend(s, v):
+    """A row with no visible key gives zeros, and passes no gradient on."""
+    empty = (s == -math.inf).all(-1, keepdim=True)
+    p = s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+    return p @ v.repeat_interleave(s.shape[1] // v.shape[1], 1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "size", "value_size", "causal", "dtype"),
+    [
+        ((2, 2, 2), 150, 150, 64, 64, True, torch.bfloat16),
+        ((6, 2, 3), 70, 190, 24, 40, False, torch.float16),
+        ((4, 1, 1), 190, 70, 128, 128, True, torch.float16),
+        ((1, 1, 1), 1, 33, 256, 256, False, torch.bfloat16),
+    ],
+)
+def test_standard_attention(device, heads, queries, keys, size, value_size, causal, dtype):
+    shapes = zip(heads, (queries, keys, keys), (size, size, value_size), strict=True)
+    qkv = [randn(device, 2, n, h, d, dtype=dtype).transpose(1, 2) for h, n, d in shapes]
+    options = {"is_causal": causal, "enable_gqa": True}
+    check_gradients(
+        lambda *x: sdpa(*x, return_lse=True, **options), lambda *x: reference(*x, **options), *qkv
+    )
+
+
+@pytest.mark.parametrize("of", [(0,), (1,), (2,)])
+def test_one_input_alone(of):
+    qkv = random_inputs("cpu", 1, 2, 20, 30, 16)
+    check_gradients(sdpa, F.scaled_dot_product_attention, *qkv, of=of)
+
+
+@pytest.mark.parametrize("leading", [[(), (), ()], [(2, 3, 2), (2, 1, 2), (1, 3, 1)]], ids=str)
+def test_broadcast_inputs(leading):
+    qkv = [randn("cpu", *dims, 9, 16) for dims in leading]
+    check_gradients(sdpa, F.scaled_dot_product_attention, *qkv)
+
+
+@pytest.mark.parametrize("function", [sdpa, at.flex_attention, at.flash_attn_func])
+def test_one_tensor_in_several_roles(function):
+    def eager(*x):
+        swap = (lambda t: t.transpose(1, 2)) if function is at.flash_attn_func else (lambda t: t)
+        return swap(F.scaled_dot_product_attention(*map(swap, x)))
+
+    x = randn("cpu", 1, 8, 8, 16) / 2
+    check_gradients(lambda x: function(x, x, x), lambda x: eager(x, x, x), x, of=(0,))
+    check_gradients(
+        lambda x: function(x, x, x.detach()), lambda x: eager(x, x, x.detach()), x, of=(0,)
+    )
+
+
+def test_upstream_gradients_with_any_strides():
+    qkv = [x.requires_grad_() for x in random_inputs("cpu", 2, 2, 16, 20, 16)]
+    for function in sdpa, at.flex_attention:
+        out = function(*qkv)
+        for upstream in randn("cpu", 2, 2, 16, 16).mT, randn("cpu", 1).expand_as(out):
+            got = torch.autograd.grad(out, qkv, upstream, retain_graph=True)
+            want = torch.autograd.grad(out, qkv, upstream.contiguous(), retain_graph=True)
+            assert all(map(torch.equal, got, want))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+def test_nothing_to_attend_to_gives_zeros(queries, keys):
+    qkv = [x.requires_grad_() for x in random_inputs("cpu", 1, 2, queries, keys, 16)]
+    assert not any(x.any() for x in torch.autograd.grad(sdpa(*qkv).sum(), qkv))
+
+
+def test_hidden_rows_and_keys_get_zeros(device):
+    def mask(b, h, i, j):
+        return (i < 100) & (j <= i) & ((i - j < 20) | (j % 64 < 4))
+
+    def score(s, b, h, i, j):
+        return 10 * torch.tanh(s / 10) + table[h, (j - i).clamp(-16, 16) + 16]
+
+    table = torch.randn(2, 33, device=device)
+    gradients = check_gradients(
+        lambda q, k, v: at.flex_attention(q, k, v, score, mask_mod=mask),
+        lambda q, k, v: attend(flex_scores(q, k, score, mask), v),
+        *random_inputs(device, 1, 2, 300, 300, 64),
+    )
+    assert not any(x[:, :, 100:].any() for x in gradients)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_attn_mask(additive):
+    mask = torch.rand(2, 1, 40, 70) < 0.5
+    mask[:, :, 7] = False
+    bias = torch.randn(mask.shape).masked_fill(~mask, -math.inf) if additive else None
+    check_gradients(
+        lambda q, k, v: sdpa(q, k, v, bias if additive else mask),
+        lambda q, k, v: attend(
+            flex_scores(q, k) + bias if additive else flex_scores(q, k).where(mask, -math.inf), v
+        ),
+        *random_inputs("cpu", 2, 2, 40, 70, 16),
+    )
+
+
+def test_flash_attention(device):
+    def eager(q, kv):
+        k, v = kv.transpose(1, 3).unbind(2)
+        s = flex_scores(
+            q.transpose(1, 2),
+            k,
+            lambda s, b, h, i, j: 5 * torch.tanh(s / 5),
+            lambda b, h, i, j: (j <= i + 30) & (i + 30 - j <= 40),
+        )
+        return attend(s, v).transpose(1, 2)
+
+    options = {"causal": True, "window_size": (40, 0), "softcap": 5.0, "deterministic": True}
+    check_gradients(
+        lambda q, kv: at.flash_attn_kvpacked_func(q, kv, **options),
+        eager,
+        randn(device, 2, 100, 4, 32),
+        randn(device, 2, 130, 2, 2, 32),
+        of=(0, 1),
+    )
+
+
+SCORES = {
+    "powers": lambda s: (s * s + 1).pow(0.7) - (s * s + 2).sqrt() + (s * s + 3).rsqrt(),
+    "logarithms": lambda s: F.softplus(s) + (s.abs() + 1).log2() + torch.exp2(s / 4),
+    "waves": lambda s: s.sin() + (s / 2).cos() + s.erf(),
+    "pieces": lambda s: s.clamp(-1, 1) + torch.maximum(s, -2 * s) / 3 + F.gelu(s) + F.silu(s),
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_scalar_rules(name):
+    check_fused(
+        lambda q, k, v: SCORES[name](q @ k.mT / 4).softmax(-1) @ v,
+        *random_inputs("cpu", 1, 2, 30, 50, 16, torch.float16),
+    )
+
+
+WEIGHTS = {
+    "relu": lambda s: s.relu().square() / 50,
+    "steep sigmoid": lambda s: torch.sigmoid(s - 200 * (s < -1)),
+    "a factor after the softmax": lambda s: s.softmax(-1) * torch.sigmoid(s),
+    "squared probabilities": lambda s: torch.tanh(8 * s.softmax(-1)),
+    "normalized by a sum": lambda s: (F.elu(s) + 1) / (F.elu(s) + 1).sum(-1, keepdim=True),
+    "spelled out": lambda s: (e := (s - s.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights(device, name):
+    check_fused(
+        lambda q, k, v: WEIGHTS[name](q @ k.mT / 4) @ v, *random_inputs(device, 1, 2, 30, 50, 16)
+    )
+
+
+@pytest.mark.parametrize(
+    "name", [f.__name__ for f in GALLERY["examples"]("cpu") if f.__name__ != "top_k"]
+)
+def test_gallery(device, name):
+    variant = GALLERY[name]
+    of = (0, 1, 2, 4) if name == "qwen3_next" else (0, 1, 2)
+    check_fused(variant, *GALLERY["examples"](device, 140)[variant], of=of)
+
+
+def test_equal_gradients_and_one_for_each_row():
+    def layer(q, k, v, a, b, heat):
+        return (q @ k.mT * heat / 4).softmax(-1) @ v + (a + b)
+
+    qkv = random_inputs("cpu", 2, 2, 20, 30, 16)
+    more = torch.randn_like(qkv[0]), torch.randn_like(qkv[0]), torch.rand(2, 2, 20, 1)
+    check_fused(layer, *qkv, *more, of=range(6))
+
+
+def test_checkpointing_autocast_and_offloading():
+    qkv = [x.float().requires_grad_() for x in random_inputs("cpu", 1, 2, 20, 30, 16)]
+
+    def gradients(function):
+        with torch.autocast("cpu", torch.bfloat16):
+            out = function(*qkv)
+        return torch.autograd.grad(out.float().square().sum(), qkv)
+
+    def repacked(*x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous(), lambda t: t.mT):
+            return sdpa(*x)
+
+    want = gradients(sdpa)
+    for function in repacked, lambda *x: checkpoint(sdpa, *x, use_reentrant=False):
+        assert all(map(torch.equal, gradients(function), want))
+
+
+def test_results_repeat_bit_for_bit(cuda):
+    qkv = [randn(cuda, 2, 2048, h, 128).requires_grad_() for h in (8, 2, 2)]
+    upstream = torch.randn_like(qkv[0])
+    first, *others = (
+        torch.autograd.grad(at.flash_attn_func(*qkv, causal=True), qkv, upstream) for _ in range(5)
+    )
+    assert all(all(map(torch.equal, first, run)) for run in others)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def unrecorded(q, k, v):
+    with torch.no_grad():
+        k = k * 2
+    return (q @ k.mT).softmax(-1) @ v
+
+
+def test_what_has_no_gradient_is_refused_by_name():
+    q, k, v = (x.requires_grad_() for x in random_inputs("cpu", 1, 2, 20, 20, 16))
+    learned, heat = torch.ones(2, requires_grad=True), torch.tensor(2.0, requires_grad=True)
+    starts = torch.tensor([0, 2], dtype=torch.int32)
+    plain = at.fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v.detach())
+    for words, call in {
+        "'learned' is a table": lambda: at.flex_attention(
+            q, k, v, lambda s, b, h, i, j: s + learned[h] * j
+        ),
+        "'heat' is a table": lambda: at.flex_attention(q, k, v, lambda s, b, h, i, j: s * heat),
+        "'sinks' is a table": lambda: at.flash_attn_func(
+            q, k, v, sinks=torch.zeros(20, requires_grad=True)
+        ),
+        "'attn_mask' is a table": lambda: sdpa(
+            q, k, v, torch.zeros(1, 2, 20, 20, requires_grad=True)
+        ),
+        "packed sequences": lambda: at.flash_attn_varlen_func(
+            q[0], k[0], v[0], starts, starts, 2, 2
+        ),
+        "top-k": lambda: at.fuse(GALLERY["top_k"])(q, k, v, 4),
+        "detach": lambda: plain(q, k, v),
+        "no_grad": lambda: at.fuse(unrecorded)(q, k, v),
+        "autograd.Function": lambda: at.fuse(lambda q, k, v: Doubled.apply(q @ k.mT) @ v)(q, k, v),
+        "second derivative": lambda: torch.autograd.grad(sdpa(q, k, v).sum(), q, create_graph=True),
+    }.items():
+        with pytest.raises(attnc.UnsupportedError, match=words):
+            call()
+    with torch.no_grad():
+        assert not plain(q, k, v).requires_grad
