@@ -4,6 +4,7 @@
 #include "runtime/StandardGraph.h"
 #include "runtime/formula/Formula.h"
 
+#include <array>
 #include <optional>
 
 namespace attnc::fuzz {
@@ -51,10 +52,17 @@ bool acceptsGraph(std::string_view text) {
   std::optional<Program> program;
   if (!passes([&] { program = Program::parse(text, "graph"); })) return false;
   Program::parse(program->print(), "printed");
-  return passes([&] {
-    program->lower(Stage::Scheduled, {&gpuFor(text)});
-    static_cast<void>(program->emit(gpuFor(text)));
-  });
+  auto emit = [&](Program& some) {
+    some.lower(Stage::Scheduled, {&gpuFor(text)});
+    static_cast<void>(some.emit(gpuFor(text)));
+  };
+  if (program->stage() <= Stage::Fused)
+    passes([&] {
+      Program backward = Program::parse(text, "graph");
+      backward.differentiate(std::array<std::string, 3>{"q", "k", "v"});
+      emit(backward);
+    });
+  return passes([&] { emit(*program); });
 }
 
 /// The graph, and its dump after each pass.

@@ -74,6 +74,17 @@ def test_standard_attention(device, heads, queries, keys, size, value_size, caus
     )
 
 
+@pytest.mark.parametrize("gpu", ["a100", "l4"])
+def test_other_targets_on_the_interpreter(gpu, monkeypatch):
+    monkeypatch.setenv("ATTNC_GPU", gpu)
+    q, k, v = random_inputs("cpu", 1, 2, 150, 170, 256)
+    check_gradients(
+        lambda *x: sdpa(*x, is_causal=True, enable_gqa=True),
+        lambda *x: reference(*x, is_causal=True, enable_gqa=True)[0],
+        *(q, k[:, :1], v[:, :1]),
+    )
+
+
 @pytest.mark.parametrize("of", [(0,), (1,), (2,)])
 def test_one_input_alone(of):
     qkv = random_inputs("cpu", 1, 2, 20, 30, 16)

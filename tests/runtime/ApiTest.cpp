@@ -275,3 +275,20 @@ TEST_CASE_METHOD(Attention, "wrong variants are refused") {
   options.window_left = 8;
   CHECK_REFUSED(kernel(), "set has_window to 1");
 }
+
+TEST_CASE_METHOD(Attention, "a backward graph gives each value its share of the gradient") {
+  keys[2] = 2;
+  launch();
+  std::array<std::uint16_t, 16> upstream{}, gradient{};
+  upstream.fill(kTwo);
+  tensors.push_back({upstream.data(), kCpu, 4, kFloat16, queries.data()});
+  tensors.push_back({gradient.data(), kCpu, 4, kFloat16, keys.data()});
+  const Graph forward(options);
+  Kernel(Graph(forward, {"v"}), target).launch(Operands(tensors));
+  CHECK(gradient == upstream); // two queries give each of two keys half
+
+  for (const std::vector<const char*>& names :
+       {std::vector{"w"}, std::vector{"scale"}, std::vector{"v", "v"}})
+    CHECK(statusOf([&] { return Graph(forward, names); }) == ATTNC_INVALID_GRAPH);
+  CHECK(statusOf([&] { return Graph(forward, {nullptr}); }) == ATTNC_INVALID_ARGUMENT);
+}

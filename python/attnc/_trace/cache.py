@@ -13,7 +13,6 @@ from attnc._trace.nodes import Node, evaluate
 from attnc._trace.program import Program
 from attnc._trace.tracer import Call, Recording, trace_call
 
-
 _MAX_FAMILIES, _MAX_TRACES, _MAX_BOUND = 256, 32, 512
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 

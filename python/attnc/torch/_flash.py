@@ -6,7 +6,6 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
-
 from attnc.torch._serve import Extras, attend
 
 _NO_CACHE = (None,) * 7  # from the new keys to cache_leftpad

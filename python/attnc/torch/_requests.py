@@ -13,7 +13,6 @@ from attnc.torch._launcher import Launcher, Output, place_of
 from attnc.torch._layouts import compact
 from attnc.torch._translation import Translation
 
-
 # As in FlashAttention, slopes and scales are constants.
 DIFFERENTIABLE = frozenset(map(Given._fields.index, ("q", "keys", "values", "sinks")))
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
-
 from attnc.torch._prepared import PreparedAttention, autocast, check_kinds
 
 _MAX_PREPARED = 2048

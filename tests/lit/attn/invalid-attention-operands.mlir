@@ -38,3 +38,23 @@ attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
       score { ^bb0: } mask { ^bb0: } weight { ^bb0: } epilogue { ^bb0: }
   attn.return %q : [B, H, M, 64] f16
 }
+
+// -----
+
+attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
+  // expected-error @below {{a row for each query and for each key}}
+  %t = attn.attention sum %q, %k : [B, H, M, 64] f16, [B, H, N, 64] f16 -> [B, H, M] f32
+      pair %k, %q : [B, H, N, 64] f16, [B, H, M, 64] f16
+      score { ^bb0: } mask { ^bb0: } weight { ^bb0: } epilogue { ^bb0: }
+  attn.return %q : [B, H, M, 64] f16
+}
+
+// -----
+
+attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
+  // expected-error @below {{only for `sum`}}
+  %t = attn.attention max %q, %k : [B, H, M, 64] f16, [B, H, N, 64] f16 -> [B, H, M] f32
+      pair %q, %k : [B, H, M, 64] f16, [B, H, N, 64] f16
+      score { ^bb0: } mask { ^bb0: } weight { ^bb0: } epilogue { ^bb0: }
+  attn.return %q : [B, H, M, 64] f16
+}
