@@ -21,9 +21,9 @@ Value choice(Builder& b, Value condition, Value yes, Value no) {
   return yes || no ? b.select(condition, orZero(b, yes), orZero(b, no)) : Value();
 }
 
-/// Of a minimum or maximum. Two variables share a tie. Against a constant it gives zero, as ReLU.
+/// Of a minimum or maximum, whose operands share a tie.
 Value ofExtremum(Builder& b, Real wins, ValueRange x, ArrayRef<Value> d) {
-  const Value tie = d[0] && d[1] ? times(b, plus(b, d[0], d[1]), b.f32(0.5F)) : Value();
+  const Value tie = times(b, plus(b, d[0], d[1]), b.f32(0.5F));
   return choice(b, b.fold<arith::CmpFOp>(wins, x[0], x[1]), d[0],
                 choice(b, b.fold<arith::CmpFOp>(wins, x[1], x[0]), d[1], tie));
 }
@@ -33,6 +33,10 @@ Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
   constexpr float kLn2 = std::numbers::ln2_v<float>;
   auto is = [&](Value value, Real how) { return b.fold<arith::CmpFOp>(how, value, b.f32(0)); };
   auto by = [&](Value slope) { return times(b, d[0], slope); };
+  // Where x stands still, as under a ReLU, so does y, even at a point of infinite slope.
+  auto steep = [&](Value slope) {
+    return d[0] ? choice(b, is(d[0], Real::OEQ), Value(), by(slope)) : Value();
+  };
   switch (kind) {
   case Kind::Select: return choice(b, x[0], d[1], d[2]);
   case Kind::AddF: return plus(b, d[0], d[1]);
@@ -54,16 +58,16 @@ Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
   case Kind::Ceil: return {};
   case Kind::Exp: return by(y);
   case Kind::Exp2: return by(times(b, y, b.f32(kLn2)));
-  case Kind::Log: return over(b, d[0], x[0]);
-  case Kind::Log2: return over(b, by(b.f32(1 / kLn2)), x[0]);
+  case Kind::Log: return steep(over(b, b.f32(1), x[0]));
+  case Kind::Log2: return steep(over(b, b.f32(1 / kLn2), x[0]));
   case Kind::PowF: {
     const Value lower = b.fold<math::PowFOp>(x[0], minus(b, x[1], b.f32(1)));
     const Value grown = times(b, d[1], times(b, y, b.fold<math::LogOp>(x[0])));
-    return plus(b, choice(b, is(x[1], Real::OEQ), Value(), by(times(b, x[1], lower))),
+    return plus(b, choice(b, is(x[1], Real::OEQ), Value(), steep(times(b, x[1], lower))),
                 choice(b, is(y, Real::OEQ), Value(), grown));
   }
-  case Kind::Sqrt: return over(b, by(b.f32(0.5F)), y);
-  case Kind::Rsqrt: return by(times(b, times(b, y, y), times(b, y, b.f32(-0.5F))));
+  case Kind::Sqrt: return steep(over(b, b.f32(0.5F), y));
+  case Kind::Rsqrt: return steep(times(b, times(b, y, y), times(b, y, b.f32(-0.5F))));
   case Kind::Tanh: return by(minus(b, b.f32(1), times(b, y, y)));
   case Kind::Sin: return by(b.fold<math::CosOp>(x[0]));
   case Kind::Cos: return minus(b, Value(), by(b.fold<math::SinOp>(x[0])));

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_checks import randn, random_inputs, reference, sdpa
+from attention_checks import assert_rows_near, randn, random_inputs, reference, sdpa
 from torch.utils.checkpoint import checkpoint
 from variant_checks import exact, flex_scores
 
@@ -195,6 +195,7 @@ def test_scalar_rules(name):
 
 WEIGHTS = {
     "relu": lambda s: s.relu().square() / 50,
+    "a root of zeros": lambda s: (x := F.threshold(s, 0.5, 0)).sqrt() + x.pow(0.7),
     "steep sigmoid": lambda s: torch.sigmoid(s - 200 * (s < -1)),
     "a factor after the softmax": lambda s: s.softmax(-1) * torch.sigmoid(s),
     "squared probabilities": lambda s: torch.tanh(8 * s.softmax(-1)),
@@ -217,6 +218,40 @@ def test_gallery(device, name):
     variant = GALLERY[name]
     of = (0, 1, 2, 4) if name == "qwen3_next" else (0, 1, 2)
     check_fused(variant, *GALLERY["examples"](device, 140)[variant], of=of)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.clamp(-1, 1),
+        lambda x: x.relu() + F.hardtanh(x),
+        lambda x: torch.maximum(x, torch.zeros_like(x)),
+        lambda x: torch.logaddexp(x, torch.zeros_like(x)),
+        lambda x: x.fmod(5),
+    ],
+)
+def test_slopes_at_ties_are_pytorchs(function):
+    q, k, v = random_inputs("cpu", 1, 2, 20, 30, 16)
+    check_fused(lambda q, k, v: (function(q) @ k.mT / 4).softmax(-1) @ v, q.round(), k, v)
+
+
+def test_an_expanded_leaf_gets_a_gradient_for_each_repeat():
+    q, k, v = (randn("cpu", 2, 9, heads, 16).expand(2, 9, 3, 16) for heads in (3, 1, 1))
+    check_gradients(
+        at.flash_attn_func,
+        lambda *x: reference(*(t.transpose(1, 2) for t in x))[0].transpose(1, 2),
+        *(q, k, v),
+    )
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_grouped_heads_joined_for_the_projection(batch):
+    def layer(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+
+    qkv = [randn("cpu", batch, heads, 20, 16) for heads in (4, 2, 2)]
+    assert_rows_near(at.fuse(layer)(*qkv), layer(*map(exact, qkv)))
+    check_fused(layer, *qkv)
 
 
 def test_equal_gradients_and_one_for_each_row():
@@ -293,6 +328,13 @@ def test_what_has_no_gradient_is_refused_by_name():
         "detach": lambda: plain(q, k, v),
         "no_grad": lambda: at.fuse(unrecorded)(q, k, v),
         "autograd.Function": lambda: at.fuse(lambda q, k, v: Doubled.apply(q @ k.mT) @ v)(q, k, v),
+        "for scale": lambda: sdpa(q, k, v, scale=heat),
+        "for softcap": lambda: at.flash_attn_func(q, k, v, softcap=heat),
+        "'slopes' is a table": lambda: at.flash_attn_func(
+            q, k, v, alibi_slopes=torch.ones(20, requires_grad=True)
+        ),
+        "requires_grad": lambda: at.fuse(lambda q, k, v: q @ k.mT @ v * q.requires_grad)(q, k, v),
+        "forward-mode": lambda: torch.autograd.forward_ad.dual_level()(sdpa)(q, k, v),
         "second derivative": lambda: torch.autograd.grad(sdpa(q, k, v).sum(), q, create_graph=True),
     }.items():
         with pytest.raises(attnc.UnsupportedError, match=words):

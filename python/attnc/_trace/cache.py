@@ -24,7 +24,6 @@ class _Entry:
         program = traced.program
         self.traced = traced
         self.bound: dict[Hashable, Any] = {}
-
         self.numbers = [x.slot for x in program.symbols if x.axis is None and x.formula is None]
 
     def admits(self, slots: list[Any]) -> bool:
@@ -48,7 +47,6 @@ class _Entry:
         bound = self.bound.get(key)
         if bound is None and not (checked or self.admits(slots)):
             return None
-
         if bound is None:
             if len(self.bound) >= _MAX_BOUND:
                 self.bound.clear()

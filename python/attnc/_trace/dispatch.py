@@ -160,6 +160,8 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
 def _constant(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A tensor of numbers that stand in the code."""
     if function.__name__.endswith("tensor") and (is_number(args[0]) or type(args[0]) is Traced):
+        if function.__name__ != "as_tensor" and type(args[0]) is Traced:
+            current().alters_gradients = "torch.tensor() on a tensor"
         value = as_value(unwrap(args[0]))
         return wrap(cast(value, kwargs.get("dtype") or value.dtype))
     options = {key: concrete(item) for key, item in kwargs.items()} | {"device": "cpu"}
@@ -208,6 +210,12 @@ def _rows(tensor: Traced) -> Iterator[Any]:
     yield from call("unbind", tensor)
 
 
+def _requires_grad(tensor: Traced) -> bool:
+    """True of the calls that this trace may serve."""
+    current().alters_gradients = "requires_grad"
+    return False
+
+
 def _new_tensor(tensor: Traced, data: Any, dtype: Any = None, **_: Any) -> Any:
     with at_place(place_of("new_tensor")), torch._C.DisableTorchFunction():
         return _constant(torch.tensor, (data,), {"dtype": dtype or tensor.dtype})
@@ -235,7 +243,7 @@ for _name, _member in {
     "is_cuda": property(lambda self: self.device.type == "cuda"),
     "is_nested": property(lambda self: False),
     "layout": property(lambda self: torch.strided),
-    "requires_grad": property(lambda self: False),
+    "requires_grad": property(_requires_grad),
     "__iter__": _rows,
     "__repr__": _describe,
     "__format__": lambda self, _: _describe(self),

@@ -123,6 +123,21 @@ def _divide(x: Node, k: Node) -> tuple[Node, Node]:
     return whole, left
 
 
+def _cancelled(x: Node, k: Node) -> tuple[Node, Node] | None:
+    """(m a + r) // (m c) is a // c, where r is below m. Gives a and c."""
+    if len(terms(k)) != 1 or not k.uniform or not is_nonnegative(k):
+        return None
+    [(divisor, scale)] = terms(k).items()
+    for monomial, factor in terms(x).items():
+        shared = tuple(atom for atom in dict.fromkeys(divisor) if atom in monomial)
+        m = from_terms({shared: math.gcd(factor, scale)})
+        if m is not const(1) and monomial != shared:
+            (a, r), (c, left) = _divide(x, m), _divide(k, m)
+            if left is const(0) and a is not const(0) and is_below(r, m):
+                return a, c
+    return None
+
+
 def floordiv(x: Node, k: Node | int) -> Node:
     k = _node(k)
     whole, rest = _divide(x, k)
@@ -130,6 +145,8 @@ def floordiv(x: Node, k: Node | int) -> Node:
         return whole
     if rest.op == "floordiv" and is_nonnegative(k) and is_nonnegative(rest.args[1]):
         return add(whole, floordiv(rest.args[0], mul(rest.args[1], k)))
+    if smaller := _cancelled(rest, k):
+        return add(whole, floordiv(*smaller))
     return add(whole, intern("floordiv", "int", (rest, k)))
 
 

@@ -114,6 +114,8 @@ class ObjectProxy(_Proxy):
             if _observe(self, lambda real: bool(real._forward_hooks or real._forward_pre_hooks)):
                 with at_place(place_of(type(self.traced_real).__name__)):
                     raise refusal("a module with forward hooks can't be traced; remove them")
+            if _observe(self, lambda real: bool(real._backward_hooks or real._backward_pre_hooks)):
+                current().alters_gradients = "a module with backward hooks"
             return self.forward(*args, **kwargs)
         if isinstance(self.traced_real, type):
             if not issubclass(self.traced_real, tuple):

@@ -57,6 +57,7 @@ def _split(element: Node, var: Node) -> tuple[Node, Node] | None:
     if uses is None or var.attr not in uses.scores:
         return None
     nodes = set(walk(element))
+    grouping = None  # heads that share keys are cut apart only once the columns are
     for node in sorted(nodes, key=lambda node: node.serial):
         if node.op != "floordiv" or node.args[0] is not var or not node.args[1].uniform:
             continue
@@ -70,8 +71,8 @@ def _split(element: Node, var: Node) -> tuple[Node, Node] | None:
         if not {high.attr, low.attr} <= after.scores:
             return high, low
         if var.attr in uses.keys and integers.mod(var, size) in nodes:
-            return high, low
-    return None
+            grouping = grouping or (high, low)
+    return grouping
 
 
 def _groups(variables: list[Node], element: Node, rank: int) -> list[list[Node]]:

@@ -1,4 +1,4 @@
-"""Runs any kernel under autograd, with the backward pass that the compiler derives from its graph."""
+"""Runs any kernel under autograd, with the backward pass that the compiler derives for it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,30 @@ from attnc.torch._launcher import Launcher, place_of
 from attnc.torch._layouts import compact, output_layout
 
 
+def _permuted(tensor: Tensor, layout: Layout) -> Tensor | None:
+    """If `layout` only reorders the tensor's axes, and adds or drops some of size 1."""
+    own = dict(enumerate(zip(tensor.shape, tensor.stride(), strict=True)))
+    order = []
+    for axis in zip(*layout, strict=True):
+        if axis[0] != 1:
+            order.append(next((n for n, x in own.items() if x == axis), -1))
+            own.pop(order[-1], None)
+    if -1 in order or any(size != 1 for size, _ in own.values()):
+        return None
+    return tensor.permute(*order, *own).view(layout.shape) if tensor.ndim else None
+
+
+def _repeats(tensor: Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _view(tensor: Tensor, layout: Layout, offset: int) -> Tensor:
     """`tensor` as the kernel sees it, `offset` bytes on. Autograd follows the view back."""
     shape, strides = layout
-    axes = zip(shape, strides, tensor.stride(), strict=False)
-    if tensor.shape == shape and not offset and all(n == 1 or a == b for n, a, b in axes):
-        return tensor
+    if not offset and (view := _permuted(tensor, layout)) is not None:
+        return view
+    if tensor.is_leaf and tensor.requires_grad and _repeats(tensor):  # as_strided would average
+        raise UnsupportedError("an expanded leaf can't get its gradient here; make it contiguous")
     if min(strides, default=0) < 0:
         raise UnsupportedError("a gradient can't pass through a flip; flip outside the function")
     return tensor.as_strided(shape, strides, tensor.storage_offset() + offset // tensor.itemsize)

@@ -16,7 +16,6 @@ def _attend(
 ) -> Any:
     if dropout_p:
         raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
-
     results = attend(given, settings, **extras)
     if settings[-1]:  # the third result is the pattern of dropout, which is empty without any
         results.insert(2, results[0].new_empty(0))

@@ -12,6 +12,7 @@ from attnc._trace.dispatch import Traced
 from attnc._trace.tracer import Call
 from attnc.torch._block_mask import blocks_of
 from attnc.torch._fuse import family_of
+from attnc.torch._launcher import constant
 from attnc.torch._prepared import checked_operands
 
 _SCHEDULE_FIELDS = {"BLOCK_M": "blockM", "BLOCK_N": "blockN", "num_stages": "stages"}
@@ -86,7 +87,7 @@ def flex_attention(
     wanted = (return_aux.lse, return_aux.max_scores) if return_aux else (return_lse, False)
     heads_inside = not nested and query.stride(1) < query.stride(2)
     flags = bool(enable_gqa), heads_inside, bool(wanted[0]), bool(wanted[1])
-    scale = None if scale is None else float(scale)
+    scale = None if scale is None else constant("scale", scale)
     args = query, key, value, score_mod, mask_mod, blocks, scale, *flags
     family = family_of(score_mod), family_of(mask_mod), blocks and family_of(blocks[3])
     call = Call(attentions.flex_attention, args, ())

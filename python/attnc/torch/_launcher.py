@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attnc import _library as c
 from attnc._errors import UnsupportedError
@@ -43,6 +44,14 @@ def refuse_gradients(what: str) -> None:
             f"an input requires a gradient, but attnc has no backward pass for {what}; call it "
             "under torch.no_grad(), or detach the inputs"
         )
+
+
+def constant(name: str, number: Any) -> float:
+    """An option that may be given as a tensor."""
+    if getattr(number, "requires_grad", False):
+        refuse_gradients(name)
+        number = number.detach()
+    return float(number)
 
 
 class Launcher:
@@ -87,6 +96,8 @@ class Launcher:
     # These allocators skip PyTorch's dispatcher, which would take longer than the launch.
     def launch(self, addresses: list[int], aligned: bool) -> list[Tensor]:
         """`addresses` are the inputs'. `aligned`: each is a multiple of 16."""
+        if forward_ad._current_level >= 0:
+            raise UnsupportedError("attnc has no forward-mode derivative; use backward()")
         if self._on_cpu:
             return self._run_on_cpu(addresses)
         if _native._cuda_getDevice() != self._index:

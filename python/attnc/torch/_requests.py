@@ -13,9 +13,6 @@ from attnc.torch._launcher import Launcher, Output, place_of
 from attnc.torch._layouts import compact
 from attnc.torch._translation import Translation
 
-# As in FlashAttention, slopes and scales are constants.
-DIFFERENTIABLE = frozenset(map(Given._fields.index, ("q", "keys", "values", "sinks")))
-
 
 def _schedule(settings: Settings) -> Any:
     splits = operator.index(settings.splits or 0)
@@ -67,10 +64,7 @@ class PreparedRequests:
     def run_recorded(self, given: tuple[Any, ...], slots: Any) -> list[Tensor]:
         from attnc.torch._autograd import launch_recorded
 
-        sources = [
-            (given[n] if n in DIFFERENTIABLE else given[n].detach(), offset)
-            for n, offset in self._sources
-        ]
+        sources = [(given[n], offset) for n, offset in self._sources]
         captured = self._mods.sources(slots) if self._mods else []
         return launch_recorded(self._launcher, sources + captured)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
+from attnc.torch._launcher import constant
 from attnc.torch._prepared import PreparedAttention, autocast, check_kinds
 
 _MAX_PREPARED = 2048
@@ -78,7 +79,7 @@ def scaled_dot_product_attention(
     if dropout_p:
         raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
     if scale is not None:
-        scale = float(scale)
+        scale = constant("scale", scale)
     if attn_mask is not None:
         from attnc.torch._masked import masked_attention
 
@@ -104,7 +105,6 @@ def scaled_dot_product_attention(
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(query, key, value)
         raise
-
     if prepared is None:
         prepared = PreparedAttention(
             (query, key, value),

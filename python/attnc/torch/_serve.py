@@ -11,7 +11,7 @@ from torch import Tensor
 from attnc._errors import UnsupportedError
 from attnc.torch._arguments import Given, Settings, check_kinds
 from attnc.torch._launcher import refuse_gradients
-from attnc.torch._requests import DIFFERENTIABLE, PreparedRequests
+from attnc.torch._requests import PreparedRequests
 
 Mod = Callable[..., Tensor]
 
@@ -98,7 +98,7 @@ def attend(
             if isinstance(item, Tensor):
                 description += n, item.shape, item.stride(), item.dtype, item.device, item.is_neg()
                 at[n] = item.data_ptr()
-                if item.requires_grad and n in DIFFERENTIABLE and settings[0] != "kvcache":
+                if item.requires_grad and settings[0] != "kvcache":
                     trains = torch.is_grad_enabled()
             else:
                 description += n, type(item), item

@@ -13,7 +13,7 @@ from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout, length_class, query_length_class
 from attnc.torch._arguments import FLOATS, Feed, Given, Settings, as_given, expect, heads_first
 from attnc.torch._formats import BYTE_CODES, packed_bits, stored_as
-from attnc.torch._launcher import DTYPES
+from attnc.torch._launcher import DTYPES, constant
 
 _MAX_SIZE = 2**29
 _DECODE = length_class(1)  # the most queries that get a decoding schedule
@@ -179,10 +179,14 @@ class Translation:
 
     def _read_scores(self) -> None:
         given, settings, heads = self._given, self._settings, self._given.q.shape[-2]
-        scale = given.q.shape[-1] ** -0.5 if settings.scale is None else float(settings.scale)
+        scale = (
+            given.q.shape[-1] ** -0.5
+            if settings.scale is None
+            else constant("softmax_scale", settings.scale)
+        )
         if not math.fabs(scale) <= _LARGEST_FLOAT:
             raise InvalidArgumentError(f"softmax_scale is {scale}; it must be finite as a float32")
-        softcap = float(settings.softcap or 0)
+        softcap = 0.0 if settings.softcap is None else constant("softcap", settings.softcap)
         if not softcap <= _LARGEST_FLOAT:
             raise InvalidArgumentError(f"softcap is {softcap}; it must be finite, or 0 for none")
         if len(settings.window) != 2:

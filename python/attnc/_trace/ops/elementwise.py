@@ -89,7 +89,8 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
 
 @op("fmod")
 def fmod(input: Any, other: Any) -> Value:
-    return mul(arithmetic("mod", absolute(input), absolute(other)), sign(input))
+    side = cast(where(compare("lt", input, 0), -1, 1), promoted([input]))
+    return mul(arithmetic("mod", mul(input, side), absolute(other)), side)
 
 
 def _whole_limit(name: str, limit: Any) -> Any:
@@ -167,6 +168,9 @@ def masked_fill(input: Value, mask: Value, value: Any) -> Value:
 
 @op("clamp clip")
 def clamp(input: Value, min: Any = None, max: Any = None) -> Value:
+    if input.dtype.is_floating_point:  # at a bound its slope is 1, and a maximum's is a half
+        result = input if min is None else where(compare("lt", input, min), min, input)
+        return result if max is None else where(compare("gt", result, max), max, result)
     result = input if min is None else maximum(input, min)
     return result if max is None else minimum(result, max)
 

@@ -34,10 +34,16 @@ def gelu(input: Value, approximate: str = "none") -> Value:
     return e.mul(e.mul(input, 0.5), e.add(step, 1))
 
 
-op("relu")(lambda input: e.maximum(input, 0))
-op("relu6")(lambda input: e.clamp(input, 0, 6))
-op("hardtanh")(lambda input, min_val=-1.0, max_val=1.0: e.clamp(input, min_val, max_val))
-op("hardsigmoid")(lambda input: e.div(e.clamp(e.add(input, 3), 0, 6), 6))
+@op("hardtanh")
+def hardtanh(input: Value, min_val: Any = -1.0, max_val: Any = 1.0) -> Value:
+    """Unlike `clamp`, it has no slope at its bounds."""
+    raised = threshold(input, min_val, min_val)
+    return e.masked_fill(raised, e.compare("ge", input, max_val), max_val)
+
+
+op("relu")(lambda input: threshold(input, 0, 0))
+op("relu6")(lambda input: hardtanh(input, 0, 6))
+op("hardsigmoid")(lambda input: e.div(hardtanh(e.add(input, 3), 0, 6), 6))
 op("softmin")(lambda input, *args, **options: reductions.softmax(e.neg(input), *args, **options))
 op("silu")(lambda input: e.mul(input, sigmoid(input)))
 op("mish")(lambda input: e.mul(input, e.tanh(softplus(input))))
