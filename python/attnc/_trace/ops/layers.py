@@ -34,6 +34,11 @@ def gelu(input: Value, approximate: str = "none") -> Value:
     return e.mul(e.mul(input, 0.5), e.add(step, 1))
 
 
+@op("threshold _threshold")
+def threshold(input: Value, threshold: Any, value: Any) -> Value:
+    return e.masked_fill(input, e.compare("le", input, threshold), value)
+
+
 @op("hardtanh")
 def hardtanh(input: Value, min_val: Any = -1.0, max_val: Any = 1.0) -> Value:
     """Unlike `clamp`, it has no slope at its bounds."""
@@ -54,11 +59,6 @@ op("log_sigmoid logsigmoid")(lambda input: e.neg(softplus(e.neg(input))))
 @op("leaky_relu")
 def leaky_relu(input: Value, negative_slope: Any = 0.01) -> Value:
     return e.where(e.compare("gt", input, 0), input, e.mul(input, negative_slope))
-
-
-@op("threshold _threshold")
-def threshold(input: Value, threshold: Any, value: Any) -> Value:
-    return e.masked_fill(input, e.compare("le", input, threshold), value)
 
 
 @op("elu")
