@@ -61,7 +61,7 @@ Expr dropShifts(Pool& pool, Expr e, Shifts shifts) {
   llvm::sort(shifts, [](auto a, auto b) {
     return std::pair(a.first->id, a.second->id) > std::pair(b.first->id, b.second->id);
   });
-  for (const auto [shift, standIn] : shifts)
+  for (const auto& [shift, standIn] : shifts)
     if (!contains(standIn, shift) && isInvariant(e, shift)) e = pool.replace(e, shift, standIn);
   return e;
 }
