@@ -50,7 +50,7 @@ public:
 
   /// Turns a graph of stage 1 or 2 into its backward pass, at stage 2. That takes the inputs, the
   /// outputs, and `d_NAME` for each output, and gives `d_NAME` for each of `inputs`.
-  void differentiate(std::span<const std::string> inputs);
+  void differentiate(std::span<const std::string> inputs, bool deterministic = false);
 
   /// Runs the passes that are still due, up to the end of `target`.
   void lower(Stage target, const LoweringOptions& options);

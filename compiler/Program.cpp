@@ -100,14 +100,15 @@ std::string Program::print() const {
   return printGraph(state_->graph());
 }
 
-void Program::differentiate(std::span<const std::string> inputs) {
+void Program::differentiate(std::span<const std::string> inputs, bool deterministic) {
   if (stage() > Stage::Fused)
     throw Error(Error::Kind::InvalidArgument,
                 "this IR is already tiled, so it has no backward pass; start from an earlier dump");
   lower(Stage::Fused, {});
   const attn::GraphOp graph = state_->graph();
   const Diagnostics diagnostics(state_->sources, state_->context);
-  if (failed(attnc::differentiate(graph, inputs)) || failed(verify(graph))) diagnostics.raise();
+  if (failed(attnc::differentiate(graph, inputs, deterministic)) || failed(verify(graph)))
+    diagnostics.raise();
   state_->signature = signatureOf(graph);
 }
 

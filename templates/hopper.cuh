@@ -230,6 +230,12 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   }
 };
 
+INLINE void storeFragment(u32 address, const u32* x) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(x[0]),
+               "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(address)
+               : "memory");
+}
+
 INLINE void finishStores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Each warp stages and stores its own 16 rows, so the warpgroup needs no barrier. A warp's rows
@@ -241,11 +247,7 @@ INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int c
   finishStores();
   __syncwarp();
   UNROLL for (int k = 0; k < Columns / 16; ++k)
-    asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(in.x[4 * k]),
-        "r"(in.x[4 * k + 1]), "r"(in.x[4 * k + 2]), "r"(in.x[4 * k + 3]),
-        "r"(staged.fragmentAddress(0, k))
-        : "memory");
+    storeFragment(staged.fragmentAddress(0, k), in.x + 4 * k);
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncwarp();
   const int own = uniform(warpInRole()) * 16;
@@ -264,7 +266,7 @@ INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int c
 
 // d (64 x N) = a (64 x 16) b (16 x N), plus d if `add`. `a` is a descriptor or four registers. The
 // emitter writes out the shapes that a kernel uses.
-template <class T, int N, bool AInRegisters, bool Transposed> struct Wgmma;
+template <class T, int N, bool AInRegisters, bool Transposed, bool FlipsA = false> struct Wgmma;
 
 // A product in flight.
 template <int Columns> struct Pending {
@@ -294,13 +296,24 @@ INLINE u32 operandA(Shared<T, 64, Columns, Pitch> a, int k) {
   return descriptorOf<true>(a, k);
 }
 
+// The transpose of a square `a`.
+template <class Matrix> struct Flipped {
+  Matrix matrix;
+};
+template <class Matrix> INLINE Flipped<Matrix> flipped(Matrix a) { return {a}; }
+template <class Matrix> INLINE u32 operandA(Flipped<Matrix> a, int k) {
+  return descriptorOf<false>(a.matrix, k);
+}
+template <class A> constexpr bool kIsFlipped = false;
+template <class Matrix> constexpr bool kIsFlipped<Flipped<Matrix>> = true;
+
 // Starts a b + d, or with Transposed, a b^T + d. Where `keep` is false, d counts as zero.
 template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch, int N>
 INLINE Pending<N> multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b, Pending<N> d,
                                 bool keep = true) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int k = 0; k < (Transposed ? Columns : Rows) / 16; ++k)
-    Wgmma<T, N, sizeof(A) != sizeof(u32), Transposed>::run(
+    Wgmma<T, N, sizeof(A) != sizeof(u32), Transposed, kIsFlipped<A>>::run(
         d.tile.x, operandA(a, k), descriptorOf<Transposed>(b, k), k > 0 || keep);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   return d;

@@ -170,5 +170,6 @@ template <int Depth, int Bytes, int Offset> struct Buffers {
   u32 first;
 
   INLINE explicit Buffers(int bank) : first(sharedBase() + Offset + bank * Depth * Bytes) {}
-  template <class Matrix> INLINE Matrix view(Slot slot) const { return {first + slot * Bytes}; }
+  INLINE u32 addressOf(Slot slot) const { return first + slot * Bytes; }
+  template <class Matrix> INLINE Matrix view(Slot slot) const { return {addressOf(slot)}; }
 };

@@ -47,6 +47,14 @@ template <class T> INLINE T floorRemainder(T a, T b) {
 }
 template <class T> INLINE T ceilDivide(T a, T b) { return a / b + (a % b != 0 && (a ^ b) >= 0); }
 
+// The key and the counter, through the finalizer of MurmurHash3.
+INLINE int randomOf(int key, int counter) {
+  u32 x = key ^ (counter + 1u) * 0x9e3779b9;
+  x = (x ^ x >> 16) * 0x85ebca6b;
+  x = (x ^ x >> 13) * 0xc2b2ae35;
+  return (x ^ x >> 16) >> 1;
+}
+
 // How a register holds the elements of each type: 16-bit floats go in pairs.
 template <class T> struct Format {
   using Word = T;

@@ -30,6 +30,10 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::tables);
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
+  if (hasAny<tile::ClearOp, tile::DepositOp, tile::SettleOp>(graph)) add(templates::sums);
+  if (warps > 1 &&
+      hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::AddOp, tile::CollectOp>(graph))
+    add(templates::sharing);
   if (hasAny<attn::GatherOp>(graph)) {
     add(fmt::format("constexpr int kCapability = {}; // of the target\n", gpu.capability));
     add(templates::codes);
@@ -60,7 +64,8 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
       emitSummaryKernel(first, planner, summary, fmt::format("{}_summary{}", stem, n + 1), gpu);
   llvm::StringMap<int> counts;
   for (Operation& op : *graph.getBody()) {
-    if (!isa<tile::KernelOp, tile::DealOp, tile::MergeOp>(op)) continue;
+    if (!isa<tile::KernelOp, tile::DealOp, tile::MergeOp, tile::ClearOp, tile::SettleOp>(op))
+      continue;
     const StringRef kind = op.getName().stripDialect();
     const int count = ++counts[kind];
     const std::string name =

@@ -20,6 +20,8 @@ constexpr int64_t kCounterBytes = 16;
 // As templates/lists.cuh has them. In a merge, a warp takes some columns of one row.
 constexpr int kDealThreads = 256, kMergeThreads = 128, kMergeColumns = 32;
 constexpr int kMergeBlocksPerProcessor = 4; // which fit beside the kernel before it
+constexpr int kFillBlocksPerProcessor = 4;
+constexpr int64_t kTiledSize = 64; // a tiled buffer's rows and columns are padded to multiples
 
 /// Whether a kernel moves a tensor's rows in aligned runs.
 bool isMovedInRuns(Value tensor, bool isBuffer) {
@@ -168,6 +170,12 @@ int Planner::addTemporary(Value value) {
   Temporary temporary{dtypeOf(type.getElementType()), {}};
   for (auto [axis, dim] : llvm::enumerate(type.getShape())) {
     Expression& size = temporary.sizes.emplace_back(sizeOf(dim));
+    if (auto buffer = value.getDefiningOp<tile::BufferOp>();
+        buffer && buffer.getTiled() && axis >= attn::kRow)
+      size.terms.insert(size.terms.end(), {{Op::Constant, kTiledSize},
+                                           {Op::CeilDivide},
+                                           {Op::Constant, kTiledSize},
+                                           {Op::Multiply}});
     if (summary && summary.getCell()[axis] > 1)
       size.terms.insert(
           size.terms.end(),
@@ -265,6 +273,8 @@ LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu
   if (auto merge = dyn_cast<tile::MergeOp>(op)) {
     grid = gridOf(merge);
     step.threads = kMergeThreads;
+  } else if (isa<tile::ClearOp, tile::SettleOp>(op)) {
+    grid = Expression{{{Op::Processors}, {Op::Constant, kFillBlocksPerProcessor}, {Op::Multiply}}};
   } else if (auto kernel = dyn_cast<tile::KernelOp>(op)) {
     grid = expressionOf(kernel.getGrid());
     step.threads = static_cast<int>(kernel.getThreads());

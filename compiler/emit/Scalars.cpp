@@ -80,6 +80,7 @@ std::string patternOf(Operation* op, Kind kind) {
     return log2Of(op) ? fmt::format("({{0}} >> {})", log2Of(op).value_or(0))
                       : "floorDivide({3}, {4})";
   case Kind::Remainder: return log2Of(op) ? "({0} & ({1} - 1))" : "floorRemainder({3}, {4})";
+  case Kind::Random: return "randomOf({3}, {4})";
   case Kind::ShLI: return "{6}({7}({3}) << {1})";
   case Kind::ShRSI: return "({0} >> {1})";
   case Kind::ShRUI: return "{6}({7}({3}) >> {1})";

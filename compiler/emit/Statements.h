@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/emit/Source.h"
+#include "compiler/support/Tensors.h"
 
 namespace attnc {
 
@@ -15,12 +16,11 @@ void emitScalar(Source& out, mlir::Operation* op);
 void emitTileOp(Source& out, mlir::Operation* op);
 /// If `op` makes or goes through a gather, or works on a list, emits it and gives true.
 bool emitLayoutOp(Source& out, mlir::Operation* op);
+/// Likewise for an op on sums that many work items add to.
+bool emitSumOp(Source& out, mlir::Operation* op);
 
 /// Writes `start`, a region as a lambda, and `end`.
 void emitLambda(Source& out, const std::string& start, mlir::Block& body, const std::string& end);
-
-/// The fixed width of a tensor, or of a descriptor's.
-int64_t widthOf(mlir::Value tensor);
 
 /// The specializations of `Wgmma` that a graph's asynchronous matmuls need.
 std::string wgmmaWrappers(attn::GraphOp graph);

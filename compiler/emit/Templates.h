@@ -6,6 +6,6 @@
 namespace attnc::templates {
 
 extern const std::string_view tiles, memory, tables, ampere, hopper, codes, layouts, gathering,
-    lists;
+    lists, sums, sharing;
 
 } // namespace attnc::templates

@@ -93,7 +93,11 @@ public:
         op.getAddend() ? "" : fmt::format(", filled<{}>(0)", cppType(op.getType()));
     define("multiply<{}>({}{})", op.getTransposeB(), operands(), zeros);
   }
-  void emit(MatmulAsyncOp op) { define("multiplyAsync<{}>({})", op.getTransposeB(), operands()); }
+  void emit(MatmulAsyncOp op) {
+    const std::string a =
+        op.getTransposeA() ? fmt::format("flipped({})", out_[op.getA()]) : out_[op.getA()];
+    define("multiplyAsync<{}>({}, {})", op.getTransposeB(), a, operands(1));
+  }
   void emit(WaitOp op) { define("waitFor<{}>({})", op.getLeaving(), operands()); }
 
   // ---- Blocks and turns ----
@@ -156,6 +160,16 @@ public:
       out_.line("{} {};", cppType(tile.getType()), out_.declare(tile, "relayed"));
     out_.line("{}.get({}, {});", out_[op.getPort()], out_[op.getSlot()], out_.list(op.getTiles()));
   }
+  void emit(WriteOp) { out_.line("writeTiles({});", operands()); }
+  void emit(TabulateOp op) {
+    emitLambda(
+        out_,
+        fmt::format("tabulate<{}, {}>({}, ", op.getRow().getColumns(), op.getIndex(), operands()),
+        *op.getBody(), ");");
+  }
+  void emit(RowOp op) {
+    define("tabulated<{}, {}>({})", cppType(op.getType()), op.getIndex(), operands());
+  }
   void emit(ViewOp op) {
     define("{}", method(fmt::format("view<Shared<{}>>", matrixArguments(op.getType()))));
   }
@@ -207,18 +221,13 @@ private:
 
 } // namespace
 
-int64_t widthOf(Value tensor) {
-  if (auto describe = tensor.getDefiningOp<DescribeOp>()) tensor = describe.getTensor();
-  return cast<attn::TensorType>(tensor.getType()).getShape().back().factor;
-}
-
 void emitTileOp(Source& out, Operation* op) {
   llvm::TypeSwitch<Operation*>(op)
       .Case<FillOp, IotaOp, UndefinedOp, RowMaxOp, RowSumOp, AnyOp, MapOp, KeepColumnsOp, SliceOp,
             MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp, TurnsOp, TakeTurnOp,
             PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp, PostOp, AwaitOp, FetchOp,
-            PutOp, GetOp, ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp,
-            FinishStoresOp, attn::LookupOp, RangeOp, SeekOp>(
+            PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp,
+            ScratchOp, StoreAsyncOp, FinishStoresOp, attn::LookupOp, RangeOp, SeekOp>(
           [&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 

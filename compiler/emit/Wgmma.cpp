@@ -17,7 +17,8 @@ std::string listOf(int64_t count, int64_t perLine, StringRef lineBreak,
   return text;
 }
 
-std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, bool transposed) {
+std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, bool transposed,
+                    bool flipsA) {
   const int64_t d = columns / 2; // operands d, d + 1, ... are `add`, `b` and `a`
   const std::string names =
       listOf(d, 16, "\"\n      \" ", [](int64_t n) { return fmt::format("%{}", n); });
@@ -26,7 +27,7 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
   const std::string a =
       inRegisters ? fmt::format("{{%{}, %{}, %{}, %{}}}", d + 2, d + 3, d + 4, d + 5) : "a";
   return fmt::format(
-      R"(template <> struct Wgmma<{type}, {columns}, {inRegisters}, {transposed}> {{
+      R"(template <> struct Wgmma<{type}, {columns}, {inRegisters}, {transposed}{flips}> {{
   static INLINE void run(float* d, {aType} a, u32 b, bool add) {{
     asm volatile("{{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{add}, 0;"
       " mov.b64 b, {{%{b}, 0x40000040}};{moveA}"
@@ -39,12 +40,17 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
 }};
 )",
       fmt::arg("type", type), fmt::arg("columns", columns), fmt::arg("inRegisters", inRegisters),
-      fmt::arg("transposed", transposed), fmt::arg("aType", inRegisters ? "const u32*" : "u32"),
-      fmt::arg("add", d), fmt::arg("b", d + 1),
+      fmt::arg("transposed", transposed), fmt::arg("flips", flipsA ? ", true" : ""),
+      fmt::arg("aType", inRegisters ? "const u32*" : "u32"), fmt::arg("add", d),
+      fmt::arg("b", d + 1),
       fmt::arg("moveA", inRegisters ? "" : fmt::format(" mov.b64 a, {{%{}, 0x40000040}};", d + 2)),
       fmt::arg("names", names), fmt::arg("a", a),
       // The hardware takes b along its columns, so a plain b is the one that it must transpose.
-      fmt::arg("flags", fmt::format("{}{}", inRegisters ? "" : "0, ", transposed ? 0 : 1)),
+      fmt::arg("flags", fmt::format("{}{}",
+                                    inRegisters ? ""
+                                    : flipsA    ? "1, "
+                                                : "0, ",
+                                    transposed ? 0 : 1)),
       fmt::arg("bindings", bindings),
       fmt::arg("bindA",
                inRegisters ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("r"(a))"));
@@ -57,7 +63,7 @@ std::string wgmmaWrappers(attn::GraphOp graph) {
   graph.walk([&](tile::MatmulAsyncOp op) {
     wrappers.insert(wrapper(cppType(op.getB().getType().getElementType()),
                             op.getType().getColumns(), isa<tile::TileType>(op.getA().getType()),
-                            op.getTransposeB()));
+                            op.getTransposeB(), op.getTransposeA()));
   });
   return fmt::format("{}", fmt::join(wrappers, "\n"));
 }

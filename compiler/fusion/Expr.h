@@ -3,6 +3,8 @@
 #pragma once
 
 #include "compiler/support/Builder.h"
+#include "compiler/support/Refusal.h"
+#include "compiler/support/Tensors.h"
 #include "dialect/attn/ScalarOps.h"
 
 #include <deque>
@@ -14,12 +16,6 @@ using Op = attn::ScalarKind;
 struct Node;
 using Expr = const Node*;
 using Exprs = llvm::SmallVector<Expr, 4>;
-
-/// Thrown for a graph that can't be fused, and reported by the pass.
-struct Refusal {
-  mlir::Location location;
-  std::string reason;
-};
 
 /// What an expression depends on. The first five are the indices.
 enum Use : std::uint8_t {

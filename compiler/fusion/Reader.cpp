@@ -9,8 +9,6 @@ namespace {
 
 constexpr int kMaxDepth = 200;
 
-attn::TensorType typeOf(Value tensor) { return cast<attn::TensorType>(tensor.getType()); }
-
 void checkDepth(int depth, Value value) {
   if (depth > kMaxDepth)
     throw Refusal{value.getLoc(),

@@ -14,13 +14,6 @@ namespace {
 constexpr int kMaxNesting = 16; // of fused ops that feed each other
 constexpr int64_t kMaxRowWidth = 1024;
 
-attn::TensorType typeOf(Value tensor) { return cast<attn::TensorType>(tensor.getType()); }
-
-attn::TensorType rowsOf(attn::TensorType type) {
-  return attn::TensorType::get(type.getContext(), type.getShape().take_front(3),
-                               Float32Type::get(type.getContext()));
-}
-
 bool overColumns(Expr e) { return e->kind == Node::Kind::Statistic && !e->pass->product; }
 
 /// The 16-bit type of the nearest tensor that a product's operands are computed from.

@@ -1,14 +1,12 @@
-// The gradient of attn.attention, as more attentions that compute its scores again. With
-// s = q . k, t = dO . v, x = score(s) and w = weight(s), a variable u of those regions has
-//
-//     softmax:  du = P ((w t - D) x'(u) + t w'(u)),   P = exp(x - LSE),  D = dO . O - dLSE
-//     sum:      du = (t + dSum) x'(u)
-//
-// Then dQ = ds K is a pass over the keys, and dK = ds^T Q and dV = p^T dO are passes over the
-// queries. Each sums in a fixed order, so the results repeat bit for bit.
-#include "compiler/gradient/Tape.h"
+// The gradient of attn.attention, as more attentions that compute its scores again: dQ = ds K is a
+// pass over the keys, and dK = ds^T Q and dV = p^T dO are passes over the queries. A schedule may
+// join them in one kernel. Slopes.h says what ds is.
+#include "compiler/gradient/Slopes.h"
+#include "compiler/support/Places.h"
 
-#include <cfloat>
+#include <llvm/ADT/SetVector.h>
+
+#include <numeric>
 
 using namespace mlir;
 
@@ -17,9 +15,12 @@ namespace {
 
 using attn::Reduction;
 
+/// Query heads that one work item of dK and dV goes through. With more, there would be too few
+/// items.
+constexpr int64_t kMostSummedHeads = 8;
+
 bool hasEpilogue(attn::AttentionOp op) {
-  Region& region = op.getEpilogue();
-  return op.getValue() && region.front().back().getOperand(0) != region.getArgument(0);
+  return op.getValue() && yielded(op.getEpilogue()) != op.getEpilogue().getArgument(0);
 }
 
 bool isReturned(Value tensor) {
@@ -42,179 +43,218 @@ attn::AttentionOp plainCopy(Builder& host, attn::AttentionOp op, Value value) {
   return copy;
 }
 
+/// The conditions that a mask joins by `and`.
+Values termsOf(Region& mask) {
+  llvm::SetVector<Value> all;
+  all.insert(yielded(mask));
+  for (size_t n = 0; n < all.size(); ++n)
+    if (auto both = all[n].getDefiningOp<arith::AndIOp>()) all.insert_range(both->getOperands());
+  return llvm::filter_to_vector(all,
+                                [](Value term) { return !term.getDefiningOp<arith::AndIOp>(); });
+}
+
+/// The term `j < length(b)`, if a mask has one.
+arith::CmpIOp keyLimitOf(Region& mask) {
+  for (const Value term : termsOf(mask))
+    if (auto less = term.getDefiningOp<arith::CmpIOp>();
+        less && less.getPredicate() == arith::CmpIPredicate::slt &&
+        less.getLhs() == mask.getArgument(attn::kColumn) &&
+        !dependsOn(less.getRhs(), mask.getArguments().drop_front()))
+      return less;
+  return {};
+}
+
 class AttentionGradient {
 public:
   AttentionGradient(Tape& tape, attn::AttentionOp op)
       : tape_(tape), host_(tape.host), op_(op), domain_(op.getQuery().getType()),
-        isSoftmax_(op.getReduction() == Reduction::Softmax),
-        dOut_(op.getOut() ? tape.gradient(op.getOut(), domain_.getElementType()) : Value()),
-        offset_(op.getStatistic() ? tape.gradient(op.getStatistic(), host_.getF32Type())
-                                  : Value()) {
-    if (!isSoftmax_) return;
+        keyLimit_(keyLimitOf(op.getMask())), slopes_{op, Sequences::ofResults(op)} {
+    const Value out = Sequences::stored(op.getOut()),
+                statistic = Sequences::stored(op.getStatistic());
+    const Value upstream = out ? tape.gradient(out, domain_.getElementType()) : Value();
+    dOut_ = slopes_.results.spread(host_, upstream);
+    slopes_.offset = statistic ? tape.gradient(statistic, host_.getF32Type()) : Value();
+    if (op.getReduction() != Reduction::Softmax) return;
     // The output is saved if the graph returns it, and then only its LSE may need another pass.
-    const bool isKnown = isReturned(op.getStatistic()) || (op.getStatistic() && !op.getOut()) ||
-                         (op.getStatistic() && !isReturned(op.getOut()));
-    lse_ = isKnown ? op.getStatistic() : plainCopy(host_, op, Value()).getStatistic();
+    const bool isKnown = isReturned(statistic) || (statistic && !isReturned(out));
+    slopes_.lse = isKnown
+                      ? statistic
+                      : slopes_.results.pack(host_, plainCopy(host_, op, Value()).getStatistic());
     auto product = [&](Builder& b, ValueRange at) {
-      return dOut_ ? times(b, read(b, dOut_, at), read(b, op.getOut(), at)) : Value();
+      return upstream ? times(b, read(b, upstream, at), read(b, out, at)) : Value();
     };
-    offset_ =
-        rowSums(host_, "delta", domain_, dOut_ ? widthOf(typeOf(dOut_)) : 1, product, offset_);
+    slopes_.offset = rowSums(host_, "delta", typeOf(slopes_.lse), upstream ? widthOf(upstream) : 1,
+                             product, slopes_.offset);
   }
 
   void run() {
     const Value query = op_.getQuery(), key = op_.getKey(), value = op_.getValue();
-    auto byProduct = [&](Builder& b, ValueRange x) {
-      return slope(b, x, op_.getScore().getArgument(0), op_.getWeight().getArgument(0));
-    };
-    if (tape_.isActive(query)) tape_.add(query, overKeys("dQuery", key, byProduct));
-    if (tape_.isActive(key)) tape_.add(key, overQueries("dKey", key, query, true, byProduct));
+    const Element byProduct = std::bind_front(&Slopes::byProduct, slopes_);
+    const Element factor = std::bind_front(&Slopes::factor, slopes_);
+    if (tape_.isActive(query)) {
+      const Sequences queries = Sequences::ofOperand(query, slopes_.results.length());
+      Pass pass = overKeys("dQuery", domain_, byProduct);
+      pass.values = key;
+      pass.factor = factor;
+      pass.dropsSpareRows = static_cast<bool>(queries);
+      tape_.add(Sequences::stored(query), queries.pack(host_, build(pass)));
+    }
+    if (tape_.isActive(key))
+      overQueries({.name = "dKey", .values = query, .term = byProduct, .factor = factor}, key);
     if (dOut_ && tape_.isActive(value))
-      tape_.add(value, overQueries("dValue", value, dOut_, false,
-                                   [&](Builder& b, ValueRange x) { return weight(b, x); }));
+      overQueries(
+          {.name = "dValue", .values = dOut_, .term = std::bind_front(&Slopes::weight, slopes_)},
+          value);
     for (Region* region : {&op_.getScore(), &op_.getWeight()})
       for (const attn::LookupOp lookup : region->getOps<attn::LookupOp>()) addFor(lookup);
   }
 
 private:
-  /// For a table with one number for each row, such as another pass's statistic.
+  /// factor * sum_j term[i, j] values[j]. With no values, the terms or their sum.
+  struct Pass {
+    StringRef name;
+    Type type;
+    Value rows, columns;
+    Values pair;
+    Value values;
+    Element term, factor;
+    bool isTransposed = false;
+    bool dropsSpareRows = false; ///< it is packed, so its mask needn't know where its rows end
+  };
+
+  Pass overKeys(StringRef name, Type type, Element term) {
+    return {name,
+            type,
+            op_.getQuery(),
+            op_.getKey(),
+            dOut_ ? Values{dOut_, op_.getValue()} : Values(),
+            Value(),
+            std::move(term)};
+  }
+
+  /// The result is f32 where it has more heads than `target`, and those are still to be added.
+  void overQueries(Pass pass, Value target) {
+    Sequences::Length length;
+    if (keyLimit_)
+      length = [this](Builder& b, Value batch) {
+        return Inlined(b, op_.getMask(), Values(4, batch))[keyLimit_.getRhs()];
+      };
+    const Sequences keys = Sequences::ofOperand(target, length);
+    const attn::TensorType type = resized(typeOf(target), attn::kHead, headsOfKeyPasses());
+    pass.type = type == typeOf(target) ? type : type.withElementType(host_.getF32Type());
+    pass.rows = forEachHead(op_.getKey());
+    pass.columns = op_.getQuery();
+    if (pass.factor && dOut_) pass.pair = {forEachHead(op_.getValue()), dOut_};
+    pass.isTransposed = true;
+    pass.dropsSpareRows = static_cast<bool>(keys);
+    tape_.add(Sequences::stored(target), keys.pack(host_, build(pass)));
+  }
+
+  attn::Dim headsOfKeyPasses() {
+    attn::Dim heads = domain_.getDim(attn::kHead);
+    int64_t group = op_.getMask().getArgument(attn::kHead).use_empty() ? heads.factor : 1;
+    for (const Value shared : {Value(op_.getKey()), Value(op_.getValue())})
+      if (shared) group = std::gcd(group, heads.factor / typeOf(shared).getDim(attn::kHead).factor);
+    int64_t summed = std::min(group, kMostSummedHeads);
+    while (group % summed != 0) --summed;
+    heads.factor /= summed;
+    return heads;
+  }
+
+  /// A view of keys or values with the heads that their passes have.
+  Value forEachHead(Value tensor) {
+    const attn::Dim heads = headsOfKeyPasses();
+    const int64_t group = heads.factor / typeOf(tensor).getDim(attn::kHead).factor;
+    if (group == 1) return tensor;
+    return makeGather(
+        host_, "shared", tensor, resized(typeOf(tensor), attn::kHead, heads),
+        [&](Place at) { return Place{at.batch, host_.div(at.head, host_.i32(group)), at.row}; });
+  }
+
+  /// Terms for one element, as along a row, are added up before they go to the table.
   void addFor(attn::LookupOp lookup) {
     const Value table = lookup.getTable();
-    if (!tape_.isActive(table)) return;
-    bool varies = false;
-    const Value sums = overKeys("dRow", Value(), [&](Builder& b, ValueRange x) {
-      const Value result = slope(b, x, lookup, lookup);
-      varies = static_cast<bool>(result);
-      return result;
-    });
-    if (!varies) return;
-    tape_.sharersOf(lookup, domain_, lookup->getBlock()->getArguments().take_back(4));
-    if (typeOf(table).getRank() == 4 && !typeOf(table).getDim(attn::kColumn).isOne())
-      throw Refusal{lookup.getLoc(), tape_.describe(table) + " has a number for each score, and "
-                                                             "such gradients aren't supported"};
-    tape_.add(table, sums);
+    const Element term = [&](Builder& b, ValueRange x) { return slopes_.byLookup(b, x, lookup); };
+    if (!tape_.isActive(table) || !isNonzero(lookup.getLoc(), dOut_ ? 2 : 1, term)) return;
+    const ValueRange at = lookup->getBlock()->getArguments().take_back(4);
+    const attn::TensorType sums = rowsOf(domain_);
+    if (slopes_.results || dependsOn(lookup, at[attn::kColumn])) {
+      const attn::Dim keys = op_.getKey().getType().getDim(attn::kRow);
+      return tape_.addByPlace(lookup,
+                              build(overKeys("dScores", resized(sums, attn::kColumn, keys), term)));
+    }
+    const Value byRow = build(overKeys("dRow", sums, term));
+    if (Tape::sharersOf(lookup, domain_, at) != 0 && widthOf(table) == 1)
+      return tape_.add(table, byRow);
+    tape_.addByPlace(lookup, rows(host_, "terms", sums,
+                                  [&](Builder& b, ValueRange row) { return read(b, byRow, row); }));
   }
 
-  /// Regions get `s`, any `t`, and the four indices. This leaves out `t`.
-  static Values withoutPair(ValueRange x) {
-    Values arguments{x.front()};
-    llvm::append_range(arguments, x.take_back(4));
-    return arguments;
+  Value isVisible(Builder& b, const Pass& pass, ValueRange at) {
+    const Inlined mask(b, op_.getMask(), at);
+    Value visible = b.boolean(true);
+    for (const Value term : termsOf(op_.getMask()))
+      if (!(pass.isTransposed && pass.dropsSpareRows && term == keyLimit_))
+        visible = b.both(mask[term], visible);
+    if (!slopes_.results || (!pass.isTransposed && pass.dropsSpareRows)) return visible;
+    return b.both(b.less(at[attn::kRow], slopes_.results.length()(b, at[attn::kBatch])), visible);
   }
 
-  /// P. The floor keeps a row with no visible key at zero.
-  Value share(Builder& b, Value score, ValueRange at) {
-    const Value lse = b.fold<arith::MaxNumFOp>(read(b, lse_, at), b.f32(-FLT_MAX));
-    return b.fold<math::ExpOp>(minus(b, score, lse));
-  }
-
-  /// A key with no share adds nothing, even where its factor is infinite.
-  static Value weighted(Builder& b, Value share, Value factor) {
-    if (!factor) return {};
-    return b.select(b.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, share, b.f32(0)), b.f32(0),
-                    times(b, share, factor));
-  }
-
-  Value weight(Builder& b, ValueRange x) {
-    const Value score = Inlined(b, op_.getScore(), x).result();
-    if (!isSoftmax_) return score;
-    return weighted(b, share(b, score, x.take_back(4)), Inlined(b, op_.getWeight(), x).result());
-  }
-
-  /// du, for the variable that is `inScore` in the one region and `inWeight` in the other.
-  Value slope(Builder& b, ValueRange x, Value inScore, Value inWeight) {
-    const Value t = dOut_ ? x[1] : Value(), offset = read(b, offset_, x.take_back(4));
-    Inlined score(b, op_.getScore(), withoutPair(x));
-    if (!isSoftmax_) return times(b, plus(b, t, offset), score.derivative(inScore));
-    Inlined factor(b, op_.getWeight(), withoutPair(x));
-    const Value throughScore =
-        times(b, minus(b, times(b, t, factor.result()), offset), score.derivative(inScore));
-    return weighted(b, share(b, score.result(), x.take_back(4)),
-                    plus(b, throughScore, times(b, t, factor.derivative(inWeight))));
-  }
-
-  /// sum_j term[i, j] values[j], or with no values, the sum of the terms.
-  Value overKeys(StringRef name, Value values, const Element& term) {
-    const Values pair = dOut_ ? Values{dOut_, op_.getValue()} : Values();
-    return pass(name, values ? domain_ : rowsOf(domain_), op_.getQuery(), op_.getKey(), pair,
-                values, false, term);
-  }
-
-  /// sum_i term[i, j] rows[i], for each query head. It is f32 where a group's are still to be
-  /// added.
-  Value overQueries(StringRef name, Value target, Value rows, bool paired, const Element& term) {
-    const Value repeated = forEachHead(target);
-    const attn::TensorType type = typeOf(repeated);
-    const Values pair = paired && dOut_ ? Values{forEachHead(op_.getValue()), dOut_} : Values();
-    return pass(name, repeated == target ? type : type.withElementType(host_.getF32Type()),
-                forEachHead(op_.getKey()), op_.getQuery(), pair, rows, true, term);
-  }
-
-  Value pass(StringRef name, Type type, Value rows, Value columns, ValueRange pair, Value values,
-             bool transposed, const Element& term) {
-    SmallVector<Type> results{type};
-    auto op = host_.make<attn::AttentionOp>(name, results, Reduction::Sum, rows, columns, pair,
-                                            values, Value(), Attribute());
+  Value build(const Pass& pass) {
+    auto op = host_.make<attn::AttentionOp>(pass.name, TypeRange(pass.type), Reduction::Sum,
+                                            pass.rows, pass.columns, pass.pair, pass.values,
+                                            Value(), Attribute(), /*gradient=*/true);
     auto original = [&](ValueRange x) {
       Values arguments(x);
-      if (transposed) std::swap(arguments.end()[-1], arguments.end()[-2]);
+      if (pass.isTransposed) std::swap(arguments.end()[-1], arguments.end()[-2]);
       return arguments;
     };
     const Location at = op.getLoc();
-    fill(op.getScore(), at, pair.empty() ? 1 : 2,
-         [&](Builder& b, ValueRange x) { return term(b, original(x)); });
+    fill(op.getScore(), at, pass.pair.empty() ? 1 : 2,
+         [&](Builder& b, ValueRange x) { return pass.term(b, original(x)); });
     fill(op.getMask(), at, 0,
-         [&](Builder& b, ValueRange x) { return Inlined(b, op_.getMask(), original(x)).result(); });
+         [&](Builder& b, ValueRange x) { return isVisible(b, pass, original(x)); });
     fill(op.getWeight(), at, 1, [](Builder& b, ValueRange) { return b.f32(1); });
-    fill(op.getEpilogue(), at, 2, [](Builder&, ValueRange x) { return x[0]; });
+    fill(op.getEpilogue(), at, 2, [&](Builder& b, ValueRange x) {
+      return pass.factor ? times(b, x[0], pass.factor(b, x)) : x[0];
+    });
     return op.getResult(0);
-  }
-
-  /// A view of keys or values with as many heads as the queries have.
-  Value forEachHead(Value tensor) {
-    SmallVector<attn::Dim> shape(typeOf(tensor).getShape());
-    const int64_t group = domain_.getDim(attn::kHead).factor / shape[attn::kHead].factor;
-    if (group == 1) return tensor;
-    shape[attn::kHead].factor *= group;
-    auto view = host_.make<attn::GatherOp>(
-        "shared", attn::TensorType::get(host_.getContext(), shape, domain_.getElementType()),
-        tensor);
-    const Builder::Guard guard(host_);
-    const ValueRange at = host_.enter(view.getBodyRegion(), {"b", "h", "j"})->getArguments();
-    attn::PlaceOp::create(host_, at[0], host_.div(at[1], host_.i32(group)), at[2], Value());
-    return view;
   }
 
   Tape& tape_;
   Builder& host_;
   attn::AttentionOp op_;
   attn::TensorType domain_;
-  bool isSoftmax_;
-  Value dOut_;
-  Value offset_; ///< D for a softmax, and dSum for a sum
-  Value lse_;
+  arith::CmpIOp keyLimit_;
+  Slopes slopes_;
+  Value dOut_; ///< spread
 };
 
 } // namespace
 
 void separateEpilogue(attn::AttentionOp op) {
   if (!hasEpilogue(op)) return;
+  const Sequences results = Sequences::ofResults(op);
+  const ValueRange indices = op.getEpilogue().getArguments().take_back(4);
+  if (results && !(indices[attn::kBatch].use_empty() && indices[attn::kRow].use_empty()))
+    throw Refusal{op.getLoc(), "work on a packed output may depend on its head and column only"};
   Builder host(op.getLoc(), op);
   attn::AttentionOp plain = plainCopy(host, op, op.getValue());
-  op.getOut().replaceAllUsesWith(
-      rows(host, "attended", typeOf(op.getOut()), [&](Builder& b, ValueRange at) {
-        Values arguments{read(b, plain.getOut(), at), read(b, plain.getStatistic(), at)};
-        llvm::append_range(arguments, at);
-        return Inlined(b, op.getEpilogue(), arguments).result();
-      }));
-  if (op.getStatistic()) op.getStatistic().replaceAllUsesWith(plain.getStatistic());
-  op.erase();
+  const Value product = results.pack(host, plain.getOut()),
+              statistic = results.pack(host, plain.getStatistic());
+  Value out = Sequences::stored(op.getOut());
+  out.replaceAllUsesWith(rows(host, "attended", typeOf(out), [&](Builder& b, ValueRange at) {
+    Values arguments{read(b, product, at), read(b, statistic, at)};
+    llvm::append_range(arguments, at);
+    return Inlined(b, op.getEpilogue(), arguments).result();
+  }));
+  if (op.getStatistic()) Sequences::stored(op.getStatistic()).replaceAllUsesWith(statistic);
 }
 
 void differentiate(Tape& tape, attn::AttentionOp op) {
   if (op.getReduction() > Reduction::Sum)
     throw Refusal{op.getLoc(), "a maximum's gradient isn't supported"};
-  if (op.getValue() && widthOf(typeOf(op.getOut())) != widthOf(op.getValue().getType()))
+  if (op.getValue() && widthOf(op.getOut()) != widthOf(op.getValue()))
     throw Refusal{op.getLoc(), "gradients of values that are the keys' leading columns aren't "
                                "supported; pass the values as a tensor of their own"};
   AttentionGradient(tape, op).run();

@@ -94,6 +94,41 @@ Value times(Builder& b, Value x, Value y) { return x && y ? b.fold<arith::MulFOp
 
 Value orZero(Builder& b, Value x) { return x ? x : b.f32(0); }
 
+Factors::Factors(Builder& b, Value product, ValueRange variables) {
+  constexpr int kMostSteps = 32;
+  auto include = [&](Value& all, Value factor) { all = all ? times(b, all, factor) : factor; };
+  Values pending{product};
+  for (int steps = 0; !pending.empty(); ++steps) {
+    const Value next = pending.pop_back_val();
+    Operation* op = steps < kMostSteps ? next.getDefiningOp() : nullptr;
+    if (!dependsOn(next, variables)) {
+      include(uniform, next);
+    } else if (isa_and_present<arith::MulFOp>(op)) {
+      llvm::append_range(pending, op->getOperands());
+    } else if (isa_and_present<arith::DivFOp>(op) && !dependsOn(op->getOperand(1), variables)) {
+      include(uniform, over(b, b.f32(1), op->getOperand(1)));
+      pending.push_back(op->getOperand(0));
+    } else {
+      include(varying, next);
+    }
+  }
+}
+
+bool isBounded(Value value, ValueRange variables, int depth) {
+  constexpr int kMostDepth = 6;
+  if (!value) return true;
+  if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant)))
+    return constant.isFinite();
+  Operation* op = value.getDefiningOp();
+  if (!dependsOn(value, variables) || isa_and_present<math::TanhOp>(op)) return true;
+  return depth < kMostDepth &&
+         isa_and_present<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::NegFOp,
+                         arith::SelectOp>(op) &&
+         llvm::all_of(
+             op->getOperands().take_back(2),
+             [&](Value x) { return isBounded(x, variables, depth + 1); });
+}
+
 Inlined::Inlined(Builder& b, Region& region, ValueRange arguments) : b_(b), block_(region.front()) {
   mapping_.map(block_.getArguments(), arguments);
   for (Operation& op : block_.without_terminator()) {

@@ -2,19 +2,24 @@
 #pragma once
 
 #include "compiler/support/Builder.h"
+#include "compiler/support/Refusal.h"
 
 namespace attnc::gradient {
-
-/// Thrown for a gradient that can't be derived, and reported by the pass.
-struct Refusal {
-  mlir::Location location;
-  std::string reason;
-};
 
 Value plus(Builder& b, Value x, Value y);
 Value minus(Builder& b, Value x, Value y);
 Value times(Builder& b, Value x, Value y);
 Value orZero(Builder& b, Value x);
+
+/// A product, as the factors that depend on any of `variables` and those that don't. Here a null
+/// value stands for one.
+struct Factors {
+  Factors(Builder& b, Value product, mlir::ValueRange variables);
+  Value varying, uniform;
+};
+
+/// Whether `value` is finite, whatever `variables` are.
+bool isBounded(Value value, mlir::ValueRange variables, int depth = 0);
 
 /// A region's ops, cloned and folded at the builder's position.
 class Inlined {

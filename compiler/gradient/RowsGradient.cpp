@@ -1,5 +1,6 @@
 // The gradient of attn.rows. Where y[c] reads x[f(c)], the gradient of x[k] is the sum of
-// dy[c] y'[c] over the c with f(c) = k. Those are found by trying every column.
+// dy[c] y'[c] over the c with f(c) = k. Those are found by trying every column. A table that
+// other rows read too gets its terms by a tally.
 #include "compiler/gradient/Tape.h"
 
 #include <mlir/IR/Matchers.h>
@@ -13,35 +14,23 @@ namespace {
 
 constexpr size_t kMaxDistances = 8;
 
-/// Whether the region's result varies with what `lookup` reads.
-bool matters(Region& region, attn::LookupOp lookup) {
-  Region scratch;
-  bool varies = false;
-  fill(scratch, lookup.getLoc(), 0, [&](Builder& b, ValueRange at) {
-    varies = static_cast<bool>(Inlined(b, region, at).derivative(lookup));
-    return Value();
-  });
-  return varies;
-}
-
-/// Every c - f(c), for the columns c whose result varies with the look-up.
-std::set<int64_t> distancesOf(Tape& tape, Region& region, int64_t width, attn::LookupOp lookup) {
+/// Every c - f(c), for the columns c whose result varies with the look-up. None, unless they are
+/// few and fixed.
+std::set<int64_t> distancesOf(Region& region, int64_t width, attn::LookupOp lookup) {
   const int64_t last = widthOf(lookup.getTable().getType()) - 1;
   if (lookup.getIndices().back() == region.getArguments().back() && width <= last + 1) return {0};
   std::set<int64_t> distances;
   for (int64_t column = 0; column < width; ++column) {
-    Region scratch;
-    fill(scratch, lookup.getLoc(), 0, [&](Builder& b, ValueRange at) {
+    APInt source;
+    const bool varies = isNonzero(lookup.getLoc(), 0, [&](Builder& b, ValueRange at) {
       Inlined body(b, region, {at[0], at[1], at[2], b.i32(column)});
-      if (!body.derivative(lookup)) return Value();
-      APInt source;
-      if (matchPattern(body[lookup.getIndices().back()], m_ConstantInt(&source)))
-        distances.insert(column - std::clamp<int64_t>(source.getSExtValue(), 0, last));
-      if (source.getBitWidth() != 32 || distances.size() > kMaxDistances)
-        throw Refusal{lookup.getLoc(), "the columns of " + tape.describe(lookup.getTable()) +
-                                           " must move by at most 8 fixed distances"};
-      return Value();
+      matchPattern(body[lookup.getIndices().back()], m_ConstantInt(&source));
+      return body.derivative(lookup);
     });
+    if (!varies) continue;
+    if (source.getBitWidth() != 32) return {};
+    distances.insert(column - std::clamp<int64_t>(source.getSExtValue(), 0, last));
+    if (distances.size() > kMaxDistances) return {};
   }
   return distances;
 }
@@ -73,18 +62,25 @@ void differentiate(Tape& tape, attn::RowsOp op) {
 
   for (attn::LookupOp lookup : region.getOps<attn::LookupOp>()) {
     const Value table = lookup.getTable();
-    if (!tape.isActive(table) || !matters(region, lookup)) continue;
-    const int64_t group = tape.sharersOf(lookup, op.getType(), region.getArguments());
-    const int64_t last = widthOf(typeOf(table)) - 1;
-    if (last == 0) {
-      const Value sums =
-          rowSums(tape.host, "rowGradient", op.getType(), width, [&](Builder& b, ValueRange at) {
-            return times(b, Inlined(b, region, at).derivative(lookup), read(b, upstream, at));
-          });
-      tape.add(table, sums);
+    auto slopeAt = [&](Builder& b, ValueRange at) {
+      return times(b, Inlined(b, region, at).derivative(lookup), read(b, upstream, at));
+    };
+    if (!tape.isActive(table) || !isNonzero(lookup.getLoc(), 0, slopeAt)) continue;
+    const int64_t group = Tape::sharersOf(lookup, op.getType(), region.getArguments());
+    const int64_t last = widthOf(table) - 1;
+    if (group != 0 && last == 0) {
+      tape.add(table, rowSums(tape.host, "rowGradient", op.getType(), width, slopeAt));
       continue;
     }
-    for (const int64_t distance : distancesOf(tape, region, width, lookup)) {
+    const std::set<int64_t> distances =
+        group != 0 ? distancesOf(region, width, lookup) : std::set<int64_t>();
+    if (distances.empty()) {
+      const attn::TensorType sums = rowsOf(op.getType());
+      tape.addByPlace(lookup,
+                      rows(tape.host, "terms",
+                           width == 1 ? sums : resized(sums, attn::kColumn, {width}), slopeAt));
+    }
+    for (const int64_t distance : distances) {
       auto term = [=, &region](Builder& b, ValueRange at) mutable {
         const Value column = b.add(at[attn::kColumn], distance);
         const Values moved{at[0], at[1], at[2], column};

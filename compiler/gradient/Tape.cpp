@@ -6,13 +6,10 @@ using namespace mlir;
 
 namespace attnc::gradient {
 
-attn::TensorType rowsOf(attn::TensorType type) {
-  return attn::TensorType::get(type.getContext(), type.getShape().take_front(3),
-                               Float32Type::get(type.getContext()));
-}
-
-int64_t widthOf(attn::TensorType type) {
-  return type.getRank() == 3 ? 1 : type.getDim(attn::kColumn).factor;
+bool fitsRows(attn::TensorType type) {
+  constexpr int64_t kMostColumns = 1024;
+  if (type.getRank() != 4) return type.getRank() == 3 && type.getElementType().isF32();
+  return type.getDim(attn::kColumn).isStatic() && widthOf(type) <= kMostColumns;
 }
 
 Value read(Builder& b, Value tensor, ValueRange at) {
@@ -29,9 +26,30 @@ void fill(Region& region, Location location, int floats, const Element& body) {
   attn::YieldOp::create(b, orZero(b, body(b, block->getArguments())));
 }
 
+bool isNonzero(Location location, int floats, const Element& build) {
+  Region scratch;
+  bool found = false;
+  fill(scratch, location, floats, [&](Builder& b, ValueRange arguments) {
+    found = static_cast<bool>(build(b, arguments));
+    return Value();
+  });
+  return found;
+}
+
 Value rows(Builder& host, StringRef name, attn::TensorType type, const Element& element) {
   auto op = host.make<attn::RowsOp>(name, type, ArrayRef<int64_t>(), 1);
   fill(op.getBodies()[0], op.getLoc(), 0, element);
+  return op;
+}
+
+Value zeros(Builder& host, attn::TensorType type) {
+  const Element zero = [](Builder& b, ValueRange) { return b.f32(0); };
+  if (fitsRows(type)) return rows(host, "zeros", type, zero);
+  const auto one =
+      attn::TensorType::get(host.getContext(), SmallVector<attn::Dim>(3, {1}), host.getF32Type());
+  auto op = host.make<attn::TallyOp>("zeros", type, rows(host, "terms", one, zero), 1);
+  fill(op.getPlaces()[0], op.getLoc(), 0,
+       [](Builder& b, ValueRange) { return b.integer(0, b.getI64Type()); });
   return op;
 }
 
@@ -67,8 +85,48 @@ void Tape::add(Value tensor, Value term) {
   terms_[tensor].back().stored = term;
 }
 
+void Tape::addByPlace(attn::LookupOp lookup, Value terms) {
+  if (dependsOn(lookup, lookup->getBlock()->getArguments().drop_back(4)))
+    throw Refusal{lookup.getLoc(), describe(lookup.getTable()) +
+                                       " is looked up by the scores' "
+                                       "values, and such gradients aren't supported"};
+  placed_[lookup.getTable()].emplace_back(lookup, terms);
+}
+
+Value Tape::tally(Value table, Type element) {
+  const auto lookups = std::exchange(placed_[table], {});
+  placed_.erase(table);
+  const attn::TensorType type = typeOf(table);
+  auto op = host.make<attn::TallyOp>("gradient", type.withElementType(element),
+                                     llvm::to_vector_of<Value>(llvm::make_second_range(lookups)),
+                                     lookups.size());
+  for (auto [source, place] : llvm::zip(llvm::make_first_range(lookups), op.getPlaces())) {
+    attn::LookupOp lookup = source;
+    fill(place, op.getLoc(), 0, [&](Builder& b, ValueRange at) {
+      Region& region = *lookup->getParentRegion();
+      Values arguments(region.getNumArguments() - 4, b.f32(0));
+      llvm::append_range(arguments, at);
+      const Inlined body(b, region, arguments);
+      Value offset = b.integer(0, b.getI64Type());
+      for (auto [index, dim] : llvm::zip(lookup.getIndices(), type.getShape())) {
+        const Value size = b.size(dim),
+                    inside = b.max(b.min(body[index], b.add(size, -1)), b.i32(0));
+        offset = b.add(b.mul(offset, b.convert(size, b.getI64Type())),
+                       b.convert(inside, b.getI64Type()));
+      }
+      return offset;
+    });
+  }
+  return op;
+}
+
 Value Tape::gradient(Value tensor, Type element) {
   if (!hasGradient(tensor)) return {};
+  if (placed_.contains(tensor)) {
+    const Value total = tally(tensor, terms_.contains(tensor) ? host.getF32Type() : element);
+    if (!terms_.contains(tensor)) return total;
+    add(tensor, total);
+  }
   const attn::TensorType type = typeOf(tensor).withElementType(element);
   const ArrayRef<Term> terms = terms_[tensor];
   if (terms.size() == 1 && terms[0].stored && terms[0].stored.getType() == type)
@@ -85,7 +143,7 @@ Value Tape::gradient(Value tensor, Type element) {
   });
 }
 
-int64_t Tape::sharersOf(attn::LookupOp lookup, attn::TensorType domain, ValueRange at) const {
+int64_t Tape::sharersOf(attn::LookupOp lookup, attn::TensorType domain, ValueRange at) {
   const attn::TensorType table = lookup.getTable().getType();
   auto groupAlong = [&](int axis) -> int64_t {
     const attn::Dim own = table.getDim(axis), all = domain.getDim(axis);
@@ -100,12 +158,9 @@ int64_t Tape::sharersOf(attn::LookupOp lookup, attn::TensorType domain, ValueRan
                ? group
                : 0;
   };
-  if ((table.getRank() == 3 || (table.getRank() == 4 && table.getDim(attn::kColumn).isStatic())) &&
-      groupAlong(attn::kBatch) == 1 && groupAlong(attn::kRow) == 1)
-    if (const int64_t group = groupAlong(attn::kHead)) return group;
-  throw Refusal{lookup.getLoc(), describe(lookup.getTable()) +
-                                     " is a table that many batches, queries or keys look up, and "
-                                     "such gradients aren't supported"};
+  return fitsRows(table) && groupAlong(attn::kBatch) == 1 && groupAlong(attn::kRow) == 1
+             ? groupAlong(attn::kHead)
+             : 0;
 }
 
 std::string Tape::describe(Value tensor) const {

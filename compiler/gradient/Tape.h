@@ -11,14 +11,6 @@ namespace attnc::gradient {
 /// A value at the arguments of a region. For a tensor's element, those are (b, h, i, c).
 using Element = std::function<Value(Builder&, mlir::ValueRange)>;
 
-inline attn::TensorType typeOf(Value tensor) {
-  return llvm::cast<attn::TensorType>(tensor.getType());
-}
-/// One f32 for each row.
-attn::TensorType rowsOf(attn::TensorType type);
-/// 1 for a tensor of rank 3.
-int64_t widthOf(attn::TensorType type);
-
 /// The element at as many of `at` as the tensor's rank takes. Null for a null tensor.
 Value read(Builder& b, Value tensor, mlir::ValueRange at);
 
@@ -32,17 +24,22 @@ public:
 
   /// Whether a tensor is computed from a wanted input.
   [[nodiscard]] bool isActive(Value tensor) const { return active_.contains(tensor); }
-  [[nodiscard]] bool hasGradient(Value tensor) const { return terms_.contains(tensor); }
+  [[nodiscard]] bool hasGradient(Value tensor) const {
+    return terms_.contains(tensor) || placed_.contains(tensor);
+  }
 
   /// Adds a term to the gradient of `tensor`. It may have `group` heads for each of the tensor's.
   void add(Value tensor, Element term, int64_t group);
   void add(Value tensor, Value term);
+  /// Adds `terms`, each to the element of its table that `lookup` reads at the term's indices. They
+  /// are the last four arguments of the look-up's region.
+  void addByPlace(attn::LookupOp lookup, Value terms);
   /// The sum of the terms, or null if there are none.
   Value gradient(Value tensor, mlir::Type element);
 
   /// How many heads of `domain` share each row that `lookup` reads, where `at` are its region's
-  /// indices. Refuses a table that any other rows share.
-  int64_t sharersOf(attn::LookupOp lookup, attn::TensorType domain, mlir::ValueRange at) const;
+  /// indices. Zero for a table that any other rows share, or that an attn.rows can't give.
+  static int64_t sharersOf(attn::LookupOp lookup, attn::TensorType domain, mlir::ValueRange at);
   /// For a message: an input's name, or what is computed.
   [[nodiscard]] std::string describe(Value tensor) const;
 
@@ -55,13 +52,23 @@ private:
     Value stored;
   };
 
+  Value tally(Value table, mlir::Type element);
+
   attn::GraphOp graph_;
   llvm::DenseSet<Value> active_;
   llvm::DenseMap<Value, llvm::SmallVector<Term, 2>> terms_;
+  llvm::DenseMap<Value, llvm::SmallVector<std::pair<attn::LookupOp, Value>, 1>> placed_;
 };
+
+/// Whether an attn.rows can give this type.
+bool fitsRows(attn::TensorType type);
+/// Whether `build`, in a region that is then dropped, gives anything but zero.
+bool isNonzero(mlir::Location location, int floats, const Element& build);
 
 /// An attn.rows with these elements.
 Value rows(Builder& host, llvm::StringRef name, attn::TensorType type, const Element& element);
+/// A tensor of any type that holds zeros.
+Value zeros(Builder& host, attn::TensorType type);
 /// An attn.rows with one f32 for each row: the sum of `term` over `width` columns, less `offset`.
 Value rowSums(Builder& host, llvm::StringRef name, attn::TensorType type, int64_t width,
               const Element& term, Value offset = {});

@@ -121,6 +121,13 @@ template <typename T> Array applyToIntegers(const ScalarOp& op, Arrays operands)
       const T rest = remainder(a, b);
       return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
     });
+  case Kind::Random:
+    return asUnsigned([](U key, U counter) -> U {
+      auto x = static_cast<uint32_t>(key ^ (counter + 1) * 0x9e3779b9U);
+      x = (x ^ x >> 16) * 0x85ebca6bU;
+      x = (x ^ x >> 13) * 0xc2b2ae35U;
+      return (x ^ x >> 16) >> 1;
+    });
   case Kind::ShLI: return asUnsigned([](U a, U b) { return b < kBits ? a << b : 0; });
   case Kind::ShRUI: return asUnsigned([](U a, U b) { return b < kBits ? a >> b : 0; });
   case Kind::ShRSI: return asSigned([](T a, T b) { return a >> std::min<U>(b, kBits - 1); });

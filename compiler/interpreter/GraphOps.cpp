@@ -29,10 +29,15 @@ Box withSharedHeads(const Box& box, int64_t group) {
   return box.with(kHead, first, (box.begin[kHead] + box.sizes[kHead] - 1) / group - first + 1);
 }
 
-/// How many of the heads of `all` share each head of `fewer`.
+/// `box`, with `count` heads for each of its own.
+Box withSummedHeads(const Box& box, int64_t count) {
+  return box.with(kHead, count * box.begin[kHead], count * box.sizes[kHead]);
+}
+
+/// How many of the heads of `all` share each head of `fewer`, or 1 if that has more.
 int64_t groupOf(Value all, Value fewer) {
   auto heads = [](Value value) { return cast<attn::TensorType>(value.getType()).getDim(kHead); };
-  return heads(all).factor / heads(fewer).factor;
+  return std::max<int64_t>(1, heads(all).factor / heads(fewer).factor);
 }
 
 /// Makes each row of `box` from the row of `source` at the index that `move` leaves.
@@ -102,7 +107,8 @@ Array computeMap(attn::MapOp op, const Box& box, ArrayRef<Piece> inputs, const S
 Boxes attentionBoxes(attn::AttentionOp op, const Box& box, const Scope& scope) {
   const Box query = withWholeRows(box, scope.boxOf(op.getQuery()));
   auto allKeys = [&](const Box& of, Value operand) {
-    return withSharedHeads(of, groupOf(op.getQuery(), operand))
+    return withSharedHeads(withSummedHeads(of, op.getSummedHeads()),
+                           groupOf(op.getQuery(), operand))
         .with(kRow, 0, scope.boxOf(operand).sizes[kRow]);
   };
   Boxes boxes{query, allKeys(query, op.getKey())};
@@ -110,7 +116,8 @@ Boxes attentionBoxes(attn::AttentionOp op, const Box& box, const Scope& scope) {
     const Box rows = withWholeRows(box, scope.boxOf(pair[0]));
     boxes.append({rows, allKeys(rows, pair[1])});
   }
-  if (box.rank == 4) boxes.push_back(allKeys(box, op.getValue())); // A statistic needs no values.
+  if (box.rank == 4 && op.getValue())
+    boxes.push_back(allKeys(box, op.getValue())); // A statistic needs no values.
   return boxes;
 }
 
@@ -126,19 +133,25 @@ Array statisticOf(attn::AttentionOp op, const Array& scores, const Scope& scope)
 
 Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> operands,
                        const Scope& scope) {
-  const Piece &query = operands[0], &key = operands[1];
+  const int64_t summed = op.getSummedHeads();
+  auto forEachHead = [&](const Piece& rows) {
+    const Box all = withSummedHeads(rows.box, summed);
+    return Piece{all, gatherRows(rows, all, [&](Index& index) { index[kHead] /= summed; })};
+  };
+  const Piece query = forEachHead(operands[0]), &key = operands[1];
   const Box pairs = query.box.with(kColumn, 0, key.box.sizes[kRow]);
   const Array products = multiply(query, key, true, pairs, groupOf(op.getQuery(), op.getKey()));
   const Array visible = evaluateWithIndices(op.getMask(), {}, pairs, scope);
   const bool isSum = op.getReduction() == attn::Reduction::Sum;
   SmallVector<Array> leading{products};
   if (!op.getPair().empty())
-    leading.push_back(
-        multiply(operands[2], operands[3], true, pairs, groupOf(op.getQuery(), op.getPair()[1])));
+    leading.push_back(multiply(forEachHead(operands[2]), operands[3], true, pairs,
+                               groupOf(op.getQuery(), op.getPair()[1])));
   Array weights = hide(evaluateWithIndices(op.getScore(), leading, pairs, scope), visible,
                        isSum ? 0 : -kInfinity);
   const Array statistic = statisticOf(op, weights, scope);
   if (box.rank == 3) return statistic.reshaped(box.rows(), box.columns());
+  if (!op.getValue()) return weights.slice(0, box.begin[kColumn], box.rows(), box.columns());
   if (!isSum) {
     const Array shares = softmax(weights);
     const Array factors = evaluateWithIndices(op.getWeight(), products, pairs, scope);
@@ -146,9 +159,18 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
         hide(applyElementwise({attn::ScalarKind::MulF, DType::F32}, std::array{&shares, &factors}),
              visible, 0);
   }
-  const Array mixed = multiply({pairs, weights}, operands.back(), false, box,
+  const Box all = withSummedHeads(box, summed);
+  const Array mixed = multiply({pairs, weights}, operands.back(), false, all,
                                groupOf(op.getQuery(), op.getValue()));
-  return evaluateWithIndices(op.getEpilogue(), {mixed, statistic}, box, scope);
+  Array total;
+  for (int64_t member = 0; member < summed; ++member) {
+    const Array own = gatherRows(
+        {all, mixed}, box, [&](Index& index) { index[kHead] = index[kHead] * summed + member; });
+    total = member == 0 ? own
+                        : applyElementwise({attn::ScalarKind::AddF, DType::F32},
+                                           std::array{&std::as_const(total), &own});
+  }
+  return evaluateWithIndices(op.getEpilogue(), {total, statistic}, box, scope);
 }
 
 Array computeRows(attn::RowsOp op, const Box& box, const Scope& scope) {

@@ -1,5 +1,9 @@
 #include "compiler/interpreter/Instance.h"
 
+#include "compiler/interpreter/Scalars.h"
+
+#include "compiler/interpreter/Sums.h"
+
 #include <llvm/ADT/TypeSwitch.h>
 
 using namespace mlir;
@@ -63,6 +67,19 @@ void Instance::perform(Operation* any) {
       .Case([&](tile::GetOp op) {
         for (auto [index, tile] : llvm::enumerate(op.getTiles()))
           scope_.bind(tile, portOf(op).get(slotOf(op), index, matrixTypeOf(tile.getType())));
+      })
+      .Case([&](tile::WriteOp op) { write(op); })
+      .Case([&](tile::TabulateOp op) { tabulate(op); })
+      .Case([&](tile::RowOp op) {
+        scope_.bind(op, portOf(op).get(slotOf(op), op.getIndex(), matrixTypeOf(op.getType())));
+      })
+      .Case([&](tile::AddOp op) {
+        Tensor::Corner corner = cornerOf(op);
+        corner.column = scope_.integer(op.getColumn());
+        if (corner.row % tile::kPanelColumns != 0 || corner.column % tile::kPanelColumns != 0)
+          throw Fault("is misaligned: row {} and column {} must be multiples of 64", corner.row,
+                      corner.column);
+        addTile(scope_.tensor(op.getSums()), corner, scope_.array(op.getValue()));
       })
       .Case([&](tile::ViewOp op) {
         portOf(op).checkOwn(slotOf(op));
@@ -133,6 +150,27 @@ bool Instance::await(tile::AwaitOp op) {
   return receive(op, port.await());
 }
 
+void Instance::write(tile::WriteOp op) {
+  const MatrixType type = matrixTypeOf(op.getMatrix());
+  Array whole(DType::F32, type.rows, type.columns);
+  Array::Columns columns{.count = tile::kPanelColumns};
+  for (const Value tile : op.getTiles()) {
+    whole.copyColumns(scope_.array(tile), columns);
+    columns.to += columns.count;
+  }
+  portOf(op).copy(slotOf(op), {.type = type}, [&] { return whole; });
+}
+
+void Instance::tabulate(tile::TabulateOp op) {
+  const MatrixType type = matrixTypeOf(op.getRow());
+  const Array columns = Array::iota(scope_.integer(op.getFirst()), 1, type.columns);
+  const size_t index = portOf(op).put(
+      slotOf(op), type,
+      evaluateRegion(op.getBodyRegion(), columns, {2, {}, {1, type.columns}}, scope_));
+  if (index != op.getIndex())
+    throw Fault("gives row {} of its slot, where row {} is next", op.getIndex(), index);
+}
+
 void Instance::release(tile::ReleaseOp op) {
   const Slot slot = slotOf(op);
   for (const MatmulInFlight& matmul : inFlight_)
@@ -156,8 +194,8 @@ void Instance::storeAsync(tile::StoreAsyncOp op) {
 
 void Instance::startMatmul(tile::MatmulAsyncOp op) {
   const bool keep = !op.getKeep() || scope_.integer(op.getKeep()) != 0;
-  Array product =
-      multiply(op.getA(), op.getB(), op.getTransposeB(), keep ? op.getAddend() : Value());
+  Array product = multiply(op.getA(), op.getB(), op.getTransposeB(),
+                           keep ? op.getAddend() : Value(), op.getTransposeA());
   MatmulInFlight matmul{matmuls_, op};
   for (const Value operand : op->getOperands())
     if (const auto* view = std::get_if<SharedView>(&scope_.item(operand)))

@@ -65,6 +65,8 @@ private:
   void passTurn();
   void claim(tile::ClaimOp op);
   void open(tile::OpenOp op);
+  void write(tile::WriteOp op);
+  void tabulate(tile::TabulateOp op);
   void release(tile::ReleaseOp op);
   void storeAsync(tile::StoreAsyncOp op);
   void startMatmul(tile::MatmulAsyncOp op);

@@ -1,6 +1,8 @@
 // The graph's body: binds the arguments, launches the kernels, and evaluates what they leave.
 #include "compiler/interpreter/Interpreter.h"
 
+#include "compiler/interpreter/Sums.h"
+
 #include "compiler/interpreter/Launch.h"
 #include "compiler/interpreter/Lists.h"
 #include "compiler/interpreter/Reference.h"
@@ -47,6 +49,13 @@ private:
       merge(pieces, scope_);
     else if (auto move = dyn_cast<attn::ScatterOp>(op))
       scatter(move);
+    else if (auto zeros = dyn_cast<tile::ClearOp>(op))
+      clear(scope_.tensor(zeros.getBuffer()));
+    else if (auto sums = dyn_cast<tile::SettleOp>(op))
+      settle(scope_.tensor(sums.getTarget()), scope_.tensor(sums.getSums()),
+             sums.getLargest() ? &scope_.tensor(sums.getLargest()) : nullptr);
+    else if (auto tally = dyn_cast<attn::TallyOp>(op))
+      scope_.bind(tally, &evaluateTally(tally, *storageFor(tally), scope_));
     else if (auto summary = dyn_cast<tile::SummaryOp>(op))
       scope_.bind(summary,
                   &summaries_.emplace_back(scope_.tensor(summary.getTable()), summary.getCell()));
@@ -63,6 +72,7 @@ private:
 
   void scatter(attn::ScatterOp op) {
     const Tensor* target = op.getTarget() ? &scope_.tensor(op.getTarget()) : storageFor(op);
+    if (op.getZeros()) clear(*target);
     evaluateScatter(op, *target, scope_);
     scope_.bind(op, target);
   }

@@ -1,5 +1,9 @@
 #include "compiler/interpreter/Reference.h"
 
+#include "compiler/interpreter/Scalars.h"
+
+#include "compiler/interpreter/Sums.h"
+
 #include "compiler/interpreter/GraphOps.h"
 #include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Parallel.h"
@@ -190,6 +194,33 @@ void evaluateScatter(attn::ScatterOp op, const Tensor& target, const Scope& scop
       places.write(values.reshaped(count, values.size() / count), target);
     };
   });
+}
+
+const Tensor& evaluateTally(attn::TallyOp op, const Tensor& target, const Scope& scope) {
+  auto graph = op->getParentOfType<attn::GraphOp>();
+  const Box whole = scope.boxOf(op);
+  std::vector<float> memory(checkFits(op, whole, DType::F32) / sizeof(float));
+  Tensor sums{DType::F32, whole.rank, {memory.data(), whole.sizes}};
+  int64_t stride = 1;
+  for (int axis = whole.rank - 1; axis >= 0 && !memory.empty(); stride *= whole.sizes[axis--])
+    sums.view.strides[axis] = stride;
+  std::atomic<int64_t> heldBytes = 0;
+  PieceCache cache(graph, scope, heldBytes);
+  for (auto [terms, place] : llvm::zip(op.getTerms(), op.getPlaces())) {
+    const Bands bands(scope.boxOf(terms), bandHeight(graph, scope));
+    for (int64_t step = 0; step < bands.count(); ++step) {
+      Box box = bands[step];
+      const Array values = cache.get(terms, box);
+      cache.sweep();
+      if (std::exchange(box.rank, 4) == 3) box = box.with(attn::kColumn, 0, 1);
+      const std::array indices{box.positions(0), box.positions(1), box.positions(2),
+                               box.positions(3)};
+      deposit(values.reshaped(box.rows(), box.columns()),
+              evaluateRegion(place, indices, box, scope), sums, nullptr);
+    }
+  }
+  settle(target, sums, nullptr);
+  return target;
 }
 
 } // namespace attnc::interpreter

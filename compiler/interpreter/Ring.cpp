@@ -47,8 +47,10 @@ void Port::copy(Slot slot, const Copy& copy, const std::function<Array()>& load)
 
 void Port::post(Slot slot, const Message& message) { acquired(slot).message = message; }
 
-void Port::put(Slot slot, MatrixType type, const Array& tile) {
-  acquired(slot).tiles.emplace_back(type, tile);
+size_t Port::put(Slot slot, MatrixType type, const Array& tile) {
+  auto& tiles = acquired(slot).tiles;
+  tiles.emplace_back(type, tile);
+  return tiles.size() - 1;
 }
 
 void Port::publish(Slot slot) {

@@ -80,7 +80,8 @@ public:
   /// Calls `load` for the first of the instances that make the copy.
   void copy(Slot slot, const Copy& copy, const std::function<Array()>& load);
   void post(Slot slot, const Message& message);
-  void put(Slot slot, MatrixType type, const Array& tile);
+  /// Gives the tile's index in the slot.
+  std::size_t put(Slot slot, MatrixType type, const Array& tile);
   void publish(Slot slot);
 
   /// Does what precedes the barrier of a lockstep await.

@@ -1,5 +1,7 @@
 #include "compiler/interpreter/TileTask.h"
 
+#include "compiler/interpreter/Sums.h"
+
 #include "compiler/interpreter/Floats.h"
 #include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Lists.h"
@@ -24,6 +26,14 @@ Box rowsAt(Tensor::Corner corner, int64_t count) {
   return {3, {corner.batch, corner.head, corner.row}, {1, 1, count}};
 }
 
+Array transposed(const Array& matrix) {
+  Array result(DType::F32, matrix.columns(), matrix.rows());
+  for (int64_t r = 0; r < matrix.rows(); ++r)
+    for (int64_t c = 0; c < matrix.columns(); ++c)
+      result.row<float>(c)[r] = matrix.row<float>(r)[c];
+  return result;
+}
+
 } // namespace
 
 bool TileTask::execute(Operation* op) {
@@ -33,6 +43,13 @@ bool TileTask::execute(Operation* op) {
     map(pointwise);
   else if (auto write = dyn_cast<tile::StoreOp>(op))
     store(write);
+  else if (auto crossing = dyn_cast<tile::AddProductOp>(op))
+    addTile(scope_.tensor(crossing.getSums()), cornerOf(crossing),
+            multiply(crossing.getA(), crossing.getB(), false, Value(), /*transposeA=*/true));
+  else if (auto terms = dyn_cast<tile::DepositOp>(op))
+    deposit(scope_.array(terms.getValues()), scope_.array(terms.getPlaces()),
+            scope_.tensor(terms.getSums()),
+            terms.getLargest() ? &scope_.tensor(terms.getLargest()) : nullptr);
   else if (auto search = dyn_cast<tile::SeekOp>(op))
     scope_.bind(search, Array::ofInteger(seek(search)));
   else if (op->getNumResults() == 1)
@@ -47,6 +64,9 @@ Item TileTask::compute(Operation* any) const {
   auto optional = [&](Value value) { return value ? &scope_.array(value) : nullptr; };
   return llvm::TypeSwitch<Operation*, Item>(any)
       .Case([&](tile::LoadOp op) { return load(op, op.getType()); })
+      .Case([&](tile::CollectOp op) {
+        return scope_.tensor(op.getSums()).load(cornerOf(op), shape.rows, shape.columns);
+      })
       .Case([&](tile::FillOp op) {
         return scope_.array(op.getValue()).broadcast(shape.rows, shape.columns);
       })
@@ -115,8 +135,9 @@ Array TileTask::read(Value matrix) const {
       .slice(view->row, view->column, shape.rows, shape.columns);
 }
 
-Array TileTask::multiply(Value a, Value b, bool transposeB, Value addend) const {
-  const Array left = read(a), right = read(b), start = addend ? read(addend) : Array();
+Array TileTask::multiply(Value a, Value b, bool transposeB, Value addend, bool transposeA) const {
+  const Array left = transposeA ? transposed(read(a)) : read(a), right = read(b),
+              start = addend ? read(addend) : Array();
   Array result(DType::F32, left.rows(), transposeB ? right.rows() : right.columns());
   Product{.a = left.row<float>(),
           .b = right.row<float>(),

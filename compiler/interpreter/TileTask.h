@@ -15,8 +15,8 @@ protected:
   /// The elements of a matrix in registers, in shared memory or in flight.
   [[nodiscard]] Array read(mlir::Value matrix) const;
   /// `addend` may be null.
-  [[nodiscard]] Array multiply(mlir::Value a, mlir::Value b, bool transposeB,
-                               mlir::Value addend) const;
+  [[nodiscard]] Array multiply(mlir::Value a, mlir::Value b, bool transposeB, mlir::Value addend,
+                               bool transposeA = false) const;
 
   template <typename Op> [[nodiscard]] Tensor::Corner cornerOf(Op op) const {
     return {scope_.integer(op.getBatch()), scope_.integer(op.getHead()),

@@ -1,4 +1,6 @@
-// ChooseSchedule. Needs: fused attentions. Gives: each has a whole schedule that fits the GPU.
+// ChooseSchedule. Needs: fused attentions. Gives: each has a whole schedule that fits the GPU,
+// or is joined to a gradient that has.
+#include "compiler/analysis/Joint.h"
 #include "compiler/passes/Passes.h"
 #include "compiler/schedule/Attribute.h"
 #include "compiler/schedule/Choice.h"
@@ -10,7 +12,13 @@ namespace attnc {
 LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& options) {
   if (options.gpu == nullptr) return graph.emitError("choosing a schedule needs a GPU's name");
   const Gpu& gpu = *options.gpu;
-  for (attn::AttentionOp op : graph.getOps<attn::AttentionOp>()) {
+  // An op that may lead others chooses before them.
+  auto ops = llvm::filter_to_vector(graph.getOps<attn::AttentionOp>(),
+                                    [](attn::AttentionOp op) { return Joint(op).partners() > 0; });
+  llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
+  DenseSet<Operation*> done;
+  for (attn::AttentionOp op : ops) {
+    if (done.contains(op)) continue;
     const std::optional<Problem> problem = problemOf(op);
     if (!problem) return failure();
     const auto earlier = dyn_cast_if_present<tile::ScheduleAttr>(op.getScheduleAttr());
@@ -23,8 +31,10 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       }
       fixed.parse(options.schedule);
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
+      done.insert_range(Joint(op, schedule.joins).members());
       op.setScheduleAttr(tile::ScheduleAttr::get(
-          op.getContext(), gpu.name, toString(schedule, problem->cached || problem->ragged)));
+          op.getContext(), gpu.name,
+          toString(schedule, problem->cached || problem->ragged || problem->gradient)));
     } catch (const Error& error) {
       const auto [reason, note] = StringRef(error.what()).split("\nnote: ");
       InFlightDiagnostic diagnostic = op.emitError(reason);

@@ -1,6 +1,6 @@
 // Differentiate. Needs: a fused graph. Gives: its backward pass, as a fused graph that keeps of the
 // forward's ops only those whose results it needs and isn't given.
-#include "compiler/gradient/Tape.h"
+#include "compiler/gradient/Sequences.h"
 #include "compiler/passes/Passes.h"
 
 using namespace mlir;
@@ -8,7 +8,7 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
-using gradient::Refusal, gradient::Tape, gradient::typeOf;
+using gradient::Tape;
 
 Value inputNamed(attn::GraphOp graph, const std::string& name) {
   for (auto [input, own] : llvm::zip(graph.getBody()->getArguments(),
@@ -23,18 +23,16 @@ Value inputNamed(attn::GraphOp graph, const std::string& name) {
 }
 
 void prepare(attn::GraphOp graph) {
-  for (Operation& op : llvm::make_early_inc_range(*graph.getBody())) {
-    if (isa<attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op))
-      throw Refusal{op.getLoc(), "gradients through packed sequences and caches aren't supported"};
-    if (auto rows = dyn_cast<attn::RowsOp>(op)) {
-      gradient::separateReductions(rows);
-    } else if (auto attention = dyn_cast<attn::AttentionOp>(op)) {
-      if (!attention.getPair().empty())
-        throw Refusal{op.getLoc(), "this is a backward pass; second derivatives aren't supported"};
-      // A transposed product may round otherwise, and so keep other keys than the forward did.
-      if (attention.getRank()) throw Refusal{op.getLoc(), "gradients of top-k aren't supported"};
-      gradient::separateEpilogue(attention);
-    }
+  for (Operation* op : llvm::to_vector(llvm::make_pointer_range(*graph.getBody()))) {
+    auto scatter = dyn_cast<attn::ScatterOp>(op);
+    auto attention = dyn_cast<attn::AttentionOp>(op);
+    if (isa<attn::DequantizeOp>(op) || (scatter && scatter.getTarget()))
+      throw Refusal{op->getLoc(), "gradients through a cache aren't supported"};
+    if (isa<attn::TallyOp>(op) || (attention && attention.getGradient()))
+      throw Refusal{op->getLoc(), "this is a backward pass; second derivatives aren't supported"};
+    if (scatter) scatter.setZeros(true); // since a table's gradient sums over all rows
+    if (auto rows = dyn_cast<attn::RowsOp>(op)) gradient::separateReductions(rows);
+    if (attention) gradient::separateEpilogue(attention);
   }
   simplify(graph);
 }
@@ -53,14 +51,9 @@ Value addInput(attn::GraphOp graph, const Twine& name, Type type) {
 
 Value resultFor(Tape& tape, Value input) {
   const attn::TensorType type = typeOf(input);
-  const bool fits = type.getRank() == 4 ? type.getDim(attn::kColumn).isStatic()
-                                        : type.getRank() == 3 && type.getElementType().isF32();
-  if (!fits)
-    throw Refusal{input.getLoc(), tape.describe(input) + " must be floats of rank 4 with a fixed "
-                                                         "width, or one f32 for each row"};
   if (tape.hasGradient(input)) return tape.gradient(input, type.getElementType());
   // The input is unused, or only compared.
-  return gradient::rows(tape.host, "zeros", type, [](Builder& b, ValueRange) { return b.f32(0); });
+  return gradient::zeros(tape.host, type);
 }
 
 /// Equal gradients are one value by now, and each output needs its own.
@@ -72,9 +65,12 @@ void copyRepeatedOutputs(attn::GraphOp graph) {
     auto [entry, isFirst] = latest.try_emplace(output.get(), output.get());
     if (isFirst) continue;
     const Value source = entry->second;
-    entry->second = gradient::rows(host, "copy", typeOf(source), [&](Builder& b, ValueRange at) {
-      return gradient::read(b, source, at);
-    });
+    Operation* op = source.getDefiningOp();
+    entry->second = isa<attn::TallyOp>(op) ? host.clone(*op)->getResult(0)
+                                           : gradient::rows(host, "copy", typeOf(source),
+                                                            [&](Builder& b, ValueRange at) {
+                                                              return gradient::read(b, source, at);
+                                                            });
     output.set(entry->second);
   }
 }
@@ -101,12 +97,19 @@ void sweep(attn::GraphOp graph, std::span<const std::string> names) {
   }
 
   for (Operation* op : llvm::reverse(forward)) {
-    if (llvm::none_of(op->getResults(), [&](Value x) { return tape.hasGradient(x); })) continue;
+    auto attention = dyn_cast<attn::AttentionOp>(op);
+    if (llvm::none_of(op->getResults(), [&](Value x) {
+          return tape.hasGradient(attention ? gradient::Sequences::stored(x) : x);
+        }))
+      continue;
     tape.host.setLoc(op->getLoc());
     if (auto rows = dyn_cast<attn::RowsOp>(op))
       gradient::differentiate(tape, rows);
-    else
-      gradient::differentiate(tape, cast<attn::AttentionOp>(op));
+    else if (attention)
+      gradient::differentiate(tape, attention);
+    else if (!isa<attn::ScatterOp>(op) || !op->getOperand(0).getDefiningOp<attn::AttentionOp>())
+      throw Refusal{op->getLoc(),
+                    "gradients of gathered or scattered rows pass only through an attention"};
   }
 
   const Values results = llvm::map_to_vector(wanted, [&](Value x) { return resultFor(tape, x); });
@@ -120,12 +123,14 @@ void sweep(attn::GraphOp graph, std::span<const std::string> names) {
 
 } // namespace
 
-LogicalResult differentiate(attn::GraphOp graph, std::span<const std::string> inputs) {
+LogicalResult differentiate(attn::GraphOp graph, std::span<const std::string> inputs,
+                            bool deterministic) {
   try {
     sweep(graph, inputs);
   } catch (const Refusal& refusal) {
     return emitError(refusal.location, "can't derive the backward pass: ") << refusal.reason;
   }
+  if (deterministic) graph.setDeterministic(true);
   simplify(graph);
   copyRepeatedOutputs(graph);
   return success();

@@ -40,7 +40,7 @@ LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
       for (attn::ScatterOp scatter : scatters)
         if (scatter.getTarget() && (rankOf(scatter) == 4) == matrices) writer.stored(scatter);
     }
-  } catch (const fusion::Refusal& refusal) {
+  } catch (const Refusal& refusal) {
     return emitError(refusal.location, "can't fuse this: ") << refusal.reason;
   }
   for (const attn::AttentionOp op : llvm::make_early_inc_range(graph.getOps<attn::AttentionOp>()))

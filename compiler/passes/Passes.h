@@ -14,7 +14,8 @@ mlir::LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& 
 mlir::LogicalResult assignSharedMemory(attn::GraphOp graph, const LoweringOptions& options);
 
 /// Not a step of the pipeline: it makes another graph, which goes on from stage 2.
-mlir::LogicalResult differentiate(attn::GraphOp graph, std::span<const std::string> inputs);
+mlir::LogicalResult differentiate(attn::GraphOp graph, std::span<const std::string> inputs,
+                                  bool deterministic);
 
 /// Folds, merges equal ops and drops unused ones. It never changes control flow.
 void simplify(attn::GraphOp graph);

@@ -31,7 +31,8 @@ constexpr std::array<Pass, 6> kPasses{{
      "Turns each attention into a kernel that loops over blocks of keys with an online softmax. "
      "The mask becomes loop bounds, and is applied only in blocks that it cuts. Where the schedule "
      "says so, it packs heads, lists the work on the device, splits the keys and merges the "
-     "pieces.",
+     "pieces. Gradients that share their scores become one kernel, and a tally becomes atomic "
+     "additions.",
      Stage::Tiled, isAt<Stage::Fused>, tileAttention},
     {"schedule-kernels",
      "Deals each kernel's work items to a grid, and its rows to warps, and turns its loads into "
@@ -48,8 +49,9 @@ ArrayRef<Pass> pipeline() { return kPasses; }
 Stage stageOf(attn::GraphOp graph) {
   auto onTensors = [](Operation& op) {
     return isa<attn::AttnDialect>(op.getDialect()) &&
-           !isa<attn::DimOp, attn::RemainderOp, attn::ReturnOp, attn::AttentionOp, attn::RowsOp,
-                attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op);
+           !isa<attn::DimOp, attn::RemainderOp, attn::RandomOp, attn::ReturnOp, attn::AttentionOp,
+                attn::RowsOp, attn::TallyOp, attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(
+               op);
   };
   const bool fused = llvm::any_of(*graph.getBody(), llvm::IsaPred<attn::AttentionOp, attn::RowsOp>);
   auto kernels = graph.getOps<tile::KernelOp>();

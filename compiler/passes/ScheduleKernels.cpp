@@ -46,6 +46,10 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
       parts->loop ? readSchedule(kernel, kernel.getSchedule()) : ChosenSchedule{pointwise, gpu};
   if (!chosen || failed(verifyBands(*parts, chosen->schedule, gpu->family))) return failure();
 
+  if (!parts->crossings.empty() &&
+      (chosen->schedule.inOrder == 0 || chosen->schedule.family() != Family::Hopper))
+    return parts->crossings.front()->emitOpError("can be scheduled only with inOrder=1, on Hopper");
+
   Builder b(named("", kernel.getLoc()), kernel);
   const WorkOrder order(b, *parts, *gpu);
   if (!parts->loop)

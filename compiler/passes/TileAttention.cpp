@@ -1,30 +1,94 @@
-// TileAttention. Needs: every attention has a schedule. Gives: a kernel for each fused op, which
-// loops over work items. An attention's has an inner loop over blocks of keys, which runs at least
-// once.
+// TileAttention. Needs: every attention has a schedule, or is joined to one that has. Gives: a
+// kernel for each fused op, which loops over work items. An attention's has an inner loop over
+// blocks of keys, which runs at least once.
 #include "compiler/passes/Passes.h"
 #include "compiler/schedule/Attribute.h"
 #include "compiler/tiling/ItemKernel.h"
 
+#include <llvm/ADT/SetVector.h>
+
 using namespace mlir;
 
 namespace attnc {
+namespace {
 
-LogicalResult tileAttention(attn::GraphOp graph, const LoweringOptions& options) {
-  const Gpu* gpu = options.gpu;
-  for (attn::AttentionOp op : llvm::make_early_inc_range(graph.getOps<attn::AttentionOp>())) {
+class Tiling {
+public:
+  Tiling(attn::GraphOp graph, const Gpu* gpu) : graph_(graph), gpu_(gpu) {}
+
+  LogicalResult run() {
+    const SmallVector<attn::TallyOp> tallies(graph_.getOps<attn::TallyOp>());
+    for (const attn::TallyOp op : tallies) expand(op);
+    // Tiling an op erases those that are joined to it.
+    for (attn::AttentionOp op :
+         llvm::filter_to_vector(graph_.getOps<attn::AttentionOp>(),
+                                [](attn::AttentionOp op) { return op.getScheduleAttr(); }))
+      if (failed(tile(op))) return failure();
+    if (auto left = graph_.getOps<attn::AttentionOp>(); !left.empty()) return tile(*left.begin());
+    for (attn::RowsOp op : llvm::make_early_inc_range(graph_.getOps<attn::RowsOp>())) {
+      if (gpu_ == nullptr) return op.emitError("tiling needs a GPU's name");
+      tileRowsOp(op, gpu_->name, sinks_.lookup(op));
+    }
+    for (attn::TallyOp op : tallies) op.erase();
+    return success();
+  }
+
+private:
+  LogicalResult tile(attn::AttentionOp op) {
     const std::optional<Problem> problem = problemOf(op);
     const std::optional<ChosenSchedule> chosen =
         problem ? readSchedule(op, op.getScheduleAttr()) : std::nullopt;
     if (!problem || !chosen) return failure();
-    gpu = chosen->gpu;
-    if (const std::optional<Misfit> misfit = misfitOf(*problem, chosen->schedule, *gpu))
+    gpu_ = chosen->gpu;
+    if (const std::optional<Misfit> misfit = misfitOf(*problem, chosen->schedule, *gpu_))
       return op.emitError(misfit->reason);
-    tileAttentionOp(op, *problem, chosen->schedule, *gpu);
+    if (op.getGradient())
+      tileGradientOp(op, *problem, chosen->schedule, sinks_.lookup(op));
+    else
+      tileAttentionOp(op, *problem, chosen->schedule, *gpu_);
+    return success();
   }
-  for (attn::RowsOp op : llvm::make_early_inc_range(graph.getOps<attn::RowsOp>())) {
-    if (gpu == nullptr) return op.emitError("tiling needs a GPU's name");
-    tileRowsOp(op, gpu->name);
+
+  /// Puts buffers in a tally's place, and copies of the ops that give its terms, each with a sink.
+  /// To add integers, whose order doesn't matter, a first round of them finds the largest term.
+  void expand(attn::TallyOp op) {
+    Builder host(named("", op.getLoc()), op);
+    auto cleared = [&](StringRef name, attn::TensorType type) -> Value {
+      auto buffer = host.make<tile::BufferOp>(name, type, Value());
+      tile::ClearOp::create(host, buffer);
+      return buffer;
+    };
+    auto addAll = [&](Value sums, Value largest) {
+      for (auto [terms, place] : llvm::zip(op.getTerms(), op.getPlaces()))
+        sinks_[host.clone(*terms.getDefiningOp())] = {&place, sums, largest};
+    };
+    Value largest;
+    if (graph_.getDeterministic()) {
+      largest = cleared("largest",
+                        attn::TensorType::get(op.getContext(), attn::Dim{1}, host.getI32Type()));
+      addAll(largest, Value());
+    }
+    const Value sums = cleared("sums", op.getType().withElementType(
+                                           largest ? Type(host.getI64Type()) : host.getF32Type()));
+    addAll(sums, largest);
+    const Value result = newBuffer(host, op);
+    tile::SettleOp::create(host, result, sums, largest);
+    op.replaceAllUsesWith(result);
+    const llvm::SmallSetVector<Value, 4> originals(op->operand_begin(), op->operand_end());
+    op->setOperands({});
+    for (const Value terms : originals)
+      if (terms.use_empty()) terms.getDefiningOp()->erase();
   }
+
+  attn::GraphOp graph_;
+  const Gpu* gpu_;
+  DenseMap<Operation*, Sink> sinks_;
+};
+
+} // namespace
+
+LogicalResult tileAttention(attn::GraphOp graph, const LoweringOptions& options) {
+  if (failed(Tiling(graph, options.gpu).run())) return failure();
   if (auto left = graph.getOps<attn::ScatterOp>(); !left.empty())
     return (*left.begin())
         .emitOpError("must take the result of an attn.attention or attn.rows here");

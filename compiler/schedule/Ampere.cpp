@@ -1,7 +1,8 @@
 // The Ampere family. A block takes one work item, and each of its warps a band. The warps fill one
 // ring together, with the streamed operands in turn, and run in lockstep: the barrier that brings
 // an operand also frees the previous one's slot for the next copy. Codes that are converted on the
-// way can't be copied ahead, so each such copy starts the next one's loads.
+// way can't be copied ahead, so each such copy starts the next one's loads. Where a round holds all
+// its operands to the end, they arrive, and are freed, together.
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/Families.h"
 #include "compiler/support/Places.h"
@@ -16,9 +17,12 @@ public:
   AmpereScheduler(Builder& b, const KernelParts& parts, const Schedule& schedule)
       : b_(b), parts_(parts), schedule_(schedule), loop_(parts.loop),
         streams_(static_cast<int64_t>(parts.streamed.size())),
-        depth_(lockstepSlots(
-            schedule, static_cast<int>(streams_),
-            llvm::any_of(parts.streamed, [&](tile::LoadOp load) { return converts(load); }))) {}
+        held_(parts.holdsBlocks ? streams_ : 1),
+        depth_(std::max<int64_t>(2 * held_,
+                                 lockstepSlots(schedule, static_cast<int>(streams_),
+                                               llvm::any_of(parts.streamed, [&](tile::LoadOp load) {
+                                                 return converts(load);
+                                               })))) {}
 
   void run(const WorkOrder& order, bool launchesEarly) {
     auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
@@ -53,7 +57,7 @@ private:
     for (auto [load, port] : llvm::zip(parts_.resident, ports))
       fill(port, load, Value(), b_.boolean(true));
     const Values rounds = roundsFrom({begin_});
-    for (int64_t position = 0; position < depth_ - 1; ++position) fillStream(rounds, position);
+    for (int64_t position = 0; position < depth_ - held_; ++position) fillStream(rounds, position);
     band.begin(item_, order.rowsFrom(b_, item_.batch, item_.head,
                                      b_.add(item_.row, band.rowOffset()), schedule_.bandRows));
     for (auto [load, port] : llvm::zip(parts_.resident, ports)) receiveResident(band, load, port);
@@ -95,7 +99,7 @@ private:
 
   /// Extends `rounds` to all those for which the first of them starts copies.
   Values roundsFrom(Values rounds) {
-    while (static_cast<int64_t>(rounds.size()) <= (streams_ + depth_ - 2) / streams_) {
+    while (static_cast<int64_t>(rounds.size()) <= (streams_ - 1 + depth_ - held_) / streams_) {
       const Value next = b_.add(rounds.back(), 1);
       rounds.push_back(parts_.filter ? parts_.seek(b_, item_, next, end_) : next);
     }
@@ -132,7 +136,7 @@ private:
   }
 
   void receiveResident(Band& band, tile::LoadOp load, Value port) {
-    const Value slot = b_.make<tile::AwaitOp>("slot", port, depth_ - 1);
+    const Value slot = b_.make<tile::AwaitOp>("slot", port, depth_ - held_);
     const Value whole = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port, slot);
     Value rows = b_.make<tile::SliceOp>(nameOf(load), sharedTypeOf(load, schedule_.bandRows), whole,
                                         band.rowOffset(), b_.i32(0));
@@ -144,16 +148,28 @@ private:
     const Value round = rounds.front();
     band.map(loop_.getInductionVar(), round);
     band.map(loop_.getRegionIterArgs(), carried);
-    Value held, block;
+    Values slots;
+    DenseMap<Operation*, Value> blocks;
     int64_t position = 0;
+    auto release = [&] {
+      for (const Value slot : std::exchange(slots, {})) tile::ReleaseOp::create(b_, port_, slot);
+    };
     for (Operation& op : loop_.getBody()->without_terminator()) {
-      if (auto load = dyn_cast<tile::LoadOp>(op)) {
-        if (held) tile::ReleaseOp::create(b_, port_, held);
-        held = b_.make<tile::AwaitOp>((nameOf(load) + "Slot").str(), port_, depth_ - 2);
-        fillStream(rounds, position++ + depth_ - 1);
-        block = b_.make<tile::ViewOp>(nameOf(load), slotTypeOf(load), port_, held);
+      if (isa<tile::LoadOp>(op)) {
+        if (blocks.contains(&op)) continue;
+        release();
+        const auto arriving = ArrayRef(parts_.streamed).slice(position, held_);
+        for (tile::LoadOp load : arriving)
+          slots.push_back(b_.make<tile::AwaitOp>((nameOf(load) + "Slot").str(), port_,
+                                                 depth_ - held_ - 1 - std::ssize(slots)));
+        for (auto [load, slot] : llvm::zip(arriving, slots)) {
+          fillStream(rounds, position++ + depth_ - held_);
+          blocks[load] =
+              b_.make<tile::ViewOp>(nameOf(load->getResult(0)), slotTypeOf(load), port_, slot);
+        }
       } else if (auto matmul = dyn_cast<tile::MatmulOp>(op)) {
-        band.map(matmul.getB(), band.streamedOperand(matmul, block));
+        band.map(matmul.getB(),
+                 band.streamedOperand(matmul, blocks[KernelParts::loadOf(matmul.getB())]));
         band.clone(op);
       } else if (parts_.testsForFirst(op)) {
         band.map(op.getResult(0), setName(b_.equal(round, begin_), "isFirst"));
@@ -161,7 +177,7 @@ private:
         band.clone(op);
       }
     }
-    tile::ReleaseOp::create(b_, port_, held);
+    release();
     return band.lookup(loop_.getYieldedValues());
   }
 
@@ -169,7 +185,7 @@ private:
   const KernelParts& parts_;
   Schedule schedule_;
   scf::ForOp loop_;
-  int64_t streams_, depth_;
+  int64_t streams_, held_, depth_;
   Item item_;
   Value port_, begin_, end_;
 };

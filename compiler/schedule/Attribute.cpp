@@ -1,5 +1,7 @@
 #include "compiler/schedule/Attribute.h"
 
+#include "compiler/analysis/Joint.h"
+
 #include "compiler/Error.h"
 #include "compiler/Signature.h"
 #include "compiler/analysis/MaskBounds.h"
@@ -16,10 +18,6 @@ namespace {
 
 // What a symbol with no hint is taken to be.
 constexpr int64_t kLikelyTokens = 16384, kLikelyHeads = 32, kLikelyLength = 4096;
-
-int widthOf(Value tensor) {
-  return static_cast<int>(cast<attn::TensorType>(tensor.getType()).getDim(attn::kColumn).factor);
-}
 
 /// Look-ups are what takes registers: each has an address and a value in flight for every column.
 void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& mask) {
@@ -56,14 +54,14 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   problem.plainCodes = true;
   for (const auto shared : {op.getKey(), op.getValue()}) {
     if (!shared) continue;
-    group = std::gcd(group, query.getDim(attn::kHead).factor /
+    group = std::gcd(group, op.getSummedHeads() * query.getDim(attn::kHead).factor /
                                 shared.getType().getDim(attn::kHead).factor);
     problem.dequantized |= isDequantized(shared);
     problem.plainCodes &= static_cast<bool>(tile::plainCodesOf(shared));
   }
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
   problem.sharesValues = op.getValue() == op.getKey();
-  problem.cached = isView(op.getKey());
+  problem.cached = isView(op.getKey()) || (problem.gradient && isView(op.getQuery()));
   problem.packedKeys =
       cast<attn::TensorType>(tile::storageOf(op.getKey()).getType()).getDim(attn::kBatch).isOne();
   problem.ragged = !raggedUsers(op).empty();
@@ -133,10 +131,6 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     const std::optional<int64_t> hint = graph.getHint(dim.symbol);
     return hint ? std::min(*hint * dim.factor, kMaxSize) : otherwise;
   };
-  if (!op.getPair().empty() && (isView(op.getKey()) || isView(op.getPair()[1]))) {
-    op.emitOpError("can't gather the keys of two products");
-    return std::nullopt;
-  }
   const MaskBounds mask(op.getMask());
   // The only size that a batch has to itself is its number of queries, unless those are ragged.
   const bool invariant = graph.getBatchInvariant();
@@ -145,9 +139,9 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
                               : likely(query.getDim(attn::kRow), kLikelyLength);
   const int64_t batch = std::clamp<int64_t>(kLikelyTokens / std::max<int64_t>(queries, 1), 1, 16);
   Problem problem{
-      .keySize = widthOf(op.getQuery()),
+      .keySize = static_cast<int>(widthOf(op.getQuery())),
       .valueSize = static_cast<int>(valueSize),
-      .pairSize = op.getPair().empty() ? 0 : widthOf(op.getPair()[0]),
+      .pairSize = op.getPair().empty() ? 0 : static_cast<int>(widthOf(op.getPair()[0])),
       .triangular = mask.boundsKeys(),
       .sparse = mask.hasRemainder(),
       .weighted =
@@ -156,6 +150,9 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
                likely(query.getDim(attn::kHead), kLikelyHeads),
       .queries = queries,
       .keys = likely(key.getDim(attn::kRow), kLikelyLength),
+      .gradient = op.getGradient(),
+      .summedHeads = static_cast<int>(op.getSummedHeads()),
+      .partners = Joint(op).partners(),
   };
   if (invariant) {
     problem.heads = batch * kLikelyHeads;

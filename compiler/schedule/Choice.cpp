@@ -19,12 +19,14 @@ bool hasFewRows(const Problem& problem) {
 }
 
 /// A warpgroup would waste most of its 64 rows on a thin problem, and its producer lacks the
-/// registers to convert codes fast. Only a relay reads keys once where they are the values too,
-/// and Hopper's consumers hold one product of scores.
+/// registers to convert codes fast. Only a relay reads keys once where they are the values too.
 Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {
-  if (gpu.family == Family::Ampere || problem.pairSize != 0) return Family::Ampere;
+  if (gpu.family == Family::Ampere) return Family::Ampere;
   if (const std::optional<int> rows = fixed.get(&Schedule::bandRows))
     return Schedule{.bandRows = *rows}.family();
+  if (problem.gradient)
+    return std::max({problem.keySize, problem.valueSize, problem.pairSize}) > 256 ? Family::Ampere
+                                                                                  : Family::Hopper;
   if (const std::optional<int> relay = fixed.get(&Schedule::relay))
     if (*relay != 0 || problem.sharesValues) return *relay != 0 ? Family::Hopper : Family::Ampere;
   if (mayRelay(problem) && !problem.dequantized) return Family::Hopper;
@@ -34,6 +36,9 @@ Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixe
 
 /// These follow from the others by rule.
 int splitValue(int Schedule::* member, const Problem& problem, const Schedule& s) {
+  if (problem.gradient)
+    return member == &Schedule::inOrder && s.family() == Family::Hopper ? 1 : Schedule().*member;
+  if (member == &Schedule::inOrder) return 0;
   if (member == &Schedule::relay) return mayRelay(problem) && s.family() == Family::Hopper ? 1 : 0;
   const bool streams = isThin(problem) && s.family() == Family::Ampere;
   if (member == &Schedule::readsOnce) return streams ? 1 : 0;
@@ -60,6 +65,12 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
     return hopper ? std::move(onHopper) : std::move(onAmpere);
   };
   const auto member = field.member;
+  if (member == &Schedule::joins) return {0, 1, 2};
+  if (problem.gradient) {
+    if (member == &Schedule::blockM && hopper) return {128, 64};
+    if (member == &Schedule::stages) return pick({1, 2}, {2});
+    if (member == &Schedule::lazyMaximum) return {1};
+  }
   if (!hopper && isThin(problem)) {
     if (member == &Schedule::blockM) return {16, 32};
     if (member == &Schedule::bandRows) return {16};
@@ -91,7 +102,9 @@ void forEachCandidate(const Problem& problem, Family family, const FixedFields& 
   for (const ScheduleField& field : kScheduleFields) {
     const std::optional<int> given = fixed.get(field.member);
     // What can't be split has one piece, which is within any limit.
-    if ((!given && field.forCaches) || (field.member == &Schedule::splits && !problem.mergeable)) {
+    if (field.member == &Schedule::joins && problem.partners == 0) continue;
+    if ((!given && field.isOptional && field.member != &Schedule::joins) ||
+        (field.member == &Schedule::splits && !problem.mergeable)) {
       for (Schedule& candidate : candidates)
         candidate.*field.member = splitValue(field.member, problem, candidate);
       continue;

@@ -7,7 +7,7 @@ namespace attnc {
 
 /// Whether so few queries read each key that memory sets the pace.
 inline bool isThin(const Problem& problem) {
-  return problem.cached && problem.queries * problem.group <= 32;
+  return problem.cached && !problem.gradient && problem.queries * problem.group <= 32;
 }
 
 /// The cost model: cycles from launch to finish.

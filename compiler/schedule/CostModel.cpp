@@ -20,7 +20,8 @@ struct Rates {
 struct Work {
   Work(const Problem& problem, const Schedule& s, const Gpu& gpu)
       : keySize(paddedKeySize(problem, s) + paddedPairSize(problem)),
-        valueSize(static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits),
+        valueSize(static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits +
+                  (s.joins > 0 ? paddedPairSize(problem) : 0)),
         products(s.bandRows * s.blockN * (keySize + valueSize) /
                  (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz)),
         fills(2 * s.blockN * (keySize + valueSize) / kSharedBytesPerCycle),
@@ -57,6 +58,39 @@ Rates hopperRates(const Work& work, const Schedule& s) {
           585 + s.instances() * work.valueSize * stored + (waitsForQuery ? 140 : 0)};
 }
 
+/// Shared memory sets a gradient's pace: its heads read both operands there, its values by column
+/// pass through it, and so do the weights of a crossed product.
+Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) {
+  const double crossed = s.joins > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;
+  const double products = work.products + crossed,
+               reads = work.reads + 3 * s.blockN + 2.5 * crossed;
+  const double round =
+      std::max(s.instances() * overlapped(products, reads), products + 3 * work.exponentials);
+  // The values by column take registers in proportion to a part, and those of 128 keys don't fit.
+  const int part = s.blockN / s.parts;
+  const bool tight =
+      tileRegisters(problem, s, Family::Hopper) + part / 2 > (problem.cached ? 208 : 224);
+  const double block = (round + 200 + 30 * s.parts) * (tight ? 1.1 : 1) *
+                       (s.stages < 2 ? 1.03 : 1) * (1 + 0.002 * s.spareSlot);
+  const double stored = s.storeColumns == 0 ? 6 : 400.0 / s.storeColumns;
+  return {block, 1500 + stored * work.valueSize + (s.queryBuffers == 1 ? 2500 : 0)};
+}
+
+/// Cycles of one SM for each query and key, in the kernels that a gradient's partners then need.
+double leftOver(const Problem& problem, const Schedule& s, const Gpu& gpu) {
+  const double both = problem.keySize + problem.pairSize;
+  const double depth = (s.joins < 1 && problem.partners > 0 ? both : 0) +
+                       (s.joins < 2 && problem.partners > 1 ? both + problem.keySize : 0);
+  // A crossed product's sums are cleared, added to and collected, at the speed of memory.
+  const double sums =
+      s.joins > 1
+          ? 0.55 * problem.keySize / static_cast<double>(std::max<std::int64_t>(problem.queries, 1))
+          : 0;
+  return (problem.triangular ? 0.5 : 1) * (s.family() == Family::Hopper ? 1.25 : 2) * depth /
+             (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz) +
+         sums;
+}
+
 Rates ampereRates(const Work& work, const Schedule& s) {
   // It takes two warps on each of the four schedulers to keep them busy.
   const double warps = s.instances() * s.resident, busy = std::max(warps, 4 + warps / 2);
@@ -91,7 +125,10 @@ double thinCycles(const Problem& problem, const Work& work, const Schedule& s, c
 
 double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu) {
   const Work work(problem, s, gpu);
-  const Rates rates = s.family() == Family::Hopper ? hopperRates(work, s) : ampereRates(work, s);
+  Rates rates = s.inOrder != 0                 ? inOrderRates(problem, work, s)
+                : s.family() == Family::Hopper ? hopperRates(work, s)
+                                               : ampereRates(work, s);
+  rates.block *= problem.summedHeads;
   const double group = s.packedHeads != 0 ? problem.group : 1;
   const auto queries = group * static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   const auto keys = static_cast<double>(std::max<std::int64_t>(problem.keys, 1));
@@ -108,7 +145,12 @@ double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu)
     return items * (longest * rates.block + rates.item) / (gpu.processors * s.resident);
   // The last wave is half empty on average; hints don't pin the sizes closely enough to say more.
   const double waves = items / (gpu.processors * s.resident) + 0.5;
-  return std::max(waves * (mean * rates.block + rates.item), longest * rates.block + rates.item);
+  const double others = static_cast<double>(problem.heads) * problem.summedHeads * queries * keys *
+                        leftOver(problem, s, gpu) / gpu.processors;
+  // Few items would leave SMs idle in the partners' kernels too.
+  const double idle = std::max(waves, 1.0) / std::max(waves - 0.5, 1e-3);
+  return idle * others +
+         std::max(waves * (mean * rates.block + rates.item), longest * rates.block + rates.item);
 }
 
 } // namespace attnc

@@ -27,12 +27,12 @@ LogicalResult sortMatmuls(HopperPlan& plan) {
         KernelParts::loadOf(matmul.getA()) && !matmul.getAddend() && plan.tails.empty();
     const tile::LoadOp load = KernelParts::loadOf(matmul.getB());
     auto feeds = [&](const Channel& channel) { return channel.load == load; };
-    const bool relays = plan.schedule.relay != 0;
-    if (!head && (!isTail(matmul) || llvm::any_of(plan.early, feeds) != relays))
+    const bool relays = plan.schedule.relay != 0, inOrder = plan.schedule.inOrder != 0;
+    if (!head && (!isTail(matmul) || (!inOrder && llvm::any_of(plan.early, feeds) != relays)))
       return matmul.emitOpError("can't be scheduled: on Hopper a loop first multiplies resident "
                                 "operands, and then accumulates over other loads");
     (head ? plan.heads : plan.tails).push_back(matmul);
-    SmallVector<Channel>& channels = head || relays ? plan.early : plan.late;
+    SmallVector<Channel>& channels = head || relays || inOrder ? plan.early : plan.late;
     if (llvm::none_of(channels, feeds)) channels.push_back({load, sharedTypeOf(load)});
   }
   if (plan.heads.empty())
@@ -67,35 +67,72 @@ void describeTensors(Builder& host, HopperPlan& plan) {
 
 void declareSharedMemory(Builder& b, HopperPlan& plan) {
   const Schedule& schedule = plan.schedule;
-  auto ring = [&](StringRef name, int64_t depth, tile::SharedType slot, int banks, int readers) {
-    return b.make<tile::RingOp>((name + "Ring").str(), depth, slot.getBytes(), banks, readers,
+  auto ring = [&](StringRef name, int64_t depth, int64_t bytes, int banks, int readers) {
+    return b.make<tile::RingOp>((name + "Ring").str(), depth, bytes, banks, readers,
                                 /*lockstep=*/false, IntegerAttr(), IntegerAttr());
   };
-  for (Channel& channel : plan.resident)
-    channel.ring = ring(channel.name(), schedule.queryBuffers, channel.type, schedule.bands(),
-                        schedule.columnSplits);
+  for (Channel& channel : plan.resident) {
+    const bool crossed = llvm::any_of(channel.load->getUsers(), llvm::IsaPred<tile::AddProductOp>);
+    channel.ring = ring(channel.name(), schedule.queryBuffers, channel.type.getBytes(),
+                        schedule.bands(), crossed ? schedule.instances() : schedule.columnSplits);
+  }
 
   // Operands of one size share a ring, in which a spare slot serves them all.
   auto streams = llvm::concat<Channel>(plan.early, plan.late);
   const tile::SharedType first = plan.early.front().type;
   Value shared;
-  if (llvm::all_of(streams,
-                   [&](const Channel& c) { return c.type.getBytes() == first.getBytes(); })) {
+  if (schedule.inOrder == 0 && llvm::all_of(streams, [&](const Channel& c) {
+        return c.type.getBytes() == first.getBytes();
+      })) {
     const auto count = static_cast<int64_t>(plan.parts.streamed.size());
-    shared =
-        ring("block", count * schedule.stages + schedule.spareSlot, first, 1, schedule.instances());
+    shared = ring("block", count * schedule.stages + schedule.spareSlot, first.getBytes(), 1,
+                  schedule.instances());
   }
   for (Channel& channel : streams) {
-    const int depth = schedule.stages + (&channel == &plan.late.back() ? schedule.spareSlot : 0);
+    const bool hasSpare = &channel == (plan.late.empty() ? &plan.early.front() : &plan.late.back());
+    const int depth = schedule.stages + (hasSpare ? schedule.spareSlot : 0);
     channel.ring =
-        shared ? shared : ring(channel.name(), depth, channel.type, 1, schedule.instances());
+        shared ? shared
+               : ring(channel.name(), depth, channel.type.getBytes(), 1, schedule.instances());
   }
+  if (!plan.columnValues.empty()) {
+    const int64_t bytes = 4 * std::ssize(plan.columnValues) *
+                          tile::matrixOf(plan.columnValues.front().getResult()).columns;
+    plan.columnRing = ring("column", kColumnSlots, llvm::divideCeilSigned(bytes, 1024) * 1024, 1,
+                           schedule.instances());
+  }
+  if (!plan.parts.crossings.empty())
+    plan.shareRing =
+        ring("share", kShareSlots, 2 * std::ssize(plan.parts.crossings) * 64 * schedule.bandRows,
+             schedule.instances(), schedule.instances());
   if (!plan.storeDescriptors.empty())
     plan.scratch = b.make<tile::ScratchOp>("staging", 2 * schedule.bandRows * schedule.storeColumns,
                                            schedule.instances(), IntegerAttr());
 }
 
+void storeByCopyEngine(Builder& b, const HopperPlan& plan, tile::StoreOp store, Value instance) {
+  const Value descriptor = plan.storeDescriptors.lookup(store.getTarget());
+  if (!descriptor) return;
+  const tile::Matrix whole = tile::matrixOf(store.getValue());
+  for (int64_t column = 0; column < whole.columns; column += plan.schedule.storeColumns) {
+    const int64_t columns = std::min<int64_t>(plan.schedule.storeColumns, whole.columns - column);
+    const Value part = b.columnsOf(store.getValue(), column, columns);
+    tile::StoreAsyncOp::create(b, part, descriptor, store.getBatch(), store.getHead(),
+                               store.getRow(), b.add(store.getColumn(), column), plan.scratch,
+                               instance);
+  }
+  store.erase();
+}
+
 } // namespace
+
+void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance) {
+  for (Operation* op = plan.parts.loop->getNextNode(); op != nullptr; op = op->getNextNode()) {
+    band.clone(*op);
+    if (isa<tile::StoreOp>(op))
+      storeByCopyEngine(b, plan, cast<tile::StoreOp>(b.getBlock()->back()), instance);
+  }
+}
 
 DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan) {
   DenseMap<Value, Value> ports;
@@ -110,7 +147,8 @@ DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan) {
 LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Schedule& schedule,
                                 const WorkOrder& order) {
   HopperPlan plan{parts, schedule, order};
-  if (failed(sortMatmuls(plan))) return failure();
+  if (failed(sortMatmuls(plan)) || (schedule.inOrder != 0 && failed(planInOrder(plan))))
+    return failure();
   const std::optional<int64_t> relayed = schedule.relay != 0 ? relayBytes(plan) : 0;
   if (!relayed) return failure();
   describeTensors(b, plan);
@@ -136,7 +174,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   const bool gathers =
       llvm::any_of(llvm::concat<Channel>(plan.resident, plan.early, plan.late),
                    [](Channel& channel) { return isView(channel.load.getSource()); });
-  const RoleRegisters registers = roleRegisters(schedule.instances(), gathers);
+  const RoleRegisters registers = roleRegisters(schedule, gathers);
   enterRole("producer", 1, registers.producer, /*solo=*/!gathers);
   buildProducer(b, plan);
   if (schedule.relay != 0) {
@@ -146,7 +184,8 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
     }
     return success();
   }
-  buildConsumer(b, plan, enterRole("consumer", schedule.instances(), registers.consumer, false));
+  const Value instance = enterRole("consumer", schedule.instances(), registers.consumer, false);
+  (schedule.inOrder != 0 ? buildInOrder : buildConsumer)(b, plan, instance);
   return success();
 }
 

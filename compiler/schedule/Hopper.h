@@ -10,9 +10,11 @@
 // the heads' for the next. The item's number travels with its first resident operand. After the
 // last item come empty slots, whose product is discarded. Where rounds are filtered, the producer
 // finds them, and the first operand of each says which it is, and whether it continues an item.
+//
+// With `inOrder` the loop isn't rotated, and all streamed operands count as the heads'.
 #pragma once
 
-#include "compiler/schedule/Schedule.h"
+#include "compiler/schedule/Band.h"
 #include "compiler/schedule/WorkOrder.h"
 
 namespace attnc {
@@ -38,6 +40,9 @@ struct HopperPlan {
   Value grid, counter;                              ///< no counter where the items are equal
   Value scratch, relayRing;
   llvm::DenseMap<Value, Value> storeDescriptors{0}; ///< by tensor
+  /// With `inOrder`: maps over a block's columns, which the producer works out, and their ring.
+  llvm::SmallVector<tile::MapOp> columnValues;
+  Value columnRing, shareRing;
 
   /// Whether resident operands are released by the last heads that read them, which only a counted
   /// loop knows in time.
@@ -52,11 +57,18 @@ struct HopperPlan {
 /// One port for each of the streamed operands' rings, by ring.
 llvm::DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan);
 
+/// Clones the ops after the loop, with stores by the copy engine where the schedule has them.
+void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance);
+
 /// These fill the body of a role, where `b` stands.
 void buildProducer(Builder& b, const HopperPlan& plan);
 void buildConsumer(Builder& b, const HopperPlan& plan, Value instance);
+void buildInOrder(Builder& b, const HopperPlan& plan, Value instance);
 /// With `relay`, for the instance that has the output's first columns, and then for the other.
 void buildRelay(Builder& b, const HopperPlan& plan, bool leads);
+
+/// For `inOrder`, finds the values by column, and reports crossings that two consumers can't share.
+mlir::LogicalResult planInOrder(HopperPlan& plan);
 
 /// Reports a kernel whose consumers can't relay. Otherwise gives the bytes that they pass at once.
 std::optional<int64_t> relayBytes(const HopperPlan& plan);

@@ -387,28 +387,8 @@ private:
     passTurn();
     carryState(loop_.getResults());
     completeTails(loop_.getResults(), lateSlots_, heads.size());
-    for (Operation* op = loop_->getNextNode(); op != nullptr; op = op->getNextNode()) {
-      band_.clone(*op);
-      if (isa<tile::StoreOp>(op)) storeByCopyEngine(cast<tile::StoreOp>(b_.getBlock()->back()));
-    }
+    cloneEnding(b_, plan_, band_, instance_);
     products_ = wait(heads, 0);
-  }
-
-  void storeByCopyEngine(tile::StoreOp store) {
-    const Value descriptor = plan_.storeDescriptors.lookup(store.getTarget());
-    if (!descriptor) return;
-    const tile::Matrix whole = tile::matrixOf(store.getValue());
-    for (int64_t column = 0; column < whole.columns; column += schedule_.storeColumns) {
-      const int64_t columns = std::min<int64_t>(schedule_.storeColumns, whole.columns - column);
-      const auto type =
-          tile::TileType::get(b_.getContext(), whole.rows, columns, whole.elementType);
-      const Value part =
-          b_.make<tile::SliceOp>("part", type, store.getValue(), b_.i32(0), b_.i32(column));
-      tile::StoreAsyncOp::create(b_, part, descriptor, store.getBatch(), store.getHead(),
-                                 store.getRow(), b_.add(store.getColumn(), column), plan_.scratch,
-                                 instance_);
-    }
-    store.erase();
   }
 
   Builder& b_;

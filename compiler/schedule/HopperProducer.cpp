@@ -2,6 +2,8 @@
 #include "compiler/schedule/Hopper.h"
 #include "compiler/support/Places.h"
 
+#include <mlir/Transforms/RegionUtils.h>
+
 using namespace mlir;
 
 namespace attnc {
@@ -15,6 +17,8 @@ public:
       for (const Channel& channel : plan.resident)
         residentPorts_.push_back(
             b_.make<tile::OpenOp>(channel.name("Port"), channel.ring, b_.i32(band)));
+    if (plan.columnRing)
+      columnPort_ = b_.make<tile::OpenOp>("columnPort", plan.columnRing, b_.i32(0));
   }
 
   void run() {
@@ -48,7 +52,24 @@ private:
     }
   }
 
+  void sendColumnValues(Item item, Value round) {
+    const Value slot = b_.make<tile::AcquireOp>("slot", columnPort_);
+    for (auto [index, original] : llvm::enumerate(plan_.columnValues)) {
+      tile::MapOp map = original;
+      auto own = [&](Value value) { return parts_.recompute(b_, value, parts_.at(item, round)); };
+      IRMapping mapping;
+      visitUsedValuesDefinedAbove(
+          map.getBodyRegion(), [&](OpOperand* use) { mapping.map(use->get(), own(use->get())); });
+      auto op = tile::TabulateOp::create(
+          b_, columnPort_, slot, own(map.getInputs()[0].getDefiningOp<tile::IotaOp>().getFirst()),
+          index, map.getResult().getType());
+      map.getBodyRegion().cloneInto(&op.getBodyRegion(), mapping);
+    }
+    tile::PublishOp::create(b_, columnPort_, slot);
+  }
+
   void sendEarly(std::optional<Item> item, Value round, bool continues) {
+    if (item && columnPort_) sendColumnValues(*item, round);
     const Value zero = b_.i32(0);
     sendRound(plan_.early, item, round,
               parts_.filter ? Values{round, b_.i32(continues ? 1 : 0), zero, zero} : Values());
@@ -138,7 +159,8 @@ private:
   const KernelParts& parts_;
   DenseMap<Value, Value> streamPorts_;
   Values residentPorts_; ///< band by band
-  Value total_, end_;    ///< of the items, and of this one's rounds
+  Value columnPort_;
+  Value total_, end_; ///< of the items, and of this one's rounds
 };
 
 } // namespace

@@ -76,6 +76,7 @@ LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
     return refuse(load, "a load before the loop reads exactly the item's rows");
 
   auto isMultiplied = [&](OpOperand& use) {
+    if (isa<tile::AddProductOp>(use.getOwner())) return !streams && use.getOperandNumber() == 1;
     return isa<tile::MatmulOp>(use.getOwner()) && use.getOperandNumber() == (streams ? 1U : 0U);
   };
   auto isSlicedForThat = [&](Operation* user) {
@@ -97,7 +98,7 @@ std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
   if (llvm::hasSingleElement(*kernel.getBody()))
     parts.items = dyn_cast<tile::ItemsOp>(kernel.getBody()->front());
   auto multiplies = [](Operation* op) {
-    return WalkResult(failure(isa<tile::LoadOp, tile::MatmulOp>(op)));
+    return WalkResult(failure(isa<tile::LoadOp, tile::MatmulOp, tile::AddProductOp>(op)));
   };
   if (parts.items && !parts.items.walk(multiplies).wasInterrupted()) return parts;
   if (parts.items && llvm::hasSingleElement(parts.items.getOps<scf::ForOp>()))
@@ -112,11 +113,13 @@ std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
   extractFilter(parts);
   const WalkResult walk = parts.items.walk([&](Operation* op) -> WalkResult {
     if (auto load = dyn_cast<tile::LoadOp>(op)) return sortLoad(parts, load);
+    if (auto crossing = dyn_cast<tile::AddProductOp>(op)) parts.crossings.push_back(crossing);
     auto matmul = dyn_cast<tile::MatmulOp>(op);
     if (!matmul) return success();
-    if (op->getBlock() != parts.loop.getBody() || parts.streamed.empty() ||
-        loadOf(matmul.getB()) != parts.streamed.back())
-      return refuse(op, "a matmul stands directly in the loop, and its `b` is the latest load");
+    if (op->getBlock() != parts.loop.getBody() ||
+        !llvm::is_contained(parts.streamed, loadOf(matmul.getB())))
+      return refuse(op, "a matmul stands directly in the loop, and its `b` is loaded there");
+    parts.holdsBlocks |= loadOf(matmul.getB()) != parts.streamed.back();
     parts.matmuls.push_back(matmul);
     return success();
   });

@@ -37,7 +37,7 @@ const ScheduleField& fieldNamed(std::string_view name) {
 const char* hopperShapeFault(const Schedule& s) {
   if (s.blockM % 64 != 0) return "a warpgroup takes 64 queries";
   if (s.instances() > 4) return "a block has at most four consumer warpgroups";
-  if (s.parts > 1 && s.stages < 2) return "cutting P V in parts needs two stages";
+  if (s.parts > 1 && s.stages < 2 && s.inOrder == 0) return "cutting P V in parts needs two stages";
   if (s.queryInRegisters != 0 && s.queryBuffers > 1) return "queries in registers need one buffer";
   if (s.resident > 1) return "a persistent block has its SM to itself";
   return nullptr;
@@ -51,11 +51,32 @@ const char* ampereShapeFault(const Schedule& s) {
   return nullptr;
 }
 
+const char* gradientFault(const Problem& problem, const Schedule& s) {
+  const bool hopper = s.family() == Family::Hopper;
+  if ((s.inOrder != 0) != (problem.gradient && hopper))
+    return "inOrder=1 is for gradients on Hopper";
+  if (s.joins > problem.partners) return "there aren't so many gradients to join";
+  if (!problem.gradient) return nullptr;
+  if (s.packedHeads != 0 || s.keepsCodes != 0 || problem.dequantized)
+    return "a gradient takes no packed heads and no codes";
+  if (s.joins > 0 && std::max(problem.keySize, problem.pairSize) > kMaxProductColumns)
+    return "gradients of over 256 columns can't be joined";
+  if (s.stages + (hopper ? s.spareSlot : 0) < 2)
+    return "a gradient holds its keys for a round, so it needs two stages";
+  if (hopper && (s.queryInRegisters != 0 || s.columnSplits > 1))
+    return "a gradient on Hopper has its queries in shared memory, and at most 256 columns";
+  const int width = paddedKeySize(problem, s);
+  if (s.joins > 1 && (!hopper || s.blockM != 128 || s.blockN != 64 * s.parts ||
+                      (s.parts == 1 ? width != 128 : width > 64)))
+    return "joins=2 gives each of two warpgroups 64x64 sums: 64 keys at size 128, or 128 in two "
+           "parts up to size 64";
+  return nullptr;
+}
+
 const char* shapeFault(const Problem& problem, const Schedule& s, Family family) {
   if ((problem.valueSize > kMaxProductColumns) != (s.columnSplits > 1))
     return "the output's columns are split exactly when there are over 256";
-  if (problem.pairSize != 0 && (s.family() != Family::Ampere || s.packedHeads != 0))
-    return "a gradient with two products takes bands of 16 or 32, and no packed heads";
+  if (const char* fault = gradientFault(problem, s)) return fault;
   if (problem.weighted && s.lazyMaximum != 0) return "work on the weights needs lazyMaximum=0";
   if (problem.valueSize == 0 && s.parts > 1) return "a pass without values has one part";
   if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
@@ -122,7 +143,7 @@ std::optional<Schedule> FixedFields::whole() const {
   Schedule schedule;
   for (const ScheduleField& field : kScheduleFields) {
     const std::optional<int> value = get(field.member);
-    if (!value && !field.forCaches) return std::nullopt;
+    if (!value && !field.isOptional) return std::nullopt;
     if (value) schedule.*field.member = *value;
   }
   return schedule;
@@ -131,7 +152,7 @@ std::optional<Schedule> FixedFields::whole() const {
 std::string toString(const Schedule& schedule, bool inFull) {
   std::string text;
   for (const ScheduleField& field : kScheduleFields)
-    if (inFull || !field.forCaches || schedule.*field.member != Schedule().*field.member)
+    if (inFull || !field.isOptional || schedule.*field.member != Schedule().*field.member)
       text += fmt::format("{}{}={}", text.empty() ? "" : ",", field.name, schedule.*field.member);
   return text;
 }
@@ -149,11 +170,12 @@ int paddedPairSize(const Problem& problem) { return roundUp(problem.pairSize, 16
 
 bool mayRelay(const Problem& problem) {
   return problem.sharesValues && problem.valueSize > kMaxProductColumns && !problem.sparse &&
-         problem.pairSize == 0;
+         !problem.gradient;
 }
 
 bool readsKeysOnce(const Problem& problem, const Schedule& schedule) {
-  return problem.sharesValues && (schedule.family() == Family::Ampere || schedule.relay != 0);
+  return problem.sharesValues &&
+         (schedule.family() == Family::Ampere || schedule.relay != 0 || problem.gradient);
 }
 
 int lockstepSlots(const Schedule& schedule, int streams, bool converts) {
@@ -173,6 +195,17 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
            lockstepSlots(s, streams, convertsCodes(problem, s)) *
                std::max({keys, values, pairKeys});
   }
+  if (s.inOrder != 0) {
+    const int second = values + matrixBytes(s.blockN, problem.pairSize);
+    const int shares = s.joins > 1 ? kShareSlots * s.bands() : 0;
+    const int slots = (problem.pairSize != 0 ? 2 : 1) * s.queryBuffers * s.bands() + s.stages +
+                      s.spareSlot + (second != 0 ? s.stages : 0) + shares + kColumnSlots;
+    return s.queryBuffers * (query + matrixBytes(s.blockM, problem.pairSize)) +
+           (s.stages + s.spareSlot) * keys + s.stages * second +
+           shares * matrixBytes(s.bandRows, s.blockN) +
+           kColumnSlots * roundUp(4 * kMostColumnValues * s.blockN, 1024) +
+           s.instances() * matrixBytes(s.bandRows, s.storeColumns) + slots * kControlBytes;
+  }
   if (s.relay != 0) // the weights, and a factor for each row
     return query + s.stages * keys + roundUp(s.bandRows * (2 * s.blockN + 16), 1024) +
            (s.stages + 2) * kControlBytes;
@@ -184,7 +217,17 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
 }
 
 int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
-  const int output = paddedValueSize(problem, s) / s.columnSplits / 2;
+  const int output =
+      (paddedValueSize(problem, s) / s.columnSplits + (s.joins > 0 ? paddedPairSize(problem) : 0)) /
+      2;
+  if (problem.gradient) { // Its weights take the place of its products.
+    const int products = problem.pairSize != 0 ? s.blockN : s.blockN / 2;
+    const int query =
+        s.queryInRegisters * (paddedKeySize(problem, s) + paddedPairSize(problem)) / 4;
+    const int work = family == Family::Hopper ? 0 : s.blockN / 2;
+    return (family == Family::Hopper ? 1 : s.bandRows / 16) *
+           (output + products + query + work + (problem.valueSize == 0 ? s.blockN : 0));
+  }
   // Beside the widest accumulator, ptxas has less freedom in placing the rest.
   const int query = s.queryInRegisters * (paddedKeySize(problem, s) / 4 + (output >= 128 ? 8 : 0));
   // The textbook softmax on Ampere makes P in place; otherwise the scores outlive it.
@@ -192,13 +235,13 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
   const int work = std::max(problem.scoreRegisters * s.blockN / 16,
                             problem.epilogueRegisters * output / 8 - weights) +
                    (family == Family::Ampere ? codeRegisters(problem, s) : 0);
-  const int pair =
-      problem.pairSize == 0 ? 0 : s.blockN / 2 + s.queryInRegisters * paddedPairSize(problem) / 4;
   return (family == Family::Hopper ? 1 : s.bandRows / 16) *
-         (output + query + s.blockN / 2 + weights + work + pair);
+         (output + query + s.blockN / 2 + weights + work);
 }
 
-RoleRegisters roleRegisters(int consumers, bool gathers) {
+RoleRegisters roleRegisters(const Schedule& schedule, bool gathers) {
+  const int consumers = schedule.instances();
+  if (schedule.inOrder != 0 && consumers == 2 && !gathers) return {240, 24};
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
   return gathers && consumers == 2 ? RoleRegisters{224, 56} : kTable[std::min(consumers, 4)];
 }

@@ -32,6 +32,8 @@ struct Schedule {
   int splits = 1;       ///< the most pieces into which a tile's keys are cut
   int splitBlocks = 1;  ///< the least blocks in a piece
   int splitFill = 0;    ///< pieces wanted, in percent of what runs at once; 0 cuts all alike
+  int inOrder = 0; ///< 1: Hopper's consumers finish each round before the next, as gradients need
+  int joins = 0; ///< other gradients in this kernel: 1 for its companion, 2 for the crossed one too
 
   /// A Hopper GPU runs both.
   [[nodiscard]] Family family() const { return bandRows == 64 ? Family::Hopper : Family::Ampere; }
@@ -46,10 +48,10 @@ struct ScheduleField {
   std::string_view name;
   int Schedule::* member;
   int least, most, step;
-  bool forCaches = false; ///< may be left out of a whole schedule, and then has its default
+  bool isOptional = false; ///< may be left out of a whole schedule, and then has its default
 };
 
-inline constexpr std::array<ScheduleField, 19> kScheduleFields{{
+inline constexpr std::array<ScheduleField, 21> kScheduleFields{{
     {"blockM", &Schedule::blockM, 16, 256, 16},
     {"blockN", &Schedule::blockN, 16, 256, 16},
     {"stages", &Schedule::stages, 1, 8, 1},
@@ -69,6 +71,8 @@ inline constexpr std::array<ScheduleField, 19> kScheduleFields{{
     {"splits", &Schedule::splits, 1, 256, 1, true},
     {"splitBlocks", &Schedule::splitBlocks, 1, 4096, 1, true},
     {"splitFill", &Schedule::splitFill, 0, 1600, 1, true},
+    {"inOrder", &Schedule::inOrder, 0, 1, 1, true},
+    {"joins", &Schedule::joins, 0, 2, 1, true},
 }};
 
 /// Values for some of a schedule's fields.
@@ -111,7 +115,16 @@ struct Problem {
   bool ragged = false;       ///< all do, and only the device knows a batch's queries
   bool mergeable = false;    ///< pieces of the keys can be merged by their LSEs
   bool invariant = false;    ///< nothing may depend on the other batches
+
+  bool gradient = false;
+  int summedHeads = 1; ///< of the keys, for each head of the queries
+  int partners = 0;    ///< the most that `joins` can be
 };
+
+/// Values that a gradient's kernel works out just once for each column of a block.
+inline constexpr int kMostColumnValues = 4;
+/// The depth of the rings for those, and for the weights that its consumers share.
+inline constexpr int kColumnSlots = 2, kShareSlots = 2;
 
 /// Columns of the tiles that hold queries and keys, and values and outputs.
 int paddedKeySize(const Problem& problem, const Schedule& schedule);
@@ -132,7 +145,7 @@ inline bool convertsCodes(const Problem& problem, const Schedule& schedule) {
 /// Slots in the Ampere family's ring. Codes that are converted wait in registers, and need no more.
 int lockstepSlots(const Schedule& schedule, int streams, bool converts);
 
-/// Exactly what the kernel will declare.
+/// Exactly what the kernel will declare, but that a gradient may not need its values by column.
 int sharedBytes(const Problem& problem, const Schedule& schedule, Family family);
 
 /// Registers that each thread needs for tiles, and those that it can have without spilling.
@@ -143,7 +156,7 @@ int tileRegisterBudget(const Schedule& schedule, const Gpu& gpu);
 struct RoleRegisters {
   int consumer = 0, producer = 0;
 };
-RoleRegisters roleRegisters(int consumers, bool gathers);
+RoleRegisters roleRegisters(const Schedule& schedule, bool gathers);
 
 /// Why a schedule can't run on a GPU. The later a reason is checked, the closer it came.
 struct Misfit {

@@ -21,7 +21,12 @@ Value headsInGroup(Builder& host, const KernelParts& parts, const Gpu& gpu, Valu
                                                           streamed.getDim(attn::kHead).factor));
 
   const Value length = host.max(host.size(streamed.getDim(attn::kRow)), one);
-  const Value fitting = host.max(host.div(host.i32(budget / rowBytes), length), one);
+  Value fitting = host.max(host.div(host.i32(budget / rowBytes), length), one);
+  if (tile::ItemsOp items = parts.items; items.getFront()) {
+    // A gradient's items are so long that a group needs two for each SM, or its longest ends last.
+    const auto rows = static_cast<int64_t>(items.getStep()) * 2 * gpu.processors;
+    fitting = host.max(fitting, ceilDiv(host, host.i32(rows), host.max(items.getRows(), one)));
+  }
   // Groups of equal size, since a small last group couldn't balance itself.
   const Value streams = host.max(ceilDiv(host, allHeads, sharing), one);
   return host.mul(ceilDiv(host, streams, ceilDiv(host, streams, fitting)), sharing);
@@ -33,6 +38,7 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
   tile::ItemsOp items = parts.items;
   scf::ForOp loop = parts.loop;
   step_ = static_cast<int64_t>(items.getStep());
+  front_ = items.getFront();
   heads_ = items.getHeads();
   rows_ = items.getRows();
   allHeads_ = setName(host.mul(items.getBatches(), heads_), "allHeads");
@@ -65,7 +71,7 @@ Item WorkOrder::item(Builder& b, Value ticket) const {
     const Value heads = b.min(groupHeads_, b.sub(allHeads_, firstHead));
     const Value rank = setName(b.sub(ticket, b.mul(firstHead, tiles_)), "rank");
     head = b.add(firstHead, b.rem(rank, heads));
-    tile = b.sub(b.add(tiles_, -1), b.div(rank, heads));
+    tile = front_ ? b.div(rank, heads) : b.sub(b.add(tiles_, -1), b.div(rank, heads));
   } else {
     head = b.div(ticket, tiles_);
     tile = b.rem(ticket, tiles_);

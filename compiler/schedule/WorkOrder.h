@@ -2,8 +2,8 @@
 //
 // Equal items go head by head, so that neighbours share their streamed operands in L2. Where the
 // loop's length varies, heads go in groups whose streamed operands fit in L2 together, and within a
-// group the last rows, which are the longest under a causal mask, go first. Listed items keep
-// the order of their list, with all the heads of one entry together.
+// group the longest go first: under a causal mask the last rows, or in its transpose the first.
+// Listed items keep the order of their list, with all the heads of one entry together.
 #pragma once
 
 #include "compiler/Gpu.h"
@@ -32,6 +32,7 @@ public:
 
 private:
   int64_t step_;
+  bool front_;
   Value heads_, rows_, allHeads_, tiles_, total_, groupHeads_, groupItems_, list_;
 };
 

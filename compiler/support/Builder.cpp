@@ -53,18 +53,19 @@ void Builder::when(Value condition, function_ref<void()> body) {
   });
 }
 
-Value Builder::choose(Value condition, function_ref<Value()> yes, function_ref<Value()> no) {
+Values Builder::choose(Value condition, function_ref<Values()> yes, function_ref<Values()> no) {
   std::array<Region, 2> sides;
-  Value result;
+  Values results;
   for (auto [region, side] : llvm::zip(sides, std::array{yes, no})) {
     const Guard guard(*this);
     createBlock(&region);
-    result = side();
-    scf::YieldOp::create(*this, result);
+    results = side();
+    scf::YieldOp::create(*this, results);
   }
-  auto op = make<scf::IfOp>(nameOf(result), result.getType(), condition, false, false);
+  auto op = make<scf::IfOp>(nameOf(results.front()), ValueRange(results).getTypes(), condition,
+                            false, false);
   for (auto [target, source] : llvm::zip(op->getRegions(), sides)) target.takeBody(source);
-  return op.getResult(0);
+  return op.getResults();
 }
 
 Value Builder::columnsOf(Value tile, int64_t first, int64_t count) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/support/Names.h"
+#include "compiler/support/Tensors.h"
 
 #include <mlir/IR/IRMapping.h>
 
@@ -59,7 +60,7 @@ public:
   /// `condition ? body() : otherwise`, with no branch where the condition is constant.
   Values branch(Value condition, mlir::ValueRange otherwise, llvm::function_ref<Values()> body);
   void when(Value condition, llvm::function_ref<void()> body);
-  Value choose(Value condition, llvm::function_ref<Value()> yes, llvm::function_ref<Value()> no);
+  Values choose(Value condition, llvm::function_ref<Values()> yes, llvm::function_ref<Values()> no);
 
   /// An scf.for in steps of 1. The body gets the index and the carried values.
   Values loop(llvm::StringRef indexName, Value begin, Value end, mlir::ValueRange initial,
@@ -92,6 +93,9 @@ public:
 /// Whether `value` is computed from any of `sources`, through operands alone, and not through a
 /// value that `replaced` maps.
 bool dependsOn(Value value, mlir::ValueRange sources, const mlir::IRMapping* replaced = nullptr);
+
+/// What a scalar region yields.
+inline Value yielded(mlir::Region& region) { return region.front().back().getOperand(0); }
 
 /// Whether `value` is a scalar input that the graph promises to be positive.
 bool isPromisedPositive(Value value);

@@ -12,11 +12,6 @@ namespace {
 
 using attn::Reduction;
 
-Value yielded(Region& region) { return region.front().back().getOperand(0); }
-RegionIndices indicesOf(Region& region) {
-  return RegionIndices::of(region.getArguments().take_back(4));
-}
-
 bool isPositive(Value value, int depth = 0) {
   if (APFloat constant(0.0F); matchPattern(value, m_ConstantFloat(&constant)))
     return constant.isNormal() && !constant.isNegative();
@@ -46,8 +41,6 @@ public:
   void run(const Gpu& gpu) {
     const Value queries = loadable(b_, op_.getQuery(), packing_);
     keySource_ = loadable(b_, op_.getKey());
-    const Values pair =
-        llvm::map_to_vector(op_.getPair(), [&](Value tensor) { return loadable(b_, tensor); });
     if (op_.getValue())
       valueSource_ = problem_.sharesValues ? keySource_ : loadable(b_, op_.getValue());
     readsKeysOnce_ = readsKeysOnce(problem_, schedule_);
@@ -60,10 +53,6 @@ public:
     query_ = load("query", queries, kernel_.rows.first, schedule_.blockM,
                   paddedKeySize(problem_, schedule_), {b_.i32(0), kernel_.length});
 
-    if (!pair.empty())
-      pairQuery_ = load("pairQuery", pair[0], kernel_.rows.first, schedule_.blockM,
-                        paddedPairSize(problem_), {b_.i32(0), kernel_.length});
-
     Values state = recurrence_->start();
     if (op_.getValue())
       state.push_back(
@@ -74,12 +63,10 @@ public:
           const Round round = blocks.roundOf(index);
           const KeyBlocks::Verdict verdict = blocks.judge(key);
           return b_.branch(verdict.visited, carried, [&] {
-            // The keys come last, since they may serve as values.
-            const Value second = pair.empty() ? Value() : multiplyPair(pair[1], key);
             const Value products = multiplyKeys(key);
             return accumulate(carried, products,
-                              blocks.applyMask(applyScore(products, second, key), key, verdict),
-                              key, round);
+                              blocks.applyMask({applyScore(products, key)}, key, verdict)[0], key,
+                              round);
           });
         });
     storeResults(state);
@@ -150,19 +137,11 @@ private:
                                    /*transposeB=*/true, Value());
   }
 
-  Value multiplyPair(Value source, Value key) {
-    const Value keys =
-        load("pairKeys", source, key, schedule_.blockN, paddedPairSize(problem_), reach_);
-    return b_.make<tile::MatmulOp>("pairScores", floats(schedule_.blockN), pairQuery_, keys,
-                                   /*transposeB=*/true, Value());
-  }
-
   /// Where a look-up's indices are each one number over the whole tile, it is made just once.
-  Value applyScore(Value products, Value second, Value key) {
+  Value applyScore(Value products, Value key) {
     Region& region = op_.getScore();
     if (score_ == region.getArgument(0)) return products;
     RegionMap general{score_, indicesOf(region), {}, key, schedule_.blockN, b_.getF32Type()};
-    if (second) general.tiles.emplace_back(region.getArgument(1), second);
     // A score that ignores its product still takes it in, so that the loop keeps its shape.
     if (!dependsOn(score_, region.getArgument(0))) {
       const Value scores = kernel_.map("scores", general);
@@ -173,7 +152,7 @@ private:
     Value isSteady = b_.boolean(true);
     Intervals intervals = intervalsOver(b_, region.front(), kernel_.rows,
                                         {key, b_.add(key, schedule_.blockN - 1), schedule_.blockN});
-    for (const Value product : region.getArguments().drop_back(4)) intervals.setUnknown(product);
+    intervals.setUnknown(region.getArgument(0));
     for (attn::LookupOp lookup : region.getOps<attn::LookupOp>()) {
       if (!maySaturate(lookup)) continue;
       const auto bounds =
@@ -190,8 +169,8 @@ private:
     if (steady.scalars.empty()) return kernel_.map("scores", general);
     return b_.choose(
         setName(b_.both(isSteady, intervals.isSound()), "isSteady"),
-        [&] { return kernel_.map("scores", steady); },
-        [&] { return kernel_.map("scores", general); });
+        [&] { return Values{kernel_.map("scores", steady)}; },
+        [&] { return Values{kernel_.map("scores", general)}; })[0];
   }
 
   Value applyWeight(Value part, Value products, Value key, int64_t column) {
@@ -269,7 +248,7 @@ private:
   Value keySource_, valueSource_;
   bool readsKeysOnce_ = false;
   Values reach_; ///< the keys that may be read
-  Value query_, pairQuery_, keys_;
+  Value query_, keys_;
 };
 
 } // namespace

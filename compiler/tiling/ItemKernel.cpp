@@ -4,9 +4,9 @@ using namespace mlir;
 
 namespace attnc {
 
-ItemKernel::ItemKernel(Operation* op, Packing packing, bool splits)
+ItemKernel::ItemKernel(Operation* op, Packing packing, bool asGathers)
     : b(named("", op->getLoc()), op), op_(op), packing_(packing),
-      destinations_(b, op, packing, /*asGathers=*/splits) {}
+      destinations_(b, op, packing, asGathers) {}
 
 void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step,
                        const Splitting& splitting) {
@@ -62,12 +62,13 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
   Block& region = *cast<BlockArgument>(indices.batch).getOwner();
   IRMapping mapping;
   mapping.map(indices.batch, rows.batch);
-  mapping.map(indices.head, rows.head);
+  mapping.map(indices.head, what.head ? what.head : rows.head);
   for (const auto& [formal, actual] : what.scalars) mapping.map(formal, actual);
 
   // A look-up that is the same for the whole item is made once, before any loop.
   Values varying(region.getArguments());
-  llvm::erase_if(varying, [&](Value x) { return x == indices.batch || x == indices.head; });
+  llvm::erase_if(varying,
+                 [&](Value x) { return x == indices.batch || (x == indices.head && !what.head); });
   for (attn::LookupOp lookup : region.getOps<attn::LookupOp>()) {
     if (dependsOn(lookup, varying) || !dependsOn(what.value, lookup.getResult())) continue;
     const Builder::Guard guard(b);
@@ -91,7 +92,7 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
   auto needs = [&](Value formal) { return dependsOn(what.value, formal, &mapping); };
   for (const auto& [formal, tile] : what.tiles)
     if (needs(formal)) add(formal, tile);
-  if (needs(indices.row) || rowsCovered == 1) add(indices.row, rowIndices());
+  if (needs(indices.row) || (rowsCovered == 1 && !what.oneRow)) add(indices.row, rowIndices());
   if (what.columns == 1)
     mapping.map(indices.column, what.firstColumn);
   else if (needs(indices.column) || columnsCovered == 1)
@@ -110,6 +111,14 @@ void ItemKernel::store(Value tile, size_t result, Value column, bool wide) {
              : rows.first;
   for (const Value target : destinations_.targetsOf(result))
     tile::StoreOp::create(b, tile, target, rows.batch, rows.head, row, column, wide);
+}
+
+void ItemKernel::deposit(Value terms, const Sink& sink, Value column, bool wide) {
+  RegionMap places{yielded(*sink.place),          indicesOf(*sink.place), {},  column,
+                   tile::matrixOf(terms).columns, b.getI64Type(),         wide};
+  places.oneRow = places.columns > 1 && dependsOn(places.value, places.indices.column) &&
+                  !dependsOn(places.value, places.indices.row);
+  tile::DepositOp::create(b, terms, map("places", places), sink.sums, sink.largest);
 }
 
 void ItemKernel::storePiece(Value output, Value logSum, int64_t width, Region& epilogue) {

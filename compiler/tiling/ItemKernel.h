@@ -15,6 +15,10 @@ struct RegionIndices {
   static RegionIndices of(mlir::ValueRange four) { return {four[0], four[1], four[2], four[3]}; }
 };
 
+inline RegionIndices indicesOf(mlir::Region& region) {
+  return RegionIndices::of(region.getArguments().take_back(4));
+}
+
 /// A value of a fused op's region, wanted for a whole tile.
 struct RegionMap {
   Value value;
@@ -27,21 +31,32 @@ struct RegionMap {
   bool wide = false;
   /// Scalars that stand for values of the region.
   llvm::SmallVector<std::pair<Value, Value>> scalars;
+  Value head;          ///< where it isn't the item's
+  bool oneRow = false; ///< for a value that all rows share
+};
+
+/// Where an op's results go, if they are terms of an attn.tally: the operands of a tile.deposit.
+struct Sink {
+  mlir::Region* place = nullptr;
+  Value sums, largest;
 };
 
 class ItemKernel {
 public:
-  /// Stands before `op`, with a place for each of its results.
-  explicit ItemKernel(mlir::Operation* op, Packing packing = {}, bool splits = false);
+  /// Stands before `op`, with a place for each of its results. For `asGathers`, see Destinations.
+  explicit ItemKernel(mlir::Operation* op, Packing packing = {}, bool asGathers = false);
 
   /// Opens the kernel, over the rows of a tensor like `type`, and stands in its work item.
   void enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step,
              const Splitting& splitting = {});
 
+  void markFront() { llvm::cast<tile::ItemsOp>(item_->getParentOp()).setFront(true); }
+
   Value rowIndices();
   Value map(llvm::StringRef name, const RegionMap& what);
   /// Does nothing in an item that has only a piece of its keys.
   void store(Value tile, size_t result, Value column, bool wide = false);
+  void deposit(Value terms, const Sink& sink, Value column, bool wide = false);
   /// Leaves such an item's output and LSE for a merge after the kernel, which ends in `epilogue`.
   void storePiece(Value output, Value logSum, int64_t width, mlir::Region& epilogue);
 
@@ -71,6 +86,8 @@ private:
 /// Each replaces its op by a kernel.
 void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                      const Gpu& gpu);
-void tileRowsOp(attn::RowsOp op, llvm::StringRef gpu);
+void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
+                    const Sink& sink);
+void tileRowsOp(attn::RowsOp op, llvm::StringRef gpu, const Sink& sink = {});
 
 } // namespace attnc

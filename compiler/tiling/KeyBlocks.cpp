@@ -12,7 +12,8 @@ constexpr size_t kMostTests = 3;
 KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
                      int sweeps)
     : kernel_(kernel), b_(kernel.b), mask_(op.getMask()), keys_(keys), blockSize_(blockSize),
-      hidesWithZeros_(op.getReduction() == attn::Reduction::Sum) {
+      hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
+      maySkip_(op.getReduction() != attn::Reduction::Kth) {
   MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
   if (kernel.pieces) reach.some = ownPiece(reach.some);
   visible_ = reach.all;
@@ -62,6 +63,14 @@ KeyRange KeyBlocks::ownPiece(KeyRange some) {
   return {some.begin ? b_.max(some.begin, begin) : begin, b_.min(some.end, end)};
 }
 
+void KeyBlocks::hideSpareRows() {
+  const Value step = b_.i32(kernel_.rows.count);
+  const Value hasSpare = b_.both(b_.less(b_.i32(0), b_.rem(kernel_.length, step)),
+                                 b_.less(b_.sub(kernel_.length, step), kernel_.rows.first));
+  visible_.end = b_.select(setName(hasSpare, "hasSpareRows"), b_.i32(0), visible_.end);
+  hidesSpareRows_ = true;
+}
+
 Values KeyBlocks::reachOfBatch() {
   RowRange rows = kernel_.rows;
   rows.first = b_.i32(0);
@@ -93,7 +102,7 @@ KeyBlocks::Verdict KeyBlocks::judge(Value key) {
   const Value lastKey = b_.add(key, blockSize_ - 1);
   Verdict verdict{b_.boolean(true)};
   for (const Interval holds : mask_.termsOver(b_, kernel_.rows, {key, lastKey, blockSize_})) {
-    if (!period_) verdict.visited = setName(b_.both(holds.high, verdict.visited), "isVisited");
+    if (maySkip_) verdict.visited = setName(b_.both(holds.high, verdict.visited), "isVisited");
     verdict.whole.push_back(holds.low);
   }
   return verdict;
@@ -104,7 +113,10 @@ Value KeyBlocks::applyBounds(Value scores, Value key) {
   const Value rows = kernel_.rowIndices();
   auto bound = [&](StringRef name, Value KeyRange::* side) -> Value {
     auto relative = [&](ValueRange x) {
-      return b_.sub(mask_.ofRow(b_, kernel_.rows.batch, kernel_.rows.head, x[0], keys_).*side, key);
+      const Value own = mask_.ofRow(b_, kernel_.rows.batch, kernel_.rows.head, x[0], keys_).*side;
+      const bool mayBeSpare = hidesSpareRows_ && side == &KeyRange::end;
+      return b_.sub(mayBeSpare ? b_.select(b_.less(x[0], kernel_.length), own, b_.i32(0)) : own,
+                    key);
     };
     return b_.map(name, rows, relative).getResult();
   };
@@ -114,8 +126,8 @@ Value KeyBlocks::applyBounds(Value scores, Value key) {
 }
 
 Value KeyBlocks::applyTerms(Value scores, Value key, size_t first, size_t end) {
-  const Value columns =
-      b_.make<tile::IotaOp>("columns", b_.tileType(1, blockSize_, b_.getI32Type()), key);
+  const Value columns = b_.make<tile::IotaOp>(
+      "columns", b_.tileType(1, tile::matrixOf(scores).columns, b_.getI32Type()), key);
   auto hide = [&](ValueRange x) {
     Value visible = b_.boolean(true);
     for (size_t term = first; term < end; ++term)
@@ -126,19 +138,32 @@ Value KeyBlocks::applyTerms(Value scores, Value key, size_t first, size_t end) {
   return b_.map("scores", {scores, kernel_.rowIndices(), columns}, hide).getResult();
 }
 
-Value KeyBlocks::applyMask(Value scores, Value key, const Verdict& verdict) {
-  Value cut = b_.compare(Builder::Predicate::sge, b_.add(key, blockSize_ - 1), visible_.end);
-  if (visible_.begin) cut = b_.either(cut, b_.less(key, visible_.begin));
-  scores =
-      b_.branch(setName(cut, "isCut"), scores, [&] { return Values{applyBounds(scores, key)}; })[0];
+Value KeyBlocks::isCut(Value key, int64_t count) {
+  const Value cut = b_.compare(Builder::Predicate::sge, b_.add(key, count - 1), visible_.end);
+  return setName(visible_.begin ? b_.either(cut, b_.less(key, visible_.begin)) : cut, "isCut");
+}
+
+Value KeyBlocks::mayHide(Value key, int64_t count, const Verdict& verdict) {
+  Value hides = isCut(key, count);
+  for (const Value whole : verdict.whole)
+    hides = setName(b_.either(hides, b_.negate(whole)), "mayHide");
+  return hides;
+}
+
+Values KeyBlocks::applyMask(Values scores, Value key, const Verdict& verdict) {
+  scores = b_.branch(isCut(key, tile::matrixOf(scores[0]).columns), scores, [&] {
+    return llvm::map_to_vector(scores, [&](Value tile) { return applyBounds(tile, key); });
+  });
   // Terms tend to cut different blocks, so each has its own test, unless they are many.
   const size_t terms = verdict.whole.size(), together = llvm::divideCeil(terms, kMostTests);
   for (size_t first = 0; first < terms; first += together) {
     const size_t end = std::min(first + together, terms);
     Value whole = b_.boolean(true);
     for (size_t term = first; term < end; ++term) whole = b_.both(verdict.whole[term], whole);
-    scores = b_.branch(setName(b_.negate(whole), "isMixed"), scores,
-                       [&] { return Values{applyTerms(scores, key, first, end)}; })[0];
+    scores = b_.branch(setName(b_.negate(whole), "isMixed"), scores, [&] {
+      return llvm::map_to_vector(scores,
+                                 [&](Value tile) { return applyTerms(tile, key, first, end); });
+    });
   }
   return scores;
 }

@@ -15,6 +15,11 @@ public:
   [[nodiscard]] Value begin() const { return begin_; }
   [[nodiscard]] Value end() const { return roundsEnd_; }
 
+  /// Makes the mask hide the item's rows past the last too, for what isn't just stored row by row.
+  void hideSpareRows();
+  /// Whether the first rows see the most keys.
+  [[nodiscard]] bool favoursFront() const { return mask_.hasBegin() && !mask_.endFollowsRow(); }
+
   /// By the mask's bounds, the keys that any row of the item's batch and head sees.
   Values reachOfBatch();
 
@@ -32,10 +37,13 @@ public:
 
   /// Hides scores, which become minus infinity, or for a plain sum zero. Only a block that the mask
   /// may cut pays for it.
-  Value applyMask(Value scores, Value key, const Verdict& verdict);
+  Values applyMask(Values scores, Value key, const Verdict& verdict);
+  /// Whether that may hide any of `count` keys.
+  Value mayHide(Value key, int64_t count, const Verdict& verdict);
 
 private:
   KeyRange ownPiece(KeyRange some);
+  Value isCut(Value key, int64_t count);
   Value applyBounds(Value scores, Value key);
   Value applyTerms(Value scores, Value key, size_t first, size_t end);
 
@@ -44,7 +52,7 @@ private:
   MaskBounds mask_;
   Value keys_;
   int64_t blockSize_;
-  bool hidesWithZeros_;
+  bool hidesWithZeros_, maySkip_, hidesSpareRows_ = false;
   KeyRange visible_;
   Value begin_, roundsEnd_;
   Value outside_; ///< a block past the tensor's end, which loads as zeros and is hidden

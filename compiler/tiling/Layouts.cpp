@@ -7,7 +7,9 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
-attn::TensorType typeOf(Value tensor) { return cast<attn::TensorType>(tensor.getType()); }
+std::string rowsName(Value tensor) { return (nameOf(tensor) + "Rows").str(); }
+
+} // namespace
 
 Value newBuffer(Builder& host, Value tensor) {
   auto graph = tensor.getDefiningOp()->getParentOfType<attn::GraphOp>();
@@ -17,10 +19,6 @@ Value newBuffer(Builder& host, Value tensor) {
       name = cast<StringAttr>(graph.getOutputNames()[use.getOperandNumber()]).getValue();
   return host.make<tile::BufferOp>(name, tensor.getType(), Value());
 }
-
-std::string rowsName(Value tensor) { return (nameOf(tensor) + "Rows").str(); }
-
-} // namespace
 
 attn::TensorType Packing::packed(attn::TensorType type) const {
   SmallVector<attn::Dim> shape(type.getShape());
@@ -90,6 +88,7 @@ Destinations::Destinations(Builder& host, Operation* op, Packing packing, bool a
     for (attn::ScatterOp scatter : op->getBlock()->getOps<attn::ScatterOp>()) {
       if (scatter.getInput() != result) continue;
       const Value tensor = scatter.getTarget() ? scatter.getTarget() : newBuffer(host, scatter);
+      if (scatter.getZeros()) tile::ClearOp::create(host, tensor);
       replacements_.emplace_back(scatter, tensor);
       targets.push_back(through(tensor, scatter));
     }

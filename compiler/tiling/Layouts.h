@@ -19,6 +19,9 @@ struct Packing {
 /// `tensor` as a tile.load takes it: as it is, or as one gather. `host` stands before the kernel.
 Value loadable(Builder& host, Value tensor, Packing packing = {});
 
+/// A buffer to take the place of an op's result.
+Value newBuffer(Builder& host, Value tensor);
+
 /// Where a fused op's results go: into buffers of their own, and through the scatters that take
 /// them.
 class Destinations {

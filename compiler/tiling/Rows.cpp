@@ -11,7 +11,7 @@ constexpr int64_t kRows = 64, kColumns = 32;
 
 class RowsTiler {
 public:
-  explicit RowsTiler(attn::RowsOp op) : op_(op), kernel_(op), b_(kernel_.b) {}
+  RowsTiler(attn::RowsOp op, Sink sink) : op_(op), sink_(sink), kernel_(op), b_(kernel_.b) {}
 
   void run(StringRef gpu) {
     const attn::TensorType type = op_.getType();
@@ -21,11 +21,10 @@ public:
 
     Region& result = op_.getBodies().back();
     if (type.getRank() == 3) {
-      kernel_.store(evaluate(result, b_.i32(0), 1, type.getElementType()), 0, b_.i32(0));
+      put(evaluate(result, b_.i32(0), 1, type.getElementType()), b_.i32(0));
     } else {
       overColumns(type.getDim(attn::kColumn).factor, {}, [&](Value column, ValueRange) {
-        kernel_.store(evaluate(result, column, kColumns, type.getElementType()), 0, column,
-                      /*wide=*/true);
+        put(evaluate(result, column, kColumns, type.getElementType()), column);
         return Values();
       });
     }
@@ -33,6 +32,20 @@ public:
   }
 
 private:
+  void put(Value elements, Value column) {
+    const bool wide = op_.getType().getRank() == 4;
+    if (sink_.place == nullptr) return kernel_.store(elements, 0, column, wide);
+    Values inputs{elements, kernel_.rowIndices()};
+    if (wide)
+      inputs.push_back(b_.make<tile::IotaOp>("columns", b_.tileType(1, kColumns, b_.getI32Type()),
+                                             column, true));
+    auto onlyInside = [&](ValueRange x) {
+      const Value inRow = wide ? b_.less(x[2], b_.i32(widthOf(op_))) : b_.boolean(true);
+      return b_.select(b_.both(b_.less(x[1], kernel_.length), inRow), x[0], b_.f32(0));
+    };
+    kernel_.deposit(b_.map("terms", inputs, onlyInside).getResult(), sink_, column, wide);
+  }
+
   Values overColumns(int64_t width, ValueRange initial,
                      function_ref<Values(Value, ValueRange)> body) {
     return b_.loop("part", b_.i32(0), b_.i32((width + kColumns - 1) / kColumns), initial,
@@ -78,6 +91,7 @@ private:
   }
 
   attn::RowsOp op_;
+  Sink sink_;
   ItemKernel kernel_;
   Builder& b_;
   Values reduced_;
@@ -85,6 +99,6 @@ private:
 
 } // namespace
 
-void tileRowsOp(attn::RowsOp op, StringRef gpu) { RowsTiler(op).run(gpu); }
+void tileRowsOp(attn::RowsOp op, StringRef gpu, const Sink& sink) { RowsTiler(op, sink).run(gpu); }
 
 } // namespace attnc

@@ -23,6 +23,9 @@ def Attn_GraphOp : Attn_Op<"graph", [
     With `batch_invariant` after the hints, a batch's result has the same bits whatever other
     batches run with it. The schedule then ignores how many there are, and how many keys.
 
+    With `deterministic` after that, a backward pass adds in a fixed order, so its results repeat bit
+    for bit. A forward pass always does.
+
     ```mlir
     attn.graph @plain(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16, %v: [B, H, N, 64] f16)
         -> (out) hints {M = 4096, N = 4096} {
@@ -35,7 +38,7 @@ def Attn_GraphOp : Attn_Op<"graph", [
   }];
   let arguments = (ins StrAttr:$name, StrArrayAttr:$inputNames, DictArrayAttr:$inputTraits,
                        StrArrayAttr:$outputNames, DictionaryAttr:$hints,
-                       UnitAttr:$batchInvariant);
+                       UnitAttr:$batchInvariant, UnitAttr:$deterministic);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;
@@ -55,7 +58,7 @@ def Attn_ReturnOp : Attn_Op<"return", [Pure, Terminator, HasParent<"GraphOp">]> 
 }
 
 def Attn_YieldOp : Attn_Op<"yield", [
-    Pure, Terminator, ParentOneOf<["MapOp", "MaskOp", "AttentionOp", "RowsOp"]>]> {
+    Pure, Terminator, ParentOneOf<["MapOp", "MaskOp", "AttentionOp", "RowsOp", "TallyOp"]>]> {
   let summary = "Gives a region's value for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
@@ -118,6 +121,22 @@ def Attn_RemainderOp : Attn_Op<"remainder", [Pure, SameOperandsAndResultType]> {
   let arguments = (ins Attn_Integer:$lhs, Attn_Integer:$rhs);
   let results = (outs Attn_Integer:$result);
   let assemblyFormat = "$lhs `,` $rhs attr-dict `:` type($result)";
+}
+
+def Attn_RandomOp : Attn_Op<"random", [Pure]> {
+  let summary = "A pseudo-random number from 0 to 2^31 - 1, which follows from a key and a counter";
+  let description = [{
+    A result can be the next key, so a chain of these turns a seed and a score's indices into that
+    score's number for dropout. Nothing is stored: the backward pass finds the same numbers again.
+
+    ```mlir
+    %row = attn.random %seed, %i
+    %number = attn.random %row, %j
+    ```
+  }];
+  let arguments = (ins I32:$key, I32:$counter);
+  let results = (outs I32:$result);
+  let assemblyFormat = "$key `,` $counter attr-dict";
 }
 
 def Attn_RepeatHeadsOp : Attn_TensorOp<"repeat_heads"> {
@@ -331,17 +350,24 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     in groups. `weight` yields 1 where it isn't used. Where `value` is `key` itself, the output may
     be narrower, and takes the leading columns.
 
-    A `sum` may have a `pair`: second queries and keys, of another width. Its `score` then takes
-    `t[j] = pair[0][i] . pair[1][j]` after `s[j]`. The backward pass finds `dO . V` this way.
+    A `sum` that is marked `gradient` belongs to a backward pass. It gives one result, and can do more:
+
+    - It may have a `pair`: second queries and keys, of another width. Its `score` then takes
+      `t[j] = pair[0][i] . pair[1][j]` after `s[j]`, and any `value` is `key`.
+    - `key` and `value` may have more heads than `query`. The sum then runs over each group of them
+      too. `score` gets their `h`, and `mask` can't use it.
+    - With no `value`, its result may be all the `p[j]`, for an `attn.tally`.
   }];
   let arguments = (ins Attn_ReductionAttr:$reduction, Attn_Tensor:$query, Attn_Tensor:$key,
                        Variadic<Attn_Tensor>:$pair, Optional<Attn_Tensor>:$value,
-                       Optional<I32>:$rank, OptionalAttr<AnyAttr>:$schedule);
+                       Optional<I32>:$rank, OptionalAttr<AnyAttr>:$schedule,
+                       UnitAttr:$gradient);
   let results = (outs Variadic<Attn_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$score, SizedRegion<1>:$mask, SizedRegion<1>:$weight,
                         SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
-    $reduction $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
+    $reduction (`gradient` $gradient^)?
+    $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
     `:` type($query) `,` type($key) `` custom<OptionalTensor>(type($value))
     `->` custom<TensorTypes>(type($outputs))
     (`\n` `pair` $pair^ `:` custom<TensorTypes>(type($pair)))? (`\n` `schedule` $schedule^)?
@@ -353,7 +379,13 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     /// Each is null where the op lacks it.
     ::mlir::Value getOut() { return getValue() ? getOutputs().front() : ::mlir::Value(); }
     ::mlir::Value getStatistic() {
-      return getValue() && getOutputs().size() == 1 ? ::mlir::Value() : getOutputs().back();
+      const ::mlir::Value last = getOutputs().back();
+      return ::llvm::cast<TensorType>(last.getType()).getRank() == 3 ? last : ::mlir::Value();
+    }
+    /// The heads of `key` that each head of `query` sums over.
+    int64_t getSummedHeads() {
+      return std::max<int64_t>(1, getKey().getType().getDim(kHead).factor /
+                                      getQuery().getType().getDim(kHead).factor);
     }
   }];
 }
@@ -370,5 +402,21 @@ def Attn_RowsOp : Attn_Op<"rows", [Pure, HasParent<"GraphOp">]> {
   let results = (outs Attn_Tensor:$result);
   let regions = (region VariadicRegion<SizedRegion<1>>:$bodies);
   let assemblyFormat = "$extents attr-dict `:` type($result) custom<Bodies>($bodies)";
+  let hasVerifier = 1;
+}
+
+def Attn_TallyOp : Attn_Op<"tally", [Pure, HasParent<"GraphOp">]> {
+  let summary = "Adds up terms by their places in a table: the gradient of look-ups (internal)";
+  let description = [{
+    Each operand is all that an `attn.rows` or an `attn.attention` gives, and is never stored. Its region
+    takes `(b, h, i, c)`, and says as an `i64` to which element of the result that term goes, counting
+    in row-major order. A term for no element is dropped.
+  }];
+  let arguments = (ins Variadic<Attn_Tensor>:$terms);
+  let results = (outs Attn_Tensor:$result);
+  let regions = (region VariadicRegion<SizedRegion<1>>:$places);
+  let assemblyFormat = [{
+    $terms attr-dict `:` custom<TensorTypes>(type($terms)) `->` type($result) custom<Bodies>($places)
+  }];
   let hasVerifier = 1;
 }

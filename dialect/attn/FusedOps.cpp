@@ -14,9 +14,11 @@ LogicalResult verifyOperands(AttentionOp op) {
   if (query.getRank() != 4 || key.getRank() != 4 || value.getRank() != 4)
     return op.emitOpError("needs [batch, heads, rows, columns] operands");
   for (const TensorType shared : {key, value}) {
-    const Dim heads = query.getDim(kHead), fewer = shared.getDim(kHead);
+    Dim heads = query.getDim(kHead);
+    heads.factor *= op.getSummedHeads();
+    const Dim fewer = shared.getDim(kHead);
     if (shared.getDim(kBatch) != query.getDim(kBatch) || heads.symbol != fewer.symbol ||
-        heads.factor % fewer.factor != 0)
+        heads.factor % fewer.factor != 0 || (op.getSummedHeads() > 1 && heads != fewer))
       return op.emitOpError("needs one batch, and key and value heads that divide the query's");
   }
   if (key.getDim(kColumn) != query.getDim(kColumn) || key.getDim(kRow) != value.getDim(kRow))
@@ -29,8 +31,10 @@ LogicalResult verifyOperands(AttentionOp op) {
 
 LogicalResult verifyPair(AttentionOp op) {
   if (op.getPair().empty()) return success();
-  if (op.getPair().size() != 2 || op.getReduction() != Reduction::Sum)
-    return op.emitOpError("takes a pair of two tensors, and only for `sum`");
+  if (op.getPair().size() != 2 || !op.getGradient() ||
+      (op.getValue() && op.getValue() != op.getKey()))
+    return op.emitOpError(
+        "takes a pair of two tensors only for a gradient, whose values are its keys");
   const TensorType query = op.getQuery().getType(), key = op.getKey().getType();
   const auto rows = cast<TensorType>(op.getPair()[0].getType()),
              keys = cast<TensorType>(op.getPair()[1].getType());
@@ -38,9 +42,25 @@ LogicalResult verifyPair(AttentionOp op) {
       keys.getDim(kBatch) == key.getDim(kBatch) && keys.getDim(kRow) == key.getDim(kRow) &&
       keys.getDim(kColumn) == rows.getDim(kColumn) &&
       keys.getDim(kHead).symbol == rows.getDim(kHead).symbol &&
-      rows.getDim(kHead).factor % keys.getDim(kHead).factor == 0)
+      (op.getSummedHeads() > 1 ? keys.getDim(kHead) == key.getDim(kHead)
+                               : rows.getDim(kHead).factor % keys.getDim(kHead).factor == 0))
     return success();
   return op.emitOpError("needs a pair of one width, with a row for each query and for each key");
+}
+
+LogicalResult verifyGradient(AttentionOp op) {
+  if (op.getSummedHeads() > 1 &&
+      (!op.getGradient() || !op.getValue() || !op.getMask().getArgument(kHead).use_empty()))
+    return op.emitOpError("sums over heads only as a gradient with values, under a mask that is "
+                          "the same for all heads");
+  if (!op.getGradient()) return success();
+  if (op.getReduction() != Reduction::Sum || op.getNumResults() != 1 ||
+      !op.getEpilogue().getArgument(1).use_empty() ||
+      (op.getValue() && cast<TensorType>(op.getOut().getType()).getDim(kColumn) !=
+                            op.getValue().getType().getDim(kColumn)))
+    return op.emitOpError(
+        "is a gradient, so it is a `sum` that gives one result, and uses no other");
+  return success();
 }
 
 LogicalResult verifyResults(AttentionOp op) {
@@ -51,7 +71,17 @@ LogicalResult verifyResults(AttentionOp op) {
       op.getStatistic().getType() !=
           TensorType::get(op.getContext(), shape, Float32Type::get(op.getContext())))
     return op.emitOpError("must give one f32 for each query as its statistic");
-  if (!op.getValue()) return success();
+  if (!op.getValue()) {
+    shape.push_back(op.getKey().getType().getDim(kRow));
+    if (op.getStatistic() ||
+        (op.getGradient() && llvm::all_of(op->getUsers(), llvm::IsaPred<TallyOp>) &&
+         op.getResult(0).getType() ==
+             TensorType::get(op.getContext(), shape, Float32Type::get(op.getContext()))))
+      return success();
+    return op.emitOpError("must give one f32 for each query as its statistic");
+  }
+  if (op.getNumResults() == 2 && !op.getStatistic())
+    return op.emitOpError("must give one f32 for each query as its statistic");
   const auto out = cast<TensorType>(op.getOut().getType());
   const Dim width = op.getValue().getType().getDim(kColumn), taken = out.getShape().back();
   const bool leads =
@@ -74,7 +104,25 @@ LogicalResult AttentionOp::verify() {
       succeeded(verifyScalarRegion(getMask(), "mask", withIndices(context), i1)) &&
       succeeded(verifyScalarRegion(getWeight(), "weight", withIndices(context, f32), f32)) &&
       succeeded(
-          verifyScalarRegion(getEpilogue(), "epilogue", withIndices(context, {f32, f32}), f32)));
+          verifyScalarRegion(getEpilogue(), "epilogue", withIndices(context, {f32, f32}), f32)) &&
+      succeeded(verifyGradient(*this)));
+}
+
+LogicalResult TallyOp::verify() {
+  const Type element = getType().getElementType();
+  if (getTerms().empty() || getPlaces().size() != getTerms().size() ||
+      !(isHalf(element) || element.isF32()))
+    return emitOpError("gives f16, bf16 or f32, and needs a region for each of its operands");
+  for (auto [terms, place] : llvm::zip(getTerms(), getPlaces())) {
+    auto pass = terms.getDefiningOp<AttentionOp>();
+    if (!cast<TensorType>(terms.getType()).getElementType().isF32() ||
+        (pass ? pass.getValue() || pass.getStatistic() : !terms.getDefiningOp<RowsOp>()))
+      return emitOpError("adds up the f32 of an attn.rows, or all the terms of an attn.attention");
+    if (failed(verifyScalarRegion(place, "place", withIndices(getContext()),
+                                  IntegerType::get(getContext(), 64))))
+      return failure();
+  }
+  return success();
 }
 
 LogicalResult RowsOp::verify() {

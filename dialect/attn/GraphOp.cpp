@@ -119,6 +119,8 @@ ParseResult GraphOp::parse(OpAsmParser& parser, OperationState& state) {
     return failure();
   if (succeeded(parser.parseOptionalKeyword("batch_invariant")))
     properties.batchInvariant = builder.getUnitAttr();
+  if (succeeded(parser.parseOptionalKeyword("deterministic")))
+    properties.deterministic = builder.getUnitAttr();
   Region* body = state.addRegion();
   if (parser.parseRegion(*body, inputs)) return failure();
 
@@ -165,7 +167,8 @@ void GraphOp::print(OpAsmPrinter& printer) {
     printer << " hints";
     printDictionary(printer, getHints());
   }
-  printer << (getBatchInvariant() ? " batch_invariant " : " ");
+  printer << (getBatchInvariant() ? " batch_invariant " : " ")
+          << (getDeterministic() ? "deterministic " : "");
   printer.printRegion(getBodyRegion(), /*printEntryBlockArgs=*/false);
 }
 

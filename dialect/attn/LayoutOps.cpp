@@ -55,6 +55,7 @@ LogicalResult ScatterOp::verify() {
              : isByte(to))
     return emitOpError("updates an input of the result's type that has no other use, as it must "
                        "for an 8-bit type; read the updated tensor through the result");
+  if (target && getZeros()) return emitOpError("takes `into` or `zeros`, not both");
   if (target && llvm::any_of(getResult().getUsers(), llvm::IsaPred<ReturnOp>))
     return emitOpError("updates the caller's tensor in place; don't return it too");
 

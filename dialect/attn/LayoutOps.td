@@ -50,8 +50,8 @@ def Attn_ScatterOp : Attn_Op<"scatter", [
     Elements are rounded to the result's type, to nearest even. An 8-bit type saturates, and an
     integer takes NaN as 0.
 
-    Rows of a new tensor that nothing lands in hold garbage. With `into`, the result is that input
-    of the graph, **updated in the caller's memory**; the input can have no other use.
+    Rows of a new tensor that nothing lands in hold garbage, or `zeros`. With `into`, the result is that
+    input of the graph, **updated in the caller's memory**; the input can have no other use.
 
     ```mlir
     %packed = attn.scatter %out : [B, H, T, 128] bf16 -> [1, H, T, 128] bf16 {
@@ -64,11 +64,11 @@ def Attn_ScatterOp : Attn_Op<"scatter", [
     }
     ```
   }];
-  let arguments = (ins Attn_Tensor:$input, Optional<Attn_Tensor>:$target);
+  let arguments = (ins Attn_Tensor:$input, Optional<Attn_Tensor>:$target, UnitAttr:$zeros);
   let results = (outs Attn_Tensor:$result);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
-    $input (`into` $target^)? attr-dict `:` type($input) `->` type($result)
+    $input (`into` $target^)? (`zeros` $zeros^)? attr-dict `:` type($input) `->` type($result)
     `` custom<SameType>(ref($target), type($target), ref(type($result))) custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;

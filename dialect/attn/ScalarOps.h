@@ -33,6 +33,7 @@ namespace attnc::attn {
   X(ShRSI, "arith.shrsi")                                                                          \
   X(ShRUI, "arith.shrui")                                                                          \
   X(Remainder, "attn.remainder")                                                                   \
+  X(Random, "attn.random")                                                                         \
   X(Bitcast, "arith.bitcast")                                                                      \
   X(AbsI, "math.absi")                                                                             \
   X(AddF, "arith.addf")                                                                            \

@@ -23,6 +23,7 @@ bool isList(Value tensor) {
 }
 
 LogicalResult BufferOp::verify() {
+  if (getTiled()) return verifyTiledBuffer(*this);
   if (!getTimes()) return success();
   for (Operation* user : getResult().getUsers()) {
     if (isa<attn::ReturnOp>(user))

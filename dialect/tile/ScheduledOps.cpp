@@ -11,12 +11,6 @@ namespace {
 constexpr uint64_t kSwizzleBytes = 1024; // the swizzle repeats after eight rows of a panel
 constexpr uint64_t kWarpgroup = 4;
 
-LogicalResult verifyInWarpgroup(Operation* op) {
-  auto role = op->getParentOfType<RoleOp>();
-  if (role && role.getWarps() == kWarpgroup && !role.getSolo()) return success();
-  return op->emitOpError("needs a role of whole warpgroups (4 warps)");
-}
-
 LogicalResult verifyHasBarriers(Operation* op, Value port) {
   return ringOf(port).getLockstep() ? op->emitOpError("can't use a lockstep ring") : success();
 }
@@ -53,7 +47,22 @@ LogicalResult verifyRelay(Operation* op, TypeRange tiles) {
   return op->emitOpError("needs tiles of 64 rows of floats or i32, which fit a slot together");
 }
 
+LogicalResult verifyRow(Operation* op, TileType row, uint64_t index) {
+  const Value port = op->getOperand(0);
+  if (row.getRows() == 1 && row.getColumns() % 16 == 0 &&
+      (row.getElementType().isF32() || row.getElementType().isInteger(32)) &&
+      4 * (index + 1) * static_cast<uint64_t>(row.getColumns()) <= ringOf(port).getBytes())
+    return verifyHasBarriers(op, port);
+  return op->emitOpError("needs one row of f32 or i32, which lies inside a slot");
+}
+
 } // namespace
+
+LogicalResult verifyInWarpgroup(Operation* op) {
+  auto role = op->getParentOfType<RoleOp>();
+  if (role && role.getWarps() == kWarpgroup && !role.getSolo()) return success();
+  return op->emitOpError("needs a role of whole warpgroups (4 warps)");
+}
 
 int64_t relayedBytes(TypeRange tiles) {
   int64_t bytes = 0;
@@ -129,6 +138,31 @@ LogicalResult PutOp::verify() { return verifyRelay(*this, getTiles().getTypes())
 
 LogicalResult GetOp::verify() { return verifyRelay(*this, getResultTypes()); }
 
+SharedType WriteOp::getMatrix() {
+  const Matrix part = matrixOf(getTiles().front());
+  return SharedType::get(getContext(), part.rows, part.columns * std::ssize(getTiles()),
+                         part.elementType);
+}
+
+LogicalResult WriteOp::verify() {
+  if (getTiles().empty() || !llvm::all_equal(getTiles().getTypes()) ||
+      matrixOf(getTiles().front()).rows != 64 ||
+      matrixOf(getTiles().front()).columns != kPanelColumns ||
+      !attn::isHalf(matrixOf(getTiles().front()).elementType) || getTiles().size() > 4)
+    return emitOpError("needs one to four 64x64 tiles of one 16-bit type");
+  return success(succeeded(verifyInWarpgroup(*this)) &&
+                 succeeded(verifyHasBarriers(*this, getPort())) &&
+                 succeeded(verifyFitsSlot(*this, getPort(), getMatrix())));
+}
+
+LogicalResult TabulateOp::verify() {
+  if (failed(verifyRow(*this, getRow(), getIndex()))) return failure();
+  return attn::verifyScalarRegion(getBodyRegion(), "region", getFirst().getType(),
+                                  getRow().getElementType());
+}
+
+LogicalResult RowOp::verify() { return verifyRow(*this, getType(), getIndex()); }
+
 LogicalResult ViewOp::verify() { return verifyFitsSlot(*this, getPort(), getType()); }
 
 LogicalResult CopyOp::verify() {
@@ -198,6 +232,9 @@ LogicalResult MatmulAsyncOp::verify() {
   if (!getResult().hasOneUse())
     return emitOpError("must be used exactly once, by a wait or a further matmul");
   if (failed(verifyInWarpgroup(*this))) return failure();
+  if (getTransposeA() &&
+      (!isa<SharedType>(getA().getType()) || matrixOf(getA()).rows != matrixOf(getA()).columns))
+    return emitOpError("can transpose only a square `a` in shared memory");
   return verifyProduct(*this, getA(), getB(), getTransposeB(), getAddend());
 }
 

@@ -206,6 +206,38 @@ def Tile_GetOp : Tile_PortOp<"get"> {
   let hasVerifier = 1;
 }
 
+def Tile_WriteOp : Tile_PortOp<"write"> {
+  let summary = "Fills an acquired slot with a warpgroup's 16-bit tiles, side by side, as one matrix";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, Variadic<Tile_Tile>:$tiles);
+  let assemblyFormat = "$port `[` $slot `]` `(` $tiles `)` attr-dict `:` type($tiles)";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{ SharedType getMatrix(); }];
+}
+
+def Tile_TabulateOp : Tile_OrderedOp<"tabulate", [Tile_UsesPort, SingleBlock]> {
+  let summary = "Puts a row of numbers in an acquired slot, as its `index`-th";
+  let description = [{
+    The region gets each of the row's columns, counted from `first`. A slot's rows have one width, and are
+    put in order. This is how a producer makes look-ups on behalf of its consumers.
+  }];
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, I32:$first, Tile_Count<0, 63>:$index,
+                       TypeAttrOf<Tile_Tile>:$row);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = [{
+    $port `[` $slot `]` `index` $index `from` $first `as` $row attr-dict-with-keyword
+    custom<Body>($bodyRegion)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_RowOp : Tile_PortOp<"row"> {
+  let summary = "The `index`-th row that was tabulated in an awaited slot";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, Tile_Count<0, 63>:$index);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "$port `[` $slot `]` `index` $index attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
 def Tile_ViewOp : Tile_DeviceOp<"view", [Pure, Tile_UsesPort]> {
   let summary = "A slot's buffer as a matrix, valid until the slot is released";
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
@@ -307,6 +339,7 @@ def Tile_MatmulAsyncOp : Tile_OrderedOp<"matmul_async", [AttrSizedOperandSegment
   let description = [{
     An instance's matmuls complete in order, and read their operands until then. A pending `addend`
     continues that product along the contraction. Where `if` is false, the addend counts as zero.
+    `transpose_a` needs an `a` in shared memory.
 
     ```mlir
     %s = tile.matmul_async %q, %k transpose_b : !tile.tile<64x64xf16>, <32x64xf16> -> <64x32xf32>
@@ -314,11 +347,11 @@ def Tile_MatmulAsyncOp : Tile_OrderedOp<"matmul_async", [AttrSizedOperandSegment
   }];
   let arguments = (ins Tile_Matrix:$a, Tile_Shared:$b, UnitAttr:$transposeB,
                        Optional<AnyTypeOf<[Tile_Tile, Tile_Pending]>>:$addend,
-                       Optional<I1>:$keep);
+                       Optional<I1>:$keep, UnitAttr:$transposeA);
   let results = (outs Tile_Pending:$result);
   let assemblyFormat = [{
-    $a `,` $b (`transpose_b` $transposeB^)? (`plus` $addend^ `:` type($addend))? (`if` $keep^)?
-    attr-dict `:` type($a) `,` type($b) `->` type($result)
+    $a `,` $b (`transpose_a` $transposeA^)? (`transpose_b` $transposeB^)?
+    (`plus` $addend^ `:` type($addend))? (`if` $keep^)? attr-dict `:` type($a) `,` type($b) `->` type($result)
   }];
   let hasVerifier = 1;
 }

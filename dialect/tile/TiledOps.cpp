@@ -31,8 +31,8 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
         !llvm::all_of(op->getOperandTypes(), carried))
       return op->emitOpError("can carry only scalars, tiles and slots");
   } else if (!isa<TileDialect>(op->getDialect()) &&
-             !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp, attn::LookupOp, attn::RemainderOp>(
-                 op)) {
+             !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp, attn::LookupOp, attn::RemainderOp,
+                  attn::RandomOp>(op)) {
     return op->emitOpError("can't be in a kernel");
   }
   if (!kernel.getGrid()) {
@@ -64,8 +64,9 @@ LogicalResult verifyColumnRuns(KernelOp kernel) {
                                     : 1;
     const bool isWide = iota ? iota.getWide() : store && store.getWide();
     wide |= isWide;
-    usual |= (isWide ? columns % 32 != 0 : columns > 1) ||
-             isa<MatmulOp, MatmulAsyncOp, KeepColumnsOp, SliceOp, ReadOp, StoreAsyncOp>(op);
+    usual |=
+        (isWide ? columns % 32 != 0 : columns > 1) ||
+        isa<MatmulOp, MatmulAsyncOp, KeepColumnsOp, SliceOp, ReadOp, StoreAsyncOp, CollectOp>(op);
   });
   if (!wide || !usual) return success();
   return kernel.emitOpError("mixes wide runs of columns, which need a multiple of 32, with others");

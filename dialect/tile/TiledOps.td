@@ -3,15 +3,17 @@
 def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
   let summary = "A tensor for kernels to store into: an output, or else part of the workspace";
   let description = [{
-    With `times`, which an output can't have, the first size is that many times the type's.
+    With `times`, which an output can't have, the first size is that many times the type's. A
+    `tiled` buffer holds sums in an order that suits the tensor cores' registers, so only `tile.clear`,
+    `tile.add_product`, `tile.add` and `tile.collect` can use it.
 
     ```mlir
     %out = tile.buffer : [B, H, M, 128] bf16
     ```
   }];
-  let arguments = (ins Optional<I32>:$times);
+  let arguments = (ins Optional<I32>:$times, UnitAttr:$tiled);
   let results = (outs Attn_Tensor:$result);
-  let assemblyFormat = "(`times` $times^)? attr-dict `:` type($result)";
+  let assemblyFormat = "(`times` $times^)? (`tiled` $tiled^)? attr-dict `:` type($result)";
   let hasVerifier = 1;
 }
 
@@ -146,7 +148,8 @@ def Tile_ItemsOp : Tile_Op<"items", [
     gets the batch, the head, the first row, and `min(first + step, rows)`. The rows of every tile
     that depends on the first row are independent, so a schedule may cut an item into bands.
 
-    With a list from `tile.deal`, only as many batches run as it has rows after its first.
+    With a list from `tile.deal`, only as many batches run as it has rows after its first. `front`
+    says that a head's first rows take longest, not its last; it changes no result.
 
     ```mlir
     tile.items %B, %H, %M step 128 {
@@ -155,11 +158,11 @@ def Tile_ItemsOp : Tile_Op<"items", [
     ```
   }];
   let arguments = (ins I32:$batches, I32:$heads, I32:$rows, Tile_Count<16, 1024>:$step,
-                       Optional<Attn_Tensor>:$listed);
+                       Optional<Attn_Tensor>:$listed, UnitAttr:$front);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $batches `,` $heads `,` $rows `step` $step (`listed` $listed^ `:` custom<Tensor>(type($listed)))?
-    attr-dict-with-keyword custom<Body>($bodyRegion)
+    (`front` $front^)? attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
@@ -260,7 +263,7 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
 }
 
 def Tile_YieldOp : Tile_Op<"yield", [
-    Pure, Terminator, ParentOneOf<["DealOp", "MapOp", "MergeOp", "SeekOp"]>]> {
+    Pure, Terminator, ParentOneOf<["DealOp", "MapOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
   let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";

@@ -15,6 +15,10 @@ mlir::LogicalResult verifyAccess(mlir::Operation* op, attn::TensorType tensor, M
 /// A gathered tensor comes with two bounds on its rows, and no other with any.
 mlir::LogicalResult verifyRowBounds(mlir::Operation* op, mlir::Value tensor, size_t given);
 
+mlir::LogicalResult verifyInWarpgroup(mlir::Operation* op);
+
+mlir::LogicalResult verifyTiledBuffer(BufferOp buffer);
+
 /// Whether `tensor` is a buffer that a tile.deal can fill.
 bool isList(mlir::Value tensor);
 

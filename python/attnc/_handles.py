@@ -146,15 +146,19 @@ def compile_text(text: str, place: Place, schedule: str | None) -> Kernel:
 
 
 @functools.lru_cache(maxsize=512)
-def backward_graph(forward: Handle, inputs: tuple[str, ...]) -> Handle:
+def backward_graph(forward: Handle, inputs: tuple[str, ...], deterministic: bool) -> Handle:
     names = (c_char_p * len(inputs))(*(name.encode() for name in inputs))
     create = library.attnc_graph_create_backward
-    return Handle(create, library.attnc_graph_destroy, forward.pointer, names, len(inputs))
+    return Handle(
+        create, library.attnc_graph_destroy, forward.pointer, names, len(inputs), deterministic
+    )
 
 
 @functools.lru_cache(maxsize=512)
-def compile_backward(forward: Handle, inputs: tuple[str, ...], place: Place) -> Kernel:
-    return _compile(backward_graph(forward, inputs), place, None)
+def compile_backward(
+    forward: Handle, inputs: tuple[str, ...], deterministic: bool, place: Place
+) -> Kernel:
+    return _compile(backward_graph(forward, inputs, deterministic), place, None)
 
 
 def _compile(graph: Handle, place: Place, schedule: str | None) -> Kernel:

@@ -178,7 +178,9 @@ def _load() -> ctypes.CDLL:
     declare("graph_create_attention", status, POINTER(AttentionOptions), new_handle)
     declare("graph_create_merge", status, POINTER(MergeOptions), new_handle)
     declare("graph_parse", status, c_char_p, c_size_t, c_char_p, new_handle)
-    declare("graph_create_backward", status, handle, POINTER(c_char_p), c_size_t, new_handle)
+    declare(
+        "graph_create_backward", status, handle, POINTER(c_char_p), c_size_t, c_int32, new_handle
+    )
     declare("graph_destroy", None, handle)
     declare("compile", status, handle, POINTER(CompileOptions), new_handle)
     declare("kernel_destroy", None, handle)

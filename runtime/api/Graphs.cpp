@@ -35,14 +35,14 @@ attnc_status attnc_graph_parse(const char* text, size_t size, const char* file_n
 }
 
 attnc_status attnc_graph_create_backward(const attnc_graph* forward, const char* const* inputs,
-                                         size_t count, attnc_graph** graph) {
+                                         size_t count, int deterministic, attnc_graph** graph) {
   return api::guarded([&] {
     attnc_graph*& result = api::resultIn(graph, "graph");
     std::vector<std::string> names;
     for (const char* name : std::span(&api::required(inputs, "inputs"), count))
       names.emplace_back(&api::required(name, "an entry of inputs"));
     Program program = Program::parse(api::required(forward, "forward").text, forward->fileName);
-    program.differentiate(names);
+    program.differentiate(names, deterministic != 0);
     result = new attnc_graph{program.print(), "backward"};
   });
 }

@@ -22,9 +22,9 @@ std::vector<GraphSource> sourcesOf(const GraphOptions& options) {
   return sources;
 }
 
-void differentiate(GraphSource& source) {
+void differentiate(GraphSource& source, bool deterministic) {
   Program program = Program::parse(source.text, source.name);
-  program.differentiate(std::array<std::string, 3>{"q", "k", "v"});
+  program.differentiate(std::array<std::string, 3>{"q", "k", "v"}, deterministic);
   source.text = program.print();
   source.name = "<backward>";
 }
@@ -64,7 +64,8 @@ Target targetOf(const std::string& gpu) {
 void emitCommand(const EmitOptions& options) {
   checkOutput(options.output, /*binary=*/options.format == Format::Cubin);
   std::vector<GraphSource> sources = sourcesOf(options.graph);
-  if (options.backward) std::ranges::for_each(sources, differentiate);
+  for (GraphSource& source : sources)
+    if (options.backward) differentiate(source, options.deterministic);
   const Target target = targetOf(options.compile.gpu);
   const auto writeBinary = [&](const Binary& binary) {
     writeOutput(options.output, options.format == Format::Ptx ? binary.ptx : binary.cubin);

@@ -188,6 +188,8 @@ void addEmit(CLI::App& app, EmitOptions& options) {
   flags.choice("--format", options.format, Format::Cuda, {"cuda", "ptx", "cubin"},
                "What to write (cuda)");
   flags.toggle("--backward", options.backward, true, "The kernels for the gradients of q, k and v");
+  flags.toggle("--deterministic", options.deterministic, true,
+               "Gradients that repeat bit for bit, as a forward pass always does");
   flags.text("-o,--output", "FILE", options.output, "Where to write it (standard output)");
   addCompileFlags(command, options.graph, options.compile);
   addGraphFlags(command, options.graph, kSizesToCompile);

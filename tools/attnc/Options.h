@@ -79,7 +79,7 @@ struct EmitOptions {
   GraphOptions graph;
   CompileOptions compile;
   Format format = Format::Cuda;
-  bool backward = false;
+  bool backward = false, deterministic = false;
   std::string output = "-";
 };
 

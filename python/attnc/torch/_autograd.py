@@ -61,10 +61,14 @@ def _layout(tensor: Tensor) -> Layout:
 
 
 def _gradients(
-    forward: Launcher, names: tuple[str, ...], given: Sequence[Tensor], inputs: Sequence[Tensor]
+    forward: Launcher,
+    names: tuple[str, ...],
+    deterministic: bool,
+    given: Sequence[Tensor],
+    inputs: Sequence[Tensor],
 ) -> list[Tensor]:
     """Of `inputs`, which have these names. `given` are the backward graph's inputs."""
-    key = names, *(tensor.stride() for tensor in given)
+    key = names, deterministic, *(tensor.stride() for tensor in given)
     launcher = forward.backward.get(key)
     if launcher is None:
         device = given[0].device
@@ -74,7 +78,7 @@ def _gradients(
         ]
         results = [(x.dtype, layout) for x, layout in zip(inputs, layouts, strict=True)]
         launcher = forward.backward[key] = Launcher(
-            compile_backward(forward.kernel.graph, names, place_of(device)),
+            compile_backward(forward.kernel.graph, names, deterministic, place_of(device)),
             device,
             [(x.dtype, _layout(x)) for x in given] + results,
             forward.scalars,
@@ -85,9 +89,11 @@ def _gradients(
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, launcher: Launcher, names: tuple[str, ...], *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, launcher: Launcher, names: tuple[str, ...], deterministic: bool, *inputs: Tensor
+    ) -> Any:
         outputs = _run(launcher, inputs)
-        ctx.launcher, ctx.names = launcher, names
+        ctx.launcher, ctx.names, ctx.deterministic = launcher, names, deterministic
         ctx.save_for_backward(*inputs, *outputs)
         return tuple(outputs)
 
@@ -95,7 +101,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise UnsupportedError("attnc has no second derivative; leave create_graph=True out")
-        launcher, saved, needed = ctx.launcher, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        launcher, saved, needed = ctx.launcher, ctx.saved_tensors, ctx.needs_input_grad[3:]
         inputs, outputs = saved[: len(needed)], saved[len(needed) :]
         places = list(zip(launcher.outputs, launcher.tensors[len(needed) :], strict=True))
         results = [
@@ -105,11 +111,14 @@ class _Attention(torch.autograd.Function):
             )
         ]
         wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-        found = iter(_gradients(launcher, ctx.names, (*inputs, *results), wanted))
-        return None, None, *(next(found) if need else None for need in needed)
+        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+        found = iter(_gradients(launcher, ctx.names, deterministic, (*inputs, *results), wanted))
+        return None, None, None, *(next(found) if need else None for need in needed)
 
 
-def launch_recorded(launcher: Launcher, sources: Sequence[tuple[Tensor, int]]) -> list[Tensor]:
+def launch_recorded(
+    launcher: Launcher, sources: Sequence[tuple[Tensor, int]], deterministic: bool = False
+) -> list[Tensor]:
     """`sources` has, for each of the kernel's inputs, a tensor and an offset into it in bytes."""
     inputs = [
         _view(tensor, layout, offset)
@@ -120,11 +129,13 @@ def launch_recorded(launcher: Launcher, sources: Sequence[tuple[Tensor, int]]) -
     if not names:
         return _run(launcher, inputs)
     try:
-        backward_graph(launcher.kernel.graph, names)  # so that a refusal comes from this call
+        backward_graph(
+            launcher.kernel.graph, names, deterministic
+        )  # so that a refusal comes from this call
     except InvalidGraphError as error:
         reason = str(error).splitlines()[0].partition("error: ")[2]
         raise UnsupportedError(
             f"an input requires a gradient, but attnc {reason}; detach it, or use torch.no_grad()"
         ) from None
     function: Any = _Attention
-    return list(function.apply(launcher, names, *inputs))
+    return list(function.apply(launcher, names, deterministic, *inputs))

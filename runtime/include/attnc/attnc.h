@@ -267,10 +267,11 @@ ATTNC_API attnc_status attnc_graph_parse(const char* text, size_t size, const ch
 
 /* Derives the gradients of the `count` tensor inputs that `inputs` names. The new graph's tensors
  * are the inputs of `forward`, its outputs as it wrote them, and `d_NAME` for each of those; it has
- * the same scalars, and its outputs are `d_NAME` for each of `inputs`. Its text is internal IR. */
+ * the same scalars, and its outputs are `d_NAME` for each of `inputs`. Its text is internal IR.
+ * With `deterministic`, its sums are taken in a fixed order, and its results repeat bit for bit. */
 ATTNC_API attnc_status attnc_graph_create_backward(const attnc_graph* forward,
                                                    const char* const* inputs, size_t count,
-                                                   attnc_graph** graph);
+                                                   int deterministic, attnc_graph** graph);
 
 /* The graph's IR, valid as long as the graph. */
 ATTNC_API const char* attnc_graph_text(const attnc_graph* graph);

@@ -103,8 +103,9 @@ public:
       : Handle(attnc_graph_parse, text.data(), text.size(), fileName.c_str()) {}
 
   /// The backward pass of `forward`, for the inputs with these names.
-  Graph(const Graph& forward, const std::vector<const char*>& inputs)
-      : Handle(attnc_graph_create_backward, forward.get(), inputs.data(), inputs.size()) {}
+  Graph(const Graph& forward, const std::vector<const char*>& inputs, bool deterministic = false)
+      : Handle(attnc_graph_create_backward, forward.get(), inputs.data(), inputs.size(),
+               deterministic ? 1 : 0) {}
 
   [[nodiscard]] std::string_view text() const { return attnc_graph_text(get()); }
 };

@@ -1,0 +1,93 @@
+#include "compiler/analysis/Joint.h"
+
+#include "compiler/support/Places.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+/// Each result is stored whole, or both go through scatters that are alike.
+bool haveSameRows(attn::AttentionOp first, attn::AttentionOp second) {
+  auto one = raggedUsers(first), other = raggedUsers(second);
+  return one.size() == other.size() && one.size() <= 1 &&
+         (one.empty() || areAlike(one[0].getBodyRegion(), other[0].getBodyRegion()));
+}
+
+bool isCompanion(attn::AttentionOp leader, attn::AttentionOp op) {
+  return op.getQuery() == leader.getQuery() && op.getKey() == leader.getKey() &&
+         op.getPair().empty() && op.getValue() == leader.getPair()[1] &&
+         areAlike(leader.getMask(), op.getMask()) && haveSameRows(leader, op);
+}
+
+bool isCrossed(attn::AttentionOp leader, attn::AttentionOp op) {
+  return op.getQuery() == leader.getKey() && op.getKey() == leader.getQuery() &&
+         llvm::equal(op.getPair(), llvm::reverse(leader.getPair())) && op.getValue() &&
+         typeOf(op.getOut()).getShape() == op.getQuery().getType().getShape() &&
+         op.getQuery().getType().getDim(attn::kHead).factor ==
+             leader.getSummedHeads() * leader.getQuery().getType().getDim(attn::kHead).factor &&
+         !isView(op.getQuery()) && !isView(op.getKey()) && raggedUsers(op).empty() &&
+         raggedUsers(leader).empty() && areAlike(leader.getMask(), op.getMask(), true) &&
+         areAlike(leader.getScore(), op.getScore(), true);
+}
+
+/// Whether the ops can all run where the last of them stands. A scatter goes along with its op.
+bool canMeet(const Joint& joint) {
+  Operation* last = joint.last();
+  auto comesLater = [&](Operation* user) {
+    return last->isBeforeInBlock(last->getBlock()->findAncestorOpInBlock(*user));
+  };
+  return llvm::all_of(joint.members(), [&](Operation* op) {
+    return llvm::all_of(op->getUsers(), [&](Operation* user) {
+      auto scatter = dyn_cast<attn::ScatterOp>(user);
+      return scatter ? !scatter.getTarget() && llvm::all_of(user->getUsers(), comesLater)
+                     : comesLater(user);
+    });
+  });
+}
+
+} // namespace
+
+bool areAlike(Region& first, Region& second, bool swapped) {
+  Values arguments(second.getArguments());
+  if (first.getNumArguments() != arguments.size() ||
+      first.front().getOperations().size() != second.front().getOperations().size())
+    return false;
+  if (swapped) std::swap(arguments.end()[-1], arguments.end()[-2]);
+  IRMapping twins;
+  twins.map(first.getArguments(), arguments);
+  return llvm::all_of(llvm::zip(first.front(), second.front()), [&](auto ops) {
+    return OperationEquivalence::isEquivalentTo(
+        &std::get<0>(ops), &std::get<1>(ops),
+        [&](Value a, Value b) { return success(twins.lookupOrDefault(a) == b); },
+        [&](Value a, Value b) { twins.map(a, b); }, OperationEquivalence::IgnoreLocations);
+  });
+}
+
+Joint::Joint(attn::AttentionOp pass, int most) : leader(pass) {
+  if (leader.getPair().empty() || !leader.getValue()) return;
+  auto find = [&](attn::AttentionOp& partner, auto fits) {
+    for (attn::AttentionOp op : leader->getBlock()->getOps<attn::AttentionOp>()) {
+      if (op == leader || !op.getGradient() || op.getScheduleAttr() || !fits(leader, op)) continue;
+      partner = op;
+      if (canMeet(*this)) return;
+      partner = nullptr;
+    }
+  };
+  if (most > 0) find(companion, isCompanion);
+  if (most > 1 && companion && !leader->getParentOfType<attn::GraphOp>().getDeterministic())
+    find(crossed, isCrossed);
+}
+
+SmallVector<attn::AttentionOp, 3> Joint::members() const {
+  SmallVector<attn::AttentionOp, 3> ops{leader, companion, crossed};
+  llvm::erase(ops, nullptr);
+  return ops;
+}
+
+Operation* Joint::last() const {
+  const auto ops = members();
+  return *llvm::max_element(ops, [](Operation* a, Operation* b) { return a->isBeforeInBlock(b); });
+}
+
+} // namespace attnc

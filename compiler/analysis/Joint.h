@@ -1,0 +1,30 @@
+// Finds the gradients that can share one kernel, since they compute the same scores.
+#pragma once
+
+#include "compiler/support/Builder.h"
+
+namespace attnc {
+
+/// Whether two regions compute the same from their arguments, of which the second's last two may be
+/// `swapped`.
+bool areAlike(mlir::Region& first, mlir::Region& second, bool swapped = false);
+
+struct Joint {
+  /// Looks for at most `most` partners of a pass with a pair, among the ops with no schedule.
+  explicit Joint(attn::AttentionOp pass, int most = 2);
+
+  [[nodiscard]] int partners() const { return (companion ? 1 : 0) + (crossed ? 1 : 0); }
+  /// The ops that there are, in this order.
+  [[nodiscard]] llvm::SmallVector<attn::AttentionOp, 3> members() const;
+  /// The one that stands last in the graph.
+  [[nodiscard]] mlir::Operation* last() const;
+
+  attn::AttentionOp leader;
+  /// Has the leader's rows, keys and mask, and weighs its second keys: dV beside dK.
+  attn::AttentionOp companion;
+  /// Is the leader transposed, and weighs the leader's rows: dQ beside dK. Its sums run across work
+  /// items, in any order. Only with a companion.
+  attn::AttentionOp crossed;
+};
+
+} // namespace attnc

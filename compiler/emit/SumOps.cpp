@@ -1,0 +1,28 @@
+// Sums that many work items add to, as calls to their primitives.
+#include "compiler/emit/Statements.h"
+
+#include <llvm/ADT/TypeSwitch.h>
+
+using namespace mlir;
+
+namespace attnc {
+
+bool emitSumOp(Source& out, Operation* any) {
+  auto call = [&](StringRef name) {
+    out.line("{}({});", name.str(), out.list(any->getOperands()));
+    return true;
+  };
+  return llvm::TypeSwitch<Operation*, bool>(any)
+      .Case([&](tile::ClearOp) { return call("clearElements"); })
+      .Case([&](tile::AddOp) { return call("addToTiled"); })
+      .Case([&](tile::DepositOp) { return call("deposit"); })
+      .Case([&](tile::SettleOp) { return call("settle"); })
+      .Case([&](tile::CollectOp op) {
+        out.line("const auto {} = collectTiled<{}>({});", out.declare(op, "sums"),
+                 op.getType().getColumns(), out.list(op->getOperands()));
+        return true;
+      })
+      .Default(false);
+}
+
+} // namespace attnc

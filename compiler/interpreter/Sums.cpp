@@ -1,0 +1,78 @@
+#include "compiler/interpreter/Sums.h"
+
+#include "compiler/interpreter/Floats.h"
+
+#include <bit>
+#include <cmath>
+#include <mutex>
+
+namespace attnc::interpreter {
+namespace {
+
+constexpr std::uint32_t kInfinityBits = 0x7f800000;
+
+std::mutex& adding() {
+  static std::mutex mutex;
+  return mutex;
+}
+
+Box boxOf(const Tensor& tensor) { return {tensor.rank, {}, tensor.view.sizes}; }
+
+std::uint32_t& bitsIn(const Tensor& largest) {
+  return *static_cast<std::uint32_t*>(largest.view.data);
+}
+
+/// What an integer sum counts in.
+double unitUnder(const Tensor& largest) {
+  return std::ldexp(1.0, static_cast<int>(bitsIn(largest) >> 23) - 126 - 34);
+}
+
+} // namespace
+
+void clear(const Tensor& tensor) {
+  const Box box = boxOf(tensor);
+  if (box.rows() == 0 || box.columns() == 0) return;
+  const bool isInteger = tensor.type == DType::I32 || tensor.type == DType::I64;
+  tensor.write(box, (isInteger ? Array::ofInteger(0, tensor.type) : Array::ofFloat(0))
+                        .broadcast(box.rows(), box.columns()));
+}
+
+void addTile(const Tensor& sums, Tensor::Corner corner, const Array& tile) {
+  const std::scoped_lock lock(adding());
+  Array total = sums.load(corner, tile.rows(), tile.columns());
+  for (std::int64_t n = 0; n < tile.size(); ++n) total.row<float>()[n] += tile.row<float>()[n];
+  sums.store(corner, total);
+}
+
+void deposit(const Array& values, const Array& places, const Tensor& sums, const Tensor* largest) {
+  const Array all = places.broadcast(values.rows(), values.columns());
+  const std::int64_t count = boxOf(sums).rows() * boxOf(sums).columns();
+  const std::scoped_lock lock(adding());
+  if (largest != nullptr && bitsIn(*largest) >= kInfinityBits) return;
+  const double unit = largest != nullptr ? unitUnder(*largest) : 1;
+  for (std::int64_t n = 0; n < values.size(); ++n) {
+    const float value = values.row<float>()[n];
+    const std::int64_t place = all.row<std::int64_t>()[n];
+    if (sums.type == DType::I32)
+      bitsIn(sums) = std::max(bitsIn(sums), std::bit_cast<std::uint32_t>(std::abs(value)));
+    else if (place >= 0 && place < count && largest != nullptr)
+      static_cast<std::uint64_t*>(sums.view.data)[place] += std::llrint(value / unit);
+    else if (place >= 0 && place < count)
+      static_cast<float*>(sums.view.data)[place] += value;
+  }
+}
+
+void settle(const Tensor& target, const Tensor& sums, const Tensor* largest) {
+  const Box box = boxOf(sums);
+  if (box.rows() == 0 || box.columns() == 0) return;
+  Array values = largest != nullptr ? Array(DType::F32, box.rows(), box.columns()) : sums.read(box);
+  if (largest != nullptr) {
+    const double unit = bitsIn(*largest) < kInfinityBits ? unitUnder(*largest) : kNan;
+    for (std::int64_t n = 0; n < values.size(); ++n)
+      values.row<float>()[n] = static_cast<float>(
+          unit * static_cast<double>(static_cast<const std::int64_t*>(sums.view.data)[n]));
+  }
+  target.write(box, values.rounded(target.type));
+}
+
+} // namespace attnc::interpreter

@@ -1,0 +1,271 @@
+// Gradients as a kernel: plain sums over blocks of keys, several of which may share their scores.
+// The loop goes over the keys once for each head that is summed.
+#include "compiler/analysis/Joint.h"
+#include "compiler/tiling/Hoisting.h"
+#include "compiler/tiling/KeyBlocks.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+constexpr int64_t kTiledRows = 64;
+
+Value applyEpilogue(ItemKernel& kernel, attn::AttentionOp op, Value sums) {
+  Region& region = op.getEpilogue();
+  return kernel.map("result", {yielded(region),
+                               indicesOf(region),
+                               {{region.getArgument(0), sums}},
+                               kernel.b.i32(0),
+                               tile::matrixOf(sums).columns,
+                               typeOf(op.getOut()).getElementType()});
+}
+
+/// Replaces a crossed op by a kernel that finishes its `sums`.
+void collect(attn::AttentionOp op, Value sums, int64_t columns, StringRef gpu) {
+  ItemKernel kernel(op, {}, /*asGathers=*/true);
+  Builder& b = kernel.b;
+  kernel.enter(tile::ScheduleAttr::get(op.getContext(), gpu, ""), typeOf(sums), kTiledRows);
+  const Value tile =
+      b.make<tile::CollectOp>("sums", b.tileType(kTiledRows, columns, b.getF32Type()), sums,
+                              kernel.rows.batch, kernel.rows.head, kernel.rows.first);
+  kernel.store(applyEpilogue(kernel, op, tile), 0, b.i32(0));
+  kernel.finish();
+}
+
+class GradientTiler {
+public:
+  GradientTiler(const Joint& joint, const Problem& problem, const Schedule& schedule, Sink sink)
+      : joint_(joint), op_(joint.leader), problem_(problem), schedule_(schedule), sink_(sink),
+        kernel_(op_, {}, /*asGathers=*/schedule.storeColumns == 0), b_(kernel_.b),
+        score_(op_.getScore()), indices_(indicesOf(score_)),
+        half_(op_.getQuery().getType().getElementType()),
+        partColumns_(schedule.blockN / schedule.parts) {
+    if (joint_.companion) {
+      companion_.emplace(b_, joint_.companion, Packing(), /*asGathers=*/schedule.storeColumns == 0);
+      roots_.push_back(mergeInto(score_, joint_.companion.getScore()));
+    }
+    roots_.push_back(yielded(score_));
+  }
+
+  void run() {
+    const auto attribute = cast<tile::ScheduleAttr>(op_.getScheduleAttr());
+    if (joint_.crossed) {
+      sums_ = b_.make<tile::BufferOp>(
+          "sums", typeOf(joint_.crossed.getOut()).withElementType(b_.getF32Type()), Value(),
+          /*tiled=*/true);
+      tile::ClearOp::create(b_, sums_);
+    }
+    Values resident{loadable(b_, op_.getQuery())};
+    streams_.push_back({"keys", loadable(b_, op_.getKey()), paddedKeySize(problem_, schedule_)});
+    if (!op_.getPair().empty()) {
+      resident.push_back(loadable(b_, op_.getPair()[0]));
+      streams_.push_back({"pairKeys", loadable(b_, op_.getPair()[1]), paddedPairSize(problem_)});
+    } else if (op_.getValue() && op_.getValue() != op_.getKey()) {
+      streams_.push_back(
+          {"values", loadable(b_, op_.getValue()), paddedValueSize(problem_, schedule_)});
+    }
+    const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
+    kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM);
+    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, problem_.summedHeads);
+    if (blocks.favoursFront()) kernel_.markFront();
+    if (sums_ || sink_.place != nullptr) blocks.hideSpareRows();
+    if (llvm::any_of(streams_, [](const Stream& stream) { return isView(stream.source); }))
+      reach_ = blocks.reachOfBatch();
+    for (auto [tensor, stream] : llvm::zip(resident, streams_))
+      residents_.push_back(load(
+          {residents_.empty() ? "query" : "pairQuery", tensor, stream.columns}, kernel_.rows.head,
+          op_.getQuery(), kernel_.rows.first, schedule_.blockM, {b_.i32(0), kernel_.length}));
+    hoistLookups();
+
+    const Values state = b_.loop(
+        "block", blocks.begin(), blocks.end(), start(), [&](Value index, ValueRange carried) {
+          const Value key = blocks.keyOf(index);
+          if (const int heads = problem_.summedHeads; heads > 1)
+            head_ = setName(b_.add(b_.mul(kernel_.rows.head, heads),
+                                   b_.min(blocks.roundOf(index).sweep, b_.i32(heads - 1))),
+                            "keyHead");
+          const KeyBlocks::Verdict verdict = blocks.judge(key);
+          return b_.branch(verdict.visited, carried,
+                           [&] { return round(blocks, key, verdict, carried); });
+        });
+    finish(state);
+    if (sums_) collect(joint_.crossed, sums_, streams_[0].columns, attribute.getGpu());
+  }
+
+private:
+  struct Stream {
+    StringRef name;
+    Value source;
+    int64_t columns = 0;
+  };
+
+  tile::TileType floats(int64_t columns) {
+    return b_.tileType(schedule_.blockM, columns, b_.getF32Type());
+  }
+
+  /// `head` is one of those of `like`.
+  Value load(const Stream& stream, Value head, Value like, Value row, int64_t rows,
+             ValueRange bounds) {
+    const int64_t group =
+        typeOf(like).getDim(attn::kHead).factor / typeOf(stream.source).getDim(attn::kHead).factor;
+    return b_.make<tile::LoadOp>(stream.name, b_.tileType(rows, stream.columns, half_),
+                                 stream.source, kernel_.rows.batch, b_.div(head, b_.i32(group)),
+                                 row, isView(stream.source) ? bounds : ValueRange());
+  }
+
+  Value loadBlock(size_t stream, Value key) {
+    return load(streams_[stream], head_ ? head_ : kernel_.rows.head,
+                head_ ? op_.getKey() : op_.getQuery(), key, schedule_.blockN, reach_);
+  }
+
+  /// The stream that the `n`-th root weighs.
+  size_t streamOf(size_t n) {
+    return n + 1 == roots_.size() && op_.getValue() == op_.getKey() ? 0 : 1;
+  }
+
+  /// An accumulator for each root. With no values, partial sums, which also give a pass that only
+  /// deposits something to carry.
+  Values start() {
+    Values state;
+    for (size_t n = 0; n < roots_.size(); ++n)
+      state.push_back(b_.make<tile::FillOp>(
+          "output", floats(op_.getValue() ? streams_[streamOf(n)].columns : tile::kPartialSums),
+          b_.f32(0)));
+    return state;
+  }
+
+  void hoistLookups() {
+    Values others(score_.getArguments().drop_back(4));
+    others.push_back(indices_.row);
+    byColumn_ = sharedAlong(score_, roots_, indices_.column, others);
+    byColumn_.truncate(std::min<size_t>(byColumn_.size(), kMostColumnValues));
+    others.back() = indices_.column;
+    if (problem_.summedHeads > 1) others.push_back(indices_.head);
+    for (const Value value : sharedAlong(score_, roots_, indices_.row, others))
+      byRow_.emplace_back(
+          value, kernel_.map("byRow", {value, indices_, {}, b_.i32(0), 1, value.getType()}));
+  }
+
+  /// Each root for one part of a block. Only a part that the mask may cut goes through f32 tiles.
+  Values weigh(KeyBlocks& blocks, ValueRange products, Value key,
+               const KeyBlocks::Verdict& verdict) {
+    RegionMap what{.indices = indices_,
+                   .firstColumn = key,
+                   .columns = partColumns_,
+                   .head = head_,
+                   .oneRow = true};
+    auto tiles = byRow_;
+    for (const Value value : byColumn_) {
+      what.value = value;
+      tiles.emplace_back(value, kernel_.map("byColumn", what));
+    }
+    for (auto [formal, tile] : llvm::zip(score_.getArguments(), products))
+      tiles.emplace_back(formal, tile);
+    what.tiles = tiles;
+    what.oneRow = false;
+    auto first = [](ValueRange x) { return x[0]; };
+    auto evaluate = [&](Type element) {
+      return llvm::map_to_vector(roots_, [&](Value root) -> Value {
+        what.value = root;
+        what.element = element;
+        const Value weights = kernel_.map("weights", what);
+        // A score that ignores its product still takes it in, so that the loop keeps its shape.
+        return dependsOn(root, score_.getArgument(0))
+                   ? weights
+                   : b_.map("weights", {weights, products[0]}, first, element).getResult();
+      });
+    };
+    const Type element = op_.getValue() ? half_ : b_.getF32Type();
+    auto masked = [&] {
+      return llvm::map_to_vector(
+          blocks.applyMask(evaluate(b_.getF32Type()), key, verdict),
+          [&](Value tile) -> Value { return b_.map("weights", tile, first, element).getResult(); });
+    };
+    return b_.choose(blocks.mayHide(key, partColumns_, verdict), masked,
+                     [&] { return evaluate(element); });
+  }
+
+  Values round(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
+    Values loaded, products;
+    for (const Value resident : residents_) {
+      loaded.push_back(loadBlock(loaded.size(), key));
+      products.push_back(b_.make<tile::MatmulOp>(products.empty() ? "scores" : "pairScores",
+                                                 floats(schedule_.blockN), resident, loaded.back(),
+                                                 /*transposeB=*/true, Value()));
+    }
+    SmallVector<Values> parts;
+    for (int64_t column = 0; column < schedule_.blockN; column += partColumns_) {
+      const Values own = llvm::map_to_vector(
+          products, [&](Value whole) { return b_.columnsOf(whole, column, partColumns_); });
+      const Value first = b_.add(key, column);
+      const Value weights = parts.emplace_back(weigh(blocks, own, first, verdict)).back();
+      if (sink_.place != nullptr) kernel_.deposit(weights, sink_, first);
+      if (!op_.getValue())
+        state[0] =
+            b_.map("weights", weights, [](ValueRange x) { return x[0]; }, {}, state[0]).getSums();
+    }
+    if (!op_.getValue()) return state;
+
+    if (loaded.size() < streams_.size()) loaded.push_back(loadBlock(1, key));
+    for (auto [n, output] : llvm::enumerate(state))
+      for (auto [part, weights] : llvm::enumerate(parts)) {
+        const Value values = b_.make<tile::SliceOp>(
+            "values", b_.tileType(partColumns_, streams_[streamOf(n)].columns, half_),
+            loaded[streamOf(n)], b_.i32(static_cast<int64_t>(part) * partColumns_), b_.i32(0));
+        output = b_.make<tile::MatmulOp>("output", output.getType(), weights[n], values,
+                                         /*transposeB=*/false, output);
+      }
+    for (auto [part, weights] : llvm::enumerate(parts))
+      if (sums_)
+        tile::AddProductOp::create(b_, weights.back(), residents_[0], sums_, kernel_.rows.batch,
+                                   head_ ? head_ : kernel_.rows.head,
+                                   b_.add(key, static_cast<int64_t>(part) * partColumns_));
+    return state;
+  }
+
+  void finish(ValueRange state) {
+    if (companion_) {
+      const Value result = applyEpilogue(kernel_, joint_.companion, state.front());
+      for (const Value target : companion_->targetsOf(0))
+        tile::StoreOp::create(b_, result, target, kernel_.rows.batch, kernel_.rows.head,
+                              kernel_.rows.first, b_.i32(0), false);
+      companion_->replace();
+    }
+    if (op_.getValue()) kernel_.store(applyEpilogue(kernel_, op_, state.back()), 0, b_.i32(0));
+    if (op_.getStatistic())
+      kernel_.store(b_.make<tile::RowSumOp>("rowTotal", state[0]), 0, b_.i32(0));
+    kernel_.finish();
+  }
+
+  Joint joint_;
+  attn::AttentionOp op_;
+  Problem problem_;
+  Schedule schedule_;
+  Sink sink_;
+  ItemKernel kernel_;
+  Builder& b_;
+  Region& score_;
+  RegionIndices indices_;
+  Type half_;
+  int64_t partColumns_;
+  std::optional<Destinations> companion_;
+  Values roots_; ///< the companion's score, and the leader's
+  SmallVector<Stream, 2> streams_;
+  Values residents_, reach_, byColumn_;
+  SmallVector<std::pair<Value, Value>> byRow_;
+  Value sums_; ///< of the crossed op
+  Value head_; ///< of the keys in this round, where heads are summed
+};
+
+} // namespace
+
+void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
+                    const Sink& sink) {
+  const Joint joint(op, schedule.joins);
+  if (Operation* last = joint.last(); last != op) op->moveAfter(last);
+  if (joint.crossed) joint.crossed->moveAfter(op);
+  GradientTiler(joint, problem, schedule, sink).run();
+}
+
+} // namespace attnc

@@ -1,0 +1,52 @@
+#include "compiler/tiling/Hoisting.h"
+
+#include <llvm/ADT/SetVector.h>
+
+using namespace mlir;
+
+namespace attnc {
+
+Value mergeInto(Region& region, Region& other) {
+  IRMapping mapping;
+  mapping.map(other.getArgument(0), region.getArgument(0));
+  mapping.map(other.getArguments().take_back(4), region.getArguments().take_back(4));
+  Block& block = region.front();
+  OpBuilder b(block.getTerminator());
+  for (Operation& op : other.front().without_terminator()) {
+    Operation* clone = b.clone(op, mapping);
+    Operation& first = *llvm::find_if(block, [&](Operation& own) {
+      return OperationEquivalence::isEquivalentTo(&own, clone,
+                                                  OperationEquivalence::exactValueMatch, nullptr,
+                                                  OperationEquivalence::IgnoreLocations);
+    });
+    mapping.map(op.getResults(), first.getResults());
+    if (&first != clone) clone->erase();
+  }
+  return mapping.lookupOrDefault(yielded(other));
+}
+
+Values sharedAlong(Region& region, ValueRange roots, Value index, ValueRange others) {
+  DenseSet<Value> indexed{index}, barred(others.begin(), others.end()), costly;
+  for (Operation& op : region.front().without_terminator()) {
+    auto takes = [&](const DenseSet<Value>& set) {
+      return llvm::any_of(op.getOperands(), [&](Value x) { return set.contains(x); });
+    };
+    if (takes(costly) || (takes(indexed) && isa<attn::LookupOp, attn::RandomOp>(op)))
+      costly.insert(op.getResult(0));
+    for (DenseSet<Value>* set : {&indexed, &barred})
+      if (takes(*set)) set->insert(op.getResult(0));
+  }
+  llvm::SetVector<Value> needed(roots.begin(), roots.end());
+  Values found;
+  for (size_t n = 0; n < needed.size(); ++n) {
+    const Value value = needed[n];
+    if (!costly.contains(value)) continue;
+    if (!barred.contains(value) && (value.getType().isF32() || value.getType().isInteger(32)))
+      found.push_back(value);
+    else
+      needed.insert_range(value.getDefiningOp()->getOperands());
+  }
+  return found;
+}
+
+} // namespace attnc

@@ -1,0 +1,77 @@
+// Sums that many work items add to, as a backward pass needs them.
+
+def Tile_ClearOp : Tile_HostOp<"clear", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Fills a buffer with zeros";
+  let arguments = (ins Attn_Tensor:$buffer);
+  let assemblyFormat = "$buffer attr-dict `:` type($buffer)";
+  let hasVerifier = 1;
+}
+
+def Tile_AddProductOp : Tile_DeviceOp<"add_product", [MemoryEffects<[MemRead, MemWrite]>]> {
+  let summary = "Adds `transpose(a) * b` to 64 rows of a tiled buffer, in any order with other items";
+  let description = [{
+    `row` is a multiple of 64. What lies past the buffer's last row and column is dropped. The product
+    runs down the item's rows, so a schedule's bands must share it.
+  }];
+  let arguments = (ins Tile_Tile:$a, Tile_Tile:$b, Attn_Tensor:$sums, I32:$batch, I32:$head,
+                       I32:$row);
+  let assemblyFormat = [{
+    $a `,` $b `to` $sums `[` $batch `,` $head `,` $row `]` attr-dict
+    `:` type($a) `,` type($b) `,` type($sums)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_AddOp : Tile_OrderedOp<"add"> {
+  let summary = "Adds a warpgroup's tile to a tiled buffer, atomically";
+  let description = [{ `row` and `column` are multiples of 64, and it has at most 64 columns. }];
+  let arguments = (ins Tile_Tile:$value, Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row,
+                       I32:$column);
+  let assemblyFormat = [{
+    $value `to` $sums `[` $batch `,` $head `,` $row `,` $column `]` attr-dict
+    `:` type($value) `,` type($sums)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_CollectOp : Tile_DeviceOp<"collect", [MemoryEffects<[MemRead]>]> {
+  let summary = "Reads 64 rows of a tiled buffer, from a multiple of 64";
+  let arguments = (ins Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = [{
+    $sums `[` $batch `,` $head `,` $row `]` attr-dict `:` type($sums) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_DepositOp : Tile_DeviceOp<"deposit", [MemoryEffects<[MemRead, MemWrite]>]> {
+  let summary = "Adds each value to the element of a buffer that its place names, atomically";
+  let description = [{
+    `places` broadcast to the values, and count elements in row-major order; only `tile.settle` reads such
+    a buffer. Values for one place may be added together first. The buffer's type says how they are added:
+
+    | `sums` | becomes |
+    | --- | --- |
+    | `f32` | the sum, rounded in any order |
+    | one `i32` | the bits of the largest magnitude, whatever the places are |
+    | `i64` | the sum in units of 2^-34 of the power of two above `largest`, which no order changes |
+  }];
+  let arguments = (ins Tile_Tile:$values, Tile_Tile:$places, Attn_Tensor:$sums,
+                       Optional<Attn_Tensor>:$largest);
+  let assemblyFormat = [{
+    $values `at` $places `to` $sums (`under` $largest^ `:` custom<Tensor>(type($largest)))? attr-dict
+    `:` type($values) `,` type($places) `,` type($sums)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tile_SettleOp : Tile_HostOp<"settle", [MemoryEffects<[MemRead, MemWrite]>]> {
+  let summary = "Rounds what `tile.deposit` has added up, into a buffer of the same sizes";
+  let description = [{ Where `largest` isn't finite, every element is NaN. }];
+  let arguments = (ins Attn_Tensor:$target, Attn_Tensor:$sums, Optional<Attn_Tensor>:$largest);
+  let assemblyFormat = [{
+    $sums `to` $target (`under` $largest^ `:` custom<Tensor>(type($largest)))? attr-dict
+    `:` type($sums) `,` type($target)
+  }];
+  let hasVerifier = 1;
+}

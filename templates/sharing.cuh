@@ -1,0 +1,67 @@
+// ---- Hopper: what a gradient's roles pass to each other -----------------------------------------
+
+// A row's columns lie so that each thread finds its own in runs of four.
+template <int Columns, int Index, class Ring, class F>
+INLINE void tabulate(const Ring& ring, Slot slot, int first, F f) {
+  if (!Ring::leads()) return;
+  UNROLL for (int n = 0; n < Columns; n += 32) {
+    const int column = Columns % 32 == 0 ? n + laneIndex() : min(n + laneIndex(), Columns - 1);
+    const int place = column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
+    const auto x = f(first + column);
+    asm volatile(
+        "st.shared.b32 [%0], %1;" ::"r"(ring.addressOf(slot) + 4 * (Index * Columns + place)),
+        "r"(reinterpret_cast<const u32&>(x)));
+  }
+  __syncwarp();
+}
+
+template <class Out, int Index, class Ring> INLINE Out tabulated(const Ring& ring, Slot slot) {
+  Out out;
+  u32* const x = reinterpret_cast<u32*>(out.x);
+  UNROLL for (int i = 0; i < Out::C; i += 4)
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[i]), "=r"(x[i + 1]), "=r"(x[i + 2]), "=r"(x[i + 3])
+                 : "r"(ring.addressOf(slot) + 16 * (Index * Out::C + i + laneIndex() % 4))
+                 : "memory");
+  return out;
+}
+
+// Each tile is a panel. The swizzle comes last, so that one offset serves all the stores.
+template <class Ring, class... T>
+INLINE void writeTiles(const Ring& ring, Slot slot, const Tile<T, 64, 64>&... tiles) {
+  const u32 own = Shared<f16, 64, 64>{ring.addressOf(slot)}.fragmentAddress(0, 0);
+  const u32* const words[]{tiles.x...};
+  UNROLL for (int k = 0; k < 4 * int(sizeof...(T)); ++k)
+    storeFragment((own ^ k % 4 * 32) + k / 4 * 64 * 128, words[k / 4] + k % 4 * 4);
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
+// In a tiled buffer, each 16 rows hold their 8 columns at a time as a warp's registers do: four
+// floats for each lane. So one instruction covers 512 bytes in a row.
+INLINE float* tiledAddress(const View<float, 4>& sums, int batch, int head, int row, int column) {
+  return sums.rowAt(batch, head, row + 16 * uniform(warpInRole())) + 16 * column + 4 * laneIndex();
+}
+
+template <int Columns>
+INLINE void addToTiled(const Tile<float, 64, Columns>& in, const View<float, 4>& sums, int batch,
+                       int head, int row, int column) {
+  if (row >= sums.sizes[2]) return;
+  float* const first = tiledAddress(sums, batch, head, row, column);
+  UNROLL for (int i = 0; i < in.kWords; i += 4)
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + 32 * i),
+                 "f"(in.x[i]), "f"(in.x[i + 1]), "f"(in.x[i + 2]), "f"(in.x[i + 3])
+                 : "memory");
+}
+
+template <int Columns>
+INLINE Tile<float, 64, Columns> collectTiled(const View<float, 4>& sums, int batch, int head,
+                                             int row) {
+  Tile<float, 64, Columns> out;
+  const float* const first = tiledAddress(sums, batch, head, row, 0);
+  UNROLL for (int i = 0; i < out.kWords; i += 4)
+    asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(out.x[i]), "=f"(out.x[i + 1]), "=f"(out.x[i + 2]), "=f"(out.x[i + 3])
+                 : "l"(first + 32 * i));
+  return out;
+}
