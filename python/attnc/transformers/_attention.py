@@ -1,0 +1,163 @@
+"""The attention function. It runs in each layer, so it only picks a call and makes it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from attnc._errors import UnsupportedError
+from attnc.torch import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
+from attnc.torch._prepared import autocast
+from attnc.transformers import _mods
+from attnc.transformers._mask import FEW_QUERIES, Mask
+from attnc.transformers._options import check_options
+from attnc.transformers._terms import NO_WINDOW
+
+_HALVES = torch.float16, torch.bfloat16
+
+
+def _in_halves(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = autocast(query), autocast(key), autocast(value)
+    if query.dtype not in _HALVES:
+        raise UnsupportedError(
+            f"this model's attention is in {query.dtype}; load it with dtype=torch.bfloat16 or "
+            "torch.float16, or run it under torch.autocast"
+        )
+    return query, key, value
+
+
+def _given_by_user(table: Any, scores: tuple[int, ...]) -> tuple[Mask, _mods.Mod | None]:
+    """A dense mask and its score function. As in eager attention, it alone says what is visible."""
+    if not isinstance(table, Tensor):
+        raise UnsupportedError(
+            f"attention_mask is a {type(table).__name__}; pass a tensor of [batch, keys], or one "
+            "of [batch, heads, queries, keys]"
+        )
+    shape = scores[0], 1, scores[2], scores[3]
+    if table.dtype != torch.bool:
+        return Mask(shape, settles_window=True), _mods.added("attention_mask", table, scores)
+    visible = _mods.looked_up("attention_mask", table, scores)
+    return Mask(shape, settles_window=True, custom=visible), None
+
+
+def _trains(*inputs: Any) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs if isinstance(x, Tensor))
+
+
+def _run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    score_mod: _mods.Mod | None,
+    scale: float | None,
+    softcap: float,
+    sinks: Tensor | None,
+    dropout: float,
+    deterministic: bool,
+    trains: bool,
+) -> Any:
+    """Makes the cheapest call that applies it all."""
+    queries, keys = query.shape[2], key.shape[2]
+    cached = mask.lengths is not None or (queries <= FEW_QUERIES and queries < keys)
+    if cached and not (dropout or trains):
+        left_pads = mask.left_pads if score_mod is None else None  # they would shift its keys
+        return flash_attn_with_kvcache(
+            query.transpose(1, 2),
+            key.transpose(1, 2),
+            value.transpose(1, 2),
+            cache_seqlens=mask.lengths,
+            cache_leftpad=left_pads,
+            softmax_scale=scale,
+            causal=mask.causal,
+            window_size=mask.window,
+            softcap=softcap,
+            sinks=sinks,
+            score_mod=score_mod,
+            mask_mod=mask.mod if left_pads is None else None,
+        )
+
+    if mask.used is not None or mask.lengths is not None:
+        keys = mask.keys_in_use()
+        key, value = key[:, :, :keys], value[:, :, :keys]
+    plain = mask.mod is None and score_mod is None and sinks is None and mask.window == NO_WINDOW
+    if plain and not (softcap or deterministic) and (queries == keys or not mask.causal):
+        out = scaled_dot_product_attention(
+            query, key, value, None, dropout, mask.causal, scale, enable_gqa=True
+        )
+        return out.transpose(1, 2).contiguous()
+    return flash_attn_func(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        dropout,
+        softmax_scale=scale,
+        causal=mask.causal,
+        window_size=mask.window,
+        softcap=softcap,
+        deterministic=deterministic,
+        sinks=sinks,
+        score_mod=score_mod,
+        mask_mod=mask.mod,
+    )
+
+
+_run_uncompiled = _disable_dynamo(_run)  # torch.compile can't trace these calls
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Any = None,
+    cu_seq_lens_k: Any = None,
+    deterministic: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """For `transformers.AttentionInterface`.
+
+    It takes [batch, heads, length, size], and gives a contiguous [batch, length, heads, size] and
+    no weights.
+
+    Raises:
+        attnc.UnsupportedError: for an option that it can't apply.
+    """
+    check_options(options)
+    query, key, value = _in_halves(query, key, value)
+    batch, heads, queries, _ = query.shape
+    key_batch, _, keys, _ = key.shape
+    if batch == 1 != key_batch:  # learned queries, as in a pooling head
+        batch, query = key_batch, query.expand(key_batch, -1, -1, -1)
+    scores = batch, heads, queries, keys
+
+    score_mod = None
+    if isinstance(attention_mask, Mask):
+        mask = attention_mask
+        mask.check(batch, queries, keys)
+    elif attention_mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        mask = Mask((batch, 1, queries, keys), causal=bool(causal))
+    else:
+        mask, score_mod = _given_by_user(attention_mask, scores)
+    if sliding_window is not None and not mask.settles_window:
+        mask = mask.windowed(sliding_window)
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        mask = mask.packed(cu_seq_lens_q, cu_seq_lens_k, query, keys)
+    if position_bias is not None:
+        score_mod = _mods.in_turn(score_mod, _mods.added("position_bias", position_bias, scores))
+
+    trains = _trains(query, key, value, s_aux, position_bias, attention_mask)
+    run = _run_uncompiled if torch.compiler.is_dynamo_compiling() else _run
+    settings = scaling, softcap or 0.0, s_aux, dropout, bool(deterministic), trains
+    return run(query, key, value, mask, score_mod, *settings), None

@@ -1,0 +1,149 @@
+"""What a model hands to its layers in the place of a dense mask."""
+
+import dataclasses
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc.transformers import _mods
+from attnc.transformers._terms import NO_WINDOW
+
+FEW_QUERIES = 64  # the most that get a decoding schedule
+
+
+class _NotATensorError(UnsupportedError, AttributeError):
+    """It is an AttributeError so that `hasattr` works."""
+
+
+def _refuse(use: str) -> NoReturn:
+    raise _NotATensorError(
+        f"this model uses its attention mask as a tensor ({use}), and attnc builds no dense mask; "
+        'load it with attn_implementation="sdpa" or "eager"'
+    )
+
+
+def _sequence_numbers(name: str, offsets: Tensor, batch: int, length: int) -> Tensor:
+    """For each token. As for FlashAttention, the offsets run through the batch's rows in turn."""
+    if not isinstance(offsets, Tensor) or offsets.ndim != 1 or offsets.is_floating_point():
+        raise InvalidArgumentError(
+            f"{name} must be a tensor of integers, [sequences + 1]; pass it for queries and keys"
+        )
+    tokens = torch.arange(batch * length, device=offsets.device).view(batch, length)
+    return torch.bucketize(tokens, offsets, right=True, out_int32=True)
+
+
+@dataclasses.dataclass(eq=False)
+class Mask:
+    """The last query stands at the last key in use, as in FlashAttention.
+
+    Attributes:
+        shape: of the dense mask that this stands for.
+        causal: no query sees a later key.
+        window: the keys that a query sees before its own, and after it; -1 means all.
+        settles_window: the mask's function had a window, or may have had one.
+        used: how many keys are in use, if the host knows that those are fewer than all.
+        lengths: int32 [batch]: the same on the device, for a cache's kernels.
+        keep: bool [batch, keys]: False for padding.
+        left_pads: int32 [batch], which says all that `keep` does.
+        sequences: int32 [batch, queries] and [batch, keys]: a query sees the keys of its number.
+        custom: any other terms, as a mask_mod.
+    """
+
+    shape: tuple[int, int, int, int]
+    causal: bool = False
+    window: tuple[int, int] = NO_WINDOW
+    settles_window: bool = False
+    used: int | None = None
+    lengths: Tensor | None = None
+    keep: Tensor | None = None
+    left_pads: Tensor | None = None
+    sequences: tuple[Tensor, Tensor] | None = None
+    custom: _mods.Mod | None = None
+
+    ndim = 4
+
+    def __post_init__(self) -> None:
+        padding = None if self.keep is None else _mods.unpadded(self.keep)
+        packing = None if self.sequences is None else _mods.same_sequence(*self.sequences)
+        self.mod = _mods.both(_mods.both(self.custom, packing), padding)
+        self._packed: tuple[Tensor, Tensor, Mask] | None = None
+
+    def check(self, batch: int, queries: int, keys: int) -> None:
+        """A kernel doesn't report a look-up outside its table."""
+        own_batch, _, own_queries, own_keys = self.shape
+        if (own_batch, own_queries, own_keys) == (batch, queries, keys):
+            return
+        by_query = self.causal or self.window != NO_WINDOW or self.custom is not None
+        if (
+            (by_query and own_queries != queries)
+            or ((by_query or self.keep is not None) and own_keys != keys)
+            or ((self.mod is not None or self.lengths is not None) and own_batch != batch)
+        ):
+            raise InvalidArgumentError(
+                f"the attention mask was made for a batch of {own_batch} with {own_queries} "
+                f"queries and {own_keys} keys, but this layer has {batch}, {queries} and {keys}; "
+                "check the shape of attention_mask"
+            )
+
+    def keys_in_use(self) -> int:
+        """It waits for the device if a static cache keeps the count there."""
+        return self.used or (self.shape[3] if self.lengths is None else int(self.lengths[0]))
+
+    def windowed(self, size: int | tuple[int, int]) -> "Mask":
+        """With a layer's `sliding_window`, whose number counts the query's own key."""
+        left, right = (size - 1, size - 1) if isinstance(size, int) else size
+        if isinstance(size, int) and size < 1:
+            raise InvalidArgumentError(f"sliding_window is {size}; it must be positive, or None")
+        return dataclasses.replace(self, window=(left, -1 if self.causal else right))
+
+    def packed(self, of_queries: Tensor, of_keys: Tensor, query: Tensor, keys: int) -> "Mask":
+        """With `cu_seq_lens_q` and `cu_seq_lens_k`. Only layers get them, so the first makes it."""
+        if self._packed and self._packed[0] is of_queries and self._packed[1] is of_keys:
+            return self._packed[2]
+        batch, _, queries, _ = query.shape
+        if queries != keys and (self.causal or self.window != NO_WINDOW):
+            raise UnsupportedError(
+                f"cu_seq_lens_q packs {queries} queries, but a cache brings the keys to {keys}; "
+                "pass packed sequences without a cache"
+            )
+        sequences = (
+            _sequence_numbers("cu_seq_lens_q", of_queries, batch, queries).to(query.device),
+            _sequence_numbers("cu_seq_lens_k", of_keys, batch, keys).to(query.device),
+        )
+        shape = batch, 1, queries, keys
+        mask = dataclasses.replace(self, shape=shape, sequences=sequences, left_pads=None)
+        self._packed = of_queries, of_keys, mask
+        return mask
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Mask":
+        """A model that is spread over several GPUs moves each layer's arguments."""
+        if not isinstance(device, torch.device | str | int):
+            _refuse("to")
+        tables = {"lengths": self.lengths, "keep": self.keep, "left_pads": self.left_pads}
+        moved: dict[str, Any] = {
+            name: table.to(device, non_blocking=non_blocking)
+            for name, table in tables.items()
+            if table is not None
+        }
+        if all(table is tables[name] for name, table in moved.items()):
+            return self
+        return dataclasses.replace(self, **moved)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
+        _refuse(function.__name__)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        _refuse(name)
+
+    def __getitem__(self, _: object) -> NoReturn:
+        _refuse("indexing")
+
+    def _arithmetic(self, *_: object) -> NoReturn:
+        _refuse("arithmetic")
+
+    __invert__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _arithmetic
+    __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __eq__ = __ne__ = _arithmetic
+    __hash__ = object.__hash__
