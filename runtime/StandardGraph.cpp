@@ -51,7 +51,8 @@ std::string buildGraph(const StandardGraph& graph) {
   const Tensor logits =
       writeMasks(out, writeScores(out, writeProducts(out, queries, keys, "%products")));
 
-  std::vector<Tensor> results{writeOutput(out, writeWeights(out, logits), values)};
+  std::vector<Tensor> results{
+      writeOutput(out, writeDropout(out, writeWeights(out, logits)), values)};
   if (graph.returnsLse || graph.returnsKeyWeights) {
     const Tensor lse = writeLse(out, logits);
     if (graph.returnsLse) results.push_back(lse);

@@ -79,6 +79,7 @@ struct StandardGraph {
   std::optional<std::string> scoreFormula;
   std::optional<std::string> maskFormula;
   bool sinks = false;
+  std::optional<double> dropout;
 
   bool slopesByRequest = false; ///< slopes is [B, heads]
   DType sinkType = DType::F32;

@@ -69,6 +69,7 @@ class Attention(NamedTuple):
     extra_inputs: bytes | None = None
     score_region: bytes | None = None
     mask_region: bytes | None = None
+    dropout: float = 0  # 1 where a launch passes one
 
     def options(self) -> c.AttentionOptions:
         fields = self._asdict()

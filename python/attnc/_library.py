@@ -103,6 +103,7 @@ class AttentionOptions(ctypes.Structure):
         ("extra_inputs", c_char_p),
         ("score_region", c_char_p),
         ("mask_region", c_char_p),
+        ("dropout", c_double),
     )
 
 

@@ -79,6 +79,7 @@ StandardGraph readOptions(const attnc_attention_options* given) {
           .scoreFormula = unlessNull(options.score_formula),
           .maskFormula = unlessNull(options.mask_formula),
           .sinks = options.sinks != 0,
+          .dropout = options.dropout != 0 ? std::optional(options.dropout) : std::nullopt,
           .slopesByRequest = options.slopes_by_request != 0,
           .sinkType = tableType(options.sink_dtype, "sink_dtype"),
           .angleType = tableType(options.angle_dtype, "angle_dtype"),

@@ -136,6 +136,7 @@ std::vector<std::string> tensorInputs(const Text& out) {
   add(graph.sinks, "%sinks", out.sinkTable());
   for (const char* name : {"%cos", "%sin"})
     add(graph.rotary != Rotary::None, name, out.angleTable());
+  add(graph.dropout.has_value(), "%seed", "[2] i32");
   return inputs;
 }
 
@@ -160,6 +161,12 @@ void addScalars(const Text& out, std::vector<std::string>& inputs) {
   for (const Operand& x : {out.keys, out.values})
     if (x.format.scales == Scales::Tensor)
       inputs.push_back(x.name("_scale: f32 {default = 1.0, positive}"));
+  if (const auto share = graph.dropout) {
+    if (!(*share > 0 && *share <= 1)) refuse("dropout is {}; it must be from 0 to 1", *share);
+    if (graph.returnsKeyWeights)
+      refuse("the keys' weights can't be returned under dropout; leave one of them out");
+    inputs.push_back(fmt::format("%dropout: f32 {{default = {}}}", floatLiteral(*share)));
+  }
 }
 
 std::string hints(const Text& out) {

@@ -67,6 +67,8 @@ Tensor writeMasks(Text& out, Tensor scores);
 Tensor writeWeights(Text& out, const Tensor& logits);
 Tensor writeLse(Text& out, const Tensor& logits);
 
+Tensor writeDropout(Text& out, Tensor weights);
+
 /// Each key's weights, summed over the queries, in the caller's layout.
 Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, const Tensor& lse);
 

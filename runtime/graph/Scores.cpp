@@ -215,6 +215,31 @@ Tensor writeWeights(Text& out, const Tensor& logits) {
   return weights;
 }
 
+Tensor writeDropout(Text& out, Tensor weights) {
+  if (!out.graph.dropout) return weights;
+  Region region = openScoreMap(out, weights, "dropped");
+  out.line("    %high = attn.lookup %seed[{}] : [2] i32", region.constant(0));
+  out.line("    %low = attn.lookup %seed[{}] : [2] i32", region.constant(1));
+  std::string number = region.define("%stream", "attn.random %high, %low");
+  for (const char letter : std::string_view("bhij"))
+    number = region.define(fmt::format("%{}Number", letter),
+                           fmt::format("attn.random {}, {}", number, region.index(letter)));
+  out.line("    %range = arith.constant 2147483520.0 : f32"); // the last f32 below 2^31
+  out.line("    %bound = arith.mulf %dropout, %range : f32");
+  out.line("    %least = arith.fptosi %bound : f32 to i32");
+  out.line("    %stays = arith.cmpi sge, {}, %least : i32", number);
+  out.line("    %none = arith.constant 0.0 : f32");
+  out.line("    %whole = arith.constant 1.0 : f32");
+  out.line("    %rest = arith.subf %whole, %dropout : f32");
+  out.line("    %inverse = arith.divf %whole, %rest : f32");
+  out.line("    %any = arith.cmpf ogt, %rest, %none : f32");
+  out.line("    %gain = arith.select %any, %inverse, %none : f32");
+  out.line("    %factor = arith.select %stays, %gain, %none : f32");
+  out.line("    %weight = arith.mulf %s, %factor : f32");
+  out.yield("%weight");
+  return weights;
+}
+
 Tensor writeLse(Text& out, const Tensor& logits) {
   Tensor ofKeys = writeLogSum(out, logits, out.graph.sinks ? "%keysLse" : "%lse", Rows::Queries);
   if (!out.graph.sinks) return ofKeys;

@@ -5,8 +5,9 @@
 #include "tools/attnc/Messages.h"
 #include "tools/attnc/ModelOptions.h"
 
+#include <llvm/ADT/StringExtras.h>
+
 #include <algorithm>
-#include <array>
 
 namespace attnc::cli {
 namespace {
@@ -22,9 +23,13 @@ std::vector<GraphSource> sourcesOf(const GraphOptions& options) {
   return sources;
 }
 
-void differentiate(GraphSource& source, bool deterministic) {
+void differentiate(GraphSource& source, const EmitOptions& options) {
   Program program = Program::parse(source.text, source.name);
-  program.differentiate(std::array<std::string, 3>{"q", "k", "v"}, deterministic);
+  std::vector<std::string> names;
+  for (const llvm::StringRef name :
+       llvm::split(options.gradients.empty() ? "q,k,v" : llvm::StringRef(options.gradients), ','))
+    names.push_back(name.trim().str());
+  program.differentiate(names, options.deterministic);
   source.text = program.print();
   source.name = "<backward>";
 }
@@ -65,7 +70,7 @@ void emitCommand(const EmitOptions& options) {
   checkOutput(options.output, /*binary=*/options.format == Format::Cubin);
   std::vector<GraphSource> sources = sourcesOf(options.graph);
   for (GraphSource& source : sources)
-    if (options.backward) differentiate(source, options.deterministic);
+    if (options.backward || !options.gradients.empty()) differentiate(source, options);
   const Target target = targetOf(options.compile.gpu);
   const auto writeBinary = [&](const Binary& binary) {
     writeOutput(options.output, options.format == Format::Ptx ? binary.ptx : binary.cubin);

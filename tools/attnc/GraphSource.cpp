@@ -21,6 +21,7 @@ void setVariants(StandardGraph& graph, const GraphOptions& options) {
   graph.rotary = options.rope.value_or(options.ropeDim ? Rotary::Half : Rotary::None);
   graph.rotarySize = options.ropeDim;
   if (options.softCap != 0) graph.softCap = options.softCap;
+  if (options.dropout != 0) graph.dropout = options.dropout;
   graph.alibi = options.alibi == true;
   graph.scoreFormula = options.score;
   graph.maskFormula = options.mask;
@@ -105,6 +106,7 @@ void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning) {
   add(options.alibi == true ? "--alibi" : "--no-alibi", options.alibi);
   add("--score", options.score);
   add(options.sinks == true ? "--sinks" : "--no-sinks", options.sinks);
+  add("--dropout", options.dropout);
   if (!whenRunning) {
     add("--batch", options.batch);
     add("--heads", options.heads);

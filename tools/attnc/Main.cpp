@@ -100,6 +100,8 @@ void addVariantFlags(CLI::App& command, GraphOptions& graph) {
   flags.size("--rope-dim", graph.ropeDim, "The leading columns that it turns (as --head-dim)");
   flags.parsed("--softcap", "X", graph.softCap, parseNumber,
                "Scores become X * tanh(s / X); 0 is no cap");
+  flags.parsed("--dropout", "P", graph.dropout, parseNumber,
+               "Drop this share of the weights, by the input seed");
   flags.either("alibi", graph.alibi, "Lower scores by distance, times the input slopes",
                "Don't, although --model does");
   flags.text("--score", "FORMULA", graph.score,
@@ -188,6 +190,8 @@ void addEmit(CLI::App& app, EmitOptions& options) {
   flags.choice("--format", options.format, Format::Cuda, {"cuda", "ptx", "cubin"},
                "What to write (cuda)");
   flags.toggle("--backward", options.backward, true, "The kernels for the gradients of q, k and v");
+  flags.text("--gradients", "NAMES", options.gradients,
+             "The same for these inputs, such as q,k,v,sinks");
   flags.toggle("--deterministic", options.deterministic, true,
                "Gradients that repeat bit for bit, as a forward pass always does");
   flags.text("-o,--output", "FILE", options.output, "Where to write it (standard output)");

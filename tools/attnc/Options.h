@@ -57,6 +57,7 @@ struct GraphOptions {
   std::optional<Window> window;
   Size chunk;
   std::optional<double> softCap; ///< 0 is none
+  std::optional<double> dropout; ///< likewise
   std::optional<bool> alibi, sinks;
   std::optional<Rotary> rope;
   Size ropeDim;
@@ -80,6 +81,7 @@ struct EmitOptions {
   CompileOptions compile;
   Format format = Format::Cuda;
   bool backward = false, deterministic = false;
+  std::string gradients; ///< names, with commas
   std::string output = "-";
 };
 

@@ -146,9 +146,9 @@ typedef struct attnc_cache_format {
 /* softmax(scale * Q K^T) V on [batch, heads, length, size] tensors, and its usual variants. The
  * graph has those of these that its options ask for, in this order:
  *   inputs   q, k, v, k_scales, v_scales, k_new, v_new, query_starts, query_ends, key_starts,
- *            key_ends, key_lengths, slots, left_pads, page_table, slopes, sinks, cos, sin
+ *            key_ends, key_lengths, slots, left_pads, page_table, slopes, sinks, cos, sin, seed
  *   outputs  out, lse, key_weights
- *   scalars  scale, window_left, window_right, softcap, key_length, k_scale, v_scale
+ *   scalars  scale, window_left, window_right, softcap, key_length, k_scale, v_scale, dropout
  * The inputs from query_starts to left_pads are int32 [batch], and page_table is int32
  * [batch, pages of a request]. attnc_kernel_parameter lists a kernel's own.
  *
@@ -235,6 +235,11 @@ typedef struct attnc_attention_options {
   const char* extra_inputs; /* follow the other inputs and scalars: "%mod_tree: [T, T] i1" */
   const char* score_region;
   const char* mask_region;
+
+  /* The share of the weights to drop, up to 1; the others grow to make up for them. 0 means none,
+   * and a launch may pass another. Which are dropped follows from seed, an int32 [2] in device
+   * memory. */
+  double dropout;
 } attnc_attention_options;
 
 /* Joins attentions of the same queries to disjoint sets of keys, by their LSEs. The tensors are
