@@ -433,8 +433,7 @@ def test_module_with_parameters():
         got = layer(x)
         assert_rows_near(got, Layer.forward.__wrapped__(layer.double(), x.double()))
         layer.bfloat16().temperature.mul_(0.5)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        layer.train()(x)
+    assert not layer.train()(x).equal(layer.eval()(x))
 
 
 def test_saved_graph_has_one_scalar_for_each_number(build_dir, tmp_path):

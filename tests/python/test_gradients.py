@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_checks import assert_rows_near, randn, random_inputs, reference, sdpa
+from gradient_checks import attend, check_fused, check_gradients
 from torch.utils.checkpoint import checkpoint
 from variant_checks import exact, flex_scores
 
@@ -15,45 +16,6 @@ import attnc
 import attnc.torch as at
 
 GALLERY = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gallery.py"))
-TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 3e-3}
-
-
-def results_of(function, args):
-    results = function(*args)
-    return results if isinstance(results, tuple) else (results,)
-
-
-def check_gradients(ours, eager, *args, of=(0, 1, 2)):
-    """Each row is held to its own size plus the mean's."""
-
-    def leaves(convert):
-        return [
-            convert(x).detach().requires_grad_() if n in of else convert(x)
-            for n, x in enumerate(args)
-        ]
-
-    given, doubled = leaves(lambda x: x), leaves(exact)
-    outs, wanted_outs = results_of(ours, given), results_of(eager, doubled)
-    upstream = [torch.randn_like(x) for x in outs]
-    got = torch.autograd.grad(outs, [given[n] for n in of], upstream)
-    want = torch.autograd.grad(wanted_outs, [doubled[n] for n in of], list(map(exact, upstream)))
-    for n, x, y in zip(of, got, want, strict=True):
-        assert (x.shape, x.dtype) == (args[n].shape, args[n].dtype)
-        miss, size = (x.double() - y).norm(dim=-1), y.norm(dim=-1)
-        assert size.any()
-        assert (miss <= TOLERANCE[args[0].dtype] * (size + size.mean())).all(), f"argument {n}"
-    return got
-
-
-def check_fused(function, *args, **options):
-    return check_gradients(at.fuse(function), function, *args, **options)
-
-
-def attend(s, v):
-    """A row with no visible key gives zeros, and passes no gradient on."""
-    empty = (s == -math.inf).all(-1, keepdim=True)
-    p = s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-    return p @ v.repeat_interleave(s.shape[1] // v.shape[1], 1)
 
 
 @pytest.mark.parametrize(
@@ -211,13 +173,10 @@ def test_weights(device, name):
     )
 
 
-@pytest.mark.parametrize(
-    "name", [f.__name__ for f in GALLERY["examples"]("cpu") if f.__name__ != "top_k"]
-)
+@pytest.mark.parametrize("name", [f.__name__ for f in GALLERY["examples"]("cpu")])
 def test_gallery(device, name):
     variant = GALLERY[name]
-    of = (0, 1, 2, 4) if name == "qwen3_next" else (0, 1, 2)
-    check_fused(variant, *GALLERY["examples"](device, 140)[variant], of=of)
+    check_fused(variant, *GALLERY["examples"](device, 140)[variant])
 
 
 @pytest.mark.parametrize(
@@ -284,7 +243,10 @@ def test_results_repeat_bit_for_bit(cuda):
     qkv = [randn(cuda, 2, 2048, h, 128).requires_grad_() for h in (8, 2, 2)]
     upstream = torch.randn_like(qkv[0])
     first, *others = (
-        torch.autograd.grad(at.flash_attn_func(*qkv, causal=True), qkv, upstream) for _ in range(5)
+        torch.autograd.grad(
+            at.flash_attn_func(*qkv, causal=True, deterministic=True), qkv, upstream
+        )
+        for _ in range(5)
     )
     assert all(all(map(torch.equal, first, run)) for run in others)
 
@@ -311,28 +273,19 @@ def test_what_has_no_gradient_is_refused_by_name():
     starts = torch.tensor([0, 2], dtype=torch.int32)
     plain = at.fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v.detach())
     for words, call in {
-        "'learned' is a table": lambda: at.flex_attention(
-            q, k, v, lambda s, b, h, i, j: s + learned[h] * j
+        "by the scores' values": lambda: at.flex_attention(
+            q, k, v, lambda s, b, h, i, j: s + learned[s.long().clamp(0, 1)]
         ),
-        "'heat' is a table": lambda: at.flex_attention(q, k, v, lambda s, b, h, i, j: s * heat),
-        "'sinks' is a table": lambda: at.flash_attn_func(
-            q, k, v, sinks=torch.zeros(20, requires_grad=True)
+        "caches": lambda: at.flash_attn_varlen_func(
+            q[0], k, v, starts, starts, 2, 2, block_table=starts[None, :1]
         ),
-        "'attn_mask' is a table": lambda: sdpa(
-            q, k, v, torch.zeros(1, 2, 20, 20, requires_grad=True)
-        ),
-        "packed sequences": lambda: at.flash_attn_varlen_func(
-            q[0], k[0], v[0], starts, starts, 2, 2
-        ),
-        "top-k": lambda: at.fuse(GALLERY["top_k"])(q, k, v, 4),
+        "maximum": lambda: at.fuse(lambda q, k: (q @ k.mT).amax(-1))(q, k),
+        "return_key_weights": lambda: at.flash_attn_func(q, k, v, return_key_weights=True),
         "detach": lambda: plain(q, k, v),
         "no_grad": lambda: at.fuse(unrecorded)(q, k, v),
         "autograd.Function": lambda: at.fuse(lambda q, k, v: Doubled.apply(q @ k.mT) @ v)(q, k, v),
         "for scale": lambda: sdpa(q, k, v, scale=heat),
         "for softcap": lambda: at.flash_attn_func(q, k, v, softcap=heat),
-        "'slopes' is a table": lambda: at.flash_attn_func(
-            q, k, v, alibi_slopes=torch.ones(20, requires_grad=True)
-        ),
         "requires_grad": lambda: at.fuse(lambda q, k, v: q @ k.mT @ v * q.requires_grad)(q, k, v),
         "forward-mode": lambda: torch.autograd.forward_ad.dual_level()(sdpa)(q, k, v),
         "second derivative": lambda: torch.autograd.grad(sdpa(q, k, v).sum(), q, create_graph=True),

@@ -84,7 +84,7 @@ def test_a_call_is_recorded_even_after_one_that_was_not(qkv):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"dropout_p": 0.1}, NotImplementedError, "dropout_p"),
+        ({"dropout_p": 1.1}, ValueError, "dropout_p"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": 1e39}, ValueError, "finite"),
         ({"schedule": "blockQ=3"}, ValueError, "blockQ"),

@@ -18,7 +18,7 @@ FUNCTIONS = {
     "softmax: the result holds a value for each pair": lambda q, k, v: (q @ k.mT).softmax(-1),
     "softmax: scores can be reduced along the keys": lambda q, k, v: (q @ k.mT).softmax(2) @ v,
     "topk: its indices": lambda q, k, v: (q @ k.mT).topk(2).indices.float(),
-    "dropout: dropout is not": lambda q, k, v: F.dropout(q @ k.mT) @ v,
+    "dropout: the share to drop is 2": lambda q, k, v: F.dropout(q @ k.mT, 2) @ v,
     "linear: a projection": lambda q, k, v: F.linear(q, k[0, 0]),
     "matmul: this product is neither": lambda q, k, v: (q @ v.mT) @ (k @ v.mT).mT,
     "matmul: can't multiply the shapes": lambda q, k, v: q @ k,
@@ -78,8 +78,7 @@ def test_gradients(qkv):
 
     flex_attention(*qkv, score)
     bias.requires_grad_()
-    with pytest.raises(attnc.UnsupportedError, match="gradient"):
-        flex_attention(*qkv, score)
+    assert flex_attention(*qkv, score).requires_grad
     with torch.no_grad():
         assert not flex_attention(*qkv, score).requires_grad
 

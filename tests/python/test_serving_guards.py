@@ -78,8 +78,7 @@ def test_what_the_host_can_see_is_refused_and_the_next_call_works():
 def test_the_other_functions_refuse_too():
     starts, lse = offsets("cpu", [1, 1]), torch.zeros(2, 4, 1)
     for message, call in {
-        "dropout is not supported": lambda: at.flash_attn_func(Q, Q, Q, 0.1),
-        "no backward pass": lambda: at.merge_attention([Q.clone().requires_grad_()], [lse]),
+        "from 0 to 1": lambda: at.flash_attn_func(Q, Q, Q, 1.1),
         r"\[batch, length, 3, heads, size\]": lambda: at.flash_attn_qkvpacked_func(Q),
         r"cu_seqlens_k is \[2\]; it must be \[3\]": lambda: at.flash_attn_varlen_func(
             *[Q[:, 0]] * 3, starts, starts[1:], 1, 1

@@ -9,7 +9,7 @@ import torch
 from attnc._trace import sizes
 from attnc._trace.algebra import at_place, resolve, substitute
 from attnc._trace.dispatch import place_of, unwrap, wrap
-from attnc._trace.nodes import Node, Place, const, intern, refusal, variable
+from attnc._trace.nodes import Node, Place, const, current, intern, refusal, variable
 from attnc._trace.numbers import concrete, is_number
 from attnc._trace.ops import elementwise, layers, layout, reductions
 from attnc._trace.ranges import MAX_SIZE
@@ -30,10 +30,13 @@ def _each_score(mod: Mod, scores: Value, takes_score: bool) -> Value:
         return Value((), torch.int64, lambda _: own()[axis])
 
     score = [Value((), scores.dtype, lambda _: scores.at(own()))] if takes_score else []
+    known = len(current().sources)
     result = unwrap(mod(*map(wrap, (*score, *map(index, range(4))))))
     code = getattr(mod, "__code__", None)
     role = "score_mod" if takes_score else "mask_mod"
     with at_place(Place(code.co_filename, code.co_firstlineno, role) if code else place_of(role)):
+        if any(source.is_seed for source in current().sources[known:]):
+            raise refusal("dropout can't be part of a mod; use dropout_p, or F.dropout in fuse")
         if not isinstance(result, Value) and not is_number(result):
             raise mistake(f"must return a tensor, not {type(result).__name__}")
         value = layout.squeeze(as_value(result))
@@ -59,9 +62,13 @@ def _operands(query: Any, key: Any, value: Any, grouped: bool) -> list[Value]:
 
 
 def _results(
-    scores: Value, value: Value, order: Sequence[int] | None, extras: Sequence[bool]
+    scores: Value,
+    value: Value,
+    order: Sequence[int] | None,
+    extras: Sequence[bool],
+    dropout_p: Any = 0.0,
 ) -> Any:
-    out = layers.weighted_values(scores, value)
+    out = layers.weighted_values(scores, value, dropout_p)
     out.order = concrete(order) or out.order
     reducers: list[Callable[..., Value]] = [reductions.logsumexp, reductions.amax]
     statistics = zip(reducers, extras, strict=False)
@@ -120,6 +127,7 @@ def scaled_dot_product_attention(
     key: Any,
     value: Any,
     attn_mask: Any,
+    dropout_p: float,
     causal: bool,
     scale: float | None,
     grouped: bool,
@@ -129,8 +137,13 @@ def scaled_dot_product_attention(
     query, key, value = _operands(query, key, value, grouped)
     scores = layers.masked_scores(query, key, unwrap(attn_mask), causal, scale)
     order = (0, 2, 1, 3) if heads_inside and scores.rank == 4 and value.rank <= 4 else None
-    results = _results(scores, value, order, (return_lse,))
+    results = _results(scores, value, order, (return_lse,), dropout_p)
     return results if return_lse else results[0]
+
+
+def sum_in_order() -> None:
+    """A nested call that is deterministic makes all of the fused function so."""
+    current().deterministic = True
 
 
 def nested_attention(
@@ -144,12 +157,14 @@ def nested_attention(
     enable_gqa: bool = False,
     *,
     return_lse: bool = False,
+    deterministic: bool = False,
     schedule: str | None = None,
 ) -> Any:
     """attnc's scaled_dot_product_attention, as a fused function calls it."""
     with at_place(place_of("scaled_dot_product_attention")):
         if schedule:
             raise refusal("inside a fused function, give fuse the schedule")
-        layers.dropout(unwrap(query), dropout_p)
-        options = is_causal, scale, enable_gqa, False, return_lse
+        if deterministic:
+            sum_in_order()
+        options = dropout_p, is_causal, scale, enable_gqa, False, return_lse
         return scaled_dot_product_attention(query, key, value, attn_mask, *options)

@@ -12,6 +12,7 @@ from attnc._trace.graph import stored_as
 from attnc._trace.nodes import evaluate
 from attnc._trace.program import Program, layout_of
 from attnc.torch._autograd import launch_recorded
+from attnc.torch._dropout import draw_seed
 from attnc.torch._launcher import Launcher, place_of, refuse_gradients
 from attnc.torch._layouts import compact
 
@@ -41,7 +42,9 @@ class Inputs:
             tensor = slots[source.slot] if source.held is None else source.held
             dtype = stored_as(tensor.dtype)
             fetch: Callable[[Any], torch.Tensor] | None = None
-            if source.held is not None:
+            if source.is_seed:
+                fetch = _drawing(device)
+            elif source.held is not None:
                 fetch = _giving(tensor.to(device, dtype).resolve_neg())
                 self._held_trains |= tensor.requires_grad
             elif tensor.device != device and (tensor.ndim or tensor.device.type != "cpu"):
@@ -53,7 +56,9 @@ class Inputs:
                 fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype, copy=True)
             if source.held is None:
                 self._slots.add(source.slot)
-            layout, offset = layout_of(view, (fetch(tensor) if fetch else tensor).stride(), value)
+            # Only a call may advance the generator, or the first would differ from its repeats.
+            read = fetch(tensor) if fetch and not source.is_seed else tensor
+            layout, offset = layout_of(view, read.stride(), value)
             self.tensors.append((dtype, layout))
             self._inputs.append((source.slot, fetch, offset * dtype.itemsize))
 
@@ -96,12 +101,17 @@ class Bound:
         kernel = _kernel(program, program.hints(value), place_of(device), schedule)
         self._launcher = Launcher(kernel, device, tensors, self._inputs.scalars, outputs)
 
-    def __call__(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+    def __call__(self, slots: Sequence[Any], deterministic: bool = False) -> list[torch.Tensor]:
         if self._inputs.trains(slots):
-            return launch_recorded(self._launcher, self._inputs.sources(slots))
+            in_order = bool(deterministic) or self._inputs.program.deterministic
+            return launch_recorded(self._launcher, self._inputs.sources(slots), in_order)
         addresses, bits, _copies = self._inputs.addresses(slots)
         return self._launcher.launch(addresses, bits & 15 == 0)
 
 
 def _giving(tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:
     return lambda _: tensor
+
+
+def _drawing(device: torch.device) -> Callable[[Any], torch.Tensor]:
+    return lambda _: draw_seed(device)

@@ -84,11 +84,11 @@ def find(
     return traced, entry.bound_for(slots, bind, setting, checked=True), slots
 
 
-def run(family: Hashable, call: Call, schedule: str | None) -> Any:
+def run(family: Hashable, call: Call, schedule: str | None, deterministic: bool = False) -> Any:
     if is_dynamo_compiling():
-        return _run_uncompiled(family, call, schedule)
+        return _run_uncompiled(family, call, schedule, deterministic)
     traced, bound, slots = find(family, call, Program, Bound, schedule)
-    return traced.pack(bound(slots))
+    return traced.pack(bound(slots, deterministic))
 
 
 _run_uncompiled = _disable_dynamo(run)  # torch.compile must not trace the tracer

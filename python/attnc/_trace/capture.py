@@ -217,6 +217,8 @@ class Capture:
             stand_in = functools.partial(function, *args, **keywords)
         elif type(value).__name__ in ("Fused", "_lru_cache_wrapper"):
             stand_in = self._member(slot, "__wrapped__", name)
+            if type(value).__name__ == "Fused" and self._member(slot, "_deterministic"):
+                attentions.sum_in_order()
         elif type(value) in (list, dict, set) or type(value).__module__ == "collections":
             stand_in = ContainerProxy(self, slot, name)
         elif hasattr(value, "__dict__") or hasattr(value, "__slots__"):

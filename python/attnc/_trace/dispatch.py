@@ -143,6 +143,8 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name not in VIEWS or not args or type(args[0]) is not Traced:
         return wrap(result)
     copied = isinstance(result, Value) and result.dtype != values[0].dtype
+    if name == "dropout":
+        copied = result is not values[0]
     if name == "__getitem__":
         keys = values[1] if isinstance(values[1], tuple) else values[1:]
         copied = any(isinstance(key, Value | list) for key in keys)

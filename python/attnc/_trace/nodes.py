@@ -93,6 +93,7 @@ class Source(NamedTuple):
     shape: tuple[Node, ...]
     dtype: torch.dtype
     held: torch.Tensor | None = None
+    is_seed: bool = False  # each call draws another in the place of `held`
 
 
 class Trace:
@@ -112,6 +113,7 @@ class Trace:
         self.bounds: dict[Node, tuple[int, int]] = {}
         self.extremes: dict[tuple[Node, bool], Node | None] = {}
         self.reusable = True
+        self.deterministic = False  # a nested call asked for it
         self.alters_gradients: str | None = None  # by what; the graph holds only the values
 
     def example(self, node: Node) -> Any:

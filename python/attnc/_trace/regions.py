@@ -202,6 +202,9 @@ class Region:
             a, b = self._alike(*operands[1:])
             text = f"arith.select {first.name}, {a.name}, {b.name} : {a.type}"
             return self._op(text, a.type, range_of(op, [a.range, b.range]))
+        if op == "random":
+            key, counter = self._as(first, "i32"), self._as(operands[1], "i32")
+            return self._op(f"attn.random {key.name}, {counter.name}", "i32", (0, INT32[1]))
         if op == "to_float":
             return self._op(f"arith.sitofp {names} : {first.type} to f32", "f32")
         if op == "to_int":

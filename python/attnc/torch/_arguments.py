@@ -50,6 +50,8 @@ class Settings(NamedTuple):
     return_key_weights: Any
     batch_invariant: Any
     schedule: Any
+    dropout: float
+    trains: bool = False  # autograd records the call
 
     def label(self, field: str) -> str:
         """What the caller knows a field of `Given` as."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from attnc._errors import InvalidGraphError, UnsupportedError
 from attnc._handles import Layout, backward_graph, compile_backward
+from attnc.torch._arguments import as_given
 from attnc.torch._launcher import Launcher, place_of
 from attnc.torch._layouts import compact, output_layout
 
@@ -56,10 +57,6 @@ def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> list[Tensor]:
     return launcher.launch(addresses, not any(address % 16 for address in addresses))
 
 
-def _layout(tensor: Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride())
-
-
 def _gradients(
     forward: Launcher,
     names: tuple[str, ...],
@@ -73,14 +70,14 @@ def _gradients(
     if launcher is None:
         device = given[0].device
         layouts = [
-            output_layout(_layout(x), tuple(x.shape)) if x.ndim == 4 else compact(x.shape)
+            output_layout(as_given(x), tuple(x.shape)) if x.ndim == 4 else compact(x.shape)
             for x in inputs
         ]
         results = [(x.dtype, layout) for x, layout in zip(inputs, layouts, strict=True)]
         launcher = forward.backward[key] = Launcher(
             compile_backward(forward.kernel.graph, names, deterministic, place_of(device)),
             device,
-            [(x.dtype, _layout(x)) for x in given] + results,
+            [(x.dtype, as_given(x)) for x in given] + results,
             forward.scalars,
             [(*layout, dtype) for dtype, layout in results],
         )
@@ -128,10 +125,8 @@ def launch_recorded(
     names = tuple(name for name, tensor in named if tensor.requires_grad)
     if not names:
         return _run(launcher, inputs)
-    try:
-        backward_graph(
-            launcher.kernel.graph, names, deterministic
-        )  # so that a refusal comes from this call
+    try:  # so that a refusal comes from this call
+        backward_graph(launcher.kernel.graph, names, deterministic)
     except InvalidGraphError as error:
         reason = str(error).splitlines()[0].partition("error: ")[2]
         raise UnsupportedError(

@@ -6,17 +6,26 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc.torch._dropout import checked_share
 from attnc.torch._serve import Extras, attend
 
 _NO_CACHE = (None,) * 7  # from the new keys to cache_leftpad
 
 
 def _attend(
-    given: tuple[Any, ...], settings: tuple[Any, ...], dropout_p: float, extras: Extras
+    given: tuple[Any, ...],
+    settings: tuple[Any, ...],
+    dropout_p: float,
+    deterministic: bool,
+    extras: Extras,
 ) -> Any:
-    if dropout_p:
-        raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
-    results = attend(given, settings, **extras)
+    dropout = checked_share(dropout_p) if dropout_p else 0.0
+    if dropout and settings[-1]:
+        raise UnsupportedError(
+            "with dropout, return_attn_probs asks for the pattern of dropped weights, which attnc "
+            "never stores; leave one of them out"
+        )
+    results = attend(given, settings, dropout, deterministic, **extras)
     if settings[-1]:  # the third result is the pattern of dropout, which is empty without any
         results.insert(2, results[0].new_empty(0))
     return results[0] if len(results) == 1 else tuple(results)
@@ -55,15 +64,16 @@ def flash_attn_func(
         k: [batch, keys, kv heads, size]. Consecutive query heads share each head. It has q's type,
             or holds codes: see `quantize_cache`.
         v: [batch, keys, kv heads, value size], likewise.
-        dropout_p: must be 0.
+        dropout_p: the share of the weights to drop. It follows `torch.manual_seed`.
         softmax_scale: by default, 1 / sqrt(size).
         causal: the last query sees the last key, and each earlier query one key fewer.
         window_size: the keys that a query sees before its own, and after it; -1 means all.
         softcap: above 0, a score s becomes softcap * tanh(s / softcap).
         alibi_slopes: float32 [heads] or [batch, heads]. A score falls by slope * distance.
-        deterministic: results are always so.
+        deterministic: sum the gradients in a fixed order, so that they repeat bit for bit.
         return_attn_probs: return (out, lse, an empty tensor), with float32 [batch, heads, queries].
-            A query that sees no key gives zeros, and an LSE of minus infinity.
+            A query that sees no key gives zeros, and an LSE of minus infinity. It is refused
+            under dropout.
         **extras: see `Extras`.
 
     Raises:
@@ -72,7 +82,7 @@ def flash_attn_func(
     given = q, k, v, *_NO_CACHE, None, None, None, alibi_slopes
     scores = softmax_scale, causal, tuple(window_size), softcap
     settings = "dense", *scores, False, 0, None, None, return_attn_probs
-    return _attend(given, settings, dropout_p, extras)
+    return _attend(given, settings, dropout_p, deterministic, extras)
 
 
 def flash_attn_varlen_func(
@@ -110,7 +120,7 @@ def flash_attn_varlen_func(
         window_size: the keys that a query sees before its own, and after it; -1 means all.
         softcap: above 0, a score s becomes softcap * tanh(s / softcap).
         alibi_slopes: float32 [heads] or [batch, heads].
-        deterministic: results are always so.
+        deterministic: sum the gradients in a fixed order, so that they repeat bit for bit.
         return_attn_probs: return (out, lse, an empty tensor), with float32 [heads, total queries].
         block_table: int32 [batch, pages of a request].
         **extras: see `Extras`.
@@ -122,7 +132,7 @@ def flash_attn_varlen_func(
     scores = softmax_scale, causal, tuple(window_size), softcap
     longest = int(max_seqlen_q), int(max_seqlen_k)
     settings = "varlen", *scores, False, 0, *longest, return_attn_probs
-    return _attend(given, settings, dropout_p, extras)
+    return _attend(given, settings, dropout_p, deterministic, extras)
 
 
 def flash_attn_qkvpacked_func(

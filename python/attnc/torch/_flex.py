@@ -46,6 +46,7 @@ def flex_attention(
     *,
     return_aux: Any = None,
     mask_mod: Callable[..., Tensor] | None = None,
+    deterministic: bool = False,
     schedule: str | None = None,
 ) -> Any:
     """Attention with a function of each score and a mask, as PyTorch's function of this name.
@@ -63,6 +64,7 @@ def flex_attention(
         return_aux: an AuxRequest; the result is then (out, AuxOutput).
         mask_mod: says from (batch, head, query, key) whether a score is visible. Hidden tiles are
             skipped, with no block mask.
+        deterministic: sum the gradients in a fixed order, so that they repeat bit for bit.
         schedule: fields of the kernel's schedule to fix, such as "blockM=128,blockN=64".
 
     Raises:
@@ -81,6 +83,8 @@ def flex_attention(
         raise UnsupportedError(
             "inside a fused function, pass mask_mod=, and give fuse the schedule"
         )
+    if nested and deterministic:
+        attentions.sum_in_order()
     if kernel_options:
         schedule = _schedule(kernel_options, schedule)
     blocks = None if block_mask is None else blocks_of(block_mask, query, key)
@@ -91,7 +95,9 @@ def flex_attention(
     args = query, key, value, score_mod, mask_mod, blocks, scale, *flags
     family = family_of(score_mod), family_of(mask_mod), blocks and family_of(blocks[3])
     call = Call(attentions.flex_attention, args, ())
-    out, lse, top = call.function(*args) if nested else cache.run(family, call, schedule)
+    out, lse, top = (
+        call.function(*args) if nested else cache.run(family, call, schedule, deterministic)
+    )
     if return_aux is not None:
         return out, sys.modules[type(return_aux).__module__].AuxOutput(lse=lse, max_scores=top)
     return (out, lse) if return_lse else out

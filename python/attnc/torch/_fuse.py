@@ -23,16 +23,18 @@ class Fused(Generic[P, R]):
 
     __wrapped__: Callable[P, R]
 
-    def __init__(self, function: Callable[P, R], schedule: str | None = None) -> None:
+    def __init__(
+        self, function: Callable[P, R], schedule: str | None = None, *, deterministic: bool = False
+    ) -> None:
         if not callable(function):
             raise TypeError(f"fuse takes a function or a module, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        self._schedule = schedule
+        self._schedule, self._deterministic = schedule, bool(deterministic)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         function = self.__wrapped__
         call = Call(function, (*args, *kwargs.values()), tuple(kwargs))
-        result: R = cache.run(family_of(function), call, self._schedule)
+        result: R = cache.run(family_of(function), call, self._schedule, self._deterministic)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> "Fused[..., R]":
@@ -55,14 +57,23 @@ class Fused(Generic[P, R]):
 
 
 @overload
-def fuse(function: Callable[P, R], *, schedule: str | None = None) -> Fused[P, R]: ...
+def fuse(
+    function: Callable[P, R], *, deterministic: bool = False, schedule: str | None = None
+) -> Fused[P, R]: ...
 
 
 @overload
-def fuse(*, schedule: str | None = None) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
+def fuse(
+    *, deterministic: bool = False, schedule: str | None = None
+) -> Callable[[Callable[P, R]], Fused[P, R]]: ...
 
 
-def fuse(function: Callable[..., Any] | None = None, *, schedule: str | None = None) -> Any:
+def fuse(
+    function: Callable[..., Any] | None = None,
+    *,
+    deterministic: bool = False,
+    schedule: str | None = None,
+) -> Any:
     """Compiles attention that is written in plain PyTorch. Also works as a decorator.
 
     The function runs once, on stand-ins for its tensors. Lengths, batch sizes, head counts, and
@@ -70,11 +81,12 @@ def fuse(function: Callable[..., Any] | None = None, *, schedule: str | None = N
 
     Args:
         function: a function, a method or a module that returns one or more tensors.
+        deterministic: sum the gradients in a fixed order, so that they repeat bit for bit.
         schedule: fields of the kernels' schedule to fix, such as "blockM=128,blockN=64".
 
     Raises:
         attnc.Error: at a call. Its message names the line and the op that can't be fused.
     """
     if function is None:
-        return functools.partial(Fused, schedule=schedule)
-    return Fused(function, schedule)
+        return functools.partial(Fused, schedule=schedule, deterministic=deterministic)
+    return Fused(function, schedule, deterministic=deterministic)

@@ -14,10 +14,12 @@ from attnc.torch._prepared import checked_operands
 def masked_attention(
     operands: tuple[Tensor, Tensor, Tensor],
     mask: Tensor,
+    dropout: float,
     causal: bool,
     scale: float | None,
     grouped: bool,
     return_lse: bool,
+    deterministic: bool,
     schedule: str | None,
 ) -> Any:
     query, key, value = checked_operands(*operands)
@@ -33,10 +35,12 @@ def masked_attention(
         key,
         value,
         mask,
+        dropout or 0.0,
         bool(causal),
         scale,
         bool(grouped),
         heads_inside,
         bool(return_lse),
     )
-    return cache.run("attn_mask", Call(attentions.scaled_dot_product_attention, args, ()), schedule)
+    call = Call(attentions.scaled_dot_product_attention, args, ())
+    return cache.run("attn_mask", call, schedule, deterministic)

@@ -1,7 +1,9 @@
 """merge_attention: joins attentions to disjoint sets of keys."""
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch import Tensor
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout, compile_merge
 from attnc.torch._arguments import FLOATS, heads_first
-from attnc.torch._launcher import DTYPES, Launcher, place_of, refuse_gradients
+from attnc.torch._launcher import DTYPES, Launcher, place_of
 from attnc.torch._layouts import compact, expanded
 
 _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
@@ -40,6 +42,31 @@ def _launcher(*tensors: _Description) -> Launcher:
     return Launcher(kernel, device, views, [], results)
 
 
+class _Merge(torch.autograd.Function):
+    """Takes each part, and then its LSE. With w = exp(its LSE - lse), a part's gradient is
+    w d_out, and its LSE's is w (d_lse + d_out . (part - out))."""
+
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> tuple[Tensor, Tensor]:
+        results = merge_attention(parts[::2], parts[1::2])
+        ctx.save_for_backward(*results, *parts)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise UnsupportedError("attnc has no second derivative; leave create_graph=True out")
+        out, lse, *parts = ctx.saved_tensors
+        d_out, gradients = d_out.float(), []
+        for part, own in zip(parts[::2], parts[1::2], strict=True):
+            unused = own == -math.inf  # such rows may hold anything, and so may their d_lse
+            weight = (own - lse).exp().masked_fill(unused, 0)
+            gain = (d_out * (part.float() - out)).sum(-1).mT + d_lse
+            gradients.append((weight.mT[..., None] * d_out).to(part.dtype))
+            gradients.append((weight * gain).masked_fill(unused, 0))
+        return tuple(gradients)
+
+
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The attention to all the keys, and its LSE, from attentions to disjoint sets of them.
 
@@ -57,12 +84,13 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
             f"there are {len(outs)} outs and {len(lses)} lses; pass one or more pairs"
         )
     description, addresses, bits = [], [], 0
+    trains = False
     for pair in zip(outs, lses, strict=True):
         for tensor in pair:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"outs and lses must hold tensors, not {type(tensor).__name__}")
             if tensor.requires_grad:
-                refuse_gradients("merge_attention")
+                trains = torch.is_grad_enabled()
             if tensor.is_neg():
                 raise UnsupportedError(
                     "an out or an LSE is a negated view; call resolve_neg() on it"
@@ -70,5 +98,9 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
             description.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
             addresses.append(address := tensor.data_ptr())
             bits |= address
-    out, lse = _launcher(*description).launch(addresses, bits & 15 == 0)
+    if trains:
+        function: Any = _Merge
+        out, lse = function.apply(*(x for pair in zip(outs, lses, strict=True) for x in pair))
+    else:
+        out, lse = _launcher(*description).launch(addresses, bits & 15 == 0)
     return out, lse

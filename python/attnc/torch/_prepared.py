@@ -8,6 +8,7 @@ from torch import Tensor
 from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Attention, Layout, compile_attention, length_class
+from attnc.torch._dropout import SEED, draw_seed
 from attnc.torch._launcher import DTYPES, Launcher, Output, place_of
 from attnc.torch._layouts import attention_shapes, compact, expanded, output_layout, with_one_batch
 
@@ -76,6 +77,7 @@ class PreparedAttention:
         self,
         inputs: tuple[Tensor, Tensor, Tensor],
         *,
+        dropout: float,
         causal: bool,
         scale: float | None,
         grouped: bool,
@@ -99,6 +101,9 @@ class PreparedAttention:
 
         dtype = inputs[0].dtype
         tensors = [(dtype, layout) for layout in (q, k, v, _merged(out))]
+        self._drops = bool(dropout)
+        if dropout:
+            tensors.insert(3, SEED)
         outputs: list[Output] = [(*out, dtype)]
         if return_lse:
             lse = compact(shapes[0][:-1])
@@ -115,9 +120,12 @@ class PreparedAttention:
             positive_scale=scale is None or scale >= _SMALLEST_FLOAT,
             query_length_hint=length_class(q.shape[2]),
             key_length_hint=length_class(k.shape[2]),
+            dropout=self._drops,
         )
         kernel = compile_attention(attention, place, schedule)
         scalars = [] if scale is None else [scale]
+        if dropout:
+            scalars = [q.shape[3] ** -0.5 if scale is None else scale, dropout]
         self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars, outputs)
 
     def _operands(self, *given: Tensor) -> list[Tensor]:
@@ -126,14 +134,23 @@ class PreparedAttention:
             for n, tensor in enumerate(given)
         ]
 
-    def run_recorded(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def run_recorded(
+        self, query: Tensor, key: Tensor, value: Tensor, deterministic: bool
+    ) -> list[Tensor]:
         from attnc.torch._autograd import launch_recorded
 
-        return launch_recorded(self._launcher, [(x, 0) for x in self._operands(query, key, value)])
+        inputs = self._operands(query, key, value)
+        if self._drops:
+            inputs.append(draw_seed(query.device))
+        return launch_recorded(self._launcher, [(x, 0) for x in inputs], deterministic)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if self._copied:
             query, key, value = self._operands(query, key, value)
         q, k, v = query.data_ptr(), key.data_ptr(), value.data_ptr()
-        results = self._launcher.launch([q, k, v], (q | k | v) & 15 == 0)
+        addresses = [q, k, v]
+        if self._drops:
+            seed = draw_seed(query.device)
+            addresses.append(seed.data_ptr())
+        results = self._launcher.launch(addresses, (q | k | v) & 15 == 0)
         return results[0] if len(results) == 1 else (results[0], results[1])

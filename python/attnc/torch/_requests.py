@@ -1,5 +1,6 @@
 """A batch of requests with one set of shapes and strides, and all that they decide worked out."""
 
+import math
 import operator
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from attnc import _library as c
 from attnc._handles import Attention, Layout, compile_attention
 from attnc.torch._arguments import Given, Settings, check_kinds, heads_first
-from attnc.torch._launcher import Launcher, Output, place_of
+from attnc.torch._dropout import SEED, draw_seed
+from attnc.torch._launcher import Launcher, Output, place_of, refuse_gradients
 from attnc.torch._layouts import compact
 from attnc.torch._translation import Translation
 
@@ -37,12 +39,23 @@ def _outputs(q: Tensor, translation: Translation) -> list[tuple[Output, Layout]]
     return outputs
 
 
+def _without_spare_rows(out: Tensor, lse: Tensor, starts: Tensor) -> list[Tensor]:
+    """The sinks' gradient sums over all rows, so none may come back from those of no request."""
+    rows = torch.arange(len(out), device=out.device)
+    used = (starts[0] <= rows) & (rows < starts[-1])
+    return [out.where(used[:, None, None], 0), lse.where(used, -math.inf)]
+
+
 class PreparedRequests:
     """Checks and compiles once. Running it only allocates the results and launches."""
 
     def __init__(self, given: Given, settings: Settings, mods: Any) -> None:
         check_kinds(given, settings)
-        device = given.q.device
+        device = self._device = given.q.device
+        self._drops, self._returns_lse = bool(settings.dropout), bool(settings.return_lse)
+        if settings.trains and settings.return_key_weights:
+            refuse_gradients("return_key_weights")
+        self._has_packed_sinks = given.sinks is not None and given.cu_seqlens_q is not None
         translation = Translation(given, settings)
         self._attention = Attention(**translation.options, **(mods.program.options if mods else {}))
         kernel = compile_attention(self._attention, place_of(device), _schedule(settings))
@@ -52,6 +65,8 @@ class PreparedRequests:
         feeds = [translation.feeds[name] for name in tensor_names if name in translation.feeds]
         scalars = [translation.scalars[x] for x in scalar_names if x in translation.scalars]
         tensors = [(feed.dtype, feed.layout) for feed in feeds]
+        if self._drops:
+            tensors.append(SEED)
         if mods:
             tensors += mods.tensors
             scalars += mods.scalars
@@ -61,12 +76,25 @@ class PreparedRequests:
         self._sources = [(Given._fields.index(feed.field), feed.offset) for feed in feeds]
         self._mods = mods
 
-    def run_recorded(self, given: tuple[Any, ...], slots: Any) -> list[Tensor]:
+    def run_recorded(
+        self, given: tuple[Any, ...], slots: Any, check: bool, deterministic: bool
+    ) -> list[Tensor]:
         from attnc.torch._autograd import launch_recorded
 
         sources = [(given[n], offset) for n, offset in self._sources]
-        captured = self._mods.sources(slots) if self._mods else []
-        return launch_recorded(self._launcher, sources + captured)
+        if self._drops:
+            sources.append((draw_seed(self._device), 0))
+        if self._mods:
+            sources += self._mods.sources(slots)
+        if check:
+            addresses = [tensor.data_ptr() + offset for tensor, offset in sources]
+            self._launcher.check_requests(self._attention, addresses)
+        results = launch_recorded(self._launcher, sources, deterministic)
+        if self._has_packed_sinks:
+            results = _without_spare_rows(results[0], results[1], Given(*given).cu_seqlens_q)
+        if not self._returns_lse:  # it was computed for the backward pass
+            del results[1]
+        return results
 
     def run(self, given: list[int], slots: Any, check: bool) -> list[Tensor]:
         """`given` has the address of each field of a `Given`, and `slots` what the mods capture."""
@@ -74,6 +102,9 @@ class PreparedRequests:
         for index, offset in self._sources:  # the tables that have offsets need no alignment
             bits |= given[index]
             addresses.append(given[index] + offset)
+        if self._drops:
+            seed = draw_seed(self._device)
+            addresses.append(seed.data_ptr())
         if self._mods:
             captured, more_bits, _copies = self._mods.addresses(slots)
             addresses += captured

@@ -5,7 +5,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from attnc._errors import UnsupportedError
+from attnc.torch._dropout import checked_share
 from attnc.torch._launcher import constant
 from attnc.torch._prepared import PreparedAttention, autocast, check_kinds
 
@@ -26,6 +26,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     return_lse: Literal[False] = False,
+    deterministic: bool = False,
     schedule: str | None = None,
 ) -> Tensor: ...
 
@@ -42,6 +43,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     return_lse: Literal[True],
+    deterministic: bool = False,
     schedule: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
@@ -57,6 +59,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     return_lse: bool = False,
+    deterministic: bool = False,
     schedule: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * query @ key.mT) @ value, as torch.nn.functional's function of this name.
@@ -66,24 +69,25 @@ def scaled_dot_product_attention(
         key: [..., heads, keys, size]. Leading dimensions broadcast.
         value: [..., heads, keys, value size].
         attn_mask: broadcasts to the scores. True marks those that are visible; floats are added.
-        dropout_p: must be 0.
+        dropout_p: the share of the weights to drop. It follows `torch.manual_seed`.
         is_causal: query i sees keys 0 to i.
         scale: by default, 1 / sqrt(size).
         enable_gqa: key and value may have fewer heads, each shared by consecutive query heads.
         return_lse: also return each row's log-sum-exp, as float32 [..., heads, queries].
+        deterministic: sum the gradients in a fixed order, so that they repeat bit for bit.
         schedule: fields of the kernel's schedule to fix, such as "blockM=128,blockN=64".
 
     Raises:
         attnc.Error: its message names the cause and the way out.
     """
     if dropout_p:
-        raise UnsupportedError(f"dropout_p is {dropout_p}, but dropout is not supported; pass 0")
+        dropout_p = checked_share(dropout_p)
     if scale is not None:
         scale = constant("scale", scale)
     if attn_mask is not None:
         from attnc.torch._masked import masked_attention
 
-        options = is_causal, scale, enable_gqa, return_lse, schedule
+        options = dropout_p, is_causal, scale, enable_gqa, return_lse, deterministic, schedule
         result: Tensor = masked_attention((query, key, value), attn_mask, *options)
         return result
     try:
@@ -98,7 +102,7 @@ def scaled_dot_product_attention(
             query.shape, query.stride(), query.dtype, query.device,
             key.shape, key.stride(), key.dtype, key.device,
             value.shape, value.stride(), value.dtype, value.device,
-            is_causal, scale, enable_gqa, return_lse or trains, schedule,
+            dropout_p, is_causal, scale, enable_gqa, return_lse or trains, schedule,
         )
         # fmt: on
         prepared = _prepared.get(description)
@@ -108,6 +112,7 @@ def scaled_dot_product_attention(
     if prepared is None:
         prepared = PreparedAttention(
             (query, key, value),
+            dropout=dropout_p,
             causal=bool(is_causal),
             scale=scale,
             grouped=bool(enable_gqa),
@@ -118,6 +123,6 @@ def scaled_dot_product_attention(
             _prepared.clear()
         _prepared[description] = prepared
     if trains:  # the backward pass reads the LSE
-        out, lse = prepared.run_recorded(query, key, value)
+        out, lse = prepared.run_recorded(query, key, value, bool(deterministic))
         return (out, lse) if return_lse else out
     return prepared.run(query, key, value)

@@ -73,6 +73,9 @@ def _may_wait(q: Tensor, check: bool) -> bool:
 def attend(
     given: tuple[Any, ...],
     settings: tuple[Any, ...],
+    dropout: float = 0.0,
+    deterministic: bool = False,
+    /,
     *,
     k_descale: Tensor | float | None = None,
     v_descale: Tensor | float | None = None,
@@ -86,7 +89,7 @@ def attend(
 ) -> list[Tensor]:
     """`given` and `settings` are the leading fields of a `Given` and a `Settings`."""
     given += k_descale, v_descale, sinks
-    settings += return_key_weights, batch_invariant, schedule
+    settings += return_key_weights, batch_invariant, schedule, dropout
     description: list[object] = [settings]
     at = [0] * len(given)
     mods = slots = None
@@ -117,18 +120,19 @@ def attend(
         at[2] = given[2].data_ptr()
         description.append("copied values")
     shared = at[1] == at[2], at[3] == at[4], at[-3] == at[-2]  # by each k and its v
-    description += shared, mods
+    description += shared, mods, trains
     key = tuple(description)
     try:
         prepared = _prepared.get(key)
     except TypeError:
         prepared = None  # what can't be hashed is refused below
     if prepared is None:
-        prepared = PreparedRequests(Given(*given), Settings(*settings), mods)
+        prepared = PreparedRequests(Given(*given), Settings._make((*settings, trains)), mods)
         if len(_prepared) >= _MAX_PREPARED:
             _prepared.clear()
         if not _holds_tensor(settings):  # which could change while the key stays the same
             _prepared[key] = prepared
+    check = (check or _ALWAYS_CHECKS) and _may_wait(given[0], check)
     if trains:
-        return prepared.run_recorded(given, slots)
-    return prepared.run(at, slots, (check or _ALWAYS_CHECKS) and _may_wait(given[0], check))
+        return prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
+    return prepared.run(at, slots, check)

@@ -45,6 +45,7 @@ class Translation:
         self._read_formats()
         self._read_lengths()
         self._read_scores()
+        self._read_dropout()
         self._read_new_keys()
         self._choose_hints()
 
@@ -97,8 +98,9 @@ class Translation:
             layout = c.KEYS_CACHE
             if given.cache_batch_idx is not None or k.shape[:1] > (self.batch,):
                 rows[0] = "slots"
-        else:  # only a cache gets the decoding schedules
-            decodes = k.ndim == 4 and q.shape[1] <= _DECODE < k.shape[1]
+        else:  # only a cache gets the decoding schedules, and a cache has no gradient
+            serves = not (self._settings.trains or self._settings.dropout)
+            decodes = serves and k.ndim == 4 and q.shape[1] <= _DECODE < k.shape[1]
             layout = c.KEYS_CACHE if decodes else c.KEYS_DENSE
         dtypes = q.dtype, *BYTE_CODES, torch.uint8
         self._feed("k", "keys", [*rows, "heads", "size"], dtypes)
@@ -213,6 +215,16 @@ class Translation:
         if self._feed("sinks", "sinks", [heads], FLOATS):
             self.options |= {"sinks": True, "sink_dtype": DTYPES[given.sinks.dtype]}
 
+    def _read_dropout(self) -> None:
+        if not self._settings.dropout:
+            return
+        if self._settings.batch_invariant:
+            raise UnsupportedError(
+                "dropout depends on a request's place in the batch, so it can't be "
+                "batch_invariant; leave one of them out"
+            )
+        self.options["dropout"], self.scalars["dropout"] = 1, self._settings.dropout
+
     def _read_new_keys(self) -> None:
         given, added = self._given, 0
         q, k, v, latent = given.q, given.new_keys, given.new_values, self.options["latent"]
@@ -263,11 +275,11 @@ class Translation:
         keys = self.capacity if settings.longest_keys is None else settings.longest_keys
         if settings.batch_invariant:  # nothing that other requests decide may choose the kernel
             queries, keys = _DECODE if q.ndim == 3 else queries, _MAX_SIZE
-        dense = self.options["key_layout"] == c.KEYS_DENSE
+        serves = self.options["key_layout"] != c.KEYS_DENSE and not settings.trains
         self.options |= {
-            "query_length_hint": (length_class if dense else query_length_class)(int(queries)),
+            "query_length_hint": (query_length_class if serves else length_class)(int(queries)),
             "key_length_hint": length_class(int(keys)),
-            "return_lse": bool(settings.return_lse),
+            "return_lse": bool(settings.return_lse or settings.trains),
             "return_key_weights": bool(settings.return_key_weights),
             "batch_invariant": bool(settings.batch_invariant),
         }

@@ -9,6 +9,7 @@ from attnc._trace import sizes
 from attnc._trace.nodes import refusal
 from attnc._trace.ops import elementwise as e
 from attnc._trace.ops import factories, layout, products, reductions
+from attnc._trace.ops.dropout import dropout
 from attnc._trace.ops.registry import op
 from attnc._trace.values import Value, cast, mistake
 
@@ -64,13 +65,6 @@ def leaky_relu(input: Value, negative_slope: Any = 0.01) -> Value:
 @op("elu")
 def elu(input: Value, alpha: Any = 1.0) -> Value:
     return e.where(e.compare("gt", input, 0), input, e.mul(e.expm1(input), alpha))
-
-
-@op("dropout", view=True)
-def dropout(input: Value, p: Any = 0.5, training: bool = True, train: bool = True) -> Value:
-    if training and train and p:
-        raise refusal("dropout is not supported; pass p=0, or call eval() on the module")
-    return input
 
 
 def _scaled(input: Value, shape: Any, eps: Any, weight: Value | None) -> Value:
@@ -131,8 +125,9 @@ def scaled_scores(query: Value, key: Value, scale: Any) -> Value:
     return e.mul(scores, layout.size(query, -1) ** -0.5 if scale is None else scale)
 
 
-def weighted_values(scores: Value, value: Value) -> Value:
-    return products.matmul(cast(reductions.softmax(scores, -1), value.dtype), value)
+def weighted_values(scores: Value, value: Value, dropout_p: Any) -> Value:
+    weights = dropout(reductions.softmax(scores, -1), dropout_p)
+    return products.matmul(cast(weights, value.dtype), value)
 
 
 def masked_scores(query: Value, key: Value, mask: Value | None, causal: bool, scale: Any) -> Value:
@@ -162,4 +157,4 @@ def attention(
     if enable_gqa:
         key, value = share_heads(query, key), share_heads(query, value)
     scores = masked_scores(query, key, attn_mask, is_causal, scale)
-    return weighted_values(dropout(scores, dropout_p), value)
+    return weighted_values(scores, value, dropout_p)
