@@ -55,7 +55,7 @@ INLINE float lookUpInRun(const View<T, 4>& table, int batch, int head, int row, 
   if constexpr (kWords == 2)
     asm("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(address));
   if constexpr (kWords == 4)
-    asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
         : "l"(address));
   u32 word = x[0];

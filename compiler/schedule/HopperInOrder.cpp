@@ -31,6 +31,12 @@ void sinkIntoBranches(tile::RowOp row) {
   if (row->use_empty()) row.erase();
 }
 
+/// Whether a value by column is used outside any branch.
+bool isUsedEarly(tile::MapOp value) {
+  return llvm::any_of(value->getUsers(),
+                      [&](Operation* user) { return user->getBlock() == value->getBlock(); });
+}
+
 class InOrder {
 public:
   InOrder(Builder& b, const HopperPlan& plan, Value instance)
@@ -181,7 +187,7 @@ private:
   }
 
   /// Waits for those that no other continues.
-  void complete(ArrayRef<tile::MatmulOp> matmuls, size_t leaving) {
+  void wait(ArrayRef<tile::MatmulOp> matmuls, size_t leaving) {
     for (tile::MatmulOp matmul : matmuls)
       if (const Value product = band_.lookup(matmul.getResult()); product.use_empty())
         band_.map(matmul.getResult(),
@@ -195,6 +201,11 @@ private:
   void round(Value index, Value begin) {
     slots_.assign(plan_.early.size(), Value());
     slots_[0] = first_[0];
+    // No other load gets through to shared memory under the heads, so these go first.
+    const Value earlySlot =
+        llvm::any_of(plan_.columnValues, isUsedEarly) ? await("columnSlot", columnPort_) : Value();
+    for (const tile::MapOp value : plan_.columnValues)
+      if (isUsedEarly(value)) readColumns(value, earlySlot);
     takeTurn();
     for (tile::MatmulOp head : plan_.heads) issue(head, residentView(residentOf(head.getA())));
     passTurn();
@@ -204,10 +215,7 @@ private:
         band_.map(op.getResult(0), b_.equal(index, begin));
       else if (isScalarWork(op))
         band_.clone(op);
-    const Value columnSlot = columnPort_ ? await("columnSlot", columnPort_) : Value();
-    complete(plan_.heads, 0);
-    releaseStreams(/*ofTails=*/false);
-    middle(columnSlot);
+    middle(columnPort_ && !earlySlot ? await("columnSlot", columnPort_) : earlySlot);
     if (plan_.tails.empty()) return awaitFirst();
 
     if (plan_.shareRing) share();
@@ -217,25 +225,44 @@ private:
     const Value crossed = plan_.shareRing ? issueCrossed() : Value();
     passTurn();
     awaitFirst();
-    complete(plan_.tails, shareSlots_.size());
+    wait(plan_.tails, shareSlots_.size());
     releaseStreams(/*ofTails=*/true);
     if (crossed) addCrossed(crossed);
   }
 
+  tile::RowOp readColumns(tile::MapOp value, Value slot) {
+    auto row = b_.make<tile::RowOp>(
+        nameOf(value.getResult()), value.getResult().getType(), columnPort_, slot,
+        llvm::find(plan_.columnValues, value) - plan_.columnValues.begin());
+    band_.map(value.getResult(), row.getResult());
+    return row;
+  }
+
   void middle(Value columnSlot) {
+    // Work on the first product alone needn't wait for the others.
+    bool complete = false;
+    auto completeHeads = [&] {
+      if (std::exchange(complete, true)) return;
+      wait(ArrayRef(plan_.heads).drop_front(), 0);
+      releaseStreams(/*ofTails=*/false);
+    };
+    wait(plan_.heads.front(), plan_.heads.size() - 1);
     SmallVector<tile::RowOp> rows;
     for (Operation& op : loop_.getBody()->without_terminator()) {
-      const auto* value = llvm::find(plan_.columnValues, dyn_cast<tile::MapOp>(op));
-      if (value != plan_.columnValues.end()) {
-        rows.push_back(b_.make<tile::RowOp>(nameOf(op.getResult(0)), op.getResult(0).getType(),
-                                            columnPort_, columnSlot,
-                                            value - plan_.columnValues.begin()));
-        band_.map(op.getResult(0), rows.back().getResult());
+      auto map = dyn_cast<tile::MapOp>(op);
+      if (llvm::is_contained(plan_.columnValues, map)) {
+        if (!isUsedEarly(map)) rows.push_back(readColumns(map, columnSlot));
       } else if (!isa<tile::MatmulOp, tile::AddProductOp>(op) && !isScalarWork(op) &&
                  !(op.getNumResults() == 1 && KernelParts::loadOf(op.getResult(0)))) {
+        if (plan_.heads.size() == 1 || (op.getNumRegions() > 0 && !map) ||
+            llvm::any_of(llvm::drop_begin(plan_.heads), [&](Operation* head) {
+              return llvm::is_contained(head->getUsers(), &op);
+            }))
+          completeHeads();
         band_.clone(op);
       }
     }
+    completeHeads();
     llvm::for_each(rows, sinkIntoBranches);
     if (columnSlot) tile::ReleaseOp::create(b_, columnPort_, columnSlot);
   }

@@ -241,9 +241,9 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
 
 RoleRegisters roleRegisters(const Schedule& schedule, bool gathers) {
   const int consumers = schedule.instances();
-  if (schedule.inOrder != 0 && consumers == 2 && !gathers) return {240, 24};
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
-  return gathers && consumers == 2 ? RoleRegisters{224, 56} : kTable[std::min(consumers, 4)];
+  return (gathers || schedule.joins > 1) && consumers == 2 ? RoleRegisters{224, 56}
+                                                           : kTable[std::min(consumers, 4)];
 }
 
 int tileRegisterBudget(const Schedule& s, const Gpu& gpu) {

@@ -140,6 +140,10 @@ private:
     others.push_back(indices_.row);
     byColumn_ = sharedAlong(score_, roots_, indices_.column, others);
     byColumn_.truncate(std::min<size_t>(byColumn_.size(), kMostColumnValues));
+    // While the other consumer's heads take all of shared memory's time, this part can still run.
+    if (schedule_.inOrder != 0 && schedule_.parts == 1 && !sums_ && !byColumn_.empty() &&
+        dependsOn(roots_.back(), score_.getArgument(0)))
+      early_ = narrowestPoint(score_, roots_);
     others.back() = indices_.column;
     if (problem_.summedHeads > 1) others.push_back(indices_.head);
     for (const Value value : sharedAlong(score_, roots_, indices_.row, others))
@@ -164,6 +168,10 @@ private:
       tiles.emplace_back(formal, tile);
     what.tiles = tiles;
     what.oneRow = false;
+    if (early_) {
+      what.value = early_;
+      what.tiles.emplace_back(early_, kernel_.map("early", what));
+    }
     auto first = [](ValueRange x) { return x[0]; };
     auto evaluate = [&](Type element) {
       return llvm::map_to_vector(roots_, [&](Value root) -> Value {
@@ -254,8 +262,9 @@ private:
   SmallVector<Stream, 2> streams_;
   Values residents_, reach_, byColumn_;
   SmallVector<std::pair<Value, Value>> byRow_;
-  Value sums_; ///< of the crossed op
-  Value head_; ///< of the keys in this round, where heads are summed
+  Value early_; ///< of the score region, and worked out before any branch on the mask
+  Value sums_;  ///< of the crossed op
+  Value head_;  ///< of the keys in this round, where heads are summed
 };
 
 } // namespace

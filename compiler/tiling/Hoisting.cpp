@@ -49,4 +49,22 @@ Values sharedAlong(Region& region, ValueRange roots, Value index, ValueRange oth
   return found;
 }
 
+Value narrowestPoint(Region& region, ValueRange roots) {
+  constexpr int kMostTries = 64;
+  const Value product = region.getArgument(0);
+  int tries = 0;
+  for (Operation& op : llvm::reverse(region.front().without_terminator())) {
+    const Value value = op.getResult(0);
+    if (++tries > kMostTries) break;
+    if (!value.getType().isF32() || !dependsOn(value, product) ||
+        dependsOn(value, region.getArguments().drop_front().drop_back(4)))
+      continue;
+    IRMapping cut;
+    cut.map(value, value);
+    if (llvm::none_of(roots, [&](Value root) { return dependsOn(root, product, &cut); }))
+      return value;
+  }
+  return {};
+}
+
 } // namespace attnc

@@ -1,4 +1,4 @@
-// Finds the look-ups in a score region that a whole row, or a whole column, shares.
+// Finds the parts of a score region that can be worked out ahead of the rest.
 #pragma once
 
 #include "compiler/support/Builder.h"
@@ -13,5 +13,9 @@ Value mergeInto(mlir::Region& region, mlir::Region& other);
 /// `index`, and depend on none of `others`.
 Values sharedAlong(mlir::Region& region, mlir::ValueRange roots, Value index,
                    mlir::ValueRange others);
+
+/// The last f32 through which all that `roots` take of the region's first argument passes, short of
+/// any second product. Null if that is the argument itself.
+Value narrowestPoint(mlir::Region& region, mlir::ValueRange roots);
 
 } // namespace attnc

@@ -89,7 +89,13 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
     rowsCovered = std::max(rowsCovered, tile::matrixOf(tile).rows);
     columnsCovered = std::max(columnsCovered, tile::matrixOf(tile).columns);
   };
-  auto needs = [&](Value formal) { return dependsOn(what.value, formal, &mapping); };
+  // What lies behind a value that a tile stands for isn't needed.
+  auto needs = [&](Value formal) {
+    IRMapping given = mapping;
+    for (const auto& [other, tile] : what.tiles)
+      if (other != formal) given.map(other, tile);
+    return dependsOn(what.value, formal, &given);
+  };
   for (const auto& [formal, tile] : what.tiles)
     if (needs(formal)) add(formal, tile);
   if (needs(indices.row) || (rowsCovered == 1 && !what.oneRow)) add(indices.row, rowIndices());

@@ -13,7 +13,7 @@ from attnc._trace.tracer import Call
 from attnc.torch._block_mask import blocks_of
 from attnc.torch._fuse import family_of
 from attnc.torch._launcher import constant
-from attnc.torch._prepared import checked_operands
+from attnc.torch._prepared import checked_operands, trains
 
 _SCHEDULE_FIELDS = {"BLOCK_M": "blockM", "BLOCK_N": "blockN", "num_stages": "stages"}
 # Promises about the input, and leave to round differently: a kernel is right without using them.
@@ -90,7 +90,8 @@ def flex_attention(
     blocks = None if block_mask is None else blocks_of(block_mask, query, key)
     wanted = (return_aux.lse, return_aux.max_scores) if return_aux else (return_lse, False)
     heads_inside = not nested and query.stride(1) < query.stride(2)
-    flags = bool(enable_gqa), heads_inside, bool(wanted[0]), bool(wanted[1])
+    keeps_lse = bool(wanted[0]) or (not nested and trains(query, key, value))
+    flags = bool(enable_gqa), heads_inside, keeps_lse, bool(wanted[1])
     scale = None if scale is None else constant("scale", scale)
     args = query, key, value, score_mod, mask_mod, blocks, scale, *flags
     family = family_of(score_mod), family_of(mask_mod), blocks and family_of(blocks[3])
@@ -99,5 +100,7 @@ def flex_attention(
         call.function(*args) if nested else cache.run(family, call, schedule, deterministic)
     )
     if return_aux is not None:
-        return out, sys.modules[type(return_aux).__module__].AuxOutput(lse=lse, max_scores=top)
+        return out, sys.modules[type(return_aux).__module__].AuxOutput(
+            lse=lse if wanted[0] else None, max_scores=top
+        )
     return (out, lse) if return_lse else out

@@ -8,7 +8,7 @@ from torch import Tensor
 from attnc._errors import InvalidArgumentError
 from attnc._trace import attentions, cache
 from attnc._trace.tracer import Call
-from attnc.torch._prepared import checked_operands
+from attnc.torch._prepared import checked_operands, trains
 
 
 def masked_attention(
@@ -30,6 +30,7 @@ def masked_attention(
     if 0 in mask.stride()[:-2]:  # the kernel needn't examine an expanded mask's repeats
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
     heads_inside = query.ndim == 4 and query.stride(1) < query.stride(2)
+    keeps_lse = bool(return_lse) or trains(query, key, value, mask)
     args = (
         query,
         key,
@@ -40,7 +41,8 @@ def masked_attention(
         scale,
         bool(grouped),
         heads_inside,
-        bool(return_lse),
+        keeps_lse,
     )
     call = Call(attentions.scaled_dot_product_attention, args, ())
-    return cache.run("attn_mask", call, schedule, deterministic)
+    results = cache.run("attn_mask", call, schedule, deterministic)
+    return results[0] if keeps_lse and not return_lse else results

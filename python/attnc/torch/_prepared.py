@@ -64,6 +64,11 @@ def checked_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor,
     return query, key, value
 
 
+def trains(*tensors: Tensor) -> bool:
+    """Such a call also asks for the LSE, which saves its backward a pass over the scores."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 def _merged(layout: Layout, inner: int = 3) -> Layout:
     merged = with_one_batch(layout, inner)
     assert merged is not None
