@@ -39,6 +39,8 @@ def fresh_state():
     torch.manual_seed(0)
     _sdpa._prepared.clear()
     _serve._prepared.clear()
+    _sdpa._similar.clear()
+    _serve._similar.clear()
     _merge._launcher.cache_clear()
     _handles.compile_merge.cache_clear()
     _handles.compile_attention.cache_clear()

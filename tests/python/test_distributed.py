@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from attention_checks import assert_rows_near, randn
 from ranks import Ranks, on_ranks
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -565,6 +566,40 @@ def test_shards_wait_for_collectives_under_way(device):
     ]
     for ours, theirs in zip(torch.autograd.grad(results, given, upstream), wanted, strict=True):
         assert_gradient_near(gathered(ours), theirs)
+
+
+@on_ranks
+def test_the_functions_take_dtensors_themselves(device):
+    qkv = operands(device, 4, 4, 16, 16)
+    for function, dim in (
+        (at.scaled_dot_product_attention, 1),
+        (at.flex_attention, 1),
+        (at.flash_attn_func, 2),
+    ):
+        whole = leaves(x.transpose(1, dim) for x in qkv)
+        given = leaves(spread(device, whole, [Shard(dim)]))
+        out, want = function(*given), function(*whole)
+        assert out.placements == (Shard(dim),)
+        assert_rows_near(gathered(out), want.double())
+        out.to_local().square().sum().backward()
+        want.square().sum().backward()
+        assert_gradient_near(gathered(given[1].grad), whole[1].grad.double())
+    refused("is a DTensor.*to_local", at.flash_attn_with_kvcache, *given)
+    refused("is a DTensor.*to_local", at.fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v), *given)
+
+
+def test_a_pending_collective_is_waited_for():
+    q, k, v = operands("cpu", 4, 4, 16, 16)
+    fused = at.fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v)
+    for function in at.scaled_dot_product_attention, at.flex_attention, at.flash_attn_func, fused:
+        given = AsyncCollectiveTensor(q).requires_grad_(), q.detach().requires_grad_()
+        got, want = (function(x, k, v) for x in given)
+        assert got.equal(want)
+        assert torch.equal(*torch.autograd.grad(got.sum() + want.sum(), given))
+    table = AsyncCollectiveTensor(torch.rand(4))
+    refused(
+        "table is a Async.*wait", at.flex_attention, q, k, v, lambda s, b, h, i, j: s * table[h]
+    )
 
 
 @on_ranks

@@ -8,8 +8,10 @@ import pytest
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["python.md", "serving.md", "training.md"])
+@pytest.mark.parametrize("page", ["python.md", "serving.md", "training.md", "transformers.md"])
 def test_the_examples_run(page, device, tmp_path, monkeypatch):
+    if page == "transformers.md":
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
     code = re.sub(r"(?m)^device = .*", f"device = {device!r}", code)

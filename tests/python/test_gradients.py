@@ -118,6 +118,17 @@ def test_attn_mask(additive):
     )
 
 
+@pytest.mark.parametrize("low", [-1e9, torch.finfo(torch.float32).min])
+def test_rows_that_a_finite_bias_hides_weigh_their_keys_equally(low):
+    bias = torch.zeros(1, 1, 40, 70).masked_fill(torch.rand(40, 70) < 0.5, low)
+    bias[:, :, 7:20] = low
+    check_gradients(
+        lambda q, k, v: sdpa(q, k, v, bias),
+        lambda q, k, v: (flex_scores(q, k).float() + bias).double().softmax(-1) @ v,
+        *random_inputs("cpu", 2, 2, 40, 70, 16),
+    )
+
+
 def test_flash_attention(device):
     def eager(q, kv):
         k, v = kv.transpose(1, 3).unbind(2)

@@ -233,7 +233,7 @@ def test_compiled_generation(device):
         counts.append(len(graphs))
         return scores
 
-    config = transformers.CompileConfig(backend=backend, mode=None)
+    config = transformers.CompileConfig(backend=backend, mode=None, fullgraph=True)
     config._compile_all_devices = True
     torch.compiler.reset()
     models = pair("llama", device, num_hidden_layers=1)
@@ -241,6 +241,16 @@ def test_compiled_generation(device):
     ids, keep = tokens(device, length=8), padding("left", device, 8)
     assert_generates(models, ids, keep, logits_processor=[note], **options)
     assert 0 < counts[1] == counts[-1]
+
+
+@pytest.mark.parametrize("padded", [False, True], ids=["whole", "padded"])
+def test_a_model_compiles_to_one_graph(padded):
+    torch.compiler.reset()
+    models = pair("llama", "cpu", num_hidden_layers=1)
+    models[0].compile(backend="aot_eager", fullgraph=True, dynamic=padded)
+    keep = padding("both", "cpu", 24) if padded else None
+    inputs = {"input_ids": tokens("cpu", length=24), "attention_mask": keep, "use_cache": False}
+    compare(models, keep.bool() if padded else ..., **inputs)
 
 
 def test_a_static_cache_outside_no_grad(device):

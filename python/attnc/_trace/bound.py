@@ -15,6 +15,7 @@ from attnc.torch._autograd import launch_recorded
 from attnc.torch._dropout import draw_seed
 from attnc.torch._launcher import Launcher, place_of, refuse_gradients
 from attnc.torch._layouts import compact
+from attnc.torch._subclasses import refuse_wrapper
 
 
 def _kernel(program: Program, hints: dict[str, int], place: Place, schedule: str | None) -> Kernel:
@@ -40,6 +41,7 @@ class Inputs:
         for view in program.views:
             source = program.sources[view.source]
             tensor = slots[source.slot] if source.held is None else source.held
+            refuse_wrapper(source.name, tensor)
             dtype = stored_as(tensor.dtype)
             fetch: Callable[[Any], torch.Tensor] | None = None
             if source.is_seed:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from attnc.torch._sdpa import scaled_dot_product_attention
 
 if TYPE_CHECKING:
+    from attnc.torch._aten import use_as_flash_attention
     from attnc.torch._flash import (
         flash_attn_func,
         flash_attn_kvpacked_func,
@@ -35,6 +36,7 @@ __all__ = [
     "merge_attention",
     "quantize_cache",
     "scaled_dot_product_attention",
+    "use_as_flash_attention",
 ]
 
 # Each is imported on first use, so that a program waits only for what it calls.
@@ -46,6 +48,7 @@ _MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
     "fuse": "_fuse",
     "merge_attention": "_merge",
     "quantize_cache": "_quantize",
+    "use_as_flash_attention": "_aten",
 }
 
 

@@ -1,6 +1,7 @@
 """The arguments of FlashAttention's functions, and the views of them that a kernel takes."""
 
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
+_HEADS_FIRST = operator.itemgetter(0, 2, 1, 3)
 _MAY_BE_NUMBERS = "cache_seqlens", "k_descale", "v_descale"
 
 
@@ -116,4 +118,4 @@ def heads_first(layout: Layout) -> Layout:
     shape, strides = layout
     if len(shape) == 3:
         shape, strides = (1, *shape), (0, *strides)
-    return Layout(*((x[0], x[2], x[1], x[3]) for x in (shape, strides)))
+    return Layout(_HEADS_FIRST(shape), _HEADS_FIRST(strides))

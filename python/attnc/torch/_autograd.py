@@ -1,6 +1,7 @@
 """Runs any kernel under autograd, with the backward pass that the compiler derives for it."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from attnc._handles import Layout, backward_graph, compile_backward
 from attnc.torch._arguments import as_given
 from attnc.torch._launcher import Launcher, place_of
 from attnc.torch._layouts import compact, output_layout
+
+# Within a backward op: what the forward launch gave.
+saved_results: ContextVar[Sequence[Tensor] | None] = ContextVar("saved_results", default=None)
 
 
 def _permuted(tensor: Tensor, layout: Layout) -> Tensor | None:
@@ -89,7 +93,8 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, launcher: Launcher, names: tuple[str, ...], deterministic: bool, *inputs: Tensor
     ) -> Any:
-        outputs = _run(launcher, inputs)
+        saved = saved_results.get()
+        outputs = [x.detach() for x in saved] if saved else _run(launcher, inputs)
         ctx.launcher, ctx.names, ctx.deterministic = launcher, names, deterministic
         ctx.save_for_backward(*inputs, *outputs)
         return tuple(outputs)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from attnc._errors import InvalidArgumentError
 
@@ -26,11 +25,11 @@ def _build(lists: list[Tensor], columns: int) -> Tensor:
 
 
 def _table(mask: Any, columns: int) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        return _table_uncompiled(mask, columns)
     lists = [mask.kv_num_blocks, mask.kv_indices]
     if mask.full_kv_num_blocks is not None:
         lists += [mask.full_kv_num_blocks, mask.full_kv_indices]
+    if torch.compiler.is_dynamo_compiling():
+        return _build(lists, columns)
     on_gpu = lists[0].is_cuda
     if any(t.is_inference() for t in lists) or (
         on_gpu and torch.cuda.is_current_stream_capturing()
@@ -42,9 +41,6 @@ def _table(mask: Any, columns: int) -> Tensor:
     if known is None or known[0] != state:
         known = _tables[mask] = state, lists, _build(lists, columns)
     return known[2]
-
-
-_table_uncompiled = _disable_dynamo(_table)
 
 
 def blocks_of(mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, int, Any]:

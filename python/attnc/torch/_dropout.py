@@ -1,5 +1,7 @@
 """What dropout needs from PyTorch: a checked share, and a seed for each call."""
 
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from attnc._handles import Layout
 from attnc.torch._launcher import constant
 
 SEED = torch.int32, Layout((2,), (1,))
+# Within an op, whose seeds are arguments so that its backward op gets the same.
+given_seeds: ContextVar[Iterator[Tensor] | None] = ContextVar("given_seeds", default=None)
 
 
 def checked_share(dropout_p: Any) -> float:
@@ -21,4 +25,6 @@ def checked_share(dropout_p: Any) -> float:
 
 def draw_seed(device: torch.device) -> Tensor:
     """A kernel on the device draws it, so each replay of a CUDA graph gets a new one."""
+    if seeds := given_seeds.get():
+        return next(seeds)
     return torch.randint(2**31, SEED[1].shape, dtype=SEED[0], device=device)

@@ -3,11 +3,13 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc.torch._dropout import checked_share
-from attnc.torch._serve import Extras, attend
+from attnc.torch._serve import Extras, attend, check_keywords
+from attnc.torch._subclasses import has_kind, on_dtensors
 
 _NO_CACHE = (None,) * 7  # from the new keys to cache_leftpad
 
@@ -27,8 +29,13 @@ def _attend(
         )
     results = attend(given, settings, dropout, deterministic, **extras)
     if settings[-1]:  # the third result is the pattern of dropout, which is empty without any
-        results.insert(2, results[0].new_empty(0))
+        results = [*results[:2], results[0].new_empty(0), *results[2:]]
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def _whole(length: Any) -> Any:
+    """A traced call keeps a tensor or a symbol, which its op reads."""
+    return length if is_dynamo_compiling() else int(length)
 
 
 def _unstacked(name: str, tensor: Tensor, rank: int) -> tuple[Tensor, ...]:
@@ -79,6 +86,10 @@ def flash_attn_func(
     Raises:
         attnc.Error: its message names the cause and the way out.
     """
+    if not type(q) is type(k) is type(v) is Tensor and has_kind(["DTensor"], (q, k, v)):
+        options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+        args = q, k, v, *options, deterministic, return_attn_probs
+        return on_dtensors(flash_attn_func, args, dict(extras))
     given = q, k, v, *_NO_CACHE, None, None, None, alibi_slopes
     scores = softmax_scale, causal, tuple(window_size), softcap
     settings = "dense", *scores, False, 0, None, None, return_attn_probs
@@ -130,7 +141,7 @@ def flash_attn_varlen_func(
     """
     given = q, k, v, *_NO_CACHE, block_table, cu_seqlens_q, cu_seqlens_k, alibi_slopes
     scores = softmax_scale, causal, tuple(window_size), softcap
-    longest = int(max_seqlen_q), int(max_seqlen_k)
+    longest = _whole(max_seqlen_q), _whole(max_seqlen_k)
     settings = "varlen", *scores, False, 0, *longest, return_attn_probs
     return _attend(given, settings, dropout_p, deterministic, extras)
 
@@ -148,6 +159,7 @@ def flash_attn_qkvpacked_func(
     **extras: Unpack[Extras],
 ) -> Any:
     """`flash_attn_func` on qkv: [batch, length, 3, heads, size]."""
+    check_keywords("flash_attn_qkvpacked_func", extras)
     q, k, v = _unstacked("qkv", qkv, 5)
     options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, dropout_p, *options, return_attn_probs, **extras)
@@ -167,6 +179,7 @@ def flash_attn_kvpacked_func(
     **extras: Unpack[Extras],
 ) -> Any:
     """`flash_attn_func` on kv: [batch, keys, 2, kv heads, size]."""
+    check_keywords("flash_attn_kvpacked_func", extras)
     k, v = _unstacked("kv", kv, 5)
     options = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_func(q, k, v, dropout_p, *options, return_attn_probs, **extras)
@@ -187,6 +200,7 @@ def flash_attn_varlen_qkvpacked_func(
     **extras: Unpack[Extras],
 ) -> Any:
     """`flash_attn_varlen_func` on qkv: [total length, 3, heads, size]."""
+    check_keywords("flash_attn_varlen_qkvpacked_func", extras)
     q, k, v = _unstacked("qkv", qkv, 4)
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
@@ -212,6 +226,7 @@ def flash_attn_varlen_kvpacked_func(
     **extras: Unpack[Extras],
 ) -> Any:
     """`flash_attn_varlen_func` on kv: [total keys, 2, kv heads, size]."""
+    check_keywords("flash_attn_varlen_kvpacked_func", extras)
     k, v = _unstacked("kv", kv, 4)
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._trace import attentions, cache
@@ -14,13 +15,14 @@ from attnc.torch._block_mask import blocks_of
 from attnc.torch._fuse import family_of
 from attnc.torch._launcher import constant
 from attnc.torch._prepared import checked_operands, trains
+from attnc.torch._subclasses import rerouted
 
 _SCHEDULE_FIELDS = {"BLOCK_M": "blockM", "BLOCK_N": "blockN", "num_stages": "stages"}
 # Promises about the input, and leave to round differently: a kernel is right without using them.
 _PERMISSIONS = ("ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS", "PRESCALE_QK")
 
 
-def _schedule(options: Mapping[str, Any], given: str | None) -> str | None:
+def schedule_of(options: Mapping[str, Any], given: str | None) -> str | None:
     fields = [given] if given else []
     for name, value in options.items():
         if field := _SCHEDULE_FIELDS.get(name.removeprefix("fwd_")):
@@ -70,14 +72,21 @@ def flex_attention(
     Raises:
         attnc.Error: its message names the cause and the way out.
     """
+    if return_lse and return_aux is not None:
+        raise InvalidArgumentError("pass return_lse or return_aux, not both")
+    if is_dynamo_compiling() or not type(query) is type(key) is type(value) is Tensor:
+        named = {"score_mod": score_mod, "block_mask": block_mask, "mask_mod": mask_mod}
+        named |= {"scale": scale, "enable_gqa": enable_gqa, "return_lse": return_lse}
+        named |= {"kernel_options": kernel_options, "return_aux": return_aux}
+        named |= {"deterministic": deterministic, "schedule": schedule}
+        if (result := rerouted("flex", flex_attention, (query, key, value), named)) is not None:
+            return result
     query, key, value = checked_operands(query, key, value)
     if not query.ndim == key.ndim == value.ndim == 4:
         raise InvalidArgumentError(
             f"query is {list(query.shape)}, key {list(key.shape)} and value {list(value.shape)}: "
             "each must be [batch, heads, length, size]"
         )
-    if return_lse and return_aux is not None:
-        raise InvalidArgumentError("pass return_lse or return_aux, not both")
     nested = type(query) is Traced  # called by a function that is being fused
     if nested and (block_mask is not None or kernel_options or schedule):
         raise UnsupportedError(
@@ -86,7 +95,7 @@ def flex_attention(
     if nested and deterministic:
         attentions.sum_in_order()
     if kernel_options:
-        schedule = _schedule(kernel_options, schedule)
+        schedule = schedule_of(kernel_options, schedule)
     blocks = None if block_mask is None else blocks_of(block_mask, query, key)
     wanted = (return_aux.lse, return_aux.max_scores) if return_aux else (return_lse, False)
     heads_inside = not nested and query.stride(1) < query.stride(2)

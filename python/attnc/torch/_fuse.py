@@ -4,10 +4,14 @@ import functools
 import os
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnc._trace import cache
 from attnc._trace.tracer import Call
+from attnc.torch._subclasses import rerouted
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -32,6 +36,12 @@ class Fused(Generic[P, R]):
         self._schedule, self._deterministic = schedule, bool(deterministic)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        unusual = is_dynamo_compiling()
+        for item in args:
+            if type(item) is not Tensor and isinstance(item, Tensor):
+                unusual = True
+        if unusual and (other := rerouted("fuse", self, args, kwargs)) is not None:
+            return cast(R, other)
         function = self.__wrapped__
         call = Call(function, (*args, *kwargs.values()), tuple(kwargs))
         result: R = cache.run(family_of(function), call, self._schedule, self._deterministic)

@@ -1,8 +1,10 @@
 """Launches a kernel on PyTorch's current stream, with a workspace from PyTorch's allocator."""
 
 import struct
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from ctypes import sizeof, string_at
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch.autograd import forward_ad
 
 from attnc import _library as c
 from attnc._errors import UnsupportedError
-from attnc._handles import Attention, Call, Kernel, Layout, Place
+from attnc._handles import Attention, Call, Handle, Kernel, Layout, Place
 
 DTYPES = {
     torch.float16: (c.CODE_FLOAT, 16, 1),
@@ -28,7 +30,19 @@ _launch = c.library.attnc_call_launch
 _native: Any = torch._C
 _empty_on_gpu: Callable[..., Tensor] = _native._dynamo.guards._empty_strided_cuda
 
+_TENSOR_WORDS = sizeof(c.Tensor) // 8
+_SHAPE, _STRIDES = c.Tensor.shape.offset // 8, c.Tensor.strides.offset // 8
+_TENSORS, _SCALARS = c.Arguments.tensors.offset // 8, c.Arguments.scalars.offset // 8
+
+T = TypeVar("T")
 Output = tuple[Sequence[int], Sequence[int], torch.dtype]  # shape, strides and type
+
+
+def twin(item: T) -> T:
+    """copy.copy, in a fraction of its time."""
+    other = object.__new__(type(item))
+    other.__dict__ = item.__dict__.copy()
+    return other
 
 
 def place_of(device: torch.device) -> Place:
@@ -54,6 +68,28 @@ def constant(name: str, number: Any) -> float:
     return float(number)
 
 
+class _ChangedCall(Call):
+    """Another call's arguments, with some layouts and all scalars replaced.
+
+    It writes the C structures as arrays of words, which is several times faster than by ctypes.
+    """
+
+    def __init__(self, base: Call, layouts: dict[int, Layout], scalars: Sequence[float]) -> None:
+        self._kernel, count = base._kernel, base._arguments.tensor_count
+        tensors = array("Q", string_at(base._arguments.tensors, count * _TENSOR_WORDS * 8))
+        numbers = array("d", scalars)
+        self._memory: list[object] = [base, tensors, numbers]  # base has the other layouts
+        for n, (shape, strides) in layouts.items():
+            self._memory.append(sizes := array("q", shape + strides))
+            tensors[n * _TENSOR_WORDS + _SHAPE] = start = sizes.buffer_info()[0]
+            tensors[n * _TENSOR_WORDS + _STRIDES] = start + 8 * len(shape)
+        words = array("Q", bytes(base._arguments))
+        words[_TENSORS], words[_SCALARS] = tensors.buffer_info()[0], numbers.buffer_info()[0]
+        arguments = self._arguments = c.Arguments.from_buffer_copy(words)
+        create, destroy = c.library.attnc_call_create, c.library.attnc_call_destroy
+        Handle.__init__(self, create, destroy, self._kernel.pointer, arguments)
+
+
 class Launcher:
     """A kernel with its tensors' layouts and its scalars bound. It allocates its `outputs`."""
 
@@ -74,6 +110,17 @@ class Launcher:
         self.outputs = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in outputs]
         self._index = place[1]
         self._on_cpu = place[0] == c.DEVICE_CPU
+
+    def changed(self, layouts: dict[int, Layout], scalars: Sequence[float]) -> "Launcher":
+        """With these inputs' layouts, of the same ranks. It is far cheaper than a new one."""
+        other = twin(self)
+        other.tensors = tensors = list(self.tensors)
+        for n, layout in layouts.items():
+            tensors[n] = tensors[n][0], layout
+        other.scalars, other.backward = scalars, {}
+        other._call = _ChangedCall(self._call, layouts, scalars)
+        other._workspace_size = other._call.workspace_size()
+        return other
 
     def _run_on_cpu(self, addresses: list[int]) -> list[Tensor]:
         results = [

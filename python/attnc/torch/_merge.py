@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout, compile_merge
 from attnc.torch._arguments import FLOATS, heads_first
 from attnc.torch._launcher import DTYPES, Launcher, place_of
 from attnc.torch._layouts import compact, expanded
+from attnc.torch._subclasses import is_wrapper, rerouted
 
 _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 
@@ -67,6 +69,11 @@ class _Merge(torch.autograd.Function):
         return tuple(gradients)
 
 
+def _rerouted(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    out, lse = rerouted("merge", merge_attention, (list(outs), list(lses)), {})
+    return out, lse
+
+
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The attention to all the keys, and its LSE, from attentions to disjoint sets of them.
 
@@ -83,12 +90,16 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
         raise InvalidArgumentError(
             f"there are {len(outs)} outs and {len(lses)} lses; pass one or more pairs"
         )
+    if is_dynamo_compiling():
+        return _rerouted(outs, lses)
     description, addresses, bits = [], [], 0
     trains = False
     for pair in zip(outs, lses, strict=True):
         for tensor in pair:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"outs and lses must hold tensors, not {type(tensor).__name__}")
+            if type(tensor) is not Tensor and is_wrapper(tensor):
+                return _rerouted(outs, lses)
             if tensor.requires_grad:
                 trains = torch.is_grad_enabled()
             if tensor.is_neg():

@@ -9,7 +9,7 @@ from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Attention, Layout, compile_attention, length_class
 from attnc.torch._dropout import SEED, draw_seed
-from attnc.torch._launcher import DTYPES, Launcher, Output, place_of
+from attnc.torch._launcher import DTYPES, Launcher, Output, place_of, twin
 from attnc.torch._layouts import attention_shapes, compact, expanded, output_layout, with_one_batch
 
 _SMALLEST_FLOAT, _LARGEST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -102,6 +102,7 @@ class PreparedAttention:
         # An input whose batch dimensions no single stride steps over is copied at each call.
         self._copied = {n: shapes[n] for n, view in enumerate(views) if view is None}
         q, k, v = (view or _merged(compact(shapes[n])) for n, view in enumerate(views))
+        self.broadcasts = any(a.shape != b for a, b in zip(given, shapes, strict=True))
         out = output_layout(given[0], (*shapes[0][:-1], v.shape[3]))
 
         dtype = inputs[0].dtype
@@ -132,6 +133,16 @@ class PreparedAttention:
         if dropout:
             scalars = [q.shape[3] ** -0.5 if scale is None else scale, dropout]
         self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars, outputs)
+
+    def for_keys(self, key: Tensor, value: Tensor) -> "PreparedAttention":
+        """For a key and a value with other strides, and another length of the same class."""
+        other, launcher = twin(self), self._launcher
+        layouts = {}
+        for n, tensor in (1, key), (2, value):
+            shape, (_, *strides) = tensor.shape, tensor.stride()
+            layouts[n] = Layout(tuple(shape), (tensor.stride(0) if shape[0] != 1 else 0, *strides))
+        other._launcher = launcher.changed(layouts, launcher.scalars)
+        return other
 
     def _operands(self, *given: Tensor) -> list[Tensor]:
         return [

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from attnc import _library as c
-from attnc._handles import Attention, Layout, compile_attention
-from attnc.torch._arguments import Given, Settings, check_kinds, heads_first
+from attnc._handles import Attention, Layout, compile_attention, length_class
+from attnc.torch._arguments import Given, Settings, as_given, check_kinds, heads_first
 from attnc.torch._dropout import SEED, draw_seed
-from attnc.torch._launcher import Launcher, Output, place_of, refuse_gradients
+from attnc.torch._launcher import Launcher, Output, place_of, refuse_gradients, twin
 from attnc.torch._layouts import compact
 from attnc.torch._translation import Translation
+
+_CACHES = Given._fields.index("keys"), Given._fields.index("values")
+_LENGTHS = Given._fields.index("cache_seqlens")
 
 
 def _schedule(settings: Settings) -> Any:
@@ -46,6 +49,33 @@ def _without_spare_rows(out: Tensor, lse: Tensor, starts: Tensor) -> list[Tensor
     return [out.where(used[:, None, None], 0), lse.where(used, -math.inf)]
 
 
+def similarity(given: Given, settings: Settings, mods: Any) -> tuple[object, ...] | None:
+    """What the steps of generation share, whose caches grow. Only simple caches have one."""
+    q, k, v = given[:3]
+    others = given.block_table, given.rotary_cos, given.cu_seqlens_q, given.cu_seqlens_k
+    if any(x is not None for x in others) or settings.return_key_weights:
+        return None
+    if not type(q) is type(k) is type(v) is Tensor or not q.ndim == k.ndim == v.ndim == 4:
+        return None
+    keys, values = k.shape, v.shape
+    if keys[:3] != values[:3] or keys[0] != q.shape[0] or k.is_neg() or v.is_neg():
+        return None
+    if values[3] < keys[3] and k.data_ptr() == v.data_ptr():  # their strides decide on MLA
+        return None
+    shared: list[object] = [settings, mods and mods.program, length_class(keys[1])]
+    shared += keys[2:], k.dtype, k.device, values[3], v.dtype, v.device
+    for n, item in enumerate(given):
+        if item is None or n in _CACHES:
+            continue
+        if isinstance(item, Tensor):
+            if item.ndim > 2 and n > _LENGTHS:  # scales by token
+                return None
+            shared += n, item.shape, item.stride(), item.dtype, item.device, item.is_neg()
+        else:
+            shared += n, type(item), None if n == _LENGTHS and type(item) is int else item
+    return tuple(shared)
+
+
 class PreparedRequests:
     """Checks and compiles once. Running it only allocates the results and launches."""
 
@@ -75,6 +105,29 @@ class PreparedRequests:
         self._launcher = Launcher(kernel, device, tensors, scalars, [x for x, _ in outputs])
         self._sources = [(Given._fields.index(feed.field), feed.offset) for feed in feeds]
         self._mods = mods
+        self._scalar_names = [x for x in scalar_names if x in translation.scalars]
+        self._added = 0 if given.new_keys is None else given.new_keys.shape[1]
+
+    def for_keys(self, given: Given, mods: Any) -> "PreparedRequests | None":
+        """For a call with the same `similarity`. Gives None if its length doesn't fit its cache."""
+        launcher, layouts = self._launcher, {}
+        scalars = list(launcher.scalars[: len(self._scalar_names)])
+        if "key_length" in self._scalar_names:
+            capacity = given.keys.shape[1]
+            length = capacity if given.cache_seqlens is None else given.cache_seqlens
+            if not 0 <= length <= capacity - self._added:
+                return None
+            scalars[self._scalar_names.index("key_length")] = length
+        for n, (field, _) in enumerate(self._sources):
+            if field in _CACHES:
+                layouts[n] = heads_first(as_given(given[field]))
+        if mods:
+            first = len(self._sources) + self._drops
+            layouts.update((n, x) for n, (_, x) in enumerate(mods.tensors, first))
+            scalars += mods.scalars
+        other = twin(self)
+        other._launcher, other._mods = launcher.changed(layouts, scalars), mods
+        return other
 
     def run_recorded(
         self, given: tuple[Any, ...], slots: Any, check: bool, deterministic: bool

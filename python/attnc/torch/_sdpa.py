@@ -1,17 +1,51 @@
 """scaled_dot_product_attention. All of it runs at each call, so it does little but one look-up."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from attnc._handles import length_class
+from attnc.torch._derivations import Derivations
 from attnc.torch._dropout import checked_share
 from attnc.torch._launcher import constant
 from attnc.torch._prepared import PreparedAttention, autocast, check_kinds
+from attnc.torch._subclasses import rerouted
 
 _MAX_PREPARED = 2048
 _prepared: dict[tuple[object, ...], PreparedAttention] = {}
+_derivations = Derivations(_prepared)
+_similar = _derivations.bases
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def _prepare(
+    inputs: tuple[Tensor, Tensor, Tensor], description: tuple[Any, ...]
+) -> PreparedAttention:
+    keys, values, similar = description[4], description[8], None
+    if len(_prepared) >= _MAX_PREPARED:
+        _prepared.clear()
+    if len(keys) == len(values) == 4 and keys[2] == values[2]:
+        sizes = keys[:2], keys[3], values[:2], values[3], length_class(keys[2])
+        similar = sizes, description[:4], description[6:8], description[10:]
+        if base := _similar.get(similar):
+            return _derivations.add(description, base.for_keys(*inputs[1:]))
+    dropout, causal, scale, grouped, return_lse, schedule = description[12:]
+    _prepared[description] = prepared = PreparedAttention(
+        inputs,
+        dropout=dropout,
+        causal=bool(causal),
+        scale=scale,
+        grouped=bool(grouped),
+        return_lse=bool(return_lse),
+        schedule=schedule,
+    )
+    if similar and not prepared.broadcasts:
+        if len(_similar) >= _MAX_PREPARED:
+            _similar.clear()
+        _similar[similar] = prepared
+    return prepared
 
 
 @overload
@@ -80,6 +114,15 @@ def scaled_dot_product_attention(
     Raises:
         attnc.Error: its message names the cause and the way out.
     """
+    plain = type(query) is type(key) is type(value) is Tensor
+    if is_dynamo_compiling() or not plain or not (attn_mask is None or type(attn_mask) is Tensor):
+        named = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+        named |= {"enable_gqa": enable_gqa, "return_lse": return_lse}
+        more = {"deterministic": deterministic, "schedule": schedule}
+        args = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+        result: Tensor | None = rerouted("sdpa", scaled_dot_product_attention, args, named | more)
+        if result is not None:
+            return result
     if dropout_p:
         dropout_p = checked_share(dropout_p)
     if scale is not None:
@@ -88,8 +131,8 @@ def scaled_dot_product_attention(
         from attnc.torch._masked import masked_attention
 
         options = dropout_p, is_causal, scale, enable_gqa, return_lse, deterministic, schedule
-        result: Tensor = masked_attention((query, key, value), attn_mask, *options)
-        return result
+        masked: Tensor = masked_attention((query, key, value), attn_mask, *options)
+        return masked
     try:
         if _is_any_autocast_enabled():
             query, key, value = autocast(query), autocast(key), autocast(value)
@@ -110,18 +153,7 @@ def scaled_dot_product_attention(
         check_kinds(query, key, value)
         raise
     if prepared is None:
-        prepared = PreparedAttention(
-            (query, key, value),
-            dropout=dropout_p,
-            causal=bool(is_causal),
-            scale=scale,
-            grouped=bool(enable_gqa),
-            return_lse=bool(return_lse or trains),
-            schedule=schedule,
-        )
-        if len(_prepared) >= _MAX_PREPARED:
-            _prepared.clear()
-        _prepared[description] = prepared
+        prepared = _prepare((query, key, value), description)
     if trains:  # the backward pass reads the LSE
         out, lse = prepared.run_recorded(query, key, value, bool(deterministic))
         return (out, lse) if return_lse else out

@@ -2,21 +2,31 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import UnsupportedError
 from attnc.torch._arguments import Given, Settings, check_kinds
+from attnc.torch._derivations import Derivations
 from attnc.torch._launcher import refuse_gradients
-from attnc.torch._requests import PreparedRequests
+from attnc.torch._requests import PreparedRequests, similarity
+from attnc.torch._subclasses import is_wrapper, rerouted
 
 Mod = Callable[..., Tensor]
 
 _MAX_PREPARED = 2048
 _prepared: dict[tuple[object, ...], PreparedRequests] = {}
+_derivations = Derivations(_prepared)
+_similar = _derivations.bases
+_NAMES = {
+    "dense": "flash_attn_func",
+    "varlen": "flash_attn_varlen_func",
+    "kvcache": "flash_attn_with_kvcache",
+}
 _ALWAYS_CHECKS = os.environ.get("ATTNC_CHECK", "0") not in ("", "0")
 
 
@@ -51,6 +61,15 @@ class Extras(TypedDict, total=False):
     schedule: str | None
 
 
+_EXTRAS = tuple(Extras.__annotations__)
+
+
+def check_keywords(function: str, keywords: Iterable[str]) -> None:
+    for name in keywords:
+        if name not in _EXTRAS:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+
+
 @functools.cache
 def _tracer() -> Any:
     from attnc._trace.mods import bind_mods
@@ -70,6 +89,33 @@ def _may_wait(q: Tensor, check: bool) -> bool:
     return False
 
 
+def _rerouted(args: tuple[Any, ...], *extras: Any) -> list[Tensor]:
+    """`extras` are in the order of `Extras`."""
+    results: list[Tensor] = rerouted("flash", attend, args, dict(zip(_EXTRAS, extras, strict=True)))
+    return results
+
+
+def _prepare(
+    key: tuple[object, ...], given: Given, settings: Settings, mods: Any
+) -> PreparedRequests:
+    for table in _prepared, _similar:
+        if len(table) >= _MAX_PREPARED:
+            table.clear()
+    try:
+        similar = similarity(given, settings, mods)
+        base = _similar.get(similar) if similar else None
+    except TypeError:
+        similar = base = None
+    if base and (derived := base.for_keys(given, mods)):
+        return _derivations.add(key, derived)
+    prepared = PreparedRequests(given, settings, mods)
+    if not _holds_tensor(settings):  # which could change while the key stays the same
+        _prepared[key] = prepared
+        if similar:
+            _similar[similar] = prepared
+    return prepared
+
+
 def attend(
     given: tuple[Any, ...],
     settings: tuple[Any, ...],
@@ -86,19 +132,32 @@ def attend(
     batch_invariant: bool = False,
     check: bool = False,
     schedule: str | None = None,
+    **unknown: object,
 ) -> list[Tensor]:
     """`given` and `settings` are the leading fields of a `Given` and a `Settings`."""
+    if unknown:
+        check_keywords(_NAMES[settings[0]], unknown)
+    if is_dynamo_compiling():
+        # fmt: off
+        return _rerouted(
+            (given, settings, dropout, deterministic), k_descale, v_descale, sinks, score_mod,
+            mask_mod, return_key_weights, batch_invariant, check, schedule,
+        )
+        # fmt: on
     given += k_descale, v_descale, sinks
     settings += return_key_weights, batch_invariant, schedule, dropout
     description: list[object] = [settings]
     at = [0] * len(given)
     mods = slots = None
-    trains = False
+    trains = wrapped = False
     try:
         for n, item in enumerate(given):
             if item is None:
                 continue
             if isinstance(item, Tensor):
+                if type(item) is not Tensor and is_wrapper(item):
+                    wrapped = True
+                    break
                 description += n, item.shape, item.stride(), item.dtype, item.device, item.is_neg()
                 at[n] = item.data_ptr()
                 if item.requires_grad and settings[0] != "kvcache":
@@ -109,6 +168,13 @@ def attend(
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(Given(*given), Settings(*settings))
         raise
+    if wrapped:
+        # fmt: off
+        return _rerouted(
+            (given[:-3], settings[:-4], dropout, deterministic), k_descale, v_descale, sinks,
+            score_mod, mask_mod, return_key_weights, batch_invariant, check, schedule,
+        )
+        # fmt: on
     if score_mod is not None or mask_mod is not None:
         mods, slots = _tracer()(score_mod, mask_mod, device)
         if mods.trains(slots):
@@ -127,11 +193,7 @@ def attend(
     except TypeError:
         prepared = None  # what can't be hashed is refused below
     if prepared is None:
-        prepared = PreparedRequests(Given(*given), Settings._make((*settings, trains)), mods)
-        if len(_prepared) >= _MAX_PREPARED:
-            _prepared.clear()
-        if not _holds_tensor(settings):  # which could change while the key stays the same
-            _prepared[key] = prepared
+        prepared = _prepare(key, Given(*given), Settings._make((*settings, trains)), mods)
     check = (check or _ALWAYS_CHECKS) and _may_wait(given[0], check)
     if trains:
         return prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from attnc._errors import UnsupportedError
 from attnc.torch import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
@@ -104,9 +103,6 @@ def _run(
     )
 
 
-_run_uncompiled = _disable_dynamo(_run)  # torch.compile can't trace these calls
-
-
 def attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -158,6 +154,5 @@ def attention(
         score_mod = _mods.in_turn(score_mod, _mods.added("position_bias", position_bias, scores))
 
     trains = _trains(query, key, value, s_aux, position_bias, attention_mask)
-    run = _run_uncompiled if torch.compiler.is_dynamo_compiling() else _run
     settings = scaling, softcap or 0.0, s_aux, dropout, bool(deterministic), trains
-    return run(query, key, value, mask, score_mod, *settings), None
+    return _run(query, key, value, mask, score_mod, *settings), None

@@ -64,7 +64,7 @@ def make_mask(
     if isinstance(attention_mask, Mask):  # `generate` makes a static cache's masks beforehand
         return attention_mask
     terms = terms_of(mask_function)
-    settles_window = terms.window != NO_WINDOW or bool(terms.others)
+    settles_window = terms.window != NO_WINDOW or len(terms.others) > 0
     on_device = isinstance(q_offset, Tensor)
     end: Any = q_offset + (q_length - kv_offset)  # of the keys, up to the last query's own
     if terms.causal:

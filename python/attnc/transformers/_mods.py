@@ -14,7 +14,7 @@ Mod = Callable[..., Any]
 
 def both(first: Mod | None, second: Mod | None) -> Mod | None:
     if first is None or second is None:
-        return first or second
+        return second if first is None else first
     return lambda b, h, i, j: first(b, h, i, j) & second(b, h, i, j)
 
 

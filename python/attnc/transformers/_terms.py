@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from torch.compiler import is_dynamo_compiling
 from transformers import masking_utils
 
 from attnc.transformers._mods import Mod
@@ -57,6 +58,8 @@ def terms_of(function: Mod, packed: bool = False) -> Terms:
         return Terms(causal=True)
     if function is masking_utils.bidirectional_mask_function:
         return Terms()
+    if is_dynamo_compiling():  # Dynamo can't look inside a closure that it saw being made
+        return Terms(others=(function,))
     code = _code(function)
     if code is _AND:
         parts, terms = _captured(function, "mask_functions"), Terms()

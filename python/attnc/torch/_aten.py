@@ -1,0 +1,267 @@
+"""attnc as PyTorch's own flash implementation. Each function has the schema of an aten op."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.nn import attention
+
+from attnc._errors import UnsupportedError
+from attnc.torch import _replay
+from attnc.torch._flash import _NO_CACHE
+from attnc.torch._replay import Function, strided_like
+from attnc.torch._sdpa import scaled_dot_product_attention
+from attnc.torch._serve import attend
+
+_ALL = True, True, True
+
+
+def _flash(
+    offsets: Sequence[Tensor | None],
+    longest: Sequence[int | None],
+    dropout_p: float,
+    causal: bool,
+    scale: float | None,
+    window: Sequence[int | None] = (None, None),
+    slopes: Tensor | None = None,
+) -> Function:
+    """On [batch, length, heads, size], or on packed sequences."""
+    packed = offsets[0] is not None or offsets[1] is not None
+    sides = tuple(-1 if side is None else side for side in window)
+    kind, longest = ("varlen", longest) if packed else ("dense", (None, None))
+    settings = kind, scale, causal, sides, 0.0, False, 0, *longest, True
+    return lambda qkv: attend((*qkv, *_NO_CACHE, None, *offsets, slopes), settings, dropout_p)
+
+
+def _top_left(dropout_p: float, causal: bool, scale: float | None, mask: Any = None) -> Function:
+    options = mask, dropout_p, causal, scale, True
+    return lambda x: scaled_dot_product_attention(x[0], x[1], x[2], *options, return_lse=True)
+
+
+def _bottom_right(
+    query: Tensor, key: Tensor, dropout_p: float, causal: bool, scale: float | None
+) -> tuple[Function, bool]:
+    """The CUDA ops align the last query with the last key. Also whether heads must go inside."""
+    if causal and query.shape[2] != key.shape[2]:
+        return _flash((None, None), (None, None), dropout_p, causal, scale), True
+    return _top_left(dropout_p, causal, scale), False
+
+
+def _swapped(swap: bool, *tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2) if swap else x for x in tensors]
+
+
+def _seeds(rng_state: Tensor, dropout_p: float) -> list[Tensor]:
+    return [rng_state.view(torch.int32)[:2]] if dropout_p else []
+
+
+def _extra_results(query: Tensor, dropout_p: float, return_debug_mask: bool) -> list[Tensor]:
+    """The generator's state, which holds the seed, and two placeholders."""
+    if return_debug_mask:
+        raise UnsupportedError("return_debug_mask asks for weights, which attnc never stores")
+    if dropout_p:
+        state = torch.randint(2**31, (4,), dtype=torch.int32, device=query.device)
+        state = state.view(torch.uint64)
+    else:
+        state = query.new_empty(2, dtype=torch.uint64)
+    return [state, query.new_empty((), dtype=torch.uint64), query.new_empty(0)]
+
+
+def _flash_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    if seqused_k is not None:
+        raise UnsupportedError("seqused_k is not supported; call flash_attn_with_kvcache")
+    if alibi_slopes is not None and any(x.requires_grad for x in (query, key, value)):
+        raise UnsupportedError(
+            "PyTorch doesn't pass alibi_slopes to its backward op; call flash_attn_func"
+        )
+    extras = _extra_results(query, dropout_p, return_debug_mask)
+    options = dropout_p, is_causal, scale, (window_size_left, window_size_right), alibi_slopes
+    function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options)
+    out, lse = _replay.forward(function, (query, key, value), _seeds(extras[0], dropout_p))
+    return strided_like(out, query), lse, *extras
+
+
+def _flash_attention_backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    rng_state: Tensor,
+    unused: Tensor,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+) -> tuple[Tensor, ...]:
+    options = dropout_p, is_causal, scale, (window_size_left, window_size_right)
+    function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options)
+    saved = _seeds(rng_state, dropout_p), _ALL, (out, logsumexp)
+    return tuple(_replay.backward(function, (query, key, value), *saved, [grad_out]))
+
+
+def _scaled_dot_product_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    extras = _extra_results(query, dropout_p, return_debug_mask)
+    function, swap = _bottom_right(query, key, dropout_p, is_causal, scale)
+    seeds = _seeds(extras[0], dropout_p)
+    out, lse = _replay.forward(function, _swapped(swap, query, key, value), seeds)
+    out = strided_like(_swapped(swap, out)[0], query)
+    return out, lse, None, None, query.shape[2], key.shape[2], *extras
+
+
+def _scaled_dot_product_flash_attention_backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    philox_seed: Tensor,
+    philox_offset: Tensor,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    function, swap = _bottom_right(query, key, dropout_p, is_causal, scale)
+    *operands, out, grad_out = _swapped(swap, query, key, value, out, grad_out)
+    saved = _seeds(philox_seed, dropout_p), _ALL, (out, logsumexp)
+    return tuple(_swapped(swap, *_replay.backward(function, operands, *saved, [grad_out])))
+
+
+def _heads_inside(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _scaled_dot_product_flash_attention_for_cpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    if dropout_p:
+        raise UnsupportedError("PyTorch's flash op for the CPU keeps no seed, so it has no dropout")
+    function = _top_left(0.0, is_causal, scale, attn_mask)
+    out, lse = _replay.forward(function, (query, key, value), [])
+    return strided_like(out, query), _heads_inside(lse)
+
+
+def _scaled_dot_product_flash_attention_for_cpu_backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    if dropout_p:
+        raise UnsupportedError("PyTorch's flash op for the CPU keeps no seed, so it has no dropout")
+    function = _top_left(0.0, is_causal, scale, attn_mask)
+    found = _replay.backward(function, (query, key, value), [], _ALL, (out, logsumexp), [grad_out])
+    return tuple(map(_heads_inside, found))
+
+
+_CUDA_OPS = (
+    _flash_attention_forward,
+    _flash_attention_backward,
+    _scaled_dot_product_flash_attention,
+    _scaled_dot_product_flash_attention_backward,
+)
+_CPU_OPS = (
+    _scaled_dot_product_flash_attention_for_cpu,
+    _scaled_dot_product_flash_attention_for_cpu_backward,
+)
+
+
+class _Override:
+    """PyTorch holds it while it is active. On some GPUs, it would try cuDNN before flash."""
+
+    def __init__(self, cpu: bool) -> None:
+        library: Any = torch.library.Library
+        self._library = library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for key, functions in ("CUDA", _CUDA_OPS), ("CPU", _CUDA_OPS + _CPU_OPS if cpu else ()):
+                for function in functions:
+                    self._library.impl(function.__name__, _uncompiled(function), key)
+        self._used_cudnn = torch._C._get_cudnn_sdp_enabled()
+        torch._C._set_sdp_use_cudnn(False)
+
+    def remove(self) -> None:
+        self._library._destroy()
+        torch._C._set_sdp_use_cudnn(self._used_cudnn)
+
+
+def _uncompiled(function: Any) -> Any:
+    """Dynamo would trace an op's Python where it runs between two of its graphs."""
+    return _disable_dynamo(function)
+
+
+def use_as_flash_attention(*, cpu: bool = False) -> None:
+    """Makes PyTorch's flash attention ops run attnc's kernels, in all threads.
+
+    It also switches off PyTorch's cuDNN attention, which would be chosen first on some GPUs.
+    `torch.nn.attention.restore_flash_attention_impl()` undoes both.
+
+    Args:
+        cpu: also serve CPU tensors, on the interpreter. That is for tests.
+
+    Raises:
+        attnc.UnsupportedError: if PyTorch is older than 2.11.
+    """
+    if not hasattr(attention, "restore_flash_attention_impl"):
+        raise UnsupportedError(
+            f"PyTorch {torch.__version__} can't swap its flash attention; upgrade to 2.11 or later"
+        )
+    attention.register_flash_attention_impl("attnc", register_fn=functools.partial(_Override, cpu))
+    attention.activate_flash_attention_impl("attnc")
