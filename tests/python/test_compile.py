@@ -113,11 +113,14 @@ def decoding_step(q, k, v, cache, length):
 
 def check_appending(device, backend):
     compiled = torch.compile(decoding_step, backend=backend, fullgraph=True, dynamic=True)
-    ours, theirs = (cache := randn(device, 2, 2, 16, 4, 32)), cache.clone()
+    both = randn(device, 2, 2, 16, 4, 32)
+    ours, theirs = ([x.clone() for x in both] for _ in range(2))
     for length in 5, 6, 7:
         qkv = [x.detach() for x in operands(device, 1)[:3]]
         assert_same(compiled(*qkv, ours, length), decoding_step(*qkv, theirs, length))
-        assert ours.equal(theirs) and ours[0, :, length].equal(qkv[1][:, 0])
+        assert all(map(torch.equal, ours, theirs)) and ours[0][:, length].equal(qkv[1][:, 0])
+    with pytest.raises(RuntimeError, match="a view at a dynamic offset"):
+        compiled(*qkv, both, 5)
 
 
 def test_appending_changes_the_cache():

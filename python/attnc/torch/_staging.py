@@ -38,6 +38,17 @@ def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trai
     return ops.attention(call, tensors, numbers, seeds, needed)
 
 
+def _check_caches(*caches: Tensor) -> None:
+    """Inductor 2.11 passes a view that an op changes at offset 0, if its offset is symbolic."""
+    for cache in caches:
+        offset: Any = cache.storage_offset()
+        if cache._base is not None and isinstance(offset, torch.SymInt) and offset != 0:
+            raise UnsupportedError(
+                "torch.compile can't append to a cache that is a view at a dynamic offset; give "
+                "k_cache and v_cache tensors of their own, or compile with dynamic=False"
+            )
+
+
 class _Mod(BaseHOP):
     """Gives a stand-in for a mod's result, which carries the mod to `staged`."""
 
@@ -73,6 +84,7 @@ def staged(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor
         args = given, (*settings[:-1], bool(settings[-1] or trains)), dropout, deterministic
         if given[3] is not None:
             call, (q, k_cache, v_cache, *others), numbers = describe(name, args, options)
+            _check_caches(k_cache, v_cache)
             tensors = [x.detach() for x in (q, *others)]
             count = 1 + bool(settings[-1]) + bool(options.get("return_key_weights"))
             return list(ops.append_and_attend(call, tensors, numbers, k_cache, v_cache)[:count])
