@@ -87,7 +87,7 @@ struct Staging {
 
 /// A tensor in the workspace, aligned as a staged copy is, that one step writes and others read.
 struct Temporary {
-  static constexpr std::size_t kMost = 32;
+  static constexpr std::size_t kMost = 128;
 
   DType type = DType::F32;
   std::vector<Expression> sizes;

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import serving
 import torch
+import training
 from measuring import (
     BUILD_DIR,
     PEERS,
@@ -251,6 +252,9 @@ def main() -> None:
         ("decode", "cudnn", "decoding from pages, against cuDNN on an unpaged cache, and a copy"),
         ("prefill", None, "paged and packed prefill, against the dense kernel"),
         ("formats", None, "one decoding step from each format of the cache"),
+        ("training", "cudnn", "forward and backward, against cuDNN"),
+        ("variants-training", "flex", "the same for variants, against compiled FlexAttention"),
+        ("training-memory", "cudnn", "the memory of a step at 128k tokens"),
     ):
         mode = modes.add_parser(name, help=about)
         mode.add_argument("cases", nargs="*", default=["*"], help="names or patterns")
@@ -274,6 +278,8 @@ def main() -> None:
         figures = serving.prefill(args.cases)
     elif args.mode == "formats":
         figures = serving.formats(args.cases)
+    elif args.mode in training.MODES:
+        figures = training.MODES[args.mode](args.cases, args.peers)
     elif args.mode in SUITES:
         figures = suite(args.mode, args.cases, args.peers)
     else:

@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -75,7 +75,7 @@ def errors(got: Tensor, wanted: Tensor) -> tuple[float, float]:
     return float(gaps.norm() / norms.norm()), float((gaps / norms.maximum(floor)).max())
 
 
-def host_seconds(call: Call, count: int = 5) -> float:
+def host_seconds(call: Callable[[], object], count: int = 5) -> float:
     torch.cuda.synchronize()
     began = time.perf_counter()
     for _ in range(count):
@@ -83,7 +83,7 @@ def host_seconds(call: Call, count: int = 5) -> float:
     return (time.perf_counter() - began) / count
 
 
-def _burst(call: Call, host: float, count: int) -> float:
+def _burst(call: Callable[[], object], host: float, count: int) -> float:
     """Seconds a call, with the launches queued behind a delay so that host time stays out."""
     start, stop = (torch.Event("cuda", enable_timing=True) for _ in range(2))
     torch._C._cuda_sleep(int((1.5 * count * host + 1e-3) * CYCLES_PER_SECOND))
@@ -95,7 +95,7 @@ def _burst(call: Call, host: float, count: int) -> float:
     return start.elapsed_time(stop) / 1e3 / count
 
 
-def race(calls: dict[str, Call]) -> dict[str, float]:
+def race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """Median seconds a call. The order rotates, since a card slows as it draws power."""
     bursts = {}
     for name, call in calls.items():

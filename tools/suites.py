@@ -51,43 +51,59 @@ def _mods(device: str) -> dict[str, tuple[Mod | None, Mod | None]]:
     }
 
 
-def variant(name: str, peers: list[str], device: str = "cuda") -> Problem:
-    """FlexAttention's block mask is built here, outside the timing."""
-    from attnc.torch import flex_attention, scaled_dot_product_attention
+class Mods:
+    """One variant's score function and mask."""
 
-    score_mod, mask_mod = _mods(device)[name]
-    q, k, v = (random_heads(BATCH, HEADS, MOD_LENGTH, DIM, device) for _ in range(3))
-    index = torch.arange(MOD_LENGTH, device=device)
+    def __init__(self, name: str, device: str = "cuda") -> None:
+        self.name, self.device = name, device
+        self.score, self.mask = _mods(device)[name]
+        self._index = torch.arange(MOD_LENGTH, device=device)
 
-    def indices(b: int, h: int) -> tuple[Tensor, ...]:
-        return index[b], index[h], index[:, None], index[None, :]
+    def _indices(self, b: int, h: int) -> tuple[Tensor, ...]:
+        return self._index[b], self._index[h], self._index[:, None], self._index[None, :]
 
-    def wanted(b: int, h: int) -> Tensor:
-        s = q[b, h].double() @ k[b, h].double().T / math.sqrt(DIM)
-        s = score_mod(s, *indices(b, h)) if score_mod else s
-        s = s.masked_fill(~mask_mod(*indices(b, h)), -math.inf) if mask_mod else s
-        return s.softmax(-1) @ v[b, h].double()
+    def apply(self, s: Tensor, b: int, h: int) -> Tensor:
+        """To the scaled scores of one batch and head."""
+        s = self.score(s, *self._indices(b, h)) if self.score else s
+        return s.masked_fill(~self.mask(*self._indices(b, h)), -math.inf) if self.mask else s
 
-    calls: dict[str, Call] = {
-        "attnc": partial(flex_attention, q, k, v, score_mod, mask_mod=mask_mod)
-    }
-    if "flex" in peers:
+    def flops(self) -> float:
+        """Of the visible scores."""
+        if (mask := self.mask) is None:
+            return 4 * DIM * MOD_LENGTH**2 * BATCH * HEADS
+        each = (mask(*self._indices(b, h)) for b in range(BATCH) for h in range(HEADS))
+        return 4 * DIM * sum(int(visible.sum()) for visible in each)
+
+    def compiled_flex(self) -> Mod:
+        """FlexAttention's block mask is built here, outside the timing."""
         from torch.nn.attention import flex_attention as flex
 
         torch._dynamo.reset()
-        batches = BATCH if name in ("prefix-lm", "documents") else None
-        sizes = batches, HEADS if name == "block-table" else None, MOD_LENGTH, MOD_LENGTH
-        blocks = flex.create_block_mask(mask_mod, *sizes, device) if mask_mod else None
+        batches = BATCH if self.name in ("prefix-lm", "documents") else None
+        sizes = batches, HEADS if self.name == "block-table" else None, MOD_LENGTH, MOD_LENGTH
+        blocks = flex.create_block_mask(self.mask, *sizes, self.device) if self.mask else None
         compiled: Callable[..., Any] = torch.compile(flex.flex_attention, dynamic=False)
-        calls["flex"] = partial(compiled, q, k, v, score_mod, blocks)
+        return partial(compiled, score_mod=self.score, block_mask=blocks)
+
+
+def variant(name: str, peers: list[str], device: str = "cuda") -> Problem:
+    from attnc.torch import flex_attention, scaled_dot_product_attention
+
+    mods = Mods(name, device)
+    q, k, v = (random_heads(BATCH, HEADS, MOD_LENGTH, DIM, device) for _ in range(3))
+
+    def wanted(b: int, h: int) -> Tensor:
+        s = q[b, h].double() @ k[b, h].double().T / math.sqrt(DIM)
+        return mods.apply(s, b, h).softmax(-1) @ v[b, h].double()
+
+    calls: dict[str, Call] = {
+        "attnc": partial(flex_attention, q, k, v, mods.score, mask_mod=mods.mask)
+    }
+    if "flex" in peers:
+        calls["flex"] = partial(mods.compiled_flex(), q, k, v)
     if name == "causal":
         calls["plain"] = partial(scaled_dot_product_attention, q, k, v, is_causal=True)
-    scores = MOD_LENGTH**2 * BATCH * HEADS
-    if mask_mod:
-        scores = sum(
-            int(mask_mod(*indices(b, h)).sum()) for b in range(BATCH) for h in range(HEADS)
-        )
-    return Problem(calls, wanted, 4 * scores * DIM)
+    return Problem(calls, wanted, mods.flops())
 
 
 def _scores(q: Tensor, k: Tensor) -> Tensor:

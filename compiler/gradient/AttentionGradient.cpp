@@ -80,6 +80,12 @@ public:
     slopes_.lse = isKnown
                       ? statistic
                       : slopes_.results.pack(host_, plainCopy(host_, op, Value()).getStatistic());
+    if (mayHideByBias(op.getScore())) {
+      Pass pass = overKeys("totals", rowsOf(domain_), std::bind_front(&Slopes::share, slopes_));
+      pass.pair.clear();
+      pass.dropsSpareRows = true;
+      slopes_.totals = slopes_.results.pack(host_, build(pass));
+    }
     auto product = [&](Builder& b, ValueRange at) {
       return upstream ? times(b, read(b, upstream, at), read(b, out, at)) : Value();
     };

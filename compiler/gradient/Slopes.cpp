@@ -1,5 +1,8 @@
 #include "compiler/gradient/Slopes.h"
 
+#include <llvm/ADT/SetVector.h>
+#include <mlir/IR/Matchers.h>
+
 #include <cfloat>
 #include <numbers>
 
@@ -18,6 +21,19 @@ public:
   Score(const Slopes& slopes, Builder& b, ValueRange x)
       : slopes_(slopes), b_(b), x_(x), at_(x.take_back(4)), op_(slopes.op),
         score_(b, op_.getScore(), withoutPair()), weight_(b, op_.getWeight(), withoutPair()) {}
+
+  /// P. The floor keeps a row with no visible key at zero. A scaled score takes one fused
+  /// multiplication, which rounds otherwise than the LSE did: with a bias of -1e9, that would show.
+  Value share() {
+    auto floored = [&](Value lse) { return b_.fold<arith::MaxNumFOp>(lse, b_.f32(-FLT_MAX)); };
+    const Factors factors(b_, score_.result(), x_);
+    if (!factors.varying || (factors.varying != x_.front() && !isBounded(factors.varying, x_)))
+      return b_.fold<math::ExpOp>(minus(b_, score_.result(), floored(ofRow(slopes_.lse))));
+    const Value log2e = b_.f32(std::numbers::log2e_v<float>);
+    const Value shift = minus(b_, Value(), floored(times(b_, ofRow(slopes_.lse), log2e)));
+    return b_.fold<math::Exp2Op>(
+        b_.fold<math::FmaOp>(factors.varying, times(b_, orOne(factors.uniform), log2e), shift));
+  }
 
   Value weight() {
     return slopes_.lse ? weighted(weight_.result(), weight_.result()) : score_.result();
@@ -51,23 +67,15 @@ private:
   Value orOne(Value x) { return x ? x : b_.f32(1); }
   Value ofRow(Value tensor) { return slopes_.results.read(b_, tensor, at_); }
 
-  /// P. The floor keeps a row with no visible key at zero. A scaled score takes one fused
-  /// multiplication, which rounds otherwise than the LSE did: with a bias of -1e9, that would show.
-  Value share() {
-    auto floored = [&](Value lse) { return b_.fold<arith::MaxNumFOp>(lse, b_.f32(-FLT_MAX)); };
-    const Factors factors(b_, score_.result(), x_);
-    if (!factors.varying || (factors.varying != x_.front() && !isBounded(factors.varying, x_)))
-      return b_.fold<math::ExpOp>(minus(b_, score_.result(), floored(ofRow(slopes_.lse))));
-    const Value log2e = b_.f32(std::numbers::log2e_v<float>);
-    const Value shift = minus(b_, Value(), floored(times(b_, ofRow(slopes_.lse), log2e)));
-    return b_.fold<math::Exp2Op>(
-        b_.fold<math::FmaOp>(factors.varying, times(b_, orOne(factors.uniform), log2e), shift));
-  }
-
   /// P times `factor`. A key with no share adds nothing, even where one of `parts` is infinite.
   Value weighted(Value factor, ArrayRef<Value> parts) {
     if (!factor) return {};
-    const Value p = share(), product = times(b_, p, factor);
+    Value p = share();
+    if (const Value total = ofRow(slopes_.totals))
+      p = times(
+          b_, p,
+          b_.select(isEqual(b_, total, 0), b_.f32(0), b_.fold<arith::DivFOp>(b_.f32(1), total)));
+    const Value product = times(b_, p, factor);
     if (llvm::all_of(parts, [&](Value part) { return isBounded(part, x_); })) return product;
     return b_.select(isEqual(b_, p, 0), b_.f32(0), product);
   }
@@ -90,6 +98,29 @@ private:
 };
 
 } // namespace
+
+bool mayHideByBias(Region& score) {
+  constexpr float kLarge = 1e4;
+  llvm::SetVector<Value> terms;
+  terms.insert(yielded(score));
+  for (size_t n = 0; n < terms.size(); ++n) {
+    if (APFloat constant(0.0F); matchPattern(terms[n], m_ConstantFloat(&constant)) &&
+                                constant.isFinite() &&
+                                std::abs(constant.convertToFloat()) >= kLarge)
+      return true;
+    Operation* op = terms[n].getDefiningOp();
+    if (isa_and_present<attn::LookupOp>(op) &&
+        dependsOn(terms[n], score.getArguments().take_back(2)))
+      return true;
+    if (isa_and_present<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp, arith::NegFOp,
+                        arith::SelectOp, arith::MaxNumFOp, arith::MaximumFOp, arith::MinNumFOp,
+                        arith::MinimumFOp>(op))
+      terms.insert_range(op->getOperands().take_back(2));
+  }
+  return false;
+}
+
+Value Slopes::share(Builder& b, ValueRange x) const { return Score(*this, b, x).share(); }
 
 Value Slopes::weight(Builder& b, ValueRange x) const { return Score(*this, b, x).weight(); }
 

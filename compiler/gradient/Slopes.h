@@ -15,7 +15,10 @@ struct Slopes {
   Sequences results;
   Value lse;    ///< null for a sum
   Value offset; ///< D for a softmax, and dSum for a sum
+  Value totals; ///< of P over each row, by which it is then divided; mostly null
 
+  /// P, before that.
+  Value share(Builder& b, mlir::ValueRange x) const;
   /// What multiplies a value in the forward pass.
   Value weight(Builder& b, mlir::ValueRange x) const;
   /// du, for a look-up.
@@ -25,5 +28,9 @@ struct Slopes {
   /// That factor, from any `s` and indices.
   Value factor(Builder& b, mlir::ValueRange x) const;
 };
+
+/// Whether all of a row's scores may be so low, as under a bias of -1e9, that its LSE has no bits
+/// left for the count of its keys. Its P then doesn't add up to 1.
+bool mayHideByBias(mlir::Region& score);
 
 } // namespace attnc::gradient

@@ -242,8 +242,8 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
 RoleRegisters roleRegisters(const Schedule& schedule, bool gathers) {
   const int consumers = schedule.instances();
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
-  return (gathers || schedule.joins > 1) && consumers == 2 ? RoleRegisters{224, 56}
-                                                           : kTable[std::min(consumers, 4)];
+  return (gathers || schedule.inOrder != 0) && consumers == 2 ? RoleRegisters{224, 56}
+                                                              : kTable[std::min(consumers, 4)];
 }
 
 int tileRegisterBudget(const Schedule& s, const Gpu& gpu) {

@@ -83,9 +83,10 @@ LogicalResult TileType::verify(function_ref<InFlightDiagnostic()> emitError, int
     return emitError() << "a tile has 1 row and 1 or 4 columns, or multiples of 16 up to 1024";
   if (attn::isHalf(elementType))
     return narrow || rows == 1 ? emitError() << "a 16-bit tile must be a whole matrix" : success();
-  if (elementType.isF32() || elementType.isSignlessInteger(1) || elementType.isSignlessInteger(32))
+  if (elementType.isF32() || elementType.isSignlessInteger(1) ||
+      elementType.isSignlessInteger(32) || elementType.isSignlessInteger(64))
     return success();
-  return emitError() << "a tile holds f16, bf16, f32, i1 or i32";
+  return emitError() << "a tile holds f16, bf16, f32, i1, i32 or i64";
 }
 
 LogicalResult SharedType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,

@@ -11,8 +11,8 @@
 
 // -----
 
-// expected-error @below {{a tile holds f16, bf16, f32, i1 or i32}}
-!t = !tile.tile<64x64xi64>
+// expected-error @below {{a tile holds f16, bf16, f32, i1, i32 or i64}}
+!t = !tile.tile<64x64xf64>
 
 // -----
 
