@@ -7,6 +7,7 @@ import warnings
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 
 from attnc._errors import Error, InvalidArgumentError, InvalidGraphError, UnavailableError
+from attnc._location import open_library
 
 DEVICE_CPU, DEVICE_CUDA = 1, 2
 CODE_INT, CODE_UINT, CODE_FLOAT, CODE_BFLOAT, CODE_BOOL = 0, 1, 2, 4, 6
@@ -155,15 +156,7 @@ _LogCallback = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)
 
 
 def _load() -> ctypes.CDLL:
-    package = os.path.dirname(os.path.realpath(__file__))
-    path = os.path.normpath(os.path.join(package, "..", "..", "lib", "libattnc.so"))
-    try:
-        loaded = ctypes.CDLL(path)
-    except OSError as error:
-        raise ImportError(
-            f"can't load attnc's library ({error}); run `tools/dev build`, and put build/python "
-            "on PYTHONPATH"
-        ) from error
+    loaded = open_library()
 
     def declare(name: str, result: type | None, *arguments: type) -> None:
         function = getattr(loaded, f"attnc_{name}")
