@@ -1,0 +1,1 @@
+"""Graphs that run on the arrays of any library that speaks DLPack."""
