@@ -1,7 +1,4 @@
-# Finds MLIR, and links it statically so that libattnc.so needs no LLVM at run time.
-# Set MLIR_DIR to use another installation.
-
-find_package(MLIR REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+# Links MLIR statically, so that libattnc.so needs no LLVM at run time.
 
 # Debian's imported targets name the shared libLLVM, of which they need only Support.
 foreach(target IN LISTS MLIR_EXPORTED_TARGETS)

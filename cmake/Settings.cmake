@@ -19,7 +19,6 @@ add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initi
                     -ffunction-sections -fdata-sections)
 add_link_options(LINKER:--gc-sections)
 
-find_package(fmt REQUIRED CONFIG)
 find_package(Threads REQUIRED)
 
 add_library(attnc_base INTERFACE)
