@@ -1,16 +1,17 @@
-"""Finds libattnc.so: inside the package when it is installed, and beside it in a build folder."""
+"""Finds attnc's native files: inside the package if pip installed it, else in the build folder."""
 
 import ctypes
 import os
-
-_PACKAGE = os.path.dirname(os.path.realpath(__file__))
+import sys
 
 
 def prefix() -> str:
     """The folder that holds attnc's bin/ and lib/."""
-    if os.path.isdir(os.path.join(_PACKAGE, "lib")):
-        return _PACKAGE
-    return os.path.dirname(os.path.dirname(_PACKAGE))
+    for folder in sys.modules["attnc"].__path__:  # an editable install has two
+        if os.path.isdir(os.path.join(folder, "lib")):
+            return folder
+    package = os.path.dirname(os.path.realpath(__file__))
+    return os.path.dirname(os.path.dirname(package))
 
 
 def open_library() -> ctypes.CDLL:
@@ -21,3 +22,13 @@ def open_library() -> ctypes.CDLL:
             f"can't load attnc's library ({error}); install attnc with pip, or run "
             "`tools/dev build` and put build/python on PYTHONPATH"
         ) from error
+
+
+def nvrtc_folders() -> list[str]:
+    """Where NVIDIA's PyPI packages for CUDA 13 and 12 keep NVRTC, of those that are installed."""
+    folders = (
+        os.path.abspath(os.path.join(root, "nvidia", package, "lib"))
+        for root in sys.path
+        for package in ("cu13", "cuda_nvrtc")
+    )
+    return [folder for folder in folders if os.path.isdir(folder)]

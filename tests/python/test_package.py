@@ -26,6 +26,35 @@ def test_a_copied_build_imports_without_torch(build_dir, tmp_path):
     assert re.fullmatch(r"\d+\.\d+\.\d+ False\n", result.stdout), result.stderr
 
 
+def test_public_names_load_on_first_use():
+    code = """if True:
+        import attnc, sys
+        print(sorted(name for name in sys.modules if name.startswith("attnc.")))
+        assert all(getattr(attnc, name) and name in dir(attnc) for name in attnc.__all__)
+        print(hasattr(attnc, "nothing"), {"numpy", "torch"} & set(sys.modules))
+    """
+    result = run(sys.executable, "-c", code)
+    assert result.stdout.endswith("\nFalse set()\n"), result.stderr
+    assert "_arrays" not in result.stdout
+
+
+def test_the_command_passes_on_arguments_status_and_nvrtcs_folders(build_dir, tmp_path):
+    shutil.copytree(build_dir / "python", tmp_path / "python")
+    shutil.copytree(build_dir / "lib", tmp_path / "lib", ignore=shutil.ignore_patterns("nvrtc"))
+    folders = [tmp_path / "python/nvidia" / name / "lib" for name in ("cu13", "cuda_nvrtc")]
+    for folder in [*folders, tmp_path / "bin"]:
+        folder.mkdir(parents=True)
+    command = [sys.executable, "-S", "-m", "attnc", "a b"]
+    variables = {"PYTHONPATH": tmp_path / "python", "LD_LIBRARY_PATH": tmp_path}
+    assert "error: can't start" in run(*command, **variables).stderr
+
+    (tmp_path / "bin/attnc").write_text('#!/bin/sh\necho "$1:$LD_LIBRARY_PATH"\nexit 3\n')
+    (tmp_path / "bin/attnc").chmod(0o755)
+    result = run(*command, **variables)
+    assert result.stdout.strip().split(":") == ["a b", *map(str, [tmp_path, *folders])]
+    assert result.returncode == 3
+
+
 @pytest.mark.gpu
 def test_a_cache_that_is_not_writable_is_one_warning(tmp_path):
     (tmp_path / "file").touch()
