@@ -45,41 +45,79 @@ bool isFromPresentNvrtc(const Binary& binary) {
   return !library || fingerprintOf(*library) == binary.maker;
 }
 
-std::shared_ptr<const Binary> assemble(const EmittedCode& code, int capability) {
-  const std::string architecture = architectureName(capability);
-  const std::string key = DiskCache::keyOf({"binary", nvrtcBuildId(), architecture, code.cuda});
-  return memoryCache<Binary>().get(key, [&] {
-    const DiskCache disk = DiskCache::fromEnvironment();
-    if (auto stored = load<Binary>(disk, key); stored && isFromPresentNvrtc(*stored))
-      return std::move(*stored);
-    Binary binary = runNvrtc(code.cuda, capability);
-    disk.store(key, describe("cubin", architecture, code.plan.signature), archive(binary));
-    return binary;
-  });
-}
+struct NotCached : std::exception {};
+
+/// One request's way through the caches.
+struct Lookup {
+  const CompileRequest& request;
+  bool mayCompile = true;
+  Event::Kind origin = Event::Kind::MemoryHit;
+
+  template <typename Value> Value fromDisk(Value stored) {
+    if (origin == Event::Kind::MemoryHit) origin = Event::Kind::DiskHit;
+    return stored;
+  }
+
+  void startCompiling() {
+    if (!mayCompile) throw NotCached();
+    origin = Event::Kind::Compile;
+  }
+
+  std::shared_ptr<const EmittedCode> emit() {
+    const std::string_view gpu = request.target.gpu->name;
+    const std::string key =
+        DiskCache::keyOf({"code", compilerBuildId(), gpu, request.schedule, request.text});
+    const auto make = [&] {
+      const DiskCache disk = DiskCache::fromEnvironment();
+      if (!request.afterPass)
+        if (auto stored = load<EmittedCode>(disk, key)) return fromDisk(std::move(*stored));
+      startCompiling();
+      EmittedCode code = runCompiler(request);
+      disk.store(key, describe("CUDA", gpu, code.plan.signature), archive(code));
+      return code;
+    };
+    if (request.afterPass) return std::make_shared<const EmittedCode>(make());
+    return memoryCache<EmittedCode>().get(key, make);
+  }
+
+  std::shared_ptr<const Binary> assemble(const EmittedCode& code) {
+    const int capability = request.target.capability;
+    const std::string architecture = architectureName(capability);
+    const std::string key = DiskCache::keyOf(
+        {request.lineInfo ? "lines" : "binary", nvrtcBuildId(), architecture, code.cuda});
+    return memoryCache<Binary>().get(key, [&] {
+      const DiskCache disk = DiskCache::fromEnvironment();
+      const std::string sourceName = request.lineInfo ? disk.storeSource(code.cuda) : "";
+      if (auto stored = load<Binary>(disk, key); stored && isFromPresentNvrtc(*stored))
+        return fromDisk(std::move(*stored));
+      startCompiling();
+      Binary binary = runNvrtc(code.cuda, capability, sourceName);
+      disk.store(key, describe("cubin", architecture, code.plan.signature), archive(binary));
+      return binary;
+    });
+  }
+
+  Compiled run() {
+    std::shared_ptr<const EmittedCode> code = emit();
+    std::shared_ptr<const Binary> binary = assemble(*code);
+    return {request.target, std::move(code), std::move(binary), origin};
+  }
+};
 
 } // namespace
 
 std::shared_ptr<const EmittedCode> emitCode(const CompileRequest& request) {
-  const std::string_view gpu = request.target.gpu->name;
-  const std::string key =
-      DiskCache::keyOf({"code", compilerBuildId(), gpu, request.schedule, request.text});
-  const auto make = [&] {
-    const DiskCache disk = DiskCache::fromEnvironment();
-    if (!request.afterPass)
-      if (auto stored = load<EmittedCode>(disk, key)) return std::move(*stored);
-    EmittedCode code = runCompiler(request);
-    disk.store(key, describe("CUDA", gpu, code.plan.signature), archive(code));
-    return code;
-  };
-  if (request.afterPass) return std::make_shared<const EmittedCode>(make());
-  return memoryCache<EmittedCode>().get(key, make);
+  return Lookup{request}.emit();
 }
 
-Compiled compile(const CompileRequest& request) {
-  std::shared_ptr<const EmittedCode> code = emitCode(request);
-  std::shared_ptr<const Binary> binary = assemble(*code, request.target.capability);
-  return {request.target, std::move(code), std::move(binary)};
+Compiled compile(const CompileRequest& request) { return Lookup{request}.run(); }
+
+std::optional<Compiled> findCompiled(const CompileRequest& request) {
+  try {
+    return Lookup{.request = request, .mayCompile = false}.run();
+  } catch (const NotCached&) {
+    return std::nullopt;
+  }
 }
 
 } // namespace attnc

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "compiler/Compiler.h"
+#include "runtime/Monitor.h"
 #include "runtime/Nvrtc.h"
 #include "runtime/Target.h"
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,12 +20,14 @@ struct CompileRequest {
   std::string schedule; ///< as in LoweringOptions
   /// If set, the passes run even where the cache has their result.
   decltype(LoweringOptions::afterPass) afterPass;
+  bool lineInfo = false; ///< also writes the CUDA into the cache's `sources` folder
 };
 
 struct Compiled {
   Target target;
-  std::shared_ptr<const EmittedCode> code; ///< the CUDA and the plan
-  std::shared_ptr<const Binary> binary;    ///< the PTX, the cubin and the log
+  std::shared_ptr<const EmittedCode> code;   ///< the CUDA and the plan
+  std::shared_ptr<const Binary> binary;      ///< the PTX, the cubin and the log
+  Event::Kind origin = Event::Kind::Compile; ///< of the half that cost more
 };
 
 /// The CUDA and the plan. Needs no NVRTC.
@@ -31,5 +35,8 @@ std::shared_ptr<const EmittedCode> emitCode(const CompileRequest& request);
 
 /// emitCode, then NVRTC. Requests that emit the same CUDA share one Binary.
 Compiled compile(const CompileRequest& request);
+
+/// What compile() would give, if the caches hold all of it.
+std::optional<Compiled> findCompiled(const CompileRequest& request);
 
 } // namespace attnc

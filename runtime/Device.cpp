@@ -34,6 +34,21 @@ int driverVersion() {
   return version;
 }
 
+std::string versionText(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+std::optional<std::string> driverMismatch(int nvrtcVersion) {
+  // A cubin runs on every driver of its major version, and on newer ones.
+  const int driver = driverVersion();
+  if (nvrtcVersion / 1000 <= driver / 1000) return std::nullopt;
+  return fmt::format("kernels from NVRTC {} need a driver for CUDA {}, and this one supports CUDA "
+                     "{}; update the driver, or compile and bundle with NVRTC {} (set ATTNC_NVRTC "
+                     "to its path)",
+                     versionText(nvrtcVersion), nvrtcVersion / 1000, versionText(driver),
+                     driver / 1000);
+}
+
 int deviceCount() {
   int count = 0;
   cuda::Result result = driver().init(0);

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace attnc {
@@ -20,6 +21,12 @@ struct DeviceInfo {
 /// The newest CUDA that the driver supports, as 1000 * major + 10 * minor. Throws Error
 /// (Unavailable), saying what to do, if there is no driver.
 int driverVersion();
+
+/// Such a version as people write it: `12.4`.
+std::string versionText(int version);
+
+/// Both versions and the fix, if the driver can't run what that NVRTC makes. Else nothing.
+std::optional<std::string> driverMismatch(int nvrtcVersion);
 
 /// Throws Error (Unavailable), saying what to do, if there is no driver or no GPU.
 int deviceCount();

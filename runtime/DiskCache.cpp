@@ -31,6 +31,8 @@ namespace fs = std::filesystem;
 constexpr std::string_view kFormat = "attnc-cache 1 ";
 constexpr std::string_view kSuffix = ".attnc";
 constexpr std::string_view kTemporarySuffix = ".attnc.tmp-";
+constexpr std::string_view kSources = "sources";
+constexpr std::string_view kSourceSuffix = ".attnc.cu";
 constexpr std::size_t kKeyBytes = 16;
 constexpr std::size_t kKeyLength = 2 * kKeyBytes;
 constexpr std::size_t kHeaderLength = kFormat.size() + kKeyLength + 1;
@@ -180,6 +182,19 @@ void DiskCache::store(const std::string& key, std::string_view description,
                        *problem));
 }
 
+std::string DiskCache::storeSource(std::string_view cuda) const {
+  std::string name = keyOf({cuda}) + std::string(kSourceSuffix);
+  const fs::path path = folder_ / kSources / name;
+  std::error_code error;
+  if (fs::file_size(path, error) == cuda.size()) return name;
+  if (!folder_.empty()) fs::create_directories(path.parent_path(), error);
+  if (folder_.empty() || !(std::ofstream(path) << cuda << std::flush))
+    notice(fmt::format("can't write {}, so a profiler will show lines but no source; set "
+                       "ATTNC_CACHE_DIR to a writable folder",
+                       path.string()));
+  return name;
+}
+
 void DiskCache::evict() const {
   const auto abandoned = std::chrono::system_clock::now() - kAbandonedAfter;
   std::uint64_t total = 0;
@@ -211,6 +226,10 @@ std::size_t DiskCache::clear() const {
                   fmt::format("can't remove {}: {}; check the folder's permissions",
                               file.path.string(), error.message()));
   }
+  std::error_code error;
+  for (fs::directory_iterator at(folder_ / kSources, error), end; !error && at != end;
+       at.increment(error))
+    if (at->path().string().ends_with(kSourceSuffix)) fs::remove(at->path(), error);
   return count;
 }
 

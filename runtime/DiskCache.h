@@ -42,6 +42,9 @@ public:
   /// folder that can't be written is no error: it gets one notice in a process.
   void store(const std::string& key, std::string_view description, std::string_view payload) const;
 
+  /// Keeps CUDA as a plain file in `sources`, where a profiler can read it, and gives its name.
+  [[nodiscard]] std::string storeSource(std::string_view cuda) const;
+
   /// Most recently used first.
   [[nodiscard]] std::vector<Entry> list() const;
 

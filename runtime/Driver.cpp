@@ -1,9 +1,12 @@
 #include "runtime/Driver.h"
 
+#include "runtime/Device.h"
 #include "runtime/SharedLibrary.h"
 
 namespace attnc::cuda {
 namespace {
+
+constexpr int kOldestVersion = 12000;
 
 Driver loadDriver() {
   const SharedLibrary library("libcuda.so.1",
@@ -11,6 +14,11 @@ Driver loadDriver() {
   Driver api{};
   library.find("cuInit", api.init);
   library.find("cuDriverGetVersion", api.driverGetVersion);
+  if (int version = 0; api.driverGetVersion(&version) == 0 && version < kOldestVersion)
+    throw Error(Error::Kind::Unavailable,
+                fmt::format("the driver supports CUDA {}, and attnc needs {}; update NVIDIA's "
+                            "driver to version 525 or newer",
+                            versionText(version), versionText(kOldestVersion)));
   library.find("cuGetErrorString", api.getErrorString);
   library.find("cuDeviceGetCount", api.deviceGetCount);
   library.find("cuDeviceGet", api.deviceGet);

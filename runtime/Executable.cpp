@@ -2,6 +2,7 @@
 
 #include "runtime/Launcher.h"
 #include "runtime/Refuse.h"
+#include "runtime/bundle/Supply.h"
 
 namespace attnc {
 namespace {
@@ -12,7 +13,9 @@ public:
       : program_(Program::parse(source.text, source.fileName)) {
     // The GPU decides only the sizes of the tiles.
     const Gpu* gpu = requestedGpu(source.gpu);
-    program_.lower(Stage::Tiled, {gpu != nullptr ? gpu : &findGpu("h100"), source.schedule});
+    program_.lower(Stage::Tiled,
+                   {gpu != nullptr ? gpu : &findGpu("h100"), source.request.schedule});
+    record(source.request);
   }
 
   [[nodiscard]] bool runsOnCpu() const override { return true; }
@@ -32,8 +35,13 @@ private:
 class Launched final : public Executable {
 public:
   Launched(const Source& source, int device)
-      : launcher_(compile(
-            {source.text, source.fileName, targetForDevice(device, source.gpu), source.schedule})) {
+      : launcher_(supply(source.request,
+                         {.text = source.text,
+                          .fileName = source.fileName,
+                          .target = targetForDevice(device, source.gpu),
+                          .schedule = source.request.schedule,
+                          .lineInfo = source.lineInfo},
+                         requestedGpu(source.gpu) != nullptr)) {
     launcher_.load(device);
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/Binding.h"
+#include "runtime/bundle/Request.h"
 
 #include <memory>
 #include <string>
@@ -13,10 +14,11 @@ namespace attnc {
 class Executable {
 public:
   struct Source {
-    std::string_view text;
+    KernelRequest request;
+    std::string_view text; ///< the request's IR
     std::string_view fileName;
     std::string_view gpu; ///< as requestedGpu takes it
-    std::string schedule;
+    bool lineInfo = false;
   };
 
   /// Touches neither the driver nor NVRTC.

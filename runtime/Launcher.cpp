@@ -237,6 +237,7 @@ std::size_t Launcher::workspaceBytes(const Arguments& arguments) const {
 
 void Launcher::launch(int device, const Arguments& arguments, void* workspace,
                       std::size_t workspaceBytes, void* stream) const {
+  const nvtx::Range range(profiler_, rangeName_.c_str());
   const LoadedPlan& loaded = loadedOn(device);
   const Numbers numbers(numbers_, arguments, loaded.processors);
   const WorkspaceLayout layout(plan(), arguments, numbers);

@@ -5,6 +5,7 @@
 #include "runtime/Calculator.h"
 #include "runtime/Compile.h"
 #include "runtime/Device.h"
+#include "runtime/Nvtx.h"
 
 #include <array>
 #include <atomic>
@@ -52,6 +53,8 @@ private:
 
   Compiled compiled_;
   PlanNumbers numbers_;
+  nvtx::Profiler profiler_ = nvtx::profiler();
+  std::string rangeName_ = "attnc " + plan().signature.name;
   mutable std::array<std::atomic<const LoadedPlan*>, kMaxDevices> loaded_{};
 };
 

@@ -13,20 +13,22 @@ namespace {
 
 /// Loads each cubin once for each device, and never unloads it: a captured CUDA graph may use it
 /// for as long as the process lives.
-cuda::Module moduleFor(const std::string& cubin, int device) {
+cuda::Module moduleFor(const Binary& binary, int device) {
   static std::mutex mutex;
   static auto* modules = new std::map<std::pair<std::string, int>, cuda::Module>;
   const std::scoped_lock lock(mutex);
-  cuda::Module& known = (*modules)[{DiskCache::keyOf({cubin}), device}];
+  cuda::Module& known = (*modules)[{DiskCache::keyOf({binary.cubin}), device}];
   if (known != nullptr) return known;
   cuda::Module loaded = nullptr;
-  if (const cuda::Result result = cuda::driver().moduleLoadData(&loaded, cubin.data())) {
-    const int version = driverVersion();
-    throw Error(Error::Kind::Device,
-                fmt::format("can't load the kernel: {} (CUDA error {}). The driver supports CUDA "
-                            "{}.{}; if NVRTC is newer, update the driver or set ATTNC_NVRTC to an "
-                            "older NVRTC",
-                            cuda::describe(result), result, version / 1000, version % 1000 / 10));
+  if (const cuda::Result result = cuda::driver().moduleLoadData(&loaded, binary.cubin.data())) {
+    const std::optional<std::string> mismatch = driverMismatch(binary.version);
+    throw Error(
+        mismatch ? Error::Kind::Unavailable : Error::Kind::Device,
+        fmt::format("can't load the kernel: {} (CUDA error {}); {}", cuda::describe(result), result,
+                    mismatch.value_or(fmt::format(
+                        "NVRTC {} made it, and the driver supports CUDA {}. If NVRTC is the "
+                        "newer, update the driver or set ATTNC_NVRTC to an older NVRTC",
+                        versionText(binary.version), versionText(driverVersion())))));
   }
   return known = loaded;
 }
@@ -51,7 +53,7 @@ LoadedPlan::LoadedPlan(const Compiled& compiled, int device) {
   const cuda::RelaxedCapture relaxed;
   context = primaryContext(device);
   const cuda::ContextScope scope(context);
-  const cuda::Module module = moduleFor(compiled.binary->cubin, device);
+  const cuda::Module module = moduleFor(*compiled.binary, device);
   for (const Step& step : compiled.code->plan.steps) {
     if (step.sharedBytes > info.sharedPerBlock)
       refuse("the kernel for {} needs {} KiB of shared memory, but {} has {} KiB; name no GPU and "

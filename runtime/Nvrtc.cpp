@@ -1,6 +1,7 @@
 #include "runtime/Nvrtc.h"
 
 #include "compiler/Gpu.h"
+#include "runtime/Device.h"
 #include "runtime/Environment.h"
 #include "runtime/NvrtcSearch.h"
 #include "runtime/SharedLibrary.h"
@@ -17,9 +18,21 @@ namespace fs = std::filesystem;
 constexpr int kOldestMajor = 12;
 constexpr std::size_t kMaxLogInError = 2000; // later errors mostly follow from the first
 constexpr int kInvalidOption = 5;            // nvrtcResult
+constexpr int kFirstBlackwellCapability = 100;
 constexpr const char* kRemedy =
     "install the CUDA toolkit (12 or 13) or `pip install nvidia-cuda-nvrtc`, or set ATTNC_NVRTC "
     "to the path of libnvrtc.so.13 or libnvrtc.so.12";
+
+/// With the NVRTC that suits this machine's driver, if it has one.
+std::string remedy() {
+  try {
+    const int driver = driverVersion();
+    return fmt::format("{}. The driver supports CUDA {}{}", kRemedy, versionText(driver),
+                       driver < 13000 ? ", so take NVRTC 12: nvidia-cuda-nvrtc-cu12" : "");
+  } catch (const Error&) {
+    return kRemedy;
+  }
+}
 
 using Handle = void*;
 
@@ -59,11 +72,11 @@ std::string pathToLoad() {
   if (const auto found = findNvrtc()) return found->string();
   if (const std::string_view chosen = environment("ATTNC_NVRTC"); !chosen.empty())
     throw Error(Error::Kind::Unavailable,
-                fmt::format("ATTNC_NVRTC is '{}', but NVRTC is not there; {}", chosen, kRemedy));
+                fmt::format("ATTNC_NVRTC is '{}', but NVRTC is not there; {}", chosen, remedy()));
   for (const char* name : kNvrtcNames) // the loader's own cache knows further folders
     if (dlopen(name, RTLD_NOW | RTLD_LOCAL) != nullptr) return name;
   throw Error(Error::Kind::Unavailable,
-              fmt::format("NVRTC, which compiles the kernels, was not found; {}", kRemedy));
+              fmt::format("NVRTC, which compiles the kernels, was not found; {}", remedy()));
 }
 
 /// NVRTC opens its builtins by name alone, which finds them only if they are loaded already or on
@@ -84,8 +97,8 @@ Nvrtc loadNvrtc() {
   api.info.path = libraryHolding(reinterpret_cast<void*>(version));
   if (api.info.major < kOldestMajor)
     throw Error(Error::Kind::Unavailable,
-                fmt::format("{} is NVRTC {}.{}, which is too old; {}", api.info.path,
-                            api.info.major, api.info.minor, kRemedy));
+                fmt::format("{} is NVRTC {}.{}, which is too old: attnc needs 12.0 or newer; {}",
+                            api.info.path, api.info.major, api.info.minor, remedy()));
   library.find("nvrtcGetErrorString", api.errorString);
   library.find("nvrtcCreateProgram", api.create);
   library.find("nvrtcDestroyProgram", api.destroy);
@@ -110,24 +123,28 @@ const Nvrtc& nvrtc() {
 
 NvrtcInfo nvrtcInfo() { return nvrtc().info; }
 
-Binary runNvrtc(const std::string& cuda, int capability) {
+Binary runNvrtc(const std::string& cuda, int capability, const std::string& sourceName) {
   const Nvrtc& api = nvrtc();
   const std::string architecture = "--gpu-architecture=" + architectureName(capability);
   std::vector<const char*> options{architecture.c_str(), "--std=c++17", "--ptxas-options=-v"};
   const std::pair version(api.info.major, api.info.minor);
   // NVRTC's own cache would start the driver, and a hit in it has no log.
   if (version >= std::pair(12, 9)) options.push_back("--no-cache");
+  if (!sourceName.empty()) options.push_back("--generate-line-info");
 
   Handle program = nullptr;
-  if (const int result = api.create(&program, cuda.c_str(), "attnc.cu", 0, nullptr, nullptr))
+  const char* name = sourceName.empty() ? "attnc.cu" : sourceName.c_str();
+  if (const int result = api.create(&program, cuda.c_str(), name, 0, nullptr, nullptr))
     throw Error(Error::Kind::Device, fmt::format("NVRTC failed: {}", api.errorString(result)));
   const llvm::scope_exit cleanup([&] { api.destroy(&program); });
   const int result = api.compile(program, static_cast<int>(options.size()), options.data());
-  Binary binary{.log = api.log.text(program), .maker = api.fingerprint};
+  Binary binary{
+      .log = api.log.text(program), .maker = api.fingerprint, .version = api.info.version()};
   if (result == kInvalidOption)
     throw Error(Error::Kind::Unavailable,
-                fmt::format("NVRTC {}.{} can't compile for {}; install a newer one\n{}",
+                fmt::format("NVRTC {}.{} can't compile for {}; install a newer one{}\n{}",
                             version.first, version.second, architectureName(capability),
+                            capability >= kFirstBlackwellCapability ? ", from 12.8 up" : "",
                             binary.log));
   if (result == 0) {
     binary.ptx = api.ptx.text(program);

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace attnc {
@@ -20,6 +21,14 @@ template <typename... Values>
 inline std::int64_t inRange(std::string_view what, std::int64_t value, std::int64_t limit) {
   if (value < 1 || value > limit) refuse("{} is {}; it must be from 1 to {}", what, value, limit);
   return value;
+}
+
+/// A name from a file, cut short and free of control characters.
+inline std::string printable(std::string_view name, std::size_t longest = 64) {
+  std::string result(name.substr(0, longest));
+  for (char& c : result)
+    if (c < ' ' || c > '~') c = '?';
+  return name.size() > longest ? result + "..." : result;
 }
 
 } // namespace attnc

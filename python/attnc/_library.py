@@ -139,6 +139,7 @@ class CompileOptions(ctypes.Structure):
         ("device", Device),
         ("gpu", c_char_p),
         ("schedule", c_char_p),
+        ("line_info", c_int32),
     )
 
 
@@ -152,6 +153,20 @@ class Arguments(ctypes.Structure):
     )
 
 
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("kind", c_int32),
+        ("name", c_char_p),
+        ("seconds", c_double),
+    )
+
+
+class Counter(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("count", ctypes.c_uint64), ("seconds", c_double))
+
+
+EventCallback = ctypes.CFUNCTYPE(None, POINTER(Event), c_void_p)
 _LogCallback = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)
 
 
@@ -186,6 +201,10 @@ def _load() -> ctypes.CDLL:
     declare("call_workspace_size", status, handle, c_char_p, POINTER(c_size_t))
     declare("call_launch", status, handle, c_char_p, c_void_p, c_size_t, c_void_p)
     declare("call_destroy", None, handle)
+    declare("load_bundle", status, c_char_p)
+    declare("set_never_compile", None, c_int32)
+    declare("set_event_callback", None, EventCallback, c_void_p)
+    declare("read_counter", status, c_int32, POINTER(Counter))
     return loaded
 
 

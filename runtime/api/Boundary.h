@@ -3,6 +3,7 @@
 
 #include "compiler/Signature.h"
 #include "runtime/Refuse.h"
+#include "runtime/bundle/Request.h"
 
 #include <attnc/attnc.h>
 
@@ -12,8 +13,9 @@
 #include <string>
 
 struct attnc_graph {
-  std::string text;
+  attnc::KernelRequest request;
   std::string fileName;
+  std::string text = attnc::textOf(request, fileName);
 };
 
 namespace attnc::api {

@@ -12,14 +12,14 @@ attnc_status attnc_graph_create_attention(const attnc_attention_options* options
                                           attnc_graph** graph) {
   return api::guarded([&] {
     attnc_graph*& result = api::resultIn(graph, "graph");
-    result = new attnc_graph{buildGraph(api::readOptions(options)), "attention"};
+    result = new attnc_graph{{api::readOptions(options)}, "attention"};
   });
 }
 
 attnc_status attnc_graph_create_merge(const attnc_merge_options* options, attnc_graph** graph) {
   return api::guarded([&] {
     attnc_graph*& result = api::resultIn(graph, "graph");
-    result = new attnc_graph{buildMerge(api::readOptions(options)), "merge"};
+    result = new attnc_graph{{api::readOptions(options)}, "merge"};
   });
 }
 
@@ -30,7 +30,7 @@ attnc_status attnc_graph_parse(const char* text, size_t size, const char* file_n
     const std::string_view source(&api::required(text, "text"), size);
     const char* name = file_name != nullptr ? file_name : "graph";
     Program::parse(source, name);
-    result = new attnc_graph{std::string(source), name};
+    result = new attnc_graph{{std::string(source)}, name};
   });
 }
 
@@ -41,9 +41,13 @@ attnc_status attnc_graph_create_backward(const attnc_graph* forward, const char*
     std::vector<std::string> names;
     for (const char* name : std::span(&api::required(inputs, "inputs"), count))
       names.emplace_back(&api::required(name, "an entry of inputs"));
-    Program program = Program::parse(api::required(forward, "forward").text, forward->fileName);
-    program.differentiate(names, deterministic != 0);
-    result = new attnc_graph{program.print(), "backward"};
+    if (names.empty()) refuse("'inputs' is empty; name the inputs whose gradients you need");
+    KernelRequest request = api::required(forward, "forward").request;
+    if (!request.gradients.empty()) request = {forward->text};
+    request.gradients = std::move(names);
+    request.deterministic = deterministic != 0;
+    std::string text = textOf(request, forward->fileName);
+    result = new attnc_graph{std::move(request), "backward", std::move(text)};
   });
 }
 

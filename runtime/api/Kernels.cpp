@@ -107,9 +107,11 @@ attnc_status attnc_compile(const attnc_graph* graph, const attnc_compile_options
     attnc_compile_options read{};
     if (options != nullptr)
       read = api::readVersioned(options, ATTNC_END_OF(attnc_compile_options, schedule), "options");
-    const Executable::Source source{graph->text, graph->fileName,
-                                    read.gpu != nullptr ? read.gpu : "",
-                                    read.schedule != nullptr ? read.schedule : ""};
+    Executable::Source source{graph->request, graph->text, graph->fileName,
+                              read.gpu != nullptr ? read.gpu : "", read.line_info != 0};
+    if (read.schedule != nullptr) source.request.schedule = read.schedule;
+    if (read.device.type == ATTNC_DEVICE_CPU && source.lineInfo)
+      refuse("line_info is for a GPU's kernels, and this one is for the CPU; set it to 0");
     if (read.device.type == ATTNC_DEVICE_CPU)
       result = new attnc_kernel{Executable::forCpu(source)};
     else if (read.device.type == ATTNC_DEVICE_CUDA || read.device.type == 0)

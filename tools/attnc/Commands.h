@@ -7,6 +7,8 @@ namespace attnc::cli {
 
 void emitCommand(const EmitOptions& options);
 void graphCommand(const GraphOptions& options, const std::string& output);
+void bundleCommand(const BundleOptions& options);
+void bundleListCommand(const std::string& path);
 
 /// False if --check found the result wrong.
 bool runCommand(const RunOptions& options);

@@ -1,5 +1,7 @@
 #include "tools/attnc/Compilation.h"
 
+#include "runtime/Environment.h"
+#include "runtime/bundle/Supply.h"
 #include "tools/attnc/Files.h"
 #include "tools/attnc/Messages.h"
 
@@ -19,8 +21,19 @@ bool isDumpName(const fs::path& path) {
 
 } // namespace
 
+Target targetOf(const std::string& gpu) {
+  try {
+    return resolveTarget(gpu);
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::Unavailable) throw;
+    refuse("no GPU was named, and none here can be used; add --gpu NAME, such as --gpu h100 "
+           "(`attnc gpus` lists the names, and `attnc doctor` says what this machine lacks)");
+  }
+}
+
 Compilation::Compilation(const GraphSource& source, const CompileOptions& options)
-    : source_(source), schedule_(scheduleText(options)), folder_(options.dumpFolder) {
+    : source_(source), schedule_(scheduleText(options)), folder_(options.dumpFolder),
+      lineInfo_(options.lineInfo || isSwitchedOn("ATTNC_LINE_INFO")) {
   if (!folder_) return;
   if (source.kind) *folder_ /= *source.kind;
   std::error_code error;
@@ -61,7 +74,15 @@ std::shared_ptr<const EmittedCode> Compilation::emit(const Target& target) {
 
 Compiled Compilation::compile(const Target& target) {
   if (folder_) emit(target); // so that the CUDA is there to read even if NVRTC refuses it
-  return attnc::compile({source_.text, source_.name, target, schedule_});
+  return attnc::compile({source_.text, source_.name, target, schedule_, {}, lineInfo_});
+}
+
+Compiled Compilation::supply(const Target& target, bool isGpuNamed) {
+  if (folder_) return compile(target); // so that the dump is of the kernel that runs
+  KernelRequest request = source_.request();
+  request.schedule = schedule_;
+  return attnc::supply(request, {source_.text, source_.name, target, schedule_, {}, lineInfo_},
+                       isGpuNamed);
 }
 
 void Compilation::dump(std::string_view name, std::string_view text) {

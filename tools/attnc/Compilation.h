@@ -12,6 +12,9 @@ namespace attnc::cli {
 /// The first file of a dump: the graph as it was given.
 inline constexpr std::string_view kInputDump = "00-input.mlir";
 
+/// resolveTarget, with the way out in terms of flags.
+Target targetOf(const std::string& gpu);
+
 class Compilation {
 public:
   /// `source` must outlive it. A kind of layer dumps into a folder of its name.
@@ -26,6 +29,9 @@ public:
   /// CUDA, PTX and the cubin.
   Compiled compile(const Target& target);
 
+  /// As an application gets it: from a bundle, if one holds it.
+  Compiled supply(const Target& target, bool isGpuNamed);
+
 private:
   CompileRequest requestFor(const Target& target);
   void dump(std::string_view name, std::string_view text);
@@ -35,6 +41,7 @@ private:
   const GraphSource& source_;
   std::string schedule_;
   std::optional<std::filesystem::path> folder_;
+  bool lineInfo_;
   std::set<std::string> dumped_;
 };
 

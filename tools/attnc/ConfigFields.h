@@ -2,7 +2,7 @@
 // takes a list of names and uses the first that is there. A null counts as not there.
 #pragma once
 
-#include "tools/attnc/Json.h"
+#include "runtime/Json.h"
 #include "tools/attnc/Messages.h"
 
 #include "compiler/Signature.h"

@@ -1,36 +1,18 @@
 // `attnc emit` and `attnc graph`.
+#include "runtime/DiskCache.h"
+#include "runtime/Environment.h"
 #include "tools/attnc/Commands.h"
 #include "tools/attnc/Compilation.h"
 #include "tools/attnc/Files.h"
 #include "tools/attnc/Messages.h"
-#include "tools/attnc/ModelOptions.h"
-
-#include <llvm/ADT/StringExtras.h>
 
 #include <algorithm>
 
 namespace attnc::cli {
 namespace {
 
-std::vector<GraphSource> sourcesOf(const GraphOptions& options) {
-  if (options.file) {
-    refuseFlagsBesideFile(options, /*whenRunning=*/false);
-    return {readGraph(*options.file)};
-  }
-  std::vector<GraphSource> sources;
-  for (const GraphOptions& graph : withModel(options))
-    sources.push_back(buildStandardGraph(graph, kSizesToCompile));
-  return sources;
-}
-
-void differentiate(GraphSource& source, const EmitOptions& options) {
-  Program program = Program::parse(source.text, source.name);
-  std::vector<std::string> names;
-  for (const llvm::StringRef name :
-       llvm::split(options.gradients.empty() ? "q,k,v" : llvm::StringRef(options.gradients), ','))
-    names.push_back(name.trim().str());
-  program.differentiate(names, options.deterministic);
-  source.text = program.print();
+void differentiate(GraphSource& source, const BackwardOptions& options) {
+  source.text = textOf({source.text, gradientNames(options), options.deterministic}, source.name);
   source.name = "<backward>";
 }
 
@@ -54,23 +36,15 @@ std::string cudaOfAll(const std::vector<GraphSource>& sources, const CompileOpti
   return cuda;
 }
 
-Target targetOf(const std::string& gpu) {
-  try {
-    return resolveTarget(gpu);
-  } catch (const Error& error) {
-    if (error.kind() != Error::Kind::Unavailable) throw;
-    refuse("no GPU was named, and none here can be used; add --gpu NAME, such as --gpu h100 "
-           "(`attnc gpus` lists the names, and `attnc doctor` says what this machine lacks)");
-  }
-}
-
 } // namespace
 
 void emitCommand(const EmitOptions& options) {
   checkOutput(options.output, /*binary=*/options.format == Format::Cubin);
+  if (options.compile.lineInfo && options.format == Format::Cuda)
+    refuse("--line-info is for compiled code; add --format ptx or --format cubin");
   std::vector<GraphSource> sources = sourcesOf(options.graph);
   for (GraphSource& source : sources)
-    if (options.backward || !options.gradients.empty()) differentiate(source, options);
+    if (options.backward.isWanted()) differentiate(source, options.backward);
   const Target target = targetOf(options.compile.gpu);
   const auto writeBinary = [&](const Binary& binary) {
     writeOutput(options.output, options.format == Format::Ptx ? binary.ptx : binary.cubin);
@@ -78,7 +52,9 @@ void emitCommand(const EmitOptions& options) {
   if (sources.size() > 1) {
     const std::string cuda = cudaOfAll(sources, options.compile, target);
     if (options.format == Format::Cuda) return writeOutput(options.output, cuda);
-    return writeBinary(runNvrtc(cuda, target.capability));
+    const bool lineInfo = options.compile.lineInfo || isSwitchedOn("ATTNC_LINE_INFO");
+    return writeBinary(runNvrtc(cuda, target.capability,
+                                lineInfo ? DiskCache::fromEnvironment().storeSource(cuda) : ""));
   }
   Compilation compilation(sources[0], options.compile);
   if (options.format == Format::Cuda)

@@ -2,6 +2,7 @@
 
 #include "tools/attnc/Files.h"
 #include "tools/attnc/Messages.h"
+#include "tools/attnc/ModelOptions.h"
 #include "tools/attnc/ServingOptions.h"
 
 #include <fmt/ranges.h>
@@ -84,42 +85,54 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
   return {buildGraph(graph), "<flags>", options.kind, graph};
 }
 
-void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning) {
-  std::vector<std::string_view> flags = flagsGiven(options.serving);
-  const auto add = [&](std::string_view flag, const auto& given) {
-    if (given) flags.push_back(flag);
-  };
-  add("--model", options.model);
-  add("--head-dim", options.headDim);
-  add("--v-dim", options.valueDim);
-  add("--dtype", options.type);
-  add(options.causal == true ? "--causal" : "--no-causal", options.causal);
-  add("--causal-align", options.alignment);
-  add("--lse", options.lse);
-  add("--layer", options.layer);
-  add("--window", options.window);
-  add("--chunk", options.chunk);
-  add("--mask", options.mask);
-  add("--rope", options.rope);
-  add("--rope-dim", options.ropeDim);
-  add("--softcap", options.softCap);
-  add(options.alibi == true ? "--alibi" : "--no-alibi", options.alibi);
-  add("--score", options.score);
-  add(options.sinks == true ? "--sinks" : "--no-sinks", options.sinks);
-  add("--dropout", options.dropout);
+GivenFlags flagsGiven(const GraphOptions& options, bool whenRunning) {
+  GivenFlags flags = flagsGiven(options.serving);
+  flags.add("--model", options.model);
+  flags.add("--head-dim", options.headDim);
+  flags.add("--v-dim", options.valueDim);
+  flags.add("--dtype", options.type);
+  flags.add("--causal", "--no-causal", options.causal);
+  flags.add("--causal-align", options.alignment);
+  flags.add("--lse", options.lse);
+  flags.add("--layer", options.layer);
+  flags.add("--window", options.window);
+  flags.add("--chunk", options.chunk);
+  flags.add("--mask", options.mask);
+  flags.add("--rope", options.rope);
+  flags.add("--rope-dim", options.ropeDim);
+  flags.add("--softcap", options.softCap);
+  flags.add("--alibi", "--no-alibi", options.alibi);
+  flags.add("--score", options.score);
+  flags.add("--sinks", "--no-sinks", options.sinks);
+  flags.add("--dropout", options.dropout);
   if (!whenRunning) {
-    add("--batch", options.batch);
-    add("--heads", options.heads);
-    add("--kv-heads", options.kvHeads);
-    add("--seq", options.seq);
-    add("--kv-seq", options.kvSeq);
-    add("--scale", options.scale);
+    flags.add("--batch", options.batch);
+    flags.add("--heads", options.heads);
+    flags.add("--kv-heads", options.kvHeads);
+    flags.add("--seq", options.seq);
+    flags.add("--kv-seq", options.kvSeq);
+    flags.add("--scale", options.scale);
   }
-  if (!flags.empty())
+  return flags;
+}
+
+void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning) {
+  if (const GivenFlags flags = flagsGiven(options, whenRunning); !flags.names.empty())
     refuse(
         "{} can't be used with a graph file, which says that itself; edit {}, or leave it out to "
         "build the graph from flags",
-        fmt::join(flags, ", "), displayName(*options.file));
+        fmt::join(flags.names, ", "), displayName(*options.file));
+}
+
+std::vector<GraphSource> sourcesOf(const GraphOptions& options) {
+  if (options.file) {
+    refuseFlagsBesideFile(options, /*whenRunning=*/false);
+    return {readGraph(*options.file)};
+  }
+  std::vector<GraphSource> sources;
+  for (const GraphOptions& graph : withModel(options))
+    sources.push_back(buildStandardGraph(graph, kSizesToCompile));
+  return sources;
 }
 
 } // namespace attnc::cli

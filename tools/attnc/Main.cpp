@@ -161,12 +161,9 @@ void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults
   addServingFlags(command, graph.serving);
 }
 
-void addCompileFlags(CLI::App& command, GraphOptions& graph, CompileOptions& compile) {
-  Flags flags(command, "Compiling");
+void addKernelFlags(Flags& flags, GraphOptions& graph, CompileOptions& compile) {
   flags.text("GRAPH", "FILE", graph.file,
              "A graph or any dump, or - for standard input; in place of the standard graph");
-  flags.text("--gpu", "NAME", compile.gpu,
-             "A name from `attnc gpus`, an architecture such as sm_90, or auto (auto)");
   const auto addField = [&](const std::string& flag, const std::string& field,
                             const std::string& help) {
     flags.add(flag, "N", help, [=, &compile](const std::string& given) {
@@ -180,8 +177,51 @@ void addCompileFlags(CLI::App& command, GraphOptions& graph, CompileOptions& com
       "--schedule", "FIELD=VALUE,...", compile.schedule,
       [](std::string_view, const std::string& value) { return value; },
       "Fix any fields of the schedule");
+  flags.toggle("--line-info", compile.lineInfo, true, "Add line information for Nsight Compute");
+}
+
+void addCompileFlags(CLI::App& command, GraphOptions& graph, CompileOptions& compile) {
+  Flags flags(command, "Compiling");
+  flags.text("--gpu", "NAME", compile.gpu,
+             "A name from `attnc gpus`, an architecture such as sm_90, or auto (auto)");
+  addKernelFlags(flags, graph, compile);
   flags.text("--dump-dir", "DIR", compile.dumpFolder,
              "Write the IR after every pass, then the CUDA and the PTX");
+}
+
+void addBackwardFlags(Flags& flags, BackwardOptions& backward) {
+  flags.toggle("--backward", backward.ofQkv, true, "The kernels for the gradients of q, k and v");
+  flags.text("--gradients", "NAMES", backward.gradients,
+             "The same for these inputs, such as q,k,v,sinks");
+  flags.toggle("--deterministic", backward.deterministic, true,
+               "Gradients that repeat bit for bit, as a forward pass always does");
+}
+
+void addBundle(CLI::App& app, BundleOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("bundle", "Precompile kernels into one file, to run without NVRTC");
+  Flags flags(command, "Options");
+  flags.text("-o,--output", "FILE", options.output, "Where to write it");
+  flags
+      .text("--gpu", "NAME,...", options.compile.gpu,
+            "Names from `attnc gpus`, architectures such as sm_90, or auto (auto)")
+      ->delimiter(',')
+      ->multi_option_policy(CLI::MultiOptionPolicy::Join);
+  command.add_option("--from", options.from, "A list that ATTNC_RECORD wrote, or another bundle")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
+  flags.toggle("--all-lengths", options.allLengths, true,
+               "Every length class, and not only those of --from, --seq and --kv-seq");
+  addBackwardFlags(flags, options.backward);
+  flags.text("--list", "FILE", options.list, "Check a bundle, and print what it holds");
+  Flags compiling(command, "Compiling");
+  addKernelFlags(compiling, options.graph, options.compile);
+  addGraphFlags(command, options.graph, kSizesToCompile);
+  command.callback([&] {
+    if (!options.list) return bundleCommand(options);
+    if (command.parse_order().size() > 1) refuse("--list takes no other flags; drop them");
+    bundleListCommand(*options.list);
+  });
 }
 
 void addEmit(CLI::App& app, EmitOptions& options) {
@@ -189,11 +229,7 @@ void addEmit(CLI::App& app, EmitOptions& options) {
   Flags flags(command, "Options");
   flags.choice("--format", options.format, Format::Cuda, {"cuda", "ptx", "cubin"},
                "What to write (cuda)");
-  flags.toggle("--backward", options.backward, true, "The kernels for the gradients of q, k and v");
-  flags.text("--gradients", "NAMES", options.gradients,
-             "The same for these inputs, such as q,k,v,sinks");
-  flags.toggle("--deterministic", options.deterministic, true,
-               "Gradients that repeat bit for bit, as a forward pass always does");
+  addBackwardFlags(flags, options.backward);
   flags.text("-o,--output", "FILE", options.output, "Where to write it (standard output)");
   addCompileFlags(command, options.graph, options.compile);
   addGraphFlags(command, options.graph, kSizesToCompile);
@@ -265,9 +301,11 @@ ExitCode dispatch(int argc, char** argv) {
   ExitCode exitCode = kSuccess;
   EmitOptions emit;
   RunOptions run;
+  BundleOptions bundle;
   addEmit(app, emit);
   addGraph(app, emit);
   addRun(app, run, exitCode);
+  addBundle(app, bundle);
   addReports(app);
   try {
     app.parse(argc, argv);

@@ -16,14 +16,6 @@ inline void note(std::string_view text) {
   std::fputs(fmt::format("attnc: note: {}\n", text).c_str(), stderr);
 }
 
-/// A name from a file, cut short and free of control characters.
-inline std::string printable(std::string_view name, std::size_t longest = 64) {
-  std::string result(name.substr(0, longest));
-  for (char& c : result)
-    if (c < ' ' || c > '~') c = '?';
-  return name.size() > longest ? result + "..." : result;
-}
-
 inline std::string formatBytes(double bytes) {
   if (bytes < 1024) return fmt::format("{:.0f} bytes", bytes);
   for (const char* unit : {"KiB", "MiB", "GiB"}) {

@@ -1,6 +1,6 @@
 #include "tools/attnc/ModelFamilies.h"
 
-#include "tools/attnc/Json.h"
+#include "runtime/Json.h"
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>

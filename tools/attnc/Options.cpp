@@ -19,6 +19,14 @@ std::string scheduleText(const CompileOptions& options) {
   return fmt::to_string(fmt::join(fields, ","));
 }
 
+std::vector<std::string> gradientNames(const BackwardOptions& options) {
+  std::vector<std::string> names;
+  for (const StringRef name :
+       llvm::split(options.gradients.empty() ? "q,k,v" : StringRef(options.gradients), ','))
+    names.push_back(name.trim().str());
+  return names;
+}
+
 std::optional<DType> halfTypeNamed(std::string_view name) {
   const std::string lower = StringRef(name).trim().lower();
   StringRef key = lower;

@@ -72,6 +72,14 @@ struct CompileOptions {
   std::string gpu;
   Assignments<std::string> schedule;
   std::optional<std::string> dumpFolder;
+  bool lineInfo = false;
+};
+
+struct BackwardOptions {
+  bool ofQkv = false, deterministic = false;
+  std::string gradients; ///< names, with commas
+
+  [[nodiscard]] bool isWanted() const { return ofQkv || !gradients.empty(); }
 };
 
 enum class Format : std::uint8_t { Cuda, Ptx, Cubin };
@@ -80,9 +88,18 @@ struct EmitOptions {
   GraphOptions graph;
   CompileOptions compile;
   Format format = Format::Cuda;
-  bool backward = false, deterministic = false;
-  std::string gradients; ///< names, with commas
+  BackwardOptions backward;
   std::string output = "-";
+};
+
+struct BundleOptions {
+  GraphOptions graph;
+  CompileOptions compile; ///< its `gpu` may be several, with commas
+  BackwardOptions backward;
+  std::vector<std::string> from;
+  bool allLengths = false;
+  std::optional<std::string> output;
+  std::optional<std::string> list;
 };
 
 enum class Device : std::uint8_t { Auto, Cpu, Cuda };
@@ -105,6 +122,9 @@ struct RunOptions {
 
 /// The fields as LoweringOptions::schedule takes them.
 std::string scheduleText(const CompileOptions& options);
+
+/// The inputs whose gradients are wanted.
+std::vector<std::string> gradientNames(const BackwardOptions& options);
 
 /// `f16`, `fp16`, `float16`, `half`, `bf16` or `bfloat16`, in any case and with or without
 /// `torch.`.

@@ -36,13 +36,12 @@ std::string usageOf(const DiskCache& cache, const std::vector<DiskCache::Entry>&
                      formatBytes(cache.capacity()), cache.folder().string());
 }
 
-std::string describeDriver() {
-  const int version = driverVersion();
-  return fmt::format("supports CUDA {}.{}", version / 1000, version % 1000 / 10);
-}
+std::string describeDriver() { return "supports CUDA " + versionText(driverVersion()); }
 
 std::string describeNvrtc() {
   const NvrtcInfo nvrtc = nvrtcInfo();
+  if (const auto mismatch = hasDevice() ? driverMismatch(nvrtc.version()) : std::nullopt)
+    refuse("{} doesn't suit the driver: {}", nvrtc.path, *mismatch);
   return fmt::format("{}.{}, at {}", nvrtc.major, nvrtc.minor, nvrtc.path);
 }
 

@@ -82,13 +82,16 @@ std::vector<HostTensor> run(const RunOptions& options, const Problem& problem, s
   const std::optional<Program> reference =
       options.check ? separateReference(options, problem) : std::nullopt;
   refuseIfTooLarge(problem, options, onGpu);
+  if (options.compile.lineInfo && !onGpu)
+    refuse("--line-info is for a GPU's kernels, and this run is on the interpreter; drop it");
 
   Compilation compilation(problem.source(), options.compile);
   std::vector<HostTensor> inputs = problem.makeInputs();
   const std::vector<HostTensor> before =
       options.check ? updatedAmong(inputs, problem.signature()) : std::vector<HostTensor>();
   std::vector<HostTensor> outputs =
-      onGpu ? launch(compilation.compile(target), problem, inputs)
+      onGpu ? launch(compilation.supply(target, requestedGpu(options.compile.gpu) != nullptr),
+                     problem, inputs)
             : interpret(lowered(compilation, stage, *target.gpu, options), problem, inputs);
 
   const bool scheduledHere = stage >= Stage::Tiled && problem.program().stage() < Stage::Tiled;

@@ -1,7 +1,7 @@
 #include "tools/attnc/Safetensors.h"
 
+#include "runtime/Json.h"
 #include "tools/attnc/Files.h"
-#include "tools/attnc/Json.h"
 #include "tools/attnc/Messages.h"
 
 #include <fmt/ranges.h>

@@ -49,21 +49,18 @@ void setServing(StandardGraph& graph, const ServingOptions& options) {
   graph.isBatchInvariant = options.batchInvariant;
 }
 
-std::vector<std::string_view> flagsGiven(const ServingOptions& options) {
-  std::vector<std::string_view> flags;
-  const auto add = [&](std::string_view flag, const auto& given) {
-    if (given) flags.push_back(flag);
-  };
-  add("--decode", options.decode);
-  add("--page-size", options.pageSize);
-  add("--varlen", options.varlen);
-  add("--append", options.append);
-  add("--kv-dtype", options.type);
-  add("--kv-scales", options.scales);
-  add("--kv-scale-dtype", options.scaleType);
-  add(options.latent == true ? "--latent" : "--no-latent", options.latent);
-  add("--key-weights", options.keyWeights);
-  add("--batch-invariant", options.batchInvariant);
+GivenFlags flagsGiven(const ServingOptions& options) {
+  GivenFlags flags;
+  flags.add("--decode", options.decode);
+  flags.add("--page-size", options.pageSize);
+  flags.add("--varlen", options.varlen);
+  flags.add("--append", options.append);
+  flags.add("--kv-dtype", options.type);
+  flags.add("--kv-scales", options.scales);
+  flags.add("--kv-scale-dtype", options.scaleType);
+  flags.add("--latent", "--no-latent", options.latent);
+  flags.add("--key-weights", options.keyWeights);
+  flags.add("--batch-invariant", options.batchInvariant);
   return flags;
 }
 

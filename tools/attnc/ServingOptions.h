@@ -1,6 +1,7 @@
 // What the serving flags mean for the standard graph.
 #pragma once
 
+#include "tools/attnc/GivenFlags.h"
 #include "tools/attnc/Options.h"
 
 namespace attnc::cli {
@@ -9,7 +10,7 @@ namespace attnc::cli {
 void setServing(StandardGraph& graph, const ServingOptions& options);
 
 /// The names of the serving flags that were given.
-std::vector<std::string_view> flagsGiven(const ServingOptions& options);
+GivenFlags flagsGiven(const ServingOptions& options);
 
 // Each of these reads the value of `flag`, or throws Error.
 CacheType parseCacheType(std::string_view flag, std::string_view text);

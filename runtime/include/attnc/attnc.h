@@ -3,7 +3,7 @@
  * Errors: a function that can fail returns a status, and attnc_last_error() says why. On failure
  * it creates nothing. The library never aborts and never prints.
  * Ownership: each handle is freed by its own attnc_*_destroy, in any order. attnc keeps no pointer
- * that it was given past the call, apart from the log callback's.
+ * that it was given past the call, apart from the callbacks'.
  * Threads: handles never change, so any number of threads may use one at once.
  * Options: zero a struct, set `struct_size` to its sizeof, then set the fields you need. Later
  * versions add fields at the end, with zero as their default. */
@@ -297,10 +297,12 @@ typedef struct attnc_compile_options {
   const char* gpu;
   /* Fields of the schedule to fix, as in "blockM=128,blockN=64". Null leaves all to attnc. */
   const char* schedule;
+  /* Adds line information for Nsight Compute, as ATTNC_LINE_INFO=1 does for every kernel. */
+  int32_t line_info;
 } attnc_compile_options;
 
-/* Takes the kernel from the cache, or compiles it. `options` may be null. It may be called while
- * a stream is being captured. */
+/* Takes the kernel from a bundle or the cache, or compiles it. `options` may be null. It may be
+ * called while a stream is being captured. */
 ATTNC_API attnc_status attnc_compile(const attnc_graph* graph, const attnc_compile_options* options,
                                      attnc_kernel** kernel);
 
@@ -387,6 +389,48 @@ ATTNC_API attnc_status attnc_call_launch(const attnc_call* call, void* const* da
                                          size_t workspace_size, void* stream);
 
 ATTNC_API void attnc_call_destroy(attnc_call* call);
+
+/* ---- Deployment. Each of these is thread-safe, and holds for the whole process. ---- */
+
+/* Reads and checks a file that `attnc bundle` wrote. attnc_compile then takes kernels from it, with
+ * no NVRTC and no writable folder. It doesn't start the driver: attnc_compile refuses bundles that
+ * are for none of the machine's GPUs. ATTNC_BUNDLE names further files, with colons between. */
+ATTNC_API attnc_status attnc_load_bundle(const char* path);
+
+/* While set, attnc_compile gives ATTNC_UNAVAILABLE for a CUDA kernel that no bundle or cache holds.
+ * Once called, it overrides ATTNC_NEVER_COMPILE. */
+ATTNC_API void attnc_set_never_compile(int enabled);
+
+/* Each attnc_compile for a CUDA device is one event of the first five kinds. Later versions may add
+ * kinds. */
+enum {
+  ATTNC_EVENT_COMPILE = 0,
+  ATTNC_EVENT_MEMORY_HIT = 1,
+  ATTNC_EVENT_DISK_HIT = 2,
+  ATTNC_EVENT_BUNDLE_HIT = 3,
+  ATTNC_EVENT_FAILURE = 4, /* no kernel was found or made */
+  ATTNC_EVENT_BUNDLE_LOAD = 5
+};
+
+typedef struct attnc_event {
+  size_t struct_size;
+  int32_t kind;     /* ATTNC_EVENT_* */
+  const char* name; /* the kernel's, or the bundle's path; valid during the callback */
+  double seconds;   /* without the time that the driver takes to load the kernel */
+} attnc_event;
+
+/* It is called on the thread that waited, never by a launch, and may call attnc. Null stops it. */
+typedef void (*attnc_event_callback)(const attnc_event* event, void* user_data);
+ATTNC_API void attnc_set_event_callback(attnc_event_callback callback, void* user_data);
+
+typedef struct attnc_counter {
+  size_t struct_size; /* the caller sets it */
+  uint64_t count;
+  double seconds;
+} attnc_counter;
+
+/* The events of one kind since the process began. */
+ATTNC_API attnc_status attnc_read_counter(int32_t kind, attnc_counter* counter);
 
 #ifdef __cplusplus
 }

@@ -6,10 +6,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace attnc {
@@ -158,6 +161,38 @@ public:
     detail::check(attnc_call_launch(get(), data, workspace, workspaceSize, stream));
   }
 };
+
+inline void loadBundle(const std::string& path) { detail::check(attnc_load_bundle(path.c_str())); }
+
+inline void neverCompile(bool enabled = true) { attnc_set_never_compile(enabled ? 1 : 0); }
+
+/// `kind` is one of ATTNC_EVENT_*.
+inline attnc_counter counter(std::int32_t kind) {
+  detail::Versioned<attnc_counter> result;
+  detail::check(attnc_read_counter(kind, &result));
+  return result;
+}
+
+using EventCallback = std::function<void(const attnc_event&)>;
+
+/// Keeps `callback` until the next one replaces it. It must not throw. An empty one stops the
+/// calls.
+inline void setCallback(EventCallback callback) {
+  struct Slot {
+    std::mutex mutex;
+    std::shared_ptr<const EventCallback> callback;
+  };
+  static auto* const slot = new Slot; // another thread may compile while the process exits
+  const auto forward = [](const attnc_event* event, void*) noexcept {
+    std::unique_lock lock(slot->mutex);
+    const std::shared_ptr<const EventCallback> current = slot->callback;
+    lock.unlock();
+    if (*current) (*current)(*event);
+  };
+  const std::scoped_lock lock(slot->mutex);
+  slot->callback = std::make_shared<const EventCallback>(std::move(callback));
+  attnc_set_event_callback(forward, nullptr);
+}
 
 } // namespace v1
 } // namespace attnc

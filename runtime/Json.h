@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace attnc::cli {
+namespace attnc {
 
 inline constexpr int kMaxJsonNesting = 64;
 
@@ -15,7 +15,10 @@ inline constexpr int kMaxJsonNesting = 64;
 /// the reason alone, for the caller to say which file it was.
 llvm::json::Object parseJsonObject(std::string_view text);
 
+/// On one line, with the keys of objects in order.
+std::string jsonText(const llvm::json::Value& value);
+
 /// A value, as a message shows it.
 std::string describe(const llvm::json::Value& value);
 
-} // namespace attnc::cli
+} // namespace attnc

@@ -1,10 +1,10 @@
-#include "tools/attnc/Json.h"
+#include "runtime/Json.h"
 
-#include "tools/attnc/Messages.h"
+#include "runtime/Refuse.h"
 
 #include <llvm/Support/raw_ostream.h>
 
-namespace attnc::cli {
+namespace attnc {
 namespace {
 
 /// The length of the string literal that opens `text`.
@@ -52,10 +52,12 @@ llvm::json::Object parseJsonObject(std::string_view text) {
   return std::move(*object);
 }
 
-std::string describe(const llvm::json::Value& value) {
+std::string jsonText(const llvm::json::Value& value) {
   std::string text;
   llvm::raw_string_ostream(text) << value;
-  return printable(text);
+  return text;
 }
 
-} // namespace attnc::cli
+std::string describe(const llvm::json::Value& value) { return printable(jsonText(value)); }
+
+} // namespace attnc
