@@ -28,6 +28,10 @@ __all__ = [
     "UnsupportedError",
     "compile_attention",
     "compile_graph",
+    "counters",
+    "load_bundle",
+    "never_compile",
+    "set_callback",
 ]
 
 # Each is imported on first use, so that `import attnc` stays quick.
@@ -36,12 +40,17 @@ _MODULES = {
     "Parameter": "_arrays.signature",
     "compile_attention": "_arrays.compiling",
     "compile_graph": "_arrays.compiling",
+    "counters": "_deployment",
+    "load_bundle": "_deployment",
+    "never_compile": "_deployment",
+    "set_callback": "_deployment",
 }
 
 if TYPE_CHECKING:
     from attnc._arrays.compiled import CompiledGraph
     from attnc._arrays.compiling import compile_attention, compile_graph
     from attnc._arrays.signature import Parameter
+    from attnc._deployment import counters, load_bundle, never_compile, set_callback
 else:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
