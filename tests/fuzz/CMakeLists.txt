@@ -1,10 +1,10 @@
-add_library(attnc_fuzz STATIC Mutator.cpp Targets.cpp)
-target_link_libraries(attnc_fuzz PUBLIC attnc_runtime attnc_formula)
+add_library(attnc_fuzz STATIC FileTargets.cpp Mutator.cpp Targets.cpp)
+target_link_libraries(attnc_fuzz PUBLIC attnc_readers attnc_formula attnc_mock_driver)
 
 attnc_add_test(fuzz-test SOURCES SeededTest.cpp LIBRARIES attnc_fuzz)
 
 # Without ATTNC_FUZZ these are left out of the build, and clang-tidy still finds their flags.
-foreach(target formula graph)
+foreach(target formula graph bundle list cache safetensors config)
   add_executable(fuzz-${target} LibFuzzer.cpp)
   target_compile_definitions(fuzz-${target} PRIVATE ATTNC_FUZZ_TARGET=${target}Target)
   target_link_libraries(fuzz-${target} PRIVATE attnc_fuzz)

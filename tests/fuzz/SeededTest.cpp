@@ -2,11 +2,15 @@
 #include "tests/Catch.h"
 #include "tests/fuzz/Mutator.h"
 
+#include <cstdlib>
+
 using namespace attnc::fuzz;
 
 namespace {
 
+/// ATTNC_FUZZ_FACTOR makes a longer series.
 void fuzz(const Target& target, int runs) {
+  if (const char* factor = std::getenv("ATTNC_FUZZ_FACTOR")) runs *= std::stoi(factor);
   for (const std::string& seed : target.seeds) {
     INFO(seed);
     REQUIRE(target.accepts(seed));
@@ -29,3 +33,13 @@ void fuzz(const Target& target, int runs) {
 TEST_CASE("a damaged formula is refused with a caret, or verifies") { fuzz(formulaTarget(), 6000); }
 
 TEST_CASE("damaged IR of any stage is refused, or compiles") { fuzz(graphTarget(), 1500); }
+
+TEST_CASE("a damaged bundle is refused, or launches") { fuzz(bundleTarget(), 1500); }
+
+TEST_CASE("a damaged request is refused, or keeps its key") { fuzz(listTarget(), 3000); }
+
+TEST_CASE("a damaged cache entry is a miss") { fuzz(cacheTarget(), 1000); }
+
+TEST_CASE("a damaged safetensors file is refused, or loads") { fuzz(safetensorsTarget(), 2000); }
+
+TEST_CASE("a damaged config is refused, or makes sense") { fuzz(configTarget(), 500); }

@@ -30,17 +30,6 @@ bool acceptsFormula(std::string_view text) {
          acceptsFormulaIn({.scoreFormula = std::string(text)}, text);
 }
 
-/// Whether `step` ran without a refusal.
-template <typename Step> bool passes(const Step& step) {
-  try {
-    step();
-    return true;
-  } catch (const Error& error) {
-    if (error.kind() == Error::Kind::Internal) throw;
-    return false;
-  }
-}
-
 /// The seeds for the Ampere family open with this.
 constexpr std::string_view kForAmpere = "// a100\n";
 

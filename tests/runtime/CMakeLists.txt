@@ -6,8 +6,9 @@ set_target_properties(attnc_mock_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/mock)
 
 attnc_add_test(runtime-test
-  SOURCES BindingTest.cpp CompileTest.cpp DeviceTest.cpp DiskCacheTest.cpp FormulaTest.cpp
-          HeadersTest.cpp LauncherTest.cpp PlanTest.cpp ServingGraphTest.cpp StandardGraphTest.cpp
+  SOURCES BindingTest.cpp BundleTest.cpp CompileTest.cpp DeviceTest.cpp DiskCacheTest.cpp
+          FormulaTest.cpp HeadersTest.cpp LauncherTest.cpp PlanTest.cpp ServingGraphTest.cpp
+          StandardGraphTest.cpp
   LIBRARIES attnc_runtime attnc_llvm attnc_mock_driver)
 target_include_directories(runtime-test PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
 target_compile_definitions(runtime-test
@@ -19,7 +20,12 @@ endif()
 
 attnc_add_test(api-test SOURCES ApiTest.cpp ServingApiTest.cpp LIBRARIES attnc attnc_mock_driver)
 
-foreach(test runtime-test api-test)
+# Bundles stay loaded, so each of these runs in a child of a process that has used nothing.
+attnc_add_test(deployment-test SOURCES DeploymentTest.cpp LIBRARIES attnc attnc_mock_driver)
+target_compile_definitions(deployment-test PRIVATE ATTNC_MOCK="$<TARGET_FILE:attnc_mock_driver>"
+                           ATTNC_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/samples")
+
+foreach(test runtime-test api-test deployment-test)
   target_compile_options(${test} PRIVATE -O0) # they build three times as fast
 endforeach()
 

@@ -1,5 +1,6 @@
-// attnc declares parts of cuda.h and dlpack.h itself. Where they are installed, they must agree.
+// attnc declares parts of cuda.h, dlpack.h and NVTX itself. Where installed, they must agree.
 #include "runtime/Driver.h"
+#include "runtime/Nvtx.h"
 #include "tests/Catch.h"
 
 #include <attnc/attnc.h>
@@ -10,6 +11,19 @@
 
 #define CHECK_FIELD(Ours, ours, Theirs, theirs)                                                    \
   CHECK(offsetof(Ours, ours) == offsetof(Theirs, theirs))
+
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+
+TEST_CASE("the protocol of NVTX is as its header has it") {
+  using namespace attnc::nvtx;
+  CHECK(sizeof(Callbacks) == sizeof(NvtxExportTableCallbacks));
+  CHECK_FIELD(Callbacks, getModuleTable, NvtxExportTableCallbacks, GetModuleFunctionTable);
+  CHECK(std::array<int, 5>{kCallbacksTable, kVersionTable, kCoreModule, kRangePush, kRangePop} ==
+        std::array<int, 5>{NVTX_ETID_CALLBACKS, NVTX_ETID_VERSIONINFO, NVTX_CB_MODULE_CORE,
+                           NVTX_CBID_CORE_RangePushA, NVTX_CBID_CORE_RangePop});
+}
+#endif
 
 #if __has_include(<dlpack/dlpack.h>)
 #include <dlpack/dlpack.h>

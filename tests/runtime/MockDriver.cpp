@@ -1,6 +1,7 @@
 #include "tests/runtime/MockDriver.h"
 
 #include "runtime/Driver.h"
+#include "runtime/Nvtx.h"
 
 #include <cstdlib>
 #include <list>
@@ -54,6 +55,16 @@ Result copy(void* destination, const void* source, std::size_t bytes) {
   return checkUnsafeCall();
 }
 
+int pushRange(const char* name) {
+  mock::state().ranges.emplace_back(name);
+  return 0;
+}
+
+int popRange() {
+  mock::state().ranges.pop_back();
+  return 0;
+}
+
 } // namespace
 
 mock::State& mock::state() {
@@ -76,11 +87,24 @@ int mock::captureMode() { return mode; }
 #pragma GCC visibility push(default)
 extern "C" {
 
+int InitializeInjectionNvtx2(const void* (*getExportTable)(std::uint32_t)) {
+  using namespace attnc;
+  const auto* callbacks =
+      static_cast<const nvtx::Callbacks*>(getExportTable(nvtx::kCallbacksTable));
+  nvtx::Function** table = nullptr;
+  unsigned count = 0;
+  if (callbacks->getModuleTable(nvtx::kCoreModule, &table, &count) == 0 || count <= nvtx::kRangePop)
+    return 0;
+  *table[nvtx::kRangePush] = reinterpret_cast<nvtx::Function>(pushRange);
+  *table[nvtx::kRangePop] = reinterpret_cast<nvtx::Function>(popRange);
+  return 1;
+}
+
 Result cuInit(unsigned flags) {
   ++mock::state().initializations;
   return flags == 0 ? 0 : kInvalidValue;
 }
-Result cuDriverGetVersion(int* version) { return give(version, 13000); }
+Result cuDriverGetVersion(int* version) { return give(version, mock::state().version); }
 Result cuGetErrorString(Result, const char** text) { return give(text, "mock failure"); }
 Result cuDeviceGetCount(int* count) { return give(count, mock::kDevices); }
 Result cuDeviceGet(int* handle, int ordinal) { return give(handle, ordinal); }
@@ -118,6 +142,7 @@ Result cuThreadExchangeStreamCaptureMode(int* other) {
 Result cuModuleLoadData(Module* module, const void*) {
   ++mock::state().moduleLoads;
   *module = current();
+  if (mock::state().loadResult != 0) return mock::state().loadResult;
   return checkUnsafeCall();
 }
 Result cuModuleGetFunction(Function* function, Module module, const char* name) {
@@ -154,6 +179,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
                       config->stream,
                       early};
   const std::scoped_lock lock(state.mutex);
+  if (!state.ranges.empty()) launch.range = state.ranges.back();
   for (std::size_t index = 0; index < state.parameterCounts[kernel.name]; ++index)
     std::memcpy(launch.parameters.emplace_back().data(), parameters[index], 128);
   state.launches.push_back(std::move(launch));

@@ -36,6 +36,7 @@ struct Launch {
   unsigned sharedBytes = 0;
   void* stream = nullptr;
   bool early = false;
+  std::string range; ///< the open NVTX range, where the mock is the profiler too
   std::vector<std::array<char, 128>> parameters;
 
   template <typename T> [[nodiscard]] T parameter(std::size_t index) const {
@@ -50,9 +51,12 @@ struct State {
   /// How many of a kernel's parameters to record.
   std::map<std::string, std::size_t> parameterCounts;
   std::vector<Launch> launches;
+  std::vector<std::string> ranges; ///< those that are open
   bool recording = true;
   bool capturing = false;
   int launchResult = 0;
+  int loadResult = 0;
+  int version = 13000;
   std::atomic<int> initializations = 0;
   std::atomic<int> moduleLoads = 0;
 };
