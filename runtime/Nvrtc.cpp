@@ -133,8 +133,9 @@ Binary runNvrtc(const std::string& cuda, int capability, const std::string& sour
   if (!sourceName.empty()) options.push_back("--generate-line-info");
 
   Handle program = nullptr;
-  const char* name = sourceName.empty() ? "attnc.cu" : sourceName.c_str();
-  if (const int result = api.create(&program, cuda.c_str(), name, 0, nullptr, nullptr))
+  // A relative name would put the working folder into the cubin.
+  const std::string name = sourceName.empty() ? "attnc.cu" : "/attnc/" + sourceName;
+  if (const int result = api.create(&program, cuda.c_str(), name.c_str(), 0, nullptr, nullptr))
     throw Error(Error::Kind::Device, fmt::format("NVRTC failed: {}", api.errorString(result)));
   const llvm::scope_exit cleanup([&] { api.destroy(&program); });
   const int result = api.compile(program, static_cast<int>(options.size()), options.data());

@@ -35,6 +35,17 @@ def test_the_same_inputs_give_the_same_bytes(cli, no_gpu, monkeypatch, tmp_path)
     ]
 
 
+def test_every_length_class_is_covered_unless_one_is_given(cli):
+    cli("bundle", *SMALL, "--gpu", "l4", "-o", "one")
+    assert [row[5] for row in rows(cli, "one")] == ["bf16_d16 64x64"]
+    cli("bundle", "--head-dim", 16, "--gpu", "l4", "-o", "all")
+    classes = 64, 1024, 8192
+    wanted = {f"bf16_d16 {queries}x{keys}" for queries in classes for keys in classes}
+    assert {row[5] for row in rows(cli, "all")} == wanted
+    cli("bundle", "--from", "one", "--all-lengths", "--gpu", "l4", "-o", "widened")
+    assert {row[5] for row in rows(cli, "widened")} == wanted
+
+
 def test_line_information_names_a_source_in_the_cache(cli, tmp_path):
     plain = cli("emit", "--gpu", "l4", *SMALL, "--format", "ptx").stdout
     lined = cli("emit", "--gpu", "l4", *SMALL, "--format", "ptx", "--line-info").stdout
