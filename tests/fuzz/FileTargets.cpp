@@ -90,6 +90,7 @@ void launchOnMock(const Plan& plan) {
   const auto address = [](std::size_t slot) { return reinterpret_cast<void*>((slot + 1) << 48); };
   const std::vector<std::int64_t> symbols(plan.signature.symbols.size(), 3);
   std::vector<TensorArgument> tensors;
+  tensors.reserve(plan.signature.tensors.size());
   for (const Signature::Tensor& tensor : plan.signature.tensors)
     tensors.push_back(compactTensor(tensor, symbols, address(tensors.size())));
   const Binding binding(plan.signature, tensors);
