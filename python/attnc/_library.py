@@ -7,6 +7,7 @@ import warnings
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 
 from attnc._errors import Error, InvalidArgumentError, InvalidGraphError, UnavailableError
+from attnc._location import open_library
 
 DEVICE_CPU, DEVICE_CUDA = 1, 2
 CODE_INT, CODE_UINT, CODE_FLOAT, CODE_BFLOAT, CODE_BOOL = 0, 1, 2, 4, 6
@@ -138,6 +139,7 @@ class CompileOptions(ctypes.Structure):
         ("device", Device),
         ("gpu", c_char_p),
         ("schedule", c_char_p),
+        ("line_info", c_int32),
     )
 
 
@@ -151,19 +153,25 @@ class Arguments(ctypes.Structure):
     )
 
 
+class Event(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("kind", c_int32),
+        ("name", c_char_p),
+        ("seconds", c_double),
+    )
+
+
+class Counter(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("count", ctypes.c_uint64), ("seconds", c_double))
+
+
+EventCallback = ctypes.CFUNCTYPE(None, POINTER(Event), c_void_p)
 _LogCallback = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)
 
 
 def _load() -> ctypes.CDLL:
-    package = os.path.dirname(os.path.realpath(__file__))
-    path = os.path.normpath(os.path.join(package, "..", "..", "lib", "libattnc.so"))
-    try:
-        loaded = ctypes.CDLL(path)
-    except OSError as error:
-        raise ImportError(
-            f"can't load attnc's library ({error}); run `tools/dev build`, and put build/python "
-            "on PYTHONPATH"
-        ) from error
+    loaded = open_library()
 
     def declare(name: str, result: type | None, *arguments: type) -> None:
         function = getattr(loaded, f"attnc_{name}")
@@ -193,6 +201,10 @@ def _load() -> ctypes.CDLL:
     declare("call_workspace_size", status, handle, c_char_p, POINTER(c_size_t))
     declare("call_launch", status, handle, c_char_p, c_void_p, c_size_t, c_void_p)
     declare("call_destroy", None, handle)
+    declare("load_bundle", status, c_char_p)
+    declare("set_never_compile", None, c_int32)
+    declare("set_event_callback", None, EventCallback, c_void_p)
+    declare("read_counter", status, c_int32, POINTER(Counter))
     return loaded
 
 
