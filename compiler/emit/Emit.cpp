@@ -58,7 +58,10 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
   // Tiles lie otherwise in a warp than in a warpgroup, so each has primitives of its own.
   std::map<uint64_t, Source> sections;
   Source& first = sections[roleWarps(*graph.getOps<tile::KernelOp>().begin())];
-  const std::string stem = "attnc_" + identifier(graph.getName());
+  StringRef own =
+      graph.getName(); // A long one is cut short, but a profile must still tell the passes apart.
+  const char* direction = own.consume_back("_backward") ? "Backward" : "";
+  const std::string stem = "attnc_" + identifier(own) + direction;
   for (auto [n, summary] : llvm::enumerate(graph.getOps<tile::SummaryOp>()))
     if (isComputed(summary))
       emitSummaryKernel(first, planner, summary, fmt::format("{}_summary{}", stem, n + 1), gpu);

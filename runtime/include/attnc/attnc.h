@@ -273,7 +273,9 @@ ATTNC_API attnc_status attnc_graph_parse(const char* text, size_t size, const ch
 /* Derives the gradients of the `count` tensor inputs that `inputs` names. The new graph's tensors
  * are the inputs of `forward`, its outputs as it wrote them, and `d_NAME` for each of those; it has
  * the same scalars, and its outputs are `d_NAME` for each of `inputs`. Its text is internal IR.
- * With `deterministic`, its sums are taken in a fixed order, and its results repeat bit for bit. */
+ * With `deterministic`, its sums are taken in a fixed order, and its results repeat bit for bit.
+ * Packed sequences must not overlap, and rows that belong to none need an upstream gradient of
+ * zero. */
 ATTNC_API attnc_status attnc_graph_create_backward(const attnc_graph* forward,
                                                    const char* const* inputs, size_t count,
                                                    int deterministic, attnc_graph** graph);
