@@ -108,8 +108,8 @@ def predictions(model: Any, ids: Tensor, prefix: int) -> Iterator[tuple[str, Ten
     recent = math.ceil(prefix * RECENT_SHARE)
     model.set_attn_implementation("sdpa")
     yield "float32 in PyTorch", feed(0, len(ids))
-    transformers.AttentionInterface.register("attnc", _attention)
-    model.set_attn_implementation("attnc")
+    transformers.AttentionInterface.register("perplexity", _attention)
+    model.set_attn_implementation("perplexity")
     whole = prefilled(None)
     for name, form in FORMATS.items():
         yield name, continued(prefilled(form) if form else deepcopy(whole))

@@ -1,7 +1,7 @@
 // The gradient of attn.rows. Where y[c] reads x[f(c)], the gradient of x[k] is the sum of
 // dy[c] y'[c] over the c with f(c) = k. Those are found by trying every column. A table that
 // other rows read too gets its terms by a tally.
-#include "compiler/gradient/Tape.h"
+#include "compiler/gradient/Sequences.h"
 
 #include <mlir/IR/Matchers.h>
 
@@ -58,15 +58,21 @@ void differentiate(Tape& tape, attn::RowsOp op) {
   Region& region = op.getBodies().front();
   const int64_t width = op.getExtents().empty() ? widthOf(op.getType()) : op.getExtents().front();
   if (width < 0) throw Refusal{op.getLoc(), "a maximum's gradient isn't supported"};
-  const Value upstream = tape.gradient(op, op.getType().getElementType());
+  const Sequences results = Sequences::ofResults(op);
+  const Value upstream = tape.gradient(Sequences::stored(op), op.getType().getElementType());
 
   for (attn::LookupOp lookup : region.getOps<attn::LookupOp>()) {
     const Value table = lookup.getTable();
     auto slopeAt = [&](Builder& b, ValueRange at) {
-      return times(b, Inlined(b, region, at).derivative(lookup), read(b, upstream, at));
+      const Value slope =
+          times(b, Inlined(b, region, at).derivative(lookup), results.read(b, upstream, at));
+      if (!results || !slope) return slope;
+      return b.select(b.less(at[attn::kRow], results.length()(b, at[attn::kBatch])), slope,
+                      b.f32(0));
     };
     if (!tape.isActive(table) || !isNonzero(lookup.getLoc(), 0, slopeAt)) continue;
-    const int64_t group = Tape::sharersOf(lookup, op.getType(), region.getArguments());
+    const int64_t group =
+        results ? 0 : Tape::sharersOf(lookup, op.getType(), region.getArguments());
     const int64_t last = widthOf(table) - 1;
     if (group != 0 && last == 0) {
       tape.add(table, rowSums(tape.host, "rowGradient", op.getType(), width, slopeAt));

@@ -47,25 +47,25 @@ Sequences Sequences::ofOperand(Value operand, Length length) {
   return {gather, gather.getType(), gather.getSource().getType(), std::move(length)};
 }
 
-Sequences Sequences::ofResults(attn::AttentionOp op) {
+Sequences Sequences::ofResults(Operation* op) {
   if (llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>)) return {};
   SmallVector<attn::ScatterOp> scatters = raggedUsers(op);
   if (scatters.empty() ||
-      llvm::any_of(op.getResults(), [](Value x) { return x.hasNUsesOrMore(2); }))
+      llvm::any_of(op->getResults(), [](Value x) { return x.hasNUsesOrMore(2); }))
     throw notPacked(op);
   const attn::ScatterOp first = scatters.front();
   for (attn::ScatterOp scatter : scatters)
     if (!areAlike(scatter.getBodyRegion(), first->getRegion(0)) ||
         scatter.getType().getDim(attn::kRow) != typeOf(first->getResult(0)).getDim(attn::kRow))
       throw notPacked(scatter);
-  return {first, op.getQuery().getType(), typeOf(first->getResult(0)),
+  return {first, typeOf(op->getResult(0)), typeOf(first->getResult(0)),
           [first](Builder& b, Value batch) { return lengthIn(b, first, batch); }};
 }
 
 Value Sequences::stored(Value tensor) {
   if (!tensor) return {};
   if (auto gather = tensor.getDefiningOp<attn::GatherOp>()) return gather.getSource();
-  if (tensor.getDefiningOp<attn::AttentionOp>())
+  if (isa_and_present<attn::AttentionOp, attn::RowsOp>(tensor.getDefiningOp()))
     for (Operation* user : tensor.getUsers())
       if (isa<attn::ScatterOp>(user)) return user->getResult(0);
   return tensor;

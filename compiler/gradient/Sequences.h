@@ -16,13 +16,13 @@ public:
   Sequences() = default;
   /// Those that an attention's operand is gathered from. Refuses any other gather.
   static Sequences ofOperand(Value operand, Length length);
-  /// Those that an attention's results are scattered to.
-  static Sequences ofResults(attn::AttentionOp op);
+  /// Those that a fused op's results are scattered to.
+  static Sequences ofResults(mlir::Operation* op);
 
   explicit operator bool() const { return mover_ != nullptr; }
   [[nodiscard]] const Length& length() const { return length_; }
 
-  /// The packed form of an attention's result, or of its operand.
+  /// The packed form of a fused op's result, or of an attention's operand.
   static Value stored(Value tensor);
 
   /// These two take tensors of any heads and width, or null. Spare rows become zeros.

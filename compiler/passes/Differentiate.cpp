@@ -99,7 +99,7 @@ void sweep(attn::GraphOp graph, std::span<const std::string> names) {
   for (Operation* op : llvm::reverse(forward)) {
     auto attention = dyn_cast<attn::AttentionOp>(op);
     if (llvm::none_of(op->getResults(), [&](Value x) {
-          return tape.hasGradient(attention ? gradient::Sequences::stored(x) : x);
+          return tape.hasGradient(isa<attn::GatherOp>(op) ? x : gradient::Sequences::stored(x));
         }))
       continue;
     tape.host.setLoc(op->getLoc());
@@ -107,9 +107,9 @@ void sweep(attn::GraphOp graph, std::span<const std::string> names) {
       gradient::differentiate(tape, rows);
     else if (attention)
       gradient::differentiate(tape, attention);
-    else if (!isa<attn::ScatterOp>(op) || !op->getOperand(0).getDefiningOp<attn::AttentionOp>())
-      throw Refusal{op->getLoc(),
-                    "gradients of gathered or scattered rows pass only through an attention"};
+    else if (!isa<attn::ScatterOp>(op) ||
+             gradient::Sequences::stored(op->getOperand(0)) != op->getResult(0))
+      throw Refusal{op->getLoc(), "gradients of gathered rows pass only through an attention"};
   }
 
   const Values results = llvm::map_to_vector(wanted, [&](Value x) { return resultFor(tape, x); });

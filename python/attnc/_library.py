@@ -2,12 +2,11 @@
 
 import ctypes
 import os
-import sys
 import warnings
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 
 from attnc._errors import Error, InvalidArgumentError, InvalidGraphError, UnavailableError
-from attnc._location import open_library
+from attnc._location import nvrtc_folders, open_library
 
 DEVICE_CPU, DEVICE_CUDA = 1, 2
 CODE_INT, CODE_UINT, CODE_FLOAT, CODE_BFLOAT, CODE_BOOL = 0, 1, 2, 4, 6
@@ -229,8 +228,5 @@ def warn_of_notices() -> None:
 
 def add_packaged_nvrtc() -> None:
     """Tells the library where NVIDIA's PyPI packages keep NVRTC."""
-    for root in sys.path:
-        for package in ("cu13", "cuda_nvrtc"):
-            folder = os.path.join(root, "nvidia", package, "lib")
-            if os.path.isdir(folder):
-                check(library.attnc_add_nvrtc_folder(os.fsencode(os.path.abspath(folder))))
+    for folder in nvrtc_folders():
+        check(library.attnc_add_nvrtc_folder(os.fsencode(folder)))

@@ -202,9 +202,19 @@ TEST_CASE("no kernel reads the spare rows of packed sequences, and their gradien
                       StandardGraph{.alibi = true, .sinks = true, .dropout = 0.25})));
   for (const char* name : {"q", "k", "v", "out"}) {
     Values& values = backward.call.inputs.at(name);
-    std::fill(values.end() - 3 * 32, values.end(), kNan);
+    std::fill(values.end() - 3 * int64_t{32}, values.end(), kNan);
   }
   backward.checkStages();
+}
+
+TEST_CASE("packed sequences have the graph's slopes, under rotary embedding too", "[gradients]") {
+  Generated rotary = packed({.causal = Causal::BottomRight, .rotary = Rotary::Half});
+  rotary.call.symbols["P"] = 200;
+  for (const char* table : {"cos", "sin"})
+    rotary.call.inputs[table] = randomValues(200 * int64_t{16}, table[0]);
+  const Backward backward(rotary);
+  backward.checkSlopes();
+  backward.checkStages("", {"h100"});
 }
 
 TEST_CASE("only a deterministic backward pass does without floating-point atomics", "[gradients]") {

@@ -402,3 +402,11 @@ def test_the_callers_workspace_and_a_cuda_graph(gpu):
         graph.launch(stream)
         stream.synchronize()
     assert_close((out, lse), unfused(q, k, v))
+
+
+def test_negative_strides_as_cupy_exports_them():
+    from attnc._arrays import dlpack
+
+    strides = (ctypes.c_int64 * 2)((2**64 - 64) // 2, 1)
+    tensor = attnc._library.Tensor(ndim=2, dtype=attnc._library.DType(2, 16, 1), strides=strides)
+    assert dlpack._strides_of(tensor) == (-32, 1)

@@ -298,6 +298,9 @@ def test_what_has_no_gradient_is_refused_by_name():
         "for scale": lambda: sdpa(q, k, v, scale=heat),
         "for softcap": lambda: at.flash_attn_func(q, k, v, softcap=heat),
         "requires_grad": lambda: at.fuse(lambda q, k, v: q @ k.mT @ v * q.requires_grad)(q, k, v),
+        "kvcache has no gradient": lambda: (
+            (q + at.flash_attn_with_kvcache(q, k, v)).sum().backward()
+        ),
         "forward-mode": lambda: torch.autograd.forward_ad.dual_level()(sdpa)(q, k, v),
         "second derivative": lambda: torch.autograd.grad(sdpa(q, k, v).sum(), q, create_graph=True),
     }.items():

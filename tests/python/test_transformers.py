@@ -39,7 +39,9 @@ def pair(kind, device, auto=transformers.AutoModelForCausalLM, **settings):
     config = transformers.AutoConfig.for_model(kind, **settings)
     ours = auto.from_config(config, attn_implementation="attnc", experts_implementation="eager")
     eager = copy.deepcopy(ours.half().to(device).eval()).float()
-    eager.set_attn_implementation("eager")
+    for part in eager.modules():  # T5's stacks have configs of their own
+        if isinstance(part, transformers.PreTrainedModel):
+            part.set_attn_implementation("eager")
     assert ours.config._attn_implementation == "attnc" != eager.config._attn_implementation
     return ours, eager
 

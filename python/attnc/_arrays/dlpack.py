@@ -91,6 +91,13 @@ def _export(name: str, array: Any, stream: int | None) -> object:
         raise InvalidArgumentError(f"'{name}' can't be shared through DLPack: {error}") from error
 
 
+def _strides_of(tensor: c.Tensor) -> tuple[int, ...]:
+    """CuPy divides a negative stride in bytes by the element's size as if it were unsigned."""
+    period = 2**64 // max(tensor.dtype.bits // 8, 1)
+    strides: list[int] = tensor.strides[: tensor.ndim]
+    return tuple(x - period if period - 2**48 < x < period else x for x in strides)
+
+
 def borrow(name: str, array: Any, stream: int | None, *, written: bool) -> Borrowed:
     """`stream` is the CUDA stream that will use the memory, or None on the CPU."""
     capsule = _export(name, array, stream)
@@ -117,6 +124,6 @@ def borrow(name: str, array: Any, stream: int | None, *, written: bool) -> Borro
     return Borrowed(
         (tensor.data or 0) + tensor.byte_offset,
         (tensor.dtype.code, tensor.dtype.bits, tensor.dtype.lanes),
-        Layout(shape, tuple(tensor.strides[: tensor.ndim])) if tensor.strides else compact(shape),
+        Layout(shape, _strides_of(tensor)) if tensor.strides else compact(shape),
         capsule,
     )

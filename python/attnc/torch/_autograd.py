@@ -139,3 +139,20 @@ def launch_recorded(
         ) from None
     function: Any = _Attention
     return list(function.apply(launcher, names, deterministic, *inputs))
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, results: list[Tensor], *inputs: Tensor) -> Any:
+        ctx.name = name
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        raise UnsupportedError(f"{ctx.name} has no gradient; use flash_attn_func, or detach it")
+
+
+def without_gradient(name: str, results: list[Tensor], given: Sequence[object]) -> list[Tensor]:
+    """Inference may run outside no_grad(), so only a backward pass through these is refused."""
+    function: Any = _Refusal
+    return list(function.apply(name, results, *(x for x in given if isinstance(x, Tensor))))

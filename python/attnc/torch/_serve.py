@@ -160,7 +160,7 @@ def attend(
                     break
                 description += n, item.shape, item.stride(), item.dtype, item.device, item.is_neg()
                 at[n] = item.data_ptr()
-                if item.requires_grad and settings[0] != "kvcache":
+                if item.requires_grad:
                     trains = torch.is_grad_enabled()
             else:
                 description += n, type(item), item
@@ -175,6 +175,8 @@ def attend(
             score_mod, mask_mod, return_key_weights, batch_invariant, check, schedule,
         )
         # fmt: on
+    cuts = trains and settings[0] == "kvcache"
+    trains = trains and not cuts
     if score_mod is not None or mask_mod is not None:
         mods, slots = _tracer()(score_mod, mask_mod, device)
         if mods.trains(slots):
@@ -197,4 +199,8 @@ def attend(
     check = (check or _ALWAYS_CHECKS) and _may_wait(given[0], check)
     if trains:
         return prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
+    if cuts:
+        from attnc.torch._autograd import without_gradient
+
+        return without_gradient(_NAMES["kvcache"], prepared.run(at, slots, check), given)
     return prepared.run(at, slots, check)
