@@ -54,8 +54,8 @@ private:
     else if (auto sums = dyn_cast<tile::SettleOp>(op))
       settle(scope_.tensor(sums.getTarget()), scope_.tensor(sums.getSums()),
              sums.getLargest() ? &scope_.tensor(sums.getLargest()) : nullptr);
-    else if (auto tally = dyn_cast<attn::TallyOp>(op))
-      scope_.bind(tally, &evaluateTally(tally, *storageFor(tally), scope_));
+    else if (auto terms = dyn_cast<attn::TallyOp>(op))
+      tally(terms);
     else if (auto summary = dyn_cast<tile::SummaryOp>(op))
       scope_.bind(summary,
                   &summaries_.emplace_back(scope_.tensor(summary.getTable()), summary.getCell()));
@@ -68,6 +68,12 @@ private:
     else if (!isa<tile::CounterOp, tile::DescribeOp>(op))
       throw Fault("can't be interpreted in a graph's body");
     return true;
+  }
+
+  void tally(attn::TallyOp op) {
+    const Tensor* target = storageFor(op);
+    evaluateTally(op, *target, scope_);
+    scope_.bind(op, target);
   }
 
   void scatter(attn::ScatterOp op) {

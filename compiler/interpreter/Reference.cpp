@@ -196,7 +196,7 @@ void evaluateScatter(attn::ScatterOp op, const Tensor& target, const Scope& scop
   });
 }
 
-const Tensor& evaluateTally(attn::TallyOp op, const Tensor& target, const Scope& scope) {
+void evaluateTally(attn::TallyOp op, const Tensor& target, const Scope& scope) {
   auto graph = op->getParentOfType<attn::GraphOp>();
   const Box whole = scope.boxOf(op);
   std::vector<float> memory(checkFits(op, whole, DType::F32) / sizeof(float));
@@ -220,7 +220,6 @@ const Tensor& evaluateTally(attn::TallyOp op, const Tensor& target, const Scope&
     }
   }
   settle(target, sums, nullptr);
-  return target;
 }
 
 } // namespace attnc::interpreter
