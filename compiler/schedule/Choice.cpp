@@ -124,6 +124,17 @@ void forEachCandidate(const Problem& problem, Family family, const FixedFields& 
 
 } // namespace
 
+std::vector<Candidate> candidatesFor(const Problem& problem, const Gpu& gpu,
+                                     const FixedFields& fixed) {
+  std::vector<Candidate> candidates;
+  forEachCandidate(problem, familyFor(problem, gpu, fixed), fixed, [&](const Schedule& schedule) {
+    Candidate candidate{schedule, misfitOf(problem, schedule, gpu)};
+    if (!candidate.misfit) candidate.cycles = estimateCycles(problem, schedule, gpu);
+    candidates.push_back(std::move(candidate));
+  });
+  return candidates;
+}
+
 Schedule chooseSchedule(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {
   std::optional<Schedule> best;
   double bestCycles = 0;

@@ -3,6 +3,8 @@
 
 #include "compiler/schedule/Schedule.h"
 
+#include <vector>
+
 namespace attnc {
 
 /// Whether so few queries read each key that memory sets the pace.
@@ -12,6 +14,16 @@ inline bool isThin(const Problem& problem) {
 
 /// The cost model: cycles from launch to finish.
 double estimateCycles(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
+
+struct Candidate {
+  Schedule schedule;
+  std::optional<Misfit> misfit;
+  double cycles = 0; ///< by the cost model, if it fits
+};
+
+/// Every schedule that chooseSchedule weighs, in its order.
+std::vector<Candidate> candidatesFor(const Problem& problem, const Gpu& gpu,
+                                     const FixedFields& fixed = {});
 
 /// The cheapest schedule that fits and has the fixed fields. Where there is none, throws Error
 /// with the reason that the closest one fails.

@@ -236,6 +236,19 @@ void addEmit(CLI::App& app, EmitOptions& options) {
   command.callback([&options] { emitCommand(options); });
 }
 
+void addExplain(CLI::App& app, ExplainOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("explain", "Say what the compiler does with a graph, and why");
+  Flags flags(command, "Options");
+  flags.toggle("--ir", options.ir, true, "Also print each pass's IR, with its changes marked");
+  flags.toggle("--json", options.json, true, "Print JSON in place of text");
+  flags.text("--html", "FILE", options.html, "Write one self-contained page in place of text");
+  addBackwardFlags(flags, options.backward);
+  addCompileFlags(command, options.graph, options.compile);
+  addGraphFlags(command, options.graph, kSizesToCompile);
+  command.callback([&options] { explainCommand(options); });
+}
+
 void addGraph(CLI::App& app, EmitOptions& options) {
   CLI::App& command = *app.add_subcommand("graph", "Print the unfused graph, to edit");
   Flags(command, "Options")
@@ -300,10 +313,12 @@ ExitCode dispatch(int argc, char** argv) {
 
   ExitCode exitCode = kSuccess;
   EmitOptions emit;
+  ExplainOptions explain;
   RunOptions run;
   BundleOptions bundle;
   addEmit(app, emit);
   addGraph(app, emit);
+  addExplain(app, explain);
   addRun(app, run, exitCode);
   addBundle(app, bundle);
   addReports(app);

@@ -92,6 +92,14 @@ struct EmitOptions {
   std::string output = "-";
 };
 
+struct ExplainOptions {
+  GraphOptions graph;
+  CompileOptions compile;
+  BackwardOptions backward;
+  bool json = false, ir = false;
+  std::optional<std::string> html;
+};
+
 struct BundleOptions {
   GraphOptions graph;
   CompileOptions compile; ///< its `gpu` may be several, with commas
