@@ -5,6 +5,11 @@ target_link_options(attnc_mock_driver INTERFACE LINKER:--no-as-needed)
 set_target_properties(attnc_mock_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/mock)
 
+add_library(attnc_mock_nvml SHARED MockNvml.cpp)
+target_link_libraries(attnc_mock_nvml PRIVATE attnc_base attnc_mock_driver)
+set_target_properties(attnc_mock_nvml PROPERTIES
+  OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/mock)
+
 attnc_add_test(runtime-test
   SOURCES BindingTest.cpp BundleTest.cpp CompileTest.cpp DeviceTest.cpp DiskCacheTest.cpp
           FormulaTest.cpp HeadersTest.cpp LauncherTest.cpp PlanTest.cpp ServingGraphTest.cpp

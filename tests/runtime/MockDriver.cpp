@@ -3,8 +3,11 @@
 #include "runtime/Driver.h"
 #include "runtime/Nvtx.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <list>
+#include <optional>
+#include <sstream>
 
 using namespace attnc::cuda;
 
@@ -13,6 +16,7 @@ namespace {
 constexpr Result kInvalidValue = 1;
 constexpr Result kInvalidContext = 201;
 constexpr Result kInvalidHandle = 400;
+constexpr Result kNotReady = 600;
 constexpr Result kNotInCapture = 900;
 
 struct Device {
@@ -36,6 +40,26 @@ struct Kernel {
 thread_local std::array<Device*, 8> contexts{};
 thread_local std::size_t depth = 0;
 thread_local int mode = 0;
+
+std::atomic<std::uint64_t> microseconds = 0, synchronizations = 0;
+
+struct Event {
+  std::optional<double> milliseconds;
+  std::uint64_t synchronizations = 0; ///< before it was recorded
+};
+
+void advanceClock() {
+  static const char* const list = std::getenv("MOCK_KERNEL_MICROSECONDS");
+  if (list == nullptr) return;
+  static const std::vector<int> durations = [] {
+    std::vector<int> numbers;
+    std::istringstream text(list);
+    for (std::string number; std::getline(text, number, ',');) numbers.push_back(std::stoi(number));
+    return numbers;
+  }();
+  static std::atomic<std::size_t> launches = 0;
+  microseconds += durations[launches++ % durations.size()];
+}
 
 Device* current() { return contexts[depth]; }
 
@@ -83,6 +107,7 @@ mock::State& mock::reset() {
 
 std::size_t mock::contextDepth() { return depth; }
 int mock::captureMode() { return mode; }
+double mock::milliseconds() { return static_cast<double>(microseconds) / 1e3; }
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -122,6 +147,10 @@ Result cuDeviceGetAttribute(int* value, int attribute, int handle) {
   default: return kInvalidValue;
   }
 }
+Result cuDeviceGetPCIBusId(char* text, int capacity, int handle) {
+  std::snprintf(text, capacity, "0000:1%d:00.0", handle);
+  return 0;
+}
 Result cuDeviceTotalMem_v2(std::size_t* bytes, int) { return give(bytes, std::size_t{80} << 30); }
 Result cuDevicePrimaryCtxRetain(Context* context, int handle) {
   return give(context, &devices.at(handle));
@@ -133,7 +162,10 @@ Result cuCtxPushCurrent_v2(Context context) {
 Result cuCtxPopCurrent_v2(Context* context) {
   return depth == 0 ? kInvalidContext : give(context, contexts[depth--]);
 }
-Result cuCtxSynchronize() { return checkUnsafeCall(); }
+Result cuCtxSynchronize() {
+  ++synchronizations;
+  return checkUnsafeCall();
+}
 Result cuThreadExchangeStreamCaptureMode(int* other) {
   std::swap(mode, *other);
   return 0;
@@ -169,6 +201,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
       config->block[1] * config->block[2] != 1 || config->sharedBytes > kernel.sharedLimit ||
       (early && kernel.device->capability < 90))
     return kInvalidValue;
+  advanceClock();
   mock::State& state = mock::state();
   if (state.launchResult != 0 || !state.recording) return state.launchResult;
   mock::Launch launch{kernel.name,
@@ -183,6 +216,24 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
   for (std::size_t index = 0; index < state.parameterCounts[kernel.name]; ++index)
     std::memcpy(launch.parameters.emplace_back().data(), parameters[index], 128);
   state.launches.push_back(std::move(launch));
+  return 0;
+}
+
+Result cuEventCreate(Event** event, unsigned flags) {
+  if (current() == nullptr) return kInvalidContext;
+  return flags == 0 ? give(event, new Event) : kInvalidValue;
+}
+Result cuEventRecord(Event* event, Stream) {
+  if (current() == nullptr) return kInvalidContext;
+  return give(event, Event{mock::milliseconds(), synchronizations});
+}
+Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
+  if (!start->milliseconds || !end->milliseconds) return kInvalidHandle;
+  if (end->synchronizations == synchronizations) return kNotReady;
+  return give(milliseconds, *end->milliseconds - *start->milliseconds);
+}
+Result cuEventDestroy_v2(Event* event) {
+  delete event;
   return 0;
 }
 

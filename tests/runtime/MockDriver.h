@@ -68,6 +68,9 @@ State& reset();
 /// Of the calling thread.
 std::size_t contextDepth();
 int captureMode();
+/// The devices' clock. Only kernels move it, each by the next number in MOCK_KERNEL_MICROSECONDS,
+/// a list with commas that repeats.
+double milliseconds();
 #pragma GCC visibility pop
 
 } // namespace mock

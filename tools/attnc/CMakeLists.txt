@@ -6,10 +6,11 @@ add_library(attnc_readers STATIC
 target_link_libraries(attnc_readers PUBLIC attnc_runtime attnc_llvm)
 
 add_executable(attnc-cli
-  Bundle.cpp BundleRequests.cpp Check.cpp Comparison.cpp Compilation.cpp DocumentHtml.cpp
-  DocumentText.cpp Emit.cpp Execution.cpp Explain.cpp ExplainJson.cpp ExplainReport.cpp
-  GraphSource.cpp LineDiff.cpp Main.cpp ModelOptions.cpp Options.cpp Problem.cpp RandomInputs.cpp
-  Reports.cpp Requests.cpp Run.cpp RunArguments.cpp ServingOptions.cpp StoredOptions.cpp)
+  Bench.cpp BenchReport.cpp Bundle.cpp BundleRequests.cpp Check.cpp Comparison.cpp Compilation.cpp
+  Diagnosis.cpp DocumentHtml.cpp DocumentText.cpp Emit.cpp EnergyMeter.cpp Execution.cpp
+  Explain.cpp ExplainJson.cpp ExplainReport.cpp GraphSource.cpp LineDiff.cpp Main.cpp
+  ModelOptions.cpp Options.cpp Problem.cpp RandomInputs.cpp Reports.cpp Requests.cpp Run.cpp
+  RunArguments.cpp ServingOptions.cpp Statistics.cpp StoredOptions.cpp Timing.cpp Work.cpp)
 set_target_properties(attnc-cli PROPERTIES OUTPUT_NAME attnc)
 target_compile_definitions(attnc-cli PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnc-cli PRIVATE attnc_readers CLI11::CLI11)

@@ -8,6 +8,7 @@ namespace attnc::cli {
 void emitCommand(const EmitOptions& options);
 void graphCommand(const GraphOptions& options, const std::string& output);
 void explainCommand(const ExplainOptions& options);
+void benchCommand(const BenchOptions& options);
 void bundleCommand(const BundleOptions& options);
 void bundleListCommand(const std::string& path);
 

@@ -13,12 +13,6 @@ using namespace document;
 
 constexpr int kMostRegisters = 255; // of one thread
 
-std::string formatSeconds(double seconds) {
-  if (seconds >= 1) return fmt::format("{:.2f} s", seconds);
-  return seconds >= 1e-3 ? fmt::format("{:.2f} ms", seconds * 1e3)
-                         : fmt::format("{:.1f} us", seconds * 1e6);
-}
-
 std::string listed(const std::vector<std::string>& items) {
   return items.empty() ? "-" : fmt::to_string(fmt::join(items, ", "));
 }

@@ -257,10 +257,7 @@ void addGraph(CLI::App& app, EmitOptions& options) {
   command.callback([&options] { graphCommand(options.graph, options.output); });
 }
 
-void addRun(CLI::App& app, RunOptions& options, ExitCode& exitCode) {
-  CLI::App& command = *app.add_subcommand(
-      "run", "Run a graph on the GPU, or on the interpreter where there is none");
-  Flags flags(command, "Options");
+void addInputFlags(Flags& flags, RunOptions& options) {
   flags.text("--inputs", "FILE", options.inputs,
              "A safetensors file with the graph's inputs, by name (random)");
   flags.parsed("--seed", "N", options.seed, parseSeed, "Seed of the random inputs (0)");
@@ -268,6 +265,13 @@ void addRun(CLI::App& app, RunOptions& options, ExitCode& exitCode) {
                     "Values of the graph's symbols (its hints)");
   flags.assignments("--scalar", "NAME=X,...", options.scalars, parseNumber,
                     "Values of the graph's scalars (their defaults)");
+}
+
+void addRun(CLI::App& app, RunOptions& options, ExitCode& exitCode) {
+  CLI::App& command = *app.add_subcommand(
+      "run", "Run a graph on the GPU, or on the interpreter where there is none");
+  Flags flags(command, "Options");
+  addInputFlags(flags, options);
   flags.text("-o,--output", "FILE", options.output,
              "Write the outputs, and any updated cache, as safetensors");
   flags.choice("--device", options.device, Device::Auto, {"auto", "cpu", "cuda"},
@@ -293,6 +297,21 @@ void addRun(CLI::App& app, RunOptions& options, ExitCode& exitCode) {
   command.callback([&] { exitCode = runCommand(options) ? kSuccess : kCheckFailed; });
 }
 
+void addBench(CLI::App& app, BenchOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("bench", "Time a graph on the GPU, and say what bounds it");
+  Flags flags(command, "Options");
+  flags.toggle("--json", options.json, true, "Print JSON in place of text");
+  flags.parsed("--price-per-hour", "X", options.pricePerHour, parseNumber,
+               "What the GPU costs, for the cost of a million tokens");
+  flags.size("--samples", options.samples, "Calls to time (a second's worth, from 100 to 2000)");
+  addInputFlags(flags, options.run);
+  addBackwardFlags(flags, options.backward);
+  addCompileFlags(command, options.run.graph, options.run.compile);
+  addGraphFlags(command, options.run.graph, kSizesToRun);
+  command.callback([&options] { benchCommand(options); });
+}
+
 void addReports(CLI::App& app) {
   app.add_subcommand("gpus", "List the GPUs that attnc knows")->callback(gpusCommand);
   CLI::App& cache = *app.add_subcommand("cache", "Show or empty the cache of compiled kernels");
@@ -315,11 +334,13 @@ ExitCode dispatch(int argc, char** argv) {
   EmitOptions emit;
   ExplainOptions explain;
   RunOptions run;
+  BenchOptions bench;
   BundleOptions bundle;
   addEmit(app, emit);
   addGraph(app, emit);
   addExplain(app, explain);
   addRun(app, run, exitCode);
+  addBench(app, bench);
   addBundle(app, bundle);
   addReports(app);
   try {

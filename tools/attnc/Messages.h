@@ -16,6 +16,12 @@ inline void note(std::string_view text) {
   std::fputs(fmt::format("attnc: note: {}\n", text).c_str(), stderr);
 }
 
+inline std::string formatSeconds(double seconds) {
+  if (seconds >= 1) return fmt::format("{:.2f} s", seconds);
+  return seconds >= 1e-3 ? fmt::format("{:.2f} ms", seconds * 1e3)
+                         : fmt::format("{:.1f} us", seconds * 1e6);
+}
+
 inline std::string formatBytes(double bytes) {
   if (bytes < 1024) return fmt::format("{:.0f} bytes", bytes);
   for (const char* unit : {"KiB", "MiB", "GiB"}) {

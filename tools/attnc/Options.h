@@ -128,6 +128,14 @@ struct RunOptions {
   bool noWorkLimit = false;
 };
 
+struct BenchOptions {
+  RunOptions run; ///< the graph, its schedule and its inputs
+  BackwardOptions backward;
+  Size samples;
+  std::optional<double> pricePerHour;
+  bool json = false;
+};
+
 /// The fields as LoweringOptions::schedule takes them.
 std::string scheduleText(const CompileOptions& options);
 

@@ -20,6 +20,8 @@ int symbolOf(const Signature& signature, std::string_view name, std::size_t rank
   return found->shape[dimension].symbol;
 }
 
+} // namespace
+
 std::vector<std::int32_t> integersOf(const std::vector<HostTensor>& inputs,
                                      const std::string& name) {
   const auto table = std::ranges::find(inputs, name, &HostTensor::name);
@@ -27,8 +29,6 @@ std::vector<std::int32_t> integersOf(const std::vector<HostTensor>& inputs,
   std::ranges::copy(table->bytes, reinterpret_cast<char*>(values.data()));
   return values;
 }
-
-} // namespace
 
 RequestSymbols::RequestSymbols(const Signature& signature) {
   const auto requestsOf = [&](const std::string& name) { return symbolOf(signature, name, 1, 0); };

@@ -49,6 +49,10 @@ private:
   std::uint64_t seed_;
 };
 
+/// The entries of the i32 input `name`, which must be there.
+std::vector<std::int32_t> integersOf(const std::vector<HostTensor>& inputs,
+                                     const std::string& name);
+
 /// The starts and ends of the requests' packed queries, or of their keys: `kind` is "query" or
 /// "key".
 std::vector<std::pair<std::int64_t, std::int64_t>> spansOf(const std::vector<HostTensor>& inputs,
