@@ -71,9 +71,11 @@ def test_events_say_where_each_kernel_came_from(mock_gpu, tmp_path):
         assert kinds == ["bundle_load", "bundle_hit", made, "memory_hit", "failure"]
 
 
-def test_a_models_bundle_holds_what_pytorch_asks_for(bundle, mock_gpu):
-    config = {"model_type": "llama", "num_attention_heads": 4, "num_key_value_heads": 2}
-    Path("config.json").write_text(json.dumps(config | {"head_dim": 16}))
+@pytest.mark.parametrize("family", [{"model_type": "llama"}, {"sliding_window": 4096}])
+def test_a_models_bundle_holds_what_pytorch_asks_for(bundle, mock_gpu, family):
+    """Transformers asks for no window until it would hide a key."""
+    config = {"model_type": "mistral", "num_attention_heads": 4, "num_key_value_heads": 2}
+    Path("config.json").write_text(json.dumps(config | family | {"head_dim": 16}))
     bundle("--model", ".", "--seq", 1, "--kv-seq", 9, "--gpu", "l4", "-o", "model.bundle")
     code = """
         import attnc, attnc.torch as at, json, torch

@@ -55,6 +55,11 @@ std::vector<StandardGraph> callsOf(const StandardGraph& graph, const GraphOption
   add(KeyLayout::Dense, KeyLengths::Each);
   add(KeyLayout::Cache, KeyLengths::Each);
   add(KeyLayout::Cache, KeyLengths::Same);
+  if (graph.windowLeft && !flags.window) // Transformers drops a window that hides nothing
+    for (StandardGraph call : std::vector(calls)) {
+      call.windowLeft = call.windowRight = std::nullopt;
+      calls.push_back(call);
+    }
   return calls;
 }
 
