@@ -609,6 +609,8 @@ def test_what_shards_refuse(device):
     sdpa, flex = at.scaled_dot_product_attention, at.flex_attention
     [slopes] = spread(device, [torch.rand(4, device=device)], [Shard(0)])
     refused("key is not a DTensor", on_shards, sdpa, q, plain[1], v)
+    refused("dropout on DTensors", sdpa, q, k, v, dropout_p=0.5)
+    refused("dropout on DTensors", on_shards, at.flash_attn_func, q, k, v, 0.5)
     refused("one mesh", on_shards, sdpa, q, k, *spread(device, plain[2:], [HEADS, WHOLE]))
     refused("scale is a DTensor", on_shards, sdpa, q, k, v, scale=slopes)
     refused(

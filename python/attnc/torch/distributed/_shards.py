@@ -109,6 +109,11 @@ def on_shards(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     named, is_flash = _by_name(function, args, kwargs), name == "flash_attn_func"
     names = list(named)[:3]
     _check_kinds(named, names)
+    if named.get("dropout_p"):
+        raise UnsupportedError(
+            "dropout on DTensors would repeat its pattern across shards, or differ between "
+            "replicas; pass dropout_p=0, or call on to_local() with a seed for each shard"
+        )
     query, key, _ = operands = [named[x] for x in names]
     sizes = _sizes(operands, name, bool(named.get("enable_gqa")))
     dims: dict[str, Sequence[int]] = {
