@@ -91,6 +91,12 @@ class Handle:
     def __del__(self) -> None:
         self._destroy(self.pointer)
 
+    def __deepcopy__(self, memo: object = None) -> "Handle":
+        """What it owns never changes, and must be destroyed only once."""
+        return self
+
+    __copy__ = __deepcopy__
+
 
 class Kernel(Handle):
     def __init__(self, graph: Handle, options: c.CompileOptions) -> None:

@@ -1,5 +1,6 @@
 """Graphs on DLPack arrays: NumPy's on the interpreter, and CuPy's on a GPU."""
 
+import copy
 import ctypes
 import re
 import subprocess
@@ -410,3 +411,11 @@ def test_negative_strides_as_cupy_exports_them():
     strides = (ctypes.c_int64 * 2)((2**64 - 64) // 2, 1)
     tensor = attnc._library.Tensor(ndim=2, dtype=attnc._library.DType(2, 16, 1), strides=strides)
     assert dlpack._strides_of(tensor) == (-32, 1)
+
+
+def test_a_copy_of_a_graph_outlives_it(host):
+    graph, inputs = host.attention(), host.inputs(5, 5)
+    expected = np.from_dlpack(graph(*inputs)[0])
+    other = copy.deepcopy(graph)
+    del graph
+    assert (np.from_dlpack(other(*inputs)[0]) == expected).all()
