@@ -1,9 +1,15 @@
 """Under torch.compile, each function is one op, which gives the eager call's results."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from attention_checks import randn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -183,13 +189,46 @@ def test_autocast_and_errors():
         compiled(q)
 
 
-def test_export():
+def test_export(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, q):
             return sdpa(q, q, q, is_causal=True)
 
     q = randn("cpu", 1, 2, 8, 32)
-    assert torch.export.export(Model(), (q,)).module()(q * 2).equal(Model()(q * 2))
+    program = torch.export.export(Model(), (q,))
+    assert program.module()(q * 2).equal(Model()(q * 2))
+
+    torch.export.save(program, tmp_path / "model.pt2")
+    torch.save((q * 2, Model()(q * 2)), tmp_path / "case.pt")
+    code = """if True:
+        import torch, attnc.torch
+        attnc.torch.register_ops()
+        q, out = torch.load("case.pt")
+        assert torch.export.load("model.pt2").module()(q).equal(out)
+    """
+    package = {"PYTHONPATH": str(Path(attnc.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | package, check=True)
+
+
+def test_export_refuses_a_mod():
+    class Model(torch.nn.Module):
+        def forward(self, q):
+            return at.flex_attention(q, q, q, lambda s, b, h, i, j: s * 2)
+
+    with pytest.raises(attnc.UnsupportedError, match="can't take a fused function or a call with"):
+        torch.export.export(Model(), (randn("cpu", 1, 2, 8, 32),))
+
+
+@pytest.mark.parametrize("function", [sdpa, at.flex_attention, at.flash_attn_func])
+def test_make_fx_records_the_call_or_refuses(function):
+    def call(q):
+        return function(q, q, q)
+
+    q = randn("cpu", 1, 2, 8, 32)
+    with pytest.raises(attnc.UnsupportedError, match="make_fx on real tensors"):
+        make_fx(call)(q)
+    if function is not at.flex_attention:
+        assert make_fx(call, tracing_mode="fake")(q)(q * 2).equal(call(q * 2))
 
 
 def test_opcheck():

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from attnc.torch._fuse import Fused, fuse
     from attnc.torch._kvcache import flash_attn_with_kvcache
     from attnc.torch._merge import merge_attention
+    from attnc.torch._ops import register_ops
     from attnc.torch._quantize import dequantize_cache, quantize_cache
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "fuse",
     "merge_attention",
     "quantize_cache",
+    "register_ops",
     "scaled_dot_product_attention",
     "use_as_flash_attention",
 ]
@@ -48,6 +50,7 @@ _MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
     "fuse": "_fuse",
     "merge_attention": "_merge",
     "quantize_cache": "_quantize",
+    "register_ops": "_ops",
     "use_as_flash_attention": "_aten",
 }
 

@@ -68,6 +68,15 @@ def constant(name: str, number: Any) -> float:
     return float(number)
 
 
+def _refuse_recording() -> None:
+    """A tracer that runs real tensors sees no launch, and would replay an empty result."""
+    if _native._is_tracing() or _native._get_dispatch_mode(_native._TorchDispatchModeKey.PROXY):
+        raise UnsupportedError(
+            "torch.jit.trace, and make_fx on real tensors, can't record attnc's calls; use "
+            'torch.export, torch.compile or make_fx(tracing_mode="fake")'
+        )
+
+
 class _ChangedCall(Call):
     """Another call's arguments, with some layouts and all scalars replaced.
 
@@ -145,6 +154,8 @@ class Launcher:
         """`addresses` are the inputs'. `aligned`: each is a multiple of 16."""
         if forward_ad._current_level >= 0:
             raise UnsupportedError("attnc has no forward-mode derivative; use backward()")
+        if _native._len_torch_dispatch_stack() or _native._is_tracing():
+            _refuse_recording()
         if self._on_cpu:
             return self._run_on_cpu(addresses)
         if _native._cuda_getDevice() != self._index:

@@ -19,6 +19,11 @@ ops: Any = torch.ops.attnc
 Tensors = Sequence[Tensor]
 
 
+def register_ops() -> None:
+    """Defines `torch.ops.attnc`, as `torch.export.load` needs of a process that traced no call."""
+    # Importing this module has done it.
+
+
 def _define(name: str, arguments: str, run: Any, fake: Any, results: str = "Tensor[]") -> None:
     tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
     _library.define(f"{name}({_CALL}, {arguments}) -> {results}", tags=tags)

@@ -80,7 +80,13 @@ def rerouted(
     if name in ("sdpa", "flex") and has_kind(["DTensor"], items):
         return on_dtensors(function, args, options)
     has_mods = name in ("flex", "fuse") or options.get("score_mod") or options.get("mask_mod")
-    if has_kind(_STAND_INS, items) and not has_mods:  # torch.export, without Dynamo
+    if has_kind(_STAND_INS, items):  # torch.export, without Dynamo
+        if has_mods:
+            raise UnsupportedError(
+                "torch.export can't take a fused function or a call with a mod, which a "
+                "Transformers model's mask may become; use torch.compile, or export with "
+                "PyTorch's own attention"
+            )
         from attnc.torch._staging import staged
 
         results = staged(name, args, options, {})
