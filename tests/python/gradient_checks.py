@@ -3,6 +3,7 @@
 import math
 
 import torch
+from serving_checks import scores_and_values
 from variant_checks import exact
 
 import attnc.torch as at
@@ -56,24 +57,9 @@ def attend(s, v):
 
 def flash_reference(q, k, v, b=0, kept=1, **options):
     """Request `b`, on [tokens, heads, size]: its output, and its LSE with 0 for minus infinity."""
-    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-    k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
-    s = q @ k.mT * q.shape[-1] ** -0.5
-    h, i, j = torch.meshgrid(*(torch.arange(n, device=q.device) for n in s.shape), indexing="ij")
-    behind = i + k.shape[1] - q.shape[1] - j
-    if cap := options.get("softcap"):
-        s = cap * torch.tanh(s / cap)
-    if (slopes := options.get("alibi_slopes")) is not None:
-        s = s - (slopes[b] if slopes.ndim == 2 else slopes)[h] * behind.abs()
-    if score_mod := options.get("score_mod"):
-        s = score_mod(s, b, h, i, j)
-    left, right = (math.inf if n < 0 else n for n in options.get("window_size", (-1, -1)))
-    visible = (behind <= left) & (-behind <= (0 if options.get("causal") else right))
-    if mask_mod := options.get("mask_mod"):
-        visible &= mask_mod(b, h, i, j)
-    s = s.masked_fill(~visible, -math.inf)
+    s, v = scores_and_values(q, k, v, b, options)
     if (sinks := options.get("sinks")) is not None:
         s = torch.cat((s, sinks[:, None, None].expand(*s.shape[:2], 1)), -1)
     empty = (s == -math.inf).all(-1)
     lse = s.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, 0)
-    return ((weights_of(s)[..., : k.shape[1]] * kept) @ v).transpose(0, 1), lse
+    return ((weights_of(s)[..., : len(k)] * kept) @ v).transpose(0, 1), lse

@@ -17,8 +17,8 @@ def offsets(device, lengths):
     return ints(device, [0, *itertools.accumulate(lengths)])
 
 
-def attend(q, k, v, b=0, **options):
-    """Request `b`, on [tokens, heads, size]: its output, its LSE and its keys' weights."""
+def scores_and_values(q, k, v, b, options):
+    """Request `b`'s masked scores, and a value for each query head, from [tokens, heads, size]."""
     q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
     s = q @ k.mT * options.get("softmax_scale", q.shape[-1] ** -0.5)
@@ -34,7 +34,12 @@ def attend(q, k, v, b=0, **options):
     visible = (behind <= left) & (-behind <= (0 if options.get("causal") else right))
     if mask_mod := options.get("mask_mod"):
         visible &= mask_mod(torch.full_like(h, b), h, i, j)
-    s = s.masked_fill(~visible, -math.inf)
+    return s.masked_fill(~visible, -math.inf), v
+
+
+def attend(q, k, v, b=0, **options):
+    """Request `b`, on [tokens, heads, size]: its output, its LSE and its keys' weights."""
+    s, v = scores_and_values(q, k, v, b, options)
     lse = s.logsumexp(-1)
     if (sinks := options.get("sinks")) is not None:
         lse = torch.logaddexp(lse, sinks.double()[:, None])
