@@ -81,3 +81,17 @@ def small_gpu(request, monkeypatch):
 @pytest.fixture(params=on_gpu(*OTHER_TARGETS))
 def other_gpu(request, monkeypatch):
     return select(request.param, monkeypatch)
+
+
+GROUPS = [("cpu", 2), ("cpu", 4)]
+GROUPS += [pytest.param(("cuda", n), marks=pytest.mark.gpu) for n in (2, 4)]
+
+
+@pytest.fixture(scope="module", params=GROUPS, ids=lambda group: f"{group[0]}{group[1]}")
+def ranks(request, tmp_path_factory):
+    from ranks import Ranks  # it imports torch.distributed
+
+    device, count = request.param
+    group = Ranks(count, device, tmp_path_factory)
+    yield group
+    group.stop()
