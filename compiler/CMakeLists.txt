@@ -16,8 +16,8 @@ target_link_libraries(attnc_targets PUBLIC attnc_base)
 add_library(attnc_compiler STATIC
   Program.cpp
   analysis/Intervals.cpp analysis/Joint.cpp analysis/MaskBounds.cpp
-  emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/Planner.cpp
-  emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp emit/TileOps.cpp emit/Wgmma.cpp
+  emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/NarrowOps.cpp
+  emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp emit/TileOps.cpp emit/Wgmma.cpp
   explain/Explanation.cpp explain/Tiles.cpp
   fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Streaming.cpp fusion/Writer.cpp
   gradient/AttentionGradient.cpp gradient/Derivative.cpp gradient/RowsGradient.cpp
@@ -26,13 +26,14 @@ add_library(attnc_compiler STATIC
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Attribute.cpp schedule/Band.cpp schedule/Hopper.cpp
-  schedule/HopperConsumer.cpp schedule/HopperInOrder.cpp schedule/HopperProducer.cpp
-  schedule/HopperRelay.cpp schedule/KernelParts.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
+  schedule/HopperAdder.cpp schedule/HopperConsumer.cpp schedule/HopperInOrder.cpp
+  schedule/HopperProducer.cpp schedule/HopperRelay.cpp schedule/KernelParts.cpp
+  schedule/Narrowing.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
   support/Text.cpp
   tiling/Attention.cpp tiling/Gradient.cpp tiling/Hoisting.cpp tiling/ItemKernel.cpp
   tiling/KeyBlocks.cpp tiling/Layouts.cpp tiling/OnlineSoftmax.cpp tiling/Recurrence.cpp
-  tiling/Rows.cpp tiling/WorkList.cpp)
+  tiling/Reserve.cpp tiling/Rows.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets
   PRIVATE attnc_dialect attnc_interpreter MLIRAsmParser MLIRTransforms)

@@ -43,13 +43,13 @@ struct Parameter {
     /// multiple of 8 bytes. Strides count elements. An empty tensor has a null `data`, and strides
     /// of zero.
     View,
-    /// `tensor` (rank 4, 16-bit) as a CUtensorMap with its dimensions innermost first, boxes of
-    /// {kBoxColumns, boxRows, 1, 1}, 128-byte swizzle, 128-byte L2 promotion and zero fill. An
-    /// empty tensor is described with sizes of 1: kernels then read only outside it.
+    /// `tensor` (rank 4) as a CUtensorMap with its dimensions innermost first, boxes of
+    /// {kBoxBytes of columns, boxRows, 1, 1}, 128-byte swizzle, 128-byte L2 promotion and zero
+    /// fill. An empty tensor is described with sizes of 1: kernels then read only outside it.
     TensorMap,
     Workspace, ///< a pointer `offset` bytes into the workspace
   };
-  static constexpr int kBoxColumns = 64;
+  static constexpr int kBoxBytes = 128;
 
   Kind kind = Kind::Int32;
   std::string name;

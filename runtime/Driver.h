@@ -22,6 +22,7 @@ inline constexpr int kSharedPerBlockOptIn = 97; // CUdevice_attribute
 inline constexpr int kMaxDynamicShared = 8;     // CUfunction_attribute
 inline constexpr int kEarlyLaunch = 6;          // CUlaunchAttributeID
 inline constexpr int kCaptureRelaxed = 2;       // CUstreamCaptureMode
+inline constexpr int kMapBytes = 0;             // CUtensorMapDataType
 inline constexpr int kMapFloat16 = 6;           // CUtensorMapDataType
 inline constexpr int kMapBFloat16 = 9;          // CUtensorMapDataType
 inline constexpr int kMapNoInterleave = 0;      // CUtensorMapInterleave

@@ -29,7 +29,7 @@ enum class KeyLengths : std::uint8_t {
   Same,    ///< the scalar key_length; by default, the cache is full
 };
 
-/// How keys or values are stored. An element is its code times its scale.
+/// How queries, keys or values are stored. An element is its code times its scale.
 struct CacheFormat {
   /// Plain is the graph's own type. Int4 and Int6 are packed into ui8.
   enum class Codes : std::uint8_t { Plain, E4M3, E5M2, Int8, Int6, Int4 };
@@ -39,11 +39,12 @@ struct CacheFormat {
     Head,   ///< k_scales or v_scales, [B, H]
     Token,  ///< the same, with the cache's first three sizes and then 1
     Group,  ///< and then size / groupSize
+    Block,  ///< [B, heads, blocks], with one for each groupSize tokens
   };
 
   Codes codes = Codes::Plain;
   Scales scales = Scales::None;
-  std::optional<std::int64_t> groupSize; ///< for Scales::Group alone; a multiple of 16
+  std::optional<std::int64_t> groupSize; ///< for Scales::Block, or a multiple of 16 for Group
   DType scaleType = DType::F32;
 
   [[nodiscard]] bool hasRowScales() const {
@@ -54,7 +55,8 @@ struct CacheFormat {
 
 /// attnc.h lists its tensors and scalars, and says more of each option. Its symbols are B
 /// (requests), H (heads of K and V), M (queries), N (keys), P (rows of cos and sin), C (pages or
-/// slots of a cache), W (pages of a request), R (rows of a page table with slots) and S (new keys).
+/// slots of a cache), W (pages of a request), R (rows of a page table with slots), S (new keys),
+/// and Q, K and V (blocks with a scale).
 struct StandardGraph {
   std::string name = "attention"; ///< an identifier
   DType type = DType::BF16;
@@ -104,6 +106,9 @@ struct StandardGraph {
   bool isLatent = false;            ///< MLA: the values are the keys' first valueSize columns
   bool returnsKeyWeights = false;
   bool isBatchInvariant = false;
+
+  CacheFormat queryFormat;      ///< plain or e4m3; its scales by head are [B, H] too
+  bool hasInt8Products = false; ///< Q and K are quantized first, with a scale for each row
 
   std::optional<std::int64_t> batchHint;
   std::optional<std::int64_t> headsHint;       ///< query heads

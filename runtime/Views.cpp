@@ -40,7 +40,8 @@ void encode(const MapKey& key, ParameterBytes& parameter) {
     parameter.bytes = known.map;
     return;
   }
-  const std::array<std::uint32_t, kMapRank> box{Parameter::kBoxColumns, key.boxRows, 1, 1};
+  const std::array<std::uint32_t, kMapRank> box{
+      Parameter::kBoxBytes / (key.type == cuda::kMapBytes ? 1U : 2U), key.boxRows, 1, 1};
   const std::array<std::uint32_t, kMapRank> steps{1, 1, 1, 1};
   cuda::check(cuda::driver().tensorMapEncodeTiled(
                   &parameter, key.type, kMapRank, key.data, key.sizes.data(), key.strides.data(),
@@ -111,7 +112,9 @@ void packTensorMap(TensorKind tensor, const TensorView& view, int boxRows, void*
   const bool isEmpty = elementCount(tensor, view) == 0;
   const std::uint64_t elementBytes = byteSize(tensor.type);
   MapKey key{.data = view.data,
-             .type = tensor.type == DType::F16 ? cuda::kMapFloat16 : cuda::kMapBFloat16,
+             .type = elementBytes == 1           ? cuda::kMapBytes
+                     : tensor.type == DType::F16 ? cuda::kMapFloat16
+                                                 : cuda::kMapBFloat16,
              .boxRows = static_cast<std::uint32_t>(boxRows)};
   for (int d = 0; d < kMapRank; ++d) key.sizes[d] = isEmpty ? 1 : view.sizes[kMapRank - 1 - d];
   const std::uint64_t rowBytes = llvm::alignTo(key.sizes[0] * elementBytes, kAlignment);

@@ -27,20 +27,22 @@ struct LockstepPort : Buffers<Depth, Bytes, Offset> {
     constexpr int kRowsAtOnce = Threads / 8;
     const int own = threadIdx.x / 8, unit = threadIdx.x % 8;
     const int rowsLeft = source.sizes[2] - row - own;
-    const u16* from = source.rowAt(batch, head, row + own) + unit * 8;
+    constexpr int kUnit = kPanel<T> / 8;
+    const auto* from = source.rowAt(batch, head, row + own) + unit * kUnit;
     UNROLL for (int r = 0; r < Rows; r += kRowsAtOnce, from += kRowsAtOnce * source.strides[2]) {
       if (Rows % kRowsAtOnce != 0 && r + own >= Rows) break;
       const int swizzle = (kRowsAtOnce % 8 == 0 ? own : own + r) % 8;
       const u32 to = this->first + slot * Bytes + own * 128 + (unit ^ swizzle) * 16 + r * 128;
-      UNROLL for (int column = 0; column < Columns; column += 64) {
-        if (column + 64 > Columns && column + unit * 8 >= Columns) break;
+      UNROLL for (int column = 0; column < Columns; column += kPanel<T>) {
+        if (column + kPanel<T> > Columns && column + unit * kUnit >= Columns) break;
         // What isn't read is filled with zeros.
-        const int bytes =
-            column + 64 <= Width ? 16 : max(0, min(16, 2 * (Width - column) - 16 * unit));
-        asm volatile(
-            "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to + column * 2 * Rows),
-            "l"(from + column), "r"(r < rowsLeft ? bytes : 0)
-            : "memory");
+        const int bytes = column + kPanel<T> <= Width
+                              ? 16
+                              : max(0, min(16, 16 / kUnit * (Width - column) - 16 * unit));
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                         to + column / kPanel<T> * 128 * Rows),
+                     "l"(from + column), "r"(r < rowsLeft ? bytes : 0)
+                     : "memory");
       }
     }
   }
@@ -61,11 +63,24 @@ template <class T> struct Mma;
   };
 DEFINE_MMA(f16)
 DEFINE_MMA(bf16)
+// Over 32 columns, with the bits of integers in d.
+template <> struct Mma<i8> {
+  static INLINE void run(float* d, const u32* a, const u32* b) {
+    int sums[]{__float_as_int(d[0]), __float_as_int(d[1]), __float_as_int(d[2]),
+               __float_as_int(d[3])};
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    UNROLL for (int i = 0; i < 4; ++i)
+      d[i] = __int_as_float(sums[i]);
+  }
+};
 
 template <class T, int Rows, int Columns>
 INLINE void fragmentOf(u32* x, const Tile<T, Rows, Columns>& a, int m, int k) {
   UNROLL for (int i = 0; i < 4; ++i)
-    x[i] = a.x[(m * Columns / 16 + k) * 4 + i];
+    x[i] = a.x[(m * Columns / kStep<T> + k) * 4 + i];
 }
 template <class T, int Rows, int Columns, int Pitch>
 INLINE void fragmentOf(u32* x, Shared<T, Rows, Columns, Pitch> a, int m, int k) {
@@ -89,7 +104,7 @@ template <bool Transposed, class Matrix> INLINE void fragmentsOfB(u32* x, Matrix
 template <bool Transposed, class T, class Code, int Rows, int Columns, int Pitch>
 INLINE void fragmentsOfCodes(u32* x, Shared<Code, Rows, Columns, Pitch> b, int n, int k);
 
-// The 16-bit type in which a product is taken.
+// The type in which a product is taken.
 template <class A> struct ElementOf;
 template <class T, int Rows, int Columns> struct ElementOf<Tile<T, Rows, Columns>> {
   using Type = T;
@@ -105,13 +120,13 @@ template <bool Transposed, class A, class B, int BRows, int BColumns, int Pitch,
 INLINE Tile<float, Rows, Columns> multiply(const A& a, Shared<B, BRows, BColumns, Pitch> b,
                                            Tile<float, Rows, Columns> d) {
   using T = typename ElementOf<A>::Type;
-  UNROLL for (int k = 0; k < (Transposed ? BColumns : BRows) / 16; ++k) {
+  UNROLL for (int k = 0; k < (Transposed ? BColumns : BRows) / kStep<T>; ++k) {
     u32 left[Rows / 16][4];
     UNROLL for (int m = 0; m < Rows / 16; ++m)
       fragmentOf(left[m], a, m, k);
     UNROLL for (int n = 0; n < Columns / 16; ++n) {
       u32 right[4];
-      if constexpr (Format<B>::kPaired)
+      if constexpr (kSame<B, T>)
         fragmentsOfB<Transposed>(right, b, n, k);
       else
         fragmentsOfCodes<Transposed, T>(right, b, n, k);
@@ -119,5 +134,8 @@ INLINE Tile<float, Rows, Columns> multiply(const A& a, Shared<B, BRows, BColumns
         Mma<T>::run(d.x + i / 2 * Columns / 2 + 8 * n + i % 2 * 4, left[i / 2], right + i % 2 * 2);
     }
   }
-  return d;
+  if constexpr (kSame<T, i8>)
+    return map<Tile<float, Rows, Columns>>([](float x) { return float(__float_as_int(x)); }, d);
+  else
+    return d;
 }

@@ -1,18 +1,5 @@
 // ---- Codes of 8 bits and fewer ------------------------------------------------------------------
 
-using i8 = signed char;
-struct e4m3;
-struct e5m2;
-template <> struct Stored<e4m3> {
-  using Element = u8;
-};
-template <> struct Stored<e5m2> {
-  using Element = u8;
-};
-
-template <class A, class B> constexpr bool kSame = false;
-template <class A> constexpr bool kSame<A, A> = true;
-
 // Two 8-bit floats as two f16, which hold them exactly.
 template <class Code> INLINE u32 widenPair(u32 word, int half) {
   const u32 spread = __byte_perm(word, 0, half ? 0x3424 : 0x1404);

@@ -95,6 +95,7 @@ INLINE void moveRows(Shared<Code, Rows, Columns> to, int first,
 
 template <int Count, int Width, int Rows, class T, class Find>
 INLINE void prepareRows(Gathered<View<T, 4>, Find>& from, RowSpan rows) {
+  from.looksAhead = true;
   from.startFinding(rows.batch, rows.head, rows.row);
 }
 
@@ -255,6 +256,16 @@ template <class Matrix, int Width, int Warps, int Run, class Port, class Map, cl
 INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int head, int row,
                        int begin, int end, From& from) {
   using Own = Shares<Matrix::kRows, Warps>;
+  // Every instruction here is one that the consumers can't issue, so whole matrices take a short
+  // cut.
+  if (!from.looksAhead && row >= begin && row + Matrix::kRows <= end) {
+    UNROLL for (int done = 0; done < Own::kEach; done += Run) {
+      const Place at = from.find(batch, head, row + Own::first() + done);
+      port.template copyBox<Matrix::kRows, Matrix::kColumns, Run>(slot, Own::first() + done, map,
+                                                                  at.batch, at.head, at.row);
+    }
+    return;
+  }
   NO_UNROLL for (int done = 0; done < Own::kEach; done += 32) {
     const int first = Own::first() + done;
     const RowSpan rows{batch, head, row + first, Own::count(done), begin, end};

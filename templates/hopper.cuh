@@ -103,10 +103,10 @@ INLINE void prefetchMap(const TensorMap& map) {
   if (threadIdx.x == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-template <int Columns>
+template <class T, int Columns>
 INLINE void prefetchRows(const TensorMap& map, int batch, int head, int row) {
   if (!electOne()) return;
-  UNROLL for (int column = 0; column < Columns; column += 64)
+  UNROLL for (int column = 0; column < Columns; column += kPanel<T>)
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                  "r"(column), "r"(row), "r"(head), "r"(batch)
                  : "memory");
@@ -171,17 +171,17 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
   template <class T, int Rows, int Columns>
   INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
-    if (leads()) copyBox<Rows, Columns, Rows>(slot, 0, map, batch, head, row);
+    if (leads()) copyBox<Rows, Columns, Rows, kPanel<T>>(slot, 0, map, batch, head, row);
   }
   // To BoxRows of a matrix's rows, from `first` on.
-  template <int Rows, int Columns, int BoxRows>
+  template <int Rows, int Columns, int BoxRows, int Panel = 64>
   INLINE void copyBox(Slot slot, int first, const TensorMap& map, int batch, int head, int row) {
-    copied += (Columns + 63) / 64 * BoxRows * 128;
+    copied += (Columns + Panel - 1) / Panel * BoxRows * 128;
     if (!electOne()) return;
     const u32 to = this->first + slot * Bytes + first * 128;
-    UNROLL for (int column = 0; column < Columns; column += 64) {
+    UNROLL for (int column = 0; column < Columns; column += Panel) {
       asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                   " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to + column * 2 * Rows),
+                   " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to + column / Panel * 128 * Rows),
                    "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(full(slot))
                    : "memory");
     }
@@ -264,19 +264,31 @@ INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int c
 
 // ---- wgmma --------------------------------------------------------------------------------------
 
-// d (64 x N) = a (64 x 16) b (16 x N), plus d if `add`. `a` is a descriptor or four registers. The
-// emitter writes out the shapes that a kernel uses.
+// d (64 x N) = a (64 x kStep) b (kStep x N), plus d if `add`. `a` is a descriptor or four
+// registers. The emitter writes out the shapes that a kernel uses.
 template <class T, int N, bool AInRegisters, bool Transposed, bool FlipsA = false> struct Wgmma;
 
+template <class T> struct SumOf {
+  using Type = float;
+};
+template <> struct SumOf<i8> {
+  using Type = int;
+};
+
 // A product in flight.
-template <int Columns> struct Pending {
-  Tile<float, 64, Columns> tile;
+template <int Columns, class Sum = float> struct Pending {
+  Tile<Sum, 64, Columns> tile;
 };
 
 // Keeps the C++ compiler from moving reads or writes of a tile across a fence or a wait.
 template <int Columns> INLINE void pin(Tile<float, 64, Columns>& tile) {
   UNROLL for (int i = 0; i < tile.kWords; ++i)
     asm volatile("" : "+f"(tile.x[i])::"memory");
+}
+
+template <int Columns> INLINE void pin(Tile<int, 64, Columns>& tile) {
+  UNROLL for (int i = 0; i < tile.kWords; ++i)
+    asm volatile("" : "+r"(tile.x[i])::"memory");
 }
 
 // The low word of the descriptor for step k of a contraction along a matrix's columns, or down its
@@ -308,11 +320,11 @@ template <class A> constexpr bool kIsFlipped = false;
 template <class Matrix> constexpr bool kIsFlipped<Flipped<Matrix>> = true;
 
 // Starts a b + d, or with Transposed, a b^T + d. Where `keep` is false, d counts as zero.
-template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch, int N>
-INLINE Pending<N> multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b, Pending<N> d,
-                                bool keep = true) {
+template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch, int N, class Sum>
+INLINE Pending<N, Sum> multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b,
+                                     Pending<N, Sum> d, bool keep = true) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  UNROLL for (int k = 0; k < (Transposed ? Columns : Rows) / 16; ++k)
+  UNROLL for (int k = 0; k < (Transposed ? Columns : Rows) / kStep<T>; ++k)
     Wgmma<T, N, sizeof(A) != sizeof(u32), Transposed, kIsFlipped<A>>::run(
         d.tile.x, operandA(a, k), descriptorOf<Transposed>(b, k), k > 0 || keep);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -325,13 +337,16 @@ INLINE Pending<N> multiplyAsync(const A& a, B b, Tile<float, 64, N> d, bool keep
 }
 template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch>
 INLINE auto multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b) {
-  Pending<Transposed ? Rows : Columns> garbage;
+  Pending<Transposed ? Rows : Columns, typename SumOf<T>::Type> garbage;
   return multiplyAsync<Transposed>(a, b, garbage, false);
 }
 
-template <int Leaving, int Columns>
-INLINE Tile<float, 64, Columns> waitFor(Pending<Columns> product) {
+template <int Leaving, int Columns, class Sum>
+INLINE Tile<float, 64, Columns> waitFor(Pending<Columns, Sum> product) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Leaving) : "memory");
   pin(product.tile);
-  return product.tile;
+  if constexpr (kSame<Sum, float>)
+    return product.tile;
+  else
+    return map<Tile<float, 64, Columns>>([](int x) { return float(x); }, product.tile);
 }

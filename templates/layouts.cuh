@@ -31,6 +31,7 @@ template <class Source, class Find> struct Gathered {
   Source source;
   Find find;
   Prepared found, loaded;
+  bool looksAhead = false;
   int loadedBegin, loadedEnd;
   Place place; // of this lane's row
   CodeRuns runs;
@@ -83,5 +84,22 @@ INLINE void storeElements(const Gathered<View<T, 4>, Find>& target, int batch, i
     UNROLL for (int c = 0; c < in.C; ++c)
       if (const int at = column + columnOf<Run>(c); at < Width)
         out[at * target.source.strides[3]] = encode<T>(in.at(r, c));
+  }
+}
+
+// Into an aligned tensor of codes, for threads with runs of eight columns. Its rows are padded.
+template <int Width, class T, class Find, class In>
+INLINE void storeCodes(const Gathered<View<T, 4>, Find>& target, int batch, int head, int row,
+                       int column, const In& in) {
+  column += firstColumn<8>();
+  UNROLL for (int r = 0; r < in.R; ++r) {
+    auto* const out = rowOrNull(target.source, target.find(batch, head, row + rowOf(r)), true);
+    UNROLL for (int c = 0; c < in.C; c += 8) {
+      u32 words[2]{};
+      UNROLL for (int n = 0; n < 8; ++n)
+        words[n / 4] |= u32(u8(encode<T>(in.at(r, c + n)))) << n % 4 * 8;
+      if (const int at = column + columnOf<8>(c); out && at < Width)
+        *reinterpret_cast<uint2*>(out + at) = {words[0], words[1]};
+    }
   }
 }

@@ -10,6 +10,13 @@ template <> struct Stored<bf16> {
   using Element = u16;
 };
 
+template <> struct Stored<e4m3> {
+  using Element = u8;
+};
+template <> struct Stored<e5m2> {
+  using Element = u8;
+};
+
 // Strides count elements. The axes are batch, head, row and column.
 template <class T, int Rank> struct View {
   typename Stored<T>::Element* data;
@@ -108,7 +115,7 @@ template <class T> INLINE void copyElements(const View<T, 4>& from, const View<T
 
 // ---- Matrices in shared memory ------------------------------------------------------------------
 
-// A matrix is Columns / 64 panels, each of Pitch rows of 128 bytes. The 16-byte unit u of row r
+// A matrix is a row of panels, each of Pitch rows of 128 bytes. The 16-byte unit u of row r
 // lies at unit u ^ (r % 8), so that neither rows nor columns meet in a bank.
 
 INLINE u32 sharedBase() {
@@ -122,8 +129,8 @@ template <class T, int Rows, int Columns, int Pitch = Rows> struct Shared {
 
   template <int FewerRows, int FewerColumns>
   INLINE Shared<T, FewerRows, FewerColumns, Pitch> slice(int row, int column) const {
-    constexpr int kPanel = 128 / sizeof(typename Stored<T>::Element);
-    return {address + row * 128 + column / kPanel * Pitch * 128};
+    return {address + row * 128 + column / kPanel<T> * Pitch * 128 +
+            (kIsByte<T> ? column % 128 : 0)};
   }
   // Of unit `unit` (0 or 1) in the k-th 16 columns of a row. `row` may differ from lane to lane,
   // and `moreRows`, a multiple of 8, doesn't.
@@ -149,7 +156,8 @@ template <class T, int Rows, int Columns, int Pitch>
 INLINE Tile<T, Rows, Columns> toRegisters(Shared<T, Rows, Columns, Pitch> in) {
   Tile<T, Rows, Columns> out;
   UNROLL for (int i = 0; i < out.kWords / 4; ++i)
-    loadFragment(out.x + 4 * i, in.fragmentAddress(i / (Columns / 16), i % (Columns / 16)));
+    loadFragment(out.x + 4 * i,
+                 in.fragmentAddress(i / (Columns / kStep<T>), i % (Columns / kStep<T>)));
   return out;
 }
 

@@ -10,6 +10,16 @@ using u64 = unsigned long long;
 using i64 = long long;
 struct f16;
 struct bf16;
+using i8 = signed char;
+struct e4m3;
+struct e5m2;
+
+template <class A, class B> constexpr bool kSame = false;
+template <class A> constexpr bool kSame<A, A> = true;
+template <class T> constexpr bool kIsByte = kSame<T, i8> || kSame<T, e4m3> || kSame<T, e5m2>;
+// Of an operand of a matmul: the columns in a panel of shared memory, and in one instruction.
+template <class T> constexpr int kPanel = kIsByte<T> ? 128 : 64;
+template <class T> constexpr int kStep = kPanel<T> / 4;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
@@ -96,7 +106,7 @@ template <int Run = 2> INLINE int firstColumn() { return laneIndex() % 4 * Run; 
 template <class T, int Rows, int Columns> struct Tile {
   static constexpr int R = Rows == 1 ? 1 : Rows / kRoleWarps / 8;
   static constexpr int C = Columns <= 4 ? 1 : Columns / 4;
-  static constexpr int kWords = R * C / (Format<T>::kPaired ? 2 : 1);
+  static constexpr int kWords = R * C / (kIsByte<T> ? 4 : Format<T>::kPaired ? 2 : 1);
   typename Format<T>::Word x[kWords];
 
   // A size of 1 broadcasts.
@@ -117,7 +127,11 @@ template <class T, int Rows, int Columns> struct Tile {
   // Sets columns c, which is even, and c + 1.
   template <class U> INLINE void set(int r, int c, U first, U second) {
     const int i = index(r, c);
-    if constexpr (Format<T>::kPaired)
+    if constexpr (kIsByte<T>) {
+      u32& word = x[i / 8 * 2 + r % 2];
+      const u32 pair = Format<T>::pack(first, second);
+      word = c % 4 == 0 ? pair : __byte_perm(word, pair, 0x5410);
+    } else if constexpr (Format<T>::kPaired)
       x[i / 2] = Format<T>::pack(first, second);
     else
       x[i] = first, x[i + 1] = second;

@@ -90,4 +90,39 @@ Operation* Joint::last() const {
   return *llvm::max_element(ops, [](Operation* a, Operation* b) { return a->isBeforeInBlock(b); });
 }
 
+Value mergeInto(Region& region, Region& other) {
+  IRMapping mapping;
+  mapping.map(other.getArgument(0), region.getArgument(0));
+  mapping.map(other.getArguments().take_back(4), region.getArguments().take_back(4));
+  Block& block = region.front();
+  OpBuilder b(block.getTerminator());
+  for (Operation& op : other.front().without_terminator()) {
+    Operation* clone = b.clone(op, mapping);
+    Operation& first = *llvm::find_if(block, [&](Operation& own) {
+      return OperationEquivalence::isEquivalentTo(&own, clone,
+                                                  OperationEquivalence::exactValueMatch, nullptr,
+                                                  OperationEquivalence::IgnoreLocations);
+    });
+    mapping.map(op.getResults(), first.getResults());
+    if (&first != clone) clone->erase();
+  }
+  return mapping.lookupOrDefault(yielded(other));
+}
+
+Value cofactorOf(Value product, Value factor) {
+  auto op = product.getDefiningOp<arith::MulFOp>();
+  if (!op || !llvm::is_contained(op->getOperands(), factor)) return {};
+  return op.getLhs() == factor ? op.getRhs() : op.getLhs();
+}
+
+bool Joint::isFactored() const {
+  if (!companion) return false;
+  Region both;
+  IRMapping mapping;
+  attn::AttentionOp(leader).getScore().cloneInto(&both, mapping);
+  const Value rest =
+      cofactorOf(yielded(both), mergeInto(both, attn::AttentionOp(companion).getScore()));
+  return rest && dependsOn(rest, both.getArgument(1)) && !dependsOn(rest, both.getArgument(0));
+}
+
 } // namespace attnc

@@ -9,6 +9,13 @@ namespace attnc {
 /// `swapped`.
 bool areAlike(mlir::Region& first, mlir::Region& second, bool swapped = false);
 
+/// Adds the ops of another region to `region`, where it lacks them, and gives that one's result.
+/// The other takes the first argument and the four indices.
+Value mergeInto(mlir::Region& region, mlir::Region& other);
+
+/// The other operand, if `product` multiplies `factor` by one.
+Value cofactorOf(Value product, Value factor);
+
 struct Joint {
   /// Looks for at most `most` partners of a pass with a pair, among the ops with no schedule.
   explicit Joint(attn::AttentionOp pass, int most = 2);
@@ -16,6 +23,8 @@ struct Joint {
   [[nodiscard]] int partners() const { return (companion ? 1 : 0) + (crossed ? 1 : 0); }
   /// The ops that there are, in this order.
   [[nodiscard]] llvm::SmallVector<attn::AttentionOp, 3> members() const;
+  /// Whether the leader's score is the companion's times something free of the first product.
+  [[nodiscard]] bool isFactored() const;
   /// The one that stands last in the graph.
   [[nodiscard]] mlir::Operation* last() const;
 

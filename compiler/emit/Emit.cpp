@@ -19,6 +19,14 @@ template <typename... Ops> bool hasAny(attn::GraphOp graph) {
       .wasInterrupted();
 }
 
+bool multipliesBytes(attn::GraphOp graph) {
+  auto isNarrow = [](Operation* op) {
+    return WalkResult(failure(isa<tile::MatmulOp, tile::MatmulAsyncOp>(op) &&
+                              attn::isByte(tile::matrixOf(op->getOperand(0)).elementType)));
+  };
+  return graph.walk(isNarrow).wasInterrupted();
+}
+
 /// Kernels, after the primitives that they need.
 std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const Source& kernels) {
   std::string text =
@@ -26,7 +34,8 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   auto add = [&](std::string_view part) { text += fmt::format("\n{}", part); };
   add(templates::tiles);
   add(templates::memory);
-  if (hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, attn::GatherOp>(graph))
+  const bool narrow = multipliesBytes(graph) || hasAny<tile::WidenOp, tile::TransposeOp>(graph);
+  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, attn::GatherOp>(graph))
     add(templates::tables);
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
@@ -34,9 +43,13 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   if (warps > 1 &&
       hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::AddOp, tile::CollectOp>(graph))
     add(templates::sharing);
-  if (hasAny<attn::GatherOp>(graph)) {
+  if (narrow || hasAny<attn::GatherOp>(graph)) {
     add(fmt::format("constexpr int kCapability = {}; // of the target\n", gpu.capability));
     add(templates::codes);
+  }
+  if (narrow) add(templates::narrow);
+  if (warps > 1 && hasAny<tile::SetAsideOp, tile::TakeBackOp>(graph)) add(templates::reserve);
+  if (hasAny<attn::GatherOp>(graph)) {
     add(templates::layouts);
     add(templates::gathering);
   }
@@ -67,7 +80,8 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
       emitSummaryKernel(first, planner, summary, fmt::format("{}_summary{}", stem, n + 1), gpu);
   llvm::StringMap<int> counts;
   for (Operation& op : *graph.getBody()) {
-    if (!isa<tile::KernelOp, tile::DealOp, tile::MergeOp, tile::ClearOp, tile::SettleOp>(op))
+    if (!isa<tile::KernelOp, tile::DealOp, tile::MergeOp, tile::ClearOp, tile::SettleOp,
+             tile::WidenOp, tile::TransposeOp>(op))
       continue;
     const StringRef kind = op.getName().stripDialect();
     const int count = ++counts[kind];

@@ -81,8 +81,8 @@ std::string textOf(const Parameter& parameter, const Signature& signature, Terms
   case Parameter::Kind::View:
     return fmt::format("{}'s address, strides in elements, and sizes", tensor());
   case Parameter::Kind::TensorMap:
-    return fmt::format("a tensor map of {}, with boxes of {{{}, {}, 1, 1}}", tensor(),
-                       Parameter::kBoxColumns, parameter.boxRows);
+    return fmt::format("a tensor map of {}, with boxes of {} bytes by {} rows", tensor(),
+                       Parameter::kBoxBytes, parameter.boxRows);
   case Parameter::Kind::Workspace:
     return "8 aligned bytes of device memory, holding anything, that no overlapping launch uses";
   }

@@ -57,6 +57,12 @@ bool emit(Source& out, tile::StoreOp op) {
   const attn::TensorType target = op.getTarget().getType();
   if (!op.getTarget().getDefiningOp<attn::GatherOp>() || target.getRank() == 3) return false;
   if (!isa<BlockArgument>(tile::storageOf(op.getTarget()))) {
+    if (attn::isByte(target.getElementType())) {
+      out.line("store{}<{}{}>({}, {});", op.getWide() ? "Codes" : "Elements",
+               widthOf(op.getTarget()), op.getWide() ? "" : ", 2",
+               out.list(op->getOperands().drop_front()), out[op.getValue()]);
+      return true;
+    }
     if (op.getWide() || !attn::isHalf(target.getElementType()) ||
         tile::matrixOf(op.getValue()).columns % 32 != 0)
       return false;

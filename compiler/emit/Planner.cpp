@@ -30,7 +30,8 @@ bool isMovedInRuns(Value tensor, bool isBuffer) {
     if (auto lookup = dyn_cast<attn::LookupOp>(user)) return lookup.getRun() > 1;
     if (isa<attn::GatherOp, attn::DequantizeOp>(user))
       return use.getOperandNumber() == 0 && isMovedInRuns(user->getResult(0), isBuffer);
-    return isa<tile::DescribeOp, tile::CopyOp>(user) || (isBuffer && isa<tile::StoreOp>(user));
+    return isa<tile::DescribeOp, tile::CopyOp, tile::WidenOp, tile::TransposeOp>(user) ||
+           (isBuffer && isa<tile::StoreOp>(user));
   });
 }
 
@@ -273,7 +274,7 @@ LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu
   if (auto merge = dyn_cast<tile::MergeOp>(op)) {
     grid = gridOf(merge);
     step.threads = kMergeThreads;
-  } else if (isa<tile::ClearOp, tile::SettleOp>(op)) {
+  } else if (isa<tile::ClearOp, tile::SettleOp, tile::WidenOp, tile::TransposeOp>(op)) {
     grid = Expression{{{Op::Processors}, {Op::Constant, kFillBlocksPerProcessor}, {Op::Multiply}}};
   } else if (auto kernel = dyn_cast<tile::KernelOp>(op)) {
     grid = expressionOf(kernel.getGrid());

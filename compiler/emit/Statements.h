@@ -17,6 +17,7 @@ void emitTileOp(Source& out, mlir::Operation* op);
 /// If `op` makes or goes through a gather, or works on a list, emits it and gives true.
 bool emitLayoutOp(Source& out, mlir::Operation* op);
 /// Likewise for an op on sums that many work items add to.
+bool emitNarrowOp(Source& out, mlir::Operation* op);
 bool emitSumOp(Source& out, mlir::Operation* op);
 
 /// Writes `start`, a region as a lambda, and `end`.

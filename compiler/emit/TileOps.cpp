@@ -182,7 +182,9 @@ public:
     out_.line("{};", method(fmt::format("copy<{}{}>", matrixArguments(op.getMatrix()), width)));
   }
   void emit(PrefetchOp op) {
-    out_.line("prefetchRows<{}>({});", widthOf(op.getSource()), operands());
+    const Value tensor = storageOf(op.getSource());
+    out_.line("prefetchRows<{}, {}>({});", cppType(typeOf(tensor).getElementType()),
+              widthOf(tensor), operands());
   }
   void emit(ReadOp) { define("toRegisters({})", operands()); }
   void emit(StoreOp op) {

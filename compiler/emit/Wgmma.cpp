@@ -22,18 +22,26 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
   const int64_t d = columns / 2; // operands d, d + 1, ... are `add`, `b` and `a`
   const std::string names =
       listOf(d, 16, "\"\n      \" ", [](int64_t n) { return fmt::format("%{}", n); });
-  const std::string bindings =
-      listOf(d, 7, "\n        ", [](int64_t n) { return fmt::format("\"+f\"(d[{}])", n); });
+  const bool whole = type == "i8", narrow = whole || type == "e4m3";
+  const std::string bindings = listOf(d, 7, "\n        ", [&](int64_t n) {
+    return fmt::format("\"+{}\"(d[{}])", whole ? 'r' : 'f', n);
+  });
+  // The hardware takes b along its columns, so a plain b is the one that it must transpose.
+  const std::string turns = fmt::format(", {}{}",
+                                        inRegisters ? ""
+                                        : flipsA    ? "1, "
+                                                    : "0, ",
+                                        transposed ? 0 : 1);
   const std::string a =
       inRegisters ? fmt::format("{{%{}, %{}, %{}, %{}}}", d + 2, d + 3, d + 4, d + 5) : "a";
   return fmt::format(
       R"(template <> struct Wgmma<{type}, {columns}, {inRegisters}, {transposed}{flips}> {{
-  static INLINE void run(float* d, {aType} a, u32 b, bool add) {{
+  static INLINE void run({sum}* d, {aType} a, u32 b, bool add) {{
     asm volatile("{{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{add}, 0;"
       " mov.b64 b, {{%{b}, 0x40000040}};{moveA}"
-      " wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{type}.{type}"
+      " wgmma.mma_async.sync.aligned.m64n{columns}{kind}"
       " {{{names}}},"
-      " {a}, b, p, 1, 1, {flags}; }}"
+      " {a}, b, p{flags}; }}"
       : {bindings}
       : "r"(int(add)), "r"(b), {bindA});
   }}
@@ -44,13 +52,12 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
       fmt::arg("aType", inRegisters ? "const u32*" : "u32"), fmt::arg("add", d),
       fmt::arg("b", d + 1),
       fmt::arg("moveA", inRegisters ? "" : fmt::format(" mov.b64 a, {{%{}, 0x40000040}};", d + 2)),
-      fmt::arg("names", names), fmt::arg("a", a),
-      // The hardware takes b along its columns, so a plain b is the one that it must transpose.
-      fmt::arg("flags", fmt::format("{}{}",
-                                    inRegisters ? ""
-                                    : flipsA    ? "1, "
-                                                : "0, ",
-                                    transposed ? 0 : 1)),
+      fmt::arg("names", names), fmt::arg("a", a), fmt::arg("sum", whole ? "int" : "float"),
+      fmt::arg("kind",
+               whole ? "k32.s32.s8.s8" : fmt::format("k{0}.f32.{1}.{1}", narrow ? 32 : 16, type)),
+      fmt::arg("flags", whole    ? ""
+                        : narrow ? ", 1, 1"
+                                 : ", 1, 1" + turns),
       fmt::arg("bindings", bindings),
       fmt::arg("bindA",
                inRegisters ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("r"(a))"));

@@ -88,11 +88,13 @@ Array Array::reshaped(int64_t rows, int64_t columns) const {
 }
 
 Array Array::rounded(DType to) const {
-  if (byteSize(to) != 2) return *this;
+  if (byteSize(to) != 2 && to != DType::E4M3) return *this;
   Array result(to, rows_, columns_);
   vectorized([to, begin = row<float>(), end = row<float>(rows_), target = result.row<float>()] {
     if (to == DType::F16)
       std::transform(begin, end, target, [](float x) { return roundToF16(x); });
+    else if (to == DType::E4M3)
+      std::transform(begin, end, target, [](float x) { return roundToE4M3(x); });
     else
       std::transform(begin, end, target, [](float x) { return roundToBf16(x); });
   });

@@ -57,7 +57,7 @@ public:
   void copyColumns(const Array& source, Columns columns);
   /// The same elements, in another shape.
   [[nodiscard]] Array reshaped(std::int64_t rows, std::int64_t columns) const;
-  /// Rounds to nearest even, if `to` is a 16-bit float.
+  /// Rounds to nearest even, if `to` is a 16-bit float or e4m3.
   [[nodiscard]] Array rounded(DType to) const;
 
   /// Writes one row, broadcast to `columns`, to `target`.

@@ -27,6 +27,13 @@ inline float roundToF16(float x) {
   return std::copysign(size < 65520.0F ? (size + anchor) - anchor : size * kInfinity, x);
 }
 
+/// It saturates.
+inline float roundToE4M3(float x) {
+  const float size = std::min(std::abs(x), 448.0F);
+  const float anchor = std::max(floatOf(bitsOf(size) & 0x7f800000), 0x1p-6F) * 0x1p20F;
+  return std::copysign((size + anchor) - anchor, x);
+}
+
 inline float decodeBf16(std::uint16_t bits) { return floatOf(std::uint32_t{bits} << 16); }
 inline std::uint16_t encodeBf16(float x) { return bitsOf(roundToBf16(x)) >> 16; }
 

@@ -5,6 +5,7 @@
 
 #include "compiler/interpreter/Launch.h"
 #include "compiler/interpreter/Lists.h"
+#include "compiler/interpreter/Narrow.h"
 #include "compiler/interpreter/Reference.h"
 #include "compiler/interpreter/Task.h"
 
@@ -51,6 +52,10 @@ private:
       scatter(move);
     else if (auto zeros = dyn_cast<tile::ClearOp>(op))
       clear(scope_.tensor(zeros.getBuffer()));
+    else if (auto codes = dyn_cast<tile::WidenOp>(op))
+      copyTensor(scope_.tensor(codes.getSource()), scope_.tensor(codes.getTarget()));
+    else if (auto turn = dyn_cast<tile::TransposeOp>(op))
+      transposeBlocks(scope_.tensor(turn.getSource()), scope_.tensor(turn.getTarget()));
     else if (auto sums = dyn_cast<tile::SettleOp>(op))
       settle(scope_.tensor(sums.getTarget()), scope_.tensor(sums.getSums()),
              sums.getLargest() ? &scope_.tensor(sums.getLargest()) : nullptr);

@@ -5,6 +5,7 @@
 #include "compiler/interpreter/Floats.h"
 #include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Lists.h"
+#include "compiler/interpreter/Narrow.h"
 #include "compiler/interpreter/Parallel.h"
 #include "compiler/interpreter/Product.h"
 #include "compiler/interpreter/Rows.h"
@@ -26,14 +27,6 @@ Box rowsAt(Tensor::Corner corner, int64_t count) {
   return {3, {corner.batch, corner.head, corner.row}, {1, 1, count}};
 }
 
-Array transposed(const Array& matrix) {
-  Array result(DType::F32, matrix.columns(), matrix.rows());
-  for (int64_t r = 0; r < matrix.rows(); ++r)
-    for (int64_t c = 0; c < matrix.columns(); ++c)
-      result.row<float>(c)[r] = matrix.row<float>(r)[c];
-  return result;
-}
-
 } // namespace
 
 bool TileTask::execute(Operation* op) {
@@ -50,6 +43,8 @@ bool TileTask::execute(Operation* op) {
     deposit(scope_.array(terms.getValues()), scope_.array(terms.getPlaces()),
             scope_.tensor(terms.getSums()),
             terms.getLargest() ? &scope_.tensor(terms.getLargest()) : nullptr);
+  else if (auto aside = dyn_cast<tile::SetAsideOp>(op))
+    setAside(aside);
   else if (auto search = dyn_cast<tile::SeekOp>(op))
     scope_.bind(search, Array::ofInteger(seek(search)));
   else if (op->getNumResults() == 1)
@@ -87,6 +82,7 @@ Item TileTask::compute(Operation* any) const {
         return keepColumns(scope_.array(op.getInput()), optional(op.getBegin()),
                            optional(op.getEnd()), op.getZeros() ? 0 : -kInfinity);
       })
+      .Case([&](tile::TakeBackOp op) { return withReserve(op.getInput(), op.getWorth()); })
       .Case([&](tile::SliceOp op) { return slice(op); })
       .Case([&](tile::ReadOp op) { return read(op.getInput()); })
       .Case([&](tile::MatmulOp op) {
@@ -190,6 +186,22 @@ void TileTask::map(tile::MapOp op) {
       evaluateRegion(op.getBodyRegion(), inputs, {2, {}, {shape.rows, shape.columns}}, scope_);
   scope_.bind(op.getResult(), exact.rounded(elementTypeOf(shape.elementType)));
   if (op.getSums()) scope_.bind(op.getSums(), addPartialSums(exact, scope_.array(op.getAddend())));
+}
+
+Array TileTask::withReserve(Value input, Value worth) const {
+  const Array& sums = scope_.array(input);
+  if (reserve_.rows() != sums.rows() || reserve_.columns() != sums.columns())
+    throw Fault("reads a reserve that no tile.set_aside of this shape has filled");
+  return addScaledRows(scope_.array(worth), reserve_, sums);
+}
+
+void TileTask::setAside(tile::SetAsideOp op) {
+  const Array whole = scope_.integer(op.getFilled()) != 0
+                          ? withReserve(op.getInput(), op.getWorth())
+                          : scope_.array(op.getInput());
+  const Array zeros = Array::ofFloat(0).broadcast(whole.rows(), whole.columns());
+  reserve_ = addScaledRows(scope_.array(op.getGain()), whole, zeros).rounded(DType::F16);
+  scope_.bind(op, addScaledRows(scope_.array(op.getNewWorth()), reserve_, whole, -1));
 }
 
 void TileTask::runItems(tile::ItemsOp op) const {

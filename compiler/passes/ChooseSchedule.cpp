@@ -1,9 +1,10 @@
 // ChooseSchedule. Needs: fused attentions. Gives: each has a whole schedule that fits the GPU,
-// or is joined to a gradient that has.
+// or is joined to a gradient that has, and takes the codes that the GPU can multiply.
 #include "compiler/analysis/Joint.h"
 #include "compiler/passes/Passes.h"
 #include "compiler/schedule/Attribute.h"
 #include "compiler/schedule/Choice.h"
+#include "compiler/schedule/Narrowing.h"
 
 using namespace mlir;
 
@@ -19,8 +20,6 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
   DenseSet<Operation*> done;
   for (attn::AttentionOp op : ops) {
     if (done.contains(op)) continue;
-    const std::optional<Problem> problem = problemOf(op);
-    if (!problem) return failure();
     const auto earlier = dyn_cast_if_present<tile::ScheduleAttr>(op.getScheduleAttr());
     if (op.getScheduleAttr() && !earlier) return op.emitOpError("needs a #tile.schedule, or none");
     try {
@@ -30,6 +29,10 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
         fixed.parse(earlier.getFields());
       }
       fixed.parse(options.schedule);
+      narrowOperands(op, fixed.get(&Schedule::bandRows).value_or(64) == 64 ? gpu.family
+                                                                           : Family::Ampere);
+      const std::optional<Problem> problem = problemOf(op);
+      if (!problem) return failure();
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
       done.insert_range(Joint(op, schedule.joins).members());
       op.setScheduleAttr(tile::ScheduleAttr::get(

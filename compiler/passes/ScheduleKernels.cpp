@@ -50,6 +50,9 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
       (chosen->schedule.inOrder == 0 || chosen->schedule.family() != Family::Hopper))
     return parts->crossings.front()->emitOpError("can be scheduled only with inOrder=1, on Hopper");
 
+  if (parts->reserveColumns != 0 && chosen->schedule.family() != Family::Hopper)
+    return kernel.emitOpError("sets sums aside, so it can be scheduled only on Hopper");
+
   Builder b(named("", kernel.getLoc()), kernel);
   const WorkOrder order(b, *parts, *gpu);
   if (!parts->loop)

@@ -1,5 +1,7 @@
 #include "compiler/schedule/Attribute.h"
 
+#include "compiler/schedule/Narrowing.h"
+
 #include "compiler/analysis/Joint.h"
 
 #include "compiler/Error.h"
@@ -39,6 +41,10 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
       if (varies(inner))
         (isa<math::MathDialect>(inner.getDialect()) || isa<arith::DivFOp>(inner) ? special
                                                                                  : plain) += 1;
+  if (problem.byteKeys &&
+      op.getReduction() == attn::Reduction::Softmax) // as the tiler takes them off
+    for (Value x = yielded(op.getScore()); isUniformlyScaled(x) && plain > 1; --plain)
+      x = x.getDefiningOp()->getOperand(0);
   problem.scoreCost = std::clamp(special + (plain - 1) / 8, 1.0, 4.0);
   if (problem.scoreCost > 1 || mask.hasRemainder()) problem.scoreRegisters = 1;
   if (readsTables(op.getScore()) || (mask.hasRemainder() && readsTables(op.getMask())) ||
@@ -46,6 +52,17 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
     problem.scoreRegisters = kMostRegisters;
   if (problem.weighted && !op.getWeight().getArgument(0).use_empty()) problem.scoreRegisters += 8;
   if (readsTables(op.getEpilogue())) problem.epilogueRegisters = kMostRegisters;
+}
+
+/// Beside 8-bit queries and keys, values are 16-bit, or e4m3 like them under a plain softmax.
+bool fitsQueries(attn::AttentionOp op, Value operand) {
+  const Type type = typeOf(operand).getElementType(), own = typeOf(op.getQuery()).getElementType();
+  if (attn::isHalf(own)) return type == own;
+  if (!attn::isMultipliable(own) || op.getGradient() || op.getValue() == op.getKey() ||
+      operand.getDefiningOp<attn::GatherOp>())
+    return false;
+  if (operand != op.getValue()) return type == own;
+  return attn::isHalf(type) || (type == own && isa<FloatType>(own) && takesByteWeights(op));
 }
 
 void addLayouts(Problem& problem, attn::AttentionOp op) {
@@ -56,7 +73,7 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
     if (!shared) continue;
     group = std::gcd(group, op.getSummedHeads() * query.getDim(attn::kHead).factor /
                                 shared.getType().getDim(attn::kHead).factor);
-    problem.dequantized |= isDequantized(shared);
+    problem.dequantized |= isDequantized(shared) && !problem.byteKeys;
     problem.plainCodes &= static_cast<bool>(tile::plainCodesOf(shared));
   }
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
@@ -65,7 +82,8 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   problem.packedKeys =
       cast<attn::TensorType>(tile::storageOf(op.getKey()).getType()).getDim(attn::kBatch).isOne();
   problem.ragged = !raggedUsers(op).empty();
-  problem.mergeable = op.getValue() && op.getReduction() == attn::Reduction::Softmax;
+  problem.mergeable =
+      op.getValue() && !problem.byteKeys && op.getReduction() == attn::Reduction::Softmax;
   for (Operation* user : op->getUsers())
     if (auto scatter = dyn_cast<attn::ScatterOp>(user)) {
       problem.scattered = true;
@@ -118,8 +136,8 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     if (operand == op.getRank()) continue;
     const auto type = cast<attn::TensorType>(operand.getType());
     const attn::Dim width = type.getDim(attn::kColumn);
-    if (attn::isHalf(type.getElementType()) && type.getElementType() == query.getElementType() &&
-        width.isStatic() && width.factor <= widest && valueSize <= kMaxHeadSize)
+    if (fitsQueries(op, operand) && width.isStatic() && width.factor <= widest &&
+        valueSize <= kMaxHeadSize)
       continue;
     op.emitOpError() << "needs operands that are all f16 or all bf16, with head sizes up to "
                      << kMaxHeadSize;
@@ -150,9 +168,13 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
                likely(query.getDim(attn::kHead), kLikelyHeads),
       .queries = queries,
       .keys = likely(key.getDim(attn::kRow), kLikelyLength),
+      .byteKeys = attn::isByte(query.getElementType()),
+      .floatKeys = isa<Float8E4M3FNType>(query.getElementType()),
+      .byteValues = op.getValue() && attn::isByte(typeOf(op.getValue()).getElementType()),
       .gradient = op.getGradient(),
       .summedHeads = static_cast<int>(op.getSummedHeads()),
       .partners = Joint(op).partners(),
+      .factored = Joint(op).isFactored(),
   };
   if (invariant) {
     problem.heads = batch * kLikelyHeads;

@@ -48,7 +48,7 @@ int splitValue(int Schedule::* member, const Problem& problem, const Schedule& s
   // Ragged queries over a cache may be mostly single tokens, whatever the longest is.
   const bool mayBeMixed = problem.ragged && !problem.packedKeys;
   if (member == &Schedule::packedHeads)
-    return problem.group > 1 && (mayBeMixed || hasFewRows(problem)) ? 1 : 0;
+    return problem.group > 1 && !problem.byteKeys && (mayBeMixed || hasFewRows(problem)) ? 1 : 0;
   if (member == &Schedule::splits)
     return !problem.mergeable || !hasFewRows(problem) ? 1 : problem.invariant ? 16 : 128;
   if (s.splits == 1) return Schedule().*member;
@@ -83,6 +83,8 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
   const bool relays = hopper && mayRelay(problem) && fixed.get(&Schedule::relay) != 0;
   if (member == &Schedule::lazyMaximum && (problem.weighted || relays)) return {0};
   if (member == &Schedule::blockM) return pick({128, 64, 192, 256}, {128, 64, 32, 16});
+  if (member == &Schedule::blockN && problem.byteValues)
+    return problem.sparse ? std::vector{128, 64, 32} : std::vector{128, 96, 64, 32};
   if (member == &Schedule::blockN) return {128, 64, 32, 16};
   if (member == &Schedule::stages) return pick({1, 2, 3, 4, 8}, {1, 2});
   if (member == &Schedule::spareSlot && fixed.get(&Schedule::stages)) return {0};
@@ -103,6 +105,7 @@ void forEachCandidate(const Problem& problem, Family family, const FixedFields& 
     const std::optional<int> given = fixed.get(field.member);
     // What can't be split has one piece, which is within any limit.
     if (field.member == &Schedule::joins && problem.partners == 0) continue;
+    if (field.member == &Schedule::adder && problem.partners < 2) continue;
     if ((!given && field.isOptional && field.member != &Schedule::joins) ||
         (field.member == &Schedule::splits && !problem.mergeable)) {
       for (Schedule& candidate : candidates)

@@ -19,8 +19,8 @@ struct Rates {
 /// Cycles of each of an SM's units for one band and one block of keys.
 struct Work {
   Work(const Problem& problem, const Schedule& s, const Gpu& gpu)
-      : keySize(paddedKeySize(problem, s) + paddedPairSize(problem)),
-        valueSize(static_cast<double>(paddedValueSize(problem, s)) / s.columnSplits +
+      : keySize(paddedKeySize(problem, s) * (problem.byteKeys ? 0.5 : 1) + paddedPairSize(problem)),
+        valueSize(paddedValueSize(problem, s) * (problem.byteValues ? 0.5 : 1) / s.columnSplits +
                   (s.joins > 0 ? paddedPairSize(problem) : 0)),
         products(s.bandRows * s.blockN * (keySize + valueSize) /
                  (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz)),
@@ -29,7 +29,7 @@ struct Work {
               (s.queryInRegisters != 0 ? 0 : 2 * s.bandRows * keySize / kSharedBytesPerCycle)),
         exponentials(problem.scoreCost * s.bandRows * s.blockN / kExponentialsPerCycle) {}
 
-  double keySize, valueSize;
+  double keySize, valueSize; ///< in pairs of bytes
   double products, fills, reads, exponentials;
 };
 

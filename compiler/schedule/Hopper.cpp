@@ -104,9 +104,12 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
   if (!plan.parts.crossings.empty())
     plan.shareRing =
         ring("share", kShareSlots, 2 * std::ssize(plan.parts.crossings) * 64 * schedule.bandRows,
-             schedule.instances(), schedule.instances());
-  if (!plan.storeDescriptors.empty())
-    plan.scratch = b.make<tile::ScratchOp>("staging", 2 * schedule.bandRows * schedule.storeColumns,
+             schedule.instances(), schedule.adder != 0 ? 1 : schedule.instances());
+  const auto columns = std::max<int64_t>(
+      plan.storeDescriptors.empty() ? 0 : schedule.storeColumns,
+      llvm::divideCeilSigned(plan.parts.reserveColumns, tile::kPanelColumns) * tile::kPanelColumns);
+  if (columns != 0)
+    plan.scratch = b.make<tile::ScratchOp>("staging", 2 * columns * schedule.bandRows,
                                            schedule.instances(), IntegerAttr());
 }
 
@@ -184,8 +187,16 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
     }
     return success();
   }
+  if (schedule.adder != 0 && plan.shareRing) {
+    enterRole("adder", 1, registers.adder, false);
+    buildAdder(b, plan);
+  }
   const Value instance = enterRole("consumer", schedule.instances(), registers.consumer, false);
   (schedule.inOrder != 0 ? buildInOrder : buildConsumer)(b, plan, instance);
+  kernel.walk([&](Operation* op) {
+    if (isa<tile::SetAsideOp, tile::TakeBackOp>(op))
+      op->insertOperands(op->getNumOperands(), {plan.scratch, instance});
+  });
   return success();
 }
 

@@ -64,6 +64,7 @@ void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance)
 void buildProducer(Builder& b, const HopperPlan& plan);
 void buildConsumer(Builder& b, const HopperPlan& plan, Value instance);
 void buildInOrder(Builder& b, const HopperPlan& plan, Value instance);
+void buildAdder(Builder& b, const HopperPlan& plan);
 /// With `relay`, for the instance that has the output's first columns, and then for the other.
 void buildRelay(Builder& b, const HopperPlan& plan, bool leads);
 

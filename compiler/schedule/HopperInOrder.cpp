@@ -50,7 +50,9 @@ public:
       residentPorts_.push_back(open(channel.name("Port"), channel.ring, instance));
     }
     if (plan.columnRing) columnPort_ = open("columnPort", plan.columnRing, b_.i32(0));
-    if (plan.shareRing) {
+    if (plan.shareRing && plan.schedule.adder != 0) {
+      sharePorts_ = {open("sharePort", plan.shareRing, instance)};
+    } else if (plan.shareRing) {
       const Value other = setName(b_.sub(b_.i32(1), instance), "other");
       crossedResident_ = residentOf(tile::AddProductOp(parts_.crossings.front()).getB());
       residents_.push_back(residents_[crossedResident_]);
@@ -123,17 +125,29 @@ private:
     band_.begin(item, plan_.order.rowsFrom(b_, item.batch, item.head,
                                            setName(b_.add(item.row, band_.rowOffset()), "bandRow"),
                                            plan_.schedule.bandRows));
+    const bool staggers = plan_.schedule.adder != 0;
+    Values ahead; // the product that goes round the loop
+    if (staggers) {
+      ahead = plan_.heads.front()->getResults();
+      takeTurn();
+      issueFirstHead();
+      passTurn();
+      wait(plan_.heads.front(), 0);
+    }
     const size_t count = loop_.getNumResults();
     auto resume = [&](ValueRange originals, ValueRange carried) {
       band_.map(originals, carried.take_front(count));
-      first_ = carried.drop_front(count);
+      band_.map(ahead, carried.slice(count, ahead.size()));
+      first_ = carried.drop_front(count + ahead.size());
     };
     auto state = [&](ValueRange originals) {
-      return llvm::to_vector_of<Value>(llvm::concat<const Value>(band_.lookup(originals), first_));
+      return llvm::to_vector_of<Value>(
+          llvm::concat<const Value>(band_.lookup(originals), band_.lookup(ahead), first_));
     };
     auto body = [&](Value index, ValueRange carried) {
       resume(loop_.getRegionIterArgs(), carried);
-      round(index ? index : first_[1], begin);
+      (this->*(staggers ? &InOrder::staggeredRound : &InOrder::round))(index ? index : first_[1],
+                                                                       begin);
       return state(loop_.getYieldedValues());
     };
     auto filtered = [&](ValueRange carried) {
@@ -146,6 +160,11 @@ private:
                          : b_.loop("block", begin,
                                    parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item)),
                                    state(loop_.getInitArgs()), body));
+    if (sharePorts_.size() == 1) {
+      const Value slot = b_.make<tile::AcquireOp>("slot", sharePorts_[0]);
+      tile::PostOp::create(b_, sharePorts_[0], slot, Values(4, b_.i32(0)));
+      tile::PublishOp::create(b_, sharePorts_[0], slot);
+    }
     for (auto [port, slot] : llvm::zip(residentPorts_, residentSlots_))
       tile::ReleaseOp::create(b_, port, slot);
     cloneEnding(b_, plan_, band_, instance_);
@@ -198,6 +217,71 @@ private:
     return op.getNumResults() > 0 && parts_.isPlainScalar(op.getResult(0));
   }
 
+  void cloneScalars(Value index, Value begin) {
+    band_.map(loop_.getInductionVar(), index);
+    for (Operation& op : loop_.getBody()->without_terminator())
+      if (parts_.testsForFirst(op))
+        band_.map(op.getResult(0), b_.equal(index, begin));
+      else if (isScalarWork(op))
+        band_.clone(op);
+  }
+
+  [[nodiscard]] bool isInMiddle(Operation& op) const {
+    return !isa<tile::MatmulOp, tile::AddProductOp>(op) && !isScalarWork(op) &&
+           !(op.getNumResults() == 1 && KernelParts::loadOf(op.getResult(0)));
+  }
+
+  void issueFirstHead() {
+    slots_.assign(plan_.early.size(), Value());
+    slots_[0] = first_[0];
+    tile::MatmulOp head = plan_.heads.front();
+    issue(head, residentView(residentOf(head.getA())));
+  }
+
+  /// It has its first product. Its last matmuls go with the next round's first, whose product is
+  /// discarded where that is another item's.
+  void staggeredRound(Value index, Value begin) {
+    slots_.assign(plan_.early.size(), Value());
+    const Value held = slots_[0] = first_[0];
+    cloneScalars(index, begin);
+    const Value columnSlot = columnPort_ ? await("columnSlot", columnPort_) : Value();
+    SmallVector<tile::MatmulOp> due;
+    auto issueDue = [&] {
+      for (const tile::MatmulOp matmul : due) slotOf(streamOf(matmul));
+      takeTurn();
+      for (tile::MatmulOp matmul : due)
+        issue(matmul, llvm::is_contained(plan_.heads, matmul)
+                          ? residentView(residentOf(matmul.getA()))
+                          : band_.lookup(matmul.getA()));
+    };
+    SmallVector<tile::RowOp> rows;
+    for (Operation& op : loop_.getBody()->without_terminator()) {
+      if (auto matmul = dyn_cast<tile::MatmulOp>(op); matmul && matmul != plan_.heads.front())
+        due.push_back(matmul);
+      if (!isInMiddle(op)) continue;
+      if (!due.empty()) {
+        issueDue();
+        passTurn();
+        wait(std::exchange(due, {}), 0);
+        tile::ReleaseOp::create(b_, portOf(1), slots_[1]);
+      }
+      if (auto map = dyn_cast<tile::MapOp>(op); llvm::is_contained(plan_.columnValues, map))
+        rows.push_back(readColumns(map, columnSlot));
+      else
+        band_.clone(op);
+    }
+    llvm::for_each(rows, sinkIntoBranches);
+    if (columnSlot) tile::ReleaseOp::create(b_, columnPort_, columnSlot);
+    share();
+    awaitFirst();
+    issueDue();
+    issueFirstHead();
+    passTurn();
+    wait(due, 1);
+    tile::ReleaseOp::create(b_, portOf(0), held);
+    wait(plan_.heads.front(), 0);
+  }
+
   void round(Value index, Value begin) {
     slots_.assign(plan_.early.size(), Value());
     slots_[0] = first_[0];
@@ -209,12 +293,7 @@ private:
     takeTurn();
     for (tile::MatmulOp head : plan_.heads) issue(head, residentView(residentOf(head.getA())));
     passTurn();
-    band_.map(loop_.getInductionVar(), index);
-    for (Operation& op : loop_.getBody()->without_terminator())
-      if (parts_.testsForFirst(op))
-        band_.map(op.getResult(0), b_.equal(index, begin));
-      else if (isScalarWork(op))
-        band_.clone(op);
+    cloneScalars(index, begin);
     middle(columnPort_ && !earlySlot ? await("columnSlot", columnPort_) : earlySlot);
     if (plan_.tails.empty()) return awaitFirst();
 
@@ -222,7 +301,7 @@ private:
     for (const tile::MatmulOp tail : plan_.tails) slotOf(streamOf(tail));
     takeTurn();
     for (tile::MatmulOp tail : plan_.tails) issue(tail, band_.lookup(tail.getA()));
-    const Value crossed = plan_.shareRing ? issueCrossed() : Value();
+    const Value crossed = sharePorts_.size() > 1 ? issueCrossed() : Value();
     passTurn();
     awaitFirst();
     wait(plan_.tails, shareSlots_.size());
@@ -252,8 +331,7 @@ private:
       auto map = dyn_cast<tile::MapOp>(op);
       if (llvm::is_contained(plan_.columnValues, map)) {
         if (!isUsedEarly(map)) rows.push_back(readColumns(map, columnSlot));
-      } else if (!isa<tile::MatmulOp, tile::AddProductOp>(op) && !isScalarWork(op) &&
-                 !(op.getNumResults() == 1 && KernelParts::loadOf(op.getResult(0)))) {
+      } else if (isInMiddle(op)) {
         if (plan_.heads.size() == 1 || (op.getNumRegions() > 0 && !map) ||
             llvm::any_of(llvm::drop_begin(plan_.heads), [&](Operation* head) {
               return llvm::is_contained(head->getUsers(), &op);
@@ -272,6 +350,11 @@ private:
 
   void share() {
     const Value slot = b_.make<tile::AcquireOp>("slot", sharePorts_[0]);
+    tile::AddProductOp first = parts_.crossings.front(), last = parts_.crossings.back();
+    if (sharePorts_.size() == 1)
+      tile::PostOp::create(
+          b_, sharePorts_[0], slot,
+          Values{band_.lookup(first.getRow()), band_.lookup(last.getRow()), b_.i32(0), b_.i32(1)});
     shared_ = tile::WriteOp::create(b_, sharePorts_[0], slot,
                                     llvm::map_to_vector(parts_.crossings,
                                                         [&](tile::AddProductOp op) {

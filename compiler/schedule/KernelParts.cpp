@@ -1,5 +1,7 @@
 #include "compiler/schedule/KernelParts.h"
 
+#include "compiler/support/Places.h"
+
 #include "dialect/attn/ScalarOps.h"
 
 #include <llvm/ADT/SetVector.h>
@@ -65,8 +67,8 @@ LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
     if (!parts.isPlainScalar(index) ||
         (streams ? !notePlacing(parts, index) : dependsOn(index, rows) && index != load.getRow()))
       return refuse(load, "its place must follow from the batch, the head and the loop's index");
-  if (!attn::isHalf(load.getType().getElementType()))
-    return refuse(load, "only 16-bit operands go through shared memory");
+  if (!attn::isMultipliable(load.getType().getElementType()))
+    return refuse(load, "only 8-bit and 16-bit operands go through shared memory");
   auto shifted = load.getRow().getDefiningOp<arith::AddIOp>();
   const bool ownRows =
       load.getRow() == rows.front() ||
@@ -114,6 +116,9 @@ std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
   const WalkResult walk = parts.items.walk([&](Operation* op) -> WalkResult {
     if (auto load = dyn_cast<tile::LoadOp>(op)) return sortLoad(parts, load);
     if (auto crossing = dyn_cast<tile::AddProductOp>(op)) parts.crossings.push_back(crossing);
+    if (isa<tile::SetAsideOp, tile::TakeBackOp>(op))
+      parts.reserveColumns =
+          std::max(parts.reserveColumns, tile::matrixOf(op->getResult(0)).columns);
     auto matmul = dyn_cast<tile::MatmulOp>(op);
     if (!matmul) return success();
     if (op->getBlock() != parts.loop.getBody() ||
@@ -185,7 +190,7 @@ IRMapping KernelParts::at(Item item, Value round) const {
 
 void KernelParts::prepareAfter(Builder& b, tile::LoadOp load, Item item, Value round,
                                Value end) const {
-  if (filter || load.getBounds().empty()) return;
+  if (filter || load.getBounds().empty() || !isSlowToFind(load.getSource())) return;
   const Value next = b.add(round, 1);
   b.when(b.less(next, end), [&] {
     const Values x = coordinates(b, load, at(item, next));

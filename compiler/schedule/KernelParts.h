@@ -20,7 +20,8 @@ struct KernelParts {
   llvm::SmallVector<tile::LoadOp> streamed;  ///< loaded in it
   llvm::SmallVector<tile::MatmulOp> matmuls; ///< in it; each `b` is streamed
   llvm::SmallVector<tile::AddProductOp> crossings;
-  bool holdsBlocks = false; ///< a matmul reads a streamed operand after the next is loaded
+  int64_t reserveColumns = 0; ///< of any tile.set_aside
+  bool holdsBlocks = false;   ///< a matmul reads a streamed operand after the next is loaded
 
   /// Whether a round does anything; null if all do. Where none does, the round at the loop's upper
   /// bound runs instead, and must change nothing.

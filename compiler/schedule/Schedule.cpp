@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kControlBytes = 32;     // for each slot of a ring with barriers
 constexpr int kReservedShared = 1024; // that the driver takes from each block
-constexpr int kMaxProductColumns = 256;
 
 int roundUp(int value, int step) { return (value + step - 1) / step * step; }
 
@@ -56,6 +55,8 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
   if ((s.inOrder != 0) != (problem.gradient && hopper))
     return "inOrder=1 is for gradients on Hopper";
   if (s.joins > problem.partners) return "there aren't so many gradients to join";
+  if (s.adder != 0 && (s.joins < 2 || !problem.factored || problem.cached))
+    return "adder=1 needs joins=2, unpacked sequences, and a score that only adds to the products";
   if (!problem.gradient) return nullptr;
   if (s.packedHeads != 0 || s.keepsCodes != 0 || problem.dequantized)
     return "a gradient takes no packed heads and no codes";
@@ -73,7 +74,17 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
   return nullptr;
 }
 
+const char* narrowFault(const Problem& problem, const Schedule& s) {
+  if (problem.floatKeys && s.family() != Family::Hopper) return "only Hopper multiplies e4m3";
+  if (problem.byteKeys && (s.packedHeads != 0 || s.splits > 1))
+    return "8-bit queries take no packed heads and no split keys";
+  if (problem.byteValues && (s.parts == 1 ? s.blockN % 32 : s.blockN % 128) != 0)
+    return "e4m3 values come in multiples of 32 keys, or of 64 for each of two parts";
+  return nullptr;
+}
+
 const char* shapeFault(const Problem& problem, const Schedule& s, Family family) {
+  if (const char* fault = narrowFault(problem, s)) return fault;
   if ((problem.valueSize > kMaxProductColumns) != (s.columnSplits > 1))
     return "the output's columns are split exactly when there are over 256";
   if (const char* fault = gradientFault(problem, s)) return fault;
@@ -158,7 +169,7 @@ std::string toString(const Schedule& schedule, bool inFull) {
 }
 
 int paddedKeySize(const Problem& problem, const Schedule& schedule) {
-  return std::max(roundUp(problem.keySize, 16),
+  return std::max(roundUp(problem.keySize, problem.byteKeys ? 32 : 16),
                   readsKeysOnce(problem, schedule) ? paddedValueSize(problem, schedule) : 0);
 }
 
@@ -183,11 +194,14 @@ int lockstepSlots(const Schedule& schedule, int streams, bool converts) {
 }
 
 int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
-  const int query = matrixBytes(s.blockM, paddedKeySize(problem, s));
+  const int keyPairs = paddedKeySize(problem, s) / (problem.byteKeys ? 2 : 1);
+  const int query = matrixBytes(s.blockM, keyPairs);
   const int perPair = s.keepsCodes != 0 ? 2 : 1; // elements in two bytes
-  const int keys = matrixBytes(s.blockN, paddedKeySize(problem, s) / perPair);
-  const int values =
-      readsKeysOnce(problem, s) ? 0 : matrixBytes(s.blockN, paddedValueSize(problem, s) / perPair);
+  const int keys = matrixBytes(s.blockN, keyPairs / perPair);
+  const int values = readsKeysOnce(problem, s) ? 0
+                     : problem.byteValues
+                         ? roundUp(matrixBytes(paddedValueSize(problem, s), s.blockN / 2), 1024)
+                         : matrixBytes(s.blockN, paddedValueSize(problem, s) / perPair);
   if (family == Family::Ampere) {
     const int pairKeys = matrixBytes(s.blockN, problem.pairSize);
     const int streams = 1 + (values != 0 ? 1 : 0) + (pairKeys != 0 ? 1 : 0);
@@ -212,7 +226,8 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
   const int slots = values != 0 ? s.slots() : s.stages + s.spareSlot;
   return s.queryBuffers * query + s.stages * (keys + values) +
          s.spareSlot * (values != 0 ? values : keys) +
-         s.instances() * matrixBytes(s.bandRows, s.storeColumns) +
+         s.instances() *
+             matrixBytes(s.bandRows, problem.byteValues ? problem.valueSize : s.storeColumns) +
          (s.bands() * s.queryBuffers + slots) * kControlBytes;
 }
 
@@ -229,9 +244,11 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
            (output + products + query + work + (problem.valueSize == 0 ? s.blockN : 0));
   }
   // Beside the widest accumulator, ptxas has less freedom in placing the rest.
-  const int query = s.queryInRegisters * (paddedKeySize(problem, s) / 4 + (output >= 128 ? 8 : 0));
+  const int query = s.queryInRegisters * (paddedKeySize(problem, s) / (problem.byteKeys ? 8 : 4) +
+                                          (output >= 128 ? 8 : 0));
   // The textbook softmax on Ampere makes P in place; otherwise the scores outlive it.
-  const int weights = family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / 4;
+  const int weights =
+      family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / (problem.byteValues ? 8 : 4);
   const int work = std::max(problem.scoreRegisters * s.blockN / 16,
                             problem.epilogueRegisters * output / 8 - weights) +
                    (family == Family::Ampere ? codeRegisters(problem, s) : 0);
@@ -240,6 +257,7 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
 }
 
 RoleRegisters roleRegisters(const Schedule& schedule, bool gathers) {
+  if (schedule.adder != 0) return {208, 32, 64};
   const int consumers = schedule.instances();
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
   return (gathers || schedule.inOrder != 0) && consumers == 2 ? RoleRegisters{224, 56}

@@ -34,6 +34,7 @@ struct Schedule {
   int splitFill = 0;    ///< pieces wanted, in percent of what runs at once; 0 cuts all alike
   int inOrder = 0; ///< 1: Hopper's consumers finish each round before the next, as gradients need
   int joins = 0; ///< other gradients in this kernel: 1 for its companion, 2 for the crossed one too
+  int adder = 0; ///< 1: a further warpgroup takes the crossed products
 
   /// A Hopper GPU runs both.
   [[nodiscard]] Family family() const { return bandRows == 64 ? Family::Hopper : Family::Ampere; }
@@ -51,7 +52,7 @@ struct ScheduleField {
   bool isOptional = false; ///< may be left out of a whole schedule, and then has its default
 };
 
-inline constexpr std::array<ScheduleField, 21> kScheduleFields{{
+inline constexpr std::array<ScheduleField, 22> kScheduleFields{{
     {"blockM", &Schedule::blockM, 16, 256, 16},
     {"blockN", &Schedule::blockN, 16, 256, 16},
     {"stages", &Schedule::stages, 1, 8, 1},
@@ -73,6 +74,7 @@ inline constexpr std::array<ScheduleField, 21> kScheduleFields{{
     {"splitFill", &Schedule::splitFill, 0, 1600, 1, true},
     {"inOrder", &Schedule::inOrder, 0, 1, 1, true},
     {"joins", &Schedule::joins, 0, 2, 1, true},
+    {"adder", &Schedule::adder, 0, 1, 1, true},
 }};
 
 /// Values for some of a schedule's fields.
@@ -116,10 +118,18 @@ struct Problem {
   bool mergeable = false;    ///< pieces of the keys can be merged by their LSEs
   bool invariant = false;    ///< nothing may depend on the other batches
 
+  bool byteKeys = false;   ///< queries and keys are multiplied as 8-bit codes
+  bool floatKeys = false;  ///< which are e4m3
+  bool byteValues = false; ///< so are weights and values
+
   bool gradient = false;
-  int summedHeads = 1; ///< of the keys, for each head of the queries
-  int partners = 0;    ///< the most that `joins` can be
+  int summedHeads = 1;   ///< of the keys, for each head of the queries
+  int partners = 0;      ///< the most that `joins` can be
+  bool factored = false; ///< its weights are its companion's, times a factor from the pair
 };
+
+/// Of one accumulator.
+inline constexpr int kMaxProductColumns = 256;
 
 /// Values that a gradient's kernel works out just once for each column of a block.
 inline constexpr int kMostColumnValues = 4;
@@ -154,7 +164,7 @@ int tileRegisterBudget(const Schedule& schedule, const Gpu& gpu);
 
 /// Registers for each thread of Hopper's roles; 0 where they needn't trade.
 struct RoleRegisters {
-  int consumer = 0, producer = 0;
+  int consumer = 0, producer = 0, adder = 0;
 };
 RoleRegisters roleRegisters(const Schedule& schedule, bool gathers);
 

@@ -7,13 +7,20 @@ namespace {
 
 Value ceilDiv(Builder& host, Value a, Value b) { return host.fold<arith::CeilDivSIOp>(a, b); }
 
+/// A block that was turned over has its keys as columns.
+int64_t bytesOfKey(tile::LoadOp load) {
+  const attn::TensorType type = load.getSource().getType();
+  const bool isTurned = llvm::any_of(load.getSource().getUsers(), llvm::IsaPred<tile::TransposeOp>);
+  return type.getDim(isTurned ? attn::kRow : attn::kColumn).factor *
+         type.getElementType().getIntOrFloatBitWidth() / 8;
+}
+
 /// How many of the items' heads, in all batches, go in one group.
 Value headsInGroup(Builder& host, const KernelParts& parts, const Gpu& gpu, Value allHeads) {
   // The L2 has two halves that each keep a copy, and the other operands pass through it too.
   const int64_t budget = (int64_t{gpu.l2MiB} << 20) / 3;
   int64_t rowBytes = 0;
-  for (tile::LoadOp load : parts.streamed)
-    rowBytes += 2 * load.getSource().getType().getDim(attn::kColumn).factor;
+  for (tile::LoadOp load : parts.streamed) rowBytes += bytesOfKey(load);
   const attn::TensorType streamed = tile::LoadOp(parts.streamed.front()).getSource().getType();
   const attn::TensorType resident = tile::LoadOp(parts.resident.front()).getSource().getType();
   const Value one = host.i32(1);

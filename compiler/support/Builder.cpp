@@ -121,8 +121,7 @@ tile::MapOp Builder::map(StringRef name, ValueRange inputs, ElementFunction body
       const tile::Matrix matrix = tile::matrixOf(input);
       rows = std::max(rows, matrix.rows);
       columns = std::max(columns, matrix.columns);
-      block->addArgument(attn::isHalf(matrix.elementType) ? getF32Type() : matrix.elementType,
-                         getLoc());
+      block->addArgument(attn::scalarTypeOf(matrix.elementType), getLoc());
     }
     const Value result = body(block->getArguments());
     if (!element) element = result.getType();

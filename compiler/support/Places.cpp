@@ -58,6 +58,14 @@ Value makeGather(Builder& b, StringRef name, Value source, attn::TensorType type
   return op;
 }
 
+bool isSlowToFind(Value tensor) {
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  if (!gather || isDequantized(tensor)) return isView(tensor);
+  return llvm::any_of(gather.getBody()->getOps<attn::LookupOp>(), [&](attn::LookupOp lookup) {
+    return dependsOn(lookup, gather.getBody()->getArgument(attn::kRow));
+  });
+}
+
 int64_t runOf(attn::GatherOp gather, int64_t rows) {
   // Within a run, a value stays the same or rises with the row. Any other has no entry.
   const Value row = gather.getBody()->getArgument(attn::kRow);

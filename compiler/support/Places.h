@@ -17,9 +17,13 @@ inline bool isView(Value tensor) {
 
 /// Whether a view reads codes.
 inline bool isDequantized(Value tensor) {
-  return attn::isByte(
-      llvm::cast<attn::TensorType>(tile::storageOf(tensor).getType()).getElementType());
+  return isView(tensor) &&
+         attn::isByte(
+             llvm::cast<attn::TensorType>(tile::storageOf(tensor).getType()).getElementType());
 }
+
+/// Whether a view reads codes, or looks rows up one by one, as through a page table.
+bool isSlowToFind(Value tensor);
 
 /// What a gather's or scatter's region gives for `at`.
 Place placeIn(Builder& b, mlir::Operation* mover, Place at);

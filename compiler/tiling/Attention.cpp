@@ -1,4 +1,5 @@
 // attn.attention as a kernel: for each work item, a loop over blocks of keys.
+#include "compiler/schedule/Narrowing.h"
 #include "compiler/tiling/KeyBlocks.h"
 
 #include <mlir/IR/Matchers.h>
@@ -35,18 +36,19 @@ public:
   Tiler(attn::AttentionOp op, const Problem& problem, const Schedule& schedule, Packing packing)
       : op_(op), problem_(problem), schedule_(schedule), packing_(packing),
         kernel_(op, packing, schedule.splits > 1), b_(kernel_.b),
-        half_(op.getQuery().getType().getElementType()), score_(yielded(op.getScore())),
-        recurrence_(makeRecurrence()) {}
+        weightType_(op.getValue() ? typeOf(op.getValue()).getElementType() : b_.getF32Type()),
+        score_(yielded(op.getScore())) {}
 
   void run(const Gpu& gpu) {
+    if (!problem_.byteKeys) recurrence_ = makeRecurrence();
     const Value queries = loadable(b_, op_.getQuery(), packing_);
     keySource_ = loadable(b_, op_.getKey());
-    if (op_.getValue())
-      valueSource_ = problem_.sharesValues ? keySource_ : loadable(b_, op_.getValue());
+    if (op_.getValue()) valueSource_ = prepareValues();
     readsKeysOnce_ = readsKeysOnce(problem_, schedule_);
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
     kernel_.enter(cast<tile::ScheduleAttr>(op_.getScheduleAttr()), op_.getQuery().getType(),
                   schedule_.blockM, splitting(keys, gpu));
+    if (problem_.byteKeys) recurrence_ = makeRecurrence(); // its scale may be the item's own
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, recurrence_->sweeps());
     if (isView(keySource_) || (valueSource_ && isView(valueSource_)))
       reach_ = blocks.reachOfBatch();
@@ -64,8 +66,8 @@ public:
           const KeyBlocks::Verdict verdict = blocks.judge(key);
           return b_.branch(verdict.visited, carried, [&] {
             const Value products = multiplyKeys(key);
-            return accumulate(carried, products,
-                              blocks.applyMask({applyScore(products, key)}, key, verdict)[0], key,
+            const Value scores = applyOddFactor(applyScore(products, key));
+            return accumulate(carried, products, blocks.applyMask({scores}, key, verdict)[0], key,
                               round);
           });
         });
@@ -76,7 +78,7 @@ public:
 private:
   /// A softmax applies a positive factor for free, so that one is taken off the score.
   std::unique_ptr<Recurrence> makeRecurrence() {
-    const Type weightType = op_.getValue() && !problem_.weighted ? half_ : b_.getF32Type();
+    const Type weightType = problem_.weighted ? b_.getF32Type() : weightType_;
     if (op_.getReduction() == Reduction::Sum) return runningSum(b_, schedule_, weightType);
     if (op_.getReduction() == Reduction::Max) return runningMax(b_, schedule_);
     if (op_.getReduction() == Reduction::Kth) return rankSearch(b_, schedule_, op_.getRank());
@@ -87,11 +89,62 @@ private:
       scale = b_.cloneSlice(product.getRhs(), op_.getScore().front(), none);
       score_ = product.getLhs();
     }
+    if (problem_.byteKeys) scale = withDescales(scale);
     const Value log2Scale =
         b_.make<arith::MulFOp>("log2Scale", scale, b_.f32(std::numbers::log2e_v<float>));
     // The rows of the key weights run on to the cache's capacity, which other requests decide.
     const bool rowByRow = problem_.invariant && !op_.getValue();
     return onlineSoftmax(b_, schedule_, weightType, scale, log2Scale, rowByRow);
+  }
+
+  /// Takes the factors that are the same for a whole item off the score too. They may be anything,
+  /// so where their product isn't an ordinary positive number, it multiplies the scores after all.
+  Value withDescales(Value scale) {
+    Region& region = op_.getScore();
+    Value factor;
+    for (; isUniformlyScaled(score_); score_ = score_.getDefiningOp()->getOperand(0)) {
+      IRMapping item;
+      item.map(Values{indicesOf(region).batch, indicesOf(region).head},
+               Values{kernel_.rows.batch, kernel_.rows.head});
+      const Value own = b_.cloneSlice(score_.getDefiningOp()->getOperand(1), region.front(), item);
+      factor = factor ? b_.fold<arith::MulFOp>(factor, own) : own;
+    }
+    if (!factor) return scale;
+    const Value both = setName(b_.fold<arith::MulFOp>(factor, scale), "descale");
+    auto isBelow = [&](Value x, Value y) {
+      return b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OLT, x, y);
+    };
+    const Value isUsual = b_.both(isBelow(b_.f32(0x1p-60F), both), isBelow(both, b_.f32(0x1p60F)));
+    oddFactor_ = factor;
+    isOdd_ = setName(b_.negate(isUsual), "isOdd");
+    return b_.select(isUsual, both, scale);
+  }
+
+  /// Beside 8-bit keys, values come from a pass that turns their blocks over, or widens them.
+  Value prepareValues() {
+    const Value values = op_.getValue();
+    if (problem_.sharesValues) return keySource_;
+    if (!problem_.byteKeys || !(problem_.byteValues || isView(values))) return loadable(b_, values);
+    if (!problem_.byteValues) {
+      const Value wide = b_.make<tile::BufferOp>("wideValues", values.getType(), Value());
+      tile::WidenOp::create(b_, values, wide);
+      return wide;
+    }
+    const attn::TensorType type = typeOf(values);
+    valueBlocks_ = setName(
+        b_.fold<arith::CeilDivSIOp>(b_.size(type.getDim(attn::kRow)), b_.i32(schedule_.blockN)),
+        "valueBlocks");
+    valueBlocks_ = b_.max(valueBlocks_, b_.i32(1));
+    const Value turned = b_.make<tile::BufferOp>("turnedValues",
+                                                 attn::TensorType::get(b_.getContext(),
+                                                                       {type.getDim(attn::kBatch),
+                                                                        type.getDim(attn::kHead),
+                                                                        type.getDim(attn::kColumn),
+                                                                        {schedule_.blockN}},
+                                                                       weightType_),
+                                                 valueBlocks_);
+    tile::TransposeOp::create(b_, values, turned);
+    return turned;
   }
 
   tile::TileType floats(int64_t columns) {
@@ -122,12 +175,20 @@ private:
   }
 
   Value load(StringRef name, Value tensor, Value row, int64_t rows, int64_t columns,
-             ValueRange bounds) {
-    const int64_t group =
-        heads().factor / cast<attn::TensorType>(tensor.getType()).getDim(attn::kHead).factor;
-    return b_.make<tile::LoadOp>(name, b_.tileType(rows, columns, half_), tensor,
-                                 kernel_.rows.batch, b_.div(kernel_.rows.head, b_.i32(group)), row,
+             ValueRange bounds, Value batch = {}) {
+    const int64_t group = heads().factor / typeOf(tensor).getDim(attn::kHead).factor;
+    return b_.make<tile::LoadOp>(name, b_.tileType(rows, columns, typeOf(tensor).getElementType()),
+                                 tensor, batch ? batch : kernel_.rows.batch,
+                                 b_.div(kernel_.rows.head, b_.i32(group)), row,
                                  isView(tensor) ? bounds : ValueRange());
+  }
+
+  /// Past the last key, it reads past a block's last row, which gives zeros.
+  Value loadTurned(Value key, int64_t columns) {
+    const Value exists = b_.less(key, b_.size(typeOf(op_.getKey()).getDim(attn::kRow)));
+    const Value block = b_.select(exists, b_.div(key, b_.i32(schedule_.blockN)), b_.i32(0));
+    return load("values", valueSource_, b_.select(exists, b_.i32(0), b_.i32(columns)), columns,
+                schedule_.blockN, {}, b_.add(b_.mul(kernel_.rows.batch, valueBlocks_), block));
   }
 
   Value multiplyKeys(Value key) {
@@ -173,6 +234,13 @@ private:
         [&] { return Values{kernel_.map("scores", general)}; })[0];
   }
 
+  Value applyOddFactor(Value scores) {
+    if (!isOdd_) return scores;
+    auto product = [&](ValueRange x) { return b_.fold<arith::MulFOp>(x[0], oddFactor_); };
+    return b_.branch(isOdd_, scores,
+                     [&] { return Values{b_.map("scores", scores, product).getResult()}; })[0];
+  }
+
   Value applyWeight(Value part, Value products, Value key, int64_t column) {
     Region& region = op_.getWeight();
     const int64_t columns = tile::matrixOf(part).columns;
@@ -188,7 +256,7 @@ private:
       const Value none = b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x[0], b_.f32(0));
       return b_.select(none, b_.f32(0), b_.fold<arith::MulFOp>(x[0], x[1]));
     };
-    return b_.map("weights", {part, factors}, product, half_).getResult();
+    return b_.map("weights", {part, factors}, product, weightType_).getResult();
   }
 
   Values accumulate(Values state, Value products, Value scores, Value key, const Round& round) {
@@ -200,14 +268,19 @@ private:
     if (problem_.weighted)
       for (auto [n, part] : llvm::enumerate(weights))
         part = applyWeight(part, products, key, static_cast<int64_t>(n) * rows);
-    const Value values = readsKeysOnce_
-                             ? keys_
+    const bool turned = problem_.byteValues;
+    const Value values = readsKeysOnce_ ? keys_
+                         : turned
+                             ? loadTurned(key, columns)
                              : load("values", valueSource_, key, schedule_.blockN, columns, reach_);
     for (auto [n, part] : llvm::enumerate(weights)) {
-      const Value own = b_.make<tile::SliceOp>("values", b_.tileType(rows, columns, half_), values,
-                                               b_.i32(static_cast<int64_t>(n) * rows), b_.i32(0));
-      output = b_.make<tile::MatmulOp>("output", output.getType(), part, own, /*transposeB=*/false,
-                                       output);
+      const Value first = b_.i32(static_cast<int64_t>(n) * rows), zero = b_.i32(0);
+      const Value own =
+          turned ? b_.make<tile::SliceOp>("values", b_.tileType(columns, rows, weightType_), values,
+                                          zero, first)
+                 : b_.make<tile::SliceOp>("values", b_.tileType(rows, columns, weightType_), values,
+                                          first, zero);
+      output = b_.make<tile::MatmulOp>("output", output.getType(), part, own, turned, output);
     }
     state.push_back(output);
     return state;
@@ -217,6 +290,7 @@ private:
     Value output = op_.getValue() ? state.pop_back_val() : Value();
     const Recurrence::Ending ending = recurrence_->finish(state);
     if (output) {
+      output = recurrence_->complete(state, output);
       auto product = [&](ValueRange x) { return b_.fold<arith::MulFOp>(x[0], x[1]); };
       if (ending.factor) output = b_.map("output", {output, ending.factor}, product).getResult();
       Region& region = op_.getEpilogue();
@@ -242,10 +316,11 @@ private:
   Packing packing_;
   ItemKernel kernel_;
   Builder& b_;
-  Type half_;
+  Type weightType_;
   Value score_; ///< the value of the score region that goes to the recurrence
   std::unique_ptr<Recurrence> recurrence_;
-  Value keySource_, valueSource_;
+  Value isOdd_, oddFactor_; ///< see withDescales
+  Value keySource_, valueSource_, valueBlocks_;
   bool readsKeysOnce_ = false;
   Values reach_; ///< the keys that may be read
   Value query_, keys_;

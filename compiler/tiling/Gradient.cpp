@@ -151,9 +151,8 @@ private:
           value, kernel_.map("byRow", {value, indices_, {}, b_.i32(0), 1, value.getType()}));
   }
 
-  /// Each root for one part of a block. Only a part that the mask may cut goes through f32 tiles.
-  Values weigh(KeyBlocks& blocks, ValueRange products, Value key,
-               const KeyBlocks::Verdict& verdict) {
+  /// For one part of a block, with the values by row, and those by column that `roots` need.
+  RegionMap partAt(Value key, ValueRange roots) {
     RegionMap what{.indices = indices_,
                    .firstColumn = key,
                    .columns = partColumns_,
@@ -162,19 +161,27 @@ private:
     auto tiles = byRow_;
     for (const Value value : byColumn_) {
       what.value = value;
-      tiles.emplace_back(value, kernel_.map("byColumn", what));
+      if (llvm::any_of(roots, [&](Value root) { return dependsOn(root, value); }))
+        tiles.emplace_back(value, kernel_.map("byColumn", what));
     }
-    for (auto [formal, tile] : llvm::zip(score_.getArguments(), products))
-      tiles.emplace_back(formal, tile);
     what.tiles = tiles;
     what.oneRow = false;
+    return what;
+  }
+
+  /// Each of `roots` for one part. Only a part that the mask may cut goes through f32 tiles.
+  Values weigh(KeyBlocks& blocks, ValueRange roots, ValueRange products, Value key,
+               const KeyBlocks::Verdict& verdict) {
+    RegionMap what = partAt(key, roots);
+    for (auto [formal, tile] : llvm::zip(score_.getArguments(), products))
+      what.tiles.emplace_back(formal, tile);
     if (early_) {
       what.value = early_;
       what.tiles.emplace_back(early_, kernel_.map("early", what));
     }
     auto first = [](ValueRange x) { return x[0]; };
     auto evaluate = [&](Type element) {
-      return llvm::map_to_vector(roots_, [&](Value root) -> Value {
+      return llvm::map_to_vector(roots, [&](Value root) -> Value {
         what.value = root;
         what.element = element;
         const Value weights = kernel_.map("weights", what);
@@ -194,41 +201,74 @@ private:
                      [&] { return evaluate(element); });
   }
 
-  Values round(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
-    Values loaded, products;
-    for (const Value resident : residents_) {
-      loaded.push_back(loadBlock(loaded.size(), key));
-      products.push_back(b_.make<tile::MatmulOp>(products.empty() ? "scores" : "pairScores",
-                                                 floats(schedule_.blockN), resident, loaded.back(),
-                                                 /*transposeB=*/true, Value()));
+  /// The `n`-th resident operand times its stream's block.
+  Value multiply(size_t n, Value key) {
+    loaded_.push_back(loadBlock(n, key));
+    return b_.make<tile::MatmulOp>(n == 0 ? "scores" : "pairScores", floats(schedule_.blockN),
+                                   residents_[n], loaded_.back(), /*transposeB=*/true, Value());
+  }
+
+  /// Adds the parts of the `n`-th root's weights to its accumulator.
+  void accumulate(Values& state, size_t n, ValueRange parts, Value key) {
+    for (auto [part, weights] : llvm::enumerate(parts)) {
+      const Value values = b_.make<tile::SliceOp>(
+          "values", b_.tileType(partColumns_, streams_[streamOf(n)].columns, half_),
+          loaded_[streamOf(n)], b_.i32(static_cast<int64_t>(part) * partColumns_), b_.i32(0));
+      state[n] = b_.make<tile::MatmulOp>("output", state[n].getType(), weights, values,
+                                         /*transposeB=*/false, state[n]);
     }
-    SmallVector<Values> parts;
+    for (auto [part, weights] : llvm::enumerate(parts))
+      if (sums_ && n + 1 == roots_.size())
+        tile::AddProductOp::create(b_, weights, residents_[0], sums_, kernel_.rows.batch,
+                                   head_ ? head_ : kernel_.rows.head,
+                                   b_.add(key, static_cast<int64_t>(part) * partColumns_));
+  }
+
+  Values round(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
+    if (schedule_.adder != 0) return staggeredRound(blocks, key, verdict, std::move(state));
+    Values products;
+    for (size_t n = 0; n < residents_.size(); ++n) products.push_back(multiply(n, key));
+    SmallVector<Values> weights(roots_.size());
     for (int64_t column = 0; column < schedule_.blockN; column += partColumns_) {
       const Values own = llvm::map_to_vector(
           products, [&](Value whole) { return b_.columnsOf(whole, column, partColumns_); });
       const Value first = b_.add(key, column);
-      const Value weights = parts.emplace_back(weigh(blocks, own, first, verdict)).back();
-      if (sink_.place != nullptr) kernel_.deposit(weights, sink_, first);
+      for (auto [parts, part] : llvm::zip(weights, weigh(blocks, roots_, own, first, verdict)))
+        parts.push_back(part);
+      const Value last = weights.back().back();
+      if (sink_.place != nullptr) kernel_.deposit(last, sink_, first);
       if (!op_.getValue())
         state[0] =
-            b_.map("weights", weights, [](ValueRange x) { return x[0]; }, {}, state[0]).getSums();
+            b_.map("weights", last, [](ValueRange x) { return x[0]; }, {}, state[0]).getSums();
     }
     if (!op_.getValue()) return state;
 
-    if (loaded.size() < streams_.size()) loaded.push_back(loadBlock(1, key));
-    for (auto [n, output] : llvm::enumerate(state))
-      for (auto [part, weights] : llvm::enumerate(parts)) {
-        const Value values = b_.make<tile::SliceOp>(
-            "values", b_.tileType(partColumns_, streams_[streamOf(n)].columns, half_),
-            loaded[streamOf(n)], b_.i32(static_cast<int64_t>(part) * partColumns_), b_.i32(0));
-        output = b_.make<tile::MatmulOp>("output", output.getType(), weights[n], values,
-                                         /*transposeB=*/false, output);
-      }
-    for (auto [part, weights] : llvm::enumerate(parts))
-      if (sums_)
-        tile::AddProductOp::create(b_, weights.back(), residents_[0], sums_, kernel_.rows.batch,
-                                   head_ ? head_ : kernel_.rows.head,
-                                   b_.add(key, static_cast<int64_t>(part) * partColumns_));
+    if (loaded_.size() < streams_.size()) loaded_.push_back(loadBlock(1, key));
+    for (auto [n, parts] : llvm::enumerate(weights)) accumulate(state, n, parts, key);
+    return state;
+  }
+
+  /// The leader's weights are the companion's, as they are rounded, times a factor from the second
+  /// product. So the two products never take registers at once.
+  Values staggeredRound(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict,
+                        Values state) {
+    const Value scores = multiply(0, key), factor = cofactorOf(roots_[1], roots_[0]);
+    Values parts;
+    for (int64_t column = 0; column < schedule_.blockN; column += partColumns_)
+      parts.push_back(weigh(blocks, roots_[0], b_.columnsOf(scores, column, partColumns_),
+                            b_.add(key, column), verdict)[0]);
+    const Value pairScores = multiply(1, key);
+    accumulate(state, 0, parts, key);
+    for (auto [n, part] : llvm::enumerate(parts)) {
+      const int64_t column = static_cast<int64_t>(n) * partColumns_;
+      RegionMap what = partAt(b_.add(key, column), factor);
+      what.tiles.append({{roots_[0], part},
+                         {score_.getArgument(1), b_.columnsOf(pairScores, column, partColumns_)}});
+      what.value = roots_[1];
+      what.element = half_;
+      part = kernel_.map("weights", what);
+    }
+    accumulate(state, 1, parts, key);
     return state;
   }
 
@@ -260,7 +300,7 @@ private:
   std::optional<Destinations> companion_;
   Values roots_; ///< the companion's score, and the leader's
   SmallVector<Stream, 2> streams_;
-  Values residents_, reach_, byColumn_;
+  Values residents_, loaded_, reach_, byColumn_;
   SmallVector<std::pair<Value, Value>> byRow_;
   Value early_; ///< of the score region, and worked out before any branch on the mask
   Value sums_;  ///< of the crossed op

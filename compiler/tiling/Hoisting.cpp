@@ -6,25 +6,6 @@ using namespace mlir;
 
 namespace attnc {
 
-Value mergeInto(Region& region, Region& other) {
-  IRMapping mapping;
-  mapping.map(other.getArgument(0), region.getArgument(0));
-  mapping.map(other.getArguments().take_back(4), region.getArguments().take_back(4));
-  Block& block = region.front();
-  OpBuilder b(block.getTerminator());
-  for (Operation& op : other.front().without_terminator()) {
-    Operation* clone = b.clone(op, mapping);
-    Operation& first = *llvm::find_if(block, [&](Operation& own) {
-      return OperationEquivalence::isEquivalentTo(&own, clone,
-                                                  OperationEquivalence::exactValueMatch, nullptr,
-                                                  OperationEquivalence::IgnoreLocations);
-    });
-    mapping.map(op.getResults(), first.getResults());
-    if (&first != clone) clone->erase();
-  }
-  return mapping.lookupOrDefault(yielded(other));
-}
-
 Values sharedAlong(Region& region, ValueRange roots, Value index, ValueRange others) {
   DenseSet<Value> indexed{index}, barred(others.begin(), others.end()), costly;
   for (Operation& op : region.front().without_terminator()) {

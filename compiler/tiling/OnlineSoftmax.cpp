@@ -3,10 +3,13 @@
 //
 //     p = exp2((s - m) c)     total += sum(p)     output += p V
 //
-// When m rises, total and output shrink by exp2((m_old - m_new) c).
+// When m rises, total and output shrink by exp2((m_old - m_new) c). Weights in e4m3 are all raised
+// by a power of two, since that type's range lies mostly above 1.
 #include "compiler/tiling/Recurrence.h"
+#include "compiler/tiling/Reserve.h"
 
 #include <cfloat>
+#include <cmath>
 
 using namespace mlir;
 
@@ -18,25 +21,52 @@ constexpr float kHugeShift = 0x1p16F;
 
 /// A row keeps its maximum until one of its partial sums over one block passes this. Every weight
 /// then fits its type, and the output has room in f32.
-float sumLimit(Type weightType) { return weightType.isF16() ? 0x1p15F : 0x1p32F; }
+float sumLimit(Type weightType) {
+  return attn::isByte(weightType) ? 448 : weightType.isF16() ? 0x1p15F : 0x1p32F;
+}
+
+/// The log2 of the largest score's weight. The lazy softmax leaves room for a partial sum of
+/// equals.
+float liftOf(Type weightType, const Schedule& schedule) {
+  if (!attn::isByte(weightType)) return 0;
+  if (schedule.lazyMaximum == 0) return 8;
+  return std::floor(std::log2(sumLimit(weightType) * tile::kPartialSums /
+                              static_cast<float>(schedule.blockN + 1)));
+}
 
 class OnlineSoftmax : public Recurrence {
 public:
   OnlineSoftmax(Builder& b, const Schedule& schedule, Type weightType, Value scale, Value log2Scale,
                 bool rowByRow)
       : Recurrence(b, schedule), weightType_(weightType), scale_(scale), log2Scale_(log2Scale),
-        rowByRow_(rowByRow) {}
+        rowByRow_(rowByRow), lift_(liftOf(weightType, schedule)) {}
 
   // The maximum has a finite floor, so that a hidden score less the maximum is never NaN. Sums
   // start from -0, which, unlike 0, can be dropped from an addition.
   Values start() override {
-    return {fill("maximum", -FLT_MAX, 1), fill("total", -0.0F, tile::kPartialSums)};
+    Values state{fill("maximum", -FLT_MAX, 1), fill("total", -0.0F, tile::kPartialSums)};
+    if (attn::isByte(weightType_)) state.append({fill("worth", 0, 1), b_.i32(0)});
+    return state;
   }
 
   Values advance(Values& state, Value& output, Value scores, const Round& round) override {
-    return schedule_.lazyMaximum != 0 && !rowByRow_
-               ? advanceLazily(state[0], state[1], output, scores, round.isFirst)
-               : advanceEagerly(state[0], state[1], output, scores);
+    Values shrinking;
+    if (output) shrinking.push_back(output);
+    if (state.size() > 2) shrinking.push_back(state[2]);
+    const Values weights = schedule_.lazyMaximum != 0 && !rowByRow_
+                               ? advanceLazily(state[0], state[1], shrinking, scores, round.isFirst)
+                               : advanceEagerly(state[0], state[1], shrinking, scores);
+    if (output) output = shrinking[0];
+    if (state.size() > 2) {
+      Reserve reserve{shrinking[1], state[3]};
+      output = reserve.prepare(b_, schedule_, output, state[1]);
+      state[2] = reserve.worth, state[3] = reserve.blocks;
+    }
+    return weights;
+  }
+
+  Value complete(ValueRange state, Value output) override {
+    return state.size() > 2 ? Reserve{state[2], state[3]}.restore(b_, schedule_, output) : output;
   }
 
   Ending finish(ValueRange state) override {
@@ -47,7 +77,8 @@ public:
                        b_.fold<arith::DivFOp>(b_.f32(1), x[0], arith::FastMathFlags::arcp));
     };
     auto lse = [&](ValueRange x) {
-      return b_.fold<math::FmaOp>(x[0], scale_, b_.fold<math::LogOp>(x[1]));
+      const Value sum = lift_ == 0 ? x[1] : b_.fold<arith::MulFOp>(x[1], b_.f32(std::exp2(-lift_)));
+      return b_.fold<math::FmaOp>(x[0], scale_, b_.fold<math::LogOp>(sum));
     };
     return {b_.map("inverse", total, inverse).getResult(),
             b_.map("logSum", {state[0], total}, lse).getResult()};
@@ -59,10 +90,15 @@ private:
                                      b_.make<tile::RowMaxOp>("largest", scores));
   }
 
-  /// exp2((x - y) c)
-  Value exponential(ValueRange x) {
-    return b_.fold<math::Exp2Op>(
-        b_.fold<arith::MulFOp>(b_.fold<arith::SubFOp>(x[0], x[1]), log2Scale_));
+  /// x c + addend
+  Value scaled(Value x, float addend) {
+    return addend == 0 ? b_.fold<arith::MulFOp>(x, log2Scale_)
+                       : b_.fold<math::FmaOp>(x, log2Scale_, b_.f32(addend));
+  }
+
+  /// exp2((x - y) c + lift)
+  Value exponential(ValueRange x, float lift = 0) {
+    return b_.fold<math::Exp2Op>(scaled(b_.fold<arith::SubFOp>(x[0], x[1]), lift));
   }
 
   Value shrinkFactor(Value maximum, Value higher) {
@@ -75,7 +111,7 @@ private:
   }
 
   Value shiftOf(Value maximum) {
-    auto shift = [&](ValueRange x) { return b_.fold<arith::MulFOp>(x[0], log2Scale_); };
+    auto shift = [&](ValueRange x) { return scaled(x[0], -lift_); };
     return b_.map("shift", maximum, shift).getResult();
   }
 
@@ -87,7 +123,7 @@ private:
   /// The scores and m c; or, where that is huge, the scores less m, and zero.
   Values scoresAndShift(Value scores, Value maximum) {
     auto subtracted = [&] {
-      return Values{combine<arith::SubFOp>("scores", scores, maximum), fill("shift", 0, 1)};
+      return Values{combine<arith::SubFOp>("scores", scores, maximum), fill("shift", 0 - lift_, 1)};
     };
     if (rowByRow_) return subtracted();
     const Value shift = shiftOf(maximum);
@@ -103,19 +139,20 @@ private:
     });
   }
 
-  Values advanceEagerly(Value& maximum, Value& total, Value& output, Value scores) {
+  Values advanceEagerly(Value& maximum, Value& total, Values& shrinking, Value scores) {
     const Value higher = raised(maximum, scores), factor = shrinkFactor(maximum, higher);
     const Values shifted = scoresAndShift(scores, higher);
     Values weights = weighShifted(shifted[0], shifted[1], times(total, factor));
     maximum = higher;
     total = weights.pop_back_val();
-    if (output) output = times(output, factor);
+    for (Value& tile : shrinking) tile = times(tile, factor);
     return weights;
   }
 
   // Only the first block looks for the maximum. The others use it as it stands, and test the sums
   // that they need anyway; rarely, one is too large, and the block is redone from its scores.
-  Values advanceLazily(Value& maximum, Value& total, Value& output, Value scores, Value isFirst) {
+  Values advanceLazily(Value& maximum, Value& total, Values& shrinking, Value scores,
+                       Value isFirst) {
     const Values begun = b_.branch(isFirst, {scores, shiftOf(maximum), maximum}, [&] {
       const Value first = raised(maximum, scores);
       Values results = scoresAndShift(scores, first);
@@ -134,17 +171,17 @@ private:
     const Value redo =
         setName(b_.both(b_.make<tile::AnyOp>("anyUnsafe", unsafe), b_.negate(isFirst)), "redo");
     results.append({maximum, total});
-    if (output) results.push_back(output);
+    results.append(shrinking);
     results = b_.branch(redo, results, [&] {
       const Value higher = raised(maximum, scores), factor = shrinkFactor(maximum, higher);
-      Values redone =
-          weigh(scores, higher, noSums, weightType_, [&](ValueRange x) { return exponential(x); });
+      Values redone = weigh(scores, higher, noSums, weightType_,
+                            [&](ValueRange x) { return exponential(x, lift_); });
       redone.append({higher, times(total, factor)});
-      if (output) redone.push_back(times(output, factor));
+      for (const Value tile : shrinking) redone.push_back(times(tile, factor));
       return redone;
     });
 
-    if (output) output = results.pop_back_val();
+    for (Value& tile : llvm::reverse(shrinking)) tile = results.pop_back_val();
     total = results.pop_back_val();
     maximum = results.pop_back_val();
     total = combine<arith::AddFOp>("total", total, results.pop_back_val());
@@ -154,6 +191,7 @@ private:
   Type weightType_;
   Value scale_, log2Scale_;
   bool rowByRow_;
+  float lift_;
 };
 
 } // namespace

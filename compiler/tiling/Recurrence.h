@@ -36,6 +36,8 @@ public:
     Value statistic;
   };
   virtual Ending finish(mlir::ValueRange state) = 0;
+  /// The output after the loop, with any part that was kept elsewhere.
+  virtual Value complete(mlir::ValueRange /*state*/, Value output) { return output; }
 
 protected:
   Value fill(llvm::StringRef name, float value, int64_t columns);

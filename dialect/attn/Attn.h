@@ -38,9 +38,15 @@ inline bool isByte(mlir::Type type) {
          type.isSignlessInteger(8) || type.isUnsignedInteger(8);
 }
 
+/// What the tensor cores multiply: a 16-bit float, e4m3 or i8.
+inline bool isMultipliable(mlir::Type type) {
+  return isHalf(type) || llvm::isa<mlir::Float8E4M3FNType>(type) || type.isSignlessInteger(8);
+}
+
 /// The type in which a region sees an element.
 inline mlir::Type scalarTypeOf(mlir::Type element) {
-  return isHalf(element) ? mlir::Float32Type::get(element.getContext()) : element;
+  return isHalf(element) || isByte(element) ? mlir::Float32Type::get(element.getContext())
+                                            : element;
 }
 
 /// `leading`, and then the types of four indices.

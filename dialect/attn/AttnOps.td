@@ -348,7 +348,8 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     rounded to its type. The statistic, in `f32` with rank 3, is the last result; with a `value` it
     may be left out. `key` and `value` may each have fewer heads than `query`, which then share them
     in groups. `weight` yields 1 where it isn't used. Where `value` is `key` itself, the output may
-    be narrower, and takes the leading columns.
+    be narrower, and takes the leading columns. Operands may be 8-bit codes; `p` is rounded to the
+    type of `value`.
 
     A `sum` that is marked `gradient` belongs to a backward pass. It gives one result, and can do more:
 

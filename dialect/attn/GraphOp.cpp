@@ -85,7 +85,9 @@ LogicalResult verifyByteUses(Operation* op) {
     auto tensor = dyn_cast<TensorType>(type);
     return tensor && isByte(tensor.getElementType());
   };
-  if (isa<DequantizeOp, GatherOp, ScatterOp>(op) || op->getName().getStringRef() == "tile.store" ||
+  if (isa<DequantizeOp, GatherOp, ScatterOp, AttentionOp>(op) ||
+      (op->getName().getDialectNamespace() == "tile" &&
+       op->getName().stripDialect() != "summary") ||
       (llvm::none_of(op->getOperandTypes(), holdsBytes) &&
        llvm::none_of(op->getResultTypes(), holdsBytes)))
     return success();

@@ -51,10 +51,10 @@ LogicalResult ScatterOp::verify() {
   if (getType().getRank() == 3 && !to.isF32()) return emitOpError("gives f32 where it has rank 3");
   if (failed(verifyMove(*this, getInput().getType(), getType()))) return failure();
   const Value target = getTarget();
-  if (target ? !isa<BlockArgument>(target) || !target.hasOneUse() || target.getType() != getType()
-             : isByte(to))
-    return emitOpError("updates an input of the result's type that has no other use, as it must "
-                       "for an 8-bit type; read the updated tensor through the result");
+  if (target &&
+      (!isa<BlockArgument>(target) || !target.hasOneUse() || target.getType() != getType()))
+    return emitOpError("updates an input of the result's type that has no other use; read the "
+                       "updated tensor through the result");
   if (target && getZeros()) return emitOpError("takes `into` or `zeros`, not both");
   if (target && llvm::any_of(getResult().getUsers(), llvm::IsaPred<ReturnOp>))
     return emitOpError("updates the caller's tensor in place; don't return it too");

@@ -88,6 +88,10 @@ def Attn_DequantizeOp : Attn_TensorOp<"dequantize"> {
     The result can only be gathered, repeated, sliced from its first column, and multiplied by a
     matrix. This op and `attn.scatter` are the only ones that take 8-bit tensors.
 
+    Where both queries and keys are `i8` codes, or on Hopper both `f8E4M3FN`, with no `scales` and no
+    gather, the tensor cores multiply the codes themselves. If the values of a plain softmax are such
+    `f8E4M3FN` too, and at most 256 wide, its weights are rounded to that type.
+
     ```mlir
     %keys = attn.dequantize %codes, %scales bits 4 : [P, H, 16, 64] ui8, [P, H, 16, 4] f16 to bf16
     ```

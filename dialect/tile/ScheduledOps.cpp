@@ -39,8 +39,8 @@ LogicalResult verifyRelay(Operation* op, TypeRange tiles) {
   const Value port = op->getOperand(0);
   if (failed(verifyInWarpgroup(op)) || failed(verifyHasBarriers(op, port))) return failure();
   const bool inWords = llvm::all_of(tiles, [](Type type) {
-    return matrixOf(type).rows == 64 && !matrixOf(type).elementType.isInteger(1) &&
-           !matrixOf(type).elementType.isInteger(64);
+    return matrixOf(type).rows == 64 && !attn::isByte(matrixOf(type).elementType) &&
+           !matrixOf(type).elementType.isInteger(1) && !matrixOf(type).elementType.isInteger(64);
   });
   if (inWords && relayedBytes(tiles) <= static_cast<int64_t>(ringOf(port).getBytes()))
     return success();
@@ -82,12 +82,12 @@ LogicalResult verifyUsesPort(Operation* op) {
 
 LogicalResult DescribeOp::verify() {
   const attn::TensorType tensor = getTensor().getType();
-  if (tensor.getRank() == 4 && attn::isHalf(tensor.getElementType()) &&
+  if (tensor.getRank() == 4 && attn::isMultipliable(tensor.getElementType()) &&
       tensor.getDim(attn::kColumn).isStatic() &&
       cast<attn::TensorType>(storageOf(getTensor()).getType()).getElementType() ==
           tensor.getElementType())
     return success();
-  return emitOpError("needs a 16-bit tensor with rank 4 and a fixed width");
+  return emitOpError("needs an 8-bit or 16-bit tensor with rank 4 and a fixed width");
 }
 
 LogicalResult SeekOp::verify() {
@@ -201,8 +201,8 @@ LogicalResult PrefetchOp::verify() {
 LogicalResult ReadOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at, Adaptor op,
                                        SmallVectorImpl<Type>& results) {
   const auto input = dyn_cast<SharedType>(op.getInput().getType());
-  if (!input || !attn::isHalf(input.getElementType()))
-    return emitOptionalError(at, "tile.read needs a shared matrix of 16-bit floats");
+  if (!input || !attn::isMultipliable(input.getElementType()))
+    return emitOptionalError(at, "tile.read needs a shared matrix of 16-bit floats, e4m3 or i8");
   results.push_back(
       TileType::get(context, input.getRows(), input.getColumns(), input.getElementType()));
   return success();
@@ -222,7 +222,8 @@ LogicalResult StoreAsyncOp::verify() {
   auto scratch = getScratch().getDefiningOp<ScratchOp>();
   const int64_t bytes =
       SharedType::get(getContext(), value.rows, value.columns, value.elementType).getBytes();
-  if (value.rows != 64 || !scratch || bytes > static_cast<int64_t>(scratch.getBytes()))
+  if (value.rows != 64 || !attn::isHalf(value.elementType) || !scratch ||
+      bytes > static_cast<int64_t>(scratch.getBytes()))
     return emitOpError() << "needs 64 rows, and a tile.scratch with banks of " << bytes << " bytes";
   return verifyBank(*this, getBank(), scratch.getBanks());
 }
@@ -233,7 +234,8 @@ LogicalResult MatmulAsyncOp::verify() {
     return emitOpError("must be used exactly once, by a wait or a further matmul");
   if (failed(verifyInWarpgroup(*this))) return failure();
   if (getTransposeA() &&
-      (!isa<SharedType>(getA().getType()) || matrixOf(getA()).rows != matrixOf(getA()).columns))
+      (!isa<SharedType>(getA().getType()) || !attn::isHalf(matrixOf(getA()).elementType) ||
+       matrixOf(getA()).rows != matrixOf(getA()).columns))
     return emitOpError("can transpose only a square `a` in shared memory");
   return verifyProduct(*this, getA(), getB(), getTransposeB(), getAddend());
 }

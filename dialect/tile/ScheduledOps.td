@@ -304,7 +304,7 @@ def Tile_ReadOp : Tile_DeviceOp<"read", [MemoryEffects<[MemRead]>, InferTypeOpAd
 }
 
 def Tile_ScratchOp : Tile_OrderedOp<"scratch", [HasParent<"KernelOp">]> {
-  let summary = "Shared memory for `tile.store_async`: `bytes` for each of `banks` instances";
+  let summary = "Shared memory for `tile.store_async` and `tile.set_aside`: `bytes` for each of `banks` instances";
   let arguments = (ins Tile_Count<1024, 1048576>:$bytes, Tile_Count<1, 8>:$banks,
                        OptionalAttr<Tile_Count<0, 1073741824>>:$offset);
   let results = (outs Tile_Scratch:$result);

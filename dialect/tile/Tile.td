@@ -38,7 +38,7 @@ def Tile_Tile : Tile_MatrixType<"Tile", "tile"> {
     | --- | --- | --- |
     | 1 | one value a row | the four lanes that share a row each have a copy |
     | 4 | partial sums of a row | one in each of those lanes |
-    | a multiple of 16 | a matrix | a tensor-core accumulator; if 16-bit, an A operand |
+    | a multiple of 16 | a matrix | a tensor-core accumulator; if 16 or 8 bits wide, an A operand |
   }];
 }
 
@@ -46,7 +46,7 @@ def Tile_Shared : Tile_MatrixType<"Shared", "shared"> {
   let summary = "matrix in shared memory";
   let description = [{
     16-bit elements, in panels of 64 columns under the 128-byte swizzle. Or 8-bit codes, in panels of
-    128, which only `tile.matmul` reads, as its `b`.
+    128.
   }];
   let extraClassDeclaration = [{
     int64_t getPanelColumns() const { return 1024 / getElementType().getIntOrFloatBitWidth(); }

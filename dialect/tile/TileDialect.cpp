@@ -81,12 +81,13 @@ LogicalResult TileType::verify(function_ref<InFlightDiagnostic()> emitError, int
   const bool narrow = columns == 1 || columns == kPartialSums;
   if ((rows != 1 && !isMatrixSize(rows)) || (!narrow && !isMatrixSize(columns)))
     return emitError() << "a tile has 1 row and 1 or 4 columns, or multiples of 16 up to 1024";
-  if (attn::isHalf(elementType))
-    return narrow || rows == 1 ? emitError() << "a 16-bit tile must be a whole matrix" : success();
+  if (attn::isMultipliable(elementType))
+    return narrow || rows == 1 ? emitError() << "an 8-bit or 16-bit tile must be a whole matrix"
+                               : success();
   if (elementType.isF32() || elementType.isSignlessInteger(1) ||
       elementType.isSignlessInteger(32) || elementType.isSignlessInteger(64))
     return success();
-  return emitError() << "a tile holds f16, bf16, f32, i1, i32 or i64";
+  return emitError() << "a tile holds f8E4M3FN, f16, bf16, f32, i1, i8, i32 or i64";
 }
 
 LogicalResult SharedType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,

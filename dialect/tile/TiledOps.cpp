@@ -102,10 +102,15 @@ LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Va
   const Matrix left = matrixOf(a), result = matrixOf(op->getResult(0));
   Matrix right = matrixOf(b);
   if (transposeB) std::swap(right.rows, right.columns);
-  if (isa<MatmulOp>(op) && attn::isByte(right.elementType)) right.elementType = left.elementType;
-  if (!attn::isHalf(left.elementType) || left.elementType != right.elementType ||
+  if (isa<MatmulOp>(op) && attn::isHalf(left.elementType) && attn::isByte(right.elementType))
+    right.elementType = left.elementType;
+  if (!attn::isMultipliable(left.elementType) || left.elementType != right.elementType ||
       !result.elementType.isF32())
-    return op->emitOpError("multiplies matrices of one 16-bit type into f32");
+    return op->emitOpError("multiplies matrices of one 16-bit type, e4m3 or i8 into f32");
+  if (attn::isByte(left.elementType) &&
+      (!transposeB || left.columns % 32 != 0 || (addend && left.elementType.isInteger())))
+    return op->emitOpError("multiplies 8-bit matrices along a multiple of 32 columns of both, and "
+                           "integers with no addend");
   if (left.columns != right.rows || result.rows != left.rows || result.columns != right.columns)
     return op->emitOpError() << "can't multiply " << left.rows << 'x' << left.columns << " by "
                              << right.rows << 'x' << right.columns << " into " << result.rows << 'x'
@@ -117,7 +122,8 @@ LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Va
 
 LogicalResult verifyAccess(Operation* op, attn::TensorType tensor, Matrix matrix) {
   if (tensor.getRank() != 4 || !tensor.getDim(attn::kColumn).isStatic() ||
-      tensor.getElementType() != matrix.elementType || !isa<FloatType>(matrix.elementType) ||
+      tensor.getElementType() != matrix.elementType ||
+      !(attn::isMultipliable(matrix.elementType) || matrix.elementType.isF32()) ||
       matrix.rows == 1 || matrix.columns % 16 != 0)
     return op->emitOpError("needs a float matrix, and a tensor of its type with rank 4 and a fixed "
                            "width");
@@ -247,8 +253,10 @@ LogicalResult MapOp::verify() {
       return emitOpError("has an input that doesn't broadcast to its result");
     rows = std::max(rows, input.rows);
     columns = std::max(columns, input.columns);
+    if (attn::isByte(input.elementType)) return emitOpError("can't read an 8-bit tile");
     elements.push_back(attn::scalarTypeOf(input.elementType));
   }
+  if (result.elementType.isInteger(8)) return emitOpError("can't give an i8 tile");
   if (getInputs().empty() || rows != result.rows || columns != result.columns)
     return emitOpError("must give the shape to which its inputs broadcast");
   if (getAddend() || getSums()) {
@@ -300,9 +308,11 @@ LogicalResult SliceOp::verify() {
   auto fits = [](int64_t offset, int64_t step, int64_t size, int64_t whole) {
     return offset >= 0 && offset % step == 0 && offset + size <= whole;
   };
+  const int64_t panel = shared ? cast<SharedType>(getType()).getPanelColumns() : 16;
+  const bool inPanel = shared && result.columns <= kPanelColumns;
   if (!fits(row.value_or(0), 16, result.rows, input.rows) ||
-      !fits(column.value_or(0), shared ? cast<SharedType>(getType()).getPanelColumns() : 16,
-            result.columns, input.columns))
+      (!shared && attn::isByte(input.elementType) && (*this)->getParentOfType<RoleOp>()) ||
+      !fits(column.value_or(0), inPanel ? kPanelColumns : panel, result.columns, input.columns))
     return emitOpError("is misaligned, or reaches outside its input");
   return success();
 }
@@ -313,8 +323,9 @@ OpFoldResult SliceOp::fold(FoldAdaptor) {
 
 LogicalResult MatmulOp::verify() {
   if (auto role = (*this)->getParentOfType<RoleOp>())
-    if (role.getWarps() != 1 || !isa<SharedType>(getB().getType()))
-      return emitOpError("needs a role of single warps, and `b` in shared memory");
+    if (role.getWarps() != 1 || !isa<SharedType>(getB().getType()) ||
+        isa<Float8E4M3FNType>(matrixOf(getA()).elementType))
+      return emitOpError("needs a role of single warps, `b` in shared memory, and no e4m3 `a`");
   return verifyProduct(*this, getA(), getB(), getTransposeB(), getAddend());
 }
 

@@ -317,7 +317,7 @@ def Tile_SliceOp : Tile_DeviceOp<"slice", [Pure]> {
   let summary = "Part of a matrix; nothing is copied";
   let description = [{
     Offsets are multiples of 16. In registers they are constants. In shared memory the column is a
-    multiple of 64.
+    multiple of 64, and a part that starts within a panel ends there.
 
     ```mlir
     %high = tile.slice %s[%c0, %c64] : !tile.tile<64x128xf32> -> !tile.tile<64x64xf32>
@@ -333,9 +333,11 @@ def Tile_SliceOp : Tile_DeviceOp<"slice", [Pure]> {
 }
 
 def Tile_MatmulOp : Tile_DeviceOp<"matmul", [MemoryEffects<[MemRead]>]> {
-  let summary = "`a * b + addend`, from 16-bit operands into `f32`";
+  let summary = "`a * b + addend`, in `f32`";
   let description = [{
-    At stage 4 this is `mma.sync`, by one warp, with `b` in shared memory.
+    At stage 4 this is `mma.sync`, by one warp, with `b` in shared memory. Operands have one 16-bit
+    type, or `b` is codes that are widened to it. Or both are `f8E4M3FN`, or with no addend both `i8`:
+    that takes `transpose_b`, and a multiple of 32 columns.
 
     ```mlir
     %s = tile.matmul %q, %k transpose_b

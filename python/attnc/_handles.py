@@ -21,7 +21,7 @@ class Layout(NamedTuple):
 
 
 class Format(NamedTuple):
-    """How keys or values are stored."""
+    """How queries, keys or values are stored."""
 
     codes: int = c.CODES_PLAIN
     scales: int = c.SCALES_NONE
@@ -70,6 +70,8 @@ class Attention(NamedTuple):
     score_region: bytes | None = None
     mask_region: bytes | None = None
     dropout: float = 0  # 1 where a launch passes one
+    query_format: Format = Format()
+    int8_products: bool = False
 
     def options(self) -> c.AttentionOptions:
         fields = self._asdict()

@@ -16,7 +16,7 @@ ROTARY_NONE, ROTARY_HALF, ROTARY_INTERLEAVED = range(3)
 KEYS_DENSE, KEYS_CACHE, KEYS_PAGED, KEYS_PACKED = range(4)
 LENGTHS_EACH, LENGTHS_OFFSETS, LENGTHS_SAME = range(3)
 CODES_PLAIN, CODES_E4M3, CODES_E5M2, CODES_INT8, CODES_INT6, CODES_INT4 = range(6)
-SCALES_NONE, SCALES_TENSOR, SCALES_HEAD, SCALES_TOKEN, SCALES_GROUP = range(5)
+SCALES_NONE, SCALES_TENSOR, SCALES_HEAD, SCALES_TOKEN, SCALES_GROUP, SCALES_BLOCK = range(6)
 ROLE_INPUT, ROLE_UPDATED, ROLE_OUTPUT, ROLE_SCALAR = range(4)
 
 _EXCEPTIONS: dict[int, type[Exception]] = {
@@ -104,6 +104,8 @@ class AttentionOptions(ctypes.Structure):
         ("score_region", c_char_p),
         ("mask_region", c_char_p),
         ("dropout", c_double),
+        ("query_format", CacheFormat),
+        ("int8_products", c_int32),
     )
 
 

@@ -46,7 +46,7 @@ CacheFormat formatOf(const attnc_cache_format& format) {
   return {
       .codes = enumOf<CacheFormat::Codes::Int4, ATTNC_CODES_INT4>(format.codes, "codes", "CODES"),
       .scales =
-          enumOf<CacheFormat::Scales::Group, ATTNC_SCALES_GROUP>(format.scales, "scales", "SCALES"),
+          enumOf<CacheFormat::Scales::Block, ATTNC_SCALES_BLOCK>(format.scales, "scales", "SCALES"),
       .groupSize = unlessZero(format.group_size),
       .scaleType = tableType(format.scale_dtype, "scale_dtype")};
 }
@@ -101,6 +101,8 @@ StandardGraph readOptions(const attnc_attention_options* given) {
           .isLatent = options.latent != 0,
           .returnsKeyWeights = options.return_key_weights != 0,
           .isBatchInvariant = options.batch_invariant != 0,
+          .queryFormat = formatOf(options.query_format),
+          .hasInt8Products = options.int8_products != 0,
           .batchHint = unlessZero(options.batch_hint),
           .headsHint = unlessZero(options.heads_hint),
           .queryLengthHint = unlessZero(options.query_length_hint),

@@ -88,6 +88,8 @@ std::string nameOf(const StandardGraph& graph) {
   add(graph.keyLayout == KeyLayout::Paged, "paged");
   add(graph.keyLayout == KeyLayout::Packed || graph.packsQueries, "varlen");
   add(graph.keyFormat.codes != CacheFormat::Codes::Plain, "quantized");
+  add(graph.queryFormat.codes != CacheFormat::Codes::Plain, "fp8");
+  add(graph.hasInt8Products, "int8");
   add(graph.appends, "append");
   add(graph.isLatent, "latent");
   add(graph.returnsLse, "lse");

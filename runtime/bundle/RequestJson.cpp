@@ -26,7 +26,9 @@ struct Schema {
   static Names names(CacheFormat::Codes) {
     return {"plain", "e4m3", "e5m2", "int8", "int6", "int4"};
   }
-  static Names names(CacheFormat::Scales) { return {"none", "tensor", "head", "token", "group"}; }
+  static Names names(CacheFormat::Scales) {
+    return {"none", "tensor", "head", "token", "group", "block"};
+  }
 
   static void fields(Line& line, const auto& visit) {
     visit("text", line.text), visit("attention", line.attention), visit("merge", line.merge);
@@ -51,8 +53,8 @@ struct Schema {
            alibi, scoreFormula, maskFormula, sinks, dropout, slopesByRequest, sinkType, angleType,
            extraInputs, scoreRegion, maskRegion, keyLayout, pageSize, keyLengths, hasSlots,
            hasLeftPads, packsQueries, keyFormat, valueFormat, appends, holdsQueryPositions,
-           isLatent, returnsKeyWeights, isBatchInvariant, batchHint, headsHint, queryLengthHint,
-           keyLengthHint] = graph;
+           isLatent, returnsKeyWeights, isBatchInvariant, queryFormat, hasInt8Products, batchHint,
+           headsHint, queryLengthHint, keyLengthHint] = graph;
     visit("dtype", type), visit("head_size", headSize), visit("value_size", valueSize);
     visit("group_size", groupSize), visit("value_group_size", valueGroupSize);
     visit("causal", causal), visit("scale", scale), visit("return_lse", returnsLse);
@@ -71,6 +73,7 @@ struct Schema {
     visit("append", appends), visit("hold_query_positions", holdsQueryPositions);
     visit("latent", isLatent), visit("return_key_weights", returnsKeyWeights);
     visit("batch_invariant", isBatchInvariant);
+    visit("query_format", queryFormat), visit("int8_products", hasInt8Products);
     visit("batch_hint", batchHint), visit("heads_hint", headsHint);
     visit("query_length_hint", queryLengthHint), visit("key_length_hint", keyLengthHint);
   }

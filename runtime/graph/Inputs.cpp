@@ -84,9 +84,13 @@ void checkFormat(const Operand& operand, std::string_view what) {
   if (format.codes != Codes::Plain && operand.size % kCodeRun != 0)
     refuse("the {} have size {}; quantized ones need a multiple of {}", what, operand.size,
            kCodeRun);
-  if (format.codes == Codes::Plain && format.hasRowScales())
-    refuse("the {} have scales by token or group, but aren't quantized; choose their codes", what);
-  if (format.scales != Scales::Group && format.groupSize)
+  const bool byBlock = format.scales == Scales::Block;
+  if (byBlock)
+    inRange("the tokens in a block that shares a scale", format.groupSize.value_or(0), kMaxSize);
+  if (format.codes == Codes::Plain && (format.hasRowScales() || byBlock))
+    refuse("the {} have scales by token, group or block, but aren't quantized; choose their codes",
+           what);
+  if (format.scales != Scales::Group && !byBlock && format.groupSize)
     refuse("the {} have a group size, but no scales by group; ask for those", what);
   if (const std::int64_t size = format.groupSize.value_or(0);
       format.scales == Scales::Group &&
@@ -94,10 +98,33 @@ void checkFormat(const Operand& operand, std::string_view what) {
     refuse("the {} have a scale for each {} codes; use a multiple of {} that divides {}", what,
            size, kCodeRun, operand.size);
   checkFloats(fmt::format("the scales of the {}", what), format.scaleType);
-  if (format.scaleType != DType::F32 && format.scales != Scales::Head && !format.hasRowScales())
+  if (format.scaleType != DType::F32 && format.scales != Scales::Head && !format.hasRowScales() &&
+      !byBlock)
     refuse("the {} have a type for a tensor of scales, but no such tensor; ask for scales by head, "
            "token or group",
            what);
+}
+
+void checkNarrow(const Text& out) {
+  const StandardGraph& graph = out.graph;
+  const CacheFormat& format = graph.queryFormat;
+  if ((format.codes != Codes::Plain && format.codes != Codes::E4M3) || format.hasRowScales())
+    refuse("queries are 16-bit or e4m3, with scales by tensor, head or block");
+  checkFormat(out.queries, "queries");
+  if (format.codes != Codes::Plain && graph.rotary != Rotary::None)
+    refuse("e4m3 queries can't be turned as they are read; turn them before quantizing");
+  const bool isDense =
+      graph.keyLayout == KeyLayout::Dense && !graph.packsQueries && !graph.isLatent;
+  for (const Operand& x : {out.queries, out.keys, out.values})
+    if (x.format.scales == Scales::Block && !isDense)
+      refuse("scales by block are for whole sequences of equal length; use scales by token for a "
+             "cache");
+  if (!graph.hasInt8Products) return;
+  if (!isDense || format != CacheFormat() || graph.keyFormat != CacheFormat())
+    refuse("int8 products are for 16-bit queries and keys with no scales, in whole sequences of "
+           "equal length");
+  if (graph.headSize % kCodeRun != 0)
+    refuse("the head size is {}; int8 products need a multiple of {}", graph.headSize, kCodeRun);
 }
 
 void checkLatent(const Text& out) {
@@ -117,8 +144,9 @@ std::vector<std::string> tensorInputs(const Text& out) {
   const auto isStored = [&](const Operand& x) { return x.letter == 'k' || !graph.isLatent; };
   add(true, "%q", out.query().type());
   for (const Operand& x : {out.keys, out.values}) add(isStored(x), x.name(), out.stored(x).type());
-  for (const Operand& x : {out.keys, out.values}) {
+  for (const Operand& x : {out.queries, out.keys, out.values}) {
     add(x.format.scales == Scales::Head, x.name("_scales"), out.headScales(x));
+    add(x.format.scales == Scales::Block, x.name("_scales"), out.blockScales(x));
     add(x.format.hasRowScales() && isStored(x), x.name("_scales"), out.rowScales(x).type());
   }
   for (const Operand& x : {out.keys, out.values})
@@ -158,7 +186,7 @@ void addScalars(const Text& out, std::vector<std::string>& inputs) {
   }
   if (graph.keyLengths == KeyLengths::Same)
     inputs.push_back(fmt::format("%key_length: i32 {{default = {}}}", kMaxSize));
-  for (const Operand& x : {out.keys, out.values})
+  for (const Operand& x : {out.queries, out.keys, out.values})
     if (x.format.scales == Scales::Tensor)
       inputs.push_back(x.name("_scale: f32 {default = 1.0, positive}"));
   if (const auto share = graph.dropout) {
@@ -202,8 +230,12 @@ DType typeOf(Codes codes, DType plain) {
 } // namespace
 
 Tensor Text::query() const {
-  return {"%q", graph.packsQueries ? "1" : "B", heads(1),
-          "M",  std::to_string(keys.size),      std::string(nameOf(graph.type))};
+  return {"%q",
+          graph.packsQueries ? "1" : "B",
+          heads(1),
+          "M",
+          std::to_string(keys.size),
+          std::string(nameOf(typeOf(queries.format.codes, graph.type)))};
 }
 
 Tensor Text::stored(const Operand& operand) const {
@@ -228,11 +260,18 @@ Tensor Text::fresh(const Operand& operand) const {
   return query().with({.name = operand.name("_new"),
                        .heads = heads(operand.group),
                        .rows = graph.packsQueries ? "M" : "S",
-                       .columns = std::to_string(operand.size)});
+                       .columns = std::to_string(operand.size),
+                       .element = std::string(nameOf(graph.type))});
 }
 
 std::string Text::headScales(const Operand& operand) const {
-  return fmt::format("[B, {}] {}", heads(operand.group), nameOf(operand.format.scaleType));
+  return fmt::format("[B, {}] {}", heads(operand.letter == 'v' ? values.group : keys.group),
+                     nameOf(operand.format.scaleType));
+}
+
+std::string Text::blockScales(const Operand& operand) const {
+  return fmt::format("[B, {}, {:c}] {}", heads(operand.group), std::toupper(operand.letter),
+                     nameOf(operand.format.scaleType));
 }
 
 std::string Text::pageTable() const { return graph.hasSlots ? "[R, W] i32" : "[B, W] i32"; }
@@ -264,6 +303,7 @@ Text openGraph(const StandardGraph& graph) {
   if (graph.type != DType::F16 && graph.type != DType::BF16)
     refuse("attention on {} is not supported; use f16 or bf16", nameOf(graph.type));
   Text out{.graph = graph,
+           .queries = {'q', graph.queryFormat, 1, headSize},
            .keys = {'k', graph.keyFormat, keyGroup, headSize},
            .values = {'v', graph.valueFormat, valueGroup, valueSize},
            .queryHeads = inRange("the least common multiple of the group sizes",
@@ -271,6 +311,7 @@ Text openGraph(const StandardGraph& graph) {
   checkPositions(graph);
   checkLayout(graph);
   checkRotary(graph);
+  checkNarrow(out);
   checkFormat(out.keys, "keys");
   if (graph.isLatent)
     checkLatent(out);

@@ -100,9 +100,12 @@ Tensor writePacked(Text& out, const Tensor& unpacked, std::string name, Rows row
 }
 
 Tensor writeQueries(Text& out) {
-  if (!out.graph.packsQueries) return writeRotary(out, out.query(), Rows::Queries);
-  return writeUnpacked(out, writePackedRotary(out, out.query(), Rows::Queries), "%queries",
-                       Rows::Queries);
+  const Tensor given = writeDequantized(out, {out.query()}, out.queries);
+  if (out.graph.packsQueries)
+    return writeUnpacked(out, writePackedRotary(out, given, Rows::Queries), "%queries",
+                         Rows::Queries);
+  const Tensor turned = writeRotary(out, given, Rows::Queries);
+  return out.graph.hasInt8Products ? writeAsInt8(out, turned, out.queries) : turned;
 }
 
 Tensor writePool(Text& out, const Operand& operand) {
@@ -112,6 +115,9 @@ Tensor writePool(Text& out, const Operand& operand) {
   if (operand.format.hasRowScales()) pool.scales = out.rowScales(operand);
   if (turns && graph.keyLayout == KeyLayout::Dense)
     pool.codes = writeRotary(out, pool.codes, Rows::Keys);
+  if (turns && graph.hasInt8Products) return writeAsInt8(out, pool.codes, operand);
+  if (!turns && operand.format.scales == CacheFormat::Scales::Block)
+    pool.scales = writeScalesByRow(out, operand);
   if (turns && graph.keyLayout == KeyLayout::Packed)
     pool.codes = writePackedRotary(out, pool.codes, Rows::Keys);
   if (graph.appends) {
@@ -133,8 +139,10 @@ Tensor writePool(Text& out, const Operand& operand) {
 
 Tensor writeGathered(Text& out, const Tensor& pool, std::string name) {
   const StandardGraph& graph = out.graph;
-  if (graph.keyLayout == KeyLayout::Dense && !graph.isLatent && graph.keyFormat == CacheFormat() &&
-      graph.valueFormat == CacheFormat())
+  const bool isNarrow =
+      graph.hasInt8Products || graph.queryFormat.codes != CacheFormat::Codes::Plain;
+  if (graph.keyLayout == KeyLayout::Dense && !graph.isLatent &&
+      (isNarrow || (graph.keyFormat == CacheFormat() && graph.valueFormat == CacheFormat())))
     return pool;
   Tensor gathered = pool.with({.name = std::move(name), .batch = "B", .rows = out.capacity()});
   Region region = openGather(out, pool, gathered);

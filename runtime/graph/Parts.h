@@ -52,6 +52,17 @@ Tensor writeDequantized(Text& out, const Quantized& pool, const Operand& operand
 /// Multiplies by a scale by tensor or head. `input` has `group` heads for each of the operand's.
 Tensor writeScaled(Text& out, const Tensor& input, const Operand& operand, std::int64_t group = 1);
 
+// Narrow.cpp
+
+/// The codes of Q or K, as numbers. writeDescaled() knows their scales.
+Tensor writeAsInt8(Text& out, const Tensor& input, Operand operand);
+
+/// In a map over the products, %s: the product times the scales that its operands haven't had.
+std::string writeDescaled(Text& out, Region& region);
+
+/// Scales by block, repeated for each row.
+Tensor writeScalesByRow(Text& out, const Operand& operand);
+
 // Scores.cpp
 
 /// The scalars that the steps below share. Comes before them.

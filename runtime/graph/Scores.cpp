@@ -164,8 +164,9 @@ void writeScalars(Text& out) {
 
 Tensor writeScores(Text& out, Tensor scores) {
   const StandardGraph& graph = out.graph;
-  openScoreMap(out, scores, "scores");
-  out.line("    %scaled = arith.mulf %s, {} : f32", graph.softCap ? "%squeeze" : "%scale");
+  Region region = openScoreMap(out, scores, "scores");
+  const std::string product = writeDescaled(out, region);
+  out.line("    %scaled = arith.mulf {}, {} : f32", product, graph.softCap ? "%squeeze" : "%scale");
   if (graph.softCap) {
     out.line("    %bounded = math.tanh %scaled : f32");
     out.line("    %capped = arith.mulf %bounded, %softcap : f32");

@@ -29,7 +29,7 @@ struct Tensor {
   }
 };
 
-/// The keys or the values.
+/// The queries, the keys or the values.
 struct Operand {
   char letter; ///< with which the names of its inputs begin
   CacheFormat format;
@@ -48,7 +48,7 @@ constexpr int packedBits(CacheFormat::Codes codes) {
 
 struct Text {
   const StandardGraph& graph;
-  Operand keys, values;
+  Operand queries, keys, values;
   std::int64_t queryHeads; ///< for each unit of H
   std::string text;
 
@@ -83,6 +83,7 @@ struct Text {
   [[nodiscard]] Tensor rowScales(const Operand& operand) const;
   [[nodiscard]] Tensor fresh(const Operand& operand) const;
   [[nodiscard]] std::string headScales(const Operand& operand) const;
+  [[nodiscard]] std::string blockScales(const Operand& operand) const;
   [[nodiscard]] std::string pageTable() const;
   [[nodiscard]] std::string slopeTable() const;
   [[nodiscard]] std::string sinkTable() const;

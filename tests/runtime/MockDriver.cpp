@@ -243,9 +243,9 @@ Result cuTensorMapEncodeTiled(void* map, int type, std::uint32_t rank, void* dat
                               int swizzle, int promotion, int fill) {
   if (current() == nullptr) return kInvalidContext;
   bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 && rank == 4 && data != nullptr &&
-               reinterpret_cast<std::uintptr_t>(data) % 16 == 0 && 2 * box[0] <= 128 &&
-               interleave == kMapNoInterleave && swizzle == kMapSwizzle128 &&
-               promotion == kMapPromote128 && fill == kMapZeroFill;
+               reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+               (type == kMapBytes ? 1 : 2) * box[0] <= 128 && interleave == kMapNoInterleave &&
+               swizzle == kMapSwizzle128 && promotion == kMapPromote128 && fill == kMapZeroFill;
   mock::TensorMap encoded{.data = data, .type = type};
   for (std::uint32_t d = 0; valid && d < rank; ++d) {
     valid = sizes[d] >= 1 && sizes[d] <= 1ULL << 32 && box[d] >= 1 && box[d] <= 256 &&

@@ -16,6 +16,7 @@ constexpr double kRowToleranceFactor = 4;
 
 /// A few roundings of the coarsest type among the graph's tensors.
 double defaultTolerance(const Signature& signature) {
+  if (signature.tensors.front().type == DType::E4M3) return 4e-2; // as the weights are then
   const bool hasBf16 =
       std::ranges::count(signature.tensors, DType::BF16, &Signature::Tensor::type) != 0;
   return hasBf16 ? 8e-3 : 1e-3;

@@ -133,6 +133,14 @@ void addServingFlags(CLI::App& command, ServingOptions& serving) {
                "A request's result has the same bits in any batch");
 }
 
+void addNarrowFlags(CLI::App& command, ServingOptions& serving) {
+  Flags flags(command, "8-bit arithmetic");
+  flags.toggle("--fp8", serving.fp8, true, "Q, K and V are e4m3, with scales as --kv-scales says");
+  flags.size("--scale-block", serving.scaleBlock, "With --fp8, this many tokens share a scale");
+  flags.toggle("--int8-qk", serving.int8Products, true,
+               "Quantize Q and K to int8, and multiply those");
+}
+
 void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults) {
   Flags flags(command, "The standard graph");
   flags.text("--model", "PATH", graph.model,
@@ -159,6 +167,7 @@ void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults
   flags.toggle("--lse", graph.lse, true, "Also return each row's log-sum-exp");
   addVariantFlags(command, graph);
   addServingFlags(command, graph.serving);
+  addNarrowFlags(command, graph.serving);
 }
 
 void addKernelFlags(Flags& flags, GraphOptions& graph, CompileOptions& compile) {

@@ -38,6 +38,8 @@ struct ServingOptions {
   std::optional<CacheScales> scales;
   std::optional<DType> scaleType;
   std::optional<bool> latent;
+  bool fp8 = false, int8Products = false;
+  Size scaleBlock;
 
   [[nodiscard]] bool hasCache() const { return decode || append || pageSize; }
 };

@@ -82,7 +82,7 @@ HostTensor makeInput(const Signature& signature, const Signature::Tensor& input,
     fillRising<std::int64_t>(tensor, random);
   else if (input.type == DType::U8)
     std::ranges::generate(tensor.bytes, [&] { return static_cast<char>(random()); });
-  else if (input.name == "k_scales" || input.name == "v_scales")
+  else if (input.name == "q_scales" || input.name == "k_scales" || input.name == "v_scales")
     fillScales(tensor, 1 / codeDeviation(signature, input.name), random);
   else
     tensor.fillNormal(random, input.type == DType::I8 ? kInt8Deviation : 1);

@@ -80,10 +80,10 @@ public:
   }
 
 private:
-  /// Queries, keys and values are 16-bit tensors of rank 4.
+  /// Queries, keys and values are 8-bit or 16-bit tensors of rank 4.
   [[nodiscard]] bool isOnlyInTables(std::size_t symbol) const {
     return std::ranges::none_of(signature_.tensors, [&](const Signature::Tensor& tensor) {
-      return (tensor.isOutput || (tensor.shape.size() == 4 && byteSize(tensor.type) == 2)) &&
+      return (tensor.isOutput || (tensor.shape.size() == 4 && byteSize(tensor.type) <= 2)) &&
              std::ranges::count(tensor.shape, static_cast<int>(symbol), &Extent::symbol) != 0;
     });
   }

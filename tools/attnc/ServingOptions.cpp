@@ -21,12 +21,16 @@ CacheScales usualScales(Codes codes, const StandardGraph& graph) {
 }
 
 CacheFormat formatOf(const ServingOptions& options, const StandardGraph& graph) {
-  const CacheType type = options.type.value_or(CacheType());
+  const CacheType type = options.type.value_or(CacheType{options.fp8 ? Codes::E4M3 : Codes::Plain});
   if (type.plain && *type.plain != graph.type)
     refuse("--kv-dtype is {0}, and the queries are {1}; a 16-bit cache has their type, so add "
            "--dtype {0}",
            nameOf(*type.plain), nameOf(graph.type));
-  const CacheScales scales = options.scales.value_or(usualScales(type.codes, graph));
+  if (options.scaleBlock && (!options.fp8 || options.scales))
+    refuse("--scale-block goes with --fp8, and in the place of --kv-scales");
+  const CacheScales scales = options.scaleBlock
+                                 ? CacheScales{Scales::Block, options.scaleBlock}
+                                 : options.scales.value_or(usualScales(type.codes, graph));
   if (options.scaleType && (scales.by == Scales::None || scales.by == Scales::Tensor))
     refuse("--kv-scale-dtype is for a table of scales; add --kv-scales head, token or a number");
   return {type.codes, scales.by, scales.groupSize,
@@ -43,6 +47,12 @@ void setServing(StandardGraph& graph, const ServingOptions& options) {
   graph.pageSize = options.pageSize;
   graph.packsQueries = options.varlen;
   graph.keyFormat = graph.valueFormat = formatOf(options, graph);
+  if (options.fp8) {
+    graph.queryFormat =
+        graph.keyFormat.hasRowScales() ? CacheFormat{.scales = Scales::Tensor} : graph.keyFormat;
+    graph.queryFormat.codes = Codes::E4M3;
+  }
+  graph.hasInt8Products = options.int8Products;
   graph.appends = options.append;
   graph.isLatent = options.latent == true;
   graph.returnsKeyWeights = options.keyWeights;
@@ -61,6 +71,9 @@ GivenFlags flagsGiven(const ServingOptions& options) {
   flags.add("--latent", "--no-latent", options.latent);
   flags.add("--key-weights", options.keyWeights);
   flags.add("--batch-invariant", options.batchInvariant);
+  flags.add("--fp8", options.fp8);
+  flags.add("--scale-block", options.scaleBlock);
+  flags.add("--int8-qk", options.int8Products);
   return flags;
 }
 

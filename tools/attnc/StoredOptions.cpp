@@ -29,7 +29,8 @@ void takeFormat(const SafetensorsFile& file, ServingOptions& options, std::int64
     if (type == DType::U8)
       options.type = {shapeOf(file, "k")[3] * 2 == size ? Codes::Int4 : Codes::Int6};
   }
-  if ((!options.type && !options.scales) || !has(file, "k_scales")) return;
+  options.fp8 |= file.typeOf(storedName(file, "q")) == DType::E4M3;
+  if ((!options.type && !options.scales) || options.scaleBlock || !has(file, "k_scales")) return;
   const std::string name = storedName(file, "k_scales");
   if (const Shape& shape = file.shapeOf(name); !options.scales && shape.size() != 4)
     options.scales = {Scales::Head};

@@ -13,7 +13,7 @@ from attnc._handles import Layout
 
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 _HEADS_FIRST = operator.itemgetter(0, 2, 1, 3)
-_MAY_BE_NUMBERS = "cache_seqlens", "k_descale", "v_descale"
+_MAY_BE_NUMBERS = "cache_seqlens", "q_descale", "k_descale", "v_descale"
 
 
 class Given(NamedTuple):
@@ -33,6 +33,7 @@ class Given(NamedTuple):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     alibi_slopes: Any
+    q_descale: Any
     k_descale: Any
     v_descale: Any
     sinks: Any
@@ -52,6 +53,8 @@ class Settings(NamedTuple):
     return_key_weights: Any
     batch_invariant: Any
     schedule: Any
+    descale_block: Any
+    int8_qk: Any
     dropout: float
     trains: bool = False  # autograd records the call
 
@@ -84,6 +87,10 @@ def check_kinds(given: Given, settings: Settings) -> None:
             raise InvalidArgumentError(
                 f"{name} is on {item.device}, and q is on {given.q.device}; put all on one device"
             )
+
+
+def result_type(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
 
 
 class Feed(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
+from attnc.torch._arguments import result_type
 from attnc.torch._flex import flex_attention
 from attnc.torch._fuse import Fused
 from attnc.torch._merge import merge_attention
@@ -142,7 +143,7 @@ class Described:
             return [parts[0].new_empty(parts[0].shape) for parts in args]
         if self._name == "flash":
             shape, *statistics = _flash_shapes(args[0], args[1], options)
-            out = first.new_empty(shape)
+            out = first.new_empty(shape, dtype=result_type(first))
         else:
             inner = 3 if options["enable_gqa"] else 2
             batch = torch.broadcast_shapes(*(x.shape[:-inner] for x in args[:3]))  # type: ignore[no-untyped-call]

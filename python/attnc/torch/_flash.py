@@ -67,7 +67,8 @@ def flash_attn_func(
     """softmax(scale * q k^T) v, as FlashAttention-2's function of this name.
 
     Args:
-        q: [batch, queries, heads, size], float16 or bfloat16, with any strides.
+        q: [batch, queries, heads, size], float16 or bfloat16, with any strides. Or
+            float8_e4m3fn, which gives bfloat16.
         k: [batch, keys, kv heads, size]. Consecutive query heads share each head. It has q's type,
             or holds codes: see `quantize_cache`.
         v: [batch, keys, kv heads, value size], likewise.

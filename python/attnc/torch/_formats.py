@@ -21,7 +21,7 @@ _PACKED_CODES = {6: c.CODES_INT6, 4: c.CODES_INT4}
 
 
 class Stored(NamedTuple):
-    """Keys or values."""
+    """Queries, keys or values."""
 
     format: Format
     size: int  # of a row, in numbers
@@ -53,8 +53,24 @@ def _row_scales(name: str, scales: Tensor, cache: Tensor, size: int, codes: int)
     return Stored(Format(codes, *kind, DTYPES[scales.dtype]), size, heads_first(layout))
 
 
-def stored_as(cache: Tensor, bits: int, name: str, scales: Any, batch: int) -> Stored:
-    """`bits` are those of a cache of uint8, and `name` is that of the scales."""
+def block_sizes(given: Any) -> tuple[int, int]:
+    """Of the queries, and of the keys and values; 0 where scales aren't by block."""
+    if given is None:
+        return 0, 0
+    pair = given if isinstance(given, tuple | list) else (given, given)
+    if len(pair) != 2 or not all(type(size) is int and 0 < size < 2**29 for size in pair):
+        raise InvalidArgumentError(
+            f"descale_block is {given!r}; it must be a positive number of tokens, or two of them"
+        )
+    return pair[0], pair[1]
+
+
+def stored_as(
+    cache: Tensor, bits: int, name: str, scales: Any, shape: tuple[int, int], block: int
+) -> Stored:
+    """`bits` are those of a cache of uint8. `name` is that of the scales, `shape` that of scales by
+    head, and `block` the tokens that share a scale, if any do.
+    """
     codes, size = BYTE_CODES.get(cache.dtype, c.CODES_PLAIN), cache.shape[-1]
     if cache.dtype == torch.uint8:
         codes, size = _PACKED_CODES[bits], size * 8 // bits
@@ -63,9 +79,13 @@ def stored_as(cache: Tensor, bits: int, name: str, scales: Any, batch: int) -> S
             Format(codes, c.SCALES_NONE if scales is None else c.SCALES_TENSOR), size, None
         )
     expect(name, scales, scales.shape, FLOATS)
+    if block and scales.ndim > 2:
+        blocks = -(-cache.shape[-3] // block)
+        expect(name, scales, [shape[0], cache.shape[-2], blocks], FLOATS)
+        by_block = Format(codes, c.SCALES_BLOCK, block, DTYPES[scales.dtype])
+        return Stored(by_block, size, as_given(scales))
     if scales.ndim > 2:
         return _row_scales(name, scales, cache, size, codes)
-    shape = batch, cache.shape[-2]
     if broadcast_shape([scales.shape, shape]) != shape:
         raise InvalidArgumentError(
             f"{name} is {list(scales.shape)}; it must broadcast to {list(shape)}, the batch and "

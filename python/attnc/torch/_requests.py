@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnc import _library as c
 from attnc._handles import Attention, Layout, compile_attention, length_class
-from attnc.torch._arguments import Given, Settings, as_given, check_kinds, heads_first
+from attnc.torch._arguments import Given, Settings, as_given, check_kinds, heads_first, result_type
 from attnc.torch._dropout import SEED, draw_seed
 from attnc.torch._launcher import Launcher, Output, place_of, refuse_gradients, twin
 from attnc.torch._layouts import compact
@@ -31,7 +31,7 @@ def _outputs(q: Tensor, translation: Translation) -> list[tuple[Output, Layout]]
     """Each as the caller gets it, and as the kernel writes it."""
     options, heads = translation.options, q.shape[-2]
     out = compact((*q.shape[:-1], translation.value_size))
-    outputs: list[tuple[Output, Layout]] = [((*out, q.dtype), heads_first(out))]
+    outputs: list[tuple[Output, Layout]] = [((*out, result_type(q)), heads_first(out))]
     if options["return_lse"]:
         lse = compact((*q.shape[:-3], heads, q.shape[-3]))
         outputs.append(((*lse, torch.float32), compact((1, *lse.shape)[-3:])))

@@ -38,6 +38,11 @@ class Extras(TypedDict, total=False):
             [batch, kv heads], or with the keys' shape but for the last size, which is then the
             number of equal groups in a row. For keys of rank 4, a last size of 1 may be left out.
         v_descale: likewise, for the values.
+        q_descale: multiplies the queries. A number, or a tensor that broadcasts to
+            [batch, kv heads].
+        descale_block: makes each descale of rank 3 [batch, its own heads, blocks], with a scale
+            for each block of this many tokens. A pair is for the queries, and the keys and values.
+        int8_qk: quantize 16-bit q and k to int8, with a scale for each row, and multiply those.
         sinks: [heads]. One more score in each softmax and LSE.
         score_mod: gives the new score from (score, request, head, query, key), after ALiBi. Queries
             and keys count from 0 in each request.
@@ -59,6 +64,9 @@ class Extras(TypedDict, total=False):
     batch_invariant: bool
     check: bool
     schedule: str | None
+    q_descale: Tensor | float | None
+    descale_block: int | tuple[int, int] | None
+    int8_qk: bool
 
 
 _EXTRAS = tuple(Extras.__annotations__)
@@ -132,6 +140,9 @@ def attend(
     batch_invariant: bool = False,
     check: bool = False,
     schedule: str | None = None,
+    q_descale: Tensor | float | None = None,
+    descale_block: int | tuple[int, int] | None = None,
+    int8_qk: bool = False,
     **unknown: object,
 ) -> list[Tensor]:
     """`given` and `settings` are the leading fields of a `Given` and a `Settings`."""
@@ -141,11 +152,12 @@ def attend(
         # fmt: off
         return _rerouted(
             (given, settings, dropout, deterministic), k_descale, v_descale, sinks, score_mod,
-            mask_mod, return_key_weights, batch_invariant, check, schedule,
+            mask_mod, return_key_weights, batch_invariant, check, schedule, q_descale,
+            descale_block, int8_qk,
         )
         # fmt: on
-    given += k_descale, v_descale, sinks
-    settings += return_key_weights, batch_invariant, schedule, dropout
+    given += q_descale, k_descale, v_descale, sinks
+    settings += return_key_weights, batch_invariant, schedule, descale_block, int8_qk, dropout
     description: list[object] = [settings]
     at = [0] * len(given)
     mods = slots = None
@@ -171,8 +183,9 @@ def attend(
     if wrapped:
         # fmt: off
         return _rerouted(
-            (given[:-3], settings[:-4], dropout, deterministic), k_descale, v_descale, sinks,
-            score_mod, mask_mod, return_key_weights, batch_invariant, check, schedule,
+            (given[:-4], settings[:-6], dropout, deterministic), k_descale, v_descale, sinks,
+            score_mod, mask_mod, return_key_weights, batch_invariant, check, schedule, q_descale,
+            descale_block, int8_qk,
         )
         # fmt: on
     cuts = trains and settings[0] == "kvcache"

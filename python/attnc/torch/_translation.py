@@ -11,9 +11,18 @@ from torch import Tensor
 from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout, length_class, query_length_class
-from attnc.torch._arguments import FLOATS, Feed, Given, Settings, as_given, expect, heads_first
-from attnc.torch._formats import BYTE_CODES, packed_bits, stored_as
-from attnc.torch._launcher import DTYPES, constant
+from attnc.torch._arguments import (
+    FLOATS,
+    Feed,
+    Given,
+    Settings,
+    as_given,
+    expect,
+    heads_first,
+    result_type,
+)
+from attnc.torch._formats import BYTE_CODES, block_sizes, packed_bits, stored_as
+from attnc.torch._launcher import DTYPES, constant, refuse_gradients
 
 _MAX_SIZE = 2**29
 _DECODE = length_class(1)  # the most queries that get a decoding schedule
@@ -75,16 +84,21 @@ class Translation:
 
     def _read_queries(self) -> None:
         q, offsets = self._given.q, self._given.cu_seqlens_q
-        if q.dtype not in (torch.float16, torch.bfloat16):
+        if q.dtype not in (torch.float16, torch.bfloat16, torch.float8_e4m3fn):
             raise UnsupportedError(
-                f"{q.dtype} queries are not supported; cast them to torch.bfloat16 or torch.float16"
+                f"{q.dtype} queries are not supported; cast them to torch.bfloat16, torch.float16 "
+                "or torch.float8_e4m3fn"
             )
         tokens = ["batch", "queries"] if offsets is None else ["total queries"]
         self._feed("q", "q", [*tokens, "heads", "size"], [q.dtype])
         self.batch = q.shape[0] if offsets is None else max(offsets.numel() - 1, 0)
         if offsets is not None:
             self._feed_offsets("query", "cu_seqlens_q")
-        self.options |= {"dtype": DTYPES[q.dtype], "packed_queries": offsets is not None}
+        self._half = result_type(q)
+        self.options |= {"dtype": DTYPES[self._half], "packed_queries": offsets is not None}
+        self.options["int8_products"] = bool(self._settings.int8_qk)
+        if self._settings.trains and (self._settings.int8_qk or q.dtype != self._half):
+            refuse_gradients("int8_qk" if self._settings.int8_qk else "FP8 queries")
 
     def _read_keys(self) -> None:
         given, function = self._given, self._settings.function
@@ -99,10 +113,13 @@ class Translation:
             if given.cache_batch_idx is not None or k.shape[:1] > (self.batch,):
                 rows[0] = "slots"
         else:  # only a cache gets the decoding schedules, and a cache has no gradient
-            serves = not (self._settings.trains or self._settings.dropout)
+            settings = self._settings
+            serves = not (
+                settings.trains or settings.dropout or settings.int8_qk or settings.descale_block
+            )
             decodes = serves and k.ndim == 4 and q.shape[1] <= _DECODE < k.shape[1]
             layout = c.KEYS_CACHE if decodes else c.KEYS_DENSE
-        dtypes = q.dtype, *BYTE_CODES, torch.uint8
+        dtypes = self._half, *BYTE_CODES, torch.uint8
         self._feed("k", "keys", [*rows, "heads", "size"], dtypes)
         self._feed("v", "values", [*k.shape[:-1], "size"], dtypes)
         if 0 in (q.shape[-2], k.shape[-2]) or q.shape[-2] % k.shape[-2]:
@@ -130,7 +147,12 @@ class Translation:
         latent = self.options["latent"]
         of_values = "k_descale" if latent and given.v_descale is None else "v_descale"
         scales = getattr(given, of_values)
-        keys = stored_as(given.keys, bits, "k_descale", given.k_descale, self.batch)
+        by_head, blocks = (
+            (self.batch, given.keys.shape[-2]),
+            block_sizes(self._settings.descale_block),
+        )
+        queries = stored_as(given.q, bits, "q_descale", given.q_descale, by_head, blocks[0])
+        keys = stored_as(given.keys, bits, "k_descale", given.k_descale, by_head, blocks[1])
         if latent and keys.format.scales in (c.SCALES_TOKEN, c.SCALES_GROUP):
             if not isinstance(scales, Tensor) or not _starts_with(given.k_descale, scales):
                 raise InvalidArgumentError(
@@ -139,13 +161,18 @@ class Translation:
                 )
             values = keys._replace(size=keys.size * given.values.shape[-1] // given.keys.shape[-1])
         else:
-            values = stored_as(given.values, bits, of_values, scales, self.batch)
+            values = stored_as(given.values, bits, of_values, scales, by_head, blocks[1])
+        if any(blocks) and all(x.format.scales != c.SCALES_BLOCK for x in (queries, keys, values)):
+            raise InvalidArgumentError(
+                "descale_block is given, but no descale is [batch, heads, blocks]; leave it out"
+            )
         if keys.size != size or 0 in (size, values.size):
             raise InvalidArgumentError(
                 f"q has size {size}, {label('keys')} {keys.size} and {label('values')} "
                 f"{values.size}; the first two must be equal, and none may be 0"
             )
-        for letter, stored, field in ("k", keys, "k_descale"), ("v", values, of_values):
+        fields = "q_descale", "k_descale", of_values
+        for letter, stored, field in zip("qkv", (queries, keys, values), fields, strict=True):
             scales = getattr(given, field)
             if stored.scales is not None:
                 self.feeds[f"{letter}_scales"] = Feed(field, scales.dtype, stored.scales)
@@ -156,7 +183,11 @@ class Translation:
                     )
                 self.scalars[f"{letter}_scale"] = float(scales)
         self.value_size = values.size
-        self.options |= {"head_size": size, "value_size": values.size}
+        self.options |= {
+            "head_size": size,
+            "value_size": values.size,
+            "query_format": queries.format,
+        }
         self.options |= {"key_format": keys.format, "value_format": values.format}
 
     def _read_lengths(self) -> None:
@@ -234,8 +265,10 @@ class Translation:
             if given.cache_seqlens is None:
                 raise InvalidArgumentError("k is appended after cache_seqlens; pass those too")
             tokens = [q.shape[0]] if q.ndim == 3 else [self.batch, "new keys"]
-            self._feed("k_new", "new_keys", [*tokens, given.keys.shape[2], q.shape[-1]], [q.dtype])
-            self._feed("v_new", "new_values", [*k.shape[:-1], self.value_size], [q.dtype])
+            self._feed(
+                "k_new", "new_keys", [*tokens, given.keys.shape[2], q.shape[-1]], [self._half]
+            )
+            self._feed("v_new", "new_values", [*k.shape[:-1], self.value_size], [self._half])
             if latent and v is not None and not _starts_with(k, v):
                 raise InvalidArgumentError(
                     "v_cache is the first columns of k_cache, so k fills both; leave v out"

@@ -131,11 +131,15 @@ enum {
   ATTNC_SCALES_TENSOR = 1, /* the scalar k_scale or v_scale; by default 1 */
   ATTNC_SCALES_HEAD = 2,   /* k_scales or v_scales, [batch, heads]; a stride of 0 shares them */
   ATTNC_SCALES_TOKEN = 3,  /* k_scales or v_scales, with the cache's first three sizes and then 1 */
-  ATTNC_SCALES_GROUP = 4   /* and then size / group_size */
+  ATTNC_SCALES_GROUP = 4,  /* and then size / group_size */
+  /* [batch, heads, blocks], with one for each group_size tokens; later tokens take the last. Only
+   * for ATTNC_KEYS_DENSE, with queries that aren't packed. */
+  ATTNC_SCALES_BLOCK = 5
 };
 
-/* How keys or values are stored: an element is its code times its scale. Codes that aren't plain
- * need a size that is a multiple of 16, and only they take scales by token or group. */
+/* How queries, keys or values are stored: an element is its code times its scale. Codes that aren't
+ * plain need a size that is a multiple of 16, and only they take scales by token, group or block.
+ */
 typedef struct attnc_cache_format {
   int32_t codes;           /* ATTNC_CODES_* */
   int32_t scales;          /* ATTNC_SCALES_* */
@@ -145,10 +149,12 @@ typedef struct attnc_cache_format {
 
 /* softmax(scale * Q K^T) V on [batch, heads, length, size] tensors, and its usual variants. The
  * graph has those of these that its options ask for, in this order:
- *   inputs   q, k, v, k_scales, v_scales, k_new, v_new, query_starts, query_ends, key_starts,
- *            key_ends, key_lengths, slots, left_pads, page_table, slopes, sinks, cos, sin, seed
+ *   inputs   q, k, v, q_scales, k_scales, v_scales, k_new, v_new, query_starts, query_ends,
+ *            key_starts, key_ends, key_lengths, slots, left_pads, page_table, slopes, sinks, cos,
+ *            sin, seed
  *   outputs  out, lse, key_weights
- *   scalars  scale, window_left, window_right, softcap, key_length, k_scale, v_scale, dropout
+ *   scalars  scale, window_left, window_right, softcap, key_length, q_scale, k_scale, v_scale,
+ *            dropout
  * The inputs from query_starts to left_pads are int32 [batch], and page_table is int32
  * [batch, pages of a request]. attnc_kernel_parameter lists a kernel's own.
  *
@@ -240,6 +246,14 @@ typedef struct attnc_attention_options {
    * and a launch may pass another. Which are dropped follows from seed, an int32 [2] in device
    * memory. */
   double dropout;
+
+  /* Plain or ATTNC_CODES_E4M3, with scales by tensor, block or head; the last are for each head of
+   * K. The output keeps `dtype`. Where dense keys and values are e4m3 too, Hopper's tensor cores
+   * multiply all three as they are, and the weights are rounded to e4m3. */
+  attnc_cache_format query_format;
+  /* First quantizes dense 16-bit Q and K to int8, with a scale for each row, and multiplies those.
+   */
+  int32_t int8_products;
 } attnc_attention_options;
 
 /* Joins attentions of the same queries to disjoint sets of keys, by their LSEs. The tensors are

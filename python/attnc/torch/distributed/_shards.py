@@ -16,7 +16,8 @@ from attnc.torch.distributed._mods import is_distributed
 
 _FUNCTIONS = "scaled_dot_product_attention", "flex_attention", "flash_attn_func"
 # The other arguments that may vary by batch or head, and how many dimensions follow their heads.
-_TABLES = {"attn_mask": 2, "alibi_slopes": 0, "sinks": 0, "k_descale": 0, "v_descale": 0}
+_TABLES = {"attn_mask": 2, "alibi_slopes": 0, "sinks": 0}
+_TABLES |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), 0)
 _FLASH_DIMS = 2, 0  # of the heads and the batch, in [batch, length, heads, size]
 
 _signature = functools.cache(inspect.signature)
@@ -114,6 +115,8 @@ def on_shards(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
             "dropout on DTensors would repeat its pattern across shards, or differ between "
             "replicas; pass dropout_p=0, or call on to_local() with a seed for each shard"
         )
+    if named.get("descale_block"):
+        raise UnsupportedError("descale_block takes no DTensors; call on to_local()")
     query, key, _ = operands = [named[x] for x in names]
     sizes = _sizes(operands, name, bool(named.get("enable_gqa")))
     dims: dict[str, Sequence[int]] = {
