@@ -56,13 +56,15 @@ public:
   /// Valid as long as the binding.
   [[nodiscard]] Arguments arguments() const;
 
-private:
   /// The bytes that a tensor may touch, from its first element. Both are 0 if it is empty.
   struct Reach {
     std::int64_t begin;
     std::int64_t end;
   };
 
+  [[nodiscard]] Reach reach(std::size_t tensor) const { return reaches_[tensor]; }
+
+private:
   static Reach reachOf(const Signature::Tensor& tensor, const TensorView& view);
 
   const Signature* signature_;

@@ -25,12 +25,15 @@ add_library(attnc_runtime STATIC
   StandardGraph.cpp Target.cpp Views.cpp graph/Formats.cpp graph/Inputs.cpp graph/Layouts.cpp
   graph/Merge.cpp graph/Ops.cpp graph/Region.cpp graph/Rotary.cpp graph/Scores.cpp ${build_id}
   Json.cpp Monitor.cpp Nvtx.cpp bundle/Bundle.cpp bundle/PlanJson.cpp bundle/Request.cpp
-  bundle/RequestJson.cpp bundle/Supply.cpp)
+  bundle/RequestJson.cpp bundle/Supply.cpp Comparison.cpp tune/LockedFile.cpp tune/Rotation.cpp
+  tune/Track.cpp tune/Tuned.cpp tune/Tuner.cpp tune/TuningFile.cpp)
+set_source_files_properties(tune/Tuner.cpp PROPERTIES
+                            COMPILE_DEFINITIONS ATTNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnc_runtime PUBLIC attnc_base attnc_compiler
                       PRIVATE attnc_formula attnc_llvm ${CMAKE_DL_LIBS})
 
 add_library(attnc SHARED api/Boundary.cpp api/Deployment.cpp api/Graphs.cpp api/Kernels.cpp
-  api/Options.cpp)
+  api/Options.cpp api/Tuning.cpp)
 target_include_directories(attnc PUBLIC include)
 target_compile_definitions(attnc PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnc PRIVATE attnc_runtime attnc_llvm)

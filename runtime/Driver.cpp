@@ -40,6 +40,14 @@ Driver loadDriver() {
   library.find("cuMemFree_v2", api.memFree);
   library.find("cuMemcpyHtoD_v2", api.memcpyHtoD);
   library.find("cuMemcpyDtoH_v2", api.memcpyDtoH);
+  library.find("cuMemcpyDtoD_v2", api.memcpyDtoD);
+  library.find("cuMemsetD8_v2", api.memsetD8);
+  library.find("cuMemGetInfo_v2", api.memGetInfo);
+  library.find("cuEventCreate", api.eventCreate);
+  library.find("cuEventRecord", api.eventRecord);
+  library.find("cuEventQuery", api.eventQuery);
+  library.find("cuEventElapsedTime", api.eventElapsedTime);
+  library.find("cuEventDestroy_v2", api.eventDestroy);
   return api;
 }
 

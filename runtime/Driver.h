@@ -13,8 +13,10 @@ using Context = void*;
 using Module = void*;
 using Function = void*;
 using Stream = void*;
+using Mark = void*; // CUevent
 using Address = unsigned long long;
 
+inline constexpr Result kNotReady = 600;
 inline constexpr int kProcessorCount = 16;      // CUdevice_attribute
 inline constexpr int kCapabilityMajor = 75;     // CUdevice_attribute
 inline constexpr int kCapabilityMinor = 76;     // CUdevice_attribute
@@ -71,6 +73,14 @@ struct Driver {
   Result (*memFree)(Address address);
   Result (*memcpyHtoD)(Address destination, const void* source, std::size_t bytes);
   Result (*memcpyDtoH)(void* destination, Address source, std::size_t bytes);
+  Result (*memcpyDtoD)(Address destination, Address source, std::size_t bytes);
+  Result (*memsetD8)(Address destination, unsigned char value, std::size_t bytes);
+  Result (*memGetInfo)(std::size_t* free, std::size_t* total);
+  Result (*eventCreate)(Mark* event, unsigned flags);
+  Result (*eventRecord)(Mark event, Stream stream);
+  Result (*eventQuery)(Mark event);
+  Result (*eventElapsedTime)(float* milliseconds, Mark start, Mark end);
+  Result (*eventDestroy)(Mark event);
 };
 
 /// Loads the driver without initializing it. Throws Error (Unavailable).

@@ -1,6 +1,7 @@
 #include "runtime/Notice.h"
 
 #include <mutex>
+#include <set>
 #include <utility>
 
 namespace attnc {
@@ -21,6 +22,14 @@ void notice(const std::string& message) {
   const NoticeHandler handler = currentHandler;
   lock.unlock(); // the handler may call attnc
   if (handler) handler(message);
+}
+
+void noticeOnce(const std::string& message) {
+  static auto* given = new std::set<std::string>; // a thread may compile while the process exits
+  std::unique_lock lock(handlerMutex);
+  const bool isNew = given->insert(message).second;
+  lock.unlock();
+  if (isNew) notice(message);
 }
 
 } // namespace attnc

@@ -13,4 +13,7 @@ void setNoticeHandler(NoticeHandler handler);
 
 void notice(const std::string& message);
 
+/// Unless this process has had the same message.
+void noticeOnce(const std::string& message);
+
 } // namespace attnc

@@ -59,4 +59,5 @@ def private_cache(tmp_path_factory):
     """No test reads or fills the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ATTNC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("ATTNC_TUNING", raising=False)
         yield

@@ -4,6 +4,7 @@
 #include "compiler/explain/Tiles.h"
 #include "compiler/passes/Pipeline.h"
 #include "compiler/schedule/Attribute.h"
+#include "compiler/schedule/PerKernel.h"
 #include "compiler/support/GraphSignature.h"
 #include "compiler/support/Text.h"
 
@@ -161,11 +162,12 @@ private:
     FixedFields fixed;
     if (const auto earlier = dyn_cast_if_present<tile::ScheduleAttr>(op.getScheduleAttr()))
       fixed.parse(earlier.getFields());
-    fixed.parse(schedule);
+    fixed.parse(fieldsFor(schedule, result_.attentions.size()));
     const attn::TensorType query = op.getQuery().getType();
     AttentionFacts facts{.rowsOf = labelOf(op.getQuery()),
                          .columnsOf = labelOf(op.getKey()),
                          .problem = *problemOf(op),
+                         .fixed = fixed,
                          .rows = sizeOf(query.getDim(attn::kRow)),
                          .columns = sizeOf(op.getKey().getType().getDim(attn::kRow))};
     facts.schedule = chooseSchedule(facts.problem, gpu_, fixed);

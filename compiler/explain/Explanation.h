@@ -38,6 +38,7 @@ struct TileMap {
 struct AttentionFacts {
   std::string name, rowsOf, columnsOf; ///< its results, and the tensors that it multiplies
   Problem problem;
+  FixedFields fixed;
   Schedule schedule;
   std::vector<Candidate> candidates;
   std::int64_t rows = 0, columns = 0;

@@ -4,6 +4,7 @@
 #include "compiler/passes/Passes.h"
 #include "compiler/schedule/Attribute.h"
 #include "compiler/schedule/Choice.h"
+#include "compiler/schedule/PerKernel.h"
 
 using namespace mlir;
 
@@ -17,6 +18,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
                                     [](attn::AttentionOp op) { return Joint(op).partners() > 0; });
   llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
   DenseSet<Operation*> done;
+  size_t kernels = 0;
   for (attn::AttentionOp op : ops) {
     if (done.contains(op)) continue;
     const std::optional<Problem> problem = problemOf(op);
@@ -29,7 +31,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
         if (failed(verifyTarget(op, findGpu(earlier.getGpu()), gpu))) return failure();
         fixed.parse(earlier.getFields());
       }
-      fixed.parse(options.schedule);
+      fixed.parse(fieldsFor(options.schedule, kernels++));
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
       done.insert_range(Joint(op, schedule.joins).members());
       op.setScheduleAttr(tile::ScheduleAttr::get(
@@ -45,6 +47,11 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       return diagnostic;
     }
   }
+  const std::vector<std::string> parts = partsOf(options.schedule);
+  for (size_t part = std::max<size_t>(kernels, 1); part < parts.size(); ++part)
+    if (!StringRef(parts[part]).trim().empty())
+      return graph.emitError() << "the schedule has a part " << part + 1 << ", but only " << kernels
+                               << " kernels take one; drop it";
   return success();
 }
 

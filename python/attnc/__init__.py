@@ -24,6 +24,7 @@ __all__ = [
     "InvalidArgumentError",
     "InvalidGraphError",
     "Parameter",
+    "Tuning",
     "UnavailableError",
     "UnsupportedError",
     "compile_attention",
@@ -32,18 +33,21 @@ __all__ = [
     "load_bundle",
     "never_compile",
     "set_callback",
+    "tuning",
 ]
 
 # Each is imported on first use, so that `import attnc` stays quick.
 _MODULES = {
     "CompiledGraph": "_arrays.compiled",
     "Parameter": "_arrays.signature",
+    "Tuning": "_tuning",
     "compile_attention": "_arrays.compiling",
     "compile_graph": "_arrays.compiling",
     "counters": "_deployment",
     "load_bundle": "_deployment",
     "never_compile": "_deployment",
     "set_callback": "_deployment",
+    "tuning": "_tuning",
 }
 
 if TYPE_CHECKING:
@@ -51,6 +55,7 @@ if TYPE_CHECKING:
     from attnc._arrays.compiling import compile_attention, compile_graph
     from attnc._arrays.signature import Parameter
     from attnc._deployment import counters, load_bundle, never_compile, set_callback
+    from attnc._tuning import Tuning, tuning
 else:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:

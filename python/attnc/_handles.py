@@ -100,7 +100,7 @@ class Handle:
 
 class Kernel(Handle):
     def __init__(self, graph: Handle, options: c.CompileOptions) -> None:
-        self.graph = graph
+        self.graph, self.has_schedule = graph, bool(options.schedule)
         super().__init__(
             library.attnc_compile, library.attnc_kernel_destroy, graph.pointer, options
         )
@@ -187,7 +187,7 @@ class Call(Handle):
 
     def __init__(
         self,
-        kernel: Handle,
+        kernel: Kernel,
         place: Place,
         tensors: Sequence[tuple[ElementType, Layout]],
         scalars: Sequence[float],
@@ -202,7 +202,7 @@ class Call(Handle):
             )
             for dtype, (shape, strides) in tensors
         ]
-        self._kernel = kernel
+        self.kernel = kernel
         self._arguments = c.Arguments(
             sizeof(c.Arguments),
             (c.Tensor * len(described))(*described),
@@ -220,11 +220,30 @@ class Call(Handle):
         check(library.attnc_call_workspace_size(self.pointer, addresses, byref(size)))
         return size.value
 
-    def check_requests(self, attention: Attention, addresses: Sequence[int]) -> None:
-        """Waits for the device, and raises if a request's offsets, length or pages are wrong."""
+    def arguments_at(self, addresses: Sequence[int]) -> c.Arguments:
         tensors = (c.Tensor * len(addresses))(*self._arguments.tensors[: len(addresses)])
         for tensor, address in zip(tensors, addresses, strict=True):
             tensor.data = address
         arguments = c.Arguments.from_buffer_copy(self._arguments)
         arguments.tensors = tensors
-        check(library.attnc_check_requests(attention.options(), self._kernel.pointer, arguments))
+        return arguments
+
+    def check_requests(self, attention: Attention, addresses: Sequence[int]) -> None:
+        """Waits for the device, and raises if a request's offsets, length or pages are wrong."""
+        arguments = self.arguments_at(addresses)
+        check(library.attnc_check_requests(attention.options(), self.kernel.pointer, arguments))
+
+
+# One for each open `attnc.tuning` block. The last is shown each GPU launch, and its addresses.
+tuners: list[Callable[[Call, Sequence[int]], None]] = []
+
+# Each empties a table that holds kernels.
+forgetters: list[Callable[[], None]] = [
+    cached.cache_clear for cached in (compile_attention, compile_text, compile_backward)
+]
+
+
+def forget_kernels() -> None:
+    """Makes later calls ask the library again, which may now have a tuned schedule."""
+    for forget in forgetters:
+        forget()

@@ -165,6 +165,31 @@ class Counter(ctypes.Structure):
     _fields_ = (("struct_size", c_size_t), ("count", ctypes.c_uint64), ("seconds", c_double))
 
 
+ProgressCallback = ctypes.CFUNCTYPE(c_int32, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p)
+
+
+class TuneOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("candidates", c_int32),
+        ("dry_run", c_int32),
+        ("seconds_per_candidate", c_double),
+        ("tolerance", c_double),
+        ("progress", ProgressCallback),
+        ("user_data", c_void_p),
+    )
+
+
+class Candidate(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("schedule", c_char_p),
+        ("dropped", c_char_p),
+        ("seconds", c_double),
+        ("is_winner", c_int32),
+    )
+
+
 EventCallback = ctypes.CFUNCTYPE(None, POINTER(Event), c_void_p)
 _LogCallback = ctypes.CFUNCTYPE(None, c_char_p, c_void_p)
 
@@ -200,6 +225,11 @@ def _load() -> ctypes.CDLL:
     declare("call_workspace_size", status, handle, c_char_p, POINTER(c_size_t))
     declare("call_launch", status, handle, c_char_p, c_void_p, c_size_t, c_void_p)
     declare("call_destroy", None, handle)
+    declare("tune", status, handle, POINTER(Arguments), POINTER(TuneOptions), new_handle)
+    declare("tuning_name", c_char_p, handle)
+    declare("tuning_candidate_count", c_size_t, handle)
+    declare("tuning_candidate", status, handle, c_size_t, POINTER(Candidate))
+    declare("tuning_destroy", None, handle)
     declare("load_bundle", status, c_char_p)
     declare("set_never_compile", None, c_int32)
     declare("set_event_callback", None, EventCallback, c_void_p)

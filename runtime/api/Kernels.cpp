@@ -1,19 +1,15 @@
-#include "runtime/Executable.h"
 #include "runtime/Launcher.h"
 #include "runtime/RequestCheck.h"
-#include "runtime/api/Boundary.h"
+#include "runtime/api/Handles.h"
 #include "runtime/api/Options.h"
 
 #include <llvm/ADT/SmallVector.h>
 
 using namespace attnc;
+using api::bindArguments;
 
 static_assert(ATTNC_WORKSPACE_ALIGNMENT == kWorkspaceAlignment);
 static_assert(std::extent_v<decltype(attnc_parameter::shape)> >= kMaxRank);
-
-struct attnc_kernel {
-  std::shared_ptr<const Executable> executable;
-};
 
 struct attnc_call {
   std::shared_ptr<const Executable> executable;
@@ -23,7 +19,7 @@ struct attnc_call {
 
 namespace {
 
-std::string describe(attnc_device device) {
+std::string placeOf(attnc_device device) {
   if (device.type == ATTNC_DEVICE_CPU) return "the CPU";
   if (device.type == ATTNC_DEVICE_CUDA) return fmt::format("CUDA device {}", device.id);
   return fmt::format("a device of type {}", device.type);
@@ -41,32 +37,6 @@ TensorArgument readTensor(const attnc_tensor& tensor, std::string_view name) {
   if (tensor.strides != nullptr)
     std::copy_n(tensor.strides, tensor.ndim, result.view.strides.begin());
   return result;
-}
-
-/// Gives the tensors' CUDA device in `device`.
-Binding bindArguments(const Executable& executable, const attnc_arguments* given, int& device) {
-  const attnc_arguments arguments =
-      api::readVersioned(given, ATTNC_END_OF(attnc_arguments, scalar_count), "arguments");
-  const Signature& signature = executable.signature();
-  checkTensorCount(signature, arguments.tensor_count);
-  if (arguments.scalar_count != 0) api::required(arguments.scalars, "arguments->scalars");
-
-  const attnc_device first = api::required(arguments.tensors, "arguments->tensors").device;
-  const bool onCpu = executable.runsOnCpu();
-  llvm::SmallVector<TensorArgument, kMaxArguments> tensors;
-  for (std::size_t index = 0; index < arguments.tensor_count; ++index) {
-    const attnc_tensor& tensor = arguments.tensors[index];
-    const std::string& name = signature.tensors[index].name;
-    if (tensor.device.type != (onCpu ? ATTNC_DEVICE_CPU : ATTNC_DEVICE_CUDA))
-      refuse("tensor '{}' is on {}, but the kernel was compiled for {}", name,
-             describe(tensor.device), onCpu ? "the CPU" : "CUDA");
-    if (!onCpu && tensor.device.id != first.id)
-      refuse("tensor '{}' is on {}, but '{}' is on {}; put all on one device", name,
-             describe(tensor.device), signature.tensors[0].name, describe(first));
-    tensors.push_back(readTensor(tensor, name));
-  }
-  device = first.id;
-  return {signature, {tensors.data(), tensors.size()}, {arguments.scalars, arguments.scalar_count}};
 }
 
 /// The call's tensors at the addresses in `data`.
@@ -99,6 +69,32 @@ constexpr std::array<void*, kMaxArguments> kAlignedAddresses{};
 
 } // namespace
 
+Binding api::bindArguments(const Executable& executable, const attnc_arguments* given,
+                           int& device) {
+  const attnc_arguments arguments =
+      api::readVersioned(given, ATTNC_END_OF(attnc_arguments, scalar_count), "arguments");
+  const Signature& signature = executable.signature();
+  checkTensorCount(signature, arguments.tensor_count);
+  if (arguments.scalar_count != 0) api::required(arguments.scalars, "arguments->scalars");
+
+  const attnc_device first = api::required(arguments.tensors, "arguments->tensors").device;
+  const bool onCpu = executable.runsOnCpu();
+  llvm::SmallVector<TensorArgument, kMaxArguments> tensors;
+  for (std::size_t index = 0; index < arguments.tensor_count; ++index) {
+    const attnc_tensor& tensor = arguments.tensors[index];
+    const std::string& name = signature.tensors[index].name;
+    if (tensor.device.type != (onCpu ? ATTNC_DEVICE_CPU : ATTNC_DEVICE_CUDA))
+      refuse("tensor '{}' is on {}, but the kernel was compiled for {}", name,
+             placeOf(tensor.device), onCpu ? "the CPU" : "CUDA");
+    if (!onCpu && tensor.device.id != first.id)
+      refuse("tensor '{}' is on {}, but '{}' is on {}; put all on one device", name,
+             placeOf(tensor.device), signature.tensors[0].name, placeOf(first));
+    tensors.push_back(readTensor(tensor, name));
+  }
+  device = first.id;
+  return {signature, {tensors.data(), tensors.size()}, {arguments.scalars, arguments.scalar_count}};
+}
+
 attnc_status attnc_compile(const attnc_graph* graph, const attnc_compile_options* options,
                            attnc_kernel** kernel) {
   return api::guarded([&] {
@@ -112,13 +108,15 @@ attnc_status attnc_compile(const attnc_graph* graph, const attnc_compile_options
     if (read.schedule != nullptr) source.request.schedule = read.schedule;
     if (read.device.type == ATTNC_DEVICE_CPU && source.lineInfo)
       refuse("line_info is for a GPU's kernels, and this one is for the CPU; set it to 0");
+    const attnc_graph asked{source.request, graph->fileName, graph->text};
     if (read.device.type == ATTNC_DEVICE_CPU)
-      result = new attnc_kernel{Executable::forCpu(source)};
+      result = new attnc_kernel{Executable::forCpu(source), asked};
     else if (read.device.type == ATTNC_DEVICE_CUDA || read.device.type == 0)
-      result = new attnc_kernel{Executable::forDevice(source, read.device.id)};
+      result = new attnc_kernel{Executable::forDevice(source, read.device.id), asked,
+                                std::string(source.gpu)};
     else
       refuse("can't compile for {}; use ATTNC_DEVICE_CUDA or ATTNC_DEVICE_CPU",
-             describe(read.device));
+             placeOf(read.device));
   });
 }
 

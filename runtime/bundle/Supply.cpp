@@ -6,6 +6,7 @@
 #include "runtime/Refuse.h"
 #include "runtime/bundle/Bundle.h"
 #include "runtime/bundle/RequestJson.h"
+#include "runtime/tune/Tuned.h"
 
 #include <fmt/ranges.h>
 #include <llvm/ADT/StringExtras.h>
@@ -131,11 +132,12 @@ Compiled find(const KernelRequest& request, const CompileRequest& wanted, bool i
   if (auto bundled = fromBundles(bundles, request, wanted, isGpuNamed)) return *bundled;
   refuseBundlesForOtherGpus(bundles, wanted.target);
   if (!mayCompile) {
-    if (auto cached = findCompiled(wanted)) return *cached;
+    if (auto cached = findTuned(request, wanted)) return *cached;
     refuseMiss(bundles, request, wanted, "compiling is turned off");
   }
   try {
-    return compile(wanted);
+    CompileRequest tuned = wanted;
+    return compileTuned(request, tuned);
   } catch (const Error& error) {
     if (bundles.empty() || error.kind() != Error::Kind::Unavailable) throw;
     refuseMiss(bundles, request, wanted, error.what());

@@ -1,5 +1,5 @@
-// Where an application's GPU kernels come from: a bundle, else a cache, else the compiler.
-// Thread-safe; throws Error.
+// Where an application's GPU kernels come from: a bundle, else a cache, else the compiler. The last
+// two take a tuned schedule. Thread-safe; throws Error.
 #pragma once
 
 #include "runtime/Compile.h"

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from attnc import _handles
-from attnc._trace import cache
-from attnc.torch import _merge, _sdpa, _serve
+from attnc.torch import _merge
 
 FAMILIES = ("h100", "a100")
 OTHER_TARGETS = ("l4", "a10", "l40s", "rtx3090", "rtx4090", "h200", "b200", "rtx5090")
@@ -37,15 +36,9 @@ def pytest_collection_modifyitems(config, items):
 def fresh_state():
     """The package reads ATTNC_GPU when it compiles, so no test may keep another's kernels."""
     torch.manual_seed(0)
-    _sdpa._prepared.clear()
-    _serve._prepared.clear()
-    _sdpa._similar.clear()
-    _serve._similar.clear()
+    _handles.forget_kernels()
     _merge._launcher.cache_clear()
     _handles.compile_merge.cache_clear()
-    _handles.compile_attention.cache_clear()
-    _handles.compile_text.cache_clear()
-    cache._entries.clear()
 
 
 def select(target, monkeypatch):

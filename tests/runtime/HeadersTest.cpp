@@ -100,9 +100,17 @@ TEST_CASE("the driver's functions have the names and parameters that cuda.h give
   CHECK_FUNCTION(memFree, cuMemFree);
   CHECK_FUNCTION(memcpyHtoD, cuMemcpyHtoD);
   CHECK_FUNCTION(memcpyDtoH, cuMemcpyDtoH);
+  CHECK_FUNCTION(memcpyDtoD, cuMemcpyDtoD);
+  CHECK_FUNCTION(memsetD8, cuMemsetD8);
+  CHECK_FUNCTION(memGetInfo, cuMemGetInfo);
+  CHECK_FUNCTION(eventCreate, cuEventCreate);
+  CHECK_FUNCTION(eventRecord, cuEventRecord);
+  CHECK_FUNCTION(eventQuery, cuEventQuery);
+  CHECK_FUNCTION(eventDestroy, cuEventDestroy);
 }
 
 TEST_CASE("the driver's constants and structs are those of cuda.h") {
+  CHECK(kNotReady == CUDA_ERROR_NOT_READY);
   CHECK(kProcessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   CHECK(kCapabilityMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   CHECK(kCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);

@@ -3,6 +3,9 @@
 #include "runtime/Driver.h"
 #include "runtime/Nvtx.h"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <list>
@@ -16,7 +19,8 @@ namespace {
 constexpr Result kInvalidValue = 1;
 constexpr Result kInvalidContext = 201;
 constexpr Result kInvalidHandle = 400;
-constexpr Result kNotReady = 600;
+constexpr Result kIllegalAddress = 700;
+constexpr Result kOutOfResources = 701;
 constexpr Result kNotInCapture = 900;
 
 struct Device {
@@ -30,35 +34,66 @@ std::array<Device, mock::kDevices> devices{{{"NVIDIA H100 80GB HBM3", 90, 132, 2
                                             {"NVIDIA L4", 89, 58, 99},
                                             {"Tesla T4", 75, 40, 64}}};
 
+struct Cubin {
+  Device* device;
+  std::string role; ///< from MOCK_MODULES
+};
+
 struct Kernel {
   std::string name;
   Device* device;
+  std::string role;
   unsigned sharedLimit = 48 * 1024;
 };
 
-// A context, and a module, is the address of its device.
+// A context is the address of its device.
 thread_local std::array<Device*, 8> contexts{};
 thread_local std::size_t depth = 0;
 thread_local int mode = 0;
 
 std::atomic<std::uint64_t> microseconds = 0, synchronizations = 0;
 
+std::atomic<bool> hasFaulted = false, hangs = false;
+
+/// What cuMemsetD8 has set since the last launch, by address.
+std::map<char*, std::size_t> unwritten;
+
 struct Event {
   std::optional<double> milliseconds;
   std::uint64_t synchronizations = 0; ///< before it was recorded
 };
 
-void advanceClock() {
-  static const char* const list = std::getenv("MOCK_KERNEL_MICROSECONDS");
-  if (list == nullptr) return;
-  static const std::vector<int> durations = [] {
-    std::vector<int> numbers;
-    std::istringstream text(list);
-    for (std::string number; std::getline(text, number, ',');) numbers.push_back(std::stoi(number));
-    return numbers;
-  }();
+std::vector<std::string> listIn(const char* variable) {
+  const char* list = std::getenv(variable);
+  std::istringstream text(list != nullptr ? list : "");
+  std::vector<std::string> items;
+  for (std::string item; std::getline(text, item, ',');) items.push_back(item);
+  return items;
+}
+
+void run(const Kernel& kernel) {
+  static const std::vector<std::string> durations = listIn("MOCK_KERNEL_MICROSECONDS");
   static std::atomic<std::size_t> launches = 0;
-  microseconds += durations[launches++ % durations.size()];
+  if (const long own = std::strtol(kernel.role.c_str(), nullptr, 10); own > 0)
+    microseconds += own;
+  else if (!durations.empty())
+    microseconds += std::stoi(durations[launches++ % durations.size()]);
+  if (kernel.role == "faults") hasFaulted = true;
+  if (kernel.role == "hangs") hangs = true;
+
+  const std::scoped_lock lock(mock::state().mutex);
+  for (const auto& [start, bytes] : unwritten) {
+    if (!kernel.role.ends_with("idle")) std::memset(start, 0x3C, bytes);
+    if (kernel.role.ends_with("wrong")) std::memset(start, 0x3E, std::min<std::size_t>(bytes, 32));
+    if (kernel.role.ends_with("close")) *start = 0x3D;
+  }
+  unwritten.clear();
+}
+
+/// Such a call never returns behind a kernel that hangs.
+void finishWork() {
+  while (hangs) pause();
+  ++synchronizations;
 }
 
 Device* current() { return contexts[depth]; }
@@ -66,6 +101,7 @@ Device* current() { return contexts[depth]; }
 /// For a call that needs a context, and that a capture forbids.
 Result checkUnsafeCall() {
   if (current() == nullptr) return kInvalidContext;
+  if (hasFaulted) return kIllegalAddress;
   return mock::state().capturing && mode != kCaptureRelaxed ? kNotInCapture : 0;
 }
 
@@ -163,7 +199,7 @@ Result cuCtxPopCurrent_v2(Context* context) {
   return depth == 0 ? kInvalidContext : give(context, contexts[depth--]);
 }
 Result cuCtxSynchronize() {
-  ++synchronizations;
+  finishWork();
   return checkUnsafeCall();
 }
 Result cuThreadExchangeStreamCaptureMode(int* other) {
@@ -172,16 +208,20 @@ Result cuThreadExchangeStreamCaptureMode(int* other) {
 }
 
 Result cuModuleLoadData(Module* module, const void*) {
-  ++mock::state().moduleLoads;
-  *module = current();
+  static std::list<Cubin> cubins;
+  const std::vector<std::string> roles = listIn("MOCK_MODULES");
+  const std::size_t number = mock::state().moduleLoads++;
+  const std::scoped_lock lock(mock::state().mutex);
+  *module = &cubins.emplace_back(Cubin{current(), number < roles.size() ? roles[number] : ""});
   if (mock::state().loadResult != 0) return mock::state().loadResult;
   return checkUnsafeCall();
 }
 Result cuModuleGetFunction(Function* function, Module module, const char* name) {
   static std::list<Kernel> kernels;
-  if (module != current()) return kInvalidHandle;
+  const auto& cubin = *static_cast<Cubin*>(module);
+  if (cubin.device != current()) return kInvalidHandle;
   const std::scoped_lock lock(mock::state().mutex);
-  *function = &kernels.emplace_back(Kernel{name, current()});
+  *function = &kernels.emplace_back(Kernel{name, current(), cubin.role});
   return checkUnsafeCall();
 }
 Result cuFuncSetAttribute(Function function, int attribute, int value) {
@@ -201,7 +241,9 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
       config->block[1] * config->block[2] != 1 || config->sharedBytes > kernel.sharedLimit ||
       (early && kernel.device->capability < 90))
     return kInvalidValue;
-  advanceClock();
+  if (hasFaulted) return kIllegalAddress;
+  if (kernel.role == "refused") return kOutOfResources;
+  run(kernel);
   mock::State& state = mock::state();
   if (state.launchResult != 0 || !state.recording) return state.launchResult;
   mock::Launch launch{kernel.name,
@@ -226,6 +268,11 @@ Result cuEventCreate(Event** event, unsigned flags) {
 Result cuEventRecord(Event* event, Stream) {
   if (current() == nullptr) return kInvalidContext;
   return give(event, Event{mock::milliseconds(), synchronizations});
+}
+Result cuEventQuery(Event*) {
+  if (hangs) return kNotReady;
+  ++synchronizations;
+  return hasFaulted ? kIllegalAddress : 0;
 }
 Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
   if (!start->milliseconds || !end->milliseconds) return kInvalidHandle;
@@ -264,8 +311,24 @@ Result cuMemAlloc_v2(Address* address, std::size_t bytes) {
   return checkUnsafeCall();
 }
 Result cuMemFree_v2(Address address) {
+  if (hangs) finishWork();
+  const std::scoped_lock lock(mock::state().mutex);
+  unwritten.clear();
   std::free(reinterpret_cast<void*>(address));
   return checkUnsafeCall();
+}
+Result cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
+  *free = *total = std::size_t{80} << 30;
+  return checkUnsafeCall();
+}
+Result cuMemsetD8_v2(Address destination, unsigned char value, std::size_t bytes) {
+  const std::scoped_lock lock(mock::state().mutex);
+  unwritten[static_cast<char*>(std::memset(reinterpret_cast<void*>(destination), value, bytes))] =
+      bytes;
+  return checkUnsafeCall();
+}
+Result cuMemcpyDtoD_v2(Address destination, Address source, std::size_t bytes) {
+  return copy(reinterpret_cast<void*>(destination), reinterpret_cast<void*>(source), bytes);
 }
 Result cuMemcpyHtoD_v2(Address destination, const void* source, std::size_t bytes) {
   return copy(reinterpret_cast<void*>(destination), source, bytes);

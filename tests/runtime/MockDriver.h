@@ -1,5 +1,9 @@
 // A stand-in for libcuda.so.1 that runs nothing. It records launches, and refuses what the driver's
 // documentation says that the driver does.
+//
+// A launch fills what cuMemsetD8 last set with one number. MOCK_MODULES gives the modules, in the
+// order of their loading, a role each: `faults`, `hangs`, `refused`, or the microseconds that its
+// kernels take, which `wrong`, `close` (off in the last bit) or `idle` (writes nothing) may follow.
 #pragma once
 
 #include <array>

@@ -51,6 +51,7 @@ struct PrivateCache {
   std::filesystem::path folder = makeFolder();
   ScopedVariable place{"ATTNC_CACHE_DIR", folder.c_str()};
   ScopedVariable size{"ATTNC_CACHE_SIZE", nullptr};
+  ScopedVariable tuning{"ATTNC_TUNING", nullptr};
   ScopedVariable gpu{"ATTNC_GPU", nullptr};
 };
 

@@ -3,6 +3,8 @@
 
 #include "runtime/Device.h"
 #include "runtime/Environment.h"
+#include "runtime/tune/Tuned.h"
+#include "runtime/tune/TuningFile.h"
 #include "tools/attnc/BundleRequests.h"
 #include "tools/attnc/Commands.h"
 #include "tools/attnc/Compilation.h"
@@ -27,10 +29,14 @@ std::vector<Target> targetsOf(const std::string& gpus) {
   return targets;
 }
 
-Compiled compileOne(const Wanted& wanted, const Target& target, bool lineInfo) {
+Compiled compileOne(const Wanted& wanted, const Target& target, bool lineInfo,
+                    std::atomic<int>& tuned) {
   try {
     const std::string text = textOf(wanted.request, wanted.source);
-    return compile({text, wanted.source, target, wanted.request.schedule, {}, lineInfo});
+    CompileRequest compilation{text, wanted.source, target, wanted.request.schedule, {}, lineInfo};
+    Compiled compiled = compileTuned(wanted.request, compilation);
+    if (compilation.schedule != wanted.request.schedule) ++tuned;
+    return compiled;
   } catch (const Error& error) {
     if (error.kind() == Error::Kind::Unavailable) throw;
     throw Error(error.kind(),
@@ -45,6 +51,7 @@ std::vector<BundledKernel> compileAll(const std::vector<Wanted>& all,
   std::vector<BundledKernel> kernels(all.size() * targets.size());
   std::vector<std::exception_ptr> failures(kernels.size());
   std::atomic<bool> hasFailed = false;
+  std::atomic<int> tuned = 0;
   llvm::DefaultThreadPool pool;
   for (std::size_t index = 0; index < kernels.size(); ++index)
     pool.async([&, index] {
@@ -52,7 +59,8 @@ std::vector<BundledKernel> compileAll(const std::vector<Wanted>& all,
       const Wanted& wanted = all[index / targets.size()];
       try {
         kernels[index] = {wanted.request,
-                          compileOne(wanted, targets[index % targets.size()], lineInfo), lineInfo};
+                          compileOne(wanted, targets[index % targets.size()], lineInfo, tuned),
+                          lineInfo};
       } catch (...) {
         failures[index] = std::current_exception();
         hasFailed = true;
@@ -61,6 +69,9 @@ std::vector<BundledKernel> compileAll(const std::vector<Wanted>& all,
   pool.wait();
   for (const std::exception_ptr& failure : failures)
     if (failure) std::rethrow_exception(failure);
+  if (tuned != 0)
+    note(fmt::format("tuned schedules from {} serve {} of the kernels",
+                     TuningFile::fromEnvironment().path().string(), tuned.load()));
   return kernels;
 }
 

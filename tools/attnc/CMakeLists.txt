@@ -6,11 +6,12 @@ add_library(attnc_readers STATIC
 target_link_libraries(attnc_readers PUBLIC attnc_runtime attnc_llvm)
 
 add_executable(attnc-cli
-  Bench.cpp BenchReport.cpp Bundle.cpp BundleRequests.cpp Check.cpp Comparison.cpp Compilation.cpp
+  Bench.cpp BenchReport.cpp Bundle.cpp BundleRequests.cpp Call.cpp Check.cpp Compilation.cpp
   Diagnosis.cpp DocumentHtml.cpp DocumentText.cpp Emit.cpp EnergyMeter.cpp Execution.cpp
   Explain.cpp ExplainJson.cpp ExplainReport.cpp GraphSource.cpp LineDiff.cpp Main.cpp
   ModelOptions.cpp Options.cpp Problem.cpp RandomInputs.cpp Reports.cpp Requests.cpp Run.cpp
-  RunArguments.cpp ServingOptions.cpp Statistics.cpp StoredOptions.cpp Timing.cpp Work.cpp)
+  RunArguments.cpp ServingOptions.cpp Statistics.cpp StoredOptions.cpp Timing.cpp Work.cpp
+  Supervisor.cpp Tune.cpp TuneReport.cpp)
 set_target_properties(attnc-cli PROPERTIES OUTPUT_NAME attnc)
 target_compile_definitions(attnc-cli PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnc-cli PRIVATE attnc_readers CLI11::CLI11)

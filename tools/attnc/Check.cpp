@@ -1,6 +1,6 @@
 #include "tools/attnc/Check.h"
 
-#include "tools/attnc/Comparison.h"
+#include "runtime/Comparison.h"
 #include "tools/attnc/Execution.h"
 #include "tools/attnc/Messages.h"
 
@@ -10,16 +10,6 @@
 
 namespace attnc::cli {
 namespace {
-
-/// A row may be this many times as far off as the whole.
-constexpr double kRowToleranceFactor = 4;
-
-/// A few roundings of the coarsest type among the graph's tensors.
-double defaultTolerance(const Signature& signature) {
-  const bool hasBf16 =
-      std::ranges::count(signature.tensors, DType::BF16, &Signature::Tensor::type) != 0;
-  return hasBf16 ? 8e-3 : 1e-3;
-}
 
 /// A cache's unused slots may hold NaN, which the unfused math would multiply by its weight of 0.
 /// One in a slot that is used still shows, in the result.
@@ -46,12 +36,19 @@ void keepWrittenRows(const HostTensor& before, HostTensor& result, HostTensor& w
   }
 }
 
+/// A row is the last dimension if `rowsAreVectors`, and otherwise one element.
 bool checkNumbers(const HostTensor& result, const HostTensor& wanted, double tolerance,
                   bool rowsAreVectors, std::string& report) {
-  const Comparison error = compare(result, wanted, rowsAreVectors);
+  const Distance error =
+      distanceOf(result.type, result.bytes, wanted.bytes, rowsAreVectors ? result.shape.back() : 1);
+  Shape place(result.count() == 0 ? 0 : result.shape.size() - (rowsAreVectors ? 1 : 0));
+  for (std::size_t dimension = place.size(), row = error.worstRowIndex; dimension-- > 0;) {
+    place[dimension] = static_cast<std::int64_t>(row) % result.shape[dimension];
+    row /= result.shape[dimension];
+  }
   report += fmt::format("  {}, relative error {:.2e}, worst row {:.2e} at {}\n", result.describe(),
-                        error.whole, error.worstRow, formatShape(error.worstRowIndex));
-  return error.whole <= tolerance && error.worstRow <= kRowToleranceFactor * tolerance;
+                        error.whole, error.worstRow, formatShape(place));
+  return error.isWithin(tolerance);
 }
 
 /// Rounding moves a few of a row's codes to the next one. A wrong row differs nearly everywhere.
@@ -88,7 +85,7 @@ bool check(const Program& reference, const Problem& problem, std::vector<HostTen
   for (const HostTensor& original : before) inputLike(original) = original;
   if (RequestSymbols(problem.signature()).batch >= 0) std::ranges::for_each(inputs, zeroNonFinite);
 
-  const double allowed = tolerance.value_or(defaultTolerance(problem.signature()));
+  const double allowed = tolerance.value_or(usualTolerance(problem.signature()));
   bool passed = true;
   auto result = results.begin();
   for (const HostTensor& wanted : interpret(reference, problem, inputs))
@@ -103,7 +100,7 @@ bool check(const Program& reference, const Problem& problem, std::vector<HostTen
                                   : checkCodes(after, wanted, report);
   }
   report += fmt::format("check {} against the unfused graph (tolerance {:g}, and {:g} for a row)\n",
-                        passed ? "passed" : "FAILED", allowed, kRowToleranceFactor * allowed);
+                        passed ? "passed" : "FAILED", allowed, Distance::kRowFactor * allowed);
   return passed;
 }
 

@@ -9,6 +9,8 @@ void emitCommand(const EmitOptions& options);
 void graphCommand(const GraphOptions& options, const std::string& output);
 void explainCommand(const ExplainOptions& options);
 void benchCommand(const BenchOptions& options);
+/// False if it was interrupted.
+bool tuneCommand(const TuneOptions& options);
 void bundleCommand(const BundleOptions& options);
 void bundleListCommand(const std::string& path);
 

@@ -42,11 +42,7 @@ Findings examine(const GraphSource& source, const ExplainOptions& options, const
   }
   const auto code = emitCode({source.text, source.name, target, schedule});
   findings.graph = code->plan.signature.name;
-  for (const Step& step : code->plan.steps)
-    findings.kernels.push_back({step.kernel, step.threads, step.sharedBytes,
-                                fromLog(log, step.kernel, "Used ([0-9]+) registers"),
-                                fromLog(log, step.kernel, "([0-9]+) bytes spill stores"),
-                                fromLog(log, step.kernel, "([0-9]+) bytes spill loads")});
+  findings.kernels = usageOf(code->plan, log);
   findings.explanation = explain(source.text, source.name, *target.gpu, schedule);
   return findings;
 }
@@ -59,6 +55,17 @@ auto rankOf(const Candidate& candidate) {
 }
 
 } // namespace
+
+std::vector<KernelUsage> usageOf(const Plan& plan, const std::string& log) {
+  std::vector<KernelUsage> kernels;
+  kernels.reserve(plan.steps.size());
+  for (const Step& step : plan.steps)
+    kernels.push_back({step.kernel, step.threads, step.sharedBytes,
+                       fromLog(log, step.kernel, "Used ([0-9]+) registers"),
+                       fromLog(log, step.kernel, "([0-9]+) bytes spill stores"),
+                       fromLog(log, step.kernel, "([0-9]+) bytes spill loads")});
+  return kernels;
+}
 
 std::vector<CandidateGroup> groupsOf(const AttentionFacts& facts) {
   std::map<std::pair<int, int>, CandidateGroup> byBlocks;

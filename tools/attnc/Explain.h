@@ -28,6 +28,9 @@ struct KernelUsage {
   std::optional<int> registers, spillStores, spillLoads; ///< from NVRTC's log
 };
 
+/// Of each step. `log` is NVRTC's, and may be empty.
+std::vector<KernelUsage> usageOf(const Plan& plan, const std::string& log);
+
 struct Findings {
   std::string graph, source;
   std::optional<std::string> mask, score; ///< formulas

@@ -13,7 +13,13 @@
 namespace attnc::cli {
 namespace {
 
-enum ExitCode : std::uint8_t { kSuccess = 0, kFailure = 1, kUsage = 2, kCheckFailed = 3 };
+enum ExitCode : std::uint8_t {
+  kSuccess = 0,
+  kFailure = 1,
+  kUsage = 2,
+  kCheckFailed = 3,
+  kInterrupted = 130
+};
 
 /// Declares one group of a command's flags. Values are read by attnc's own parsers, whose messages
 /// name the way out.
@@ -167,16 +173,18 @@ void addKernelFlags(Flags& flags, GraphOptions& graph, CompileOptions& compile) 
   const auto addField = [&](const std::string& flag, const std::string& field,
                             const std::string& help) {
     flags.add(flag, "N", help, [=, &compile](const std::string& given) {
-      Flags::assign(compile.schedule, field, std::to_string(parseSize(flag, given)));
+      addScheduleFields(compile, fmt::format("{}={}", field, parseSize(flag, given)));
     });
   };
   addField("--block-m", "blockM", "Queries in a block (chosen for the GPU)");
   addField("--block-n", "blockN", "Keys in a block (chosen)");
   addField("--stages", "stages", "Depth of the pipeline of loads (chosen)");
-  flags.assignments(
-      "--schedule", "FIELD=VALUE,...", compile.schedule,
-      [](std::string_view, const std::string& value) { return value; },
-      "Fix any fields of the schedule");
+  flags
+      .add("--schedule", "FIELD=VALUE,...",
+           "Fix any fields of the schedule; a semicolon starts those of the next kernel",
+           [&compile](const std::string& given) { addScheduleFields(compile, given); })
+      ->delimiter(',')
+      ->multi_option_policy(CLI::MultiOptionPolicy::Join);
   flags.toggle("--line-info", compile.lineInfo, true, "Add line information for Nsight Compute");
 }
 
@@ -312,6 +320,27 @@ void addBench(CLI::App& app, BenchOptions& options) {
   command.callback([&options] { benchCommand(options); });
 }
 
+void addTune(CLI::App& app, TuneOptions& options, ExitCode& exitCode) {
+  CLI::App& command =
+      *app.add_subcommand("tune", "Time schedules on the GPU, and keep the fastest for later");
+  Flags flags(command, "Options");
+  flags.toggle("--json", options.json, true, "Print JSON in place of text");
+  flags.toggle("--dry-run", options.isDryRun, true, "Time them, and keep nothing");
+  flags.size("--candidates", options.candidates, "Schedules to try, with the default (16)");
+  flags.parsed("--seconds", "X", options.secondsEach, parseNumber,
+               "How long to time each candidate (0.1)");
+  flags.parsed("--tolerance", "X", options.run.tolerance, parseNumber,
+               "Relative error allowed against the default (0.016 for bf16, 0.002 for f16)");
+  addInputFlags(flags, options.run);
+  addBackwardFlags(flags, options.backward);
+  Flags compiling(command, "Compiling");
+  compiling.text("--gpu", "NAME", options.run.compile.gpu,
+                 "Whose schedules to try on this machine's GPU (auto)");
+  addKernelFlags(compiling, options.run.graph, options.run.compile);
+  addGraphFlags(command, options.run.graph, kSizesToRun);
+  command.callback([&] { exitCode = tuneCommand(options) ? kSuccess : kInterrupted; });
+}
+
 void addReports(CLI::App& app) {
   app.add_subcommand("gpus", "List the GPUs that attnc knows")->callback(gpusCommand);
   CLI::App& cache = *app.add_subcommand("cache", "Show or empty the cache of compiled kernels");
@@ -335,12 +364,14 @@ ExitCode dispatch(int argc, char** argv) {
   ExplainOptions explain;
   RunOptions run;
   BenchOptions bench;
+  TuneOptions tune;
   BundleOptions bundle;
   addEmit(app, emit);
   addGraph(app, emit);
   addExplain(app, explain);
   addRun(app, run, exitCode);
   addBench(app, bench);
+  addTune(app, tune, exitCode);
   addBundle(app, bundle);
   addReports(app);
   try {

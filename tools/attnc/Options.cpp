@@ -11,11 +11,25 @@ namespace attnc::cli {
 
 using llvm::StringRef;
 
+void addScheduleFields(CompileOptions& options, std::string_view text) {
+  const auto isPerKernel = [](StringRef fields) { return fields.contains(';'); };
+  if (!options.schedule.empty() && (isPerKernel(text) || isPerKernel(options.schedule[0].second)))
+    refuse(
+        "a --schedule with a part for each kernel says all; drop the other flags that fix fields");
+  if (isPerKernel(text)) return options.schedule.push_back({"", std::string(text)});
+  for (auto& field : parseAssignments("--schedule", text)) {
+    if (std::ranges::count(options.schedule, field.first,
+                           &decltype(options.schedule)::value_type::first) != 0)
+      refuse("'{}' is set twice; drop one", printable(field.first));
+    options.schedule.push_back(std::move(field));
+  }
+}
+
 std::string scheduleText(const CompileOptions& options) {
   std::vector<std::string> fields;
   fields.reserve(options.schedule.size());
   for (const auto& [name, value] : options.schedule)
-    fields.push_back(fmt::format("{}={}", name, value));
+    fields.push_back(name.empty() ? value : fmt::format("{}={}", name, value));
   return fmt::to_string(fmt::join(fields, ","));
 }
 

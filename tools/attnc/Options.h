@@ -70,7 +70,7 @@ struct GraphOptions {
 
 struct CompileOptions {
   std::string gpu;
-  Assignments<std::string> schedule;
+  Assignments<std::string> schedule; ///< one with no name holds a part for each kernel
   std::optional<std::string> dumpFolder;
   bool lineInfo = false;
 };
@@ -135,6 +135,17 @@ struct BenchOptions {
   std::optional<double> pricePerHour;
   bool json = false;
 };
+
+struct TuneOptions {
+  RunOptions run; ///< the graph, the fields to fix and the inputs
+  BackwardOptions backward;
+  Size candidates;
+  std::optional<double> secondsEach;
+  bool isDryRun = false, json = false;
+};
+
+/// Adds what --schedule gives. Refuses a field that is set twice.
+void addScheduleFields(CompileOptions& options, std::string_view text);
 
 /// The fields as LoweringOptions::schedule takes them.
 std::string scheduleText(const CompileOptions& options);

@@ -1,8 +1,8 @@
 #include "tools/attnc/Timing.h"
 
-#include "runtime/Launcher.h"
+#include "runtime/tune/Events.h"
+#include "runtime/tune/Rotation.h"
 #include "tools/attnc/EnergyMeter.h"
-#include "tools/attnc/Events.h"
 
 #include <algorithm>
 #include <chrono>
@@ -14,44 +14,17 @@ namespace {
 constexpr int kDevice = 0;
 constexpr double kWarmUpSeconds = 0.2, kSampledSeconds = 1, kMeteredSeconds = 1;
 constexpr double kLeastSamples = 100, kMostSamples = 2000;
-constexpr double kL2Fills = 3; // between two uses of one copy
-constexpr double kMostCopies = 1024, kCopiesShareOfMemory = 0.25;
 constexpr std::size_t kFewCalls = 16; // too few to fill the driver's queue, and so block the host
 
-/// Launches on each copy of the tensors in turn. Overwriting the L2 cache instead would leave it
-/// dirty, and charge the next call for writing that back.
-class Rotation {
-public:
-  Rotation(const Launcher& launcher, Call& call, std::size_t copies) : launcher_(launcher) {
-    const Signature& signature = launcher.plan().signature;
-    bindings_.reserve(copies);
-    while (bindings_.size() < copies) {
-      std::vector<TensorArgument> arguments;
-      for (HostTensor& tensor : call.tensors) {
-        const DeviceBuffer& buffer = buffers_.emplace_back(kDevice, tensor.bytes.size());
-        if (!signature.tensors[arguments.size()].isOutput) buffer.upload(tensor.bytes.data());
-        arguments.emplace_back(tensor.argument()).view.data = buffer.data();
-      }
-      bindings_.emplace_back(signature, arguments, call.scalars);
-    }
-    workspace_ = DeviceBuffer(kDevice, launcher.workspaceBytes(bindings_[0].arguments()));
-  }
+struct Calls {
+  Rotation& rotation;
+  const Launcher& launcher;
 
-  void launch() {
-    launcher_.launch(kDevice, bindings_[calls_++ % bindings_.size()].arguments(), workspace_.data(),
-                     workspace_.size());
-  }
-
-private:
-  const Launcher& launcher_;
-  std::vector<DeviceBuffer> buffers_;
-  std::vector<Binding> bindings_;
-  DeviceBuffer workspace_{kDevice, 0};
-  std::size_t calls_ = 0;
+  void launch() const { rotation.launch(launcher); }
 };
 
 /// The GPU's seconds for all of `calls`.
-double timeTogether(Rotation& rotation, std::size_t calls) {
+double timeTogether(const Calls& rotation, std::size_t calls) {
   const Events events(2);
   events.record(0);
   for (std::size_t call = 0; call < calls; ++call) rotation.launch();
@@ -65,7 +38,7 @@ struct Samples {
 };
 
 /// An untimed call goes first, so that the host is ahead of the GPU wherever it can be.
-Samples timeEach(Rotation& rotation, std::size_t calls) {
+Samples timeEach(const Calls& rotation, std::size_t calls) {
   using Clock = std::chrono::steady_clock;
   const Events events(calls + 1);
   Samples samples{std::vector<double>(calls), std::vector<double>(calls)};
@@ -85,7 +58,7 @@ Samples timeEach(Rotation& rotation, std::size_t calls) {
 double callsIn(double seconds, double each) { return std::ceil(seconds / std::max(each, 1e-6)); }
 
 /// The counter moves only every so many milliseconds, so this takes a long run of its own.
-Energy meter(Rotation& rotation, double secondsEach) {
+Energy meter(const Calls& rotation, double secondsEach) {
   const EnergyMeter counter(kDevice);
   const double calls = callsIn(kMeteredSeconds, secondsEach);
   const double before = counter.joules();
@@ -100,17 +73,16 @@ Energy meter(Rotation& rotation, double secondsEach) {
 Timing measure(Compiled compiled, Call& call, double bytes, const Gpu& card, Size samples) {
   const cuda::ContextScope scope(primaryContext(kDevice));
   const Launcher launcher(std::move(compiled));
-  double held = 1;
-  for (const HostTensor& tensor : call.tensors) held += tensor.bytes.size();
-  const double wanted = std::ceil(kL2Fills * std::ldexp(card.l2MiB, 20) / std::max(bytes, 1.0));
-  const double room = std::floor(kCopiesShareOfMemory * deviceInfo(kDevice).memoryBytes / held);
-  const double copies = std::max(1.0, std::min({wanted, room, kMostCopies}));
+  std::vector<DeviceBuffer> inputs;
+  const Signature& signature = launcher.plan().signature;
+  Rotation copies(kDevice, signature, upload(call, signature, inputs));
+  copies.prepare(launcher);
   Timing timing{.kernels = static_cast<int>(launcher.plan().steps.size()),
-                .copies = static_cast<std::size_t>(copies),
-                .missesL2 = copies >= wanted};
+                .missesL2 = copies.growToMissL2(card, bytes)};
+  timing.copies = copies.copies();
 
-  Rotation rotation(launcher, call, timing.copies);
-  timeTogether(rotation, timing.copies); // loads the kernels, and touches every page
+  const Calls rotation{copies, launcher};
+  timeTogether(rotation, timing.copies); // touches every page
   const Samples first = timeEach(rotation, kFewCalls);
   timing.hostSeconds = latencyOf(first.host).p50;
   const double guess = latencyOf(first.device).p50;

@@ -128,7 +128,7 @@ Work countRequests(const Problem& problem, const Call& call, const AttentionFact
       tiles.push_back(piecesOf(spanned(row, std::min(row + tileRows, request.queries)),
                                heads / packedHeads(main), main.schedule));
   }
-  work.flops = 2 * depthOf(graph, call.gradients) * heads * pairs;
+  work.flops = 2 * depthOf(graph, call.request.gradients) * heads * pairs;
   work.bytes = usefulBytes(call.tensors, keys);
   work.busy = busyShare(std::move(tiles), processors);
   return work;
@@ -136,18 +136,6 @@ Work countRequests(const Problem& problem, const Call& call, const AttentionFact
 
 const AttentionFacts& heaviest(const Explanation& explanation) {
   return *std::ranges::max_element(explanation.attentions, {}, &AttentionFacts::flops);
-}
-
-/// `source` with the problem's sizes as its hints, which are the sizes that an explanation takes.
-std::string atOwnSizes(const GraphSource& source, const Problem& problem) {
-  std::vector<std::string> hints;
-  for (const Signature::Symbol& symbol : problem.signature().symbols)
-    hints.push_back(
-        fmt::format("{} = {}", symbol.name, std::max<int64_t>(problem.symbols()[hints.size()], 1)));
-  if (hints.empty()) return source.text;
-  return llvm::Regex(R"((-> \([^)]*\))( hints \{[^}]*\})?)")
-      .sub(fmt::format("\\1 hints {{{}}}", fmt::join(hints, ", ")),
-           Program::parse(source.text, source.name).print());
 }
 
 Work countTiles(const Problem& problem, const Explanation& explanation, int processors) {
@@ -177,6 +165,17 @@ double sharedBytesPerFlop(const AttentionFacts& facts) {
 }
 
 } // namespace
+
+std::string atOwnSizes(const GraphSource& source, const Problem& problem) {
+  std::vector<std::string> hints;
+  for (const Signature::Symbol& symbol : problem.signature().symbols)
+    hints.push_back(
+        fmt::format("{} = {}", symbol.name, std::max<int64_t>(problem.symbols()[hints.size()], 1)));
+  if (hints.empty()) return source.text;
+  return llvm::Regex(R"((-> \([^)]*\))( hints \{[^}]*\})?)")
+      .sub(fmt::format("\\1 hints {{{}}}", fmt::join(hints, ", ")),
+           Program::parse(source.text, source.name).print());
+}
 
 Work countWork(const Problem& problem, const Call& call, const Gpu& gpu,
                const std::string& schedule, int processors) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/Target.h"
-#include "tools/attnc/Problem.h"
+#include "tools/attnc/Call.h"
 
 namespace attnc::cli {
 
@@ -18,13 +18,8 @@ struct Work {
   bool hasCache = false;
 };
 
-/// A graph to time: the problem's own, or its backward pass.
-struct Call {
-  GraphSource source;
-  std::vector<std::string> gradients; ///< none for a forward pass
-  std::vector<HostTensor> tensors;    ///< inputs, then outputs
-  std::vector<double> scalars;
-};
+/// `source` with the problem's sizes as its hints, which are the sizes that an explanation takes.
+std::string atOwnSizes(const GraphSource& source, const Problem& problem);
 
 /// Throws Error for IR that is already tiled.
 Work countWork(const Problem& problem, const Call& call, const Gpu& gpu,

@@ -12,7 +12,7 @@ from attnc._arrays.dlpack import CPU, ELEMENT_TYPES, Borrowed, describe
 from attnc._arrays.libraries import library_of, stream_handle
 from attnc._arrays.signature import Parameter, Signature
 from attnc._errors import InvalidArgumentError
-from attnc._handles import Call, Kernel, Place
+from attnc._handles import Call, Kernel, Place, tuners
 
 _checked_call = functools.lru_cache(maxsize=256)(Call)
 
@@ -147,6 +147,8 @@ class _Launch:
             for output, shape in self._unmade.items():
                 self._make_output(output, shape)
             call, addresses = self.bind()
+        if tuners and self._place != CPU:
+            tuners[-1](call, memoryview(addresses).cast("P"))
         needed = call.workspace_size(addresses)
         address = size = 0
         if needed or workspace is not None:

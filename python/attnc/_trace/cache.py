@@ -7,6 +7,7 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
+from attnc._handles import forgetters
 from attnc._trace.bound import Bound
 from attnc._trace.capture import follow
 from attnc._trace.nodes import Node, evaluate
@@ -55,6 +56,7 @@ class _Entry:
 
 
 _entries: dict[Hashable, list[_Entry]] = {}
+forgetters.append(_entries.clear)
 
 
 def _autocast_types() -> Hashable:

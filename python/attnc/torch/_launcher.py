@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from attnc import _library as c
 from attnc._errors import UnsupportedError
-from attnc._handles import Attention, Call, Handle, Kernel, Layout, Place
+from attnc._handles import Attention, Call, Handle, Kernel, Layout, Place, tuners
 
 DTYPES = {
     torch.float16: (c.CODE_FLOAT, 16, 1),
@@ -84,7 +84,7 @@ class _ChangedCall(Call):
     """
 
     def __init__(self, base: Call, layouts: dict[int, Layout], scalars: Sequence[float]) -> None:
-        self._kernel, count = base._kernel, base._arguments.tensor_count
+        self.kernel, count = base.kernel, base._arguments.tensor_count
         tensors = array("Q", string_at(base._arguments.tensors, count * _TENSOR_WORDS * 8))
         numbers = array("d", scalars)
         self._memory: list[object] = [base, tensors, numbers]  # base has the other layouts
@@ -96,7 +96,7 @@ class _ChangedCall(Call):
         words[_TENSORS], words[_SCALARS] = tensors.buffer_info()[0], numbers.buffer_info()[0]
         arguments = self._arguments = c.Arguments.from_buffer_copy(words)
         create, destroy = c.library.attnc_call_create, c.library.attnc_call_destroy
-        Handle.__init__(self, create, destroy, self._kernel.pointer, arguments)
+        Handle.__init__(self, create, destroy, self.kernel.pointer, arguments)
 
 
 class Launcher:
@@ -165,6 +165,8 @@ class Launcher:
         for output in self.outputs:
             results.append(result := _empty_on_gpu(*output))
             addresses.append(result.data_ptr())
+        if tuners and not torch.cuda.is_current_stream_capturing():
+            tuners[-1](self._call, addresses)
         packed = self._pack(*addresses)
         size = self._workspace_size if aligned else self._call.workspace_size(packed)
         stream = _native._cuda_getCurrentRawStream(self._index)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from attnc._handles import length_class
+from attnc._handles import forgetters, length_class
 from attnc.torch._derivations import Derivations
 from attnc.torch._dropout import checked_share
 from attnc.torch._launcher import constant
@@ -17,6 +17,7 @@ _MAX_PREPARED = 2048
 _prepared: dict[tuple[object, ...], PreparedAttention] = {}
 _derivations = Derivations(_prepared)
 _similar = _derivations.bases
+forgetters.extend((_prepared.clear, _similar.clear))
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 

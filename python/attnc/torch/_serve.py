@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import UnsupportedError
+from attnc._handles import forgetters
 from attnc.torch._arguments import Given, Settings, check_kinds
 from attnc.torch._derivations import Derivations
 from attnc.torch._launcher import refuse_gradients
@@ -22,6 +23,7 @@ _MAX_PREPARED = 2048
 _prepared: dict[tuple[object, ...], PreparedRequests] = {}
 _derivations = Derivations(_prepared)
 _similar = _derivations.bases
+forgetters.extend((_prepared.clear, _similar.clear))
 _NAMES = {
     "dense": "flash_attn_func",
     "varlen": "flash_attn_varlen_func",

@@ -297,7 +297,8 @@ typedef struct attnc_compile_options {
   /* Whose instruction family and budgets to use, such as "a100". Null means ATTNC_GPU's if that
    * is set, else the device's own. */
   const char* gpu;
-  /* Fields of the schedule to fix, as in "blockM=128,blockN=64". Null leaves all to attnc. */
+  /* Fields of the schedule to fix, as in "blockM=128,blockN=64". Null leaves all to attnc,
+   * which takes a tuned schedule if there is one. */
   const char* schedule;
   /* Adds line information for Nsight Compute, as ATTNC_LINE_INFO=1 does for every kernel. */
   int32_t line_info;
@@ -391,6 +392,53 @@ ATTNC_API attnc_status attnc_call_launch(const attnc_call* call, void* const* da
                                          size_t workspace_size, void* stream);
 
 ATTNC_API void attnc_call_destroy(attnc_call* call);
+
+/* ---- Tuning ---- */
+
+typedef struct attnc_tuning attnc_tuning;
+
+/* Is called often, on the thread that tunes. `stage` is "compiling", "timing" or "confirming". Once
+ * it returns nonzero, no more candidates are compiled, and the best of those that are is kept. */
+typedef int (*attnc_progress_callback)(const char* name, const char* stage, size_t done,
+                                       size_t total, void* user_data);
+
+typedef struct attnc_tune_options {
+  size_t struct_size;
+  int32_t candidates;           /* up to 1,000, with the default schedule; 0 means 16 */
+  int32_t dry_run;              /* keeps no winner */
+  double seconds_per_candidate; /* of timing, up to 60; 0 means 0.1 */
+  double tolerance;             /* of the error against the default's results; 0 means the usual */
+  attnc_progress_callback progress;
+  void* user_data;
+} attnc_tune_options;
+
+/* Times schedules for the kernel's graph on these tensors, and keeps the winner in the tuning file,
+ * where attnc_compile finds it from then on. `kernel` itself doesn't change. No tensor is written
+ * to. It waits for the device and allocates memory there, so it can't be captured in a CUDA graph.
+ * A candidate that faults or hangs gives ATTNC_DEVICE_ERROR, and only a new process can then use
+ * the GPU. `options` and `tuning` may be null. */
+ATTNC_API attnc_status attnc_tune(const attnc_kernel* kernel, const attnc_arguments* arguments,
+                                  const attnc_tune_options* options, attnc_tuning** tuning);
+
+/* The kernel's, as in attnc_event. A tuning's strings are valid as long as it is. */
+ATTNC_API const char* attnc_tuning_name(const attnc_tuning* tuning);
+
+typedef struct attnc_candidate {
+  size_t struct_size;   /* the caller sets it */
+  const char* schedule; /* as attnc_compile_options takes it */
+  const char* dropped;  /* why, or null if it was timed */
+  double seconds;       /* of one call; 0 if it was dropped */
+  int32_t is_winner;
+} attnc_candidate;
+
+/* 0 for a graph with no schedule to choose, such as a merge. */
+ATTNC_API size_t attnc_tuning_candidate_count(const attnc_tuning* tuning);
+
+/* The first is the default schedule. */
+ATTNC_API attnc_status attnc_tuning_candidate(const attnc_tuning* tuning, size_t index,
+                                              attnc_candidate* candidate);
+
+ATTNC_API void attnc_tuning_destroy(attnc_tuning* tuning);
 
 /* ---- Deployment. Each of these is thread-safe, and holds for the whole process. ---- */
 

@@ -80,6 +80,7 @@ struct AttentionOptions : detail::Versioned<attnc_attention_options> {
 
 using MergeOptions = detail::Versioned<attnc_merge_options>;
 using CompileOptions = detail::Versioned<attnc_compile_options>;
+using TuneOptions = detail::Versioned<attnc_tune_options>;
 
 /// Refers to contiguous ranges of attnc_tensor and of double, which must outlive it.
 struct Operands : detail::Versioned<attnc_arguments> {
@@ -159,6 +160,23 @@ public:
   void launch(void* const* data, void* workspace = nullptr, std::size_t workspaceSize = 0,
               void* stream = nullptr) const {
     detail::check(attnc_call_launch(get(), data, workspace, workspaceSize, stream));
+  }
+};
+
+/// Times schedules for a kernel's graph, and keeps the winner for kernels that are compiled later.
+class Tuning : public detail::Handle<attnc_tuning, attnc_tuning_destroy> {
+public:
+  Tuning(const Kernel& kernel, const attnc_arguments& arguments,
+         const attnc_tune_options& options = TuneOptions())
+      : Handle(attnc_tune, kernel.get(), &arguments, &options) {}
+
+  /// The default schedule first. Their strings are valid as long as this object.
+  [[nodiscard]] std::vector<attnc_candidate> candidates() const {
+    std::vector<attnc_candidate> all(attnc_tuning_candidate_count(get()),
+                                     detail::Versioned<attnc_candidate>());
+    for (std::size_t index = 0; index < all.size(); ++index)
+      detail::check(attnc_tuning_candidate(get(), index, &all[index]));
+    return all;
   }
 };
 

@@ -1,0 +1,31 @@
+// The right to change a file, which one thread or process has at a time. Readers need no lock.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+namespace attnc {
+
+/// Throws Error with the reason alone.
+class LockedFile {
+public:
+  /// Creates the folder and PATH.lock, and waits for its turn. A link is followed.
+  explicit LockedFile(const std::filesystem::path& path);
+  LockedFile(const LockedFile&) = delete;
+  LockedFile& operator=(const LockedFile&) = delete;
+  ~LockedFile();
+
+  void checkReplaceable() const;
+
+  /// The file is whole at every moment, through a crash too, and keeps its permissions.
+  void replace(std::string_view contents) const;
+
+  /// Renames it to a name that is free, and gives that.
+  [[nodiscard]] std::filesystem::path moveAside(std::string_view suffix) const;
+
+private:
+  std::filesystem::path path_;
+  int lock_ = -1;
+};
+
+} // namespace attnc
