@@ -34,7 +34,7 @@ std::vector<std::pair<Member, int>> departuresFrom(const Schedule& s, const Prob
   if (problem.group > 1) all.emplace_back(&Schedule::packedHeads, 1 - s.packedHeads);
   if (s.readsOnce != 0) all.emplace_back(&Schedule::readsOnce, 0);
   if (s.splits == 1) return all;
-  all.emplace_back(&Schedule::splits, 1);
+  // Not splitting at all may win by a little in a large batch, and would ruin the small ones.
   for (const int fill : {200, 50, 400}) all.emplace_back(&Schedule::splitFill, fill);
   return all;
 }
@@ -42,12 +42,18 @@ std::vector<std::pair<Member, int>> departuresFrom(const Schedule& s, const Prob
 /// Those that fit: the cheapest first, and among equals the most like the chosen one.
 Schedules rankedFor(const AttentionFacts& facts, const Gpu& gpu) {
   std::vector<Candidate> pool = facts.candidates;
+  const double least = estimateCycles(facts.problem, facts.schedule, gpu);
   for (const auto& [member, value] : departuresFrom(facts.schedule, facts.problem)) {
     if (facts.fixed.get(member)) continue;
     FixedFields fixed = facts.fixed;
     const auto* field = std::ranges::find(kScheduleFields, member, &ScheduleField::member);
     fixed.parse(fmt::format("{}={}", field->name, value));
-    std::ranges::move(candidatesFor(facts.problem, gpu, fixed), std::back_inserter(pool));
+    // The model can't tell whether a departure pays, so each gets one place, behind the choice.
+    const std::vector<Candidate> others = candidatesFor(facts.problem, gpu, fixed);
+    Candidate& best = pool.emplace_back(std::ranges::min(others, {}, [](const Candidate& other) {
+      return std::pair(other.misfit.has_value(), other.cycles);
+    }));
+    best.cycles = std::max(best.cycles, least);
   }
   std::set<std::tuple<double, std::ptrdiff_t, std::size_t>> order;
   for (std::size_t index = 0; index < pool.size(); ++index) {

@@ -4,7 +4,7 @@ target_link_libraries(attnc_fuzz PUBLIC attnc_readers attnc_formula attnc_mock_d
 attnc_add_test(fuzz-test SOURCES SeededTest.cpp LIBRARIES attnc_fuzz)
 
 # Without ATTNC_FUZZ these are left out of the build, and clang-tidy still finds their flags.
-foreach(target formula graph bundle list cache safetensors config)
+foreach(target formula graph bundle list cache tuning safetensors config)
   add_executable(fuzz-${target} LibFuzzer.cpp)
   target_compile_definitions(fuzz-${target} PRIVATE ATTNC_FUZZ_TARGET=${target}Target)
   target_link_libraries(fuzz-${target} PRIVATE attnc_fuzz)

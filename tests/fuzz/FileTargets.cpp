@@ -7,6 +7,7 @@
 #include "runtime/bundle/Bundle.h"
 #include "runtime/bundle/PlanJson.h"
 #include "runtime/bundle/RequestJson.h"
+#include "runtime/tune/TuningFile.h"
 #include "tests/fuzz/Targets.h"
 #include "tools/attnc/ModelConfig.h"
 #include "tools/attnc/Safetensors.h"
@@ -163,6 +164,18 @@ bool acceptsSafetensors(std::string_view input) {
                       std::string(input));
 }
 
+bool acceptsTuningFile(std::string_view text) {
+  const TuningFile file(fileWith(text, "tuning"));
+  const KernelRequest request = sampleRequests()[0];
+  const attnc::Target target{&findGpu("h100"), 90};
+  const bool hadWinner = file.find(request, target).has_value();
+  if (passes([&] { file.store({request, "h100", 90, "stages=7"}); }))
+    require(file.find(request, target).value_or(Winner()).schedule == "stages=7",
+            "a winner was lost");
+  fs::remove(file.path().string() + ".damaged-1");
+  return hadWinner;
+}
+
 bool acceptsConfig(std::string_view text) {
   return passes([&] {
     const cli::ModelAttention model = cli::readModelConfig(fileWith(text));
@@ -198,6 +211,17 @@ Target cacheTarget() {
     target.seeds.push_back(archive(EmittedCode{"cuda", codeFor(request).plan}));
   target.words = {std::string(8, '\xff'), std::string(8, '\0'), "\x7f"};
   return target;
+}
+
+Target tuningTarget() {
+  std::vector<std::string> winners;
+  for (const KernelRequest& request : sampleRequests())
+    winners.push_back(fmt::format(
+        R"({{"capability":90,"gpu":"h100","request":{},"schedule":"stages=2","seconds":0.5}})",
+        lineOf(request)));
+  return {acceptsTuningFile,
+          {fmt::format(R"({{"format":1,"winners":[{}]}})", fmt::join(winners, ","))},
+          kNumbers};
 }
 
 Target safetensorsTarget() {

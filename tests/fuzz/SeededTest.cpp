@@ -40,6 +40,8 @@ TEST_CASE("a damaged request is refused, or keeps its key") { fuzz(listTarget(),
 
 TEST_CASE("a damaged cache entry is a miss") { fuzz(cacheTarget(), 1000); }
 
+TEST_CASE("a damaged tuning file is ignored, and takes a winner") { fuzz(tuningTarget(), 300); }
+
 TEST_CASE("a damaged safetensors file is refused, or loads") { fuzz(safetensorsTarget(), 2000); }
 
 TEST_CASE("a damaged config is refused, or makes sense") { fuzz(configTarget(), 500); }

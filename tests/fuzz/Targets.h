@@ -31,6 +31,9 @@ Target listTarget();
 /// An entry of the cache reads as missing, or as what was stored.
 Target cacheTarget();
 
+/// A tuning file is read with or without a notice, and takes a new winner unless it is newer.
+Target tuningTarget();
+
 /// A safetensors file is refused, or its tensors load.
 Target safetensorsTarget();
 

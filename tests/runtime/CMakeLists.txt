@@ -23,7 +23,8 @@ if(ATTNC_CUDA_HEADERS)
   target_include_directories(runtime-test SYSTEM PRIVATE ${ATTNC_CUDA_HEADERS})
 endif()
 
-attnc_add_test(api-test SOURCES ApiTest.cpp ServingApiTest.cpp LIBRARIES attnc attnc_mock_driver)
+attnc_add_test(api-test SOURCES ApiTest.cpp ServingApiTest.cpp TuningTest.cpp
+               LIBRARIES attnc attnc_mock_driver)
 
 # Bundles stay loaded, so each of these runs in a child of a process that has used nothing.
 attnc_add_test(deployment-test SOURCES DeploymentTest.cpp LIBRARIES attnc attnc_mock_driver)

@@ -41,7 +41,7 @@ Diagnosis boundByResource(const Evidence& evidence, double highest) {
   if (highest == evidence.arithmetic)
     return {"arithmetic",
             reason("The tensor cores' work"),
-            {"Compare other blocks, with --block-m and --block-n; `attnc explain` ranks them.",
+            {"Time other blocks and schedules, with `attnc tune` and the same flags.",
              "Write masks as comparisons of integers, so that hidden tiles are skipped."}};
   return {"shared memory",
           reason("By the schedule, traffic in shared memory"),
