@@ -99,6 +99,7 @@ Schedules spreadOut(const Schedules& ranked, std::size_t count) {
 
 std::vector<std::string> chosenIn(const Explanation& explanation) {
   std::vector<std::string> parts;
+  parts.reserve(explanation.attentions.size());
   for (const AttentionFacts& facts : explanation.attentions)
     parts.push_back(toString(facts.schedule, /*inFull=*/true));
   return parts;

@@ -193,7 +193,7 @@ private:
       best[kernel] = changed;
       least[kernel] = trial.seconds;
     }
-    const std::string joint = joinParts(best);
+    std::string joint = joinParts(best);
     if (std::ranges::count(result_.trials, joint, &Trial::schedule) != 0) return std::nullopt;
     return joint;
   }
