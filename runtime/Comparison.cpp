@@ -89,6 +89,7 @@ Distance distanceOf(DType type, std::span<const char> result, std::span<const ch
 }
 
 double usualTolerance(const Signature& signature) {
+  if (signature.tensors.front().type == DType::E4M3) return 4e-2; // so are the weights
   const bool hasBf16 =
       std::ranges::count(signature.tensors, DType::BF16, &Signature::Tensor::type) != 0;
   return hasBf16 ? 8e-3 : 1e-3;

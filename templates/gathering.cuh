@@ -156,12 +156,6 @@ INLINE void loadCodes(CodeRuns& runs, int step, const Dequantized<Bits, Group, C
   if constexpr (Group == Width) startScale(runs.scales[0], myScales, 0);
 }
 
-INLINE void storeShared(u32 address, const u32* x) {
-  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]), "r"(x[1]),
-               "r"(x[2]), "r"(x[3])
-               : "memory");
-}
-
 template <int Count, int Width, bool Frugal> struct CodeSteps {
   static constexpr int kAll = (Count * Width / 16 + 31) / 32;
   static constexpr int kAtOnce = Frugal ? 1 : kAll < kRunsInFlight ? kAll : kRunsInFlight;

@@ -5,7 +5,12 @@
 template <> struct Format<e4m3> {
   using Word = u32;
   static constexpr bool kPaired = false;
-  static INLINE u32 pack(float low, float high) {
+  static INLINE u32 join(u16 low, u16 high) {
+    u32 word;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+    return word;
+  }
+  static INLINE u16 pack(float low, float high) {
     u16 pair;
     asm volatile("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
     return pair;

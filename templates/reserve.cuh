@@ -1,8 +1,16 @@
 // ---- Hopper: the reserve of an accumulator that 8-bit floats add to -----------------------------
 
-// Each warp keeps its rows where it stages them for `storeAsync`, so no barrier is needed.
-template <int Columns> INLINE u32 reserveAddress(u32 scratch, int k) {
-  return Shared<f16, 64, Columns>{scratch}.fragmentAddress(0, k);
+// A thread's four words for the k-th 16 columns. They lie where its warp stages rows for
+// `storeAsync`, so no barrier is needed.
+INLINE u32 reserveAddress(u32 scratch, int k) {
+  return scratch + warpInRole() * 16 * 128 + laneIndex() * 16 + (k % 4 * 512 + k / 4 * 64 * 128);
+}
+
+INLINE void loadReserve(u32* x, u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(address)
+               : "memory");
 }
 
 template <int Columns, class Rows>
@@ -13,7 +21,7 @@ INLINE Tile<float, 64, Columns> setAside(Tile<float, 64, Columns> sums, const Ro
   __syncwarp();
   UNROLL for (int k = 0; k < Columns / 16; ++k) {
     u32 words[4]{};
-    if (filled) loadFragment(words, reserveAddress<Columns>(scratch, k));
+    if (filled) loadReserve(words, reserveAddress(scratch, k));
     UNROLL for (int i = 0; i < 4; ++i) {
       float* const x = sums.x + 8 * k + 2 * i;
       UNROLL for (int n = 0; n < 2; ++n)
@@ -22,7 +30,7 @@ INLINE Tile<float, 64, Columns> setAside(Tile<float, 64, Columns> sums, const Ro
       UNROLL for (int n = 0; n < 2; ++n)
         x[n] = fmaf(-newWorth.x[i % 2], Format<f16>::unpack(words[i], n), x[n]);
     }
-    storeFragment(reserveAddress<Columns>(scratch, k), words);
+    storeShared(reserveAddress(scratch, k), words);
   }
   return sums;
 }
@@ -30,10 +38,9 @@ INLINE Tile<float, 64, Columns> setAside(Tile<float, 64, Columns> sums, const Ro
 template <int Columns, class Rows>
 INLINE Tile<float, 64, Columns> takeBack(Tile<float, 64, Columns> sums, const Rows& worth,
                                          u32 scratch) {
-  __syncwarp();
   UNROLL for (int k = 0; k < Columns / 16; ++k) {
     u32 words[4];
-    loadFragment(words, reserveAddress<Columns>(scratch, k));
+    loadReserve(words, reserveAddress(scratch, k));
     UNROLL for (int i = 0; i < 8; ++i)
       sums.x[8 * k + i] =
           fmaf(worth.x[i / 2 % 2], Format<f16>::unpack(words[i / 2], i % 2), sums.x[8 * k + i]);

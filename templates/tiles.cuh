@@ -129,8 +129,8 @@ template <class T, int Rows, int Columns> struct Tile {
     const int i = index(r, c);
     if constexpr (kIsByte<T>) {
       u32& word = x[i / 8 * 2 + r % 2];
-      const u32 pair = Format<T>::pack(first, second);
-      word = c % 4 == 0 ? pair : __byte_perm(word, pair, 0x5410);
+      const u16 pair = Format<T>::pack(first, second);
+      word = c % 4 == 0 ? pair : Format<T>::join(word, pair);
     } else if constexpr (Format<T>::kPaired)
       x[i / 2] = Format<T>::pack(first, second);
     else

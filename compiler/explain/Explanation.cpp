@@ -1,5 +1,7 @@
 #include "compiler/explain/Explanation.h"
 
+#include "compiler/schedule/Narrowing.h"
+
 #include "compiler/analysis/Joint.h"
 #include "compiler/explain/Tiles.h"
 #include "compiler/passes/Pipeline.h"
@@ -163,6 +165,7 @@ private:
     if (const auto earlier = dyn_cast_if_present<tile::ScheduleAttr>(op.getScheduleAttr()))
       fixed.parse(earlier.getFields());
     fixed.parse(fieldsFor(schedule, result_.attentions.size()));
+    narrowOperands(op, gpu_, fixed);
     const attn::TensorType query = op.getQuery().getType();
     AttentionFacts facts{.rowsOf = labelOf(op.getQuery()),
                          .columnsOf = labelOf(op.getKey()),

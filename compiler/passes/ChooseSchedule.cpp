@@ -31,8 +31,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
         fixed.parse(earlier.getFields());
       }
       fixed.parse(fieldsFor(options.schedule, kernels++));
-      narrowOperands(op, fixed.get(&Schedule::bandRows).value_or(64) == 64 ? gpu.family
-                                                                           : Family::Ampere);
+      narrowOperands(op, gpu, fixed);
       const std::optional<Problem> problem = problemOf(op);
       if (!problem) return failure();
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);

@@ -177,7 +177,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   const bool gathers =
       llvm::any_of(llvm::concat<Channel>(plan.resident, plan.early, plan.late),
                    [](Channel& channel) { return isView(channel.load.getSource()); });
-  const RoleRegisters registers = roleRegisters(schedule, gathers);
+  const RoleRegisters registers = roleRegisters(schedule, gathers ? Needs::ForProducer : parts.reserveColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers : Needs::Usual);
   enterRole("producer", 1, registers.producer, /*solo=*/!gathers);
   buildProducer(b, plan);
   if (schedule.relay != 0) {

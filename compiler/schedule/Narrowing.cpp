@@ -36,14 +36,15 @@ bool takesByteWeights(attn::AttentionOp op) {
          matchPattern(yielded(op.getWeight()), m_OneFloat());
 }
 
-void narrowOperands(attn::AttentionOp op, Family family) {
+void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fixed) {
+  const bool hopper = gpu.family == Family::Hopper && fixed.get(&Schedule::bandRows).value_or(64) == 64;
   const Value queries = codesOf(op.getQuery()), keys = codesOf(op.getKey());
   if (!queries || !keys || op.getGradient() || op.getValue() == op.getKey() ||
       !raggedUsers(op).empty() || (op.getValue() && op.getValue().getDefiningOp<attn::GatherOp>()))
     return;
   const Type type = typeOf(queries).getElementType();
   if (type != typeOf(keys).getElementType() ||
-      !(type.isInteger(8) || (holdsFloats(queries) && family == Family::Hopper)))
+      !(type.isInteger(8) || (holdsFloats(queries) && hopper)))
     return;
   op.getQueryMutable().set(queries);
   op.getKeyMutable().set(keys);

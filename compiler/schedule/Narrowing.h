@@ -14,6 +14,6 @@ bool takesByteWeights(attn::AttentionOp op);
 
 /// Makes the codes of dequantized queries and keys the op's operands, and those of its values too
 /// where it can. Does nothing to codes that are gathered or have scales.
-void narrowOperands(attn::AttentionOp op, Family family);
+void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fixed);
 
 } // namespace attnc

@@ -160,13 +160,17 @@ int sharedBytes(const Problem& problem, const Schedule& schedule, Family family)
 
 /// Registers that each thread needs for tiles, and those that it can have without spilling.
 int tileRegisters(const Problem& problem, const Schedule& schedule, Family family);
-int tileRegisterBudget(const Schedule& schedule, const Gpu& gpu);
+int tileRegisterBudget(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
 
 /// Registers for each thread of Hopper's roles; 0 where they needn't trade.
 struct RoleRegisters {
   int consumer = 0, producer = 0, adder = 0;
 };
-RoleRegisters roleRegisters(const Schedule& schedule, bool gathers);
+enum class Needs : std::uint8_t { Usual, ForProducer, ForConsumers };
+RoleRegisters roleRegisters(const Schedule& schedule, Needs needs);
+
+/// Beside more columns of e4m3 values, two consumers take all the registers that they can.
+inline constexpr int kMostWithRoom = 192;
 
 /// Why a schedule can't run on a GPU. The later a reason is checked, the closer it came.
 struct Misfit {

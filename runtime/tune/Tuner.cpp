@@ -34,12 +34,6 @@ double medianOf(Times times) {
   return times.empty() ? 0 : times[(times.size() - 1) / 2];
 }
 
-/// Both results are rounded, and 8-bit queries mean weights of 8 bits too.
-double toleranceFor(const Signature& signature) {
-  constexpr double kForEightBits = 0.06;
-  return byteSize(signature.tensors[0].type) == 1 ? kForEightBits : 2 * usualTolerance(signature);
-}
-
 /// The cache remembers a kernel that cost a process its GPU.
 std::string faultKeyOf(const Compiled& compiled) {
   return DiskCache::keyOf({"fault", compiled.binary->cubin});
@@ -109,7 +103,7 @@ private:
     Trial& trial = result_.trials[index];
     const Launcher& launcher = *(launchers_[index] = std::make_unique<Launcher>(*trial.compiled));
     if (index == 0) {
-      const double usual = toleranceFor(launcher.plan().signature);
+      const double usual = 2 * usualTolerance(launcher.plan().signature); // both are rounded
       track_.emplace(device_, call_, launcher, keepsBits_ ? 0 : options_.tolerance.value_or(usual));
     } else if (const auto fault = cache_.load(faultKeyOf(*trial.compiled))) {
       trial.dropped = "in an earlier run, " + *fault;

@@ -64,7 +64,7 @@ Value attentionJson(const AttentionFacts& facts, const Gpu& gpu) {
                 {"groups", each(groupsOf(facts), groupJson)},
                 {"shared_bytes", sharedBytes(facts.problem, schedule, schedule.family())},
                 {"tile_registers", tileRegisters(facts.problem, schedule, schedule.family())},
-                {"tile_register_budget", tileRegisterBudget(schedule, gpu)},
+                {"tile_register_budget", tileRegisterBudget(facts.problem, schedule, gpu)},
                 {"tiles", tilesJson(facts.tiles)},
                 {"flops", facts.flops},
                 {"bytes", facts.bytes},

@@ -118,7 +118,7 @@ private:
           fmt::format("{} of {}, with {} on an SM", formatBytes(shared), formatBytes(room),
                       counted(chosen.resident, "block")));
     const int registers = tileRegisters(facts.problem, chosen, chosen.family());
-    const int budget = tileRegisterBudget(chosen, gpu_);
+    const int budget = tileRegisterBudget(facts.problem, chosen, gpu_);
     meter("registers", registers, budget,
           fmt::format("{} of the {} that a thread has for tiles", registers, budget));
 

@@ -12,6 +12,12 @@
 namespace attnc::cli {
 namespace {
 
+/// Fusion skips roundings, and a number near a tie then gets the next code.
+std::optional<double> toleranceOf(const RunOptions& options) {
+  constexpr double kForInt8 = 2e-2;
+  return options.tolerance || !options.graph.serving.int8Products ? options.tolerance : kForInt8;
+}
+
 bool runsOnGpu(const RunOptions& options) {
   if (options.device == Device::Auto) return !options.stage && hasDevice();
   if (options.device == Device::Cpu) return false;
@@ -105,7 +111,7 @@ std::vector<HostTensor> run(const RunOptions& options, const Problem& problem, s
   std::ranges::move(updatedAmong(inputs, problem.signature()), std::back_inserter(outputs));
   if (options.check)
     passed &= check(reference ? *reference : problem.program(), problem, std::move(inputs), before,
-                    outputs, options.tolerance, report);
+                    outputs, toleranceOf(options), report);
   return outputs;
 }
 
