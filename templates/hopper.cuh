@@ -30,16 +30,35 @@ template <int Count> struct Turns {
   }
 };
 
+// ptxas keeps a warp's values in uniform registers only if it can prove that the warp stays
+// together. So one lane acts and all get the result.
+INLINE u64 addAsWarp(u64* word, u64 x) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; @p atom.global.add.u64 %0, [%1], %0; }"
+               : "+l"(x)
+               : "l"(word), "r"(laneIndex())
+               : "memory");
+  return __shfl_sync(~0u, x, 0);
+}
+INLINE u64 swapAsWarp(u64* word, u64 from, u64 to) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; @p atom.global.cas.b64 %0, [%1], %0, %3; }"
+               : "+l"(from)
+               : "l"(word), "r"(laneIndex()), "l"(to)
+               : "memory");
+  return __shfl_sync(~0u, from, 0);
+}
+
 // Tickets 0 to total - 1, from a word that may hold anything at launch. While a launch runs, the
 // word counts down from kKey + total to kKey. Any other value means that no block has set it up,
 // and that is also how a launch leaves it. Garbage passes for a count by a chance of total / 2^64.
-template <class Atomics> INLINE int claimWith(u64* word, int total) {
+// For ptxas's proof, the loops have a bound, which is never reached.
+INLINE int claimTicket(u64* word, int total) {
   constexpr u64 kKey = 0x9e37'79b9'7f4a'7c15;
-  for (u32 tries = 0; Atomics::mayRetry(tries);) {
-    u64 seen = Atomics::add(word, ~0ull) - 1;
+  constexpr u32 kMostTries = 1u << 30;
+  for (u32 tries = 0; ++tries < kMostTries;) {
+    u64 seen = addAsWarp(word, ~0ull) - 1;
     if (seen - kKey < u64(total)) return total - 1 - int(seen - kKey);
-    while (Atomics::mayRetry(tries) && seen - kKey - 1 >= u64(total)) {
-      const u64 found = Atomics::swap(word, seen, kKey + total);
+    while (++tries < kMostTries && seen - kKey - 1 >= u64(total)) {
+      const u64 found = swapAsWarp(word, seen, kKey + total);
       if (found == seen) break;
       seen = found;
     }
@@ -48,40 +67,9 @@ template <class Atomics> INLINE int claimWith(u64* word, int total) {
   return 0;
 }
 
-struct ByLane {
-  static INLINE bool mayRetry(u32&) { return true; }
-  static INLINE u64 add(u64* word, u64 x) { return atomicAdd(word, x); }
-  static INLINE u64 swap(u64* word, u64 from, u64 to) { return atomicCAS(word, from, to); }
-};
-
-// ptxas keeps a warp's values in uniform registers only if it can prove that the warp stays
-// together. So one lane acts and all get the result, and the loops have a bound, which is never
-// reached.
-struct ByWarp {
-  static INLINE bool mayRetry(u32& tries) { return ++tries < 1u << 30; }
-  static INLINE u64 add(u64* word, u64 x) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; @p atom.global.add.u64 %0, [%1], %0; }"
-                 : "+l"(x)
-                 : "l"(word), "r"(laneIndex())
-                 : "memory");
-    return __shfl_sync(~0u, x, 0);
-  }
-  static INLINE u64 swap(u64* word, u64 from, u64 to) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; @p atom.global.cas.b64 %0, [%1], %0, %3; }"
-                 : "+l"(from)
-                 : "l"(word), "r"(laneIndex()), "l"(to)
-                 : "memory");
-    return __shfl_sync(~0u, from, 0);
-  }
-};
-
-INLINE int claimTicket(u64* word, int total) {
-  return uniform(laneIndex() == 0 ? claimWith<ByLane>(word, total) : 0);
-}
-
 // For a warpgroup. Its first warp spells the ticket out, five bits at a time, in a barrier's count.
 INLINE int claimTogether(u64* word, int total) {
-  const int own = uniform(warpInRole()) == 0 ? claimWith<ByWarp>(word, total) : 0;
+  const int own = uniform(warpInRole()) == 0 ? claimTicket(word, total) : 0;
   int ticket = 0;
   NO_UNROLL for (int shift = 0; shift < 31 && total >> shift != 0; shift += 5) {
     int digit;
@@ -138,6 +126,13 @@ template <bool Writes, class Tile> INLINE void exchange(u32& address, Tile& tile
   }
 }
 
+// threadIdx.x, in a register. ptxas would otherwise ask for it anew, and queue behind the matmuls.
+INLINE u32 keptThreadIndex() {
+  u32 own;
+  asm("shfl.sync.bfly.b32 %0, %1, 0, 31, -1;" : "=r"(own) : "r"(threadIdx.x));
+  return own;
+}
+
 struct Message {
   int words[4];
 };
@@ -147,7 +142,7 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   struct Position {
     u32 slot, phase;
   };
-  u32 control, copied = 0;
+  u32 control, copied = 0, thread = keptThreadIndex();
   Position writing{0, 1}, reading{0, 0}; // the writer's first lap doesn't wait
 
   INLINE explicit Port(int bank)
@@ -187,7 +182,7 @@ struct Port : Buffers<Depth, Bytes, Offset> {
     }
   }
   INLINE void post(Slot slot, int a, int b, int c, int d) const {
-    if (leads() && electOne())
+    if (electOne())
       asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(full(slot) + 16), "r"(a),
                    "r"(b), "r"(c), "r"(d)
                    : "memory");

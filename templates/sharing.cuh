@@ -21,7 +21,7 @@ template <class Out, int Index, class Ring> INLINE Out tabulated(const Ring& rin
   UNROLL for (int i = 0; i < Out::C; i += 4)
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x[i]), "=r"(x[i + 1]), "=r"(x[i + 2]), "=r"(x[i + 3])
-                 : "r"(ring.addressOf(slot) + 16 * (Index * Out::C + i + laneIndex() % 4))
+                 : "r"(ring.addressOf(slot) + 16 * (Index * Out::C + i + ring.thread % 4))
                  : "memory");
   return out;
 }
@@ -29,7 +29,8 @@ template <class Out, int Index, class Ring> INLINE Out tabulated(const Ring& rin
 // Each tile is a panel. The swizzle comes last, so that one offset serves all the stores.
 template <class Ring, class... T>
 INLINE void writeTiles(const Ring& ring, Slot slot, const Tile<T, 64, 64>&... tiles) {
-  const u32 own = Shared<f16, 64, 64>{ring.addressOf(slot)}.fragmentAddress(0, 0);
+  const u32 own = Shared<f16, 64, 64>{ring.addressOf(slot)}.unitAddress(
+      ring.thread / 32 % 4 * 16 + ring.thread % 16, ring.thread / 16 % 2, 0, 0);
   const u32* const words[]{tiles.x...};
   UNROLL for (int k = 0; k < 4 * int(sizeof...(T)); ++k)
     storeFragment((own ^ k % 4 * 32) + k / 4 * 64 * 128, words[k / 4] + k % 4 * 4);

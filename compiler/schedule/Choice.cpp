@@ -106,7 +106,8 @@ void forEachCandidate(const Problem& problem, Family family, const FixedFields& 
     // What can't be split has one piece, which is within any limit.
     if (field.member == &Schedule::joins && problem.partners == 0) continue;
     if (field.member == &Schedule::adder && problem.partners < 2) continue;
-    if ((!given && field.isOptional && field.member != &Schedule::joins) ||
+    const bool isWeighed = field.member == &Schedule::joins || field.member == &Schedule::adder;
+    if ((!given && field.isOptional && !isWeighed) ||
         (field.member == &Schedule::splits && !problem.mergeable)) {
       for (Schedule& candidate : candidates)
         candidate.*field.member = splitValue(field.member, problem, candidate);

@@ -70,7 +70,8 @@ Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) 
   const int part = s.blockN / s.parts;
   const bool tight =
       tileRegisters(problem, s, Family::Hopper) + part / 2 > (problem.cached ? 208 : 224);
-  const double block = (round + 200 + 30 * s.parts) * (tight ? 1.1 : 1) *
+  const double relief = s.adder == 0 ? 1 : s.parts == 1 ? 0.9 : 0.96;
+  const double block = (round + 200 + 30 * s.parts) * relief * (tight ? 1.1 : 1) *
                        (s.stages < 2 ? 1.03 : 1) * (1 + 0.002 * s.spareSlot);
   const double stored = s.storeColumns == 0 ? 6 : 400.0 / s.storeColumns;
   return {block, 1500 + stored * work.valueSize + (s.queryBuffers == 1 ? 2500 : 0)};
@@ -118,7 +119,9 @@ double thinCycles(const Problem& problem, const Work& work, const Schedule& s, c
                            ? (prepared < 1 ? 0.25 : 1)
                            : (lockstepSlots(s, streams, false) - 1.0) / streams;
   const double alone = 600 + (problem.dequantized ? 12 : 4) * (work.products + work.reads);
-  return overlapped(memory, (kLatency / ahead + alone) / (s.resident * s.blockN));
+  // Each further block on an SM is one more piece to start and to merge.
+  return overlapped(memory, (kLatency / ahead + alone) / (s.resident * s.blockN)) *
+         (1 + 0.01 * s.resident);
 }
 
 } // namespace

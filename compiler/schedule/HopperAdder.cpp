@@ -1,7 +1,7 @@
 // The warpgroup that takes a gradient's crossed products off the consumers. Those run down the rows
-// of both bands, so the consumers leave their weights in shared memory, with the rows that they are
-// for, and end each item with an empty slot. The adder's matmuls fill the gaps between their turns,
-// and it alone waits while the atomic adds drain.
+// of both bands, so the consumers leave their weights in shared memory, with the rows and the head
+// that they are for, and end each item with an empty slot. The adder's matmuls fill the gaps
+// between their turns, and it alone waits while the atomic adds drain.
 #include "compiler/schedule/Hopper.h"
 
 using namespace mlir;
@@ -78,7 +78,7 @@ private:
       const Value sums = b_.make<tile::WaitOp>("crossed", product, 0);
       if (piece == 1) release(sharePorts_, round);
       tile::AddOp::create(b_, sums, tile::AddProductOp(plan_.parts.crossings.front()).getSums(),
-                          item[bands], item[bands + 1], round[bands + (byRows ? piece : 0)],
+                          item[bands], round[bands + 2], round[bands + (byRows ? piece : 0)],
                           b_.i32(column));
     }
   }

@@ -97,11 +97,13 @@ private:
   /// it says which round that is, and whether it continues the item.
   void awaitFirst() {
     first_ = {await(plan_.early.front().name("Slot"), portOf(0))};
+    if (plan_.schedule.adder != 0 && columnPort_)
+      first_.push_back(await("columnSlot", columnPort_));
     if (!parts_.filter) return;
     auto message = b_.make<tile::FetchOp>("nextBlock", portOf(0), first_[0]);
-    first_.append(
-        {message.getFirst(),
-         setName(b_.compare(Builder::Predicate::ne, message.getSecond(), b_.i32(0)), "continues")});
+    first_.insert(first_.begin() + 1, message.getFirst());
+    first_.push_back(
+        setName(b_.compare(Builder::Predicate::ne, message.getSecond(), b_.i32(0)), "continues"));
   }
 
   /// `first_`, then the first resident slot, the item's batch, head and row, and whether there is
@@ -129,10 +131,11 @@ private:
     Values ahead; // the product that goes round the loop
     if (staggers) {
       ahead = plan_.heads.front()->getResults();
+      for (tile::MapOp value : columnValues(true)) ahead.push_back(value.getResult());
       takeTurn();
       issueFirstHead();
       passTurn();
-      wait(plan_.heads.front(), 0);
+      awaitFirstHead();
     }
     const size_t count = loop_.getNumResults();
     auto resume = [&](ValueRange originals, ValueRange carried) {
@@ -238,13 +241,27 @@ private:
     issue(head, residentView(residentOf(head.getA())));
   }
 
+  [[nodiscard]] Value firstColumnSlot() const { return first_[parts_.filter ? 2 : 1]; }
+
+  /// Those that a staggered round needs before its second product, or after it.
+  [[nodiscard]] SmallVector<tile::MapOp> columnValues(bool before) const {
+    return llvm::filter_to_vector(plan_.columnValues, [&](tile::MapOp value) {
+      return value->isBeforeInBlock(plan_.heads.back()) == before;
+    });
+  }
+
+  void awaitFirstHead() {
+    for (const tile::MapOp value : columnValues(true)) readColumns(value, firstColumnSlot());
+    wait(plan_.heads.front(), 0);
+  }
+
   /// It has its first product. Its last matmuls go with the next round's first, whose product is
-  /// discarded where that is another item's.
+  /// discarded where that is another item's. While any matmul runs, a load or store in shared
+  /// memory takes hundreds of cycles, so each comes where the round waits for its own anyway.
   void staggeredRound(Value index, Value begin) {
     slots_.assign(plan_.early.size(), Value());
     const Value held = slots_[0] = first_[0];
     cloneScalars(index, begin);
-    const Value columnSlot = columnPort_ ? await("columnSlot", columnPort_) : Value();
     SmallVector<tile::MatmulOp> due;
     auto issueDue = [&] {
       for (const tile::MatmulOp matmul : due) slotOf(streamOf(matmul));
@@ -254,32 +271,29 @@ private:
                           ? residentView(residentOf(matmul.getA()))
                           : band_.lookup(matmul.getA()));
     };
-    SmallVector<tile::RowOp> rows;
     for (Operation& op : loop_.getBody()->without_terminator()) {
       if (auto matmul = dyn_cast<tile::MatmulOp>(op); matmul && matmul != plan_.heads.front())
         due.push_back(matmul);
-      if (!isInMiddle(op)) continue;
+      if (!isInMiddle(op) || llvm::is_contained(plan_.columnValues, dyn_cast<tile::MapOp>(op)))
+        continue;
       if (!due.empty()) {
         issueDue();
         passTurn();
+        for (const tile::MapOp value : columnValues(false)) readColumns(value, firstColumnSlot());
         wait(std::exchange(due, {}), 0);
         tile::ReleaseOp::create(b_, portOf(1), slots_[1]);
       }
-      if (auto map = dyn_cast<tile::MapOp>(op); llvm::is_contained(plan_.columnValues, map))
-        rows.push_back(readColumns(map, columnSlot));
-      else
-        band_.clone(op);
+      band_.clone(op);
     }
-    llvm::for_each(rows, sinkIntoBranches);
-    if (columnSlot) tile::ReleaseOp::create(b_, columnPort_, columnSlot);
-    share();
+    if (columnPort_) tile::ReleaseOp::create(b_, columnPort_, firstColumnSlot());
     awaitFirst();
     issueDue();
     issueFirstHead();
     passTurn();
+    share();
     wait(due, 1);
     tile::ReleaseOp::create(b_, portOf(0), held);
-    wait(plan_.heads.front(), 0);
+    awaitFirstHead();
   }
 
   void round(Value index, Value begin) {
@@ -352,9 +366,9 @@ private:
     const Value slot = b_.make<tile::AcquireOp>("slot", sharePorts_[0]);
     tile::AddProductOp first = parts_.crossings.front(), last = parts_.crossings.back();
     if (sharePorts_.size() == 1)
-      tile::PostOp::create(
-          b_, sharePorts_[0], slot,
-          Values{band_.lookup(first.getRow()), band_.lookup(last.getRow()), b_.i32(0), b_.i32(1)});
+      tile::PostOp::create(b_, sharePorts_[0], slot,
+                           Values{band_.lookup(first.getRow()), band_.lookup(last.getRow()),
+                                  band_.lookup(first.getHead()), b_.i32(1)});
     shared_ = tile::WriteOp::create(b_, sharePorts_[0], slot,
                                     llvm::map_to_vector(parts_.crossings,
                                                         [&](tile::AddProductOp op) {

@@ -69,8 +69,9 @@ private:
   }
 
   void sendEarly(std::optional<Item> item, Value round, bool continues) {
-    if (item && columnPort_) sendColumnValues(*item, round);
     const Value zero = b_.i32(0);
+    if (columnPort_ && (item || plan_.schedule.adder != 0))
+      sendColumnValues(item.value_or(Item{zero, zero, zero, zero}), round);
     sendRound(plan_.early, item, round,
               parts_.filter ? Values{round, b_.i32(continues ? 1 : 0), zero, zero} : Values());
   }

@@ -27,7 +27,9 @@ def codes(device, **sizes):
 
 def assert_near(out, numbers, tolerance, **options):
     """As a whole, and with three times the room for each row."""
-    wanted = torch.stack([attend(*x, b, **options)[0] for b, x in enumerate(zip(*numbers, strict=True))])
+    wanted = torch.stack(
+        [attend(*x, b, **options)[0] for b, x in enumerate(zip(*numbers, strict=True))]
+    )
     gaps, sizes = (out.double() - wanted).norm(dim=-1), wanted.norm(dim=-1)
     assert gaps.norm() <= tolerance * sizes.norm()
     assert (gaps <= 3 * tolerance * sizes).all()
@@ -50,7 +52,9 @@ def test_fp8_under_any_mask_and_score(device, sizes, options):
     out, lse, _ = at.flash_attn_func(q, k, v, return_attn_probs=True, **options)
     assert out.dtype == torch.bfloat16
     assert_near(out, (q, k, v), COARSE, **options)
-    torch.testing.assert_close(lse[1].double(), attend(q[1], k[1], v[1], 1, **options)[1], rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(
+        lse[1].double(), attend(q[1], k[1], v[1], 1, **options)[1], rtol=1e-3, atol=1e-2
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,13 @@ def test_descales_by_head_may_be_anything(device):
     q, k, v = codes(device)
     scales = torch.tensor([[0.5, 2.0], [0.0, -0.7]], device=device)
     descales = scales, scales.flip(0).abs() + 0.25, scales.T + 3
-    out = at.flash_attn_func(q, k, v, causal=True, **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)))
+    out = at.flash_attn_func(
+        q,
+        k,
+        v,
+        causal=True,
+        **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)),
+    )
     numbers = [
         x.double() * s.repeat_interleave(x.shape[2] // 2, 1)[:, None, :, None]
         for x, s in zip((q, k, v), descales, strict=True)
@@ -100,7 +110,11 @@ def test_descales_by_block(device, blocks):
         for x, size in zip(tensors, sizes, strict=True)
     ]
     out = at.flash_attn_func(
-        *tensors, q_descale=scales[0], k_descale=scales[1], v_descale=scales[2], descale_block=blocks
+        *tensors,
+        q_descale=scales[0],
+        k_descale=scales[1],
+        v_descale=scales[2],
+        descale_block=blocks,
     )
     numbers = [
         x.double() * s.repeat_interleave(size, 2)[..., : x.shape[1]].mT[..., None]
@@ -133,7 +147,9 @@ def test_fp8_queries_over_packed_and_paged_keys(device):
     pools = [cache.pooled(x.to(FP8)) for x in (cache.k, cache.v)]
     halves = torch.full((2, 2), 0.5, device=device)
     out, _ = cache.run(q[:, :1], *pools, q_descale=halves)
-    assert_near(out, (q[:, :1].double() / 2, *(x[:, :90].to(FP8) for x in (cache.k, cache.v))), FINE)
+    assert_near(
+        out, (q[:, :1].double() / 2, *(x[:, :90].to(FP8) for x in (cache.k, cache.v))), FINE
+    )
 
 
 def as_int8(x):

@@ -75,8 +75,7 @@ private:
           fmt::format("{} = {}{}", name, size,
                       std::ranges::count(explanation_.assumed, name) != 0 ? " (no hint)" : ""));
     if (!sizes.empty()) say("Sizes: {}.", listed(sizes));
-    say("Predicted time: {}. This is a cost model's estimate, not a measurement, and leaves out "
-        "the cost of launching.",
+    say("Predicted time: {}. This is a cost model's estimate, not a measurement.",
         formatSeconds(findings_.seconds()));
   }
 
