@@ -5,7 +5,6 @@ import argparse
 import json
 import math
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import narrow
 import serving
 import torch
 import training
@@ -27,10 +27,10 @@ from measuring import (
     Call,
     errors,
     host_seconds,
+    is_right,
     peer,
     race,
     random_heads,
-    reference,
 )
 from suites import BATCH, HEADS, SUITES, Problem
 from tables import Figures, summarize, tabulate
@@ -91,21 +91,6 @@ def contender(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:
 
     call = partial(scaled_dot_product_attention, q, k, v, is_causal=causal, enable_gqa=True)
     return call if name == "attnc" else partial(call, schedule=name)
-
-
-def is_right(out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
-    """Checks the first and last heads in full, and the last rows of 30 others."""
-    if not out.isfinite().all():
-        return False
-    count, group = q.shape[0] * q.shape[1], q.shape[1] // k.shape[1]
-    for turn, index in enumerate([0, count - 1, *random.choices(range(count), k=30)]):
-        b, h = divmod(index, q.shape[1])
-        row = 0 if turn < 2 else max(0, q.shape[2] - 128)
-        wanted = reference(q[b, h, row:], k[b, h // group], v[b, h // group], causal, row)
-        whole, worst_row = errors(out[b, h, row:], wanted)
-        if whole > TOLERANCE or worst_row > ROW_TOLERANCE:
-            return False
-    return True
 
 
 def measure(case: Case, names: list[str]) -> dict[str, float]:
@@ -247,6 +232,7 @@ def main() -> None:
     mode = modes.add_parser("startup", parents=[common], help="first result, new length, host time")
     mode.add_argument("--probe", help=argparse.SUPPRESS)
     for name, rival, about in (
+        ("fp8", "cudnn", "e4m3 Q, K and V, and INT8 products, against cuDNN in bf16"),
         ("variants", "flex", "masks and score functions, against compiled FlexAttention"),
         ("graphs", "cudnn", "fused layers, against cuDNN's plain attention of the same size"),
         ("decode", "cudnn", "decoding from pages, against cuDNN on an unpaged cache, and a copy"),
@@ -272,6 +258,8 @@ def main() -> None:
     print(f"{card}, PyTorch {torch.__version__}")
     if args.mode == "startup":
         figures = startup(args.peers)
+    elif args.mode == "fp8":
+        figures = narrow.forward(args.cases, args.peers)
     elif args.mode == "decode":
         figures = serving.decode(args.cases, args.peers)
     elif args.mode == "prefill":

@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -73,6 +74,23 @@ def errors(got: Tensor, wanted: Tensor) -> tuple[float, float]:
     gaps, norms = (got.double() - wanted).norm(dim=-1), wanted.norm(dim=-1)
     floor = (norms.square().mean() / min(wanted.shape[-1], 16)).sqrt()
     return float(gaps.norm() / norms.norm()), float((gaps / norms.maximum(floor)).max())
+
+
+def is_right(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool, tolerance: float = TOLERANCE
+) -> bool:
+    """Checks the first and last heads in full, and the last rows of 30 others."""
+    if not out.isfinite().all():
+        return False
+    count, group = q.shape[0] * q.shape[1], q.shape[1] // k.shape[1]
+    for turn, index in enumerate([0, count - 1, *random.choices(range(count), k=30)]):
+        b, h = divmod(index, q.shape[1])
+        row = 0 if turn < 2 else max(0, q.shape[2] - 128)
+        wanted = reference(q[b, h, row:], k[b, h // group], v[b, h // group], causal, row)
+        whole, worst_row = errors(out[b, h, row:], wanted)
+        if whole > tolerance or worst_row > tolerance * ROW_TOLERANCE / TOLERANCE:
+            return False
+    return True
 
 
 def host_seconds(call: Callable[[], object], count: int = 5) -> float:
