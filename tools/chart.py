@@ -1,0 +1,127 @@
+#!/usr/bin/env python3
+"""Draws attnc's speed against its peers, from the files that `bench.py MODE --json` writes."""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+# For each mode, its title, its peer's column and its peer's name.
+MODES = {
+    "forward": ("Forward", "cudnn", "cuDNN"),
+    "fp8": ("Forward in FP8", "cudnn", "cuDNN in bf16"),
+    "training": ("Training step", "cudnn", "cuDNN"),
+    "decode": ("Paged decoding", "cudnn", "cuDNN, unpaged"),
+    "variants": ("Variants, forward", "flex", "FlexAttention"),
+    "variants-training": ("Variants, training", "flex", "FlexAttention"),
+}
+WIDTH, LEFT, RIGHT, TOP, ROW, BAR = 760, 176, 684, 64, 44, 26
+# The chart has its own background, since a page's theme need not be the browser's.
+PAPER, INK, FAINT, RULE, FILL, DOT = "#fff", "#1f2328", "#59636e", "#d1d9e0", "#9cc7f7", "#0a3069"
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    peer: str
+    card: str
+    ratios: list[float]
+
+
+def read(mode: str, path: Path) -> Suite:
+    """Takes the cases that attnc and the peer both ran."""
+    title, column, peer = MODES[mode]
+    try:
+        report = json.loads(path.read_text())
+        card, figures = str(report["card"]), report["figures"]
+        wrong = [case for case, row in figures.items() if not 0 < row.get("attnc", 1) < math.inf]
+        ratios = [
+            row["attnc"] / row[column]
+            for row in figures.values()
+            if "attnc" in row and 0 < row.get(column, 0) < math.inf
+        ]
+    except OSError as error:
+        sys.exit(f"can't read {path}: {error.strerror}")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        sys.exit(f"{path} isn't what `tools/bench.py {mode} --json` writes")
+    if wrong:
+        sys.exit(f"{path} has a wrong result for {', '.join(wrong)}; fix that and measure again")
+    if not ratios:
+        sys.exit(f"{path} has no case with both attnc and {column}; run `tools/bench.py {mode}`")
+    return Suite(title, peer, card, ratios)
+
+
+def add(parent: Element, tag: str, text: str | None = None, **attributes: float | str) -> Element:
+    element = SubElement(parent, tag)
+    element.text = text
+    for name, value in attributes.items():
+        written = value if isinstance(value, str) else f"{round(value, 1):g}"
+        element.set(name.replace("_", "-"), written)
+    return element
+
+
+def draw(suites: list[Suite]) -> Element:
+    most = max(1.0, *(max(suite.ratios) for suite in suites))
+    step = 0.5 if most <= 4 else math.ceil(most / 8)
+    ticks = [step * n for n in range(math.floor(most / step) + 2)]
+    scale, bottom = (RIGHT - LEFT) / ticks[-1], TOP + ROW * len(suites)
+    height, heading = bottom + 32, f"attnc's speed over its peers' on one {suites[0].card}"
+
+    size = {"width": str(WIDTH), "height": str(height), "viewBox": f"0 0 {WIDTH} {height}"}
+    svg = Element("svg", size, xmlns="http://www.w3.org/2000/svg", role="img")
+    add(svg, "title", heading)
+    add(svg, "rect", x=0.5, y=0.5, width=WIDTH - 1, height=height - 1, fill=PAPER, stroke=RULE)
+    page = add(svg, "g", font_family="Helvetica,Arial,sans-serif", font_size=12, fill=FAINT)
+    add(page, "text", heading, x=20, y=28, font_size=16, font_weight="bold", fill=INK)
+    add(
+        page, "text", "A bar is the geometric mean of its cases, and a dot is one case.", x=20, y=47
+    )
+    for tick in ticks:
+        x = LEFT + tick * scale
+        add(page, "line", x1=x, x2=x, y1=TOP, y2=bottom, stroke=RULE)
+        add(page, "text", f"{tick:g}x", x=x, y=bottom + 17, text_anchor="middle")
+    for index, suite in enumerate(suites):
+        mean, y = statistics.geometric_mean(suite.ratios), TOP + ROW * (index + 0.5)
+        row = add(page, "g")
+        add(row, "text", suite.title, x=20, y=y - 2, font_size=14, fill=INK)
+        add(row, "text", f"against {suite.peer}", x=20, y=y + 13)
+        add(row, "rect", x=LEFT, y=y - BAR / 2, width=mean * scale, height=BAR, fill=FILL)
+        add(row, "text", f"{mean:.2f}x", x=RIGHT + 16, y=y + 5, font_size=16, fill=INK)
+        dots = add(row, "g", fill=DOT, fill_opacity=0.8)
+        for turn, ratio in enumerate(sorted(suite.ratios)):  # in lanes, so that close ones show
+            add(dots, "circle", cx=LEFT + ratio * scale, cy=y + 8 * ((turn + 1) % 3 - 1), r=2.5)
+    add(page, "line", x1=LEFT + scale, x2=LEFT + scale, y1=TOP, y2=bottom, stroke=INK)
+    return svg
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", metavar="MODE=FILE", help=f"of {', '.join(MODES)}")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the SVG file to write")
+    args = parser.parse_args()
+    paths: dict[str, Path] = {}
+    for given in args.files:
+        mode, _, name = given.partition("=")
+        if mode not in MODES or not name or mode in paths:
+            parser.error(
+                f"can't take '{given}'; write MODE=FILE once for any of {', '.join(MODES)}"
+            )
+        paths[mode] = Path(name)
+    suites = [read(mode, paths[mode]) for mode in MODES if mode in paths]
+    if len(cards := sorted({suite.card for suite in suites})) > 1:
+        sys.exit(f"the files are from {' and '.join(cards)}; measure them all on one card")
+    svg = draw(suites)
+    ElementTree.indent(svg, "")
+    try:
+        args.output.write_text(ElementTree.tostring(svg, "unicode") + "\n", "utf-8")
+    except OSError as error:
+        sys.exit(f"can't write {args.output}: {error.strerror}")
+
+
+if __name__ == "__main__":
+    main()
