@@ -60,7 +60,10 @@ def _measure(
 
 
 def forward(patterns: list[str], peers: list[str]) -> Figures:
-    cases = {label: partial(_measure, *case, peers) for label, case in CASES.items()}
+    cases = {
+        label: partial(_measure, name, shape, causal, peers)
+        for label, (name, shape, causal) in CASES.items()
+    }
     figures = tabulate(cases, patterns, [*TOLERANCES, *peers])
     for name in TOLERANCES:
         summarize(figures, name, "cudnn")
