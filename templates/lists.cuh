@@ -98,7 +98,7 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
       wanted = max(target - tiles / 2, target / 2), fewer = max(target - tiles, target / 2);
       if (tiles <= 1) pass = kTry; // its pieces are sure to fit
     } else if (pass == kTry && total.first > target) {
-      wanted = total.second <= target ? fewer : max(3 * target - tiles, 3 * target / 2);
+      wanted = total.second <= target ? fewer : max(6 * target - 3 * tiles, 3 * target / 2);
     }
   }
   if (threadIdx.x != 0) return;

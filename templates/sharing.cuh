@@ -34,8 +34,12 @@ INLINE void writeTiles(const Ring& ring, Slot slot, const Tile<T, 64, 64>&... ti
   const u32* const words[]{tiles.x...};
   UNROLL for (int k = 0; k < 4 * int(sizeof...(T)); ++k)
     storeFragment((own ^ k % 4 * 32) + k / 4 * 64 * 128, words[k / 4] + k % 4 * 4);
+}
+
+template <class Ring> INLINE void publishWritten(Ring& ring, Slot slot) {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncwarp();
+  ring.publish(slot);
 }
 
 // In a tiled buffer, each 16 rows hold their 8 columns at a time as a warp's registers do: four

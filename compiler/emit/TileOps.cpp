@@ -141,7 +141,12 @@ public:
     out_.line("{} {}{{{}}};", out_[op.getRing()], out_.declare(op, "port"), out_[op.getBank()]);
   }
   void emit(AcquireOp) { define("{}", method("acquire")); }
-  void emit(PublishOp) { out_.line("{};", method("publish")); }
+  void emit(PublishOp op) {
+    if (llvm::any_of(op.getPort().getUsers(), llvm::IsaPred<WriteOp>))
+      out_.line("publishWritten({});", operands());
+    else
+      out_.line("{};", method("publish"));
+  }
   void emit(ReleaseOp) { out_.line("{};", method("release")); }
   void emit(PostOp) { out_.line("{};", method("post")); }
   void emit(AwaitOp op) {

@@ -132,7 +132,8 @@ void deal(tile::DealOp op, const Scope& scope) {
   };
   uint64_t wanted = less(target, allTiles / 2);
   if (!fits(wanted)) wanted = less(target, allTiles);
-  if (!fits(wanted)) wanted = less(3 * target, allTiles);
+  if (!fits(wanted))
+    wanted = std::max(6 * target - std::min(6 * target, 3 * allTiles), 3 * target / 2);
 
   ListWriter tiles(scope.tensor(op.getTiles())), pieces(scope.tensor(op.getPieces()));
   for (int64_t b = 0; b < batches; ++b) {

@@ -119,9 +119,16 @@ double thinCycles(const Problem& problem, const Work& work, const Schedule& s, c
                            ? (prepared < 1 ? 0.25 : 1)
                            : (lockstepSlots(s, streams, false) - 1.0) / streams;
   const double alone = 600 + (problem.dequantized ? 12 : 4) * (work.products + work.reads);
-  // Each further block on an SM is one more piece to start and to merge.
-  return overlapped(memory, (kLatency / ahead + alone) / (s.resident * s.blockN)) *
-         (1 + 0.01 * s.resident);
+  // A warp that has no queries is idle, unless it prepares codes.
+  const std::int64_t queries = problem.queries * (s.packedHeads != 0 ? problem.group : 1);
+  const std::int64_t busy =
+      convertsCodes(problem, s)
+          ? s.instances()
+          : std::min<std::int64_t>(s.bands(), (queries + s.bandRows - 1) / s.bandRows) *
+                s.columnSplits;
+  // Each further block is one more piece to start and to merge, but an SM has four schedulers.
+  const double crowding = (1 + 0.01 * s.resident) * (s.resident * busy < 4 ? 1.05 : 1);
+  return overlapped(memory, (kLatency / ahead + alone) / (s.resident * s.blockN)) * crowding;
 }
 
 } // namespace

@@ -177,7 +177,10 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   const bool gathers =
       llvm::any_of(llvm::concat<Channel>(plan.resident, plan.early, plan.late),
                    [](Channel& channel) { return isView(channel.load.getSource()); });
-  const RoleRegisters registers = roleRegisters(schedule, gathers ? Needs::ForProducer : parts.reserveColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers : Needs::Usual);
+  const RoleRegisters registers = roleRegisters(
+      schedule, gathers                                                 ? Needs::ForProducer
+                : parts.reserveColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers
+                                                                        : Needs::Usual);
   enterRole("producer", 1, registers.producer, /*solo=*/!gathers);
   buildProducer(b, plan);
   if (schedule.relay != 0) {
@@ -192,7 +195,9 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
     buildAdder(b, plan);
   }
   const Value instance = enterRole("consumer", schedule.instances(), registers.consumer, false);
-  (schedule.inOrder != 0 ? buildInOrder : buildConsumer)(b, plan, instance);
+  (schedule.inOrder == 0 ? buildConsumer
+   : schedule.adder != 0 ? buildStaggered
+                         : buildWhole)(b, plan, instance);
   kernel.walk([&](Operation* op) {
     if (isa<tile::SetAsideOp, tile::TakeBackOp>(op))
       op->insertOperands(op->getNumOperands(), {plan.scratch, instance});

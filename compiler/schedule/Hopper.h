@@ -63,13 +63,16 @@ void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance)
 /// These fill the body of a role, where `b` stands.
 void buildProducer(Builder& b, const HopperPlan& plan);
 void buildConsumer(Builder& b, const HopperPlan& plan, Value instance);
-void buildInOrder(Builder& b, const HopperPlan& plan, Value instance);
+/// With `inOrder`; and with `adder`, its two roles.
+void buildWhole(Builder& b, const HopperPlan& plan, Value instance);
+void buildStaggered(Builder& b, const HopperPlan& plan, Value instance);
 void buildAdder(Builder& b, const HopperPlan& plan);
 /// With `relay`, for the instance that has the output's first columns, and then for the other.
 void buildRelay(Builder& b, const HopperPlan& plan, bool leads);
 
 /// For `inOrder`, finds the values by column, and reports crossings that two consumers can't share.
 mlir::LogicalResult planInOrder(HopperPlan& plan);
+mlir::LogicalResult verifyStaggered(const HopperPlan& plan);
 
 /// Reports a kernel whose consumers can't relay. Otherwise gives the bytes that they pass at once.
 std::optional<int64_t> relayBytes(const HopperPlan& plan);

@@ -257,7 +257,7 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
 }
 
 RoleRegisters roleRegisters(const Schedule& schedule, Needs needs) {
-  if (schedule.adder != 0) return {208, 32, 64};
+  if (schedule.adder != 0 && schedule.inOrder != 0) return {208, 32, 64};
   const int consumers = schedule.instances();
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
   if (consumers == 2 && (needs == Needs::ForProducer || schedule.inOrder != 0)) return {224, 56};
@@ -269,8 +269,8 @@ int tileRegisterBudget(const Problem& problem, const Schedule& s, const Gpu& gpu
   // What is left over serves indices, addresses, softmax state and, on Ampere, B fragments.
   if (s.family() == Family::Hopper) {
     constexpr std::array kBudget{0, 208, 192, 128, 80};
-    const bool isTight = problem.byteValues && problem.valueSize > kMostWithRoom && !problem.sparse &&
-                         problem.scoreRegisters == 0;
+    const bool isTight = problem.byteValues && problem.valueSize > kMostWithRoom &&
+                         !problem.sparse && problem.scoreRegisters == 0;
     return kBudget[isTight && s.instances() == 2 ? 1 : s.instances()];
   }
   const int each = gpu.registersPerProcessor / (32 * s.instances() * s.resident) / 8 * 8;
@@ -293,7 +293,8 @@ std::optional<Misfit> misfitOf(const Problem& problem, const Schedule& s, const 
                   fmt::format("{} in {} stage{} need {} KiB of shared memory; the {} has {} KiB",
                               blocks(), s.stages, s.stages > 1 ? "s" : "",
                               roundUp(bytes, 1024) / 1024, gpu.name, room / 1024)};
-  const int registers = tileRegisters(problem, s, s.family()), budget = tileRegisterBudget(problem, s, gpu);
+  const int registers = tileRegisters(problem, s, s.family()),
+            budget = tileRegisterBudget(problem, s, gpu);
   if (registers > budget)
     return Misfit{Misfit::Kind::Registers, registers - budget,
                   fmt::format("{} need {} registers a thread for tiles; the {} has room for {}",

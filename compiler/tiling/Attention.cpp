@@ -161,8 +161,10 @@ private:
                   .mostBlocks = ceilDiv(keys, b_.i32(schedule_.blockN))};
     if (schedule_.splitFill != 0) {
       const int64_t workers = int64_t{gpu.processors} * schedule_.resident * schedule_.splitFill;
+      // Rounded down: one piece too many would take a wave of its own.
+      const Value one = b_.i32(1);
       how.target = setName(
-          ceilDiv(b_.i32((workers + 99) / 100), b_.max(b_.size(heads()), b_.i32(1))), "target");
+          b_.max(b_.div(b_.i32(workers / 100), b_.max(b_.size(heads()), one)), one), "target");
     }
     // The last row's keys stand for those of every tile.
     how.blocksOf = [this, keys](Value batch, Value rows) {

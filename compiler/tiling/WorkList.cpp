@@ -21,7 +21,7 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
     // One wave is sure to do where there are few tiles.
     const Value half = host.add(host.div(splitting.target, host.i32(2)), 1);
     const Value isCrowded = host.min(host.div(mostTiles, half), host.i32(1));
-    const Value waves = host.mul(host.mul(isCrowded, splitting.target), 3);
+    const Value waves = host.mul(host.mul(isCrowded, splitting.target), 5);
     mostPieces = host.min(mostPieces, host.max(splitting.target, host.add(mostTiles, waves)));
     mostSplit = host.min(mostSplit, mostPieces);
   }

@@ -27,8 +27,8 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
 
     With `less(x, y) = max(x - y, x / 2)`, `w` is the first of `less(target, sum(t) / 2)` and
     `less(target, sum(t))` that gives at most `target` pieces, which then run as one wave. Or else it
-    is `less(3 target, sum(t))`, for enough waves that the last matters little. A target of 0 drops
-    the term with `w`.
+    is `max(6 target - 3 sum(t), 3 target / 2)`, for enough waves that the last matters little. A
+    target of 0 drops the term with `w`.
 
     It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
     fit. Batches come in order, and within a batch the last tile comes first.

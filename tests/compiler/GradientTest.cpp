@@ -183,6 +183,18 @@ TEST_CASE("backward stages agree for each size, and however the gradients are jo
                                                   : std::vector<std::string>{"h100"});
 }
 
+TEST_CASE("backward stages agree with and without an adder", "[gradients]") {
+  const std::string schedule = GENERATE("adder=0", "adder=1");
+  const auto [size, group] = GENERATE(std::pair{64, 1}, std::pair{128, 4});
+  CAPTURE(size, group);
+  const Attention attention{.keySize = size,
+                            .valueSize = size,
+                            .keyGroup = group,
+                            .valueGroup = group,
+                            .mask = maskNamed("bottom-right")};
+  Backward(generated(attention, {150, 270})).checkStages(schedule, {"h100"});
+}
+
 TEST_CASE("backward stages agree where a size is zero", "[gradients]") {
   for (const Lengths lengths : {Lengths{0, 70}, Lengths{70, 0}})
     Backward(generated({}, lengths)).checkStages();

@@ -74,6 +74,7 @@ def test_an_interrupt_is_raised_once_the_winner_is_kept(on_mock, tuning_file):
             if "] 2/" in line:
                 signal.raise_signal(signal.SIGINT)
         _tuning._Tuner._show = show
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         try:
             with attnc.tuning(candidates=300) as results:
                 call()

@@ -113,7 +113,7 @@ TEST_CASE_METHOD(Paged, "values that no enum has are refused") {
   SECTION("layout") { options.key_layout = 4; }
   SECTION("lengths") { options.key_lengths = -1; }
   SECTION("codes") { options.key_format.codes = 6; }
-  SECTION("scales") { options.value_format.scales = 5; }
+  SECTION("scales") { options.value_format.scales = 6; }
   CHECK_REFUSED(Graph(options), "use one of the ATTNC_");
 }
 

@@ -23,17 +23,6 @@ attn.graph @g(%q: [B, H, M, 64] f16, %lse: [B, H, M] f32) {
 
 // -----
 
-attn.graph @g(%q: [B, H, M, 64] f16) {
-  // expected-error @below {{as it must for an 8-bit type}}
-  %t = attn.scatter %q : [B, H, M, 64] f16 -> [B, H, M, 64] i8 {
-  ^bb0(%b: i32, %h: i32, %i: i32):
-    attn.place %b, %h, %i
-  }
-  attn.return %q : [B, H, M, 64] f16
-}
-
-// -----
-
 attn.graph @g(%q: [B, H, M, 64] f16, %pool: [P, H, 16, 64] f16) {
   %old = attn.cast %pool : [P, H, 16, 64] f16 to f32
   // expected-error @below {{that has no other use}}

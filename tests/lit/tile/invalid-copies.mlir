@@ -2,7 +2,7 @@
 // The copy engine is driven through a descriptor of the right box.
 
 attn.graph @g(%q: [B, H, M, 64] f16, %sc: [B, H, M, N] f32) {
-  // expected-error @below {{needs a 16-bit tensor with rank 4 and a fixed width}}
+  // expected-error @below {{needs an 8-bit or 16-bit tensor with rank 4 and a fixed width}}
   %map = tile.describe %sc rows 64 : [B, H, M, N] f32
   attn.return %q : [B, H, M, 64] f16
 }

@@ -7,7 +7,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %codes: [B, H, M, 64] i8) {
   ^bb0(%b: i32, %h: i32, %i: i32):
     attn.place %b, %h, %i
   }
-  // expected-error @below {{needs a 16-bit tensor}}
+  // expected-error @below {{needs an 8-bit or 16-bit tensor}}
   %map = tile.describe %rows rows 16 : [B, H, M, 64] f16
   attn.return %q : [B, H, M, 64] f16
 }

@@ -4,7 +4,7 @@
 attn.graph @g(%q: [B, H, M, 64] f16, %f: f32) {
   tile.kernel <"h100", ""> {
     %t = tile.fill %f : <64x64xf32>
-    // expected-error @below {{multiplies matrices of one 16-bit type into f32}}
+    // expected-error @below {{multiplies matrices of one 16-bit type, e4m3 or i8 into f32}}
     %p = tile.matmul %t, %t : !tile.tile<64x64xf32>, !tile.tile<64x64xf32> -> <64x64xf32>
   }
   attn.return %q : [B, H, M, 64] f16
@@ -40,7 +40,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32, %f: f32) {
     tile.role "r" count 1 warps 4 {
     ^bb0(%me: i32):
       %t = tile.fill %f : <64x64xf32>
-      // expected-error @below {{needs a role of single warps, and `b` in shared memory}}
+      // expected-error @below {{needs a role of single warps, `b` in shared memory, and no e4m3 `a`}}
       %p = tile.matmul %t, %t : !tile.tile<64x64xf32>, !tile.tile<64x64xf32> -> <64x64xf32>
     }
   }

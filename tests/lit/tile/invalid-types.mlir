@@ -6,12 +6,12 @@
 
 // -----
 
-// expected-error @below {{a 16-bit tile must be a whole matrix}}
+// expected-error @below {{an 8-bit or 16-bit tile must be a whole matrix}}
 !t = !tile.tile<64x1xf16>
 
 // -----
 
-// expected-error @below {{a tile holds f16, bf16, f32, i1, i32 or i64}}
+// expected-error @below {{a tile holds f8E4M3FN, f16, bf16, f32, i1, i8, i32 or i64}}
 !t = !tile.tile<64x64xf64>
 
 // -----
