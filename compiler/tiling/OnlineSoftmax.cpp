@@ -21,17 +21,16 @@ constexpr float kHugeShift = 0x1p16F;
 
 /// A row keeps its maximum until one of its partial sums over one block passes this. Every weight
 /// then fits its type, and the output has room in f32.
-float sumLimit(Type weightType) {
-  return attn::isByte(weightType) ? 448 : weightType.isF16() ? 0x1p15F : 0x1p32F;
-}
+float sumLimit(Type weightType) { return weightType.isF16() ? 0x1p15F : 0x1p32F; }
 
-/// The log2 of the largest score's weight. The lazy softmax leaves room for a partial sum of
-/// equals.
+/// How far, in base 2, a score may pass a lazy maximum while its e4m3 weight stays under 448.
+constexpr float kByteSlack = 1.75F;
+
+/// The log2 of the maximum's weight. It is as high as can be: behind one dominant key, thousands of
+/// weights that round to zero would add up to much of a row.
 float liftOf(Type weightType, const Schedule& schedule) {
   if (!attn::isByte(weightType)) return 0;
-  if (schedule.lazyMaximum == 0) return 8;
-  return std::floor(std::log2(sumLimit(weightType) * tile::kPartialSums /
-                              static_cast<float>(schedule.blockN + 1)));
+  return schedule.lazyMaximum != 0 ? 7 : 8;
 }
 
 class OnlineSoftmax : public Recurrence {
@@ -53,9 +52,13 @@ public:
     Values shrinking;
     if (output) shrinking.push_back(output);
     if (state.size() > 2) shrinking.push_back(state[2]);
-    const Values weights = schedule_.lazyMaximum != 0 && !rowByRow_
-                               ? advanceLazily(state[0], state[1], shrinking, scores, round.isFirst)
-                               : advanceEagerly(state[0], state[1], shrinking, scores);
+    Values weights;
+    if (schedule_.lazyMaximum == 0 || rowByRow_)
+      weights = advanceEagerly(state[0], state[1], shrinking, scores);
+    else if (attn::isByte(weightType_))
+      weights = advanceInSteps(state[0], state[1], shrinking, scores);
+    else
+      weights = advanceLazily(state[0], state[1], shrinking, scores, round.isFirst);
     if (output) output = shrinking[0];
     if (state.size() > 2) {
       Reserve reserve{shrinking[1], state[3]};
@@ -96,9 +99,9 @@ private:
                        : b_.fold<math::FmaOp>(x, log2Scale_, b_.f32(addend));
   }
 
-  /// exp2((x - y) c + lift)
-  Value exponential(ValueRange x, float lift = 0) {
-    return b_.fold<math::Exp2Op>(scaled(b_.fold<arith::SubFOp>(x[0], x[1]), lift));
+  /// exp2((x - y) c)
+  Value exponential(ValueRange x) {
+    return b_.fold<math::Exp2Op>(scaled(b_.fold<arith::SubFOp>(x[0], x[1]), 0));
   }
 
   Value shrinkFactor(Value maximum, Value higher) {
@@ -149,6 +152,29 @@ private:
     return weights;
   }
 
+  // e4m3 has no range to spare for a test of sums. So every block looks for the maximum, but takes
+  // it only where it has risen far, and most blocks leave the output alone.
+  Values advanceInSteps(Value& maximum, Value& total, Values& shrinking, Value scores) {
+    const Value highest = raised(maximum, scores);
+    auto hasRisen = [&](ValueRange x) {
+      return exceeds(scaled(b_.fold<arith::SubFOp>(x[0], x[1]), 0), kByteSlack);
+    };
+    const Value risen = b_.map("risen", {highest, maximum}, hasRisen).getResult();
+    auto choose = [&](ValueRange x) { return b_.select(x[0], x[1], x[2]); };
+    const Value higher = b_.map("maximum", {risen, highest, maximum}, choose).getResult();
+    const Value factor = shrinkFactor(maximum, higher);
+    const Values shifted = scoresAndShift(scores, higher);
+    Values weights = weighShifted(shifted[0], shifted[1], times(total, factor));
+    maximum = higher;
+    total = weights.pop_back_val();
+    shrinking = b_.branch(b_.make<tile::AnyOp>("anyRisen", risen), shrinking, [&] {
+      Values shrunk;
+      for (const Value tile : shrinking) shrunk.push_back(times(tile, factor));
+      return shrunk;
+    });
+    return weights;
+  }
+
   // Only the first block looks for the maximum. The others use it as it stands, and test the sums
   // that they need anyway; rarely, one is too large, and the block is redone from its scores.
   Values advanceLazily(Value& maximum, Value& total, Values& shrinking, Value scores,
@@ -175,7 +201,7 @@ private:
     results = b_.branch(redo, results, [&] {
       const Value higher = raised(maximum, scores), factor = shrinkFactor(maximum, higher);
       Values redone = weigh(scores, higher, noSums, weightType_,
-                            [&](ValueRange x) { return exponential(x, lift_); });
+                            [&](ValueRange x) { return exponential(x); });
       redone.append({higher, times(total, factor)});
       for (const Value tile : shrinking) redone.push_back(times(tile, factor));
       return redone;

@@ -203,3 +203,12 @@ def test_refusals():
     with pytest.raises(attnc.Error, match="equal length"):
         packed = (x.flatten(0, 1) for x in (q, k, v))
         at.flash_attn_varlen_func(*packed, starts, starts, 20, 20, int8_qk=True)
+
+
+@pytest.mark.parametrize(("keys", "lead"), [(4096, 9.5), (16384, 11.0)])
+def test_fp8_keeps_the_context_behind_a_dominant_key(device, keys, lead):
+    q, k, v = operands(device, queries=80, keys=keys, size=64, heads=(1, 1))
+    q, k, v = q * 0, k / 2, v + 1
+    q[..., 0], k[:, 0, :, 0], v[:, 0] = 8, lead, 0
+    narrow = [x.to(FP8) for x in (q, k, v)]
+    assert_near(at.flash_attn_func(*narrow), narrow, COARSE)
