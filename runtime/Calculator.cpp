@@ -27,7 +27,7 @@ double combine(Op op, double a, double b) {
   case Op::FloorDivide: return b == 0 ? 0 : std::floor(a / b);
   case Op::CeilDivide: return b == 0 ? 0 : std::ceil(a / b);
   case Op::Min: return std::min(a, b);
-  case Op::Max: return std::max(a, b);
+  case Op::Max: return std::fmax(a, b);
   default: malformed();
   }
 }

@@ -67,14 +67,20 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
     NO_UNROLL for (int first = 0; first < batches; first += blockDim.x) {
       const int batch = first + threadIdx.x, blocks = max(blocksOf(batch), 1);
       const double own = batch < batches ? max(tilesOf(batch), 0) : 0;
+      const int finest = max(min(blocks / Least, Most), 1);
       const auto piecesFor = [&](int count) {
         const int share = work > 0 ? int(ceil(double(blocks) * count / work)) : Most;
-        return Most == 1 ? 1 : max(min(min(blocks / Least, share), Most), 1);
+        return max(min(finest, share), 1);
+      };
+      // A piece that would hold up a wave counts as more than the wave has room for.
+      const auto roomFor = [&](int cuts) {
+        const bool lags = 2 * tiles > target && cuts < finest && blocks * 2.0 * target > 3 * work * cuts;
+        return own * (cuts + (lags ? target : 0));
       };
       const int pieces = piecesFor(wanted);
       Counts counts{own * pieces, pieces > 1 ? own : 0};
       if (pass == kWeigh) counts = {own * blocks, own};
-      if (pass == kTry) counts.second = own * piecesFor(fewer);
+      if (pass == kTry) counts = {roomFor(pieces), roomFor(piecesFor(fewer))};
       const Counts before = sumBefore(counts, total, warps);
       if (pass != kWrite) continue;
 
@@ -167,7 +173,7 @@ INLINE void storeMerged(const Gathered<View<T, Rank>, Find>& target, Place at, i
 // pieces are few, the warps of a block take turns in doing all of its columns instead.
 template <int Step, int Width, class Epilogue, class... Targets>
 INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& logSums,
-                        const View<int, 2>& tileList, int rows, Epilogue epilogue,
+                        const View<int, 2>& tileList, int rows, int even, Epilogue epilogue,
                         const Targets&... targets) {
   constexpr u32 kParts = (Width + 31) / 32, kTogether = kParts % 4 == 0 ? 4 : 2 - kParts % 2;
   const u32 heads = outputs.sizes[1], warps = blockDim.x / 32;
@@ -176,8 +182,9 @@ INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& log
     const u32 n = (turn * gridDim.x + blockIdx.x) * warps + threadIdx.x / 32, part = n % kParts;
     const u32 line = n / kParts, r = line % rows, head = line / rows % heads;
     const u32 index = line / rows / heads + 1;
-    const int4 entry = entryOf(tileList, min(index, u32(tileList.sizes[0] - 1)));
-    if (index > entryOf(tileList, 0).x) return;
+    int4 entry{0, int(index - 1), int((index - 1) * even + 1), even};
+    if (even <= 0) entry = entryOf(tileList, min(index, u32(tileList.sizes[0] - 1)));
+    if (even <= 0 ? index > entryOf(tileList, 0).x : index * even > outputs.sizes[0]) return;
     const int pieces = min(entry.w, outputs.sizes[0] - (entry.z - 1));
     const bool few = pieces <= 8;
     if (few && (part + turn) % kTogether != 0) continue;

@@ -161,6 +161,7 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
     for (size_t n = 0; n < terms.size(); ++n) say(fmt::format("t{} = {}", n + 1, terms[n]), 2);
   }
   say("");
+  say("Skip a launch of no blocks. An empty tensor has a null address, and strides of zero.");
   if (gpu.family == Family::Hopper)
     say("Make tensor maps with cuTensorMapEncodeTiled: 4 dimensions, innermost first, no "
         "interleave, "

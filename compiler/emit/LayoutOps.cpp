@@ -88,7 +88,7 @@ bool emit(Source& out, tile::MergeOp op) {
   const std::string epilogue = out.fresh("epilogue");
   emitLambda(out, fmt::format("const auto {} = ", epilogue), op.getEpilogue().front(), ";");
   out.line("mergePieces<{}, {}>({}, {}{}{});", op.getOutputs().getType().getDim(attn::kRow).factor,
-           widthOf(op.getOutputs()), out.list(op->getOperands().take_front(4)), epilogue,
+           widthOf(op.getOutputs()), out.list(op->getOperands().take_front(5)), epilogue,
            op.getTargets().empty() ? "" : ", ", out.list(op.getTargets()));
   return true;
 }

@@ -47,7 +47,8 @@ std::optional<Op> hostOp(Operation* op) {
   case Kind::FloorDivSI: return Op::FloorDivide;
   case Kind::CeilDivSI: return Op::CeilDivide;
   case Kind::MinSI: return Op::Min;
-  case Kind::MaxSI: return Op::Max;
+  case Kind::MaxSI:
+  case Kind::MaxNumF: return Op::Max;
   default: return std::nullopt;
   }
 }
@@ -160,6 +161,17 @@ Expression Planner::sizeOf(attn::Dim dim) const {
   return size;
 }
 
+Expression Planner::firstSizeOf(Value buffer) const {
+  const attn::Dim dim = cast<attn::TensorType>(buffer.getType()).getDim(0);
+  const Value times = buffer.getDefiningOp<tile::BufferOp>().getTimes();
+  if (!times) return sizeOf(dim);
+  Expression size = expressionOf(times).value_or(Expression());
+  if (dim.isOne()) return size;
+  llvm::append_range(size.terms, sizeOf(dim).terms);
+  size.terms.push_back({Op::Multiply});
+  return size;
+}
+
 /// A summary has the cells of its table, and for each a least and a greatest value.
 int Planner::addTemporary(Value value) {
   const auto [place, isNew] =
@@ -183,13 +195,8 @@ int Planner::addTemporary(Value value) {
           {{Op::Constant, static_cast<double>(summary.getCell()[axis])}, {Op::CeilDivide}});
   }
   if (summary) temporary.sizes.push_back(sizeOf({2}));
-  if (auto buffer = value.getDefiningOp<tile::BufferOp>(); buffer && buffer.getTimes()) {
-    Expression& first = temporary.sizes.front();
-    const Expression times = expressionOf(buffer.getTimes()).value_or(Expression());
-    llvm::append_range(first.terms, times.terms);
-    first.terms.push_back({Op::Multiply});
-    if (type.getDim(0).isOne()) first = times;
-  }
+  if (auto buffer = value.getDefiningOp<tile::BufferOp>(); buffer && buffer.getTimes())
+    temporary.sizes.front() = firstSizeOf(value);
   plan_.temporaries.push_back(std::move(temporary));
   return place->second;
 }
@@ -247,12 +254,15 @@ void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool lau
 
 std::optional<Expression> Planner::gridOf(tile::MergeOp merge) const {
   std::optional<Expression> grid = expressionOf(merge.getRows());
-  const Value times = merge.getTiles().getDefiningOp<tile::BufferOp>().getTimes();
+  const std::optional<Expression> even = expressionOf(merge.getEven());
+  if (!even) return std::nullopt;
+  Expression tiles = firstSizeOf(merge.getTiles());
+  llvm::append_range(tiles.terms, firstSizeOf(merge.getOutputs()).terms);
+  llvm::append_range(tiles.terms, even->terms);
+  tiles.terms.insert(tiles.terms.end(), {{Op::FloorDivide}, {Op::Add}});
   const attn::TensorType outputs = merge.getOutputs().getType();
   const int64_t parts = llvm::divideCeilSigned(outputs.getDim(attn::kColumn).factor, kMergeColumns);
-  for (const Expression& factor : {times ? expressionOf(times).value_or(sizeOf({1}))
-                                         : sizeOf(merge.getTiles().getType().getDim(0)),
-                                   sizeOf(outputs.getDim(attn::kHead)), sizeOf({parts})}) {
+  for (const Expression& factor : {tiles, sizeOf(outputs.getDim(attn::kHead)), sizeOf({parts})}) {
     if (!grid) return grid;
     llvm::append_range(grid->terms, factor.terms);
     grid->terms.push_back({Op::Multiply});
@@ -274,6 +284,9 @@ LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu
   if (auto merge = dyn_cast<tile::MergeOp>(op)) {
     grid = gridOf(merge);
     step.threads = kMergeThreads;
+  } else if (auto deal = dyn_cast<tile::DealOp>(op)) {
+    llvm::append_range(grid->terms, firstSizeOf(deal.getPieces()).terms);
+    grid->terms.push_back({Op::Min});
   } else if (isa<tile::ClearOp, tile::SettleOp, tile::WidenOp, tile::TransposeOp>(op)) {
     grid = Expression{{{Op::Processors}, {Op::Constant, kFillBlocksPerProcessor}, {Op::Multiply}}};
   } else if (auto kernel = dyn_cast<tile::KernelOp>(op)) {

@@ -45,6 +45,7 @@ public:
 private:
   [[nodiscard]] std::optional<Expression> expressionOf(mlir::Value value) const;
   bool append(mlir::Value value, Expression& expression, int depth) const;
+  [[nodiscard]] Expression firstSizeOf(mlir::Value buffer) const;
   [[nodiscard]] std::optional<Expression> gridOf(tile::MergeOp merge) const;
   Parameter parameterOf(mlir::Value value);
   int tensorIndex(mlir::Value tensor);

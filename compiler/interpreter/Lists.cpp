@@ -124,7 +124,14 @@ void deal(tile::DealOp op, const Scope& scope) {
   };
   auto fits = [&](uint64_t wanted) {
     uint64_t all = 0;
-    for (int64_t b = 0; b < batches; ++b) all += tileCounts[b] * cutsOf(b, wanted);
+    for (int64_t b = 0; b < batches; ++b) {
+      const uint64_t cuts = cutsOf(b, wanted), blocks = blockCounts[b];
+      const bool lags = 2 * allTiles > target &&
+                        cuts < std::min<uint64_t>(blocks / op.getLeast(), op.getMost()) &&
+                        2.0 * blocks * target > 3.0 * work * cuts;
+      if (lags && tileCounts[b] != 0) return false;
+      all += tileCounts[b] * cuts;
+    }
     return all <= target;
   };
   auto less = [](uint64_t room, uint64_t tiles) {
@@ -150,10 +157,13 @@ void deal(tile::DealOp op, const Scope& scope) {
 
 void merge(tile::MergeOp op, const Scope& scope) {
   const Tensor& tiles = scope.tensor(op.getTiles());
-  const int64_t heads = scope.tensor(op.getOutputs()).view.sizes[attn::kHead];
-  runInParallel(lengthOfList(tiles) * heads, [&]() -> Worker {
+  const auto& sizes = scope.tensor(op.getOutputs()).view.sizes;
+  const int64_t heads = sizes[attn::kHead], even = scope.integer(op.getEven());
+  runInParallel((even > 0 ? sizes[0] / even : lengthOfList(tiles)) * heads, [&]() -> Worker {
     return [&](int64_t step) {
-      mergeTile(op, readEntry(tiles, 1 + step / heads), step % heads, scope);
+      const int64_t n = step / heads;
+      mergeTile(op, even > 0 ? Entry{0, n, n * even + 1, even} : readEntry(tiles, 1 + n),
+                step % heads, scope);
     };
   });
 }

@@ -210,7 +210,8 @@ void TileTask::runItems(tile::ItemsOp op) const {
   const auto step = static_cast<int64_t>(op.getStep());
   const int64_t runs = llvm::divideCeilSigned(rows, step);
   int64_t batches = count(op.getBatches()), items = 0;
-  if (op.getListed()) batches = std::min(batches, lengthOfList(scope_.tensor(op.getListed())));
+  if (const Value list = op.getListed(); list && scope_.tensor(list).view.sizes[0] > 0)
+    batches = std::min(batches, lengthOfList(scope_.tensor(list)));
   if (llvm::MulOverflow(batches * heads, runs, items)) throw Fault("has too many items");
   runInParallel(items, [&]() -> Worker {
     return [&](int64_t item) {

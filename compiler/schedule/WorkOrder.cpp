@@ -64,7 +64,9 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
 Value WorkOrder::count(Builder& b) const {
   if (!list_) return total_;
   const Value listed = attn::LookupOp::create(b, list_, Values{b.i32(0), b.i32(0)}, 1);
-  return setName(b.mul(b.mul(listed, heads_), tiles_), "listedItems");
+  const Value items = setName(b.mul(b.mul(listed, heads_), tiles_), "listedItems");
+  const Value rows = list_.getDefiningOp<tile::BufferOp>().getTimes();
+  return rows ? b.select(b.less(b.i32(0), rows), items, total_) : items;
 }
 
 void WorkOrder::whenBusy(Builder& b, function_ref<void()> body) const {

@@ -9,28 +9,43 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
   auto ceilDiv = [&](Value a, int64_t c) { return host.fold<arith::CeilDivSIOp>(a, host.i32(c)); };
   const Value each = ceilDiv(rows, step);
   const Value mostTiles = ragged ? host.add(each, batches) : host.mul(each, batches);
-  Value mostSplit = host.i32(0);
+  const Value zero = host.i32(0), one = host.i32(1);
+  Value mostSplit = zero, mostCuts = one;
   mostPieces = mostTiles;
   if (splitting.most > 1) {
-    const Value cuts =
-        host.max(host.div(splitting.mostBlocks, host.i32(splitting.least)), host.i32(1));
-    mostPieces = host.mul(mostTiles, host.min(cuts, host.i32(splitting.most)));
+    const Value cuts = host.max(host.div(splitting.mostBlocks, host.i32(splitting.least)), one);
+    mostCuts = host.min(cuts, host.i32(splitting.most));
+    mostPieces = host.mul(mostTiles, mostCuts);
     mostSplit = mostTiles;
   }
   if (splitting.most > 1 && splitting.target) {
     // One wave is sure to do where there are few tiles.
     const Value half = host.add(host.div(splitting.target, host.i32(2)), 1);
-    const Value isCrowded = host.min(host.div(mostTiles, half), host.i32(1));
+    const Value isCrowded = host.min(host.div(mostTiles, half), one);
     const Value waves = host.mul(host.mul(isCrowded, splitting.target), 5);
     mostPieces = host.min(mostPieces, host.max(splitting.target, host.add(mostTiles, waves)));
     mostSplit = host.min(mostSplit, mostPieces);
   }
+  Value tileRows = host.add(mostSplit, 1), pieceRows = host.add(mostPieces, 1);
+  mergedEvenly = zero;
+  if (splitting.most > 1 && splitting.target && !ragged) {
+    const Value listed = host.min(host.max(host.add(batches, -1), zero), one);
+    const Value unlisted = host.sub(one, listed);
+    const Value cuts =
+        host.max(host.min(mostCuts, host.div(splitting.target, host.max(each, one))), one);
+    evenCuts_ = setName(host.mul(unlisted, cuts), "evenCuts");
+    mergedEvenly =
+        setName(host.mul(evenCuts_, host.min(host.add(cuts, -1), one)), "mergedEvenly");
+    mostPieces = host.add(host.mul(listed, mostPieces), host.mul(evenCuts_, mostTiles));
+    tileRows = host.mul(listed, tileRows);
+    pieceRows = setName(host.mul(listed, pieceRows), "listRows");
+  }
   const auto type =
       attn::TensorType::get(host.getContext(), {{1}, {tile::kListColumns}}, host.getI32Type());
-  tiles = host.make<tile::BufferOp>("tiles", type, host.add(mostSplit, 1));
-  pieces = host.make<tile::BufferOp>("pieces", type, host.add(mostPieces, 1));
+  tiles = host.make<tile::BufferOp>("tiles", type, tileRows);
+  pieces = host.make<tile::BufferOp>("pieces", type, pieceRows);
   auto deal = tile::DealOp::create(host, batches, tiles, pieces,
-                                   splitting.target ? splitting.target : host.i32(0),
+                                   splitting.target ? splitting.target : zero,
                                    splitting.least, splitting.most);
 
   const Builder::Guard guard(host);
@@ -45,7 +60,14 @@ WorkList::Entry WorkList::entry(Builder& b, Value index) const {
   auto field = [&](StringRef name, int64_t column) -> Value {
     return b.make<attn::LookupOp>(name, pieces, Values{b.add(index, 1), b.i32(column)}, 1);
   };
-  return {field("request", 0), field("tile", 1), field("piece", 2), field("pieceCount", 3)};
+  Entry entry{field("request", 0), field("tile", 1), field("piece", 2), field("pieceCount", 3)};
+  if (!evenCuts_) return entry;
+  // An empty list gives zeros.
+  const Value isEven = setName(b.less(b.i32(0), evenCuts_), "isEven");
+  const Value cuts = b.max(evenCuts_, b.i32(1));
+  return {entry.batch, setName(b.select(isEven, b.div(index, cuts), entry.tile), "tile"),
+          setName(b.select(isEven, b.rem(index, cuts), entry.piece), "piece"),
+          setName(b.add(entry.pieces, evenCuts_), "pieceCount")};
 }
 
 } // namespace attnc

@@ -1,5 +1,8 @@
 // Work items that the device lists, since only it knows the lengths. Each is a piece of the keys of
 // one tile of rows. The host knows a bound on their number.
+//
+// A lone request needs no balancing against others, and a deal would take much of its time. Its
+// lists are therefore empty, and each of its tiles has a number of pieces that the host decides.
 #pragma once
 
 #include "compiler/support/Builder.h"
@@ -28,6 +31,10 @@ public:
 
   Value tiles, pieces; ///< the two lists
   Value mostPieces;
+  Value mergedEvenly; ///< as tile.merge takes it
+
+private:
+  Value evenCuts_; ///< of each tile of a lone request, and else 0; null if there is always a deal
 };
 
 } // namespace attnc

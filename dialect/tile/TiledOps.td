@@ -27,8 +27,10 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
 
     With `less(x, y) = max(x - y, x / 2)`, `w` is the first of `less(target, sum(t) / 2)` and
     `less(target, sum(t))` that gives at most `target` pieces, which then run as one wave. Or else it
-    is `max(6 target - 3 sum(t), 3 target / 2)`, for enough waves that the last matters little. A
-    target of 0 drops the term with `w`.
+    is `max(6 target - 3 sum(t), 3 target / 2)`, for enough waves that the last matters little.
+    With over `target / 2` tiles, one wave is also turned down if it would wait for a piece that
+    could be cut further, and has over `1.5 sum(t n) / target` blocks. A target of 0 drops the term
+    with `w`.
 
     It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
     fit. Batches come in order, and within a batch the last tile comes first.
@@ -72,12 +74,15 @@ def Tile_MergeOp : Tile_HostOp<"merge", [MemoryEffects<[MemRead, MemWrite]>]> {
     A row that saw no key has an `o` of zero. Each target is an `attn.gather` of a buffer, which takes
     the row at `(b, h, i)` as in `tile.store`. One of rank 3 gets `lse`, and one of rank 4 what the
     region gives for `(o, lse, b, h, i, column)`.
+
+    Where `even` is positive, the list isn't read: `outputs` holds that many pieces of tile 0 of
+    batch 0, then as many of tile 1, and so on.
   }];
   let arguments = (ins Attn_Tensor:$outputs, Attn_Tensor:$logSums, Attn_Tensor:$tiles, I32:$rows,
-                       Variadic<Attn_Tensor>:$targets);
+                       I32:$even, Variadic<Attn_Tensor>:$targets);
   let regions = (region SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
-    $outputs `,` $logSums `by` $tiles `rows` $rows `into` $targets attr-dict
+    $outputs `,` $logSums `by` $tiles `rows` $rows `even` $even `into` $targets attr-dict
     `:` type($outputs) `,` type($logSums) `,` type($tiles) `->` custom<TensorTypes>(type($targets))
     custom<Body>($epilogue)
   }];
@@ -148,8 +153,9 @@ def Tile_ItemsOp : Tile_Op<"items", [
     gets the batch, the head, the first row, and `min(first + step, rows)`. The rows of every tile
     that depends on the first row are independent, so a schedule may cut an item into bands.
 
-    With a list from `tile.deal`, only as many batches run as it has rows after its first. `front`
-    says that a head's first rows take longest, not its last; it changes no result.
+    With a list from `tile.deal`, only as many batches run as it has rows after its first; all do if
+    it lacks even that one, and then the deal isn't launched. `front` says that a head's first rows
+    take longest, not its last; it changes no result.
 
     ```mlir
     tile.items %B, %H, %M step 128 {

@@ -167,9 +167,14 @@ TEST_CASE("a deal cuts each tile by its share of all the work") {
   CHECK(entriesOf(lists.at("pieces")) ==
         Values{0, 1, 0, 2, 0, 1, 1, 2, 0, 0, 0, 2, 0, 0, 1, 2, 2, 0, 0, 3, 2, 0, 1, 3, 2, 0, 2, 3});
   // It cuts less where that keeps to one wave, and more where nothing does.
-  CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 3, 10).at("tiles")).empty());
+  CHECK(entriesOf(dealt({2, -1, 1}, {10, 50, 12}, 3, 10).at("tiles")).empty());
   CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 2, 10).at("tiles")) == Values{2, 0, 3, 2});
   CHECK(entriesOf(dealt({1, 1}, {0, 4}, 0, 10).at("tiles")) == Values{1, 0, 2, 2});
+}
+
+TEST_CASE("a deal takes more waves where one would wait for its longest piece") {
+  CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 3, 10).at("tiles")) ==
+        Values{0, 1, 1, 2, 0, 0, 3, 2, 2, 0, 5, 3});
 }
 
 TEST_CASE("a deal of absurd counts stops where its lists are full") {

@@ -24,6 +24,17 @@ def test_queries_are_aligned_with_the_last_keys(device, queries, heads, size):
     cache.check(randn(device, 5, queries, heads, size, dtype=torch.float16), causal=True)
 
 
+@pytest.mark.parametrize(
+    ("length", "room", "queries"),
+    [(0, 700, 1), (3, 5000, 2), (40, 0, 1), (2100, 9, 1), (900, 0, 50)],
+)
+def test_a_lone_request_is_cut_by_its_capacity(device, length, room, queries):
+    cache = Cache(device, [length], room=room)
+    q = randn(device, 1, queries, 8, 64)
+    cache.check(q, causal=True)
+    cache.check(q, window_size=(70, 0), schedule="blockM=32,bandRows=16")
+
+
 def test_pools_may_have_any_strides(device):
     cache, q = Cache(device, LENGTHS), randn(device, 5, 2, 4, 64)
     pools = cache.pooled(cache.k), cache.pooled(cache.v)
