@@ -12,7 +12,7 @@ namespace {
 
 Refusal notPacked(Operation* op) {
   return {op->getLoc(), "gradients pass through packed sequences of known lengths, but not through "
-                        "caches or other gathered rows"};
+                        "caches, keys with descales, or other gathered rows"};
 }
 
 /// Whether row i of batch b lies at (0, h, start(b) + i).

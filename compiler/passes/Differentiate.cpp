@@ -27,7 +27,7 @@ void prepare(attn::GraphOp graph) {
     auto scatter = dyn_cast<attn::ScatterOp>(op);
     auto attention = dyn_cast<attn::AttentionOp>(op);
     if (isa<attn::DequantizeOp>(op) || (scatter && scatter.getTarget()))
-      throw Refusal{op->getLoc(), "gradients through a cache aren't supported"};
+      throw Refusal{op->getLoc(), "gradients through a cache, FP8 or INT8 aren't supported"};
     if (isa<attn::TallyOp>(op) || (attention && attention.getGradient()))
       throw Refusal{op->getLoc(), "this is a backward pass; second derivatives aren't supported"};
     if (scatter) scatter.setZeros(true); // since a table's gradient sums over all rows

@@ -179,6 +179,12 @@ int paddedValueSize(const Problem& problem, const Schedule& schedule) {
 
 int paddedPairSize(const Problem& problem) { return roundUp(problem.pairSize, 16); }
 
+double peakTeraflops(const Problem& problem, const Gpu& gpu) {
+  const double narrow =
+      (problem.byteKeys ? problem.keySize : 0) + (problem.byteValues ? problem.valueSize : 0);
+  return gpu.teraflops / (1 - narrow / 2 / (problem.keySize + problem.valueSize));
+}
+
 bool mayRelay(const Problem& problem) {
   return problem.sharesValues && problem.valueSize > kMaxProductColumns && !problem.sparse &&
          !problem.gradient;

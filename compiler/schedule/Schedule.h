@@ -141,6 +141,9 @@ int paddedKeySize(const Problem& problem, const Schedule& schedule);
 int paddedValueSize(const Problem& problem, const Schedule& schedule);
 int paddedPairSize(const Problem& problem);
 
+/// The card's peak for the problem's products, of which those of 8 bits take half the time.
+double peakTeraflops(const Problem& problem, const Gpu& gpu);
+
 /// Whether a schedule with `relay` can take the problem.
 bool mayRelay(const Problem& problem);
 

@@ -87,6 +87,9 @@ private:
         product && isPositive(product.getRhs())) {
       IRMapping none;
       scale = b_.cloneSlice(product.getRhs(), op_.getScore().front(), none);
+      // Positive factors may still underflow, and a hidden score times zero would be NaN.
+      if (isa_and_present<arith::MulFOp, arith::DivFOp>(scale.getDefiningOp()))
+        scale = b_.fold<arith::MaxNumFOp>(scale, b_.f32(std::numeric_limits<float>::min()));
       score_ = product.getLhs();
     }
     if (problem_.byteKeys) scale = withDescales(scale);

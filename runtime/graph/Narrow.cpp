@@ -18,6 +18,20 @@ Tensor writeStored(Text& out, const Tensor& input, std::string name, std::string
   return stored;
 }
 
+/// NaN for each row of `input` that isn't finite, which its codes can't show.
+Tensor writeWithNaN(Text& out, const Tensor& scales, const Tensor& input, const Operand& operand) {
+  const Tensor zeros = input.with({.name = operand.name("Zeros")});
+  openMap(out, zeros, {{"%x", input}});
+  out.line("    %y = arith.subf %x, %x : f32");
+  out.yield("%y");
+  const Tensor taints = writeReduced(out, "sum", zeros, operand.name("Taints"));
+  Tensor tainted = scales.with({.name = operand.name("Tainted")});
+  openMap(out, tainted, {{"%x", scales}, {"%taint", taints}});
+  out.line("    %y = arith.addf %x, %taint : f32");
+  out.yield("%y");
+  return tainted;
+}
+
 Tensor int8Scales(const Text& out, const Operand& operand) {
   const Tensor whole = operand.letter == 'q' ? out.query() : out.stored(operand);
   return whole.with({.name = operand.name("RowScales"), .columns = "1", .element = "f32"});
@@ -62,7 +76,7 @@ Tensor writeAsInt8(Text& out, const Tensor& input, Operand operand) {
   const Tensor exact = input.with({.name = operand.name("Exact"), .element = "f32"});
   out.line("  {} = attn.cast {} : {} to f32", exact.name, input.name, input.type());
   const auto [codes, scales] = writeQuantized(out, exact, operand);
-  if (scales) writeStored(out, *scales, scalesName, "f32");
+  if (scales) writeStored(out, writeWithNaN(out, *scales, exact, operand), scalesName, "f32");
   return writeDequantized(out, {writeStored(out, codes, operand.name("Int8"), "i8")}, operand);
 }
 

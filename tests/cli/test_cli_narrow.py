@@ -124,3 +124,16 @@ def test_no_flag_is_dropped_beside_a_graph(cli):
 def test_fp8_refuses_a_file_of_wider_numbers(cli):
     safetensors.save_file(inputs(), "in.safetensors")
     cli.refuses("run", "--fp8", "--inputs", "in.safetensors", says="(?i)e4m3")
+
+
+def test_a_file_needs_a_scale_for_each_block(cli):
+    tensors = {name: x.to(FP8) for name, x in inputs().items()}
+    tensors |= {f"{name}_scales": torch.ones(*x.shape[:2], 1) for name, x in tensors.items()}
+    safetensors.save_file(tensors, "in.safetensors")
+    flags = "--inputs", "in.safetensors", "--scale-block", 16
+    cli.refuses("run", *flags, says="q_scales has 1 scales for each head")
+
+
+def test_the_roofline_has_the_peak_of_8_bits(cli):
+    for flag, peak in ("--fp8", 1978), ("--int8-qk", 1319), ("--causal", 989):
+        assert f"at {peak} TFLOP/s" in cli("explain", *SMALL, flag, "--gpu", "h100").stdout

@@ -212,3 +212,33 @@ def test_fp8_keeps_the_context_behind_a_dominant_key(device, keys, lead):
     q[..., 0], k[:, 0, :, 0], v[:, 0] = 8, lead, 0
     narrow = [x.to(FP8) for x in (q, k, v)]
     assert_near(at.flash_attn_func(*narrow), narrow, COARSE)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_int8_shows_what_is_not_finite(device, bad):
+    q, k, v = operands(device, queries=100, keys=100, size=32, heads=(1, 1))
+    q[0, 7, 0, 3], k[1, 90, 0, 5] = bad, bad
+    out = at.flash_attn_func(q, k, v, causal=True, int8_qk=True)
+    rows = out.isnan().any(-1)[..., 0].nonzero().tolist()
+    assert rows == [[0, 7], *([1, row] for row in range(90, 100))]
+
+
+def test_descales_whose_product_underflows(device):
+    q, k, v = codes(device, queries=100, keys=100, size=32)
+    out = at.flash_attn_func(q, k, v, causal=True, q_descale=1e-23, k_descale=1e-23)
+    assert_near(out, (q.double() * 0, k, v), COARSE, causal=True)
+
+
+def test_descale_block_as_a_list():
+    q, k, v = codes("cpu", queries=20, keys=40, size=32)
+    scales = torch.rand(2, 2, 2) + 0.5
+    results = [
+        at.flash_attn_func(q, k, v, k_descale=scales, descale_block=x) for x in ([8, 32], (8, 32))
+    ]
+    assert torch.equal(*results)
+
+
+def test_fp8_in_sdpa_names_the_way_out():
+    q = codes("cpu", queries=20, size=32)[0]
+    with pytest.raises(attnc.Error, match="flash_attn_func"):
+        at.scaled_dot_product_attention(q, q, q)

@@ -59,7 +59,7 @@ Evidence Benchmark::evidence() const {
   return {.seconds = timing.latency.p50,
           .hostSeconds = timing.hostSeconds,
           .kernels = timing.kernels,
-          .arithmetic = perSecond(work.flops) / (card->teraflops * 1e12),
+          .arithmetic = perSecond(work.flops) / (work.peakTeraflops * 1e12),
           .bandwidth = perSecond(work.bytes) / (card->gigabytesPerSecond * 1e9),
           .sharedMemory = perSecond(work.sharedBytes) / sharedPeak,
           .busy = work.busy,

@@ -17,8 +17,8 @@ Table figuresOf(const Benchmark& result) {
   const Work& work = result.work;
   const Timing& timing = result.timing;
   const Evidence evidence = result.evidence();
-  const auto rate = [&](double amount, std::string_view unit, double share, int peak) {
-    return fmt::format("{}{:.1f} {}, {:.1f}% of the {}'s {}", work.isExact ? "" : "about ",
+  const auto rate = [&](double amount, std::string_view unit, double share, double peak) {
+    return fmt::format("{}{:.1f} {}, {:.1f}% of the {}'s {:.0f}", work.isExact ? "" : "about ",
                        result.perSecond(amount), unit, 100 * share, result.card->name, peak);
   };
   const std::optional<Energy>& energy = timing.energy;
@@ -29,7 +29,7 @@ Table figuresOf(const Benchmark& result) {
       {"tokens", fmt::format("{:.0f} a second, {:.0f} in a call", result.perSecond(work.tokens),
                              work.tokens)},
       {"arithmetic",
-       rate(work.flops / 1e12, "TFLOP/s", evidence.arithmetic, result.card->teraflops)},
+       rate(work.flops / 1e12, "TFLOP/s", evidence.arithmetic, work.peakTeraflops)},
       {"memory",
        rate(work.bytes / 1e9, "GB/s", evidence.bandwidth, result.card->gigabytesPerSecond)},
       {"energy",

@@ -91,7 +91,7 @@ std::vector<CandidateGroup> groupsOf(const AttentionFacts& facts) {
 }
 
 Times::Times(const AttentionFacts& facts, const Gpu& gpu)
-    : arithmetic(facts.flops / (gpu.teraflops * 1e12)),
+    : arithmetic(facts.flops / (peakTeraflops(facts.problem, gpu) * 1e12)),
       memory(facts.bytes / (gpu.gigabytesPerSecond * 1e9)),
       predicted(facts.cycles / (gpu.megahertz * 1e6)) {
   // Fitted on an H200: the memory's time that arithmetic doesn't hide, and a kernel's start and

@@ -166,14 +166,14 @@ private:
   void roofline(const AttentionFacts& facts) {
     heading(3, "Roofline");
     const Times times(facts, gpu_);
-    const double peakFlops = gpu_.teraflops * 1e12, peakBytes = gpu_.gigabytesPerSecond * 1e9;
+    const double peakFlops = peakTeraflops(facts.problem, gpu_) * 1e12, peakBytes = gpu_.gigabytesPerSecond * 1e9;
     const double intensity = facts.flops / std::max(facts.bytes, 1.0);
     say("{:.4g} GFLOP in the visited tiles over {} is {:.1f} FLOP for each byte. The roof's ridge "
         "is at {:.0f}, so the bound is {}.",
         facts.flops / 1e9, formatBytes(facts.bytes), intensity, peakFlops / peakBytes,
         times.arithmetic > times.memory ? "arithmetic" : "bandwidth");
     meter("arithmetic", times.arithmetic, times.predicted,
-          fmt::format("{} at {} TFLOP/s", formatSeconds(times.arithmetic), gpu_.teraflops));
+          fmt::format("{} at {:.0f} TFLOP/s", formatSeconds(times.arithmetic), peakFlops / 1e12));
     meter("memory", times.memory, times.predicted,
           fmt::format("{} at {} GB/s", formatSeconds(times.memory), gpu_.gigabytesPerSecond));
     meter("estimate", 1, 1, fmt::format("{}, by the cost model", formatSeconds(times.predicted)));

@@ -50,6 +50,27 @@ void checkAngleRows(const Signature& signature, const std::vector<Shape>& shapes
              shapes[index][0], positions);
 }
 
+/// Scales by block have a size of their own. Random ones get as many as the tokens need.
+void fitBlockScales(const StandardGraph& graph, const Signature& signature, bool areGiven,
+                    SymbolValues& symbols) {
+  const std::array formats{graph.queryFormat, graph.keyFormat, graph.valueFormat};
+  for (std::size_t index = 0; index < formats.size(); ++index) {
+    if (formats[index].scales != CacheFormat::Scales::Block) continue;
+    const Signature::Tensor& codes = signature.tensors[index];
+    const auto scales =
+        std::ranges::find(signature.tensors, codes.name + "_scales", &Signature::Tensor::name);
+    const std::int64_t tokens = symbols[codes.shape[2].symbol],
+                       block = formats[index].groupSize.value_or(1),
+                       needed = (tokens + block - 1) / block;
+    std::int64_t& count = symbols[scales->shape.back().symbol];
+    if (areGiven && count != needed)
+      refuse("{} has {} scales for each head, and {} tokens in blocks of {} need {}; correct it, or "
+             "--scale-block",
+             scales->name, count, tokens, block, needed);
+    count = needed;
+  }
+}
+
 /// The symbols' values that the file's tensors give. A floating-point tensor is rounded to the
 /// graph's type if it is fp32, or if `--dtype` asked for that type.
 SymbolValues symbolsOf(const SafetensorsFile& file, const Signature& signature,
@@ -102,6 +123,7 @@ Problem::Problem(const RunOptions& options, File file, GraphSource source)
   std::optional<SymbolValues> stored;
   if (file_) stored = symbolsOf(*file_, signature(), options.graph);
   symbols_ = chooseSymbols(signature(), options, stored);
+  if (source_.standard) fitBlockScales(*source_.standard, signature(), file_ != nullptr, symbols_);
   if (const RequestSymbols requests(signature()); !file_ && requests.batch >= 0) {
     requests_.emplace(requests, symbols_,
                       source_.standard ? source_.standard->keyLengthHint : options.graph.kvSeq,

@@ -201,6 +201,7 @@ Work countWork(const Problem& problem, const Call& call, const Gpu& gpu,
                     "first head and the scalars' defaults.";
   }
   work.schedule = toString(main.schedule);
+  work.peakTeraflops = peakTeraflops(main.problem, gpu);
   work.sharedBytes = work.flops * sharedBytesPerFlop(main);
   work.hasCache = RequestSymbols(problem.signature()).hasCache;
   return work;

@@ -47,6 +47,8 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor) -> None:
             f"query is {query.dtype}, key {key.dtype} and value {value.dtype}; "
             "give all the same dtype"
         )
+    if query.dtype == torch.float8_e4m3fn:
+        raise UnsupportedError("FP8 inputs need descales; pass them to attnc.torch.flash_attn_func")
     if query.dtype not in (torch.float16, torch.bfloat16):
         raise UnsupportedError(
             f"{query.dtype} inputs are not supported; cast them to torch.bfloat16 or "

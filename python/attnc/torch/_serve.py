@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
 
 import torch
@@ -67,7 +67,7 @@ class Extras(TypedDict, total=False):
     check: bool
     schedule: str | None
     q_descale: Tensor | float | None
-    descale_block: int | tuple[int, int] | None
+    descale_block: int | Sequence[int] | None
     int8_qk: bool
 
 
@@ -143,7 +143,7 @@ def attend(
     check: bool = False,
     schedule: str | None = None,
     q_descale: Tensor | float | None = None,
-    descale_block: int | tuple[int, int] | None = None,
+    descale_block: int | Sequence[int] | None = None,
     int8_qk: bool = False,
     **unknown: object,
 ) -> list[Tensor]:
@@ -158,6 +158,8 @@ def attend(
             descale_block, int8_qk,
         )
         # fmt: on
+    if type(descale_block) is list:  # which can't be part of a key
+        descale_block = tuple(descale_block)
     given += q_descale, k_descale, v_descale, sinks
     settings += return_key_weights, batch_invariant, schedule, descale_block, int8_qk, dropout
     description: list[object] = [settings]
