@@ -21,10 +21,9 @@ constexpr float kHugeShift = 0x1p16F;
 
 /// A row keeps its maximum until one of its partial sums over one block passes this. Every weight
 /// then fits its type, and the output has room in f32.
-float sumLimit(Type weightType) { return weightType.isF16() ? 0x1p15F : 0x1p32F; }
-
-/// How far, in base 2, a score may pass a lazy maximum while its e4m3 weight stays under 448.
-constexpr float kByteSlack = 1.75F;
+float sumLimit(Type weightType) {
+  return attn::isByte(weightType) ? 448 : weightType.isF16() ? 0x1p15F : 0x1p32F;
+}
 
 /// The log2 of the maximum's weight. It is as high as can be: behind one dominant key, thousands of
 /// weights that round to zero would add up to much of a row.
@@ -52,13 +51,9 @@ public:
     Values shrinking;
     if (output) shrinking.push_back(output);
     if (state.size() > 2) shrinking.push_back(state[2]);
-    Values weights;
-    if (schedule_.lazyMaximum == 0 || rowByRow_)
-      weights = advanceEagerly(state[0], state[1], shrinking, scores);
-    else if (attn::isByte(weightType_))
-      weights = advanceInSteps(state[0], state[1], shrinking, scores);
-    else
-      weights = advanceLazily(state[0], state[1], shrinking, scores, round.isFirst);
+    const Values weights = schedule_.lazyMaximum != 0 && !rowByRow_
+                               ? advanceLazily(state[0], state[1], shrinking, scores, round.isFirst)
+                               : advanceEagerly(state[0], state[1], shrinking, scores);
     if (output) output = shrinking[0];
     if (state.size() > 2) {
       Reserve reserve{shrinking[1], state[3]};
@@ -99,9 +94,9 @@ private:
                        : b_.fold<math::FmaOp>(x, log2Scale_, b_.f32(addend));
   }
 
-  /// exp2((x - y) c)
-  Value exponential(ValueRange x) {
-    return b_.fold<math::Exp2Op>(scaled(b_.fold<arith::SubFOp>(x[0], x[1]), 0));
+  /// exp2((x - y) c + lift)
+  Value exponential(ValueRange x, float lift = 0) {
+    return b_.fold<math::Exp2Op>(scaled(b_.fold<arith::SubFOp>(x[0], x[1]), lift));
   }
 
   Value shrinkFactor(Value maximum, Value higher) {
@@ -152,34 +147,42 @@ private:
     return weights;
   }
 
-  // e4m3 has no range to spare for a test of sums. So every block looks for the maximum, but takes
-  // it only where it has risen far, and most blocks leave the output alone.
-  Values advanceInSteps(Value& maximum, Value& total, Values& shrinking, Value scores) {
-    const Value highest = raised(maximum, scores);
-    auto hasRisen = [&](ValueRange x) {
-      return exceeds(scaled(b_.fold<arith::SubFOp>(x[0], x[1]), 0), kByteSlack);
-    };
-    const Value risen = b_.map("risen", {highest, maximum}, hasRisen).getResult();
-    auto choose = [&](ValueRange x) { return b_.select(x[0], x[1], x[2]); };
-    const Value higher = b_.map("maximum", {risen, highest, maximum}, choose).getResult();
-    const Value factor = shrinkFactor(maximum, higher);
-    const Values shifted = scoresAndShift(scores, higher);
-    Values weights = weighShifted(shifted[0], shifted[1], times(total, factor));
-    maximum = higher;
-    total = weights.pop_back_val();
-    shrinking = b_.branch(b_.make<tile::AnyOp>("anyRisen", risen), shrinking, [&] {
-      Values shrunk;
-      for (const Value tile : shrinking) shrunk.push_back(times(tile, factor));
-      return shrunk;
-    });
-    return weights;
+  /// Weighs a block against a new m, and gives its parts, their sums and that m.
+  Values weighAnew(Value scores, Value maximum, Value noSums) {
+    Value higher = raised(maximum, scores);
+    auto weight = [&](ValueRange x) { return exponential(x); };
+    Values results;
+    if (attn::isByte(weightType_)) {
+      // e4m3 has no range to spare, so m is raised until half the block's sum weighs as much as a
+      // lone maximum would. Later sums then have room under their limit, however flat the row is.
+      const Value plain = b_.map("weights", {scores, higher}, weight).getResult();
+      auto settle = [&](ValueRange x) {
+        const Value excess = b_.fold<arith::MaxNumFOp>(
+            b_.fold<math::Log2Op>(b_.fold<arith::MulFOp>(x[1], b_.f32(0.5F))), b_.f32(0));
+        const Value step = b_.fold<arith::DivFOp>(excess, log2Scale_, arith::FastMathFlags::arcp);
+        return b_.fold<arith::AddFOp>(x[0], b_.fold<arith::MinNumFOp>(step, b_.f32(0x1p100F)));
+      };
+      const Value sum = b_.make<tile::RowSumOp>("blockTotal", plain);
+      const Value settled = b_.map("maximum", {higher, sum}, settle).getResult();
+      auto gain = [&](ValueRange x) { return exponential(x, lift_); };
+      results =
+          weigh(plain, b_.map("gain", {higher, settled}, gain).getResult(), noSums, weightType_,
+                [&](ValueRange x) { return b_.fold<arith::MulFOp>(x[0], x[1]); });
+      higher = settled;
+    } else {
+      results = weigh(scores, higher, noSums, weightType_, weight);
+    }
+    results.push_back(higher);
+    return results;
   }
 
   // Only the first block looks for the maximum. The others use it as it stands, and test the sums
   // that they need anyway; rarely, one is too large, and the block is redone from its scores.
   Values advanceLazily(Value& maximum, Value& total, Values& shrinking, Value scores,
                        Value isFirst) {
-    const Values begun = b_.branch(isFirst, {scores, shiftOf(maximum), maximum}, [&] {
+    const bool isNarrow = attn::isByte(weightType_);
+    const Value seeksFirst = isNarrow ? b_.boolean(false) : isFirst;
+    const Values begun = b_.branch(seeksFirst, {scores, shiftOf(maximum), maximum}, [&] {
       const Value first = raised(maximum, scores);
       Values results = scoresAndShift(scores, first);
       results.push_back(first);
@@ -196,13 +199,15 @@ private:
     const Value unsafe = b_.map("unsafe", {results.back(), shift}, isUnsafe).getResult();
     const Value redo =
         setName(b_.both(b_.make<tile::AnyOp>("anyUnsafe", unsafe), b_.negate(isFirst)), "redo");
-    results.append({maximum, total});
+    results.push_back(maximum);
+    if (isNarrow)
+      results = b_.branch(isFirst, results, [&] { return weighAnew(scores, maximum, noSums); });
+    results.push_back(total);
     results.append(shrinking);
     results = b_.branch(redo, results, [&] {
-      const Value higher = raised(maximum, scores), factor = shrinkFactor(maximum, higher);
-      Values redone = weigh(scores, higher, noSums, weightType_,
-                            [&](ValueRange x) { return exponential(x); });
-      redone.append({higher, times(total, factor)});
+      Values redone = weighAnew(scores, maximum, noSums);
+      const Value factor = shrinkFactor(maximum, redone.back());
+      redone.push_back(times(total, factor));
       for (const Value tile : shrinking) redone.push_back(times(tile, factor));
       return redone;
     });
