@@ -263,7 +263,8 @@ INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int hea
   NO_UNROLL for (int done = 0; done < Own::kEach; done += 32) {
     const int first = Own::first() + done;
     const RowSpan rows{batch, head, row + first, Own::count(done), begin, end};
-    const Place mine = from.placeFrom(batch, head, rows.row);
+    const Place mine = from.looksAhead ? from.placeFrom(batch, head, rows.row)
+                                       : from.find(batch, head, rows.row + laneIndex());
     const u32 present = __ballot_sync(~0u, rows.wantsOwn() && isInside(from.source, mine));
     const auto copyRun = [&](int lane, bool exists) {
       const auto of = [&](int x) { return __shfl_sync(~0u, exists ? x : -Run, lane); };

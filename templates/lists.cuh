@@ -74,7 +74,8 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
       };
       // A piece that would hold up a wave counts as more than the wave has room for.
       const auto roomFor = [&](int cuts) {
-        const bool lags = 2 * tiles > target && cuts < finest && blocks * 2.0 * target > 3 * work * cuts;
+        const bool lags =
+            2 * tiles > target && cuts < finest && blocks * 2.0 * target > 3 * work * cuts;
         return own * (cuts + (lags ? target : 0));
       };
       const int pieces = piecesFor(wanted);

@@ -66,7 +66,7 @@ bool emit(Source& out, tile::StoreOp op) {
     if (op.getWide() || !attn::isHalf(target.getElementType()) ||
         tile::matrixOf(op.getValue()).columns % 32 != 0)
       return false;
-    out.line("storeWide<{}>({}, inWideRuns({}));", widthOf(op.getTarget()),
+    out.line("storeTraded<{}>({}, {});", widthOf(op.getTarget()),
              out.list(op->getOperands().drop_front()), out[op.getValue()]);
     return true;
   }

@@ -177,8 +177,12 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   const bool gathers =
       llvm::any_of(llvm::concat<Channel>(plan.resident, plan.early, plan.late),
                    [](Channel& channel) { return isView(channel.load.getSource()); });
+  const bool keepsRows =
+      llvm::any_of(llvm::concat<Channel>(plan.early, plan.late), [&](Channel& channel) {
+        return isView(channel.load.getSource()) && plan.findsAhead(channel);
+      });
   const RoleRegisters registers = roleRegisters(
-      schedule, gathers                                                 ? Needs::ForProducer
+      schedule, keepsRows                                               ? Needs::ForProducer
                 : parts.reserveColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers
                                                                         : Needs::Usual);
   enterRole("producer", 1, registers.producer, /*solo=*/!gathers);

@@ -16,6 +16,7 @@
 
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/WorkOrder.h"
+#include "compiler/support/Places.h"
 
 namespace attnc {
 
@@ -47,6 +48,12 @@ struct HopperPlan {
   /// Whether resident operands are released by the last heads that read them, which only a counted
   /// loop knows in time.
   [[nodiscard]] bool releasesAtLastHeads() const { return !residentsComeEarly() && !parts.filter; }
+
+  /// Whether gathered rows are found a round early. That takes registers which the consumers miss,
+  /// so it is left to rows that go one by one, and to a relay, whose ring can't hide a look-up.
+  [[nodiscard]] bool findsAhead(const Channel& channel) const {
+    return schedule.relay != 0 || isView(channel.source);
+  }
 
   /// Whether an item's resident operands can arrive while the previous item still runs.
   [[nodiscard]] bool residentsComeEarly() const {

@@ -47,7 +47,7 @@ private:
       send(streamPorts_[channel.ring], channel,
            item ? parts_.coordinates(b_, channel.load, parts_.at(*item, round)) : Values(),
            std::exchange(message, {}));
-      if (item && !isDequantized(channel.source))
+      if (item && plan_.findsAhead(channel) && !isDequantized(channel.source))
         parts_.prepareAfter(b_, channel.load, *item, round, end_);
     }
   }
