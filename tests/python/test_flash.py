@@ -7,6 +7,7 @@ import torch
 from attention_checks import randn
 from serving_checks import Cache, assert_requests, offsets
 
+import attnc
 import attnc.torch as at
 
 QUERIES, KEYS = [70, 0, 1, 9, 140], [70, 5, 200, 0, 131]
@@ -105,3 +106,9 @@ def test_positional_parameters_are_flash_attention_2s():
         "rotary_interleaved alibi_slopes num_splits return_softmax_lse",
     }.items():
         assert inspect.getfullargspec(function).args == names.split()
+
+
+def test_a_fused_function_is_refused_by_name():
+    q = torch.zeros(1, 20, 2, 32, dtype=torch.bfloat16)
+    with pytest.raises(attnc.UnsupportedError, match="flash_attn_func: can't be traced"):
+        at.fuse(lambda x: at.flash_attn_func(x, x, x))(q)

@@ -168,3 +168,8 @@ def nested_attention(
             sum_in_order()
         options = dropout_p, is_causal, scale, enable_gqa, False, return_lse
         return scaled_dot_product_attention(query, key, value, attn_mask, *options)
+
+
+def refuse_flash(name: str, /, *_: Any, **__: Any) -> None:
+    with at_place(place_of(name)):
+        raise refusal("can't be traced; write the math out, or call scaled_dot_product_attention")

@@ -34,6 +34,7 @@ _LIBRARIES = {
     *("enum", "_functools", "_operator"),
 }
 _OWN = ("attnc._trace.attentions", "attnc.torch._flex")  # their functions take stand-ins
+_FLASH = ("attnc.torch._flash", "attnc.torch._kvcache")
 _CONSTANTS = (
     *(type(None), bool, str, bytes, range, frozenset, type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -188,6 +189,9 @@ class Capture:
             self.kept.append(value)
             note(id)
             return attentions.nested_attention
+        if isinstance(value, types.FunctionType) and value.__module__ in _FLASH:
+            note(_CODE)
+            return functools.partial(attentions.refuse_flash, value.__name__)
         if isinstance(value, types.FunctionType):
             return self._function(value, note(_CODE))
         return self._object(value, note(type), name)

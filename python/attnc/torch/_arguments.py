@@ -79,11 +79,6 @@ def check_kinds(given: Given, settings: Settings) -> None:
             if field in _MAY_BE_NUMBERS and isinstance(item, kind):
                 continue
             raise TypeError(f"{name} must be a torch.Tensor, not {type(item).__name__}")
-        if hasattr(item, "traced_value"):
-            raise UnsupportedError(
-                "a fused function can't call FlashAttention's functions; write the attention as "
-                "math, or call scaled_dot_product_attention"
-            )
         if item.is_nested or item.layout != torch.strided:
             raise UnsupportedError(f"{name} is nested or sparse; pass a dense tensor")
         if item.is_neg():
