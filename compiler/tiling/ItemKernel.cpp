@@ -151,7 +151,8 @@ void ItemKernel::storePiece(Value output, Value logSum, int64_t width, Region& e
   for (size_t result = 0; result < op_->getNumResults(); ++result)
     llvm::append_range(targets, destinations_.targetsOf(result));
   host.setInsertionPointAfter(kernel_);
-  auto merge = tile::MergeOp::create(host, outputs, logSums, list_->tiles, used, list_->mergedEvenly, targets);
+  auto merge = tile::MergeOp::create(host, outputs, logSums, list_->tiles, used,
+                                     list_->mergedEvenly, targets);
   IRMapping mapping;
   epilogue.cloneInto(&merge.getEpilogue(), mapping);
   Operation& end = merge.getEpilogue().front().back();

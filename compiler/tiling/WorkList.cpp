@@ -34,8 +34,7 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
     const Value cuts =
         host.max(host.min(mostCuts, host.div(splitting.target, host.max(each, one))), one);
     evenCuts_ = setName(host.mul(unlisted, cuts), "evenCuts");
-    mergedEvenly =
-        setName(host.mul(evenCuts_, host.min(host.add(cuts, -1), one)), "mergedEvenly");
+    mergedEvenly = setName(host.mul(evenCuts_, host.min(host.add(cuts, -1), one)), "mergedEvenly");
     mostPieces = host.add(host.mul(listed, mostPieces), host.mul(evenCuts_, mostTiles));
     tileRows = host.mul(listed, tileRows);
     pieceRows = setName(host.mul(listed, pieceRows), "listRows");
@@ -44,9 +43,9 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
       attn::TensorType::get(host.getContext(), {{1}, {tile::kListColumns}}, host.getI32Type());
   tiles = host.make<tile::BufferOp>("tiles", type, tileRows);
   pieces = host.make<tile::BufferOp>("pieces", type, pieceRows);
-  auto deal = tile::DealOp::create(host, batches, tiles, pieces,
-                                   splitting.target ? splitting.target : zero,
-                                   splitting.least, splitting.most);
+  auto deal =
+      tile::DealOp::create(host, batches, tiles, pieces, splitting.target ? splitting.target : zero,
+                           splitting.least, splitting.most);
 
   const Builder::Guard guard(host);
   Value batch = host.enter(deal.getTileCount(), {"batch"})->getArgument(0);

@@ -166,7 +166,8 @@ private:
   void roofline(const AttentionFacts& facts) {
     heading(3, "Roofline");
     const Times times(facts, gpu_);
-    const double peakFlops = peakTeraflops(facts.problem, gpu_) * 1e12, peakBytes = gpu_.gigabytesPerSecond * 1e9;
+    const double peakFlops = peakTeraflops(facts.problem, gpu_) * 1e12,
+                 peakBytes = gpu_.gigabytesPerSecond * 1e9;
     const double intensity = facts.flops / std::max(facts.bytes, 1.0);
     say("{:.4g} GFLOP in the visited tiles over {} is {:.1f} FLOP for each byte. The roof's ridge "
         "is at {:.0f}, so the bound is {}.",

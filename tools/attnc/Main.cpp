@@ -304,7 +304,7 @@ void addRun(CLI::App& app, RunOptions& options, ExitCode& exitCode) {
   flags
       .add("--tolerance", "X",
            "Relative error allowed; a row may have 4 times as much (0.008 for bf16, 0.001 for f16, "
- "0.02 for INT8, 0.04 for FP8)",
+           "0.02 for INT8, 0.04 for FP8)",
            [&options](const std::string& given) {
              options.tolerance = parseNumber("--tolerance", given);
              if (options.tolerance < 0) refuse("--tolerance is negative; give a number from 0 up");

@@ -64,9 +64,10 @@ void fitBlockScales(const StandardGraph& graph, const Signature& signature, bool
                        needed = (tokens + block - 1) / block;
     std::int64_t& count = symbols[scales->shape.back().symbol];
     if (areGiven && count != needed)
-      refuse("{} has {} scales for each head, and {} tokens in blocks of {} need {}; correct it, or "
-             "--scale-block",
-             scales->name, count, tokens, block, needed);
+      refuse(
+          "{} has {} scales for each head, and {} tokens in blocks of {} need {}; correct it, or "
+          "--scale-block",
+          scales->name, count, tokens, block, needed);
     count = needed;
   }
 }

@@ -12,7 +12,8 @@ struct Work {
   bool isExact = false; ///< else those two are by tiles, and mostly too high
   std::string counted;  ///< how, for people
 
-  std::string schedule; ///< of the attention with the most arithmetic; the next three follow from it
+  std::string
+      schedule; ///< of the attention with the most arithmetic; the next three follow from it
   double peakTeraflops = 0;
   double sharedBytes = 0; ///< through shared memory
   double busy = 1;        ///< as busyShare gives it
