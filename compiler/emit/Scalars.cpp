@@ -138,6 +138,16 @@ bool mayBeInlined(Value result) {
   return user->getBlock() == result.getParentBlock() && !isa<scf::YieldOp, scf::ConditionOp>(user);
 }
 
+/// Inside `?:`, several fast functions make a branch, and one under a wgmma makes ptxas spill.
+bool isLongArm(Operation* op) {
+  const Value result = op->getResult(0);
+  return result.getType().isF32() && isa<arith::SelectOp>(*result.user_begin()) &&
+         llvm::any_of(op->getOperands(), [](Value operand) {
+           return operand.getDefiningOp() && !matchPattern(operand, m_Constant()) &&
+                  mayBeInlined(operand);
+         });
+}
+
 } // namespace
 
 void emitScalar(Source& out, Operation* op) {
@@ -154,7 +164,7 @@ void emitScalar(Source& out, Operation* op) {
       fmt::format(fmt::runtime(patternOf(op, kind)), operands[0], operands[1], operands[2],
                   arguments[0], arguments[1], arguments[2], type, type == "i64" ? "u64" : "u32");
   out.bind(result, text);
-  if (mayBeInlined(result) && text.size() <= kLongestInlined) return;
+  if (mayBeInlined(result) && !isLongArm(op) && text.size() <= kLongestInlined) return;
   const std::string bare = out[result];
   out.line("const {} {} = {};", type, out.declare(result), bare);
 }

@@ -112,6 +112,12 @@ def test_registers_come_from_nvrtc(cli, monkeypatch):
     assert explained(cli, *flags)["kernels"] == [kernel]  # from the cache
 
 
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_a_choice_in_the_epilogue_costs_no_spill(cli, size):
+    flags = ["--gpu", "h100", "--head-dim", size, "--causal", "--sinks"]
+    assert [kernel["spill_store_bytes"] for kernel in explained(cli, *flags)["kernels"]] == [0]
+
+
 def test_missing_nvrtc_is_named(cli, no_nvrtc):
     assert explained(cli, *H100)["kernels"][0]["registers"] is None
     assert re.search(r"spills are unknown.*NVRTC", cli("explain", *H100).stdout)
