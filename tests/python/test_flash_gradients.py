@@ -162,3 +162,47 @@ def test_merged_attentions_have_the_gradients_of_the_whole():
         lambda *x: tuple(y[None] for y in flash_reference(*(t[0] for t in x))),
         *(randn("cpu", 1, n, 2, 16) for n in (9, 40, 40)),
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("packed", [False, True])
+def test_autocast_casts_floats_and_keeps_their_gradients(device, packed, compiled):
+    starts = offsets(device, (9, 11))
+
+    def attend(q, k, v):
+        if packed:
+            return at.flash_attn_varlen_func(q[0], k[0], v[0], starts, starts, 11, 11)
+        return at.flash_attn_func(q, k, v)
+
+    halves = [randn(device, 1, 20, 2, 16).requires_grad_() for _ in "qkv"]
+    mixed = [x.detach().float().requires_grad_() for x in halves[:2]] + halves[2:]
+    call = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    with torch.autocast(device, torch.bfloat16):
+        out = call(*mixed)
+    wanted = attend(*halves)
+    assert out.dtype == torch.bfloat16 and out.equal(wanted)
+    gradients = torch.autograd.grad(out.sum(), mixed), torch.autograd.grad(wanted.sum(), halves)
+    for x, got, right in zip(mixed, *gradients, strict=True):
+        torch.testing.assert_close(got, right.to(x.dtype))
+
+
+def test_autocast_leaves_codes_alone():
+    codes = torch.randn(1, 20, 2, 16).to(torch.float8_e4m3fn)
+    with torch.autocast("cpu", torch.float16):
+        out = at.flash_attn_func(codes, codes, codes)
+    assert out.equal(at.flash_attn_func(codes, codes, codes))
+
+
+def test_appending_over_saved_keys_is_caught_by_autograd(device):
+    q, k, v, new = (randn(device, 1, n, 2, 16) for n in (3, 8, 8, 3))
+    out = at.flash_attn_func(q.requires_grad_(), k, v)
+    at.flash_attn_with_kvcache(q.detach(), k, v, new, new, cache_seqlens=0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_appending_in_inference_mode():
+    with torch.inference_mode():
+        q, k, v = (torch.randn(1, n, 2, 16).bfloat16() for n in (3, 8, 8))
+        at.flash_attn_with_kvcache(q, k, v, q, q, cache_seqlens=0)
+    assert k[:, :3].equal(q)

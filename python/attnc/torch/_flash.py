@@ -2,16 +2,23 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc.torch._dropout import checked_share
+from attnc.torch._prepared import autocast
 from attnc.torch._serve import Extras, attend, check_keywords
 from attnc.torch._subclasses import has_kind, on_dtensors
 
 _NO_CACHE = (None,) * 7  # from the new keys to cache_leftpad
+
+
+def _autocast(item: Any) -> Any:
+    """Codes stay as they are, and so does what `attend` will refuse."""
+    return autocast(item) if isinstance(item, Tensor) and item.dtype.itemsize > 1 else item
 
 
 def _attend(
@@ -27,6 +34,8 @@ def _attend(
             "with dropout, return_attn_probs asks for the pattern of dropped weights, which attnc "
             "never stores; leave one of them out"
         )
+    if torch._C._is_any_autocast_enabled():
+        given = (*map(_autocast, given[:3]), *given[3:])
     results = attend(given, settings, dropout, deterministic, **extras)
     if settings[-1]:  # the third result is the pattern of dropout, which is empty without any
         results = [*results[:2], results[0].new_empty(0), *results[2:]]

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import UnsupportedError
@@ -216,6 +217,8 @@ def attend(
     check = (check or _ALWAYS_CHECKS) and _may_wait(given[0], check)
     if trains:
         return prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
+    if given[3] is not None:  # autograd must learn that the caches change
+        increment_version(given[1:3])
     if cuts:
         from attnc.torch._autograd import without_gradient
 
