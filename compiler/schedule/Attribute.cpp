@@ -35,7 +35,7 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
     return llvm::any_of(region.getOps<attn::LookupOp>(),
                         [&](Operation* lookup) { return varies(*lookup); });
   };
-  double special = op.getReduction() == attn::Reduction::Softmax ? 1 : 0, plain = 0;
+  int special = op.getReduction() == attn::Reduction::Softmax ? 1 : 0, plain = 0;
   for (Region* region : {&op.getScore(), &op.getWeight()})
     for (Operation& inner : region->front())
       if (varies(inner))
@@ -45,7 +45,7 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
       op.getReduction() == attn::Reduction::Softmax) // as the tiler takes them off
     for (Value x = yielded(op.getScore()); isUniformlyScaled(x) && plain > 1; --plain)
       x = x.getDefiningOp()->getOperand(0);
-  problem.scoreCost = std::clamp(special + (plain - 1) / 8, 1.0, 4.0);
+  problem.scoreCost = std::clamp(special + (plain - 1) / 8.0, 1.0, 4.0);
   if (problem.scoreCost > 1 || mask.hasRemainder()) problem.scoreRegisters = 1;
   if (readsTables(op.getScore()) || (mask.hasRemainder() && readsTables(op.getMask())) ||
       problem.weighted)
