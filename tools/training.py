@@ -61,10 +61,9 @@ class Step:
             for name, seconds in race(calls).items()
         }
 
-    def extra_mebibytes(self, attend: Attend) -> float:
-        """The peak beyond the inputs and their gradients."""
+    def extra_mebibytes(self, attend: Attend, before: int) -> float:
+        """The peak beyond the gradients and the `before` bytes that hold the inputs."""
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
         gradients = sum(x.nbytes for x in self(attend))
         return (torch.cuda.max_memory_allocated() - before - gradients) / 2**20
 
@@ -103,7 +102,8 @@ def _variant(name: str, peers: list[str]) -> dict[str, float]:
 
 def _memory(peers: list[str]) -> dict[str, float]:
     step = Step(1, 32, 8, 128 * 1024, 128)
-    return {name: step.extra_mebibytes(x) for name, x in _contenders(True, peers).items()}
+    before = torch.cuda.memory_allocated()  # once: a step's gradients may be freed a moment late
+    return {name: step.extra_mebibytes(x, before) for name, x in _contenders(True, peers).items()}
 
 
 def plain(patterns: list[str], peers: list[str]) -> Figures:
