@@ -26,10 +26,10 @@ add_library(attnc_compiler STATIC
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Attribute.cpp schedule/Band.cpp schedule/Hopper.cpp
-  schedule/HopperAdder.cpp schedule/HopperConsumer.cpp schedule/HopperInOrder.cpp
-  schedule/HopperProducer.cpp schedule/HopperRelay.cpp schedule/HopperStaggered.cpp
-  schedule/HopperWhole.cpp schedule/KernelParts.cpp schedule/Narrowing.cpp
-  schedule/Pointwise.cpp schedule/WorkOrder.cpp
+  schedule/HopperAdder.cpp schedule/HopperConsumer.cpp schedule/HopperDivided.cpp
+  schedule/HopperInOrder.cpp schedule/HopperProducer.cpp schedule/HopperRelay.cpp
+  schedule/HopperStaggered.cpp schedule/HopperWhole.cpp schedule/KernelParts.cpp
+  schedule/Narrowing.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
   support/Text.cpp
   tiling/Attention.cpp tiling/Gradient.cpp tiling/Hoisting.cpp tiling/ItemKernel.cpp

@@ -244,22 +244,40 @@ INLINE void copyForOthers(Port& port, Slot slot, From& from, At... at) {
   includeOwnCopies(port.full(slot));
 }
 
+// A matrix that the bounds don't cut. Every instruction here is one that the consumers can't issue,
+// so each lane looks one run up, which serves several matrices. Looked has a bit for each index of
+// a place that takes a look-up by row; the others are cheaper to work out again.
+template <class Matrix, int Each, int Run, int Looked, class Port, class Map, class From>
+INLINE void copyWholeRuns(Port& port, Slot slot, const Map& map, int batch, int head, int row,
+                          From& from) {
+  constexpr u32 kRuns = Each / Run, kMatrices = 32 / kRuns;
+  const u32 own = port.warp * Each, matrix = u32(row) / Matrix::kRows % kMatrices;
+  const u32 first = row - matrix * Matrix::kRows;
+  if (Looked != 0 && !from.found.is(batch, head, first)) {
+    from.found = {batch, head, int(first)};
+    from.place = from.find(
+        batch, head, first + laneIndex() / kRuns * Matrix::kRows + own + laneIndex() % kRuns * Run);
+  }
+  Place at[kRuns];
+  UNROLL for (int n = 0; n < kRuns; ++n) {
+    at[n] = from.find(batch, head, row + own + n * Run);
+    if (Looked & 1) at[n].batch = __shfl_sync(~0u, from.place.batch, matrix * kRuns + n);
+    if (Looked & 2) at[n].head = __shfl_sync(~0u, from.place.head, matrix * kRuns + n);
+    if (Looked & 4) at[n].row = __shfl_sync(~0u, from.place.row, matrix * kRuns + n);
+  }
+  port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run>(slot, own, map, at);
+}
+
 // The same by TMA, where each Run rows lie together. A run outside the bounds is sought outside the
 // tensor, which gives zeros, and one that they cut is copied row by row.
-template <class Matrix, int Width, int Warps, int Run, class Port, class Map, class From>
+template <class Matrix, int Width, int Warps, int Run, int Looked, class Port, class Map,
+          class From>
 INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int head, int row,
                        int begin, int end, From& from) {
   using Own = Shares<Matrix::kRows, Warps>;
-  // Every instruction here is one that the consumers can't issue, so whole matrices take a short
-  // cut.
-  if (!from.looksAhead && row >= begin && row + Matrix::kRows <= end) {
-    UNROLL for (int done = 0; done < Own::kEach; done += Run) {
-      const Place at = from.find(batch, head, row + Own::first() + done);
-      port.template copyBox<Matrix::kRows, Matrix::kColumns, Run>(slot, Own::first() + done, map,
-                                                                  at.batch, at.head, at.row);
-    }
-    return;
-  }
+  if (!from.looksAhead && row >= begin && row + Matrix::kRows <= end)
+    return copyWholeRuns<Matrix, Own::kEach, Run, Looked>(port, slot, map, batch, head, row, from);
+  if (!from.looksAhead) from.found = {}, from.place = {}; // what follows needs their registers
   NO_UNROLL for (int done = 0; done < Own::kEach; done += 32) {
     const int first = Own::first() + done;
     const RowSpan rows{batch, head, row + first, Own::count(done), begin, end};
@@ -268,8 +286,8 @@ INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int hea
     const u32 present = __ballot_sync(~0u, rows.wantsOwn() && isInside(from.source, mine));
     const auto copyRun = [&](int lane, bool exists) {
       const auto of = [&](int x) { return __shfl_sync(~0u, exists ? x : -Run, lane); };
-      port.template copyBox<Matrix::kRows, Matrix::kColumns, Run>(
-          slot, first + lane, map, of(mine.batch), of(mine.head), of(mine.row));
+      const Place at[]{{of(mine.batch), of(mine.head), of(mine.row)}};
+      port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run>(slot, first + lane, map, at);
     };
     if (present == ~0u >> (32 - Own::kAtOnce)) {
       UNROLL for (int lane = 0; lane < Own::kAtOnce; lane += Run)

@@ -143,7 +143,8 @@ struct Port : Buffers<Depth, Bytes, Offset> {
     u32 slot, phase;
   };
   u32 control, copied = 0, thread = keptThreadIndex();
-  Position writing{0, 1}, reading{0, 0}; // the writer's first lap doesn't wait
+  int warp = WritingWarps == 1 ? 0 : uniform(warpInRole()); // among the writer's
+  Position writing{0, 1}, reading{0, 0};                    // the writer's first lap doesn't wait
 
   INLINE explicit Port(int bank)
       : Buffers<Depth, Bytes, Offset>(bank), control(sharedBase() + Control + bank * Depth * 32) {}
@@ -162,23 +163,26 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   }
 
   // One lane acts for each warp of the writer. What only one of them must do falls to the first.
-  static INLINE bool leads() { return WritingWarps == 1 || uniform(warpInRole()) == 0; }
+  INLINE bool leads() const { return warp == 0; }
   INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
   template <class T, int Rows, int Columns>
   INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
-    if (leads()) copyBox<Rows, Columns, Rows, kPanel<T>>(slot, 0, map, batch, head, row);
+    const Place at[]{{batch, head, row}};
+    if (leads()) copyBoxes<Rows, Columns, Rows, kPanel<T>>(slot, 0, map, at);
   }
-  // To BoxRows of a matrix's rows, from `first` on.
-  template <int Rows, int Columns, int BoxRows, int Panel = 64>
-  INLINE void copyBox(Slot slot, int first, const TensorMap& map, int batch, int head, int row) {
-    copied += (Columns + Panel - 1) / Panel * BoxRows * 128;
+  // BoxRows rows from each place, to a matrix's rows from `first` on.
+  template <int Rows, int Columns, int BoxRows, int Panel = 64, int Boxes>
+  INLINE void copyBoxes(Slot slot, int first, const TensorMap& map, const Place (&at)[Boxes]) {
+    copied += Boxes * ((Columns + Panel - 1) / Panel) * BoxRows * 128;
     if (!electOne()) return;
-    const u32 to = this->first + slot * Bytes + first * 128;
-    UNROLL for (int column = 0; column < Columns; column += Panel) {
-      asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                   " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to + column / Panel * 128 * Rows),
-                   "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(full(slot))
-                   : "memory");
+    UNROLL for (int n = 0; n < Boxes; ++n) {
+      const u32 to = this->first + slot * Bytes + (first + n * BoxRows) * 128;
+      UNROLL for (int column = 0; column < Columns; column += Panel)
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                     " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to + column / Panel * 128 * Rows),
+                     "l"(&map), "r"(column), "r"(at[n].row), "r"(at[n].head), "r"(at[n].batch),
+                     "r"(full(slot))
+                     : "memory");
     }
   }
   INLINE void post(Slot slot, int a, int b, int c, int d) const {
@@ -314,14 +318,19 @@ template <class Matrix> INLINE u32 operandA(Flipped<Matrix> a, int k) {
 template <class A> constexpr bool kIsFlipped = false;
 template <class Matrix> constexpr bool kIsFlipped<Flipped<Matrix>> = true;
 
-// Starts a b + d, or with Transposed, a b^T + d. Where `keep` is false, d counts as zero.
 template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch, int N, class Sum>
-INLINE Pending<N, Sum> multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b,
-                                     Pending<N, Sum> d, bool keep = true) {
+INLINE void startSteps(const A& a, Shared<T, Rows, Columns, Pitch> b, Pending<N, Sum>& d,
+                       bool keep) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int k = 0; k < (Transposed ? Columns : Rows) / kStep<T>; ++k)
     Wgmma<T, N, sizeof(A) != sizeof(u32), Transposed, kIsFlipped<A>>::run(
         d.tile.x, operandA(a, k), descriptorOf<Transposed>(b, k), k > 0 || keep);
+}
+
+// Starts a b + d, or with Transposed, a b^T + d. Where `keep` is false, d counts as zero.
+template <bool Transposed, class A, class B, int N, class Sum>
+INLINE Pending<N, Sum> multiplyAsync(const A& a, B b, Pending<N, Sum> d, bool keep = true) {
+  startSteps<Transposed>(a, b, d, keep);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   return d;
 }
@@ -334,6 +343,23 @@ template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch>
 INLINE auto multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b) {
   Pending<Transposed ? Rows : Columns, typename SumOf<T>::Type> garbage;
   return multiplyAsync<Transposed>(a, b, garbage, false);
+}
+
+// A row that a further step adds to a product: its terms in shared memory, and this thread's share
+// of the ones that pick them out. That step comes last, so the others round as they do without it.
+struct Addend {
+  u32 address, ones;
+};
+template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch>
+INLINE auto multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b, Addend row) {
+  constexpr int N = Transposed ? Rows : Columns;
+  Pending<N> d;
+  u32 ones[]{row.ones, row.ones, 0, 0};
+  asm volatile("" : "+r"(ones[0]), "+r"(ones[1]), "+r"(ones[2]), "+r"(ones[3]));
+  startSteps<Transposed>(a, b, d, false);
+  Wgmma<Addend, N, true, true>::run(d.tile.x, ones, row.address / 16, true);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  return d;
 }
 
 template <int Leaving, int Columns, class Sum>

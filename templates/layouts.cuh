@@ -1,9 +1,5 @@
 // ---- Gathered tensors ---------------------------------------------------------------------------
 
-struct Place {
-  int batch, head, row;
-};
-
 template <class T, int Rank> INLINE bool isInside(const View<T, Rank>& tensor, Place at) {
   return u32(at.batch) < u32(tensor.sizes[0]) && u32(at.head) < u32(tensor.sizes[1]) &&
          u32(at.row) < u32(tensor.sizes[2]);

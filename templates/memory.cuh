@@ -17,6 +17,10 @@ template <> struct Stored<e5m2> {
   using Element = u8;
 };
 
+struct Place {
+  int batch, head, row;
+};
+
 // Strides count elements. The axes are batch, head, row and column.
 template <class T, int Rank> struct View {
   typename Stored<T>::Element* data;

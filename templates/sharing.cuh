@@ -3,7 +3,7 @@
 // A row's columns lie so that each thread finds its own in runs of four.
 template <int Columns, int Index, class Ring, class F>
 INLINE void tabulate(const Ring& ring, Slot slot, int first, F f) {
-  if (!Ring::leads()) return;
+  if (!ring.leads()) return;
   UNROLL for (int n = 0; n < Columns; n += 32) {
     const int column = Columns % 32 == 0 ? n + laneIndex() : min(n + laneIndex(), Columns - 1);
     const int place = column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
@@ -26,6 +26,29 @@ template <class Out, int Index, class Ring> INLINE Out tabulated(const Ring& rin
   return out;
 }
 
+// A column of addends has 16 bytes: for each of two numbers, three bf16 that add up to it exactly.
+template <int Columns, int Index, class Ring, class F>
+INLINE void tabulateAddend(const Ring& ring, Slot slot, int first, F f) {
+  if (!ring.leads()) return;
+  UNROLL for (int n = 0; n < Columns; n += 32) {
+    const auto rest = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffff0000); };
+    const float x = f(first + n + laneIndex());
+    const u32 words[]{__byte_perm(__float_as_uint(x), __float_as_uint(rest(x)), 0x7632),
+                      __float_as_uint(rest(rest(x))) >> 16, 0, 0};
+    const u32 address = ring.addressOf(slot) + 16 * (n + laneIndex());
+    if constexpr (Index == 0)
+      storeShared(address, words);
+    else
+      asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address + 8), "r"(words[0]),
+                   "r"(words[1])
+                   : "memory");
+  }
+}
+
+template <int Index, class Ring> INLINE Addend addendIn(const Ring& ring, Slot slot) {
+  return {ring.addressOf(slot), ring.thread % 4 / 2 == Index ? 0x3f803f80u : 0u};
+}
+
 // Each tile is a panel. The swizzle comes last, so that one offset serves all the stores.
 template <class Ring, class... T>
 INLINE void writeTiles(const Ring& ring, Slot slot, const Tile<T, 64, 64>&... tiles) {
@@ -36,8 +59,10 @@ INLINE void writeTiles(const Ring& ring, Slot slot, const Tile<T, 64, 64>&... ti
     storeFragment((own ^ k % 4 * 32) + k / 4 * 64 * 128, words[k / 4] + k % 4 * 4);
 }
 
-template <class Ring> INLINE void publishWritten(Ring& ring, Slot slot) {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+INLINE void fenceForMatmuls() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+template <bool Fences, class Ring> INLINE void publishWritten(Ring& ring, Slot slot) {
+  if constexpr (Fences) fenceForMatmuls();
   __syncwarp();
   ring.publish(slot);
 }

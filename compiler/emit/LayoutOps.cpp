@@ -1,5 +1,6 @@
 // Gathers, what goes through them, and lists of work, as calls to their primitives.
 #include "compiler/emit/Statements.h"
+#include "compiler/support/Builder.h"
 
 #include <llvm/ADT/TypeSwitch.h>
 
@@ -13,6 +14,20 @@ std::string copiers(Operation* op) {
   auto role = op->getParentOfType<tile::RoleOp>();
   if (!role || role.getSolo()) return "1";
   return std::to_string(role.getWarps() > 1 ? role.getWarps() : role.getCount());
+}
+
+/// A bit for each of the batch, head and row of a gather's places that takes a look-up by row.
+int lookedUp(Value tensor) {
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  if (!gather) return 0;
+  auto entries = llvm::to_vector_of<Value>(gather.getBody()->getOps<attn::LookupOp>());
+  llvm::erase_if(entries, [&](Value entry) {
+    return !dependsOn(entry, gather.getBody()->getArgument(attn::kRow));
+  });
+  int bits = 0;
+  for (auto [axis, index] : llvm::enumerate(attn::placeOf(gather)->getOperands().take_front(3)))
+    if (dependsOn(index, entries)) bits |= 1 << axis;
+  return bits;
 }
 
 bool emit(Source& out, attn::DequantizeOp op) {
@@ -37,8 +52,8 @@ bool emit(Source& out, tile::CopyOp op) {
                                         matrix.rows, matrix.columns, widthOf(op.getSource()));
   const std::string operands = out.list(op->getOperands());
   if (auto describe = op.getSource().getDefiningOp<tile::DescribeOp>())
-    out.line("copyInRuns<{}, {}, {}>({}, {});", shape, copiers(op), describe.getRows(), operands,
-             out[describe.getTensor()]);
+    out.line("copyInRuns<{}, {}, {}, {:#05b}>({}, {});", shape, copiers(op), describe.getRows(),
+             lookedUp(describe.getTensor()), operands, out[describe.getTensor()]);
   else if (tile::ringOf(op.getPort()).getLockstep())
     out.line("copyTogether<{}, {}, {}>({});", shape, copiers(op), op.getOnce(), operands);
   else

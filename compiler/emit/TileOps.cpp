@@ -16,6 +16,19 @@ std::string matrixArguments(Type type) {
   return fmt::format("{}, {}, {}", cppType(matrix.elementType), matrix.rows, matrix.columns);
 }
 
+bool writesMatrices(Operation* open) {
+  return llvm::any_of(open->getUsers(), llvm::IsaPred<WriteOp>);
+}
+
+/// What threads store in shared memory must pass a fence before the tensor cores read it, and a
+/// writer's fence waits for its stores. So where the readers are another role, they have the fence.
+bool readersFence(Value port) {
+  const auto opens = ringOf(port)->getUsers();
+  return llvm::any_of(opens, writesMatrices) && llvm::any_of(opens, [&](Operation* open) {
+           return open->getParentOp() != port.getDefiningOp()->getParentOp();
+         });
+}
+
 class TileEmitter {
 public:
   TileEmitter(Source& out, Operation* op) : out_(out), op_(op) {}
@@ -142,8 +155,8 @@ public:
   }
   void emit(AcquireOp) { define("{}", method("acquire")); }
   void emit(PublishOp op) {
-    if (llvm::any_of(op.getPort().getUsers(), llvm::IsaPred<WriteOp>))
-      out_.line("publishWritten({});", operands());
+    if (writesMatrices(op.getPort().getDefiningOp()) || carriesAddends(op.getPort()))
+      out_.line("publishWritten<{}>({});", !readersFence(op.getPort()), operands());
     else
       out_.line("{};", method("publish"));
   }
@@ -152,6 +165,9 @@ public:
   void emit(AwaitOp op) {
     const bool lockstep = ringOf(op.getPort()).getLockstep();
     define("{}", method(lockstep ? fmt::format("await<{}>", op.getLeaving()) : "await"));
+    auto next = dyn_cast_if_present<AwaitOp>(op->getNextNode());
+    if (readersFence(op.getPort()) && !(next && readersFence(next.getPort())))
+      out_.line("fenceForMatmuls();");
   }
   void emit(FetchOp op) {
     const std::string message = out_.fresh(nameOf(op.getFirst()));
@@ -167,12 +183,13 @@ public:
   }
   void emit(WriteOp) { out_.line("writeTiles({});", operands()); }
   void emit(TabulateOp op) {
-    emitLambda(
-        out_,
-        fmt::format("tabulate<{}, {}>({}, ", op.getRow().getColumns(), op.getIndex(), operands()),
-        *op.getBody(), ");");
+    emitLambda(out_,
+               fmt::format("tabulate{}<{}, {}>({}, ", carriesAddends(op.getPort()) ? "Addend" : "",
+                           op.getRow().getColumns(), op.getIndex(), operands()),
+               *op.getBody(), ");");
   }
   void emit(RowOp op) {
+    if (carriesAddends(op.getPort())) return define("addendIn<{}>({})", op.getIndex(), operands());
     define("tabulated<{}, {}>({})", cppType(op.getType()), op.getIndex(), operands());
   }
   void emit(ViewOp op) {

@@ -23,6 +23,7 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
   const std::string names =
       listOf(d, 16, "\"\n      \" ", [](int64_t n) { return fmt::format("%{}", n); });
   const bool whole = type == "i8", narrow = whole || type == "e4m3";
+  const bool addend = type == "Addend"; // bf16 with no swizzle, and 128 bytes for eight rows
   const std::string bindings = listOf(d, 7, "\n        ", [&](int64_t n) {
     return fmt::format("\"+{}\"(d[{}])", whole ? 'r' : 'f', n);
   });
@@ -38,7 +39,7 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
       R"(template <> struct Wgmma<{type}, {columns}, {inRegisters}, {transposed}{flips}> {{
   static INLINE void run({sum}* d, {aType} a, u32 b, bool add) {{
     asm volatile("{{ .reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{add}, 0;"
-      " mov.b64 b, {{%{b}, 0x40000040}};{moveA}"
+      " mov.b64 b, {{%{b}, {high}}};{moveA}"
       " wgmma.mma_async.sync.aligned.m64n{columns}{kind}"
       " {{{names}}},"
       " {a}, b, p{flags}; }}"
@@ -50,11 +51,12 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
       fmt::arg("type", type), fmt::arg("columns", columns), fmt::arg("inRegisters", inRegisters),
       fmt::arg("transposed", transposed), fmt::arg("flips", flipsA ? ", true" : ""),
       fmt::arg("aType", inRegisters ? "const u32*" : "u32"), fmt::arg("add", d),
-      fmt::arg("b", d + 1),
+      fmt::arg("b", d + 1), fmt::arg("high", addend ? "8" : "0x40000040"),
       fmt::arg("moveA", inRegisters ? "" : fmt::format(" mov.b64 a, {{%{}, 0x40000040}};", d + 2)),
       fmt::arg("names", names), fmt::arg("a", a), fmt::arg("sum", whole ? "int" : "float"),
       fmt::arg("kind",
-               whole ? "k32.s32.s8.s8" : fmt::format("k{0}.f32.{1}.{1}", narrow ? 32 : 16, type)),
+               whole ? "k32.s32.s8.s8"
+                     : fmt::format("k{0}.f32.{1}.{1}", narrow ? 32 : 16, addend ? "bf16" : type)),
       fmt::arg("flags", whole    ? ""
                         : narrow ? ", 1, 1"
                                  : ", 1, 1" + turns),
@@ -71,6 +73,8 @@ std::string wgmmaWrappers(attn::GraphOp graph) {
     wrappers.insert(wrapper(cppType(op.getB().getType().getElementType()),
                             op.getType().getColumns(), isa<tile::TileType>(op.getA().getType()),
                             op.getTransposeB(), op.getTransposeA()));
+    if (op.getAddend() && tile::matrixOf(op.getAddend()).rows == 1)
+      wrappers.insert(wrapper("Addend", op.getType().getColumns(), true, true, false));
   });
   return fmt::format("{}", fmt::join(wrappers, "\n"));
 }

@@ -200,6 +200,8 @@ void Instance::startMatmul(tile::MatmulAsyncOp op) {
   for (const Value operand : op->getOperands())
     if (const auto* view = std::get_if<SharedView>(&scope_.item(operand)))
       matmul.slots.push_back(view->slot);
+    else if (auto row = operand.getDefiningOp<tile::RowOp>())
+      matmul.slots.push_back(slotOf(row));
   inFlight_.push_back(std::move(matmul));
   scope_.bind(op, PendingProduct{std::move(product), matmuls_++});
 }

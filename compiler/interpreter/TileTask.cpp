@@ -132,9 +132,9 @@ Array TileTask::read(Value matrix) const {
 }
 
 Array TileTask::multiply(Value a, Value b, bool transposeB, Value addend, bool transposeA) const {
-  const Array left = transposeA ? transposed(read(a)) : read(a), right = read(b),
-              start = addend ? read(addend) : Array();
+  const Array left = transposeA ? transposed(read(a)) : read(a), right = read(b);
   Array result(DType::F32, left.rows(), transposeB ? right.rows() : right.columns());
+  const Array start = addend ? read(addend).broadcast(result.rows(), result.columns()) : Array();
   Product{.a = left.row<float>(),
           .b = right.row<float>(),
           .addend = addend ? start.row<float>() : nullptr,

@@ -106,7 +106,9 @@ void forEachCandidate(const Problem& problem, Family family, const FixedFields& 
     // What can't be split has one piece, which is within any limit.
     if (field.member == &Schedule::joins && problem.partners == 0) continue;
     if (field.member == &Schedule::adder && problem.partners < 2) continue;
-    const bool isWeighed = field.member == &Schedule::joins || field.member == &Schedule::adder;
+    if (field.member == &Schedule::relay && problem.gradient && problem.partners == 0) continue;
+    const bool isWeighed = field.member == &Schedule::joins || field.member == &Schedule::adder ||
+                           (field.member == &Schedule::relay && problem.gradient);
     if ((!given && field.isOptional && !isWeighed) ||
         (field.member == &Schedule::splits && !problem.mergeable)) {
       for (Schedule& candidate : candidates)

@@ -23,11 +23,12 @@ bool isTail(tile::MatmulOp matmul) {
 
 LogicalResult sortMatmuls(HopperPlan& plan) {
   for (tile::MatmulOp matmul : plan.parts.matmuls) {
-    const bool head =
-        KernelParts::loadOf(matmul.getA()) && !matmul.getAddend() && plan.tails.empty();
+    const bool relays = plan.schedule.relay != 0, inOrder = plan.schedule.inOrder != 0;
+    const bool startsAnew = !matmul.getAddend() || (inOrder && plan.schedule.adder != 0 &&
+                                                    tile::matrixOf(matmul.getAddend()).rows == 1);
+    const bool head = KernelParts::loadOf(matmul.getA()) && startsAnew && plan.tails.empty();
     const tile::LoadOp load = KernelParts::loadOf(matmul.getB());
     auto feeds = [&](const Channel& channel) { return channel.load == load; };
-    const bool relays = plan.schedule.relay != 0, inOrder = plan.schedule.inOrder != 0;
     if (!head && (!isTail(matmul) || (!inOrder && llvm::any_of(plan.early, feeds) != relays)))
       return matmul.emitOpError("can't be scheduled: on Hopper a loop first multiplies resident "
                                 "operands, and then accumulates over other loads");
@@ -74,7 +75,7 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
   for (Channel& channel : plan.resident) {
     const bool crossed = llvm::any_of(channel.load->getUsers(), llvm::IsaPred<tile::AddProductOp>);
     channel.ring = ring(channel.name(), schedule.queryBuffers, channel.type.getBytes(),
-                        schedule.bands(), crossed ? schedule.instances() : schedule.columnSplits);
+                        schedule.bands(), schedule.instances() / (crossed ? 1 : schedule.bands()));
   }
 
   // Operands of one size share a ring, in which a spare slot serves them all.
@@ -96,8 +97,9 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
                : ring(channel.name(), depth, channel.type.getBytes(), 1, schedule.instances());
   }
   if (!plan.columnValues.empty()) {
-    const int64_t bytes = 4 * std::ssize(plan.columnValues) *
-                          tile::matrixOf(plan.columnValues.front().getResult()).columns;
+    const int64_t bytes =
+        (plan.addsColumns() ? tile::kAddendBytes : 4 * std::ssize(plan.columnValues)) *
+        tile::matrixOf(plan.columnValues.front().getResult()).columns;
     plan.columnRing = ring("column", kColumnSlots, llvm::divideCeilSigned(bytes, 1024) * 1024, 1,
                            schedule.instances());
   }
@@ -105,6 +107,10 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
     plan.shareRing =
         ring("share", kShareSlots, 2 * std::ssize(plan.parts.crossings) * 64 * schedule.bandRows,
              schedule.instances(), schedule.adder != 0 ? 1 : schedule.instances());
+  if (schedule.inOrder != 0 && schedule.relay != 0) {
+    const int64_t bytes = tile::matrixOf(plan.tails.front().getA()).columns * 2 * schedule.bandRows;
+    plan.relayRing = ring("relay", kShareSlots, bytes, 1, 1);
+  }
   const auto columns = std::max<int64_t>(
       plan.storeDescriptors.empty() ? 0 : schedule.storeColumns,
       llvm::divideCeilSigned(plan.parts.reserveColumns, tile::kPanelColumns) * tile::kPanelColumns);
@@ -129,8 +135,10 @@ void storeByCopyEngine(Builder& b, const HopperPlan& plan, tile::StoreOp store, 
 
 } // namespace
 
-void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance) {
+void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance, Value foreign) {
   for (Operation* op = plan.parts.loop->getNextNode(); op != nullptr; op = op->getNextNode()) {
+    if (foreign && llvm::any_of(op->getOperands(), [&](Value x) { return dependsOn(x, foreign); }))
+      continue;
     band.clone(*op);
     if (isa<tile::StoreOp>(op))
       storeByCopyEngine(b, plan, cast<tile::StoreOp>(b.getBlock()->back()), instance);
@@ -152,7 +160,8 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   HopperPlan plan{parts, schedule, order};
   if (failed(sortMatmuls(plan)) || (schedule.inOrder != 0 && failed(planInOrder(plan))))
     return failure();
-  const std::optional<int64_t> relayed = schedule.relay != 0 ? relayBytes(plan) : 0;
+  const bool relays = schedule.relay != 0 && schedule.inOrder == 0;
+  const std::optional<int64_t> relayed = relays ? relayBytes(plan) : 0;
   if (!relayed) return failure();
   describeTensors(b, plan);
   plan.grid = setName(b.min(order.total(), b.make<tile::ProcessorsOp>("processors")), "blocks");
@@ -162,7 +171,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
                                        IntegerAttr());
   Block* body = b.enter(kernel.getBodyRegion());
   declareSharedMemory(b, plan);
-  if (schedule.relay != 0)
+  if (relays)
     plan.relayRing = b.make<tile::RingOp>("relayRing", 1, llvm::alignTo(*relayed, 1024), 1, 1,
                                           /*lockstep=*/false, IntegerAttr(), IntegerAttr());
   tile::StartOp::create(b);
@@ -187,7 +196,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
                                                                         : Needs::Usual);
   enterRole("producer", 1, registers.producer, /*solo=*/!gathers);
   buildProducer(b, plan);
-  if (schedule.relay != 0) {
+  if (relays) {
     for (const bool leads : {true, false}) {
       enterRole(leads ? "leader" : "follower", 1, registers.consumer, false);
       buildRelay(b, plan, leads);
@@ -200,6 +209,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   }
   const Value instance = enterRole("consumer", schedule.instances(), registers.consumer, false);
   (schedule.inOrder == 0 ? buildConsumer
+   : schedule.relay != 0 ? buildDivided
    : schedule.adder != 0 ? buildStaggered
                          : buildWhole)(b, plan, instance);
   kernel.walk([&](Operation* op) {

@@ -45,6 +45,11 @@ struct HopperPlan {
   llvm::SmallVector<tile::MapOp> columnValues;
   Value columnRing, shareRing;
 
+  /// Whether the heads add the values by column to their products, so that no thread reads them.
+  [[nodiscard]] bool addsColumns() const {
+    return llvm::any_of(heads, [](tile::MatmulOp head) { return head.getAddend(); });
+  }
+
   /// Whether resident operands are released by the last heads that read them, which only a counted
   /// loop knows in time.
   [[nodiscard]] bool releasesAtLastHeads() const { return !residentsComeEarly() && !parts.filter; }
@@ -52,7 +57,7 @@ struct HopperPlan {
   /// Whether gathered rows are found a round early. That takes registers which the consumers miss,
   /// so it is left to rows that go one by one, and to a relay, whose ring can't hide a look-up.
   [[nodiscard]] bool findsAhead(const Channel& channel) const {
-    return schedule.relay != 0 || isView(channel.source);
+    return (schedule.relay != 0 && schedule.inOrder == 0) || isView(channel.source);
   }
 
   /// Whether an item's resident operands can arrive while the previous item still runs.
@@ -65,13 +70,16 @@ struct HopperPlan {
 llvm::DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan);
 
 /// Clones the ops after the loop, with stores by the copy engine where the schedule has them.
-void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance);
+/// Leaves out what takes the loop's result `foreign`.
+void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance,
+                 Value foreign = {});
 
 /// These fill the body of a role, where `b` stands.
 void buildProducer(Builder& b, const HopperPlan& plan);
 void buildConsumer(Builder& b, const HopperPlan& plan, Value instance);
-/// With `inOrder`; and with `adder`, its two roles.
+/// With `inOrder`: alone, with `relay`, and with `adder`, its two roles.
 void buildWhole(Builder& b, const HopperPlan& plan, Value instance);
+void buildDivided(Builder& b, const HopperPlan& plan, Value instance);
 void buildStaggered(Builder& b, const HopperPlan& plan, Value instance);
 void buildAdder(Builder& b, const HopperPlan& plan);
 /// With `relay`, for the instance that has the output's first columns, and then for the other.
@@ -80,6 +88,7 @@ void buildRelay(Builder& b, const HopperPlan& plan, bool leads);
 /// For `inOrder`, finds the values by column, and reports crossings that two consumers can't share.
 mlir::LogicalResult planInOrder(HopperPlan& plan);
 mlir::LogicalResult verifyStaggered(const HopperPlan& plan);
+mlir::LogicalResult verifyDivided(const HopperPlan& plan);
 
 /// Reports a kernel whose consumers can't relay. Otherwise gives the bytes that they pass at once.
 std::optional<int64_t> relayBytes(const HopperPlan& plan);

@@ -27,7 +27,7 @@ bool isColumnValue(const KernelParts& parts, tile::MapOp map) {
 LogicalResult planInOrder(HopperPlan& plan) {
   const KernelParts& parts = plan.parts;
   const Schedule& schedule = plan.schedule;
-  if (schedule.relay != 0 || schedule.queryInRegisters != 0 || schedule.columnSplits > 1 ||
+  if (schedule.queryInRegisters != 0 || schedule.columnSplits > 1 ||
       schedule.stages + schedule.spareSlot < 2)
     return parts.kernel->emitOpError(
         "can't be scheduled with inOrder=1: that takes two stages, queries in shared "
@@ -49,15 +49,18 @@ LogicalResult planInOrder(HopperPlan& plan) {
           "can't be scheduled: a round's crossed products must give each of two consumers 64 "
           "rows and up to 64 columns of one buffer");
   }
+  if (schedule.relay != 0) return verifyDivided(plan);
   return schedule.adder != 0 ? verifyStaggered(plan) : success();
 }
 
 InOrder::InOrder(Builder& b, const HopperPlan& plan, Value instance)
     : b_(b), plan_(plan), parts_(plan.parts), loop_(plan.parts.loop), instance_(instance),
-      band_(b, plan.parts, plan.schedule, instance), streamPorts_(openStreams(b, plan)) {
+      band_(b, plan.parts, plan.schedule, plan.schedule.relay != 0 ? b.i32(0) : instance),
+      streamPorts_(openStreams(b, plan)) {
   for (const Channel& channel : plan.resident) {
     residents_.push_back(&channel);
-    residentPorts_.push_back(b.make<tile::OpenOp>(channel.name("Port"), channel.ring, instance));
+    residentPorts_.push_back(
+        b.make<tile::OpenOp>(channel.name("Port"), channel.ring, band_.index()));
   }
   if (plan.columnRing) columnPort_ = b.make<tile::OpenOp>("columnPort", plan.columnRing, b.i32(0));
   if (plan.shareRing) sharePort_ = b.make<tile::OpenOp>("sharePort", plan.shareRing, instance);
@@ -122,7 +125,7 @@ void InOrder::runItem(ValueRange held) {
   endItem();
   for (auto [port, slot] : llvm::zip(residentPorts_, residentSlots_))
     tile::ReleaseOp::create(b_, port, slot);
-  cloneEnding(b_, plan_, band_, instance_);
+  cloneEnding(b_, plan_, band_, instance_, foreignResult());
 }
 
 void InOrder::awaitFirst() {
@@ -153,6 +156,11 @@ Value InOrder::slotOf(size_t stream) {
 Value InOrder::residentView(size_t n) {
   return b_.make<tile::ViewOp>(residents_[n]->name(), residents_[n]->type, residentPorts_[n],
                                residentSlots_[n]);
+}
+
+Value InOrder::blockOf(tile::MatmulOp matmul) {
+  const size_t n = streamOf(matmul);
+  return b_.make<tile::ViewOp>(plan_.early[n].name(), plan_.early[n].type, portOf(n), slotOf(n));
 }
 
 void InOrder::takeTurn() {
@@ -201,9 +209,7 @@ tile::PendingType InOrder::pending(int64_t columns) {
 void InOrder::issue(tile::MatmulOp matmul) {
   const Value a = llvm::is_contained(plan_.heads, matmul) ? residentView(residentOf(matmul.getA()))
                                                           : band_.lookup(matmul.getA());
-  const size_t n = streamOf(matmul);
-  const Value block =
-      b_.make<tile::ViewOp>(plan_.early[n].name(), plan_.early[n].type, portOf(n), slotOf(n));
+  const Value block = blockOf(matmul);
   band_.map(matmul.getResult(),
             b_.make<tile::MatmulAsyncOp>(
                   (nameOf(matmul) + "Soon").str(), pending(matmul.getType().getColumns()), a,

@@ -1,8 +1,8 @@
 // A consumer that runs each round in order. A gradient's accumulators and products fill its
 // registers, which leaves none to hold one round's weights beside the next one's products. So a
 // round takes two turns on the tensor cores, and the other consumer's turns hide what lies between
-// them. This class goes through the items and rounds; HopperWhole.cpp and HopperStaggered.cpp each
-// fill a round.
+// them. This class goes through the items and rounds; HopperWhole.cpp, HopperStaggered.cpp and
+// HopperDivided.cpp each fill a round.
 #pragma once
 
 #include "compiler/schedule/Hopper.h"
@@ -24,6 +24,8 @@ protected:
   /// Starts from `first_`, and ends with the next.
   virtual void round(Value index, Value begin) = 0;
   virtual void endItem() {}
+  /// A result of the loop that another consumer works out and stores.
+  virtual Value foreignResult() { return {}; }
 
   /// The first operand of the next round, which may be the next item's. Where rounds are filtered,
   /// it says which round that is, and whether it continues the item.
@@ -35,6 +37,8 @@ protected:
   Value await(llvm::StringRef name, Value port) { return b_.make<tile::AwaitOp>(name, port, 0); }
   Value slotOf(size_t stream);
   Value residentView(size_t n);
+  /// The whole of the streamed operand that a matmul reads.
+  Value blockOf(tile::MatmulOp matmul);
   void takeTurn();
   void passTurn();
 

@@ -2,8 +2,8 @@
 //
 //     middle | second head, tails | middle | tails, the next round's first head
 //
-// That product is discarded where the next round is another item's. While any matmul runs, an
-// access to shared memory takes hundreds of cycles, so each comes where the round waits for its own
+// That product is discarded where the next round is another item's. While any matmul runs, a load
+// from shared memory takes hundreds of cycles, so each comes where the round waits for its own
 // anyway.
 #include "compiler/schedule/HopperInOrder.h"
 
@@ -31,7 +31,7 @@ protected:
     wait(plan_.heads.front(), 0);
     Values ahead = plan_.heads.front()->getResults();
     for (tile::MapOp value : plan_.columnValues)
-      if (comesBefore(value)) ahead.push_back(value.getResult());
+      if (comesBefore(value) && !plan_.addsColumns()) ahead.push_back(value.getResult());
     return ahead;
   }
 
@@ -41,23 +41,21 @@ protected:
     cloneScalars(index, begin);
     const SmallVector<tile::MatmulOp> last = cloneMiddles();
     if (columnPort_) tile::ReleaseOp::create(b_, columnPort_, first_[columnPlace()]);
+    // Before the turn, or ptxas would put off finishing the weights until it has begun.
+    const Value slot = share().getSlot();
     awaitFirst();
     takeTurnFor(last);
     issueFirstHead();
     passTurn();
 
-    const Value slot = share().getSlot();
     tile::AddProductOp one = parts_.crossings.front(), other = parts_.crossings.back();
     Values message = band_.lookup(Values{one.getRow(), other.getRow(), one.getHead()});
     message.push_back(b_.i32(1));
     tile::PostOp::create(b_, sharePort_, slot, message);
-    // Publishing waits for those stores. Two parts have more of them, and less time to spare.
-    const bool publishesLate = parts_.crossings.size() == 1;
-    if (!publishesLate) tile::PublishOp::create(b_, sharePort_, slot);
+    tile::PublishOp::create(b_, sharePort_, slot);
     wait(last, 1);
     tile::ReleaseOp::create(b_, portOf(0), held);
     readColumnValues(/*before=*/true);
-    if (publishesLate) tile::PublishOp::create(b_, sharePort_, slot);
     wait(plan_.heads.front(), 0);
   }
 
@@ -77,18 +75,25 @@ private:
   /// Those that the round needs before its second head, or after it.
   void readColumnValues(bool before) {
     for (const tile::MapOp value : plan_.columnValues)
-      if (comesBefore(value) == before) readColumns(value, first_[columnPlace()]);
+      if (comesBefore(value) == before && !plan_.addsColumns())
+        readColumns(value, first_[columnPlace()]);
+  }
+
+  void issueWithAddend(tile::MatmulOp matmul) {
+    if (plan_.addsColumns() && llvm::is_contained(plan_.heads, matmul))
+      readColumns(matmul.getAddend().getDefiningOp<tile::MapOp>(), first_[columnPlace()]);
+    issue(matmul);
   }
 
   void issueFirstHead() {
     beginRound();
-    issue(plan_.heads.front());
+    issueWithAddend(plan_.heads.front());
   }
 
   void takeTurnFor(ArrayRef<tile::MatmulOp> matmuls) {
     for (const tile::MatmulOp matmul : matmuls) slotOf(streamOf(matmul));
     takeTurn();
-    for (const tile::MatmulOp matmul : matmuls) issue(matmul);
+    for (const tile::MatmulOp matmul : matmuls) issueWithAddend(matmul);
   }
 
   /// With the turn between them. Gives the matmuls that follow.
@@ -124,7 +129,13 @@ LogicalResult verifyStaggered(const HopperPlan& plan) {
     else if (isa<tile::MapOp, scf::IfOp>(op) && !order.empty())
       order += '-';
   order.erase(llvm::unique(order), order.end());
-  if (order == "0-1-0" && plan.heads.size() == 2 && plan.early.size() == 2 &&
+  auto takesColumns = [&](tile::MatmulOp head) {
+    return head.getAddend() &&
+           llvm::is_contained(plan.columnValues, head.getAddend().getDefiningOp<tile::MapOp>());
+  };
+  const bool addsAllOrNone = !plan.addsColumns() || (llvm::all_of(plan.heads, takesColumns) &&
+                                                     plan.columnValues.size() == plan.heads.size());
+  if (order == "0-1-0" && addsAllOrNone && plan.heads.size() == 2 && plan.early.size() == 2 &&
       !parts.crossings.empty() &&
       KernelParts::loadOf(tile::MatmulOp(plan.heads.back()).getB()) == plan.early.back().load &&
       KernelParts::loadOf(tile::AddProductOp(parts.crossings.front()).getB()) ==

@@ -58,6 +58,10 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
   if (s.adder != 0 && (s.joins < 2 || !problem.factored || problem.cached))
     return "adder=1 needs joins=2, unpacked sequences, and a score that only adds to the products";
   if (!problem.gradient) return nullptr;
+  if (s.relay != 0 && (!hopper || s.joins != 1 || s.blockM != 64 || s.parts > 1 || s.stages < 2))
+    return "a gradient's relay=1 takes joins=1, 64 rows on Hopper, one part and two stages";
+  if (s.relay != 0 && (!problem.factored || problem.cached))
+    return "relay=1 needs unpacked sequences, and a score that only adds to the products";
   if (s.packedHeads != 0 || s.keepsCodes != 0 || problem.dequantized)
     return "a gradient takes no packed heads and no codes";
   if (s.joins > 0 && std::max(problem.keySize, problem.pairSize) > kMaxProductColumns)
@@ -93,9 +97,10 @@ const char* shapeFault(const Problem& problem, const Schedule& s, Family family)
   if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
   if (s.storeColumns > roundUp(paddedValueSize(problem, s) / s.columnSplits, 64))
     return "storeColumns is wider than the output";
-  if (s.relay != 0 && !mayRelay(problem))
+  const bool relays = s.relay != 0 && !problem.gradient;
+  if (relays && !mayRelay(problem))
     return "relay=1 is for over 256 values that lead the keys, under a mask of bounds alone";
-  if (s.relay != 0 &&
+  if (relays &&
       (s.family() != Family::Hopper || s.bands() > 1 || s.parts > 1 || s.lazyMaximum != 0 ||
        s.queryInRegisters != 0 || s.queryBuffers > 1 || s.storeColumns != 0 || s.spareSlot != 0))
     return "relay=1 takes 64 queries on Hopper, in one buffer, with lazyMaximum=0 and no parts, "
@@ -217,7 +222,7 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
   }
   if (s.inOrder != 0) {
     const int second = values + matrixBytes(s.blockN, problem.pairSize);
-    const int shares = s.joins > 1 ? kShareSlots * s.bands() : 0;
+    const int shares = s.joins > 1 || s.relay != 0 ? kShareSlots * s.bands() : 0;
     const int slots = (problem.pairSize != 0 ? 2 : 1) * s.queryBuffers * s.bands() + s.stages +
                       s.spareSlot + (second != 0 ? s.stages : 0) + shares + kColumnSlots;
     return s.queryBuffers * (query + matrixBytes(s.blockM, problem.pairSize)) +
@@ -238,6 +243,10 @@ int sharedBytes(const Problem& problem, const Schedule& s, Family family) {
 }
 
 int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
+  if (problem.gradient &&
+      s.relay != 0) // one accumulator, one product, weights, and resident columns
+    return std::max(paddedValueSize(problem, s), paddedPairSize(problem)) / 2 + s.blockN / 2 +
+           s.blockN / 4 + kHeldColumns / 4;
   const int output =
       (paddedValueSize(problem, s) / s.columnSplits + (s.joins > 0 ? paddedPairSize(problem) : 0)) /
       2;
@@ -266,7 +275,9 @@ RoleRegisters roleRegisters(const Schedule& schedule, Needs needs) {
   if (schedule.adder != 0 && schedule.inOrder != 0) return {208, 32, 64};
   const int consumers = schedule.instances();
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
-  if (consumers == 2 && (needs == Needs::ForProducer || schedule.inOrder != 0)) return {224, 56};
+  if (consumers == 2 &&
+      (needs == Needs::ForProducer || (schedule.inOrder != 0 && schedule.relay == 0)))
+    return {224, 56};
   if (consumers == 2 && needs == Needs::ForConsumers) return {240, 24};
   return kTable[std::min(consumers, 4)];
 }

@@ -40,7 +40,7 @@ struct Schedule {
   [[nodiscard]] Family family() const { return bandRows == 64 ? Family::Hopper : Family::Ampere; }
 
   [[nodiscard]] int bands() const { return blockM / bandRows; }
-  [[nodiscard]] int instances() const { return bands() * columnSplits; }
+  [[nodiscard]] int instances() const { return bands() * (relay != 0 ? 2 : columnSplits); }
   [[nodiscard]] int slots() const { return 2 * stages + spareSlot; }
   bool operator==(const Schedule&) const = default;
 };
@@ -135,6 +135,8 @@ inline constexpr int kMaxProductColumns = 256;
 inline constexpr int kMostColumnValues = 4;
 /// The depth of the rings for those, and for the weights that its consumers share.
 inline constexpr int kColumnSlots = 2, kShareSlots = 2;
+/// Of its resident operand, that each consumer of a gradient's relay keeps in registers.
+inline constexpr int kHeldColumns = 64;
 
 /// Columns of the tiles that hold queries and keys, and values and outputs.
 int paddedKeySize(const Problem& problem, const Schedule& schedule);

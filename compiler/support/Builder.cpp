@@ -62,8 +62,8 @@ Values Builder::choose(Value condition, function_ref<Values()> yes, function_ref
     results = side();
     scf::YieldOp::create(*this, results);
   }
-  auto op = make<scf::IfOp>(nameOf(results.front()), ValueRange(results).getTypes(), condition,
-                            false, false);
+  auto op = make<scf::IfOp>(results.empty() ? "" : nameOf(results.front()),
+                            ValueRange(results).getTypes(), condition, false, false);
   for (auto [target, source] : llvm::zip(op->getRegions(), sides)) target.takeBody(source);
   return op.getResults();
 }

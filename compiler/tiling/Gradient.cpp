@@ -140,9 +140,11 @@ private:
     others.push_back(indices_.row);
     byColumn_ = sharedAlong(score_, roots_, indices_.column, others);
     byColumn_.truncate(std::min<size_t>(byColumn_.size(), kMostColumnValues));
+    if (schedule_.adder != 0) addends_ = takeAddends(score_, byColumn_);
+    if (!addends_.empty()) byColumn_.clear();
     // While the other consumer's heads take all of shared memory's time, this part can still run.
-    if (schedule_.inOrder != 0 && schedule_.parts == 1 && !sums_ && !byColumn_.empty() &&
-        dependsOn(roots_.back(), score_.getArgument(0)))
+    if (schedule_.inOrder != 0 && schedule_.parts == 1 && !sums_ && schedule_.relay == 0 &&
+        !byColumn_.empty() && dependsOn(roots_.back(), score_.getArgument(0)))
       early_ = narrowestPoint(score_, roots_);
     others.back() = indices_.column;
     if (problem_.summedHeads > 1) others.push_back(indices_.head);
@@ -203,9 +205,16 @@ private:
 
   /// The `n`-th resident operand times its stream's block.
   Value multiply(size_t n, Value key) {
+    const Value addend = addends_.empty() ? Value()
+                                          : kernel_.map("addend", {.value = addends_[n],
+                                                                   .indices = indices_,
+                                                                   .firstColumn = key,
+                                                                   .columns = schedule_.blockN,
+                                                                   .head = head_,
+                                                                   .oneRow = true});
     loaded_.push_back(loadBlock(n, key));
     return b_.make<tile::MatmulOp>(n == 0 ? "scores" : "pairScores", floats(schedule_.blockN),
-                                   residents_[n], loaded_.back(), /*transposeB=*/true, Value());
+                                   residents_[n], loaded_.back(), /*transposeB=*/true, addend);
   }
 
   /// Adds the parts of the `n`-th root's weights to its accumulator.
@@ -225,7 +234,8 @@ private:
   }
 
   Values round(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
-    if (schedule_.adder != 0) return staggeredRound(blocks, key, verdict, std::move(state));
+    if (schedule_.adder != 0 || schedule_.relay != 0)
+      return staggeredRound(blocks, key, verdict, std::move(state));
     Values products;
     for (size_t n = 0; n < residents_.size(); ++n) products.push_back(multiply(n, key));
     SmallVector<Values> weights(roots_.size());
@@ -301,6 +311,7 @@ private:
   Values roots_; ///< the companion's score, and the leader's
   SmallVector<Stream, 2> streams_;
   Values residents_, loaded_, reach_, byColumn_;
+  Values addends_; ///< of the score region: what the matmuls add to its products, by column
   SmallVector<std::pair<Value, Value>> byRow_;
   Value early_; ///< of the score region, and worked out before any branch on the mask
   Value sums_;  ///< of the crossed op

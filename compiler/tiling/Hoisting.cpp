@@ -48,4 +48,39 @@ Value narrowestPoint(Region& region, ValueRange roots) {
   return {};
 }
 
+Values takeAddends(Region& region, ValueRange byColumn) {
+  const Value first = region.getArgument(0), second = region.getArgument(1);
+  if (!first.hasOneUse() || !second.hasOneUse() || byColumn.size() != 2) return {};
+  auto scaled = dyn_cast<math::FmaOp>(*first.user_begin());
+  auto lowered = dyn_cast<arith::SubFOp>(*second.user_begin());
+  auto isAddend = [&](Value x) { return x.hasOneUse() && llvm::is_contained(byColumn, x); };
+  if (!scaled || !lowered || scaled.getA() != first || lowered.getLhs() != second ||
+      dependsOn(scaled.getB(), region.getArguments()) || !isAddend(scaled.getC()) ||
+      !isAddend(lowered.getRhs()))
+    return {};
+
+  // A factor too small to divide by gives way to one that moves no score either.
+  Builder b(scaled.getLoc(), scaled);
+  const Value least = b.f32(0x1p-100F), most = b.f32(0x1p127F), x = scaled.getC();
+  const Value factor = b.select(
+      b.fold<arith::CmpFOp>(arith::CmpFPredicate::OLT, b.fold<math::AbsFOp>(scaled.getB()), least),
+      least, scaled.getB());
+  auto divided = [&](Value y) {
+    return b.fold<arith::DivFOp>(y, factor, arith::FastMathFlags::arcp);
+  };
+  const Value rough = divided(x);
+  const Value exact = b.fold<arith::AddFOp>(
+      rough, divided(b.fold<math::FmaOp>(b.fold<arith::NegFOp>(rough), factor, x)));
+  // That of a row with no key is kept finite, or it would spoil the other addend.
+  Values addends{
+      b.fold<arith::MaxNumFOp>(b.fold<arith::MinNumFOp>(exact, most), b.fold<arith::NegFOp>(most))};
+  scaled.replaceAllUsesWith(b.fold<arith::MulFOp>(first, factor));
+  scaled.erase();
+  b.setInsertionPoint(lowered);
+  addends.push_back(b.fold<arith::NegFOp>(lowered.getRhs()));
+  lowered.replaceAllUsesWith(second);
+  lowered.erase();
+  return addends;
+}
+
 } // namespace attnc

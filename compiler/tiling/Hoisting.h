@@ -14,4 +14,9 @@ Values sharedAlong(mlir::Region& region, mlir::ValueRange roots, Value index,
 /// any second product. Null if that is the argument itself.
 Value narrowestPoint(mlir::Region& region, mlir::ValueRange roots);
 
+/// Where the region takes its two products only as `s c + x` and `t - y`, with a uniform `c`, and
+/// `byColumn` is `x` and `y`: makes it take `s + x / c` and `t - y` as its products instead, and
+/// gives those two addends. Otherwise changes and gives nothing.
+Values takeAddends(mlir::Region& region, mlir::ValueRange byColumn);
+
 } // namespace attnc

@@ -49,6 +49,12 @@ LogicalResult verifyRelay(Operation* op, TypeRange tiles) {
 
 LogicalResult verifyRow(Operation* op, TileType row, uint64_t index) {
   const Value port = op->getOperand(0);
+  if (carriesAddends(port) &&
+      (index > 1 || !row.getElementType().isF32() || row.getColumns() % 32 != 0 ||
+       kAddendBytes * row.getColumns() > static_cast<int64_t>(ringOf(port).getBytes()) ||
+       !llvm::all_of(op->getUsers(), llvm::IsaPred<MatmulAsyncOp>)))
+    return op->emitOpError("is in a ring of addends, whose slots hold two rows of f32 at 16 bytes "
+                           "a column, for matmuls alone");
   if (row.getRows() == 1 && row.getColumns() % 16 == 0 &&
       (row.getElementType().isF32() || row.getElementType().isInteger(32)) &&
       4 * (index + 1) * static_cast<uint64_t>(row.getColumns()) <= ringOf(port).getBytes())
@@ -72,6 +78,14 @@ int64_t relayedBytes(TypeRange tiles) {
         tile.rows * std::max(tile.columns, kPartialSums) * (attn::isHalf(tile.elementType) ? 2 : 4);
   }
   return bytes;
+}
+
+bool carriesAddends(Value port) {
+  for (Operation* open : ringOf(port)->getUsers())
+    for (Operation* user : open->getUsers())
+      if (isa<RowOp>(user) && llvm::any_of(user->getUsers(), llvm::IsaPred<MatmulAsyncOp>))
+        return true;
+  return false;
 }
 
 LogicalResult verifyUsesPort(Operation* op) {
@@ -230,6 +244,10 @@ LogicalResult StoreAsyncOp::verify() {
 
 LogicalResult MatmulAsyncOp::verify() {
   if (getKeep() && !getAddend()) return emitOpError("has an `if` but no addend");
+  if (getAddend() && matrixOf(getAddend()).rows == 1 &&
+      (getKeep() || !getAddend().getDefiningOp<RowOp>() ||
+       !attn::isHalf(matrixOf(getA()).elementType)))
+    return emitOpError("adds one row only straight from a tile.row, to 16-bit products, always");
   if (!getResult().hasOneUse())
     return emitOpError("must be used exactly once, by a wait or a further matmul");
   if (failed(verifyInWarpgroup(*this))) return failure();

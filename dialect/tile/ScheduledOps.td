@@ -341,6 +341,10 @@ def Tile_MatmulAsyncOp : Tile_OrderedOp<"matmul_async", [AttrSizedOperandSegment
     continues that product along the contraction. Where `if` is false, the addend counts as zero.
     `transpose_a` needs an `a` in shared memory.
 
+    An addend of one row goes to every row. It is row 0 or 1 of a slot, straight from `tile.row`, and
+    the tensor cores read it there. That takes 16 bytes for each column, and a ring whose rows are all
+    used so. If either of a column's two numbers isn't finite, both count as NaN.
+
     ```mlir
     %s = tile.matmul_async %q, %k transpose_b : !tile.tile<64x64xf16>, <32x64xf16> -> <64x32xf32>
     ```

@@ -51,6 +51,11 @@ inline RingOp ringOf(mlir::Value port) {
   return port.getDefiningOp<OpenOp>().getRing().getDefiningOp<RingOp>();
 }
 
+/// Whether the rows that pass through a port's ring are addends of matmuls, and what a slot then
+/// takes for each column.
+bool carriesAddends(mlir::Value port);
+inline constexpr int64_t kAddendBytes = 16;
+
 inline constexpr int64_t kListColumns = 4; ///< of what a tile.deal fills
 
 /// What a tile.put of such tiles takes of a slot.

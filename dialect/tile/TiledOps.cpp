@@ -115,7 +115,9 @@ LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Va
     return op->emitOpError() << "can't multiply " << left.rows << 'x' << left.columns << " by "
                              << right.rows << 'x' << right.columns << " into " << result.rows << 'x'
                              << result.columns;
-  if (addend && matrixOf(addend) != result)
+  const bool mayBeRow = isa<MatmulAsyncOp>(op) || !op->getParentOfType<RoleOp>();
+  if (addend && matrixOf(addend) != result &&
+      !(mayBeRow && matrixOf(addend) == Matrix{1, result.columns, result.elementType}))
     return op->emitOpError("needs an addend like its result");
   return success();
 }
