@@ -244,39 +244,42 @@ INLINE void copyForOthers(Port& port, Slot slot, From& from, At... at) {
   includeOwnCopies(port.full(slot));
 }
 
-// A matrix that the bounds don't cut. Every instruction here is one that the consumers can't issue,
-// so each lane looks one run up, which serves several matrices. Looked has a bit for each index of
-// a place that takes a look-up by row; the others are cheaper to work out again.
-template <class Matrix, int Each, int Run, int Looked, class Port, class Map, class From>
-INLINE void copyWholeRuns(Port& port, Slot slot, const Map& map, int batch, int head, int row,
-                          From& from) {
-  constexpr u32 kRuns = Each / Run, kMatrices = 32 / kRuns;
-  const u32 own = port.warp * Each, matrix = u32(row) / Matrix::kRows % kMatrices;
-  const u32 first = row - matrix * Matrix::kRows;
+// Where a warp's runs of a matrix lie; `own` is its first row there. Every instruction here is one
+// that the consumers can't issue, so each lane looks one run up, which serves several matrices.
+// Looked has a bit for each index of a place that takes a look-up by row; the others are cheaper to
+// work out again.
+template <int Rows, int Run, int Looked, class From, int Runs>
+INLINE void findRuns(Place (&at)[Runs], From& from, int batch, int head, int row, u32 own) {
+  const u32 matrix = u32(row) / Rows % (32 / Runs), first = row - matrix * Rows;
   if (Looked != 0 && !from.found.is(batch, head, first)) {
     from.found = {batch, head, int(first)};
-    from.place = from.find(
-        batch, head, first + laneIndex() / kRuns * Matrix::kRows + own + laneIndex() % kRuns * Run);
+    from.place =
+        from.find(batch, head, first + laneIndex() / Runs * Rows + own + laneIndex() % Runs * Run);
   }
-  Place at[kRuns];
-  UNROLL for (int n = 0; n < kRuns; ++n) {
+  UNROLL for (int n = 0; n < Runs; ++n) {
     at[n] = from.find(batch, head, row + own + n * Run);
-    if (Looked & 1) at[n].batch = __shfl_sync(~0u, from.place.batch, matrix * kRuns + n);
-    if (Looked & 2) at[n].head = __shfl_sync(~0u, from.place.head, matrix * kRuns + n);
-    if (Looked & 4) at[n].row = __shfl_sync(~0u, from.place.row, matrix * kRuns + n);
+    if (Looked & 1) at[n].batch = __shfl_sync(~0u, from.place.batch, matrix * Runs + n);
+    if (Looked & 2) at[n].head = __shfl_sync(~0u, from.place.head, matrix * Runs + n);
+    if (Looked & 4) at[n].row = __shfl_sync(~0u, from.place.row, matrix * Runs + n);
   }
-  port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run>(slot, own, map, at);
 }
 
-// The same by TMA, where each Run rows lie together. A run outside the bounds is sought outside the
-// tensor, which gives zeros, and one that they cut is copied row by row.
-template <class Matrix, int Width, int Warps, int Run, int Looked, class Port, class Map,
-          class From>
+// As copyForOthers, by TMA, where each Run rows lie together. A run outside the bounds is sought
+// outside the tensor, which gives zeros, and one that they cut is copied row by row. With Acquires,
+// the slot is the upcoming one, so that the copy is ready to start when it comes free.
+template <class Matrix, int Width, int Warps, int Run, int Looked, bool Acquires, class Port,
+          class Map, class From>
 INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int head, int row,
                        int begin, int end, From& from) {
   using Own = Shares<Matrix::kRows, Warps>;
-  if (!from.looksAhead && row >= begin && row + Matrix::kRows <= end)
-    return copyWholeRuns<Matrix, Own::kEach, Run, Looked>(port, slot, map, batch, head, row, from);
+  if (!from.looksAhead && row >= begin && row + Matrix::kRows <= end) {
+    Place at[Own::kEach / Run];
+    findRuns<Matrix::kRows, Run, Looked>(at, from, batch, head, row, port.warp * Own::kEach);
+    if (Acquires) port.acquire();
+    return port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run>(
+        slot, port.warp * Own::kEach, map, at);
+  }
+  if (Acquires) port.acquire();
   if (!from.looksAhead) from.found = {}, from.place = {}; // what follows needs their registers
   NO_UNROLL for (int done = 0; done < Own::kEach; done += 32) {
     const int first = Own::first() + done;

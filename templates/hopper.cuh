@@ -165,6 +165,7 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   // One lane acts for each warp of the writer. What only one of them must do falls to the first.
   INLINE bool leads() const { return warp == 0; }
   INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
+  INLINE Slot upcoming() const { return writing.slot; } // what that will give
   template <class T, int Rows, int Columns>
   INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
     const Place at[]{{batch, head, row}};
@@ -226,6 +227,12 @@ struct Port : Buffers<Depth, Bytes, Offset> {
             empty(slot)),
         "r"(laneIndex())
         : "memory");
+  }
+  // The same, where no register is left to remember the lane in.
+  INLINE void releaseByElection(Slot slot) const {
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff;"
+                 "  @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(empty(slot))
+                 : "memory");
   }
 };
 

@@ -70,14 +70,17 @@ template <bool Fences, class Ring> INLINE void publishWritten(Ring& ring, Slot s
 // In a tiled buffer, each 16 rows hold their 8 columns at a time as a warp's registers do: four
 // floats for each lane. So one instruction covers 512 bytes in a row.
 INLINE float* tiledAddress(const View<float, 4>& sums, int batch, int head, int row, int column) {
-  return sums.rowAt(batch, head, row + 16 * uniform(warpInRole())) + 16 * column + 4 * laneIndex();
+  View<float, 4> own = sums;
+  own.data += 16 * warpInRole() * sums.strides[2] + 4 * laneIndex();
+  asm("" : "+l"(own.data)); // so that it is worked out once, before any loop
+  return own.rowAt(batch, head, row) + 16 * column;
 }
 
 template <int Columns>
 INLINE void addToTiled(const Tile<float, 64, Columns>& in, const View<float, 4>& sums, int batch,
                        int head, int row, int column) {
-  if (row >= sums.sizes[2]) return;
   float* const first = tiledAddress(sums, batch, head, row, column);
+  if (row >= sums.sizes[2]) return;
   UNROLL for (int i = 0; i < in.kWords; i += 4)
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + 32 * i),
                  "f"(in.x[i]), "f"(in.x[i + 1]), "f"(in.x[i + 2]), "f"(in.x[i + 3])

@@ -45,6 +45,20 @@ bool emit(Source& out, attn::GatherOp op) {
   return true;
 }
 
+/// A copy of runs that comes straight after its slot's acquire does the waiting for that.
+bool acquires(tile::CopyOp op) {
+  return !op.getBounds().empty() && op.getSource().getDefiningOp<tile::DescribeOp>() &&
+         isa_and_present<tile::AcquireOp>(op->getPrevNode()) &&
+         op.getSlot().getDefiningOp() == op->getPrevNode();
+}
+
+bool emit(Source& out, tile::AcquireOp op) {
+  auto copy = dyn_cast_if_present<tile::CopyOp>(op->getNextNode());
+  if (!copy || !acquires(copy)) return false;
+  out.line("const auto {} = {}.upcoming();", out.declare(op), out[op.getPort()]);
+  return true;
+}
+
 bool emit(Source& out, tile::CopyOp op) {
   if (op.getBounds().empty()) return false;
   const tile::Matrix matrix = tile::matrixOf(op.getMatrix());
@@ -52,8 +66,8 @@ bool emit(Source& out, tile::CopyOp op) {
                                         matrix.rows, matrix.columns, widthOf(op.getSource()));
   const std::string operands = out.list(op->getOperands());
   if (auto describe = op.getSource().getDefiningOp<tile::DescribeOp>())
-    out.line("copyInRuns<{}, {}, {}, {:#05b}>({}, {});", shape, copiers(op), describe.getRows(),
-             lookedUp(describe.getTensor()), operands, out[describe.getTensor()]);
+    out.line("copyInRuns<{}, {}, {}, {:#05b}, {}>({}, {});", shape, copiers(op), describe.getRows(),
+             lookedUp(describe.getTensor()), acquires(op), operands, out[describe.getTensor()]);
   else if (tile::ringOf(op.getPort()).getLockstep())
     out.line("copyTogether<{}, {}, {}>({});", shape, copiers(op), op.getOnce(), operands);
   else
@@ -112,8 +126,9 @@ bool emit(Source& out, tile::MergeOp op) {
 
 bool emitLayoutOp(Source& out, Operation* op) {
   return llvm::TypeSwitch<Operation*, bool>(op)
-      .Case<attn::DequantizeOp, attn::GatherOp, tile::CopyOp, tile::PrefetchRowsOp, tile::StoreOp,
-            tile::DealOp, tile::MergeOp>([&](auto typed) { return emit(out, typed); })
+      .Case<attn::DequantizeOp, attn::GatherOp, tile::AcquireOp, tile::CopyOp, tile::PrefetchRowsOp,
+            tile::StoreOp, tile::DealOp, tile::MergeOp>(
+          [&](auto typed) { return emit(out, typed); })
       .Default(false);
 }
 

@@ -160,7 +160,13 @@ public:
     else
       out_.line("{};", method("publish"));
   }
-  void emit(ReleaseOp) { out_.line("{};", method("release")); }
+  void emit(ReleaseOp op) {
+    // Crossed products leave a kernel no register to spare.
+    const bool tight = op->getParentOfType<KernelOp>()
+                           .walk([](AddOp) { return WalkResult::interrupt(); })
+                           .wasInterrupted();
+    out_.line("{};", method(tight ? "releaseByElection" : "release"));
+  }
   void emit(PostOp) { out_.line("{};", method("post")); }
   void emit(AwaitOp op) {
     const bool lockstep = ringOf(op.getPort()).getLockstep();

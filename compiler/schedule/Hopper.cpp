@@ -78,11 +78,14 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
                         schedule.bands(), schedule.instances() / (crossed ? 1 : schedule.bands()));
   }
 
-  // Operands of one size share a ring, in which a spare slot serves them all.
+  // Operands of one size share a ring, in which a spare slot serves them all. But a head's operand
+  // then waits for a tail's slot, which leaves too little time to gather it.
   auto streams = llvm::concat<Channel>(plan.early, plan.late);
   const tile::SharedType first = plan.early.front().type;
   Value shared;
-  if (schedule.inOrder == 0 && llvm::all_of(streams, [&](const Channel& c) {
+  const bool gathersLate =
+      schedule.spareSlot != 0 && schedule.stages > 1 && isView(plan.early.front().load.getSource());
+  if (schedule.inOrder == 0 && !gathersLate && llvm::all_of(streams, [&](const Channel& c) {
         return c.type.getBytes() == first.getBytes();
       })) {
     const auto count = static_cast<int64_t>(plan.parts.streamed.size());

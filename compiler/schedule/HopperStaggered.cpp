@@ -43,16 +43,16 @@ protected:
     if (columnPort_) tile::ReleaseOp::create(b_, columnPort_, first_[columnPlace()]);
     // Before the turn, or ptxas would put off finishing the weights until it has begun.
     const Value slot = share().getSlot();
-    awaitFirst();
-    takeTurnFor(last);
-    issueFirstHead();
-    passTurn();
-
     tile::AddProductOp one = parts_.crossings.front(), other = parts_.crossings.back();
     Values message = band_.lookup(Values{one.getRow(), other.getRow(), one.getHead()});
     message.push_back(b_.i32(1));
     tile::PostOp::create(b_, sharePort_, slot, message);
     tile::PublishOp::create(b_, sharePort_, slot);
+
+    awaitFirst();
+    takeTurnFor(last);
+    issueFirstHead();
+    passTurn();
     wait(last, 1);
     tile::ReleaseOp::create(b_, portOf(0), held);
     readColumnValues(/*before=*/true);
