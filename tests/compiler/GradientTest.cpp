@@ -195,6 +195,27 @@ TEST_CASE("backward stages agree with and without an adder", "[gradients]") {
   Backward(generated(attention, {150, 270})).checkStages(schedule, {"h100"});
 }
 
+TEST_CASE("the matmuls add a row's LSE and delta under any scale", "[gradients]") {
+  const double scale = GENERATE(0.125, -0.25, 0.0, 1e-36);
+  CAPTURE(scale);
+  // The first queries see no key.
+  const Attention attention{.scale = scale, .mask = maskNamed("bottom-right")};
+  Backward(generated(attention, {200, 140})).checkStages("adder=1", {"h100"});
+}
+
+TEST_CASE("backward stages agree where two consumers divide a round", "[gradients]") {
+  const auto [keySize, valueSize] = GENERATE(std::pair{32, 16}, std::pair{72, 136});
+  const Mask mask = GENERATE(from_range(allMasks()));
+  const int group = mask.name == "chunks" ? 1 : 2; // a mask by head would gather shared keys
+  const Attention attention{.keySize = keySize,
+                            .valueSize = valueSize,
+                            .keyGroup = group,
+                            .valueGroup = group,
+                            .mask = mask};
+  CAPTURE(keySize, mask.name);
+  Backward(generated(attention, {190, 150})).checkStages("relay=1;relay=0", {"h100"});
+}
+
 TEST_CASE("backward stages agree where a size is zero", "[gradients]") {
   for (const Lengths lengths : {Lengths{0, 70}, Lengths{70, 0}})
     Backward(generated({}, lengths)).checkStages();

@@ -36,6 +36,39 @@ def test_standard_attention(device, heads, queries, keys, size, value_size, caus
     )
 
 
+@pytest.mark.parametrize("mask", ["causal", "stripes"])
+@pytest.mark.parametrize(
+    ("size", "value_size", "dtype"),
+    [
+        (64, 64, torch.float16),
+        (128, 128, torch.bfloat16),
+        (192, 128, torch.float16),
+        (256, 256, torch.bfloat16),
+    ],
+)
+def test_each_block_takes_many_items(cuda, size, value_size, dtype, mask):
+    def mask_mod(b, h, i, j):
+        return j <= i - 70 if mask == "causal" else (i // 96 + j // 160) % 3 == 0
+
+    shapes = (32, 900, size), (16, 1100, size), (16, 1100, value_size)
+    check_gradients(
+        lambda *x: at.flex_attention(*x, mask_mod=mask_mod, enable_gqa=True),
+        lambda q, k, v: attend(flex_scores(q, k, mask_mod=mask_mod), v),
+        *(randn(cuda, 2, *shape, dtype=dtype) for shape in shapes),
+    )
+
+
+@pytest.mark.parametrize("scale", [0.125, -0.125, 1e-36])
+def test_rows_of_large_scores_under_any_scale(device, scale):
+    q, k, v = random_inputs(device, 1, 2, 150, 200, 64)
+    q[..., 0], k[..., 0] = 4096, 2  # adds 1,024 to every score
+    check_gradients(
+        lambda *x: sdpa(*x, scale=scale),
+        lambda q, k, v: attend(flex_scores(q, k, scale=scale), v),
+        *(q, k, v),
+    )
+
+
 @pytest.mark.parametrize("gpu", ["a100", "l4"])
 def test_other_targets_on_the_interpreter(gpu, monkeypatch):
     monkeypatch.setenv("ATTNC_GPU", gpu)

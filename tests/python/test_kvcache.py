@@ -35,6 +35,13 @@ def test_a_lone_request_is_cut_by_its_capacity(device, length, room, queries):
     cache.check(q, window_size=(70, 0), schedule="blockM=32,bandRows=16")
 
 
+@pytest.mark.parametrize("window", [-1, 2500])
+@pytest.mark.parametrize(("page", "size"), [(8, 64), (16, 128), (48, 128), (256, 256)])
+def test_a_prefill_goes_through_more_pages_than_a_warp_looks_up(cuda, page, size, window):
+    cache = Cache(cuda, [4500, 2049, 0, 4096, 700], page, size=size)
+    cache.check(randn(cuda, 5, 600, 8, size), causal=True, window_size=(window, 0))
+
+
 def test_pools_may_have_any_strides(device):
     cache, q = Cache(device, LENGTHS), randn(device, 5, 2, 4, 64)
     pools = cache.pooled(cache.k), cache.pooled(cache.v)
