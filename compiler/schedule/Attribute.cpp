@@ -35,12 +35,14 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
     return llvm::any_of(region.getOps<attn::LookupOp>(),
                         [&](Operation* lookup) { return varies(*lookup); });
   };
+  auto isSpecial = [](Operation& inner) {
+    return isa<arith::DivFOp>(inner) ||
+           (isa<math::MathDialect>(inner.getDialect()) && !isa<math::AbsFOp, math::AbsIOp>(inner));
+  };
   int special = op.getReduction() == attn::Reduction::Softmax ? 1 : 0, plain = 0;
   for (Region* region : {&op.getScore(), &op.getWeight()})
     for (Operation& inner : region->front())
-      if (varies(inner))
-        (isa<math::MathDialect>(inner.getDialect()) || isa<arith::DivFOp>(inner) ? special
-                                                                                 : plain) += 1;
+      if (varies(inner)) (isSpecial(inner) ? special : plain) += 1;
   if (problem.byteKeys &&
       op.getReduction() == attn::Reduction::Softmax) // as the tiler takes them off
     for (Value x = yielded(op.getScore()); isUniformlyScaled(x) && plain > 1; --plain)

@@ -1,6 +1,6 @@
 // Cycles for a launch: the time of a block of keys, times the blocks that the busiest SM takes.
-// The bare constants are a least-squares fit to timings of about 50 schedules on an H200.
-#include "compiler/schedule/Choice.h"
+// The bare constants are fitted to timings of schedules on an H200 and an H100.
+#include "compiler/schedule/CostModel.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,11 +10,6 @@ namespace {
 
 constexpr double kSharedBytesPerCycle = 128;
 constexpr double kExponentialsPerCycle = 16;
-
-struct Rates {
-  double block = 0; ///< cycles in which an SM's resident blocks each take one block of keys
-  double item = 0;  ///< further cycles for each work item
-};
 
 /// Cycles of each of an SM's units for one band and one block of keys.
 struct Work {
@@ -33,10 +28,7 @@ struct Work {
   double products, fills, reads, exponentials;
 };
 
-/// Units that work at once, though never perfectly: a smooth maximum.
-double overlapped(double a, double b) { return std::pow(std::pow(a, 6) + std::pow(b, 6), 1.0 / 6); }
-
-Rates hopperRates(const Work& work, const Schedule& s) {
+Rates hopperRates(const Problem& problem, const Work& work, const Schedule& s) {
   const double products = work.products + 0.27 * work.reads;
   // Alone, a warpgroup waits for its products. A trailing part runs under its softmax instead,
   // but interrupts it.
@@ -49,7 +41,10 @@ Rates hopperRates(const Work& work, const Schedule& s) {
     return {s.stages < 2 ? 2 * alone : alone, 5000};
   }
   const double units = s.instances() * (overlapped(products, 1.44 * work.exponentials) + 25);
-  const double block = overlapped(units, alone) + 0.08 * work.fills + 184.0 / (s.slots() - 1);
+  double block = overlapped(units, alone) + 0.08 * work.fills + 184.0 / (s.slots() - 1);
+  // A lone consumer takes no turns. A short block's overheads hide only under a costly score.
+  const bool isShort = s.blockN < 64 && problem.scoreCost < 2 && !problem.weighted;
+  if (!problem.cached) block *= (s.instances() == 1 ? 0.85 : 1) * (isShort ? 1.1 : 1);
 
   const double stored =
       s.storeColumns == 0 ? 6 : 29 / std::clamp<double>(work.valueSize, 1, s.storeColumns);
@@ -104,21 +99,26 @@ Rates ampereRates(const Work& work, const Schedule& s) {
           3500 + warps * s.bandRows * (work.keySize + work.valueSize) / 32};
 }
 
-/// Cycles of one SM for each key of a thin problem. The memory sets a floor, which takes enough
-/// bytes in flight to reach, and enough blocks on the SM that none has to wait for its own
-/// arithmetic.
-double thinCycles(const Problem& problem, const Work& work, const Schedule& s, const Gpu& gpu) {
+/// A block waits for its loads, as far as none are in flight ahead, and then for its arithmetic.
+Rates thinRates(const Problem& problem, const Work& work, const Schedule& s) {
   constexpr double kLatency = 1500;
   const int streams = readsKeysOnce(problem, s) ? 1 : 2;
-  const double bytes =
-      (problem.dequantized ? 1 : 2) * (problem.keySize + (streams - 1) * problem.valueSize);
-  const double memory = bytes / (1e3 * gpu.gigabytesPerSecond / gpu.processors / gpu.megahertz);
   // A warp prepares up to 32 rows of codes, and 4 KiB.
   const double prepared = s.instances() * std::min(32.0, 4096 / work.keySize) / s.blockN;
   const double ahead = convertsCodes(problem, s)
                            ? (prepared < 1 ? 0.25 : 1)
                            : (lockstepSlots(s, streams, false) - 1.0) / streams;
   const double alone = 600 + (problem.dequantized ? 12 : 4) * (work.products + work.reads);
+  return {kLatency / ahead + alone, 0};
+}
+
+/// Cycles of one SM for each key of a thin problem. The memory sets a floor, which takes enough
+/// bytes in flight to reach, and enough blocks on the SM that none has to wait for its own
+/// arithmetic.
+double thinCycles(const Problem& problem, Rates rates, const Schedule& s, const Gpu& gpu) {
+  const double bytes = (problem.dequantized ? 1 : 2) *
+                       (problem.keySize + (readsKeysOnce(problem, s) ? 0 : problem.valueSize));
+  const double memory = bytes / (1e3 * gpu.gigabytesPerSecond / gpu.processors / gpu.megahertz);
   // A warp that has no queries is idle, unless it prepares codes.
   const std::int64_t queries = problem.queries * (s.packedHeads != 0 ? problem.group : 1);
   const std::int64_t busy =
@@ -128,23 +128,32 @@ double thinCycles(const Problem& problem, const Work& work, const Schedule& s, c
                 s.columnSplits;
   // Each further block is one more piece to start and to merge, but an SM has four schedulers.
   const double crowding = (1 + 0.01 * s.resident) * (s.resident * busy < 4 ? 1.05 : 1);
-  return overlapped(memory, (kLatency / ahead + alone) / (s.resident * s.blockN)) * crowding;
+  return overlapped(memory, rates.block / (s.resident * s.blockN)) * crowding;
 }
 
 } // namespace
 
-double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu) {
+double overlapped(double a, double b, double sharpness) {
+  return std::pow(std::pow(a, sharpness) + std::pow(b, sharpness), 1 / sharpness);
+}
+
+Rates ratesOf(const Problem& problem, const Schedule& s, const Gpu& gpu) {
   const Work work(problem, s, gpu);
-  Rates rates = s.inOrder != 0                 ? inOrderRates(problem, work, s)
-                : s.family() == Family::Hopper ? hopperRates(work, s)
-                                               : ampereRates(work, s);
+  return s.inOrder != 0                 ? inOrderRates(problem, work, s)
+         : s.family() == Family::Hopper ? hopperRates(problem, work, s)
+         : isThin(problem)              ? thinRates(problem, work, s)
+                                        : ampereRates(work, s);
+}
+
+double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu) {
+  Rates rates = ratesOf(problem, s, gpu);
   rates.block *= problem.summedHeads;
   const double group = s.packedHeads != 0 ? problem.group : 1;
   const auto queries = group * static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   const auto keys = static_cast<double>(std::max<std::int64_t>(problem.keys, 1));
   const double items = static_cast<double>(problem.heads) / group * std::ceil(queries / s.blockM);
-  if (isThin(problem) && s.family() == Family::Ampere)
-    return items * keys * thinCycles(problem, work, s, gpu) / gpu.processors;
+  if (streamsCache(problem, s))
+    return items * keys * thinCycles(problem, rates, s, gpu) / gpu.processors;
   const double longest = std::ceil(keys / s.blockN);
   // Of the blocks on the diagonal, Hopper's bands skip some that only other bands see.
   const double diagonal = std::ceil(1.0 * s.blockM / s.blockN);
