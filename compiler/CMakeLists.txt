@@ -18,7 +18,8 @@ add_library(attnc_compiler STATIC
   analysis/Intervals.cpp analysis/Joint.cpp analysis/MaskBounds.cpp
   emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/NarrowOps.cpp
   emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp emit/TileOps.cpp emit/Wgmma.cpp
-  explain/Explanation.cpp explain/Shortlist.cpp explain/Tiles.cpp
+  explain/Explanation.cpp explain/Pace.cpp explain/Prediction.cpp explain/Shortlist.cpp
+  explain/Tiles.cpp
   fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Streaming.cpp fusion/Writer.cpp
   gradient/AttentionGradient.cpp gradient/Derivative.cpp gradient/RowsGradient.cpp
   gradient/Sequences.cpp gradient/Slopes.cpp gradient/Tape.cpp

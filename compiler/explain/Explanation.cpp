@@ -3,6 +3,7 @@
 #include "compiler/schedule/Narrowing.h"
 
 #include "compiler/analysis/Joint.h"
+#include "compiler/explain/Prediction.h"
 #include "compiler/explain/Tiles.h"
 #include "compiler/passes/Pipeline.h"
 #include "compiler/schedule/Attribute.h"
@@ -35,6 +36,14 @@ std::string labelOf(Value tensor) {
              : name;
 }
 
+/// The ops of a region that differ from one score to the next.
+int opsByScore(Region& region) {
+  const std::array<Value, 2> own{region.getArgument(0), region.getArguments().back()};
+  return static_cast<int>(llvm::count_if(region.front().without_terminator(), [&](Operation& op) {
+    return op.getNumResults() == 1 && dependsOn(op.getResult(0), own);
+  }));
+}
+
 class Explainer {
 public:
   Explainer(Explanation& result, const Gpu& gpu) : result_(result), gpu_(gpu) {
@@ -60,10 +69,13 @@ public:
     for (Operation& op : *graph.getBody()) {
       auto scatter = dyn_cast<attn::ScatterOp>(op);
       if (scatter && scatter.getInput().getDefiningOp<attn::AttentionOp>()) continue;
-      if (kernels.contains(&op))
+      if (kernels.contains(&op)) {
         result_.fused.push_back(kernels[&op]);
-      else if (!done.contains(&op) && movesData(op))
+      } else if (!done.contains(&op) && movesData(op)) {
         result_.fused.push_back(trafficOf(&op));
+        if (!scatter || !scatter.getInput().getDefiningOp<attn::RowsOp>()) // else that one's store
+          result_.seconds += predictPass(result_.fused.back(), gpu_);
+      }
     }
   }
 
@@ -143,7 +155,11 @@ private:
         reads.insert(scatter.getInput());
       else if (!isa<attn::TallyOp>(op))
         reads.insert_range(llvm::make_filter_range(op->getOperands(), isTensor));
-      op->walk([&](attn::LookupOp lookup) { reads.insert(lookup.getTable()); });
+      op->walk([&](attn::LookupOp lookup) {
+        reads.insert(lookup.getTable());
+        if (isa<attn::RowsOp>(op) && dependsOn(lookup, lookup->getBlock()->getArguments().back()))
+          traffic.lookups += elementsOf(op->getResult(0));
+      });
       for (const Value result : op->getResults()) {
         traffic.writes.push_back(labelOf(result));
         if (llvm::any_of(result.getUsers(), llvm::IsaPred<attn::TallyOp>)) continue;
@@ -171,6 +187,8 @@ private:
                          .columnsOf = labelOf(op.getKey()),
                          .problem = *problemOf(op),
                          .fixed = fixed,
+                         .batch = sizeOf(query.getDim(attn::kBatch)),
+                         .heads = sizeOf(query.getDim(attn::kHead)),
                          .rows = sizeOf(query.getDim(attn::kRow)),
                          .columns = sizeOf(op.getKey().getType().getDim(attn::kRow))};
     facts.schedule = chooseSchedule(facts.problem, gpu_, fixed);
@@ -181,6 +199,8 @@ private:
     double depth = facts.problem.keySize + facts.problem.pairSize;
     for (attn::AttentionOp member : Joint(op, facts.schedule.joins).members()) {
       members.push_back(member);
+      facts.scoreOps =
+          std::max(facts.scoreOps, opsByScore(member.getScore()) + opsByScore(member.getWeight()));
       if (member.getValue()) depth += widthOf(member.getOut());
     }
     done.insert_range(members);
@@ -191,16 +211,12 @@ private:
     facts.name = fmt::to_string(fmt::join(traffic.writes, ", "));
     facts.bytes = traffic.bytes;
 
-    // The choice only guesses what a mask hides, and counts the kernels of any partners too.
-    Problem own = facts.problem;
     const double visited = facts.tiles.visitedShare() * static_cast<double>(facts.columns);
-    own.heads = sizeOf(query.getDim(attn::kBatch)) * sizeOf(query.getDim(attn::kHead));
-    own.queries = facts.rows;
-    own.keys = std::llround(visited);
-    own.triangular = false;
-    own.partners = facts.schedule.joins;
-    facts.cycles = estimateCycles(own, facts.schedule, gpu_);
-    facts.flops = 2 * depth * visited * own.heads * own.summedHeads * own.queries;
+    facts.flops =
+        2 * depth * visited * facts.batch * facts.heads * facts.problem.summedHeads * facts.rows;
+    facts.cycles = predictCycles(facts, gpu_);
+    facts.seconds = predictSeconds(facts, gpu_);
+    result_.seconds += facts.seconds;
     result_.attentions.push_back(std::move(facts));
     return traffic;
   }

@@ -46,6 +46,23 @@ std::set<std::string> missingFor(Value term, Region& mask, const Scope& known) {
   return names;
 }
 
+/// Replaces the look-ups in the standard graph's tables of requests by those of a request that is
+/// `longest`, which the mask then cuts to its tensors. Gives the tables' names.
+std::set<std::string> fillRequests(Builder& b, Region& mask, int64_t longest) {
+  std::set<std::string> names;
+  for (attn::LookupOp lookup : llvm::make_early_inc_range(mask.getOps<attn::LookupOp>())) {
+    const StringRef name = nameOf(lookup.getTable());
+    const bool starts = name == "query_starts" || name == "key_starts";
+    const bool ends = name == "query_ends" || name == "key_ends" || name == "key_lengths";
+    if (!(starts || ends) || !lookup.getType().isInteger(32)) continue;
+    names.insert(name.str());
+    b.setInsertionPoint(lookup);
+    lookup.replaceAllUsesWith(b.i32(starts ? 0 : longest));
+    lookup.erase();
+  }
+  return names;
+}
+
 /// Leaves a mask the terms that can be evaluated, and says what the others need.
 std::set<std::string> dropUnknownTerms(Builder& b, Region& mask, const Scope& known) {
   Operation& yield = mask.front().back();
@@ -89,6 +106,9 @@ void count(TileMap& map, const std::vector<std::string>& judged) {
   map.span = span * map.step;
   map.picture.assign(llvm::divideCeil(rows, span), std::string(llvm::divideCeil(columns, span), 0));
   std::vector<bool> isRead(columns);
+  for (const std::string& line : judged)
+    map.lines.push_back({1.0 * map.step * (columns - llvm::count(line, TileMap::kHidden)),
+                         1.0 * map.step * llvm::count(line, TileMap::kMixed)});
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t column = 0; column < columns; ++column) {
       const char tile = judged[row][column];
@@ -113,13 +133,19 @@ TileMap judgeTiles(attn::AttentionOp op, const interpreter::Symbols& symbols,
   const int packed = schedule.packedHeads != 0 ? facts.problem.group : 1;
   TileMap map{.tileRows = std::max(1, schedule.blockM / packed), .tileColumns = schedule.blockN};
   map.variesByHead = dependsOn(yielded(op.getMask()), op.getMask().getArguments().take_front(2));
+  const MaskBounds bounds(op.getMask());
+  map.startsAtFirstKey = !bounds.hasBegin() && !bounds.hasRemainder() &&
+                         !dependsOn(yielded(op.getScore()), op.getScore().getArguments().back());
 
   const Scope known = scalarsOf(op->getParentOfType<attn::GraphOp>(), symbols);
   Builder b(op.getLoc(), op.getContext());
   Region mask;
   IRMapping mapping;
   op.getMask().cloneInto(&mask, mapping);
-  llvm::append_range(map.dependsOn, dropUnknownTerms(b, mask, known));
+  std::set<std::string> needed = fillRequests(b, mask, std::max(facts.rows, facts.columns));
+  map.fillsRequests = !needed.empty();
+  needed.merge(dropUnknownTerms(b, mask, known));
+  llvm::append_range(map.dependsOn, needed);
 
   const int64_t down = llvm::divideCeil(std::max<int64_t>(facts.rows, 1), map.tileRows);
   const int64_t across = llvm::divideCeil(std::max<int64_t>(facts.columns, 1), map.tileColumns);

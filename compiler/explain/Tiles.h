@@ -6,7 +6,8 @@
 
 namespace attnc {
 
-/// Scalars take their defaults. A term of the mask that needs more hides nothing.
+/// Scalars take their defaults, and requests are as long as they can be. A term of the mask that
+/// needs more hides nothing.
 TileMap judgeTiles(attn::AttentionOp op, const interpreter::Symbols& symbols,
                    const AttentionFacts& facts);
 

@@ -53,6 +53,50 @@ def test_a_paged_cache_counts_its_codes(cli, no_nvrtc):
     assert "depend on key_lengths" in cli("explain", *H100, *flags.split()).stdout
 
 
+def predicted(cli, flags):
+    return explained(cli, *H100, *flags.split())["predicted_seconds"]
+
+
+def test_one_item_too_many_takes_another_wave(cli, no_nvrtc):
+    flags = "--seq 128 --kv-seq 8k --kv-heads 1 --block-m 128 --block-n 128 --heads"
+    nearly_full, full, over = (predicted(cli, f"{flags} {heads}") for heads in (131, 132, 133))
+    assert full == pytest.approx(nearly_full, rel=0.01)
+    assert 1.5 < over / full < 2
+
+
+def test_the_longest_item_bounds_the_time(cli, no_nvrtc):
+    flags = "--heads 1 --seq 16k --block-m 128 --block-n 128"
+    assert predicted(cli, flags + " --causal") > 0.8 * predicted(cli, flags)
+    assert predicted(cli, flags + " --causal --batch 8") < 0.6 * predicted(
+        cli, flags + " --batch 8"
+    )
+
+
+def test_decoding_follows_the_cards_bandwidth(cli, no_nvrtc):
+    flags = ["--decode", "--batch", 64, "--heads", 32, "--kv-heads", 8, "--page-size", 16]
+    for gpu in "h100", "h200":
+        (attention,) = explained(cli, "--gpu", gpu, *flags)["attentions"]
+        assert 1 < attention["predicted_seconds"] / attention["memory_seconds"] < 1.2
+
+
+def test_a_mask_hides_tiles_of_the_longest_requests(cli, no_nvrtc):
+    flags = "--decode --batch 64 --page-size 16 --kv-seq"
+    windowed = predicted(cli, f"{flags} 32k --window 1023,0")
+    assert windowed == pytest.approx(predicted(cli, f"{flags} 1k"), rel=0.05)
+    prefill = "--batch 4 --seq 4k --causal"
+    for layout in "--page-size 16", "--varlen":
+        assert 1 < predicted(cli, f"{prefill} {layout}") / predicted(cli, prefill) < 1.4
+    assert "as long as it can be" in cli("explain", *H100, *flags.split(), "1k").stdout
+
+
+@pytest.mark.parametrize("flags", ["--rope", "--backward"])
+def test_row_kernels_add_to_the_time(cli, no_nvrtc, flags):
+    graph = explained(cli, *H100, flags)
+    rows = sum(op["bytes"] for op in graph["fused"]["ops"] if op["op"] == "attn.rows")
+    attentions = sum(each["predicted_seconds"] for each in graph["attentions"])
+    assert graph["predicted_seconds"] - attentions > rows / 3350e9 > 0
+
+
 @pytest.mark.parametrize(
     "flags", ["--gpu h100 --causal", "--gpu l4 --block-n 32", "--gpu h100 --causal --backward"]
 )

@@ -92,29 +92,12 @@ std::vector<CandidateGroup> groupsOf(const AttentionFacts& facts) {
 
 Times::Times(const AttentionFacts& facts, const Gpu& gpu)
     : arithmetic(facts.flops / (peakTeraflops(facts.problem, gpu) * 1e12)),
-      memory(facts.bytes / (gpu.gigabytesPerSecond * 1e9)),
-      predicted(facts.cycles / (gpu.megahertz * 1e6)) {
-  // Fitted on an H200: the memory's time that arithmetic doesn't hide, and a kernel's start and
-  // end.
-  constexpr double kExposed = 0.25, kSecondsToLaunch = 3e-6;
-  const int kernels = facts.schedule.splits > 1 ? 3 : facts.problem.ragged ? 2 : 1;
-  predicted += isThin(facts.problem) ? 0 : kExposed * memory;
-  predicted = std::max({predicted, arithmetic, memory}) + kernels * kSecondsToLaunch;
-}
+      memory(facts.bytes / (gpu.gigabytesPerSecond * 1e9)), predicted(facts.seconds) {}
 
 double bytesOf(const std::vector<Traffic>& ops) {
   double bytes = 0;
   for (const Traffic& op : ops) bytes += op.bytes;
   return bytes;
-}
-
-double Findings::seconds() const {
-  double total = bytesOf(explanation.fused) / (gpu->gigabytesPerSecond * 1e9);
-  for (const AttentionFacts& facts : explanation.attentions) {
-    const Times times(facts, *gpu);
-    total += times.predicted - times.memory;
-  }
-  return total;
 }
 
 void explainCommand(const ExplainOptions& options) {

@@ -38,9 +38,6 @@ struct Findings {
   Explanation explanation;
   std::vector<KernelUsage> kernels;
   std::string notCompiled; ///< why, if there is no NVRTC
-
-  /// The attentions' predicted seconds, and the other ops' at the speed of memory.
-  [[nodiscard]] double seconds() const;
 };
 
 double bytesOf(const std::vector<Traffic>& ops);

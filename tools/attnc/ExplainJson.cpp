@@ -111,7 +111,7 @@ Value findingsJson(const Findings& findings) {
       {"fused", trafficJson(explanation.fused)},
       {"attentions", each(explanation.attentions,
                           [&](const AttentionFacts& facts) { return attentionJson(facts, gpu); })},
-      {"predicted_seconds", explanation.fused.empty() ? Value(nullptr) : findings.seconds()},
+      {"predicted_seconds", explanation.fused.empty() ? Value(nullptr) : explanation.seconds},
       {"kernels", each(findings.kernels, kernelJson)},
       {"not_compiled", findings.notCompiled.empty() ? nullptr : text(findings.notCompiled)},
       {"passes", passesJson(explanation.passes)}};

@@ -76,7 +76,7 @@ private:
                       std::ranges::count(explanation_.assumed, name) != 0 ? " (no hint)" : ""));
     if (!sizes.empty()) say("Sizes: {}.", listed(sizes));
     say("Predicted time: {}. This is a cost model's estimate, not a measurement.",
-        formatSeconds(findings_.seconds()));
+        formatSeconds(explanation_.seconds));
   }
 
   void traffic(const std::vector<Traffic>& ops, const char* title) {
@@ -157,6 +157,7 @@ private:
           map.unknown, listed(map.dependsOn));
     else if (map.variesByHead)
       say("The mask differs by batch or head. This is the first head of the first batch.");
+    if (map.fillsRequests) say("Every request is taken to be as long as it can be.");
     if (map.step > 1) say("These counts sample one tile in {} along each axis.", map.step);
     if (map.span > 1)
       say("A cell stands for {0}x{0} tiles, and is mixed if they differ.", map.span);

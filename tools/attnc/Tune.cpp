@@ -57,11 +57,10 @@ std::vector<std::optional<Prediction>> predict(const Tuning& tuning, const std::
       const Trial& trial = tuning.trials[index];
       if (!trial.compiled) return;
       try {
-        const Findings findings{.gpu = &gpu,
-                                .explanation = explain(text, "graph", gpu, trial.schedule)};
-        Prediction prediction{findings.seconds(), 0,
+        const Explanation explanation = explain(text, "graph", gpu, trial.schedule);
+        Prediction prediction{explanation.seconds, 0,
                               usageOf(trial.compiled->code->plan, trial.compiled->binary->log)};
-        for (const AttentionFacts& facts : findings.explanation.attentions)
+        for (const AttentionFacts& facts : explanation.attentions)
           prediction.cycles += facts.cycles;
         predictions[index] = std::move(prediction);
       } catch (const Error& error) {

@@ -144,6 +144,8 @@ Work countTiles(const Problem& problem, const Explanation& explanation, int proc
             .counted = "Counted are the whole tiles that the kernels visit, going by the first "
                        "head and the scalars' "
                        "defaults, and each tensor once for each kernel."};
+  if (main.tiles.fillsRequests)
+    work.counted += " Every request is taken to be as long as it can be.";
   if (!main.tiles.dependsOn.empty())
     work.counted += fmt::format(" Tiles that only {} can hide count as visited.",
                                 fmt::join(main.tiles.dependsOn, " or "));
