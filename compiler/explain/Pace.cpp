@@ -66,6 +66,8 @@ Pace gradientPace(const AttentionFacts& facts) {
   constexpr double kGradientScore = 0.0066, kGradientOp = 0.0098;
   // Bands' worth that a lone one takes, and the factor with an adder.
   constexpr double kGradientAlone = 1.25, kGradientAdder = 0.953;
+  // With a relay: the factor on its one band, and the cycles in which the follower waits.
+  constexpr double kGradientRelay = 0.85, kGradientRelayWait = 300;
   // Cycles of a round's barriers, and of masking a block.
   constexpr double kGradientRound = 280, kGradientCut = 470;
   // Cycles of an item: always, for each column of its output, and with one buffer for its rows.
@@ -80,11 +82,12 @@ Pace gradientPace(const AttentionFacts& facts) {
       kGradientRead * (s.blockN * (depth + width) + s.bandRows * depth) / 64 +
       kGradientCrossed * crossed +
       s.bandRows * s.blockN * (kGradientScore * problem.scoreCost + kGradientOp * facts.scoreOps);
-  return {.block = (std::max<double>(s.instances(), kGradientAlone) * band + kGradientRound) *
-                   (s.adder != 0 ? kGradientAdder : 1),
+  const double round = s.relay != 0 ? kGradientRelay * band + kGradientRelayWait
+                                    : std::max<double>(s.instances(), kGradientAlone) * band;
+  return {.block = (round + kGradientRound) * (s.adder != 0 ? kGradientAdder : 1),
           .masked = kGradientCut,
-          .item =
-              kGradientItem + kGradientOutput * width + (s.queryBuffers == 1 ? kGradientWait : 0)};
+          .item = kGradientItem + kGradientOutput * width +
+                  (s.queryBuffers == 1 ? kGradientWait * s.blockM / 128 : 0)};
 }
 
 /// A block waits for its own loads, or for its share of the SM to widen codes.

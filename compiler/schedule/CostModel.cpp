@@ -56,9 +56,9 @@ Rates hopperRates(const Problem& problem, const Work& work, const Schedule& s) {
 /// Shared memory sets a gradient's pace: its heads read both operands there, its values by column
 /// pass through it, and so do the weights of a crossed product.
 Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) {
-  if (s.relay != 0) // one band's work, which two warpgroups share
-    return {overlapped(work.products, work.reads + 3 * s.blockN) + (work.keySize <= 256 ? 3000 : 350),
-            1500 + (s.storeColumns == 0 ? 3 : 4) * work.valueSize +
+  if (s.relay != 0) // two warpgroups share one band's products, and the follower waits for weights
+    return {0.73 * work.products + 0.64 * work.exponentials + 400 + 4 * s.spareSlot,
+            500 + (s.storeColumns == 0 ? 3 : 4) * work.valueSize +
                 (s.queryBuffers == 1 ? 1500 : 0)};
   const double crossed = s.joins > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;
   const double products = work.products + crossed,
