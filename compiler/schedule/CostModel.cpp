@@ -57,7 +57,7 @@ Rates hopperRates(const Problem& problem, const Work& work, const Schedule& s) {
 /// pass through it, and so do the weights of a crossed product.
 Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) {
   if (s.relay != 0) // two warpgroups share one band's products, and the follower waits for weights
-    return {0.73 * work.products + 0.64 * work.exponentials + 400 + 4 * s.spareSlot,
+    return {0.73 * work.products + 1.4 * work.exponentials + 400 + 4 * s.spareSlot,
             500 + (s.storeColumns == 0 ? 3 : 4) * work.valueSize +
                 (s.queryBuffers == 1 ? 1500 : 0)};
   const double crossed = s.joins > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;
@@ -71,7 +71,8 @@ Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) 
       tileRegisters(problem, s, Family::Hopper) + part / 2 > (problem.cached ? 208 : 224);
   const double relief = s.adder == 0 ? 1 : s.parts == 1 ? 0.9 : 0.96;
   const double block = (round + 200 + 30 * s.parts) * relief * (tight ? 1.1 : 1) *
-                       (s.stages < 2 ? 1.03 : 1) * (1 + 0.002 * s.spareSlot);
+                       (s.blockN < 64 ? 1.2 : 1) * (s.stages < 2 ? 1.03 : 1) *
+                       (1 + 0.002 * s.spareSlot);
   const double stored = s.storeColumns == 0 ? 6 : 400.0 / s.storeColumns;
   return {block, 1500 + stored * work.valueSize + (s.queryBuffers == 1 ? 2500 : 0)};
 }
