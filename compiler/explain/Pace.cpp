@@ -62,16 +62,16 @@ Pace forwardPace(const AttentionFacts& facts, const Gpu& gpu) {
 Pace gradientPace(const AttentionFacts& facts) {
   // Cycles of a band: for each 128 bytes that its products read, for 32 terms of a crossed product,
   // and for each score and each op on it.
-  constexpr double kGradientRead = 0.9, kGradientCrossed = 1.7;
-  constexpr double kGradientScore = 0.0066, kGradientOp = 0.0098;
+  constexpr double kGradientRead = 1.12, kGradientCrossed = 1.7;
+  constexpr double kGradientScore = 0.0013, kGradientOp = 0.012;
   // Bands' worth that a lone one takes, and the factor with an adder.
-  constexpr double kGradientAlone = 1.25, kGradientAdder = 0.953;
+  constexpr double kGradientAlone = 1.32, kGradientAdder = 0.927;
   // With a relay: the factor on its one band, and the cycles in which the follower waits.
-  constexpr double kGradientRelay = 0.85, kGradientRelayWait = 300;
+  constexpr double kGradientRelay = 0.809, kGradientRelayWait = 590;
   // Cycles of a round's barriers, and of masking a block.
-  constexpr double kGradientRound = 280, kGradientCut = 470;
+  constexpr double kGradientRound = 7.5, kGradientCut = 720;
   // Cycles of an item: always, for each column of its output, and with one buffer for its rows.
-  constexpr double kGradientItem = 510, kGradientOutput = 1.9, kGradientWait = 6700;
+  constexpr double kGradientItem = 480, kGradientOutput = 0.49, kGradientWait = 3100;
 
   const Problem& problem = facts.problem;
   const Schedule& s = facts.schedule;

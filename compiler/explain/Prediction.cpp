@@ -22,7 +22,7 @@ constexpr double kAttentionStart = 3.8e-6, kPassStart = 4.1e-6;
 constexpr double kCounterSetup = 1.1e-6, kDeal = 6.1e-6, kThinWave = 9.9e-7;
 
 /// Hopper's clock sags with the power that products draw: by this share of their time at the peak.
-constexpr double kSag = 0.26, kGradientSag = 0.14;
+constexpr double kSag = 0.26, kGradientSag = 0.16;
 
 /// How sharply the time turns from the SMs' to the memory's.
 constexpr double kSharpness = 3.2, kThinSharpness = 3.3;
@@ -35,7 +35,7 @@ constexpr double kLookup = 0.061;
 
 /// Bytes, as the peak bandwidth would move them. An f32 sum of a crossed product is added to within
 /// the attention, and is cleared and collected outside it. A piece's output is stored and merged.
-constexpr double kAddedSum = 5.5, kClearedSum = 18, kMergedOutput = 13;
+constexpr double kAddedSum = 14, kClearedSum = 8, kMergedOutput = 13;
 /// Seconds of the merge for each piece of a row.
 constexpr double kMergedPiece = 2.9e-8;
 

@@ -48,7 +48,7 @@ def test_standard_attention(device, heads, queries, keys, size, value_size, caus
 )
 def test_each_block_takes_many_items(cuda, size, value_size, dtype, mask):
     def mask_mod(b, h, i, j):
-        return j <= i - 70 if mask == "causal" else (i // 96 + j // 160) % 3 == 0
+        return (j <= i + 70) & (i >= 40) if mask == "causal" else (i // 96 + j // 160) % 3 == 0
 
     shapes = (32, 900, size), (16, 1100, size), (16, 1100, value_size)
     check_gradients(
