@@ -16,10 +16,22 @@ std::string copiers(Operation* op) {
   return std::to_string(role.getWarps() > 1 ? role.getWarps() : role.getCount());
 }
 
-/// A bit for each of the batch, head and row of a gather's places that takes a look-up by row.
-int lookedUp(Value tensor) {
+/// Whether the kernel also copies other shapes of matrix or of run from the same rows.
+bool sharesRows(tile::CopyOp copy, Value rows) {
+  auto differs = [&](tile::CopyOp other) {
+    auto describe = other.getSource().getDefiningOp<tile::DescribeOp>();
+    return WalkResult(
+        failure((describe ? describe.getTensor() : other.getSource()) == rows &&
+                (other.getSource() != copy.getSource() || other.getMatrix() != copy.getMatrix())));
+  };
+  return copy->getParentOfType<tile::KernelOp>().walk(differs).wasInterrupted();
+}
+
+/// A bit for each of the batch, head and row of a gather's places that takes a look-up by row. A
+/// gather keeps those for one shape of copy alone, so with several it keeps none.
+int lookedUp(tile::CopyOp copy, Value tensor) {
   auto gather = tensor.getDefiningOp<attn::GatherOp>();
-  if (!gather) return 0;
+  if (!gather || sharesRows(copy, tensor)) return 0;
   auto entries = llvm::to_vector_of<Value>(gather.getBody()->getOps<attn::LookupOp>());
   llvm::erase_if(entries, [&](Value entry) {
     return !dependsOn(entry, gather.getBody()->getArgument(attn::kRow));
@@ -67,7 +79,7 @@ bool emit(Source& out, tile::CopyOp op) {
   const std::string operands = out.list(op->getOperands());
   if (auto describe = op.getSource().getDefiningOp<tile::DescribeOp>())
     out.line("copyInRuns<{}, {}, {}, {:#05b}, {}>({}, {});", shape, copiers(op), describe.getRows(),
-             lookedUp(describe.getTensor()), acquires(op), operands, out[describe.getTensor()]);
+             lookedUp(op, describe.getTensor()), acquires(op), operands, out[describe.getTensor()]);
   else if (tile::ringOf(op.getPort()).getLockstep())
     out.line("copyTogether<{}, {}, {}>({});", shape, copiers(op), op.getOnce(), operands);
   else

@@ -129,6 +129,16 @@ def test_the_check_sees_a_wrong_append(cli):
     assert re.search(r"updated k: .* differs in [56]\d of 64 bytes", result.stdout)
 
 
+def test_queries_and_keys_from_the_same_pages(cli, device):
+    x, v = torch.randn(40, 2, 16, 64).half() / 4, torch.randn(2, 2, 320, 64).half()
+    table = torch.randperm(40).view(2, 20)
+    graph = Path(__file__).parents[1] / "lit" / "Inputs" / "paged-self.mlir"
+    flags = graph, "--block-m", 128, "--block-n", 128, "--device", device
+    result = run(cli, {"x": x, "v": v, "table": table.int()}, *flags)
+    rows = x[table].transpose(1, 2).flatten(2, 3)
+    assert_matches(result, attention(rows, rows, v, scale=1))
+
+
 def test_a_printed_graph_runs_at_other_sizes(cli, device):
     cli("graph", *SMALL, "--varlen", "--page-size", 16, "--append", "--rope", "-o", "g.mlir")
     sizes = "--batch", 2, "--seq", 9, "--kv-seq", 40
