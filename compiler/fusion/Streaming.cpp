@@ -183,6 +183,8 @@ Expr Streaming::logSumExp(Expr e) {
     const Shifted x = splitShift(pool_, e);
     return addShift(pool_, statistic(passOver(Reduction::Softmax, x.rest)), x.shift);
   }
+  // Scores that ignore their products still take one pass, and need no maximum's gradient.
+  if (productBehind(tensor_)) return statistic(passOver(Reduction::Softmax, e));
   const Expr largest = pool_.scalar(Op::MaxNumF, {max(e), pool_.real(-FLT_MAX)});
   const Expr total = sum(pool_.scalar(Op::Exp, pool_.scalar(Op::SubF, {e, largest})));
   return pool_.scalar(Op::AddF, {pool_.scalar(Op::Log, total), largest});

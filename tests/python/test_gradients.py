@@ -121,6 +121,31 @@ def test_nothing_to_attend_to_gives_zeros(queries, keys):
     assert not any(x.any() for x in torch.autograd.grad(sdpa(*qkv).sum(), qkv))
 
 
+def test_a_mask_that_is_false_for_the_only_query_gives_zeros():
+    qkv = [x.requires_grad_() for x in random_inputs("cpu", 1, 2, 1, 33, 64)]
+    out = at.flex_attention(*qkv, mask_mod=lambda b, h, i, j: i >= 7)
+    assert not any(x.any() for x in (out, *torch.autograd.grad(out.sum(), qkv)))
+
+
+def test_scores_that_ignore_the_products(device):
+    def score_mod(s, b, h, i, j):
+        return (i - j).abs() / -16.0
+
+    check_gradients(
+        lambda *x: at.flex_attention(*x, score_mod),
+        lambda q, k, v: attend(flex_scores(q, k, score_mod).double(), v),
+        *random_inputs(device, 1, 2, 70, 150, 64),
+        of=(2,),
+    )
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 2, 128), (4, 4, 64), (6, 3, 96)])
+def test_few_items(cuda, heads, kv_heads, size):
+    qkv = [randn(cuda, 1, h, 700, size, dtype=torch.float16) for h in (heads, kv_heads, kv_heads)]
+    options = {"is_causal": True, "enable_gqa": True}
+    check_gradients(lambda *x: sdpa(*x, **options), lambda *x: reference(*x, **options)[0], *qkv)
+
+
 def test_hidden_rows_and_keys_get_zeros(device):
     def mask(b, h, i, j):
         return (i < 100) & (j <= i) & ((i - j < 20) | (j % 64 < 4))
