@@ -57,7 +57,7 @@ Rates hopperRates(const Problem& problem, const Work& work, const Schedule& s) {
 /// pass through it, and so do the weights of a crossed product.
 Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) {
   if (s.relay != 0) // two warpgroups share one band's products, and the follower waits for weights
-    return {0.73 * work.products + 1.4 * work.exponentials + 400 + 4 * s.spareSlot,
+    return {0.66 * work.products + 1.4 * work.exponentials + 540 + 4 * s.spareSlot,
             500 + (s.storeColumns == 0 ? 3 : 4) * work.valueSize +
                 (s.queryBuffers == 1 ? 1500 : 0)};
   const double crossed = s.joins > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;

@@ -58,10 +58,11 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
   if (s.adder != 0 && (s.joins < 2 || !problem.factored || problem.cached))
     return "adder=1 needs joins=2, unpacked sequences, and a score that only adds to the products";
   if (!problem.gradient) return nullptr;
+  if (s.relay != 0 && (!problem.factored || problem.cached))
+    return "relay=1 needs unpacked sequences, groups of up to 8 heads under one mask, and a score "
+           "that only adds to the products";
   if (s.relay != 0 && (!hopper || s.joins != 1 || s.blockM != 64 || s.parts > 1 || s.stages < 2))
     return "a gradient's relay=1 takes joins=1, 64 rows on Hopper, one part and two stages";
-  if (s.relay != 0 && (!problem.factored || problem.cached))
-    return "relay=1 needs unpacked sequences, and a score that only adds to the products";
   if (s.packedHeads != 0 || s.keepsCodes != 0 || problem.dequantized)
     return "a gradient takes no packed heads and no codes";
   if (s.joins > 0 && std::max(problem.keySize, problem.pairSize) > kMaxProductColumns)
@@ -264,8 +265,9 @@ int tileRegisters(const Problem& problem, const Schedule& s, Family family) {
   // The textbook softmax on Ampere makes P in place; otherwise the scores outlive it.
   const int weights =
       family == Family::Ampere && s.lazyMaximum == 0 ? 0 : s.blockN / (problem.byteValues ? 8 : 4);
-  const int work = std::max(problem.scoreRegisters * s.blockN / 16,
-                            problem.epilogueRegisters * output / 8 - weights) +
+  // A wider epilogue may spill, which is outside the loop.
+  const int epilogue = problem.epilogueRegisters * std::min(output, 64) / 8;
+  const int work = std::max(problem.scoreRegisters * s.blockN / 16, epilogue - weights) +
                    (family == Family::Ampere ? codeRegisters(problem, s) : 0);
   return (family == Family::Hopper ? 1 : s.bandRows / 16) *
          (output + query + s.blockN / 2 + weights + work);

@@ -322,6 +322,14 @@ def test_spelling_on_the_gpu(cuda, name):
     check_fused(function, *(randn(cuda, *shape) for shape in shapes))
 
 
+@pytest.mark.parametrize("size", [256, 512])
+def test_a_gate_on_the_widest_heads(device, size):
+    def gated(q, k, v, gate):
+        return (q @ k.mT / 16).softmax(-1) @ v * gate.sigmoid()
+
+    check_fused(gated, *(randn(device, 1, 2, 150, size) for _ in range(4)))
+
+
 @pytest.mark.parametrize(
     "band",
     [

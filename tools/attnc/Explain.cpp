@@ -92,7 +92,7 @@ std::vector<CandidateGroup> groupsOf(const AttentionFacts& facts) {
 
 Times::Times(const AttentionFacts& facts, const Gpu& gpu)
     : arithmetic(facts.flops / (peakTeraflops(facts.problem, gpu) * 1e12)),
-      memory(facts.bytes / (gpu.gigabytesPerSecond * 1e9)), predicted(facts.seconds) {}
+      memory(facts.bytes / (gpu.gigabytesPerSecond * 1e9)) {}
 
 double bytesOf(const std::vector<Traffic>& ops) {
   double bytes = 0;

@@ -19,7 +19,7 @@ std::vector<CandidateGroup> groupsOf(const AttentionFacts& facts);
 /// In seconds.
 struct Times {
   Times(const AttentionFacts& facts, const Gpu& gpu);
-  double arithmetic, memory, predicted;
+  double arithmetic, memory;
 };
 
 struct KernelUsage {

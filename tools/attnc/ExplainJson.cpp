@@ -70,7 +70,7 @@ Value attentionJson(const AttentionFacts& facts, const Gpu& gpu) {
                 {"bytes", facts.bytes},
                 {"arithmetic_seconds", times.arithmetic},
                 {"memory_seconds", times.memory},
-                {"predicted_seconds", times.predicted}};
+                {"predicted_seconds", facts.seconds}};
 }
 
 Value kernelJson(const KernelUsage& kernel) {

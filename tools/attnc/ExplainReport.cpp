@@ -153,7 +153,7 @@ private:
             : "");
     if (!map.dependsOn.empty())
       say("The other {} depend on {}, which only a launch gives. They are counted as visited, so "
-          "the work and the time are upper bounds.",
+          "the work is an upper bound, and the time is for that work.",
           map.unknown, listed(map.dependsOn));
     else if (map.variesByHead)
       say("The mask differs by batch or head. This is the first head of the first batch.");
@@ -174,12 +174,12 @@ private:
         "is at {:.0f}, so the bound is {}.",
         facts.flops / 1e9, formatBytes(facts.bytes), intensity, peakFlops / peakBytes,
         times.arithmetic > times.memory ? "arithmetic" : "bandwidth");
-    meter("arithmetic", times.arithmetic, times.predicted,
+    meter("arithmetic", times.arithmetic, facts.seconds,
           fmt::format("{} at {:.0f} TFLOP/s", formatSeconds(times.arithmetic), peakFlops / 1e12));
-    meter("memory", times.memory, times.predicted,
+    meter("memory", times.memory, facts.seconds,
           fmt::format("{} at {} GB/s", formatSeconds(times.memory), gpu_.gigabytesPerSecond));
-    meter("estimate", 1, 1, fmt::format("{}, by the cost model", formatSeconds(times.predicted)));
-    out_.emplace_back(Roofline{peakFlops, peakBytes, intensity, facts.flops / times.predicted});
+    meter("estimate", 1, 1, fmt::format("{}, by the cost model", formatSeconds(facts.seconds)));
+    out_.emplace_back(Roofline{peakFlops, peakBytes, intensity, facts.flops / facts.seconds});
   }
 
   void kernels() {
