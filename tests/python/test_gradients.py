@@ -140,8 +140,8 @@ def test_scores_that_ignore_the_products(device):
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(8, 2, 128), (4, 4, 64), (6, 3, 96)])
-def test_few_items(cuda, heads, kv_heads, size):
-    qkv = [randn(cuda, 1, h, 700, size, dtype=torch.float16) for h in (heads, kv_heads, kv_heads)]
+def test_short_sequences(cuda, heads, kv_heads, size):
+    qkv = [randn(cuda, 3, h, 60, size, dtype=torch.float16) for h in (heads, kv_heads, kv_heads)]
     options = {"is_causal": True, "enable_gqa": True}
     check_gradients(lambda *x: sdpa(*x, **options), lambda *x: reference(*x, **options)[0], *qkv)
 
