@@ -68,7 +68,8 @@ public:
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
     kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM);
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, problem_.summedHeads);
-    if (blocks.favoursFront()) kernel_.markFront();
+    const bool overQueries = problem_.partners > 0 || (op_.getValue() && op_.getPair().empty());
+    if (blocks.favoursFront(overQueries)) kernel_.markFront();
     if (sums_ || sink_.place != nullptr) blocks.hideSpareRows();
     if (llvm::any_of(streams_, [](const Stream& stream) { return isView(stream.source); }))
       reach_ = blocks.reachOfBatch();

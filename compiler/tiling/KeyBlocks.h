@@ -17,8 +17,11 @@ public:
 
   /// Makes the mask hide the item's rows past the last too, for what isn't just stored row by row.
   void hideSpareRows();
-  /// Whether the first rows see the most keys.
-  [[nodiscard]] bool favoursFront() const { return mask_.hasBegin() && !mask_.endFollowsRow(); }
+  /// Whether the first rows see the most keys. A window is taken to look back, so it is cut short
+  /// at the first rows, or with `turned`, where the rows are the forward's keys, at the last.
+  [[nodiscard]] bool favoursFront(bool turned) const {
+    return mask_.hasBegin() && (turned || !mask_.endFollowsRow());
+  }
 
   /// By the mask's bounds, the keys that any row of the item's batch and head sees.
   Values reachOfBatch();
