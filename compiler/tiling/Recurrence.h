@@ -12,6 +12,7 @@ namespace attnc {
 struct Round {
   Value isFirst;
   Value sweep, endsSweep; ///< for a recurrence that goes over the keys several times
+  int64_t cutBlocks = 0;  ///< of the first ones, which the diagonal may hide in part or whole
 };
 
 class Recurrence {

@@ -7,15 +7,18 @@
 
 namespace attnc {
 
-/// What the loop carries for it.
+/// What the loop carries for it. Times are counts of the blocks whose products the output has
+/// taken.
 struct Reserve {
-  Value worth;  ///< by row: the reserve's unit, which shrinks as the output does
-  Value blocks; ///< whose products the output has taken
+  Value worth; ///< by row: the reserve's unit, which shrinks as the output does
+  Value last;  ///< when it was last filled, or 0
+  Value due;   ///< when it is to be filled next
 
-  /// Comes before a block's product is added. `total` are the weights' partial sums.
-  Value prepare(Builder& b, const Schedule& schedule, Value output, Value total);
+  /// Comes before a block's product is added, and gives what stays in the accumulator. `total` is
+  /// the sum of each row's weights.
+  Value fill(Builder& b, const Schedule& schedule, Value output, Value total, Value blocks);
   /// The whole output, after the loop.
-  [[nodiscard]] Value restore(Builder& b, const Schedule& schedule, Value output) const;
+  [[nodiscard]] Value restore(Builder& b, Value output) const;
 };
 
 } // namespace attnc
