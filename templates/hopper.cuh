@@ -342,9 +342,9 @@ INLINE Pending<N, Sum> multiplyAsync(const A& a, B b, Pending<N, Sum> d, bool ke
   return d;
 }
 template <bool Transposed, class A, class B, int N>
-INLINE Pending<N> multiplyAsync(const A& a, B b, Tile<float, 64, N> d, bool keep = true) {
+INLINE Pending<N> multiplyAsync(const A& a, B b, Tile<float, 64, N> d) {
   pin(d);
-  return multiplyAsync<Transposed>(a, b, Pending<N>{d}, keep);
+  return multiplyAsync<Transposed>(a, b, Pending<N>{d});
 }
 template <bool Transposed, class A, class T, int Rows, int Columns, int Pitch>
 INLINE auto multiplyAsync(const A& a, Shared<T, Rows, Columns, Pitch> b) {

@@ -59,6 +59,46 @@ INLINE void writeTiles(const Ring& ring, Slot slot, const Tile<T, 64, 64>&... ti
     storeFragment((own ^ k % 4 * 32) + k / 4 * 64 * 128, words[k / 4] + k % 4 * 4);
 }
 
+// Beside bf16, a residue is the low half of the float's bits, which is negative exactly where the
+// high half was rounded up. One number in 2^17 is a tie that was rounded down, and comes back a
+// last place too small. ptxas would keep each unpacked element for `restored`, and spill, so beside
+// f16 this unpacks its negation.
+template <class T, int Columns>
+INLINE Tile<bf16, 64, Columns> residueOf(const Tile<float, 64, Columns>& exact,
+                                         const Tile<T, 64, Columns>& rounded) {
+  Tile<bf16, 64, Columns> out;
+  UNROLL for (int i = 0; i < out.kWords; ++i) {
+    float low = exact.x[2 * i], high = exact.x[2 * i + 1];
+    if constexpr (kSame<T, f16>) {
+      u32 negated;
+      asm("neg.f16x2 %0, %1;" : "=r"(negated) : "r"(rounded.x[i]));
+      low += Format<f16>::unpack(negated, 0), high += Format<f16>::unpack(negated, 1);
+    }
+    asm volatile("prmt.b32 %0, %1, %2, %3;"
+                 : "=r"(out.x[i])
+                 : "r"(__float_as_uint(low)), "r"(__float_as_uint(high)),
+                   "n"(kSame<T, f16> ? 0x7632 : 0x5410));
+  }
+  return out;
+}
+
+template <class T, int Columns>
+INLINE Tile<float, 64, Columns> restored(const Tile<T, 64, Columns>& rounded,
+                                         const Tile<bf16, 64, Columns>& residue) {
+  Tile<float, 64, Columns> out;
+  UNROLL for (int i = 0; i < residue.kWords; ++i) {
+    const u32 pair = rounded.x[i], rest = residue.x[i];
+    if constexpr (kSame<T, f16>) {
+      out.x[2 * i] = Format<f16>::unpack(pair, 0) + __uint_as_float(rest << 16);
+      out.x[2 * i + 1] = Format<f16>::unpack(pair, 1) + __uint_as_float(rest);
+    } else {
+      out.x[2 * i] = __uint_as_float((pair << 16) + short(rest));
+      out.x[2 * i + 1] = __uint_as_float((pair & 0xffff0000) + (int(rest) >> 16));
+    }
+  }
+  return out;
+}
+
 INLINE void fenceForMatmuls() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <bool Fences, class Ring> INLINE void publishWritten(Ring& ring, Slot slot) {

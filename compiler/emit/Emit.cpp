@@ -40,8 +40,8 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
   if (hasAny<tile::ClearOp, tile::DepositOp, tile::SettleOp>(graph)) add(templates::sums);
-  if (warps > 1 &&
-      hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::AddOp, tile::CollectOp>(graph))
+  if (warps > 1 && hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::AddOp,
+                          tile::CollectOp, tile::ResidueOp>(graph))
     add(templates::sharing);
   if (narrow || hasAny<attn::GatherOp>(graph)) {
     add(fmt::format("constexpr int kCapability = {}; // of the target\n", gpu.capability));

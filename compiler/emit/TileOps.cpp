@@ -39,7 +39,8 @@ public:
   void emit(IotaOp op) {
     define("iota<{}{}>({})", cppType(op.getType()), op.getWide() ? ", 8" : "", out_[op.getFirst()]);
   }
-  void emit(UndefinedOp op) { out_.line("{} {};", cppType(op.getType()), out_.declare(op)); }
+  void emit(ResidueOp) { define("residueOf({})", operands()); }
+  void emit(RestoreOp) { define("restored({})", operands()); }
   void emit(RowMaxOp) { define("rowMax({})", operands()); }
   void emit(RowSumOp) { define("rowSum({})", operands()); }
   void emit(AnyOp) { define("anyOf({})", operands()); }
@@ -253,12 +254,12 @@ private:
 
 void emitTileOp(Source& out, Operation* op) {
   llvm::TypeSwitch<Operation*>(op)
-      .Case<FillOp, IotaOp, UndefinedOp, RowMaxOp, RowSumOp, AnyOp, MapOp, KeepColumnsOp, SliceOp,
-            MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp, TurnsOp, TakeTurnOp,
-            PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp, PostOp, AwaitOp, FetchOp,
-            PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp,
-            ScratchOp, StoreAsyncOp, FinishStoresOp, attn::LookupOp, RangeOp, SeekOp>(
-          [&](auto typed) { TileEmitter(out, op).emit(typed); });
+      .Case<FillOp, IotaOp, ResidueOp, RestoreOp, RowMaxOp, RowSumOp, AnyOp, MapOp, KeepColumnsOp,
+            SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp, TurnsOp,
+            TakeTurnOp, PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp, PostOp,
+            AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp,
+            ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp, attn::LookupOp, RangeOp,
+            SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

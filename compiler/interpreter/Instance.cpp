@@ -193,9 +193,8 @@ void Instance::storeAsync(tile::StoreAsyncOp op) {
 }
 
 void Instance::startMatmul(tile::MatmulAsyncOp op) {
-  const bool keep = !op.getKeep() || scope_.integer(op.getKeep()) != 0;
-  Array product = multiply(op.getA(), op.getB(), op.getTransposeB(),
-                           keep ? op.getAddend() : Value(), op.getTransposeA());
+  Array product =
+      multiply(op.getA(), op.getB(), op.getTransposeB(), op.getAddend(), op.getTransposeA());
   MatmulInFlight matmul{matmuls_, op};
   for (const Value operand : op->getOperands())
     if (const auto* view = std::get_if<SharedView>(&scope_.item(operand)))

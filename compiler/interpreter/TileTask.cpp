@@ -65,8 +65,14 @@ Item TileTask::compute(Operation* any) const {
       .Case([&](tile::FillOp op) {
         return scope_.array(op.getValue()).broadcast(shape.rows, shape.columns);
       })
-      .Case([&](tile::UndefinedOp) {
-        return Array::ofFloat(kNan).broadcast(shape.rows, shape.columns);
+      .Case([&](tile::ResidueOp op) {
+        return addScaledRows(Array::ofFloat(-1).broadcast(shape.rows, 1),
+                             scope_.array(op.getRounded()), scope_.array(op.getExact()))
+            .rounded(DType::BF16);
+      })
+      .Case([&](tile::RestoreOp op) {
+        return addScaledRows(Array::ofFloat(1).broadcast(shape.rows, 1),
+                             scope_.array(op.getRounded()), scope_.array(op.getResidue()));
       })
       .Case([&](tile::IotaOp op) {
         return Array::iota(scope_.integer(op.getFirst()), shape.rows, shape.columns);

@@ -111,8 +111,8 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
         ring("share", kShareSlots, 2 * std::ssize(plan.parts.crossings) * 64 * schedule.bandRows,
              schedule.instances(), schedule.adder != 0 ? 1 : schedule.instances());
   if (schedule.inOrder != 0 && schedule.relay != 0) {
-    const int64_t bytes = tile::matrixOf(plan.tails.front().getA()).columns * 2 * schedule.bandRows;
-    plan.relayRing = ring("relay", kShareSlots, bytes, 1, 1);
+    const int64_t bytes = tile::matrixOf(plan.tails.front().getA()).columns * 4 * schedule.bandRows;
+    plan.relayRing = ring("relay", 1, bytes, 1, 1);
   }
   const auto columns = std::max<int64_t>(
       plan.storeDescriptors.empty() ? 0 : schedule.storeColumns,

@@ -73,7 +73,7 @@ private:
         const auto type = tile::PendingType::get(b_.getContext(), kPiece, tile::matrixOf(b).columns,
                                                  b_.getF32Type());
         product = b_.make<tile::MatmulAsyncOp>("crossedSoon", type, a, b, /*transposeB=*/false,
-                                               product, Value(), /*transposeA=*/true);
+                                               product, /*transposeA=*/true);
       }
       const Value sums = b_.make<tile::WaitOp>("crossed", product, 0);
       if (piece == 1) release(sharePorts_, round);

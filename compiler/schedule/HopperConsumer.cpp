@@ -4,7 +4,6 @@
 #include "compiler/schedule/Hopper.h"
 
 #include <llvm/ADT/SetVector.h>
-#include <mlir/IR/Matchers.h>
 
 using namespace mlir;
 
@@ -149,7 +148,7 @@ private:
   // ---- Matmuls ----
 
   Value issue(tile::MatmulOp matmul, Value a, ArrayRef<Channel> channels, ValueRange slots,
-              Value addend, Value keep) {
+              Value addend) {
     const tile::LoadOp load = KernelParts::loadOf(matmul.getB());
     const Channel* channel =
         llvm::find_if(channels, [&](const Channel& c) { return c.load == load; });
@@ -161,7 +160,7 @@ private:
         tile::PendingType::get(b_.getContext(), result.rows, result.columns, result.elementType);
     return b_.make<tile::MatmulAsyncOp>((nameOf(matmul) + "Soon").str(), type, a,
                                         band_.streamedOperand(matmul, block),
-                                        matmul.getTransposeB(), addend, keep);
+                                        matmul.getTransposeB(), addend);
   }
 
   Values issueHeads() {
@@ -169,18 +168,15 @@ private:
       const size_t n =
           llvm::find(parts_.resident, KernelParts::loadOf(head.getA())) - parts_.resident.begin();
       const Value a = residentTiles_.empty() ? residentView(n) : residentTiles_[n];
-      return issue(head, a, plan_.early, earlySlots_, Value(), Value());
+      return issue(head, a, plan_.early, earlySlots_, Value());
     });
   }
 
   /// Issues tails on the operands that the last middle left in the band.
   void issueTails(ArrayRef<tile::MatmulOp> tails) {
-    for (tile::MatmulOp tail : tails) {
-      const bool mayBeEmpty = llvm::is_contained(startFromZero_, tail.getAddend());
-      const Value keep = mayBeEmpty ? hasOutput_ : Value();
+    for (tile::MatmulOp tail : tails)
       band_.map(tail.getResult(), issue(tail, band_.lookup(tail.getA()), plan_.late, lateSlots_,
-                                        band_.lookup(tail.getAddend()), keep));
-    }
+                                        band_.lookup(tail.getAddend())));
   }
 
   /// Waits for each of `pending`, with `leaving` newer matmuls still in flight.
@@ -250,16 +246,6 @@ private:
     band_.map(loop_.getRegionIterArgs(), band_.lookup(loop_.getInitArgs()));
     cloneScalars(begin_, /*isFirst=*/true);
     cloneMiddle([](Operation&) {});
-    // An accumulator that is still zero needn't be cleared: its first matmul ignores it.
-    for (tile::MatmulOp tail : leading_) {
-      auto fill = band_.lookup(tail.getAddend()).getDefiningOp<tile::FillOp>();
-      if (!fill || !matchPattern(fill.getValue(), m_AnyZeroFloat()) ||
-          !tail.getAddend().hasOneUse())
-        continue;
-      startFromZero_.push_back(tail.getAddend());
-      band_.map(tail.getAddend(),
-                b_.make<tile::UndefinedOp>(nameOf(tail), fill.getType()).getResult());
-    }
     lateSlots_ = await(plan_.late);
     earlySlots_ = awaitEarly();
   }
@@ -337,18 +323,16 @@ private:
 
   void laterRounds() {
     const Values originals = betweenRounds();
-    Values live = band_.lookup(originals), started{b_.boolean(false)};
-    const std::array state{&live, &started, &lateSlots_, &earlySlots_};
+    Values live = band_.lookup(originals);
+    const std::array state{&live, &lateSlots_, &earlySlots_};
     auto resume = [&](ValueRange carried) {
       unflatten(state, carried);
       band_.map(originals, live);
-      hasOutput_ = setName(started.front(), "hasOutput");
     };
     auto body = [&](Value round, ValueRange carried) {
       resume(carried);
       laterRound(round ? round : announcedRound());
       live = band_.lookup(originals);
-      started = {b_.boolean(true)};
       return flatten(state);
     };
     resume(parts_.filter
@@ -405,12 +389,11 @@ private:
   // Of the original loop. A leading tail starts an accumulator's chain; a trailing one continues
   // it.
   SmallVector<tile::MatmulOp> leading_, trailing_;
-  Values accumulators_, startFromZero_;
+  Values accumulators_;
 
   // What the consumer holds at the point being built.
   Values place_; ///< the item's batch, head and row
   Value hasItem_, begin_, bandEnd_;
-  Value hasOutput_; ///< whether any of this item's tails has run
   Values residentSlots_, residentTiles_, earlySlots_, lateSlots_, products_;
 };
 

@@ -1,6 +1,6 @@
 // A round that two consumers divide, where one can't hold both accumulators. They have the same
-// rows, and each takes one head and one tail. The leader passes its weights on, from which the
-// follower makes its own:
+// rows, and each takes one head and one tail. The leader passes its weights on before it
+// rounds them, and from those the follower makes its own:
 //
 //     leader:    first head | middle | first tail
 //     follower:              second head | middle | second tail
@@ -16,10 +16,16 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
+/// The first tail's weights in f32, which the same op gives after them. Null if it doesn't.
+Value relayedOf(const HopperPlan& plan) {
+  Operation* op = tile::MatmulOp(plan.tails[0]).getA().getDefiningOp();
+  return op != nullptr && op->getNumResults() == 2 ? op->getResult(1) : Value();
+}
+
 /// The ops of a round that the `n`-th tail's weights come from, short of the relayed ones.
 llvm::SetVector<Operation*> sourcesOf(const HopperPlan& plan, size_t n) {
   Block* round = scf::ForOp(plan.parts.loop).getBody();
-  const Value relayed = n == 0 ? Value() : tile::MatmulOp(plan.tails[0]).getA();
+  const Value relayed = n == 0 ? Value() : relayedOf(plan);
   llvm::SetVector<Operation*> ops;
   auto add = [&](Value value) {
     Operation* op = value.getDefiningOp();
@@ -108,7 +114,7 @@ private:
     auto multiply = [&](Value a, Value b, Value addend) -> Value {
       return b_.make<tile::MatmulAsyncOp>((nameOf(head_) + "Soon").str(),
                                           pending(head_.getType().getColumns()), a, b,
-                                          /*transposeB=*/true, addend, Value());
+                                          /*transposeB=*/true, addend);
     };
     const Value begun = multiply(held_, columnsOf(block, 0, kHeldColumns), Value());
     const Value others = columnsOf(resident, kHeldColumns, rest);
@@ -121,12 +127,12 @@ private:
 
   void sendWeights() {
     const Value slot = b_.make<tile::AcquireOp>("slot", relayPort_);
-    tile::PutOp::create(b_, relayPort_, slot, band_.lookup(tail_.getA()));
+    tile::PutOp::create(b_, relayPort_, slot, band_.lookup(relayedOf(plan_)));
     tile::PublishOp::create(b_, relayPort_, slot);
   }
 
   void receiveWeights() {
-    const Value slot = await("slot", relayPort_), weights = foreignTail_.getA();
+    const Value slot = await("slot", relayPort_), weights = relayedOf(plan_);
     band_.map(weights,
               b_.make<tile::GetOp>("relayed", band_.narrowed(weights.getType()), relayPort_, slot)
                   .getTiles());
@@ -160,7 +166,7 @@ LogicalResult verifyDivided(const HopperPlan& plan) {
   };
   if (plan.schedule.bands() == 1 && parts.crossings.empty() && plan.heads.size() == 2 &&
       plan.tails.size() == 2 && plan.early.size() == 2 && parts.loop->getNumResults() == 2 &&
-      !plan.addsColumns() && standsAlone(plan, 0) && standsAlone(plan, 1) &&
+      !plan.addsColumns() && relayedOf(plan) && standsAlone(plan, 0) && standsAlone(plan, 1) &&
       llvm::none_of(parts.loop->getBlock()->getOps<tile::StoreOp>(), takesBoth))
     return success();
   return parts.kernel->emitOpError("can't be scheduled with relay=1: tile it with that schedule");

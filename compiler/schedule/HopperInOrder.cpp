@@ -214,7 +214,7 @@ void InOrder::issue(tile::MatmulOp matmul) {
             b_.make<tile::MatmulAsyncOp>(
                   (nameOf(matmul) + "Soon").str(), pending(matmul.getType().getColumns()), a,
                   band_.streamedOperand(matmul, block), matmul.getTransposeB(),
-                  matmul.getAddend() ? band_.lookup(matmul.getAddend()) : Value(), Value())
+                  matmul.getAddend() ? band_.lookup(matmul.getAddend()) : Value())
                 .getResult());
 }
 
@@ -225,8 +225,7 @@ void InOrder::wait(ArrayRef<tile::MatmulOp> matmuls, size_t leaving) {
                 b_.make<tile::WaitOp>(nameOf(matmul), product, leaving).getResult());
 }
 
-tile::WriteOp InOrder::share() {
-  const Value slot = b_.make<tile::AcquireOp>("slot", sharePort_);
+tile::WriteOp InOrder::share(Value slot) {
   auto weightsOf = [&](tile::AddProductOp op) { return band_.lookup(op.getA()); };
   return tile::WriteOp::create(b_, sharePort_, slot,
                                llvm::map_to_vector(parts_.crossings, weightsOf));

@@ -52,8 +52,8 @@ protected:
   void issue(tile::MatmulOp matmul);
   /// Waits for those that no other continues.
   void wait(llvm::ArrayRef<tile::MatmulOp> matmuls, size_t leaving);
-  /// Writes the crossed products' weights into the next slot of `sharePort_`.
-  tile::WriteOp share();
+  /// Writes the crossed products' weights into a slot of `sharePort_`.
+  tile::WriteOp share(Value slot);
 
   Builder& b_;
   const HopperPlan& plan_;

@@ -123,7 +123,7 @@ private:
         (nameOf(matmul) + "Soon").str(),
         tile::PendingType::get(b_.getContext(), result.rows, result.columns, result.elementType), a,
         band_.streamedOperand(matmul, block), matmul.getTransposeB(),
-        matmul.getAddend() ? band_.lookup(matmul.getAddend()) : Value(), Value());
+        matmul.getAddend() ? band_.lookup(matmul.getAddend()) : Value());
     band_.map(matmul.getResult(), b_.make<tile::WaitOp>(nameOf(matmul), pending, 0).getResult());
   }
 

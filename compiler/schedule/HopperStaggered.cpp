@@ -42,12 +42,12 @@ protected:
     const SmallVector<tile::MatmulOp> last = cloneMiddles();
     if (columnPort_) tile::ReleaseOp::create(b_, columnPort_, first_[columnPlace()]);
     // Before the turn, or ptxas would put off finishing the weights until it has begun.
-    const Value slot = share().getSlot();
+    share(shareSlot_);
     tile::AddProductOp one = parts_.crossings.front(), other = parts_.crossings.back();
     Values message = band_.lookup(Values{one.getRow(), other.getRow(), one.getHead()});
     message.push_back(b_.i32(1));
-    tile::PostOp::create(b_, sharePort_, slot, message);
-    tile::PublishOp::create(b_, sharePort_, slot);
+    tile::PostOp::create(b_, sharePort_, shareSlot_, message);
+    tile::PublishOp::create(b_, sharePort_, shareSlot_);
 
     awaitFirst();
     takeTurnFor(last);
@@ -108,6 +108,8 @@ private:
         takeTurnFor(due);
         passTurn();
         readColumnValues(/*before=*/false);
+        // Its branch also keeps ptxas from starting on the second middle before the turn.
+        shareSlot_ = b_.make<tile::AcquireOp>("slot", sharePort_);
         wait(std::exchange(due, {}), 0);
         tile::ReleaseOp::create(b_, portOf(1), slots_[1]);
       }
@@ -115,6 +117,8 @@ private:
     }
     return due;
   }
+
+  Value shareSlot_; ///< for this round's weights
 };
 
 } // namespace
@@ -126,7 +130,7 @@ LogicalResult verifyStaggered(const HopperPlan& plan) {
   for (Operation& op : scf::ForOp(parts.loop).getBody()->without_terminator())
     if (auto matmul = dyn_cast<tile::MatmulOp>(op))
       order += KernelParts::loadOf(matmul.getB()) == plan.early.front().load ? '0' : '1';
-    else if (isa<tile::MapOp, scf::IfOp>(op) && !order.empty())
+    else if (isa<tile::MapOp, tile::RestoreOp, scf::IfOp>(op) && !order.empty())
       order += '-';
   order.erase(llvm::unique(order), order.end());
   auto takesColumns = [&](tile::MatmulOp head) {

@@ -58,7 +58,7 @@ protected:
     if (plan_.tails.empty()) return awaitFirst();
 
     if (sharePort_) {
-      tile::WriteOp written = share();
+      tile::WriteOp written = share(b_.make<tile::AcquireOp>("slot", sharePort_));
       shared_ = written.getMatrix();
       tile::PublishOp::create(b_, sharePort_, written.getSlot());
     }
@@ -131,7 +131,7 @@ private:
                   b = piece(residentView(resident), false);
       product =
           b_.make<tile::MatmulAsyncOp>("crossedSoon", pending(tile::matrixOf(b).columns), a, b,
-                                       /*transposeB=*/false, product, Value(), /*transposeA=*/true);
+                                       /*transposeB=*/false, product, /*transposeA=*/true);
     }
     return product;
   }

@@ -172,9 +172,15 @@ private:
     return what;
   }
 
-  /// Each of `roots` for one part. Only a part that the mask may cut goes through f32 tiles.
+  Value rounded(Value tile) {
+    return b_.map("weights", tile, [](ValueRange x) { return x[0]; }, half_).getResult();
+  }
+
+  /// Each of `roots` for one part, as `element`, or what `finish` makes of it. That is done on both
+  /// sides of the branch on the mask, or ptxas would put it off until the next turn has begun.
   Values weigh(KeyBlocks& blocks, ValueRange roots, ValueRange products, Value key,
-               const KeyBlocks::Verdict& verdict) {
+               const KeyBlocks::Verdict& verdict, Type element,
+               function_ref<Values(Value)> finish = nullptr) {
     RegionMap what = partAt(key, roots);
     for (auto [formal, tile] : llvm::zip(score_.getArguments(), products))
       what.tiles.emplace_back(formal, tile);
@@ -183,25 +189,25 @@ private:
       what.tiles.emplace_back(early_, kernel_.map("early", what));
     }
     auto first = [](ValueRange x) { return x[0]; };
-    auto evaluate = [&](Type element) {
+    auto evaluate = [&](Type type) {
       return llvm::map_to_vector(roots, [&](Value root) -> Value {
         what.value = root;
-        what.element = element;
+        what.element = type;
         const Value weights = kernel_.map("weights", what);
         // A score that ignores its product still takes it in, so that the loop keeps its shape.
         return dependsOn(root, score_.getArgument(0))
                    ? weights
-                   : b_.map("weights", {weights, products[0]}, first, element).getResult();
+                   : b_.map("weights", {weights, products[0]}, first, type).getResult();
       });
     };
-    const Type element = op_.getValue() ? half_ : b_.getF32Type();
+    auto finished = [&](const Values& tiles) { return finish ? finish(tiles[0]) : tiles; };
     auto masked = [&] {
-      return llvm::map_to_vector(
-          blocks.applyMask(evaluate(b_.getF32Type()), key, verdict),
-          [&](Value tile) -> Value { return b_.map("weights", tile, first, element).getResult(); });
+      Values tiles = blocks.applyMask(evaluate(b_.getF32Type()), key, verdict);
+      for (Value& tile : tiles) tile = element.isF32() ? tile : rounded(tile);
+      return finished(tiles);
     };
     return b_.choose(blocks.mayHide(key, partColumns_, verdict), masked,
-                     [&] { return evaluate(element); });
+                     [&] { return finished(evaluate(element)); });
   }
 
   /// The `n`-th resident operand times its stream's block.
@@ -244,7 +250,9 @@ private:
       const Values own = llvm::map_to_vector(
           products, [&](Value whole) { return b_.columnsOf(whole, column, partColumns_); });
       const Value first = b_.add(key, column);
-      for (auto [parts, part] : llvm::zip(weights, weigh(blocks, roots_, own, first, verdict)))
+      const Type element = op_.getValue() ? half_ : b_.getF32Type();
+      for (auto [parts, part] :
+           llvm::zip(weights, weigh(blocks, roots_, own, first, verdict, element)))
         parts.push_back(part);
       const Value last = weights.back().back();
       if (sink_.place != nullptr) kernel_.deposit(last, sink_, first);
@@ -259,21 +267,34 @@ private:
     return state;
   }
 
-  /// The leader's weights are the companion's, as they are rounded, times a factor from the second
-  /// product. So the two products never take registers at once.
+  /// The leader's weights are the companion's times a factor from the second product, so the two
+  /// products never take registers at once. They can't be made from the companion's as those are
+  /// rounded, which would add a quarter to the error of dQ and dK. Beside an adder, ptxas has no
+  /// room for them in f32, but it has for what the rounding took off.
   Values staggeredRound(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict,
                         Values state) {
     const Value scores = multiply(0, key), factor = cofactorOf(roots_[1], roots_[0]);
-    Values parts;
-    for (int64_t column = 0; column < schedule_.blockN; column += partColumns_)
-      parts.push_back(weigh(blocks, roots_[0], b_.columnsOf(scores, column, partColumns_),
-                            b_.add(key, column), verdict)[0]);
+    auto roundAndKeep = [&](Value exact) {
+      const Value part = rounded(exact);
+      if (schedule_.adder == 0) return Values{part, exact};
+      const Type type = b_.tileType(schedule_.blockM, partColumns_, b_.getBF16Type());
+      return Values{part, b_.make<tile::ResidueOp>("residue", type, exact, part)};
+    };
+    Values parts, kept;
+    for (int64_t column = 0; column < schedule_.blockN; column += partColumns_) {
+      const Values both = weigh(blocks, roots_[0], b_.columnsOf(scores, column, partColumns_),
+                                b_.add(key, column), verdict, b_.getF32Type(), roundAndKeep);
+      parts.push_back(both[0]);
+      kept.push_back(both[1]);
+    }
     const Value pairScores = multiply(1, key);
     accumulate(state, 0, parts, key);
     for (auto [n, part] : llvm::enumerate(parts)) {
       const int64_t column = static_cast<int64_t>(n) * partColumns_;
       RegionMap what = partAt(b_.add(key, column), factor);
-      what.tiles.append({{roots_[0], part},
+      if (schedule_.adder != 0)
+        kept[n] = b_.make<tile::RestoreOp>("weights", floats(partColumns_), part, kept[n]);
+      what.tiles.append({{roots_[0], kept[n]},
                          {score_.getArgument(1), b_.columnsOf(pairScores, column, partColumns_)}});
       what.value = roots_[1];
       what.element = half_;

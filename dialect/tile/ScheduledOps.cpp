@@ -243,11 +243,9 @@ LogicalResult StoreAsyncOp::verify() {
 }
 
 LogicalResult MatmulAsyncOp::verify() {
-  if (getKeep() && !getAddend()) return emitOpError("has an `if` but no addend");
   if (getAddend() && matrixOf(getAddend()).rows == 1 &&
-      (getKeep() || !getAddend().getDefiningOp<RowOp>() ||
-       !attn::isHalf(matrixOf(getA()).elementType)))
-    return emitOpError("adds one row only straight from a tile.row, to 16-bit products, always");
+      (!getAddend().getDefiningOp<RowOp>() || !attn::isHalf(matrixOf(getA()).elementType)))
+    return emitOpError("adds one row only straight from a tile.row, to 16-bit products");
   if (!getResult().hasOneUse())
     return emitOpError("must be used exactly once, by a wait or a further matmul");
   if (failed(verifyInWarpgroup(*this))) return failure();
@@ -265,10 +263,6 @@ LogicalResult WaitOp::inferReturnTypes(MLIRContext* context, std::optional<Locat
   results.push_back(
       TileType::get(context, input.getRows(), input.getColumns(), input.getElementType()));
   return success();
-}
-
-LogicalResult UndefinedOp::verify() {
-  return getType().getElementType().isF32() ? success() : emitOpError("gives an f32 tile");
 }
 
 LogicalResult TurnsOp::verify() {

@@ -334,12 +334,11 @@ def Tile_FinishStoresOp : Tile_OrderedOp<"finish_stores"> {
 
 // ---- Asynchronous matmuls ----------------------------------------------------------------------
 
-def Tile_MatmulAsyncOp : Tile_OrderedOp<"matmul_async", [AttrSizedOperandSegments]> {
+def Tile_MatmulAsyncOp : Tile_OrderedOp<"matmul_async"> {
   let summary = "Starts `a * b + addend` on the tensor cores (`wgmma`)";
   let description = [{
     An instance's matmuls complete in order, and read their operands until then. A pending `addend`
-    continues that product along the contraction. Where `if` is false, the addend counts as zero.
-    `transpose_a` needs an `a` in shared memory.
+    continues that product along the contraction. `transpose_a` needs an `a` in shared memory.
 
     An addend of one row goes to every row. It is row 0 or 1 of a slot, straight from `tile.row`, and
     the tensor cores read it there. That takes 16 bytes for each column, and a ring whose rows are all
@@ -351,11 +350,11 @@ def Tile_MatmulAsyncOp : Tile_OrderedOp<"matmul_async", [AttrSizedOperandSegment
   }];
   let arguments = (ins Tile_Matrix:$a, Tile_Shared:$b, UnitAttr:$transposeB,
                        Optional<AnyTypeOf<[Tile_Tile, Tile_Pending]>>:$addend,
-                       Optional<I1>:$keep, UnitAttr:$transposeA);
+                       UnitAttr:$transposeA);
   let results = (outs Tile_Pending:$result);
   let assemblyFormat = [{
     $a `,` $b (`transpose_a` $transposeA^)? (`transpose_b` $transposeB^)?
-    (`plus` $addend^ `:` type($addend))? (`if` $keep^)? attr-dict `:` type($a) `,` type($b) `->` type($result)
+    (`plus` $addend^ `:` type($addend))? attr-dict `:` type($a) `,` type($b) `->` type($result)
   }];
   let hasVerifier = 1;
 }
@@ -366,13 +365,6 @@ def Tile_WaitOp : Tile_OrderedOp<"wait", [InferTypeOpAdaptor]> {
   let arguments = (ins Tile_Pending:$input, Tile_Count<0, 7>:$leaving);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = "$input `leaving` $leaving attr-dict `:` type($input)";
-}
-
-def Tile_UndefinedOp : Tile_DeviceOp<"undefined", [Pure]> {
-  let summary = "An `f32` tile of garbage, which costs no instruction";
-  let results = (outs Tile_Tile:$result);
-  let assemblyFormat = "attr-dict `:` type($result)";
-  let hasVerifier = 1;
 }
 
 // ---- Turns -------------------------------------------------------------------------------------

@@ -34,6 +34,18 @@ bool holdsSums(Value sums, Value largest) {
   return largest ? element.isInteger(64) && holdsLargest(largest) : element.isF32();
 }
 
+LogicalResult verifyRounding(Operation* op, Value exact, Value rounded, Value residue) {
+  const Matrix whole = matrixOf(exact);
+  auto isAlike = [&](Value x) {
+    return matrixOf(x).rows == whole.rows && matrixOf(x).columns == whole.columns;
+  };
+  if (whole.elementType.isF32() && attn::isHalf(matrixOf(rounded).elementType) &&
+      matrixOf(residue).elementType.isBF16() && isAlike(rounded) && isAlike(residue))
+    return success();
+  return op->emitOpError(
+      "needs tiles of one shape: of f32, rounded to 16 bits, and a bf16 residue");
+}
+
 } // namespace
 
 LogicalResult verifyTiledBuffer(BufferOp buffer) {
@@ -70,6 +82,14 @@ LogicalResult AddOp::verify() {
 LogicalResult CollectOp::verify() {
   if (!getType().getElementType().isF32()) return emitOpError("gives an f32 tile");
   return verifyTiled(*this, getSums(), getType().getRows(), getType().getColumns());
+}
+
+LogicalResult ResidueOp::verify() {
+  return verifyRounding(*this, getExact(), getRounded(), getResult());
+}
+
+LogicalResult RestoreOp::verify() {
+  return verifyRounding(*this, getResult(), getRounded(), getResidue());
 }
 
 LogicalResult DepositOp::verify() {

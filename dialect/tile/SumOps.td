@@ -1,4 +1,4 @@
-// Sums that many work items add to, as a backward pass needs them.
+// What a backward pass needs: sums that many work items add to, and weights before their rounding.
 
 def Tile_ClearOp : Tile_HostOp<"clear", [MemoryEffects<[MemWrite]>]> {
   let summary = "Fills a buffer with zeros";
@@ -41,6 +41,30 @@ def Tile_CollectOp : Tile_DeviceOp<"collect", [MemoryEffects<[MemRead]>]> {
   let assemblyFormat = [{
     $sums `[` $batch `,` $head `,` $row `]` attr-dict `:` type($sums) `->` type($result)
   }];
+  let hasVerifier = 1;
+}
+
+def Tile_ResidueOp : Tile_DeviceOp<"residue", [Pure]> {
+  let summary = "What rounding an `f32` tile to 16 bits took off, in another 16 bits";
+  let description = [{
+    Its bits may be in any code, so only `tile.restore` can read it. Together they keep a tile in the
+    registers that a matmul's operand has anyway, and as many again.
+
+    ```mlir
+    %rest = tile.residue %p, %rounded : <64x64xf32>, <64x64xf16> -> <64x64xbf16>
+    ```
+  }];
+  let arguments = (ins Tile_Tile:$exact, Tile_Tile:$rounded);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "operands attr-dict `:` type($exact) `,` type($rounded) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def Tile_RestoreOp : Tile_DeviceOp<"restore", [Pure]> {
+  let summary = "The tile that was rounded, from its `tile.residue`, to at least 8 more bits";
+  let arguments = (ins Tile_Tile:$rounded, Tile_Tile:$residue);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "operands attr-dict `:` type($rounded) `,` type($residue) `->` type($result)";
   let hasVerifier = 1;
 }
 

@@ -25,16 +25,16 @@ const Kernel kProducerAndConsumers = R"(
     %port = tile.open %ring[%c0] // open
     %turns = tile.turns
     %row = arith.muli %instance, %c64 : i32 // row
-    %garbage = tile.undefined : <64x16xf32>
-    %sum = scf.for %n = %c0 to %c3 step %c1 iter_args(%old = %garbage) -> !tile.tile<64x16xf32> : i32 {
+    %zero = arith.constant 0.0 : f32
+    %zeros = tile.fill %zero : <64x16xf32>
+    %sum = scf.for %n = %c0 to %c3 step %c1 iter_args(%old = %zeros) -> !tile.tile<64x16xf32> : i32 {
       %slot = tile.await %port
       %sent:4 = tile.fetch %port[%slot]
-      %keep = arith.cmpi ne, %sent#2, %c0 : i32 // keep
       %all = tile.view %port[%slot] : <128x16xf16>
       %a = tile.slice %all[%row, %c0] : !tile.shared<128x16xf16> -> !tile.shared<64x16xf16>
       %b = tile.slice %all[%c0, %c0] : !tile.shared<128x16xf16> -> !tile.shared<16x16xf16>
       tile.take_turn %turns // take
-      %pending = tile.matmul_async %a, %b transpose_b plus %old : !tile.tile<64x16xf32> if %keep
+      %pending = tile.matmul_async %a, %b transpose_b plus %old : !tile.tile<64x16xf32>
           : !tile.shared<64x16xf16>, <16x16xf16> -> <64x16xf32>
       tile.pass_turn %turns // pass
       %new = tile.wait %pending leaving 0 : <64x16xf32> // wait
@@ -150,10 +150,7 @@ TEST_CASE("roles cooperate through a ring") {
   CHECK(runKernel(kLockstep) == expected);
 }
 
-TEST_CASE("garbage is NaN") {
-  CHECK(allNan(runKernel(hopperWith("copy", ""))));
-  CHECK(allNan(runKernel(hopperWith("keep", "%keep = arith.constant true"))));
-}
+TEST_CASE("garbage is NaN") { CHECK(allNan(runKernel(hopperWith("copy", "")))); }
 
 TEST_CASE("a deadlock says what each instance waits for") {
   CHECK_THROWS_WITH(

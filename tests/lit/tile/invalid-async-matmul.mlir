@@ -36,22 +36,3 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   attn.return %q : [B, H, M, 64] f16
 }
 
-// -----
-
-attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
-  tile.kernel <"h100", ""> grid %n {
-    %ring = tile.ring depth 2 bytes 8192 banks 1 readers 1
-    tile.start
-    tile.role "r" count 1 warps 4 {
-    ^bb0(%me: i32):
-      %port = tile.open %ring[%me]
-      %slot = tile.await %port
-      %b = tile.view %port[%slot] : <64x64xf16>
-      %keep = arith.constant true
-      // expected-error @below {{has an `if` but no addend}}
-      %soon = tile.matmul_async %b, %b if %keep : !tile.shared<64x64xf16>, <64x64xf16> -> <64x64xf32>
-      %p = tile.wait %soon leaving 0 : <64x64xf32>
-    }
-  }
-  attn.return %q : [B, H, M, 64] f16
-}

@@ -13,8 +13,10 @@ attn.graph @g(%q: [B, H, M, 64] f16, %f: f32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16) {
   tile.kernel <"h100", ""> {
-    // expected-error @below {{gives an f32 tile}}
-    %t = tile.undefined : <64x64xf16>
+    %zero = arith.constant 0.0 : f32
+    %t = tile.fill %zero : <64x64xf32>
+    // expected-error @below {{needs tiles of one shape: of f32, rounded to 16 bits, and a bf16 residue}}
+    %rest = tile.residue %t, %t : <64x64xf32>, <64x64xf32> -> <64x64xbf16>
   }
   attn.return %q : [B, H, M, 64] f16
 }
