@@ -34,7 +34,7 @@ add_library(attnc_compiler STATIC
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
   support/Text.cpp
   tiling/Attention.cpp tiling/Gradient.cpp tiling/Hoisting.cpp tiling/ItemKernel.cpp
-  tiling/KeyBlocks.cpp tiling/Layouts.cpp tiling/OnlineSoftmax.cpp tiling/Recurrence.cpp
+  tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp tiling/OnlineSoftmax.cpp tiling/Recurrence.cpp
   tiling/Reserve.cpp tiling/Rows.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets

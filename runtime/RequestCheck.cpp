@@ -130,9 +130,9 @@ private:
     if (queries == 0) return keys;
     const std::int64_t own = graph_.isBottomRight() ? std::max<std::int64_t>(keys - queries, 0) : 0;
     std::int64_t first = graph_.chunkSize ? own - own % *graph_.chunkSize : 0;
-    if (graph_.windowLeft && scalar("window_left") >= 0)
-      first = std::max(first, own - scalar("window_left"));
-    return first;
+    const std::int64_t left = graph_.windowLeft ? scalar("window_left") : -1;
+    if (left == -1 || (left < -1 && graph_.windowRight && scalar("window_right") < -1)) return first;
+    return std::max(first, own - left);
   }
 
   void checkCache(std::int64_t request, std::int64_t queries) const {

@@ -38,8 +38,11 @@ void closeGraph(Text& out, const std::vector<Tensor>& results) {
 std::string buildGraph(const StandardGraph& graph) {
   Text out = openGraph(graph);
   writeScalars(out);
-  const Tensor queries = writeQueries(out);
-  const Tensor keyPool = writePool(out, out.keys);
+  Tensor queries = writeQueries(out), keyPool = writePool(out, out.keys);
+  if (graph.hasInt8Products) {
+    const Int8Operands codes = writeAsInt8(out, queries, keyPool);
+    queries = codes.queries, keyPool = codes.keys;
+  }
   const Tensor keyRows = writeGathered(out, keyPool, "%kRows");
   const Tensor keys =
       writeRepeated(out, writeScaled(out, keyRows, out.keys), "%keys", out.keys.group);
@@ -49,14 +52,14 @@ std::string buildGraph(const StandardGraph& graph) {
   const Tensor values =
       writeRepeated(out, writeScaled(out, valueRows, out.values), "%values", out.values.group);
   const Tensor logits =
-      writeMasks(out, writeScores(out, writeProducts(out, queries, keys, "%products")));
+      writeChecks(out, writeMasks(out, writeScores(out, writeProducts(out, queries, keys, "%products"))));
 
   std::vector<Tensor> results{
       writeOutput(out, writeDropout(out, writeWeights(out, logits)), values)};
   if (graph.returnsLse || graph.returnsKeyWeights) {
     const Tensor lse = writeLse(out, logits);
     if (graph.returnsLse) results.push_back(lse);
-    if (graph.returnsKeyWeights) results.push_back(writeKeyWeights(out, keyPool, queries, lse));
+    if (graph.returnsKeyWeights) results.push_back(writeKeyWeights(out, keyPool, queries, logits, lse));
   }
   closeGraph(out, results);
   return std::move(out.text);

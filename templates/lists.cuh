@@ -115,7 +115,7 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
 
 // ---- Merging pieces -----------------------------------------------------------------------------
 
-// Four columns of a row: a sum of outputs, each weighted by exp(its LSE - top), and of the weights.
+// Four columns of a row: a sum of outputs, each weighted by exp(its shift - top) times its total, and of the weights.
 struct Mixture {
   float top = -0x1.fffffep127f, total = 0, sum[4]{};
 
@@ -127,23 +127,24 @@ struct Mixture {
   }
 
   // Adds every `step`-th piece from `first` on, eight at a time.
-  INLINE void add(const float* outputs, i64 outputStride, const float* logSums, i64 sumStride,
+  INLINE void add(const float* outputs, i64 outputStride, const float* shifts, const float* totals, i64 sumStride,
                   int first, int step, int end) {
     constexpr int kAtOnce = 8;
     NO_UNROLL for (; first < end; first += step * kAtOnce) {
       float4 x[kAtOnce];
-      float logSum[kAtOnce], higher = top;
+      float shift[kAtOnce], own[kAtOnce], higher = top;
       UNROLL for (int n = 0; n < kAtOnce; ++n) {
         const int piece = first + step * n;
         x[n] = piece < end ? *reinterpret_cast<const float4*>(outputs + piece * outputStride)
                            : float4{};
-        logSum[n] = piece < end ? logSums[piece * sumStride] : -infinity();
+        shift[n] = piece < end ? shifts[piece * sumStride] : -infinity();
+        own[n] = piece < end ? totals[piece * sumStride] : 0;
       }
       UNROLL for (int n = 0; n < kAtOnce; ++n)
-        higher = fmaxf(higher, logSum[n]);
+        higher = fmaxf(higher, shift[n]);
       raiseTo(higher);
       UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        const float weight = fastExp(logSum[n] - top);
+        const float weight = fastExp(shift[n] - top) * own[n];
         total += weight;
         sum[0] += weight * x[n].x, sum[1] += weight * x[n].y;
         sum[2] += weight * x[n].z, sum[3] += weight * x[n].w;
@@ -173,7 +174,7 @@ INLINE void storeMerged(const Gathered<View<T, Rank>, Find>& target, Place at, i
 // A warp takes 32 columns of one row at a time, and each of its quarters every fourth piece. Where
 // pieces are few, the warps of a block take turns in doing all of its columns instead.
 template <int Step, int Width, class Epilogue, class... Targets>
-INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& logSums,
+INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& shifts, const View<float, 3>& totals,
                         const View<int, 2>& tileList, int rows, int even, Epilogue epilogue,
                         const Targets&... targets) {
   constexpr u32 kParts = (Width + 31) / 32, kTogether = kParts % 4 == 0 ? 4 : 2 - kParts % 2;
@@ -194,7 +195,7 @@ INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& log
 
     Mixture mixed;
     mixed.add(outputs.rowAt(entry.z - 1, head, r) + (column < Width ? column : 0),
-              outputs.strides[0], logSums.rowAt(entry.z - 1, head, r), logSums.strides[0],
+              outputs.strides[0], shifts.rowAt(entry.z - 1, head, r), totals.rowAt(entry.z - 1, head, r), shifts.strides[0],
               few ? 0 : laneIndex() / 8, few ? 1 : 4, pieces);
     NO_UNROLL for (int lanes = few ? 32 : 8; lanes < 32; lanes *= 2)
       mixed.shareAmong(lanes);

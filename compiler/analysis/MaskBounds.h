@@ -30,6 +30,7 @@ public:
   [[nodiscard]] bool hasBegin() const { return !begins_.empty(); }
   [[nodiscard]] bool endFollowsRow() const;
   [[nodiscard]] bool hasRemainder() const { return !remainder_.empty(); }
+  [[nodiscard]] size_t terms() const { return remainder_.size(); } ///< of the remainder
 
   /// By the bounds alone: the keys that some of the rows see, and those that all of them see. All
   /// four values lie from 0 to `keys`.

@@ -117,11 +117,20 @@ bool emit(Source& out, tile::StoreOp op) {
 }
 
 bool emit(Source& out, tile::DealOp op) {
+  if (!op.getPacked().empty()) {
+    const std::string first = out.fresh("firstOf"), count = out.fresh("countOf");
+    out.open("if (blockIdx.x != 0) {{");
+    emitLambda(out, fmt::format("const auto {} = ", first), op.getFirstRow().front(), ";");
+    emitLambda(out, fmt::format("const auto {} = ", count), op.getRowCount().front(), ";");
+    out.line("return clearSpareRows({}, {}.sizes[2], {}, {}, {});", out[op.getBatches()],
+             out[op.getPacked().front()], first, count, out.list(op.getPacked()));
+    out.close();
+  }
   const std::string tiles = out.fresh("tilesOf"), blocks = out.fresh("blocksOf");
   emitLambda(out, fmt::format("const auto {} = ", tiles), op.getTileCount().front(), ";");
   emitLambda(out, fmt::format("const auto {} = ", blocks), op.getBlockCount().front(), ";");
   out.line("dealPieces<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
-           out.list(op->getOperands()), tiles, blocks);
+           out.list(op->getOperands().take_front(4)), tiles, blocks);
   return true;
 }
 
@@ -129,7 +138,7 @@ bool emit(Source& out, tile::MergeOp op) {
   const std::string epilogue = out.fresh("epilogue");
   emitLambda(out, fmt::format("const auto {} = ", epilogue), op.getEpilogue().front(), ";");
   out.line("mergePieces<{}, {}>({}, {}{}{});", op.getOutputs().getType().getDim(attn::kRow).factor,
-           widthOf(op.getOutputs()), out.list(op->getOperands().take_front(5)), epilogue,
+           widthOf(op.getOutputs()), out.list(op->getOperands().take_front(6)), epilogue,
            op.getTargets().empty() ? "" : ", ", out.list(op.getTargets()));
   return true;
 }

@@ -12,6 +12,7 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
+constexpr int64_t kClearingBlocks = 32; // beside a deal
 using Op = Expression::Op;
 using Kind = attn::ScalarKind;
 
@@ -284,7 +285,9 @@ LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu
   if (auto merge = dyn_cast<tile::MergeOp>(op)) {
     grid = gridOf(merge);
     step.threads = kMergeThreads;
-  } else if (auto deal = dyn_cast<tile::DealOp>(op)) {
+  } else if (auto deal = dyn_cast<tile::DealOp>(op); deal && !deal.getPacked().empty()) {
+    grid = sizeOf({1 + kClearingBlocks});
+  } else if (deal) {
     llvm::append_range(grid->terms, firstSizeOf(deal.getPieces()).terms);
     grid->terms.push_back({Op::Min});
   } else if (isa<tile::ClearOp, tile::SettleOp, tile::WidenOp, tile::TransposeOp>(op)) {

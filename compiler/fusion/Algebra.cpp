@@ -151,6 +151,21 @@ bool isInvariant(Expr e, Expr variable) {
   return responses[e].isFixed();
 }
 
+Checked splitCheck(Expr e) {
+  if (!e->is(Op::Select) || !e->operands[0]->is(Op::OrI)) return {nullptr, e};
+  const Expr holds = e->operands[0]->operands[0], hidden = e->operands[0]->operands[1],
+             rest = e->operands[1];
+  const auto otherwise = dyn_cast_if_present<FloatAttr>(e->operands[2]->attribute);
+  const bool testsHidden = hidden->is(Op::CmpF) && hidden->operands[0] == rest &&
+                           hidden->operands[1]->equals(-INFINITY) &&
+                           cast<arith::CmpFPredicateAttr>(hidden->attribute).getValue() ==
+                               arith::CmpFPredicate::OEQ;
+  if (testsHidden && otherwise && otherwise.getValue().isNaN() &&
+      !holds->usesAny(kHead | kQuery | kScores | kStatistics))
+    return {holds, rest};
+  return {nullptr, e};
+}
+
 Masked splitMask(Pool& pool, Expr e, float hidden) {
   Masked result{pool.boolean(true), e};
   auto assuming = [&](Expr condition, bool value, Pool::Rule rule) {

@@ -234,7 +234,9 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   const Expr scaled =
       pool_.scalar(Op::MulF, {s, pool_.scalar(Op::MulF, {query.factor, key.factor})});
   const bool sums = pass.reduction == attn::Reduction::Sum;
-  const Masked score = splitMask(pool_, pool_.replace(pass.score, s, scaled), sums ? 0 : -INFINITY);
+  const Checked checked = pass.reduction == attn::Reduction::Softmax ? splitCheck(pass.score)
+                                                                     : Checked{nullptr, pass.score};
+  const Masked score = splitMask(pool_, pool_.replace(checked.rest, s, scaled), sums ? 0 : -INFINITY);
   const Expr weight =
       pass.weight != nullptr ? pool_.replace(pass.weight, s, scaled) : pool_.real(1);
 
@@ -245,13 +247,15 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
                     {pool_.index(last), name}});
     return leading;
   };
-  std::array<Region, 4> regions;
+  std::array<Region, 5> regions;
   const Expr statistic = statisticOf(pass);
   fill(regions[0], indices({{s, "s"}}, kKey, "j"), score.rest, 1, location);
   fill(regions[1], indices({}, kKey, "j"), score.mask, 1, location);
   fill(regions[2], indices({{s, "s"}}, kKey, "j"), weight, 1, location);
   fill(regions[3], indices({{output, "o"}, {statistic, "statistic"}}, kColumn, "c"), epilogue, 2,
        location);
+  if (checked.holds != nullptr)
+    fill(regions[4], indices({}, kKey, "j"), checked.holds, 1, location);
 
   Value rank;
   if (pass.rank != nullptr) {

@@ -4,8 +4,6 @@
 #include "compiler/gradient/Slopes.h"
 #include "compiler/support/Places.h"
 
-#include <llvm/ADT/SetVector.h>
-
 #include <numeric>
 
 using namespace mlir;
@@ -39,18 +37,9 @@ attn::AttentionOp plainCopy(Builder& host, attn::AttentionOp op, Value value) {
   op.getScore().cloneInto(&copy.getScore(), mapping);
   op.getMask().cloneInto(&copy.getMask(), mapping);
   op.getWeight().cloneInto(&copy.getWeight(), mapping);
+  op.getCheck().cloneInto(&copy.getCheck(), mapping);
   fill(copy.getEpilogue(), op.getLoc(), 2, [](Builder&, ValueRange x) { return x[0]; });
   return copy;
-}
-
-/// The conditions that a mask joins by `and`.
-Values termsOf(Region& mask) {
-  llvm::SetVector<Value> all;
-  all.insert(yielded(mask));
-  for (size_t n = 0; n < all.size(); ++n)
-    if (auto both = all[n].getDefiningOp<arith::AndIOp>()) all.insert_range(both->getOperands());
-  return llvm::filter_to_vector(all,
-                                [](Value term) { return !term.getDefiningOp<arith::AndIOp>(); });
 }
 
 /// The term `j < length(b)`, if a mask has one.

@@ -3,8 +3,6 @@
 #include "compiler/analysis/Joint.h"
 #include "compiler/support/Places.h"
 
-#include <mlir/IR/Matchers.h>
-
 using namespace mlir;
 
 namespace attnc::gradient {
@@ -13,18 +11,6 @@ namespace {
 Refusal notPacked(Operation* op) {
   return {op->getLoc(), "gradients pass through packed sequences of known lengths, but not through "
                         "caches, keys with descales, or other gathered rows"};
-}
-
-/// Whether row i of batch b lies at (0, h, start(b) + i).
-bool packs(Operation* mover, attn::TensorType packed) {
-  const ValueRange at = mover->getRegion(0).getArguments();
-  attn::PlaceOp place = attn::placeOf(mover);
-  auto row = place.getRow().getDefiningOp<arith::AddIOp>();
-  if (!packed.getDim(attn::kBatch).isOne() || !matchPattern(place.getBatch(), m_Zero()) ||
-      place.getHead() != at[attn::kHead] || !row ||
-      !llvm::is_contained(row->getOperands(), at[attn::kRow]))
-    return false;
-  return !dependsOn(row.getLhs() == at[attn::kRow] ? row.getRhs() : row.getLhs(), at.drop_front());
 }
 
 attn::TensorType withSizesOf(attn::TensorType type, attn::TensorType other) {

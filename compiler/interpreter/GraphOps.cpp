@@ -131,6 +131,15 @@ Array statisticOf(attn::AttentionOp op, const Array& scores, const Scope& scope)
   llvm_unreachable("every reduction has a case");
 }
 
+/// `scores`, with minus infinity wherever `before` has that.
+Array keepHidden(const Array& scores, const Array& before) {
+  Array result(DType::F32, scores.rows(), scores.columns());
+  for (int64_t n = 0; n < result.size(); ++n)
+    result.row<float>()[n] =
+        before.row<float>()[n] == -kInfinity ? -kInfinity : scores.row<float>()[n];
+  return result;
+}
+
 Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> operands,
                        const Scope& scope) {
   const int64_t summed = op.getSummedHeads();
@@ -149,6 +158,10 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
                                groupOf(op.getQuery(), op.getPair()[1])));
   Array weights = hide(evaluateWithIndices(op.getScore(), leading, pairs, scope), visible,
                        isSum ? 0 : -kInfinity);
+  if (!op.getCheck().empty()) {
+    const Array checked = hide(weights, evaluateWithIndices(op.getCheck(), {}, pairs, scope), kNan);
+    weights = keepHidden(checked, weights);
+  }
   const Array statistic = statisticOf(op, weights, scope);
   if (box.rank == 3) return statistic.reshaped(box.rows(), box.columns());
   if (!op.getValue()) return weights.slice(0, box.begin[kColumn], box.rows(), box.columns());

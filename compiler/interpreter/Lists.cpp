@@ -1,9 +1,16 @@
 #include "compiler/interpreter/Lists.h"
 
+#include "compiler/interpreter/Elementwise.h"
 #include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Parallel.h"
 #include "compiler/interpreter/Rows.h"
 #include "compiler/interpreter/Scalars.h"
+#include "compiler/interpreter/Sums.h"
+
+#include <llvm/ADT/BitVector.h>
+
+#include <cfloat>
+#include <cmath>
 
 using namespace mlir;
 
@@ -55,18 +62,56 @@ private:
   int64_t count_ = 0;
 };
 
+void clearSpareRows(tile::DealOp op, int64_t batches, const Scope& scope) {
+  const int64_t rows = scope.tensor(op.getPacked().front()).view.sizes[attn::kRow];
+  llvm::BitVector spare(rows, true);
+  if (batches > 0) {
+    const Array all = Array::iota(0, 1, batches);
+    const Array firsts = evaluateRegion(op.getFirstRow(), all, {1, {}, {batches}}, scope),
+                counts = evaluateRegion(op.getRowCount(), all, {1, {}, {batches}}, scope);
+    int64_t total = 0;
+    for (int64_t b = 0; b < batches; ++b) {
+      const int64_t first = firsts.row<int32_t>()[b], count = std::max(counts.row<int32_t>()[b], 0);
+      spare.reset(std::clamp<int64_t>(first, 0, rows), std::clamp<int64_t>(first + count, 0, rows));
+      total += count;
+    }
+    if (total > rows) spare.set();
+  }
+  for (const Value buffer : op.getPacked())
+    for (const unsigned row : spare.set_bits()) {
+      Tensor part = scope.tensor(buffer);
+      part.view.data = static_cast<std::byte*>(part.view.data) +
+                       row * part.view.strides[attn::kRow] * byteSize(part.type);
+      part.view.sizes[attn::kRow] = 1;
+      clear(part);
+    }
+}
+
 void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& scope) {
   const auto [batch, tile, firstRow, pieces] = entry;
-  const Tensor &outputs = scope.tensor(op.getOutputs()), &logSums = scope.tensor(op.getLogSums());
+  const Tensor &outputs = scope.tensor(op.getOutputs()), &shifts = scope.tensor(op.getShifts()),
+               &totals = scope.tensor(op.getTotals());
   const int64_t height = outputs.view.sizes[attn::kRow], width = outputs.view.sizes[attn::kColumn];
   const int64_t rows = std::min(scope.integer(op.getRows()), height);
-  const int64_t room = std::min(outputs.view.sizes[0], logSums.view.sizes[0]);
+  const int64_t room = std::min({outputs.view.sizes[0], shifts.view.sizes[0], totals.view.sizes[0]});
   if (pieces < 1 || rows <= 0 || firstRow < 1 || firstRow - 1 + pieces > room) return;
 
-  Array logs(DType::F32, rows, pieces);
-  for (int64_t n = 0; n < pieces; ++n)
-    logs.copyColumns(logSums.load({firstRow - 1 + n, head}, rows, 1), {.count = 1, .to = n});
-  const Array lse = logSumExp(logs), shares = softmax(logs);
+  auto ofPieces = [&](const Tensor& tensor) {
+    Array all(DType::F32, rows, pieces);
+    for (int64_t n = 0; n < pieces; ++n)
+      all.copyColumns(tensor.load({firstRow - 1 + n, head}, rows, 1), {.count = 1, .to = n});
+    return all;
+  };
+  Array logs = ofPieces(shifts), tops(DType::F32, rows, 1);
+  const Array sums = ofPieces(totals);
+  for (int64_t r = 0; r < rows; ++r) {
+    const MutableArrayRef own(logs.row<float>(r), pieces);
+    const float top = *tops.row<float>(r) = std::max(*llvm::max_element(own), -FLT_MAX);
+    for (auto [n, log] : llvm::enumerate(own)) log = log - top + std::log(sums.row<float>(r)[n]);
+  }
+  const Array rest = logSumExp(logs), shares = softmax(logs);
+  const Array lse = applyElementwise({attn::ScalarKind::AddF, DType::F32},
+                                     std::array{&std::as_const(tops), &rest});
   Array mixed(DType::F32, rows, width);
   std::fill_n(mixed.row<float>(), mixed.size(), 0.0F);
   for (int64_t n = 0; n < pieces; ++n) {
@@ -108,6 +153,7 @@ void deal(tile::DealOp op, const Scope& scope) {
   };
   const std::vector<uint64_t> tileCounts = countsOf(op.getTileCount(), 0);
   const std::vector<uint64_t> blockCounts = countsOf(op.getBlockCount(), 1);
+  if (!op.getPacked().empty()) clearSpareRows(op, batches, scope);
 
   uint64_t work = 0, allTiles = 0;
   for (auto [tiles, blocks] : llvm::zip_equal(tileCounts, blockCounts)) {

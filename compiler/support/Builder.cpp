@@ -1,5 +1,6 @@
 #include "compiler/support/Builder.h"
 
+#include <llvm/ADT/SetVector.h>
 #include <mlir/IR/Matchers.h>
 
 using namespace mlir;
@@ -151,6 +152,15 @@ Block* Builder::enter(Region& region, ArrayRef<StringRef> arguments) {
   Block* block = createBlock(&region);
   for (const StringRef name : arguments) block->addArgument(getI32Type(), named(name, getLoc()));
   return block;
+}
+
+Values termsOf(Region& mask) {
+  llvm::SetVector<Value> all;
+  all.insert(yielded(mask));
+  for (size_t n = 0; n < all.size(); ++n)
+    if (auto both = all[n].getDefiningOp<arith::AndIOp>()) all.insert_range(both->getOperands());
+  return llvm::filter_to_vector(all,
+                                [](Value term) { return !term.getDefiningOp<arith::AndIOp>(); });
 }
 
 bool isPromisedPositive(Value value) {

@@ -97,6 +97,9 @@ bool dependsOn(Value value, mlir::ValueRange sources, const mlir::IRMapping* rep
 /// What a scalar region yields.
 inline Value yielded(mlir::Region& region) { return region.front().back().getOperand(0); }
 
+/// The conditions that a region joins by `and`.
+Values termsOf(mlir::Region& mask);
+
 /// Whether `value` is a scalar input that the graph promises to be positive.
 bool isPromisedPositive(Value value);
 

@@ -1,6 +1,7 @@
 #include "compiler/support/Places.h"
 
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
+#include <mlir/IR/Matchers.h>
 
 #include <numeric>
 
@@ -15,6 +16,17 @@ Place placeIn(Builder& b, Operation* mover, Place at) {
   attn::PlaceOp end = attn::placeOf(mover);
   auto clone = [&](Value index) { return b.cloneSlice(index, body, mapping); };
   return {clone(end.getBatch()), clone(end.getHead()), clone(end.getRow())};
+}
+
+bool packs(Operation* mover, attn::TensorType packed) {
+  const ValueRange at = mover->getRegion(0).getArguments();
+  attn::PlaceOp place = attn::placeOf(mover);
+  auto row = place.getRow().getDefiningOp<arith::AddIOp>();
+  if (!packed.getDim(attn::kBatch).isOne() || !matchPattern(place.getBatch(), m_Zero()) ||
+      place.getHead() != at[attn::kHead] || !row ||
+      !llvm::is_contained(row->getOperands(), at[attn::kRow]))
+    return false;
+  return !dependsOn(row.getLhs() == at[attn::kRow] ? row.getRhs() : row.getLhs(), at.drop_front());
 }
 
 Value lengthIn(Builder& b, attn::ScatterOp scatter, Value batch) {

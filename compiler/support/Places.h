@@ -28,6 +28,9 @@ bool isSlowToFind(Value tensor);
 /// What a gather's or scatter's region gives for `at`.
 Place placeIn(Builder& b, mlir::Operation* mover, Place at);
 
+/// Whether a gather or scatter has row i of batch b at (0, h, start(b) + i) of `packed`.
+bool packs(mlir::Operation* mover, attn::TensorType packed);
+
 /// The rows of a batch that a scatter takes, from none to all.
 Value lengthIn(Builder& b, attn::ScatterOp scatter, Value batch);
 

@@ -1,6 +1,6 @@
 // attn.attention as a kernel: for each work item, a loop over blocks of keys.
 #include "compiler/schedule/Narrowing.h"
-#include "compiler/tiling/KeyBlocks.h"
+#include "compiler/tiling/KeyCheck.h"
 
 #include <mlir/IR/Matchers.h>
 
@@ -54,6 +54,12 @@ public:
       reach_ = blocks.reachOfBatch();
     query_ = load("query", queries, kernel_.rows.first, schedule_.blockM,
                   paddedKeySize(problem_, schedule_), {b_.i32(0), kernel_.length});
+    if (!op_.getCheck().empty()) {
+      check_.emplace(kernel_, op_, blocks);
+      // Ampere's warps are waiting for their first keys now. Hopper's consumers aren't, and will
+      // find the tables in the L1 cache after the loop.
+      if (schedule_.family() == Family::Ampere) check_->search();
+    }
 
     Values state = recurrence_->start();
     if (op_.getValue())
@@ -293,6 +299,7 @@ private:
 
   void storeResults(Values state) {
     Value output = op_.getValue() ? state.pop_back_val() : Value();
+    if (check_) state[kSoftmaxTotal] = check_->poison(state[kSoftmaxTotal]);
     const Recurrence::Ending ending = recurrence_->finish(state);
     if (output) {
       output = recurrence_->complete(state, output);
@@ -302,7 +309,7 @@ private:
       const auto type = cast<attn::TensorType>(op_.getOut().getType());
       const Type element = type.getElementType();
       if (schedule_.splits > 1)
-        kernel_.storePiece(output, ending.statistic, type.getDim(attn::kColumn).factor, region);
+        kernel_.storePiece(output, ending.shift, ending.total, type.getDim(attn::kColumn).factor, region);
       kernel_.store(kernel_.map("result", {yielded(region),
                                            indicesOf(region),
                                            {{region.getArgument(0), output},
@@ -324,6 +331,7 @@ private:
   Type weightType_;
   Value score_; ///< the value of the score region that goes to the recurrence
   std::unique_ptr<Recurrence> recurrence_;
+  std::optional<KeyCheck> check_;
   Value isOdd_, oddFactor_; ///< see withDescales
   Value keySource_, valueSource_, valueBlocks_;
   bool readsKeysOnce_ = false;
@@ -336,7 +344,8 @@ private:
 void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                      const Gpu& gpu) {
   const Packing packing{schedule.packedHeads != 0 ? problem.group : 1};
-  for (Region& region : op->getRegions()) packing.apply(region);
+  for (Region& region : op->getRegions())
+    if (!region.empty()) packing.apply(region);
   Tiler(op, problem, schedule, packing).run(gpu);
 }
 

@@ -67,6 +67,7 @@ public:
     }
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
     kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM);
+    if (companion_) kernel_.clear(*companion_);
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, problem_.summedHeads);
     const bool overQueries = problem_.partners > 0 || (op_.getValue() && op_.getPair().empty());
     if (blocks.favoursFront(overQueries)) kernel_.markFront();

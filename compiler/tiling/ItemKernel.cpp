@@ -26,6 +26,7 @@ void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64
   };
   if (!ragged.empty() || splitting.most > 1)
     list_.emplace(b, batches, all, !ragged.empty(), step, lengthOf, splitting);
+  destinations_.clear(b, list_ ? &*list_ : nullptr);
 
   kernel_ = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
   Value tileSize = list_ ? Builder(b.getLoc(), kernel_).i32(step) : Value();
@@ -51,6 +52,11 @@ void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64
   tileRows = {entry.batch, at[1], first, before(b.min(b.add(first, step), length)), step};
   piece = entry.piece;
   pieces = entry.pieces;
+}
+
+void ItemKernel::clear(Destinations& others) {
+  Builder host(b.getLoc(), kernel_);
+  others.clear(host, list_ ? &*list_ : nullptr);
 }
 
 Value ItemKernel::rowIndices() {
@@ -127,7 +133,7 @@ void ItemKernel::deposit(Value terms, const Sink& sink, Value column, bool wide)
   tile::DepositOp::create(b, terms, map("places", places), sink.sums, sink.largest);
 }
 
-void ItemKernel::storePiece(Value output, Value logSum, int64_t width, Region& epilogue) {
+void ItemKernel::storePiece(Value output, Value shift, Value total, int64_t width, Region& epilogue) {
   if (!list_) return;
   Builder host(b.getLoc(), kernel_);
   const Value used =
@@ -145,13 +151,13 @@ void ItemKernel::storePiece(Value output, Value logSum, int64_t width, Region& e
     return buffer;
   };
   const Value outputs = leave("partialOutputs", output, attn::Dim{width});
-  const Value logSums = leave("partialSums", logSum, {});
+  const Value shifts = leave("partialShifts", shift, {}), totals = leave("partialTotals", total, {});
 
   Values targets;
   for (size_t result = 0; result < op_->getNumResults(); ++result)
     llvm::append_range(targets, destinations_.targetsOf(result));
   host.setInsertionPointAfter(kernel_);
-  auto merge = tile::MergeOp::create(host, outputs, logSums, list_->tiles, used,
+  auto merge = tile::MergeOp::create(host, outputs, shifts, totals, list_->tiles, used,
                                      list_->mergedEvenly, targets);
   IRMapping mapping;
   epilogue.cloneInto(&merge.getEpilogue(), mapping);

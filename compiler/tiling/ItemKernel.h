@@ -50,6 +50,9 @@ public:
   void enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step,
              const Splitting& splitting = {});
 
+  /// Zeroes what needs it of another op that this kernel stores.
+  void clear(Destinations& others);
+
   void markFront() { llvm::cast<tile::ItemsOp>(item_->getParentOp()).setFront(true); }
 
   Value rowIndices();
@@ -58,7 +61,7 @@ public:
   void store(Value tile, size_t result, Value column, bool wide = false);
   void deposit(Value terms, const Sink& sink, Value column, bool wide = false);
   /// Leaves such an item's output and LSE for a merge after the kernel, which ends in `epilogue`.
-  void storePiece(Value output, Value logSum, int64_t width, mlir::Region& epilogue);
+  void storePiece(Value output, Value shift, Value total, int64_t width, mlir::Region& epilogue);
 
   /// Puts the buffers in the fused op's place.
   void finish();

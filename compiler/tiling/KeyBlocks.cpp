@@ -19,6 +19,7 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   visible_ = reach.all;
   // With no key in reach, the loop's one block is the one outside.
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
+  reach_ = {first, reach.some.end};
   const Value any = b_.less(first, reach.some.end);
   outside_ = setName(b_.add(b_.div(keys, size), 1), "outside");
   begin_ = setName(b_.select(any, b_.div(first, size), outside_), "firstBlock");
@@ -150,6 +151,15 @@ Value KeyBlocks::mayHide(Value key, int64_t count, const Verdict& verdict) {
   for (const Value whole : verdict.whole)
     hides = setName(b_.either(hides, b_.negate(whole)), "mayHide");
   return hides;
+}
+
+Value KeyBlocks::mayShow(Value key) {
+  return judge(b_.mul(b_.div(key, b_.i32(blockSize_)), blockSize_)).visited;
+}
+
+Value KeyBlocks::applyWholeMask(Value scores, Value key) {
+  scores = applyBounds(scores, key);
+  return mask_.hasRemainder() ? applyTerms(scores, key, 0, mask_.terms()) : scores;
 }
 
 Values KeyBlocks::applyMask(Values scores, Value key, const Verdict& verdict) {

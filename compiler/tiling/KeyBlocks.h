@@ -23,6 +23,8 @@ public:
     return mask_.hasBegin() && (turned || !mask_.endFollowsRow());
   }
 
+  /// By the mask's bounds, the keys that any row of the item sees, within its piece.
+  [[nodiscard]] KeyRange reach() const { return reach_; }
   /// By the mask's bounds, the keys that any row of the item's batch and head sees.
   Values reachOfBatch();
 
@@ -44,6 +46,11 @@ public:
   /// Whether that may hide any of `count` keys.
   Value mayHide(Value key, int64_t count, const Verdict& verdict);
 
+  /// Whether any row may see any key of the block that has `key`.
+  Value mayShow(Value key);
+  /// As applyMask, with no tests for what can be left out.
+  Value applyWholeMask(Value scores, Value key);
+
 private:
   KeyRange ownPiece(KeyRange some);
   Value isCut(Value key, int64_t count);
@@ -56,7 +63,7 @@ private:
   Value keys_;
   int64_t blockSize_;
   bool hidesWithZeros_, maySkip_, hidesSpareRows_ = false;
-  KeyRange visible_;
+  KeyRange reach_, visible_;
   Value begin_, roundsEnd_;
   Value outside_; ///< a block past the tensor's end, which loads as zeros and is hidden
   Value mirror_, wrap_, period_; ///< each null unless the order needs it

@@ -88,7 +88,7 @@ Destinations::Destinations(Builder& host, Operation* op, Packing packing, bool a
     for (attn::ScatterOp scatter : op->getBlock()->getOps<attn::ScatterOp>()) {
       if (scatter.getInput() != result) continue;
       const Value tensor = scatter.getTarget() ? scatter.getTarget() : newBuffer(host, scatter);
-      if (scatter.getZeros()) tile::ClearOp::create(host, tensor);
+      if (scatter.getZeros()) zeroed_.emplace_back(scatter, tensor);
       replacements_.emplace_back(scatter, tensor);
       targets.push_back(through(tensor, scatter));
     }
@@ -97,6 +97,11 @@ Destinations::Destinations(Builder& host, Operation* op, Packing packing, bool a
     replacements_.emplace_back(result, buffer);
     targets.push_back(asGathers || packing.group > 1 ? through(buffer, {}) : buffer);
   }
+}
+
+void Destinations::clear(Builder& host, WorkList* list) {
+  for (auto [scatter, buffer] : zeroed_)
+    if (list == nullptr || !list->clearsAround(scatter, buffer)) tile::ClearOp::create(host, buffer);
 }
 
 void Destinations::replace() {

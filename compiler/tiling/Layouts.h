@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/support/Places.h"
+#include "compiler/tiling/WorkList.h"
 
 namespace attnc {
 
@@ -32,6 +33,9 @@ public:
   /// For a tile.store, which drops the rows past a batch's last.
   [[nodiscard]] mlir::ValueRange targetsOf(size_t result) const { return targets_[result]; }
 
+  /// Zeroes the buffers that need it: by the kernel's `list` where that can, and else whole.
+  void clear(Builder& host, WorkList* list);
+
   /// Erases the op and its scatters.
   void replace();
 
@@ -39,6 +43,7 @@ private:
   mlir::Operation* op_;
   llvm::SmallVector<Values> targets_;
   llvm::SmallVector<std::pair<Value, Value>> replacements_;
+  llvm::SmallVector<std::pair<attn::ScatterOp, Value>> zeroed_;
 };
 
 } // namespace attnc

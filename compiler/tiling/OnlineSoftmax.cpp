@@ -120,8 +120,10 @@ public:
     auto lse = [&](ValueRange x) {
       return b_.fold<math::FmaOp>(x[0], scale_, b_.fold<math::LogOp>(x[1]));
     };
-    return {rows("inverse", total, inverse),
-            rows("logSum", {state_.maximum, unlifted(total)}, lse)};
+    const Value plain = unlifted(total);
+    return {rows("inverse", total, inverse), rows("logSum", {state_.maximum, plain}, lse),
+            rows("shift", state_.maximum, [&](ValueRange x) { return product(x[0], scale_); }),
+            plain};
   }
 
 private:

@@ -35,6 +35,7 @@ public:
   struct Ending {
     Value factor; ///< for each row of the output; null for 1
     Value statistic;
+    Value shift, total; ///< of a softmax, whose statistic is shift + log(total)
   };
   virtual Ending finish(mlir::ValueRange state) = 0;
   /// The output after the loop, with any part that was kept elsewhere.
@@ -55,6 +56,9 @@ protected:
   Builder& b_;
   Schedule schedule_;
 };
+
+/// Where a softmax's state has the partial sums of its weights.
+inline constexpr size_t kSoftmaxTotal = 1;
 
 /// Scores are to be multiplied by `scale`, which is positive; `log2Scale` is that times log2(e).
 /// With `rowByRow`, no row's rounding depends on the rows beside it.

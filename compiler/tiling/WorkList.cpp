@@ -1,5 +1,8 @@
 #include "compiler/tiling/WorkList.h"
 
+#include "compiler/analysis/Joint.h"
+#include "compiler/support/Places.h"
+
 using namespace mlir;
 
 namespace attnc {
@@ -43,16 +46,35 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
       attn::TensorType::get(host.getContext(), {{1}, {tile::kListColumns}}, host.getI32Type());
   tiles = host.make<tile::BufferOp>("tiles", type, tileRows);
   pieces = host.make<tile::BufferOp>("pieces", type, pieceRows);
-  auto deal =
+  deal_ =
       tile::DealOp::create(host, batches, tiles, pieces, splitting.target ? splitting.target : zero,
-                           splitting.least, splitting.most);
+                           splitting.least, splitting.most, ValueRange());
 
   const Builder::Guard guard(host);
-  Value batch = host.enter(deal.getTileCount(), {"batch"})->getArgument(0);
+  Value batch = host.enter(deal_.getTileCount(), {"batch"})->getArgument(0);
   tile::YieldOp::create(host, host.ceilDiv(lengthOf(batch), host.i32(step)));
-  batch = host.enter(deal.getBlockCount(), {"batch"})->getArgument(0);
+  batch = host.enter(deal_.getBlockCount(), {"batch"})->getArgument(0);
   tile::YieldOp::create(host, splitting.most > 1 ? splitting.blocksOf(batch, lengthOf(batch))
                                                  : host.i32(1));
+}
+
+bool WorkList::clearsAround(attn::ScatterOp scatter, Value buffer) {
+  if (evenCuts_ || !attn::placeOf(scatter).getLength() || !packs(scatter, scatter.getType()) ||
+      scatter.getType().getDim(attn::kHead) != scatter.getInput().getType().getDim(attn::kHead))
+    return false;
+  if (!packer_) {
+    packer_ = scatter;
+    Builder b(deal_.getLoc(), deal_);
+    Value batch = b.enter(deal_.getFirstRow(), {"batch"})->getArgument(0);
+    tile::YieldOp::create(b, placeIn(b, scatter, {batch, b.i32(0), b.i32(0)}).row);
+    batch = b.enter(deal_.getRowCount(), {"batch"})->getArgument(0);
+    tile::YieldOp::create(b, lengthIn(b, scatter, batch));
+  }
+  if (!areAlike(scatter.getBodyRegion(), packer_.getBodyRegion()) ||
+      scatter.getType().getDim(attn::kRow) != packer_.getType().getDim(attn::kRow))
+    return false;
+  deal_.getPackedMutable().append(buffer);
+  return true;
 }
 
 WorkList::Entry WorkList::entry(Builder& b, Value index) const {

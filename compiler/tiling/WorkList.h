@@ -24,6 +24,10 @@ public:
   WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_t step,
            llvm::function_ref<Value(Value)> lengthOf, const Splitting& splitting);
 
+  /// Has the deal zero the rows of `buffer` that a scatter with a length leaves out, if it can. That
+  /// costs no launch, and no pass over the other rows.
+  bool clearsAround(attn::ScatterOp scatter, Value buffer);
+
   struct Entry {
     Value batch, tile, piece, pieces;
   };
@@ -34,6 +38,8 @@ public:
   Value mergedEvenly; ///< as tile.merge takes it
 
 private:
+  tile::DealOp deal_;
+  attn::ScatterOp packer_; ///< the first that the deal clears around
   Value evenCuts_; ///< of each tile of a lone request, and else 0; null if there is always a deal
 };
 

@@ -305,6 +305,9 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     be narrower, and takes the leading columns. Operands may be 8-bit codes; `p` is rounded to the
     type of `value`.
 
+    A `softmax` may have a `check(b, h, i, j)`, which uses only `b` and `j`. Where that is false,
+    `x[j]` is NaN unless it is minus infinity.
+
     A `sum` that is marked `gradient` belongs to a backward pass. It gives one result, and can do more:
 
     - It may have a `pair`: second queries and keys, of another width. Its `score` then takes
@@ -319,7 +322,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [
                        UnitAttr:$gradient);
   let results = (outs Variadic<Attn_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$score, SizedRegion<1>:$mask, SizedRegion<1>:$weight,
-                        SizedRegion<1>:$epilogue);
+                        SizedRegion<1>:$epilogue, MaxSizedRegion<1>:$check);
   let assemblyFormat = [{
     $reduction (`gradient` $gradient^)?
     $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
@@ -328,6 +331,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     (`\n` `pair` $pair^ `:` custom<TensorTypes>(type($pair)))? (`\n` `schedule` $schedule^)?
     `\n` `score` custom<Body>($score) `mask` custom<Body>($mask)
     `weight` custom<Body>($weight) `epilogue` custom<Body>($epilogue)
+    (`check` custom<Body>($check)^)?
   }];
   let hasVerifier = 1;
   let extraClassDeclaration = [{

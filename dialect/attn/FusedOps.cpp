@@ -63,6 +63,18 @@ LogicalResult verifyGradient(AttentionOp op) {
   return success();
 }
 
+LogicalResult verifyCheck(AttentionOp op) {
+  Region& check = op.getCheck();
+  if (check.empty()) return success();
+  if (failed(verifyScalarRegion(check, "check", withIndices(op.getContext()),
+                                IntegerType::get(op.getContext(), 1))))
+    return failure();
+  if (op.getReduction() == Reduction::Softmax && check.getArgument(kHead).use_empty() &&
+      check.getArgument(kRow).use_empty())
+    return success();
+  return op.emitOpError("takes a check only for a `softmax`, and of the batch and the key alone");
+}
+
 LogicalResult verifyResults(AttentionOp op) {
   if (op.getOutputs().empty() || op.getOutputs().size() > (op.getValue() ? 2U : 1U))
     return op.emitOpError("gives its output, its statistic, or both");
@@ -105,7 +117,7 @@ LogicalResult AttentionOp::verify() {
       succeeded(verifyScalarRegion(getWeight(), "weight", withIndices(context, f32), f32)) &&
       succeeded(
           verifyScalarRegion(getEpilogue(), "epilogue", withIndices(context, {f32, f32}), f32)) &&
-      succeeded(verifyGradient(*this)));
+      succeeded(verifyGradient(*this)) && succeeded(verifyCheck(*this)));
 }
 
 LogicalResult TallyOp::verify() {

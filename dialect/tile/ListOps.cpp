@@ -40,14 +40,24 @@ LogicalResult DealOp::verify() {
   if (!isList(getTiles()) || !isList(getPieces()) || getTiles() == getPieces())
     return emitOpError("fills two buffers of four i32 a row");
   const Type i32 = getTarget().getType();
+  auto rowsOf = [](Value x) { return cast<attn::TensorType>(x.getType()).getDim(attn::kRow); };
+  for (const Value packed : getPacked())
+    if (const auto type = cast<attn::TensorType>(packed.getType());
+        !packed.getDefiningOp<BufferOp>() || (type.getRank() != 3 && type.getRank() != 4) ||
+        !type.getDim(attn::kBatch).isOne() || rowsOf(packed) != rowsOf(getPacked().front()) ||
+        getFirstRow().empty() || getRowCount().empty())
+      return emitOpError("clears buffers of rank 3 or 4, with one batch and equally many rows");
+  if (!getPacked().empty() && (failed(attn::verifyScalarRegion(getFirstRow(), "first", i32, i32)) ||
+                               failed(attn::verifyScalarRegion(getRowCount(), "count", i32, i32))))
+    return failure();
   return success(succeeded(attn::verifyScalarRegion(getTileCount(), "tiles", i32, i32)) &&
                  succeeded(attn::verifyScalarRegion(getBlockCount(), "blocks", i32, i32)));
 }
 
 LogicalResult MergeOp::verify() {
-  const attn::TensorType outputs = getOutputs().getType(), logSums = getLogSums().getType();
+  const attn::TensorType outputs = getOutputs().getType(), logSums = getShifts().getType();
   if (!isList(getTiles()) || !getOutputs().getDefiningOp<BufferOp>() ||
-      !getLogSums().getDefiningOp<BufferOp>() || outputs.getRank() != 4 ||
+      !getShifts().getDefiningOp<BufferOp>() || !getTotals().getDefiningOp<BufferOp>() || outputs.getRank() != 4 ||
       outputs.getShape().drop_back() != logSums.getShape() || !outputs.getElementType().isF32() ||
       !logSums.getElementType().isF32() || !outputs.getDim(attn::kRow).isStatic() ||
       !outputs.getDim(attn::kColumn).isStatic())

@@ -40,6 +40,10 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
     | `tiles` | tile of several pieces | `b`, the tile, the row of its first piece, `s[b]` |
     | `pieces` | piece | `b`, the tile, which of its pieces this is, `s[b]` |
 
+    Meanwhile it `clears` the rows of packed buffers that belong to no batch, where two more regions
+    give each batch's first row and its count of rows. If those add up to more than there are, it
+    clears all.
+
     ```mlir
     tile.deal %B to %tiles, %pieces target %target least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
     ^bb0(%b: i32):
@@ -52,24 +56,30 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
     ```
   }];
   let arguments = (ins I32:$batches, Attn_Tensor:$tiles, Attn_Tensor:$pieces, I32:$target,
-                       Tile_Count<1, 1048576>:$least, Tile_Count<1, 256>:$most);
-  let regions = (region SizedRegion<1>:$tileCount, SizedRegion<1>:$blockCount);
+                       Tile_Count<1, 1048576>:$least, Tile_Count<1, 256>:$most,
+                       Variadic<Attn_Tensor>:$packed);
+  let regions = (region SizedRegion<1>:$tileCount, SizedRegion<1>:$blockCount,
+                        MaxSizedRegion<1>:$firstRow, MaxSizedRegion<1>:$rowCount);
   let assemblyFormat = [{
     $batches `to` $tiles `,` $pieces `target` $target `least` $least `most` $most attr-dict
     `:` type($tiles) `,` type($pieces)
     `tiles` custom<Body>($tileCount) `blocks` custom<Body>($blockCount)
+    (`clears` $packed^ `:` custom<TensorTypes>(type($packed))
+     `but` custom<Body>($firstRow) `for` custom<Body>($rowCount))?
   }];
   let hasVerifier = 1;
 }
 
-def Tile_MergeOp : Tile_HostOp<"merge", [MemoryEffects<[MemRead, MemWrite]>]> {
-  let summary = "Joins the pieces of each tile that has several, by their log-sum-exps";
+def Tile_MergeOp : Tile_HostOp<"merge", [
+    MemoryEffects<[MemRead, MemWrite]>, AllTypesMatch<["shifts", "totals"]>]> {
+  let summary = "Joins the pieces of each tile that has several, by their weights";
   let description = [{
     `tiles` comes from a `tile.deal`. The piece in row `x` of its other list has left its output in
-    `outputs[x - 1]`, and its LSE in `logSums[x - 1]`. For each tile in the list, each
+    `outputs[x - 1]`, and its LSE in two parts, since one near -1e9 has no bits left for a count of
+    keys. For each tile in the list, each
     head `h`, and each of the tile's first `rows` rows, which is row `i` of batch `b`:
 
-        lse = log(sum(exp(logSums)))       o = sum(exp(logSums - lse) * outputs)
+        w = exp(shifts) * totals       lse = log(sum(w))       o = sum(w * outputs) / sum(w)
 
     A row that saw no key has an `o` of zero. Each target is an `attn.gather` of a buffer, which takes
     the row at `(b, h, i)` as in `tile.store`. One of rank 3 gets `lse`, and one of rank 4 what the
@@ -78,12 +88,12 @@ def Tile_MergeOp : Tile_HostOp<"merge", [MemoryEffects<[MemRead, MemWrite]>]> {
     Where `even` is positive, the list isn't read: `outputs` holds that many pieces of tile 0 of
     batch 0, then as many of tile 1, and so on.
   }];
-  let arguments = (ins Attn_Tensor:$outputs, Attn_Tensor:$logSums, Attn_Tensor:$tiles, I32:$rows,
-                       I32:$even, Variadic<Attn_Tensor>:$targets);
+  let arguments = (ins Attn_Tensor:$outputs, Attn_Tensor:$shifts, Attn_Tensor:$totals,
+                       Attn_Tensor:$tiles, I32:$rows, I32:$even, Variadic<Attn_Tensor>:$targets);
   let regions = (region SizedRegion<1>:$epilogue);
   let assemblyFormat = [{
-    $outputs `,` $logSums `by` $tiles `rows` $rows `even` $even `into` $targets attr-dict
-    `:` type($outputs) `,` type($logSums) `,` type($tiles) `->` custom<TensorTypes>(type($targets))
+    $outputs `,` $shifts `,` $totals `by` $tiles `rows` $rows `even` $even `into` $targets attr-dict
+    `:` type($outputs) `,` type($shifts) `,` type($tiles) `->` custom<TensorTypes>(type($targets))
     custom<Body>($epilogue)
   }];
   let hasVerifier = 1;

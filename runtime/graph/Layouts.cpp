@@ -14,7 +14,7 @@ Region openGather(Text& out, const Tensor& source, const Tensor& result) {
 Region openScatter(Text& out, const Tensor& input, const Tensor& result,
                    std::string_view target = "") {
   out.line("  {} = attn.scatter {}{}{} : {} -> {} {{", result.name, input.name,
-           target.empty() ? "" : " into ", target, input.type(), result.type());
+           target.empty() ? " zeros" : " into ", target, input.type(), result.type());
   out.line("  ^bb0(%b: i32, %h: i32, %row: i32):");
   return {out, Region::Kind::Indexed};
 }
@@ -37,26 +37,34 @@ void requireOf(Place& place, Region& region, const std::string& name, std::strin
                                                           place.batch, region.constant(-1)));
 }
 
+std::string pageAt(const Text& out, Region& region, const std::string& position) {
+  const std::string size = region.constant(out.graph.pageSize.value_or(0)), slot = region.slot();
+  const std::string entry = region.integer("%entry", "floordivsi", position, size);
+  return region.define(
+      "%page", fmt::format("attn.lookup %page_table[{}, {}] : {}", slot, entry, out.pageTable()));
+}
+
 /// Of a position that counts from the start of the request's cache, or of the packed keys.
 Place placeOfKey(const Text& out, Region& region, const std::string& position) {
   const StandardGraph& graph = out.graph;
   if (graph.keyLayout == KeyLayout::Packed) return {region.constant(0), position};
   if (graph.keyLayout != KeyLayout::Paged) return {region.slot(), position};
-  const std::string size = region.constant(graph.pageSize.value_or(0)), slot = region.slot();
-  const std::string entry = region.integer("%entry", "floordivsi", position, size);
-  Place place{region.define("%page", fmt::format("attn.lookup %page_table[{}, {}] : {}", slot,
-                                                 entry, out.pageTable())),
-              region.define("%inPage", fmt::format("attn.remainder {}, {} : i32", position, size))};
+  Place place{pageAt(out, region, position),
+              region.define("%inPage", fmt::format("attn.remainder {}, {} : i32", position,
+                                                   region.constant(graph.pageSize.value_or(0))))};
   if (graph.hasSlots) // a look-up would clamp it, and find another request's pages
     requireOf(place, region, "%listed",
-              fmt::format("ult, {}, {}", slot, region.define("%slotCount", "attn.dim \"R\"")));
+              fmt::format("ult, {}, {}", region.slot(), region.define("%slotCount", "attn.dim \"R\"")));
   return place;
 }
 
-Place placeOfRow(const Text& out, Region& region) {
+std::string positionOf(Region& region, const std::string& key) {
   const std::string start = region.keyStart();
-  return placeOfKey(out, region,
-                    start.empty() ? "%row" : region.integer("%position", "addi", start, "%row"));
+  return start.empty() ? key : region.integer("%position", "addi", start, key);
+}
+
+Place placeOfRow(const Text& out, Region& region) {
+  return placeOfKey(out, region, positionOf(region, "%row"));
 }
 
 Place placeOfPacked(const Text& out, Region& region, Rows rows) {
@@ -99,13 +107,23 @@ Tensor writePacked(Text& out, const Tensor& unpacked, std::string name, Rows row
   return packed;
 }
 
+std::string writePage(const Text& out, Region& region) {
+  return pageAt(out, region, positionOf(region, region.index('j')));
+}
+
+Tensor writeByRequest(Text& out, const Tensor& input, std::string name, Rows rows,
+                      const std::function<Tensor(const Tensor&, std::string)>& work) {
+  if (!out.packs(rows)) return work(input, std::move(name));
+  const Tensor result = work(writeUnpacked(out, input, name + "Given", rows), name + "Unpacked");
+  return writePacked(out, result, std::move(name), rows);
+}
+
 Tensor writeQueries(Text& out) {
   const Tensor given = writeDequantized(out, {out.query()}, out.queries);
   if (out.graph.packsQueries)
     return writeUnpacked(out, writePackedRotary(out, given, Rows::Queries), "%queries",
                          Rows::Queries);
-  const Tensor turned = writeRotary(out, given, Rows::Queries);
-  return out.graph.hasInt8Products ? writeAsInt8(out, turned, out.queries) : turned;
+  return writeRotary(out, given, Rows::Queries);
 }
 
 Tensor writePool(Text& out, const Operand& operand) {
@@ -115,7 +133,6 @@ Tensor writePool(Text& out, const Operand& operand) {
   if (operand.format.hasRowScales()) pool.scales = out.rowScales(operand);
   if (turns && graph.keyLayout == KeyLayout::Dense)
     pool.codes = writeRotary(out, pool.codes, Rows::Keys);
-  if (turns && graph.hasInt8Products) return writeAsInt8(out, pool.codes, operand);
   if (!turns && operand.format.scales == CacheFormat::Scales::Block)
     pool.scales = writeScalesByRow(out, operand);
   if (turns && graph.keyLayout == KeyLayout::Packed)

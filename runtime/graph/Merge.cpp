@@ -22,11 +22,18 @@ std::string forParts(const MergeGraph& graph, std::string_view pattern, std::str
   return fmt::to_string(fmt::join(pieces, separator));
 }
 
-/// From each part's %own: the finite %top, each part's %share of exp(%top), and their %total.
+/// From each part's %given LSE: the finite %top, each part's %share of exp(%top), and their %total.
+/// FlashAttention-2 marks a row with no key by plus infinity.
 std::string shares(const MergeGraph& graph) {
   const std::int64_t last = graph.parts - 1;
   return "    %zero = arith.constant 0.0 : f32\n"
-         "    %lowest = arith.constant -3.0e38 : f32\n"
+         "    %lowest = arith.constant -3.40282347E+38 : f32\n"
+         "    %infinity = arith.constant 0x7F800000 : f32\n"
+         "    %none = arith.negf %infinity : f32\n" +
+         forParts(graph,
+                  "    %empty{0} = arith.cmpf oeq, %given{0}, %infinity : f32\n"
+                  "    %own{0} = arith.select %empty{0}, %none, %given{0} : f32\n",
+                  "") +
          "    %top0 = arith.maxnumf %own0, %lowest : f32\n" +
          forParts(graph, "    %top{0} = arith.maxnumf %top{1}, %own{0} : f32\n", "", 1) +
          forParts(graph,
@@ -78,10 +85,10 @@ std::string buildMerge(const MergeGraph& graph) {
           forParts(graph, fmt::format("%part{{0}}: {}, %lse{{0}}: {}", values, kRows), ",\n    ")),
       fmt::arg("parts", list("%part{0}")), fmt::arg("partTypes", list(values)),
       fmt::arg("elements", list("%x{0}: f32")), fmt::arg("lses", list("%lse{0}")),
-      fmt::arg("lseTypes", list(kRows)), fmt::arg("owns", list("%own{0}: f32")),
+      fmt::arg("lseTypes", list(kRows)), fmt::arg("owns", list("%given{0}: f32")),
       fmt::arg(
           "lookups",
-          forParts(graph, "    %own{0} = attn.lookup %lse{0}[%b, %h, %i] : [B, H, M] f32\n", "")),
+          forParts(graph, "    %given{0} = attn.lookup %lse{0}[%b, %h, %i] : [B, H, M] f32\n", "")),
       fmt::arg("shares", shares(graph)),
       fmt::arg("terms", forParts(graph,
                                  "    %counts{0} = arith.cmpf une, %share{0}, %zero : f32\n"

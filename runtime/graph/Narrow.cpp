@@ -7,17 +7,6 @@ namespace {
 
 using Scales = CacheFormat::Scales;
 
-/// A copy in memory, in the type `element`.
-Tensor writeStored(Text& out, const Tensor& input, std::string name, std::string element) {
-  Tensor stored = input.with({.name = std::move(name), .element = std::move(element)});
-  out.line("  {} = attn.scatter {} : {} -> {} {{", stored.name, input.name, input.type(),
-           stored.type());
-  out.line("  ^bb0(%b: i32, %h: i32, %row: i32):");
-  out.line("    attn.place %b, %h, %row");
-  out.line("  }}");
-  return stored;
-}
-
 /// NaN for each row of `input` that isn't finite, which its codes can't show.
 Tensor writeWithNaN(Text& out, const Tensor& scales, const Tensor& input, const Operand& operand) {
   const Tensor zeros = input.with({.name = operand.name("Zeros")});
@@ -30,6 +19,73 @@ Tensor writeWithNaN(Text& out, const Tensor& scales, const Tensor& input, const 
   out.line("    %y = arith.addf %x, %taint : f32");
   out.yield("%y");
   return tainted;
+}
+
+/// An offset that all keys share would take up the range of their codes. The pivot stands in for it:
+/// the mean of a few keys from all along the sequence, of which none is the first, often a sink.
+Tensor writePivot(Text& out, const Tensor& keys) {
+  constexpr int kSamples = 16;
+  const Tensor mean = keys.with({.name = "%kMean", .rows = "1", .element = "f32"});
+  out.line("  {} = attn.map -> {} {{", mean.name, mean.type());
+  Region region(out, Region::Kind::Map);
+  const std::string batch = region.index('b'), head = region.index('h'), column = region.index('j');
+  const std::string count = region.define("%keyCount", "attn.dim \"N\"");
+  const std::string step = region.integer("%step", "floordivsi", count, region.constant(kSamples + 1));
+  std::string row = region.constant(0), sum = region.define("%sum", "arith.constant 0.0 : f32");
+  region.integer("%stride", "maxsi", step, region.constant(1));
+  for (int n = 0; n < kSamples; ++n) {
+    row = region.integer(fmt::format("%row{}", n), "addi", row, "%stride");
+    out.line("    %key{} = attn.lookup {}[{}, {}, {}, {}] : {}", n, keys.name, batch, head, row,
+             column, keys.type());
+    sum = region.define(fmt::format("%sum{}", n), fmt::format("arith.addf {}, %key{} : f32", sum, n));
+  }
+  out.line("    %share = arith.constant {} : f32", 1.0 / kSamples);
+  out.line("    %mean = arith.mulf {}, %share : f32", sum);
+  out.yield("%mean");
+  return writeStored(out, mean, "%kPivot", "f32");
+}
+
+/// Each key less the pivot, if that makes it smaller: a pivot that padding or NaN has spoiled then
+/// does no harm. The sign says which it was, and goes into the key's scale.
+struct Centred {
+  Tensor keys, signs;
+};
+Centred writeCentred(Text& out, const Tensor& keys, const Tensor& pivot) {
+  const Tensor gains = keys.with({.name = "%kGains"});
+  openMap(out, gains, {{"%x", keys}, {"%pivot", pivot}});
+  out.line("    %twice = arith.addf %x, %x : f32"); // x^2 - (x - pivot)^2
+  out.line("    %rest = arith.subf %twice, %pivot : f32");
+  out.line("    %gain = arith.mulf %rest, %pivot : f32");
+  out.yield("%gain");
+  const Tensor gain = writeReduced(out, "sum", gains, "%kGain");
+  const Centred result{keys.with({.name = "%kCentred"}), gain.with({.name = "%kSigns"})};
+  auto choose = [&](std::string_view yes, std::string_view no) {
+    out.line("    %zero = arith.constant 0.0 : f32");
+    out.line("    %gains = arith.cmpf ogt, %gain, %zero : f32");
+    out.line("    %y = arith.select %gains, {}, {} : f32", yes, no);
+    out.yield("%y");
+  };
+  openMap(out, result.keys, {{"%x", keys}, {"%pivot", pivot}, {"%gain", gain}});
+  out.line("    %turned = arith.subf %pivot, %x : f32");
+  choose("%turned", "%x");
+  openMap(out, result.signs, {{"%gain", gain}});
+  out.line("    %minus = arith.constant -1.0 : f32");
+  out.line("    %plus = arith.constant 1.0 : f32");
+  choose("%minus", "%plus");
+  return result;
+}
+
+Tensor writeProduct(Text& out, const Tensor& a, const Tensor& b, std::string name) {
+  Tensor product = a.with({.name = std::move(name), .element = "f32"});
+  openMap(out, product, {{"%x", a}, {"%y", b}});
+  out.line("    %z = arith.mulf %x, %y : f32");
+  out.yield("%z");
+  return product;
+}
+
+/// Each query times the pivot.
+Tensor pivotProducts(const Text& out) {
+  return out.query().with({.name = "%qOffsets", .columns = "1", .element = "f32"});
 }
 
 Tensor int8Scales(const Text& out, const Operand& operand) {
@@ -70,14 +126,30 @@ std::optional<std::string> writeFactor(Text& out, Region& region, const Operand&
 
 } // namespace
 
-Tensor writeAsInt8(Text& out, const Tensor& input, Operand operand) {
-  const std::string scalesName = int8Scales(out, operand).name;
-  operand.format = {CacheFormat::Codes::Int8, Scales::Token};
-  const Tensor exact = input.with({.name = operand.name("Exact"), .element = "f32"});
-  out.line("  {} = attn.cast {} : {} to f32", exact.name, input.name, input.type());
-  const auto [codes, scales] = writeQuantized(out, exact, operand);
-  if (scales) writeStored(out, writeWithNaN(out, *scales, exact, operand), scalesName, "f32");
-  return writeDequantized(out, {writeStored(out, codes, operand.name("Int8"), "i8")}, operand);
+Int8Operands writeAsInt8(Text& out, const Tensor& queries, const Tensor& keys) {
+  auto widened = [&](const Tensor& input, const Operand& operand) {
+    const Tensor exact = input.with({.name = operand.name("Exact"), .element = "f32"});
+    out.line("  {} = attn.cast {} : {} to f32", exact.name, input.name, input.type());
+    return exact;
+  };
+  auto quantized = [&](const Tensor& exact, Operand operand, const std::optional<Tensor>& signs) {
+    const std::string scalesName = int8Scales(out, operand).name;
+    operand.format = {CacheFormat::Codes::Int8, Scales::Token};
+    const auto [codes, scales] = writeQuantized(out, exact, operand);
+    if (scales) {
+      const Tensor tainted = writeWithNaN(out, *scales, exact, operand);
+      writeStored(out, signs ? writeProduct(out, tainted, *signs, "%kSigned") : tainted, scalesName,
+                  "f32");
+    }
+    return writeDequantized(out, {writeStored(out, codes, operand.name("Int8"), "i8")}, operand);
+  };
+  const Tensor q = widened(queries, out.queries), k = widened(keys, out.keys);
+  const Tensor pivot = writePivot(out, k);
+  const Tensor terms =
+      writeProduct(out, q, writeRepeated(out, pivot, "%pivots", out.keys.group), "%qTerms");
+  writeStored(out, writeReduced(out, "sum", terms, "%qOffset"), pivotProducts(out).name, "f32");
+  const Centred centred = writeCentred(out, k, pivot);
+  return {quantized(q, out.queries, {}), quantized(centred.keys, out.keys, centred.signs)};
 }
 
 std::string writeDescaled(Text& out, Region& region) {
@@ -88,7 +160,15 @@ std::string writeDescaled(Text& out, Region& region) {
       ofQuery && ofKey
           ? region.define("%factors", fmt::format("arith.mulf {}, {} : f32", *ofQuery, *ofKey))
           : ofQuery.value_or(ofKey.value_or(""));
-  return region.define("%descaled", fmt::format("arith.mulf %s, {} : f32", factor));
+  std::string product = region.define("%descaled", fmt::format("arith.mulf %s, {} : f32", factor));
+  if (!out.graph.hasInt8Products) return product;
+  const std::string batch = region.index('b'), head = region.index('h'), row = region.index('i');
+  out.line("    %offset = attn.lookup {}[{}, {}, {}, {}] : {}", pivotProducts(out).name, batch, head,
+           row, region.constant(0), pivotProducts(out).type());
+  out.line("    %zero = arith.constant 0.0 : f32");
+  out.line("    %isCentred = arith.cmpf olt, %kFactor, %zero : f32");
+  out.line("    %ownOffset = arith.select %isCentred, %offset, %zero : f32");
+  return region.define("%whole", "arith.addf %descaled, %ownOffset : f32");
 }
 
 Tensor writeScalesByRow(Text& out, const Operand& operand) {

@@ -47,6 +47,16 @@ Tensor writeProducts(Text& out, const Tensor& rows, const Tensor& columns, std::
   return rows.with({.name = std::move(name), .columns = columns.rows, .element = "f32"});
 }
 
+Tensor writeStored(Text& out, const Tensor& input, std::string name, std::string element) {
+  Tensor stored = input.with({.name = std::move(name), .element = std::move(element)});
+  out.line("  {} = attn.scatter {} : {} -> {} {{", stored.name, input.name, input.type(),
+           stored.type());
+  out.line("  ^bb0(%b: i32, %h: i32, %row: i32):");
+  out.line("    attn.place %b, %h, %row");
+  out.line("  }}");
+  return stored;
+}
+
 Tensor writeReduced(Text& out, std::string_view op, const Tensor& input, std::string name) {
   out.line("  {} = attn.{} {} : {}", name, op, input.name, input.type());
   return input.with({.name = std::move(name), .columns = "1"});

@@ -4,6 +4,7 @@
 
 #include "runtime/graph/Region.h"
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -16,16 +17,22 @@ Text openGraph(const StandardGraph& graph);
 
 // Rotary.cpp
 
-enum class Rows : std::uint8_t { Queries, Keys };
-
 /// `input` has a batch for each request. Its keys are the new ones, if there is a cache.
 Tensor writeRotary(Text& out, const Tensor& input, Rows rows);
 
 // Layouts.cpp
 
-/// From packed rows to a batch for each request, and back.
+/// From packed rows to a batch for each request, and back. Rows of no request become zeros.
 Tensor writeUnpacked(Text& out, const Tensor& packed, std::string name, Rows rows);
 Tensor writePacked(Text& out, const Tensor& unpacked, std::string name, Rows rows);
+
+/// In a map over the scores: the page of the key %j.
+std::string writePage(const Text& out, Region& region);
+
+/// What `work` makes of `input`, under `name`. If the rows are packed, it gets those of each
+/// request, and others become zeros.
+Tensor writeByRequest(Text& out, const Tensor& input, std::string name, Rows rows,
+                      const std::function<Tensor(const Tensor&, std::string)>& work);
 
 /// The queries, turned, with a batch for each request.
 Tensor writeQueries(Text& out);
@@ -54,8 +61,11 @@ Tensor writeScaled(Text& out, const Tensor& input, const Operand& operand, std::
 
 // Narrow.cpp
 
-/// The codes of Q or K, as numbers. writeDescaled() knows their scales.
-Tensor writeAsInt8(Text& out, const Tensor& input, Operand operand);
+/// The codes of Q and K, as numbers. writeDescaled() knows their scales and offsets.
+struct Int8Operands {
+  Tensor queries, keys;
+};
+Int8Operands writeAsInt8(Text& out, const Tensor& queries, const Tensor& keys);
 
 /// In a map over the products, %s: the product times the scales that its operands haven't had.
 std::string writeDescaled(Text& out, Region& region);
@@ -81,7 +91,13 @@ Tensor writeLse(Text& out, const Tensor& logits);
 Tensor writeDropout(Text& out, Tensor weights);
 
 /// Each key's weights, summed over the queries, in the caller's layout.
-Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, const Tensor& lse);
+Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, const Tensor& logits,
+                       const Tensor& lse);
+
+// Checks.cpp
+
+/// Makes each visible score NaN whose request has a length, offset, slot or page that is wrong.
+Tensor writeChecks(Text& out, const Tensor& logits);
 
 // Ops.cpp
 
@@ -93,6 +109,8 @@ Tensor writeSlice(Text& out, const Tensor& input, std::string name, std::int64_t
 Tensor writeConcat(Text& out, const std::vector<Tensor>& inputs, std::string name,
                    bool interleaved = false);
 Tensor writeProducts(Text& out, const Tensor& rows, const Tensor& columns, std::string name);
+/// A copy in memory, in the type `element`. Fusion doesn't look behind it.
+Tensor writeStored(Text& out, const Tensor& input, std::string name, std::string element);
 /// `op` is "max" or "sum".
 Tensor writeReduced(Text& out, std::string_view op, const Tensor& input, std::string name);
 /// Gives each of `group` query heads its own copy.

@@ -1,5 +1,6 @@
 // The integers that a region knows of its request. Each is written when it is first asked for, and
-// those from the caller's tables are clamped, so that no sum of them overflows.
+// those from the caller's tables are clamped, so that no sum of them overflows. A wrong one
+// still leaves its queries a key to see, through which Checks.cpp makes them NaN.
 #pragma once
 
 #include "runtime/graph/Text.h"
@@ -23,9 +24,20 @@ public:
   /// An `arith` op on two i32.
   std::string integer(const std::string& name, std::string_view op, std::string_view a,
                       std::string_view b);
+  std::string compare(const std::string& name, std::string_view how, std::string_view a,
+                      std::string_view b);
+  std::string both(const std::string& name, std::string_view a, std::string_view b);
+  std::string select(const std::string& name, std::string_view condition, std::string_view yes,
+                     std::string_view no);
   std::string constant(std::int64_t value);
   /// `%b`, `%h`, `%i` or `%j`.
   std::string index(char letter);
+
+  /// This request's entry of a table, as it is. `name` is that of the clamped one.
+  std::string given(const std::string& name, std::string_view table);
+  std::string givenLength();  ///< of what the cache holds
+  std::string grownLength();  ///< `heldKeys` and the new ones, which may not fit
+  std::string hasSoundKeys(); ///< whether its offsets lie within the packed keys, in order
 
   std::string queryStart(); ///< in the packed queries
   std::string queryCount(); ///< %m

@@ -68,10 +68,16 @@ void writeAlibi(Text& out, Tensor& scores) {
   out.yield("%lowered");
 }
 
-/// %left or %right: the scalar, where a launch may pass a negative one for no limit.
+/// %left or %right: the scalar, where -1 is no limit. As in FlashAttention-4, a side below that
+/// counts the other way, unless both are.
 void writeWindowSide(Text& out, std::string_view side) {
-  out.line("  %{0}Open = arith.cmpi ugt, %window_{0}, %unlimited : i32", side);
-  out.line("  %{0} = arith.select %{0}Open, %unlimited, %window_{0} : i32", side);
+  out.line("  %{0}Open = arith.cmpi eq, %window_{0}, %open : i32", side);
+  const bool hasBoth = out.graph.windowLeft && out.graph.windowRight;
+  if (hasBoth) out.line("  %{0}Lifted = arith.ori %{0}Open, %bothBelow : i1", side);
+  out.line("  %{0}Raised = arith.maxsi %window_{0}, %leastSide : i32", side);
+  out.line("  %{0}Side = arith.minsi %{0}Raised, %unlimited : i32", side);
+  out.line("  %{0} = arith.select %{0}{1}, %unlimited, %{0}Side : i32", side,
+           hasBoth ? "Lifted" : "Open");
 }
 
 /// The conditions on where a key lies, as one mask.
@@ -110,9 +116,9 @@ void writePositionMask(Text& out, Tensor& scores) {
 }
 
 /// In a map: this head's %sink.
-void writeSink(Text& out) {
+void writeSink(Text& out, std::string_view name = "%sink") {
   out.line("    %h = attn.index 1");
-  out.line("    %sink = attn.lookup %sinks[%h] : {}", out.sinkTable());
+  out.line("    {} = attn.lookup %sinks[%h] : {}", name, out.sinkTable());
 }
 
 /// In a map that has %sink and %top: exp(%sink - %top), as %share.
@@ -121,17 +127,18 @@ void writeSinkShare(Text& out) {
   out.line("    %share = math.exp %sinkGap : f32");
 }
 
-/// Takes its query's LSE from each score. A query that sees nothing has no weights to give.
+/// Takes its query's LSE, or a part of that, from each score. A query that sees nothing has no
+/// weights to give.
 void writeNormalized(Text& out, Tensor& scores, const Tensor& lse) {
-  Region region = openScoreMap(out, scores, "normalized");
+  Region region = openScoreMap(out, scores, "less" + llvm::StringRef(lse.name).drop_front().str());
   const bool isPacked = out.graph.packsQueries;
   const std::string batch = isPacked ? region.constant(0) : region.index('b');
   const std::string head = region.index('h');
   std::string row = region.index('i');
   if (isPacked) row = region.integer("%token", "addi", region.queryStart(), row);
   out.line("    %total = attn.lookup {}[{}, {}, {}] : {}", lse.name, batch, head, row, lse.type());
-  out.line("    %lowest = arith.constant -3.0e38 : f32");
-  out.line("    %finite = arith.maxnumf %total, %lowest : f32");
+  out.line("    %lowest = arith.constant -3.40282347E+38 : f32");
+  out.line("    %finite = arith.maximumf %total, %lowest : f32");
   out.line("    %gap = arith.subf %s, %finite : f32");
   out.yield("%gap");
 }
@@ -139,12 +146,43 @@ void writeNormalized(Text& out, Tensor& scores, const Tensor& lse) {
 /// In the caller's layout. It is packed before any further work, or every request would get as many
 /// rows as the whole batch has.
 Tensor writeLogSum(Text& out, const Tensor& logits, const std::string& name, Rows rows) {
-  const bool isPacked =
-      rows == Rows::Queries ? out.graph.packsQueries : out.graph.keyLayout == KeyLayout::Packed;
-  Tensor sums = logits.with({.name = isPacked ? name + "Unpacked" : name});
+  const bool isPacked = out.packs(rows);
+  Tensor sums = logits.with({.name = isPacked ? name + "ByRequest" : name});
   sums.columns.clear();
   out.line("  {} = attn.logsumexp {} : {}", sums.name, logits.name, logits.type());
   return isPacked ? writePacked(out, sums, name, rows) : sums;
+}
+
+/// Joins each head's sink to the LSE `ofKeys`. With `less`, both count from that.
+Tensor writeWithSinks(Text& out, const Tensor& ofKeys, std::string name,
+                      const std::optional<Tensor>& less = {}) {
+  Tensor lse = ofKeys.with({.name = std::move(name)});
+  std::vector<std::pair<std::string, Tensor>> inputs{{"%s", ofKeys}};
+  if (less) inputs.emplace_back("%base", *less);
+  openMap(out, lse, inputs);
+  out.line("    %floor = arith.constant -3.40282347E+38 : f32"); // all may be minus infinity
+  writeSink(out, less ? "%ownSink" : "%sink");
+  if (less) {
+    out.line("    %finite = arith.maxnumf %base, %floor : f32");
+    out.line("    %sink = arith.subf %ownSink, %finite : f32");
+  }
+  out.line("    %larger = arith.maxnumf %s, %sink : f32");
+  out.line("    %top = arith.maxnumf %larger, %floor : f32");
+  writeSinkShare(out);
+  out.line("    %gap = arith.subf %s, %top : f32");
+  out.line("    %sum = math.exp %gap : f32");
+  out.line("    %total = arith.addf %sum, %share : f32");
+  out.line("    %log = math.log %total : f32");
+  out.line("    %joint = arith.addf %top, %log : f32");
+  out.yield("%joint");
+  return lse;
+}
+
+/// What rounding took off each LSE, from one more pass. Near -1e9, that is the whole count of keys.
+Tensor writeRestOfLse(Text& out, Tensor logits, const Tensor& lse) {
+  writeNormalized(out, logits, lse);
+  const Tensor rest = writeLogSum(out, logits, out.graph.sinks ? "%keysRest" : "%rest", Rows::Queries);
+  return out.graph.sinks ? writeWithSinks(out, rest, "%rest", lse) : rest;
 }
 
 } // namespace
@@ -156,8 +194,15 @@ void writeScalars(Text& out) {
     out.line("  %n = attn.dim \"N\"");
   }
   if (graph.softCap) out.line("  %squeeze = arith.divf %scale, %softcap : f32");
-  if (graph.windowLeft || graph.windowRight)
+  if (graph.windowLeft || graph.windowRight) {
+    out.line("  %open = arith.constant -1 : i32");
     out.line("  %unlimited = arith.constant {} : i32", kMaxSize);
+    out.line("  %leastSide = arith.constant {} : i32", -kMaxSize);
+  }
+  if (graph.windowLeft && graph.windowRight) {
+    out.line("  %widerSide = arith.maxsi %window_left, %window_right : i32");
+    out.line("  %bothBelow = arith.cmpi slt, %widerSide, %open : i32");
+  }
   if (graph.windowLeft) writeWindowSide(out, "left");
   if (graph.windowRight) writeWindowSide(out, "right");
 }
@@ -244,32 +289,29 @@ Tensor writeDropout(Text& out, Tensor weights) {
 Tensor writeLse(Text& out, const Tensor& logits) {
   Tensor ofKeys = writeLogSum(out, logits, out.graph.sinks ? "%keysLse" : "%lse", Rows::Queries);
   if (!out.graph.sinks) return ofKeys;
-  Tensor lse = ofKeys.with({.name = "%lse"});
-  openMap(out, lse, {{"%s", ofKeys}});
-  writeSink(out);
-  out.line("    %larger = arith.maxnumf %s, %sink : f32");
-  out.line("    %floor = arith.constant -3.40282347E+38 : f32"); // both may be minus infinity
-  out.line("    %top = arith.maxnumf %larger, %floor : f32");
-  writeSinkShare(out);
-  out.line("    %gap = arith.subf %s, %top : f32");
-  out.line("    %sum = math.exp %gap : f32");
-  out.line("    %total = arith.addf %sum, %share : f32");
-  out.line("    %log = math.log %total : f32");
-  out.line("    %joint = arith.addf %top, %log : f32");
-  out.yield("%joint");
-  return lse;
+  return writeByRequest(out, ofKeys, "%lse", Rows::Queries, [&](const Tensor& own, std::string name) {
+    return writeWithSinks(out, own, std::move(name));
+  });
 }
 
-Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, const Tensor& lse) {
+Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, const Tensor& logits,
+                       const Tensor& lse) {
+  std::vector<Tensor> parts{lse};
+  if (out.graph.scoreFormula || out.graph.scoreRegion) { // which may hide a row by a finite score
+    parts[0] = writeStored(out, lse, "%roundedLse", "f32");
+    parts.push_back(writeRestOfLse(out, logits, parts[0]));
+  }
   const Tensor products = writeProducts(out, writeSeenKeys(out, pool), queries, "%productsByKey");
   Tensor scores = writeScores(out, writeScaled(out, products, out.keys, out.keys.group));
-  writeNormalized(out, scores, lse);
+  for (const Tensor& part : parts) writeNormalized(out, scores, part);
   const Tensor logs = writeLogSum(out, writeMasks(out, scores), "%logWeights", Rows::Keys);
-  Tensor weights = logs.with({.name = "%key_weights"});
-  openMap(out, weights, {{"%s", logs}});
-  out.line("    %weight = math.exp %s : f32");
-  out.yield("%weight");
-  return weights;
+  return writeByRequest(out, logs, "%key_weights", Rows::Keys, [&](const Tensor& own, std::string name) {
+    Tensor weights = own.with({.name = std::move(name)});
+    openMap(out, weights, {{"%s", own}});
+    out.line("    %weight = math.exp %s : f32");
+    out.yield("%weight");
+    return weights;
+  });
 }
 
 } // namespace attnc::graph

@@ -29,6 +29,8 @@ struct Tensor {
   }
 };
 
+enum class Rows : std::uint8_t { Queries, Keys };
+
 /// The queries, the keys or the values.
 struct Operand {
   char letter; ///< with which the names of its inputs begin
@@ -72,6 +74,9 @@ struct Text {
   /// Whether %m and %n are the same for all requests, and stand at the top of the graph.
   [[nodiscard]] bool sharesLengths() const {
     return graph.isBottomRight() && graph.keyLayout == KeyLayout::Dense && !graph.packsQueries;
+  }
+  [[nodiscard]] bool packs(Rows rows) const {
+    return rows == Rows::Queries ? graph.packsQueries : graph.keyLayout == KeyLayout::Packed;
   }
   [[nodiscard]] std::int64_t rotarySize() const {
     return graph.rotarySize.value_or(graph.headSize);

@@ -1,7 +1,6 @@
 """merge_attention: joins attentions to disjoint sets of keys."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,7 +60,7 @@ class _Merge(torch.autograd.Function):
         out, lse, *parts = ctx.saved_tensors
         d_out, gradients = d_out.float(), []
         for part, own in zip(parts[::2], parts[1::2], strict=True):
-            unused = own == -math.inf  # such rows may hold anything, and so may their d_lse
+            unused = own.isinf()  # such rows may hold anything, and so may their d_lse
             weight = (own - lse).exp().masked_fill(unused, 0)
             gain = (d_out * (part.float() - out)).sum(-1).mT + d_lse
             gradients.append((weight.mT[..., None] * d_out).to(part.dtype))
@@ -81,7 +80,7 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
         outs: up to 15 results for the same queries, with any strides: each [batch, queries, heads,
             size], or each [total queries, heads, size].
         lses: their LSEs, float32 [batch, heads, queries] or [heads, total queries]. Where one is
-            minus infinity, its part's row may hold anything.
+            infinite, its part saw no key, and that row may hold anything.
 
     Raises:
         attnc.Error: its message names the cause and the way out.

@@ -1,6 +1,5 @@
 """A batch of requests with one set of shapes and strides, and all that they decide worked out."""
 
-import math
 import operator
 from typing import Any
 
@@ -46,7 +45,7 @@ def _without_spare_rows(out: Tensor, lse: Tensor, starts: Tensor) -> list[Tensor
     """The sinks' gradient sums over all rows, so none may come back from those of no request."""
     rows = torch.arange(len(out), device=out.device)
     used = (starts[0] <= rows) & (rows < starts[-1])
-    return [out.where(used[:, None, None], 0), lse.where(used, -math.inf)]
+    return [out.where(used[:, None, None], 0), lse.where(used, 0)]
 
 
 def similarity(given: Given, settings: Settings, mods: Any) -> tuple[object, ...] | None:

@@ -1,0 +1,34 @@
+// An attention's `check`, such as that each key lies in a page that exists. It nearly always holds,
+// so it stays out of the loop: an item tests one key of each page in its reach, and only if one
+// fails goes over the mask, to find the rows that see such a key.
+#pragma once
+
+#include "compiler/tiling/KeyBlocks.h"
+
+namespace attnc {
+
+class KeyCheck {
+public:
+  /// Tests what holds for all of a request's keys alike, at the kernel's position.
+  KeyCheck(ItemKernel& kernel, attn::AttentionOp op, KeyBlocks& blocks);
+
+  /// Tests the rest.
+  void search();
+  /// `tile`, with NaN in the rows that see a key that fails.
+  Value poison(Value tile);
+
+private:
+  Value holdsAt(mlir::ValueRange terms, Value key);
+  /// For each row, 0 if it sees a key of these that fails, and else minus infinity.
+  Value failuresAmong(Value key, int64_t count);
+
+  ItemKernel& kernel_;
+  Builder& b_;
+  attn::AttentionOp op_;
+  KeyBlocks& blocks_;
+  Values byRequest_, byKey_; ///< the terms
+  Value isSound_;
+  Value first_; ///< no key before it fails
+};
+
+} // namespace attnc
