@@ -131,7 +131,8 @@ private:
     const std::int64_t own = graph_.isBottomRight() ? std::max<std::int64_t>(keys - queries, 0) : 0;
     std::int64_t first = graph_.chunkSize ? own - own % *graph_.chunkSize : 0;
     const std::int64_t left = graph_.windowLeft ? scalar("window_left") : -1;
-    if (left == -1 || (left < -1 && graph_.windowRight && scalar("window_right") < -1)) return first;
+    if (left == -1 || (left < -1 && graph_.windowRight && scalar("window_right") < -1))
+      return first;
     return std::max(first, own - left);
   }
 

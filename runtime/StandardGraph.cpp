@@ -51,15 +51,16 @@ std::string buildGraph(const StandardGraph& graph) {
                                : writeGathered(out, writePool(out, out.values), "%vRows");
   const Tensor values =
       writeRepeated(out, writeScaled(out, valueRows, out.values), "%values", out.values.group);
-  const Tensor logits =
-      writeChecks(out, writeMasks(out, writeScores(out, writeProducts(out, queries, keys, "%products"))));
+  const Tensor logits = writeChecks(
+      out, writeMasks(out, writeScores(out, writeProducts(out, queries, keys, "%products"))));
 
   std::vector<Tensor> results{
       writeOutput(out, writeDropout(out, writeWeights(out, logits)), values)};
   if (graph.returnsLse || graph.returnsKeyWeights) {
     const Tensor lse = writeLse(out, logits);
     if (graph.returnsLse) results.push_back(lse);
-    if (graph.returnsKeyWeights) results.push_back(writeKeyWeights(out, keyPool, queries, logits, lse));
+    if (graph.returnsKeyWeights)
+      results.push_back(writeKeyWeights(out, keyPool, queries, logits, lse));
   }
   closeGraph(out, results);
   return std::move(out.text);

@@ -115,7 +115,8 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
 
 // ---- Merging pieces -----------------------------------------------------------------------------
 
-// Four columns of a row: a sum of outputs, each weighted by exp(its shift - top) times its total, and of the weights.
+// Four columns of a row: a sum of outputs, each weighted by exp(its shift - top) times its total,
+// and of the weights.
 struct Mixture {
   float top = -0x1.fffffep127f, total = 0, sum[4]{};
 
@@ -127,8 +128,8 @@ struct Mixture {
   }
 
   // Adds every `step`-th piece from `first` on, eight at a time.
-  INLINE void add(const float* outputs, i64 outputStride, const float* shifts, const float* totals, i64 sumStride,
-                  int first, int step, int end) {
+  INLINE void add(const float* outputs, i64 outputStride, const float* shifts, const float* totals,
+                  i64 sumStride, int first, int step, int end) {
     constexpr int kAtOnce = 8;
     NO_UNROLL for (; first < end; first += step * kAtOnce) {
       float4 x[kAtOnce];
@@ -174,9 +175,9 @@ INLINE void storeMerged(const Gathered<View<T, Rank>, Find>& target, Place at, i
 // A warp takes 32 columns of one row at a time, and each of its quarters every fourth piece. Where
 // pieces are few, the warps of a block take turns in doing all of its columns instead.
 template <int Step, int Width, class Epilogue, class... Targets>
-INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& shifts, const View<float, 3>& totals,
-                        const View<int, 2>& tileList, int rows, int even, Epilogue epilogue,
-                        const Targets&... targets) {
+INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& shifts,
+                        const View<float, 3>& totals, const View<int, 2>& tileList, int rows,
+                        int even, Epilogue epilogue, const Targets&... targets) {
   constexpr u32 kParts = (Width + 31) / 32, kTogether = kParts % 4 == 0 ? 4 : 2 - kParts % 2;
   const u32 heads = outputs.sizes[1], warps = blockDim.x / 32;
   if (heads == 0 || rows <= 0) return;
@@ -195,8 +196,9 @@ INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& shi
 
     Mixture mixed;
     mixed.add(outputs.rowAt(entry.z - 1, head, r) + (column < Width ? column : 0),
-              outputs.strides[0], shifts.rowAt(entry.z - 1, head, r), totals.rowAt(entry.z - 1, head, r), shifts.strides[0],
-              few ? 0 : laneIndex() / 8, few ? 1 : 4, pieces);
+              outputs.strides[0], shifts.rowAt(entry.z - 1, head, r),
+              totals.rowAt(entry.z - 1, head, r), shifts.strides[0], few ? 0 : laneIndex() / 8,
+              few ? 1 : 4, pieces);
     NO_UNROLL for (int lanes = few ? 32 : 8; lanes < 32; lanes *= 2)
       mixed.shareAmong(lanes);
     if (laneIndex() >= (few ? 8 * kTogether : 8)) continue;

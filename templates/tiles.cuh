@@ -41,10 +41,54 @@ INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 APPROXIMATE(fastExp2, "ex2.approx.ftz.f32")
 APPROXIMATE(fastLog2, "lg2.approx.ftz.f32")
 APPROXIMATE(fastReciprocal, "rcp.approx.ftz.f32")
+APPROXIMATE(fastSqrt, "sqrt.approx.f32")
 APPROXIMATE(fastTanh, "tanh.approx.f32")
 INLINE float fastExp(float x) { return fastExp2(x * 1.44269504f); }
 INLINE float fastLog(float x) { return fastLog2(x) * 0.693147181f; }
 INLINE float infinity() { return __int_as_float(0x7f800000); }
+
+// These have no branches, unlike powf, sinf and cosf, and are good to a few parts in a million.
+INLINE float fastPow(float x, float y) {
+  const float u = fabsf(x) - 1, far = fastLog2(fabsf(x));
+  const float near =
+      u *
+      fmaf(u, fmaf(u, fmaf(u, fmaf(u, 0.288539f, -0.360674f), 0.480898f), -0.7213475f), 1.442695f);
+  const float size = fastExp2((y == 0) | (u == 0) ? 0 : y * (fabsf(u) < 0.0625f ? near : far));
+  const float sign = floorf(y) != y ? infinity() * 0 : floorf(0.5f * y) != 0.5f * y ? -1 : 1;
+  return size * (x < 0 ? sign : 1);
+}
+APPROXIMATE(nearSin, "sin.approx.f32")
+APPROXIMATE(nearCos, "cos.approx.f32")
+INLINE float lessWholeTurns(float x) {
+  const float turns = rintf(x * 0.159154943f);
+  return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, x));
+}
+INLINE float fastCos(float x) { return nearCos(lessWholeTurns(x)); }
+INLINE float fastSin(float x) {
+  x = lessWholeTurns(x);
+  return fabsf(x) < 0.125f ? fmaf(x * x * x, -1.0f / 6, x) : nearSin(x);
+}
+
+// `/` and sqrtf call subroutines, and a few hundred calls take ptxas minutes. These correct an
+// approximation by its residual instead. They round as those do, but for one result in a million,
+// and never where it is exact.
+INLINE float roughQuotient(float a, float b) {
+  float q;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(q) : "f"(a), "f"(b));
+  return q;
+}
+INLINE float corrected(float rough, float residual, float slope) {
+  const float step = roughQuotient(residual, slope);
+  return step == step && step != 0 ? rough + step : rough;
+}
+INLINE float quotientOf(float a, float b) {
+  const float q = roughQuotient(a, b);
+  return fabsf(q) == infinity() ? q : corrected(q, fmaf(-q, b, a), b);
+}
+INLINE float rootOf(float x) {
+  const float y = fastSqrt(x);
+  return corrected(y, fmaf(-y, y, x), 2 * y);
+}
 
 // Unlike fminf and fmaxf, these pass NaN on.
 INLINE float minimumOf(float a, float b) { return a < b || a != a ? a : b; }

@@ -54,7 +54,8 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::gathering);
   }
   if (hasAny<tile::DealOp, tile::MergeOp>(graph)) add(templates::lists);
-  if (llvm::any_of(graph.getOps<tile::DealOp>(), [](tile::DealOp op) { return !op.getPacked().empty(); }))
+  if (llvm::any_of(graph.getOps<tile::DealOp>(),
+                   [](tile::DealOp op) { return !op.getPacked().empty(); }))
     add(templates::spare);
   add(fmt::format("// ---- {:-<92}\n", "The kernels "));
   add(kernels.text());

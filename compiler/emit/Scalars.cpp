@@ -58,6 +58,13 @@ std::optional<unsigned> log2Of(Operation* op) {
   return divisor.logBase2();
 }
 
+/// Whether an op may be an approximation.
+bool isRough(Operation* op) {
+  return arith::bitEnumContainsAny(
+      cast<arith::ArithFastMathInterface>(op).getFastMathFlagsAttr().getValue(),
+      arith::FastMathFlags::arcp | arith::FastMathFlags::afn);
+}
+
 std::string patternOf(Operation* op, Kind kind) {
   const bool fromBool = op->getNumOperands() > 0 && op->getOperand(0).getType().isInteger(1);
   const bool toBool = op->getResult(0).getType().isInteger(1);
@@ -94,11 +101,7 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::OrI: return toBool ? "bool({0} | {1})" : "({0} | {1})";
   case Kind::XOrI: return toBool ? "({0} != {1})" : "({0} ^ {1})";
   case Kind::AbsI: return "{6}(abs({3}))";
-  case Kind::DivF:
-    return arith::bitEnumContainsAll(cast<arith::DivFOp>(op).getFastmath(),
-                                     arith::FastMathFlags::arcp)
-               ? "({0} * fastReciprocal({4}))"
-               : "({0} / {1})";
+  case Kind::DivF: return isRough(op) ? "({0} * fastReciprocal({4}))" : "quotientOf({3}, {4})";
   case Kind::NegF: return "(-{0})";
   case Kind::MinNumF: return "fminf({3}, {4})";
   case Kind::MaxNumF: return "fmaxf({3}, {4})";
@@ -112,12 +115,12 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::Exp2: return "fastExp2({3})";
   case Kind::Log: return "fastLog({3})";
   case Kind::Log2: return "fastLog2({3})";
-  case Kind::PowF: return "powf({3}, {4})";
-  case Kind::Sqrt: return "sqrtf({3})";
+  case Kind::PowF: return isRough(op) ? "fastPow({3}, {4})" : "powf({3}, {4})";
+  case Kind::Sqrt: return isRough(op) ? "fastSqrt({3})" : "rootOf({3})";
   case Kind::Rsqrt: return "rsqrtf({3})";
   case Kind::Tanh: return "fastTanh({3})";
-  case Kind::Sin: return "sinf({3})";
-  case Kind::Cos: return "cosf({3})";
+  case Kind::Sin: return isRough(op) ? "fastSin({3})" : "sinf({3})";
+  case Kind::Cos: return isRough(op) ? "fastCos({3})" : "cosf({3})";
   case Kind::Erf: return "erff({3})";
   case Kind::ExtSI:
   case Kind::SIToFP: return fromBool ? "{6}(-int({3}))" : "{6}({3})";

@@ -156,10 +156,10 @@ Checked splitCheck(Expr e) {
   const Expr holds = e->operands[0]->operands[0], hidden = e->operands[0]->operands[1],
              rest = e->operands[1];
   const auto otherwise = dyn_cast_if_present<FloatAttr>(e->operands[2]->attribute);
-  const bool testsHidden = hidden->is(Op::CmpF) && hidden->operands[0] == rest &&
-                           hidden->operands[1]->equals(-INFINITY) &&
-                           cast<arith::CmpFPredicateAttr>(hidden->attribute).getValue() ==
-                               arith::CmpFPredicate::OEQ;
+  const bool testsHidden =
+      hidden->is(Op::CmpF) && hidden->operands[0] == rest &&
+      hidden->operands[1]->equals(-INFINITY) &&
+      cast<arith::CmpFPredicateAttr>(hidden->attribute).getValue() == arith::CmpFPredicate::OEQ;
   if (testsHidden && otherwise && otherwise.getValue().isNaN() &&
       !holds->usesAny(kHead | kQuery | kScores | kStatistics))
     return {holds, rest};

@@ -39,8 +39,8 @@ struct Masked {
 };
 Masked splitMask(Pool& pool, Expr e, float hidden);
 
-/// `e` is `rest` where `holds` does or `rest` is minus infinity, and NaN elsewhere. `holds` is of the
-/// batch and the key alone, or null if `e` isn't written so.
+/// `e` is `rest` where `holds` does or `rest` is minus infinity, and NaN elsewhere. `holds` is of
+/// the batch and the key alone, or null if `e` isn't written so.
 struct Checked {
   Expr holds, rest;
 };

@@ -56,6 +56,17 @@ Exprs plainIndices(Pool& pool, attn::TensorType type, Use last) {
   return indices;
 }
 
+Type halfTypeOf(attn::MatmulOp product) {
+  llvm::SetVector<Value> tensors(product->operand_begin(), product->operand_end());
+  for (size_t n = 0; n < tensors.size(); ++n) {
+    const auto type = dyn_cast<attn::TensorType>(tensors[n].getType());
+    if (type && attn::isHalf(type.getElementType())) return type.getElementType();
+    if (Operation* op = tensors[n].getDefiningOp())
+      op->walk([&](Operation* inner) { tensors.insert_range(inner->getOperands()); });
+  }
+  throw Refusal{product.getLoc(), "queries and keys must be f16 or bf16, not f32; cast them"};
+}
+
 // A later shift may be made of an earlier one, so it goes first.
 Expr dropShifts(Pool& pool, Expr e, Shifts shifts) {
   llvm::sort(shifts, [](auto a, auto b) {
@@ -215,18 +226,27 @@ Expr Streaming::times(Expr weights, Value values, attn::TensorType type, int dep
     }
   }
 
+  // Weights are rounded for the matmul, and in f16 they may be in range only as they are written.
+  // So there, no factor moves out of them but that of a softmax.
+  auto isF16 = [](const RowPass& own) { return own.product && halfTypeOf(own.product).isF16(); };
+  auto asWritten = [&] {
+    return output(passOver(Reduction::Sum, weights, pool_.real(1)), pool_.real(1), values, type);
+  };
   Form form = formOf(weights);
   Expr weight = productOf(pool_, form.weight), factor = nullptr, empty = nullptr;
   RowPass pass;
   if (form.score == nullptr) {
     pass = passOver(Reduction::Sum, weight, pool_.real(1));
+    if (!form.row.empty() && isF16(pass)) return asWritten();
     factor = productOf(pool_, form.row);
     weight = pool_.real(1);
     empty = pool_.boolean(false);
   } else {
     // Keys that are dropped after the softmax still count in its sum; before it, they are hidden.
     Expr lse = statistic(passOver(Reduction::Softmax, form.score));
-    if (contains(addShift(pool_, productOf(pool_, form.row), form.shift), lse))
+    const bool isNormalized =
+        contains(addShift(pool_, productOf(pool_, form.row), form.shift), lse);
+    if (isNormalized)
       weight = pool_.scalar(Op::Select, {form.visible, weight, pool_.real(0)});
     else
       form.score = pool_.scalar(Op::Select, {form.visible, form.score, pool_.real(-INFINITY)});
@@ -237,6 +257,10 @@ Expr Streaming::times(Expr weights, Value values, attn::TensorType type, int dep
     for (Factor& term : form.shift) term.value = term.value == floored ? lse : term.value;
     factor = rowFactor(form, lse);
     factor = dropShifts(pool_, factor, shifts_);
+    auto isForeign = [&](Expr x) { return x->kind == Node::Kind::Statistic && x != lse; };
+    if (!weight->equals(1) && isF16(pass) &&
+        (!isNormalized || llvm::any_of(nodesOf(factor), isForeign)))
+      return asWritten();
     empty = factor->usesAny(kStatistics)
                 ? pool_.compare(arith::CmpFPredicate::OEQ, lse, pool_.real(-INFINITY))
                 : pool_.boolean(false);

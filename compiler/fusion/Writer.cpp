@@ -16,20 +16,26 @@ constexpr int64_t kMaxRowWidth = 1024;
 
 bool overColumns(Expr e) { return e->kind == Node::Kind::Statistic && !e->pass->product; }
 
-/// The 16-bit type of the nearest tensor that a product's operands are computed from.
-Type halfTypeOf(attn::MatmulOp product) {
-  llvm::SetVector<Value> tensors(product->operand_begin(), product->operand_end());
-  for (size_t n = 0; n < tensors.size(); ++n) {
-    const auto type = dyn_cast<attn::TensorType>(tensors[n].getType());
-    if (type && attn::isHalf(type.getElementType())) return type.getElementType();
-    if (Operation* op = tensors[n].getDefiningOp())
-      op->walk([&](Operation* inner) { tensors.insert_range(inner->getOperands()); });
-  }
-  throw Refusal{product.getLoc(), "queries and keys must be f16 or bf16, not f32; cast them"};
-}
-
 /// Such a factor may move from a matmul's operand to its result: all that changes is rounding.
 bool isUniform(Factor factor) { return !factor.value->usesAny(~0U); }
+
+/// A score is rounded anyway, so its costly functions may be the GPU's approximations. Those that
+/// decide something, as in a bucket's number, stay exact.
+void approximate(Region& score) {
+  DenseSet<Value> deciding;
+  for (Operation& op : llvm::reverse(score.front().without_terminator())) {
+    if (deciding.contains(op.getResult(0)) || !op.getResult(0).getType().isF32() ||
+        isa<math::FloorOp, math::CeilOp>(op))
+      deciding.insert_range(op.getOperands());
+    else if (isa<math::SqrtOp, math::PowFOp, math::SinOp, math::CosOp>(op))
+      op.setAttr(cast<arith::ArithFastMathInterface>(op).getFastMathAttrName(),
+                 arith::FastMathFlagsAttr::get(op.getContext(), arith::FastMathFlags::afn));
+    else if (auto quotient = dyn_cast<arith::DivFOp>(op);
+             quotient && (dependsOn(quotient, score.getArgument(0)) ||
+                          dependsOn(quotient, score.getArguments().back())))
+      quotient.setFastmath(arith::FastMathFlags::arcp);
+  }
+}
 
 } // namespace
 
@@ -236,7 +242,8 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   const bool sums = pass.reduction == attn::Reduction::Sum;
   const Checked checked = pass.reduction == attn::Reduction::Softmax ? splitCheck(pass.score)
                                                                      : Checked{nullptr, pass.score};
-  const Masked score = splitMask(pool_, pool_.replace(checked.rest, s, scaled), sums ? 0 : -INFINITY);
+  const Masked score =
+      splitMask(pool_, pool_.replace(checked.rest, s, scaled), sums ? 0 : -INFINITY);
   const Expr weight =
       pass.weight != nullptr ? pool_.replace(pass.weight, s, scaled) : pool_.real(1);
 
@@ -254,6 +261,7 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   fill(regions[2], indices({{s, "s"}}, kKey, "j"), weight, 1, location);
   fill(regions[3], indices({{output, "o"}, {statistic, "statistic"}}, kColumn, "c"), epilogue, 2,
        location);
+  if (!exact_) approximate(regions[0]), approximate(regions[2]);
   if (checked.holds != nullptr)
     fill(regions[4], indices({}, kKey, "j"), checked.holds, 1, location);
 

@@ -14,7 +14,11 @@ namespace {
 using Kind = attn::ScalarKind;
 using Real = arith::CmpFPredicate;
 
-Value over(Builder& b, Value x, Value y) { return x ? b.fold<arith::DivFOp>(x, y) : x; }
+constexpr arith::FastMathFlags kRough = arith::FastMathFlags::afn;
+
+Value over(Builder& b, Value x, Value y) {
+  return x ? b.fold<arith::DivFOp>(x, y, arith::FastMathFlags::arcp) : x;
+}
 
 Value choice(Builder& b, Value condition, Value yes, Value no) {
   if (matchPattern(condition, m_Constant())) return matchPattern(condition, m_One()) ? yes : no;
@@ -61,7 +65,7 @@ Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
   case Kind::Log: return steep(over(b, b.f32(1), x[0]));
   case Kind::Log2: return steep(over(b, b.f32(1 / kLn2), x[0]));
   case Kind::PowF: {
-    const Value lower = b.fold<math::PowFOp>(x[0], minus(b, x[1], b.f32(1)));
+    const Value lower = b.fold<math::PowFOp>(x[0], minus(b, x[1], b.f32(1)), kRough);
     const Value grown = times(b, d[1], times(b, y, b.fold<math::LogOp>(x[0])));
     return plus(b, choice(b, is(x[1], Real::OEQ), Value(), steep(times(b, x[1], lower))),
                 choice(b, is(y, Real::OEQ), Value(), grown));
@@ -69,8 +73,8 @@ Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
   case Kind::Sqrt: return steep(over(b, b.f32(0.5F), y));
   case Kind::Rsqrt: return steep(times(b, times(b, y, y), times(b, y, b.f32(-0.5F))));
   case Kind::Tanh: return by(minus(b, b.f32(1), times(b, y, y)));
-  case Kind::Sin: return by(b.fold<math::CosOp>(x[0]));
-  case Kind::Cos: return minus(b, Value(), by(b.fold<math::SinOp>(x[0])));
+  case Kind::Sin: return by(b.fold<math::CosOp>(x[0], kRough));
+  case Kind::Cos: return minus(b, Value(), by(b.fold<math::SinOp>(x[0], kRough)));
   case Kind::Erf:
     return by(times(b, b.fold<math::ExpOp>(minus(b, Value(), times(b, x[0], x[0]))),
                     b.f32(2 * std::numbers::inv_sqrtpi_v<float>)));

@@ -52,7 +52,9 @@ public:
   std::array<Value, 3> productSlopes() {
     const Value ofScore = score_.derivative(op_.getScore().getArgument(0));
     const Value ofWeight = weight_.derivative(op_.getWeight().getArgument(0));
-    if (!ofScore || ofWeight) return {ofScore, ofWeight, b_.f32(1)};
+    // Without a softmax, the slopes may need their factor to stay within the range of f16.
+    const bool mayOverflow = !slopes_.lse && op_.getQuery().getType().getElementType().isF16();
+    if (!ofScore || ofWeight || mayOverflow) return {ofScore, ofWeight, b_.f32(1)};
     const Factors factors(b_, ofScore, x_);
     return {orOne(factors.varying), Value(), orOne(factors.uniform)};
   }
@@ -97,10 +99,38 @@ private:
   Inlined score_, weight_;
 };
 
+/// Whether a number that only a launch knows is added to a score or takes its place: as it is, or
+/// times others like it and a choice. A factor on the product or on a distance is no such number.
+bool addsUnknown(Region& score) {
+  const Value product = score.getArgument(0);
+  llvm::SetVector<Value> terms;
+  terms.insert(yielded(score));
+  auto isDistance = [&](Value x) {
+    return !x.getDefiningOp<arith::SelectOp>() && !dependsOn(x, product) &&
+           dependsOn(x, score.getArguments().take_back(2));
+  };
+  for (size_t n = 0; n < terms.size(); ++n) {
+    Value term = terms[n];
+    Operation* op = term.getDefiningOp();
+    if (term == product || matchPattern(term, m_Constant())) continue;
+    if (term.getParentRegion() != &score || isa<attn::LookupOp>(op)) return true;
+    if (isa<arith::MulFOp, arith::DivFOp>(op)) {
+      const bool scales = dependsOn(term, product);
+      for (const Value factor : op->getOperands())
+        if (scales ? dependsOn(factor, product) : llvm::none_of(op->getOperands(), isDistance))
+          terms.insert(factor);
+    } else if (isa<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::SelectOp>(op)) {
+      terms.insert_range(op->getOperands().take_back(2));
+    }
+  }
+  return false;
+}
+
 } // namespace
 
 bool mayHideByBias(Region& score) {
   constexpr float kLarge = 1e4;
+  if (addsUnknown(score)) return true;
   llvm::SetVector<Value> terms;
   terms.insert(yielded(score));
   for (size_t n = 0; n < terms.size(); ++n) {

@@ -93,7 +93,8 @@ void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& 
                &totals = scope.tensor(op.getTotals());
   const int64_t height = outputs.view.sizes[attn::kRow], width = outputs.view.sizes[attn::kColumn];
   const int64_t rows = std::min(scope.integer(op.getRows()), height);
-  const int64_t room = std::min({outputs.view.sizes[0], shifts.view.sizes[0], totals.view.sizes[0]});
+  const int64_t room =
+      std::min({outputs.view.sizes[0], shifts.view.sizes[0], totals.view.sizes[0]});
   if (pieces < 1 || rows <= 0 || firstRow < 1 || firstRow - 1 + pieces > room) return;
 
   auto ofPieces = [&](const Tensor& tensor) {

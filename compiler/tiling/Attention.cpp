@@ -309,7 +309,8 @@ private:
       const auto type = cast<attn::TensorType>(op_.getOut().getType());
       const Type element = type.getElementType();
       if (schedule_.splits > 1)
-        kernel_.storePiece(output, ending.shift, ending.total, type.getDim(attn::kColumn).factor, region);
+        kernel_.storePiece(output, ending.shift, ending.total, type.getDim(attn::kColumn).factor,
+                           region);
       kernel_.store(kernel_.map("result", {yielded(region),
                                            indicesOf(region),
                                            {{region.getArgument(0), output},

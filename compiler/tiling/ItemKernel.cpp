@@ -133,7 +133,8 @@ void ItemKernel::deposit(Value terms, const Sink& sink, Value column, bool wide)
   tile::DepositOp::create(b, terms, map("places", places), sink.sums, sink.largest);
 }
 
-void ItemKernel::storePiece(Value output, Value shift, Value total, int64_t width, Region& epilogue) {
+void ItemKernel::storePiece(Value output, Value shift, Value total, int64_t width,
+                            Region& epilogue) {
   if (!list_) return;
   Builder host(b.getLoc(), kernel_);
   const Value used =
@@ -151,7 +152,8 @@ void ItemKernel::storePiece(Value output, Value shift, Value total, int64_t widt
     return buffer;
   };
   const Value outputs = leave("partialOutputs", output, attn::Dim{width});
-  const Value shifts = leave("partialShifts", shift, {}), totals = leave("partialTotals", total, {});
+  const Value shifts = leave("partialShifts", shift, {}),
+              totals = leave("partialTotals", total, {});
 
   Values targets;
   for (size_t result = 0; result < op_->getNumResults(); ++result)

@@ -46,7 +46,8 @@ void KeyCheck::search() {
   if (!byKey_.empty()) {
     // A run that begins within the last step is found by the last key.
     const int64_t run = runOf(indicesOf(op_.getCheck()).column), span = kRunsAtOnce * run;
-    const Value last = b_.add(reach.end, -1), count = b_.max(b_.sub(reach.end, reach.begin), b_.i32(0));
+    const Value last = b_.add(reach.end, -1),
+                count = b_.max(b_.sub(reach.end, reach.begin), b_.i32(0));
     const Value spans = b_.ceilDiv(b_.add(count, run - 1), b_.i32(span));
     auto seek = b_.make<tile::SeekOp>("failed", b_.getI32Type(), b_.i32(0), spans);
     {
@@ -79,9 +80,8 @@ Value KeyCheck::failuresAmong(Value key, int64_t count) {
                      b_.f32(0));
   };
   return b_.make<tile::RowMaxOp>(
-      "failures",
-      blocks_.applyWholeMask(b_.map("failures", {kernel_.rowIndices(), keys}, mark).getResult(),
-                             key));
+      "failures", blocks_.applyWholeMask(
+                      b_.map("failures", {kernel_.rowIndices(), keys}, mark).getResult(), key));
 }
 
 Value KeyCheck::poison(Value tile) {

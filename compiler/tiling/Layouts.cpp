@@ -101,7 +101,8 @@ Destinations::Destinations(Builder& host, Operation* op, Packing packing, bool a
 
 void Destinations::clear(Builder& host, WorkList* list) {
   for (auto [scatter, buffer] : zeroed_)
-    if (list == nullptr || !list->clearsAround(scatter, buffer)) tile::ClearOp::create(host, buffer);
+    if (list == nullptr || !list->clearsAround(scatter, buffer))
+      tile::ClearOp::create(host, buffer);
 }
 
 void Destinations::replace() {

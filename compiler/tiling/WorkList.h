@@ -24,8 +24,8 @@ public:
   WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_t step,
            llvm::function_ref<Value(Value)> lengthOf, const Splitting& splitting);
 
-  /// Has the deal zero the rows of `buffer` that a scatter with a length leaves out, if it can. That
-  /// costs no launch, and no pass over the other rows.
+  /// Has the deal zero the rows of `buffer` that a scatter with a length leaves out, if it can.
+  /// That costs no launch, and no pass over the other rows.
   bool clearsAround(attn::ScatterOp scatter, Value buffer);
 
   struct Entry {

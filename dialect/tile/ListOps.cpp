@@ -57,10 +57,10 @@ LogicalResult DealOp::verify() {
 LogicalResult MergeOp::verify() {
   const attn::TensorType outputs = getOutputs().getType(), logSums = getShifts().getType();
   if (!isList(getTiles()) || !getOutputs().getDefiningOp<BufferOp>() ||
-      !getShifts().getDefiningOp<BufferOp>() || !getTotals().getDefiningOp<BufferOp>() || outputs.getRank() != 4 ||
-      outputs.getShape().drop_back() != logSums.getShape() || !outputs.getElementType().isF32() ||
-      !logSums.getElementType().isF32() || !outputs.getDim(attn::kRow).isStatic() ||
-      !outputs.getDim(attn::kColumn).isStatic())
+      !getShifts().getDefiningOp<BufferOp>() || !getTotals().getDefiningOp<BufferOp>() ||
+      outputs.getRank() != 4 || outputs.getShape().drop_back() != logSums.getShape() ||
+      !outputs.getElementType().isF32() || !logSums.getElementType().isF32() ||
+      !outputs.getDim(attn::kRow).isStatic() || !outputs.getDim(attn::kColumn).isStatic())
     return emitOpError("needs a list, and f32 buffers of outputs and LSEs with a fixed tile size");
   for (const Value target : getTargets()) {
     auto gather = target.getDefiningOp<attn::GatherOp>();

@@ -32,7 +32,8 @@ private:
     return region_.define(name, fmt::format("attn.dim \"{}\"", symbol));
   }
 
-  /// Offsets that fall leave a request no rows to spoil, so the next one, which starts there, fails.
+  /// Offsets that fall leave a request no rows to spoil, so the next one, which starts there,
+  /// fails.
   void onQueries() {
     const std::string start = region_.given("%queryStart", "query_starts"),
                       tokens = dim("%tokens", 'M');

@@ -29,8 +29,8 @@ void checkFloats(std::string_view what, DType type) {
 void checkPositions(const StandardGraph& graph) {
   for (const auto& side : {graph.windowLeft, graph.windowRight})
     if (side && std::abs(static_cast<double>(*side)) > kMaxSize)
-      refuse("a side of the window is {0}; it must be from -{1} to {1}, with -1 for no limit", *side,
-             kMaxSize);
+      refuse("a side of the window is {0}; it must be from -{1} to {1}, with -1 for no limit",
+             *side, kMaxSize);
   if (graph.chunkSize) inRange("the chunk size", *graph.chunkSize, kMaxSize);
   if (graph.alignsBottomRight && graph.causal == Causal::TopLeft)
     refuse("the causal mask is top-left and the alignment bottom-right; make them agree");

@@ -53,8 +53,9 @@ Place placeOfKey(const Text& out, Region& region, const std::string& position) {
               region.define("%inPage", fmt::format("attn.remainder {}, {} : i32", position,
                                                    region.constant(graph.pageSize.value_or(0))))};
   if (graph.hasSlots) // a look-up would clamp it, and find another request's pages
-    requireOf(place, region, "%listed",
-              fmt::format("ult, {}, {}", region.slot(), region.define("%slotCount", "attn.dim \"R\"")));
+    requireOf(
+        place, region, "%listed",
+        fmt::format("ult, {}, {}", region.slot(), region.define("%slotCount", "attn.dim \"R\"")));
   return place;
 }
 

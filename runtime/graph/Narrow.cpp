@@ -21,8 +21,9 @@ Tensor writeWithNaN(Text& out, const Tensor& scales, const Tensor& input, const 
   return tainted;
 }
 
-/// An offset that all keys share would take up the range of their codes. The pivot stands in for it:
-/// the mean of a few keys from all along the sequence, of which none is the first, often a sink.
+/// An offset that all keys share would take up the range of their codes. The pivot stands in for
+/// it: the mean of a few keys from all along the sequence, of which none is the first, often a
+/// sink.
 Tensor writePivot(Text& out, const Tensor& keys) {
   constexpr int kSamples = 16;
   const Tensor mean = keys.with({.name = "%kMean", .rows = "1", .element = "f32"});
@@ -30,14 +31,16 @@ Tensor writePivot(Text& out, const Tensor& keys) {
   Region region(out, Region::Kind::Map);
   const std::string batch = region.index('b'), head = region.index('h'), column = region.index('j');
   const std::string count = region.define("%keyCount", "attn.dim \"N\"");
-  const std::string step = region.integer("%step", "floordivsi", count, region.constant(kSamples + 1));
+  const std::string step =
+      region.integer("%step", "floordivsi", count, region.constant(kSamples + 1));
   std::string row = region.constant(0), sum = region.define("%sum", "arith.constant 0.0 : f32");
   region.integer("%stride", "maxsi", step, region.constant(1));
   for (int n = 0; n < kSamples; ++n) {
     row = region.integer(fmt::format("%row{}", n), "addi", row, "%stride");
     out.line("    %key{} = attn.lookup {}[{}, {}, {}, {}] : {}", n, keys.name, batch, head, row,
              column, keys.type());
-    sum = region.define(fmt::format("%sum{}", n), fmt::format("arith.addf {}, %key{} : f32", sum, n));
+    sum =
+        region.define(fmt::format("%sum{}", n), fmt::format("arith.addf {}, %key{} : f32", sum, n));
   }
   out.line("    %share = arith.constant {} : f32", 1.0 / kSamples);
   out.line("    %mean = arith.mulf {}, %share : f32", sum);
@@ -163,8 +166,8 @@ std::string writeDescaled(Text& out, Region& region) {
   std::string product = region.define("%descaled", fmt::format("arith.mulf %s, {} : f32", factor));
   if (!out.graph.hasInt8Products) return product;
   const std::string batch = region.index('b'), head = region.index('h'), row = region.index('i');
-  out.line("    %offset = attn.lookup {}[{}, {}, {}, {}] : {}", pivotProducts(out).name, batch, head,
-           row, region.constant(0), pivotProducts(out).type());
+  out.line("    %offset = attn.lookup {}[{}, {}, {}, {}] : {}", pivotProducts(out).name, batch,
+           head, row, region.constant(0), pivotProducts(out).type());
   out.line("    %zero = arith.constant 0.0 : f32");
   out.line("    %isCentred = arith.cmpf olt, %kFactor, %zero : f32");
   out.line("    %ownOffset = arith.select %isCentred, %offset, %zero : f32");

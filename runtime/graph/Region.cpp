@@ -78,7 +78,8 @@ std::string Region::givenLength() {
   }
   case KeyLengths::Offsets: break;
   }
-  const std::string start = integer("%offset", "maxsi", given("%offset", "key_starts"), constant(0));
+  const std::string start =
+      integer("%offset", "maxsi", given("%offset", "key_starts"), constant(0));
   const std::string end =
       integer("%nextOffset", "maxsi", given("%nextOffset", "key_ends"), constant(-1));
   return integer("%heldGiven", "subi", end, start);
@@ -103,9 +104,8 @@ std::string Region::hasSoundKeys() {
 }
 
 std::string Region::keyStart() {
-  const std::string zero = out_.graph.keyLayout == KeyLayout::Packed || out_.graph.hasLeftPads
-                               ? constant(0)
-                               : "";
+  const std::string zero =
+      out_.graph.keyLayout == KeyLayout::Packed || out_.graph.hasLeftPads ? constant(0) : "";
   if (out_.graph.keyLayout == KeyLayout::Packed)
     return entry("%keyStart", "key_starts", zero, capacity());
   if (!out_.graph.hasLeftPads) return "";

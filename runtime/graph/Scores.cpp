@@ -181,7 +181,8 @@ Tensor writeWithSinks(Text& out, const Tensor& ofKeys, std::string name,
 /// What rounding took off each LSE, from one more pass. Near -1e9, that is the whole count of keys.
 Tensor writeRestOfLse(Text& out, Tensor logits, const Tensor& lse) {
   writeNormalized(out, logits, lse);
-  const Tensor rest = writeLogSum(out, logits, out.graph.sinks ? "%keysRest" : "%rest", Rows::Queries);
+  const Tensor rest =
+      writeLogSum(out, logits, out.graph.sinks ? "%keysRest" : "%rest", Rows::Queries);
   return out.graph.sinks ? writeWithSinks(out, rest, "%rest", lse) : rest;
 }
 
@@ -289,9 +290,10 @@ Tensor writeDropout(Text& out, Tensor weights) {
 Tensor writeLse(Text& out, const Tensor& logits) {
   Tensor ofKeys = writeLogSum(out, logits, out.graph.sinks ? "%keysLse" : "%lse", Rows::Queries);
   if (!out.graph.sinks) return ofKeys;
-  return writeByRequest(out, ofKeys, "%lse", Rows::Queries, [&](const Tensor& own, std::string name) {
-    return writeWithSinks(out, own, std::move(name));
-  });
+  return writeByRequest(out, ofKeys, "%lse", Rows::Queries,
+                        [&](const Tensor& own, std::string name) {
+                          return writeWithSinks(out, own, std::move(name));
+                        });
 }
 
 Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, const Tensor& logits,
@@ -305,13 +307,14 @@ Tensor writeKeyWeights(Text& out, const Tensor& pool, const Tensor& queries, con
   Tensor scores = writeScores(out, writeScaled(out, products, out.keys, out.keys.group));
   for (const Tensor& part : parts) writeNormalized(out, scores, part);
   const Tensor logs = writeLogSum(out, writeMasks(out, scores), "%logWeights", Rows::Keys);
-  return writeByRequest(out, logs, "%key_weights", Rows::Keys, [&](const Tensor& own, std::string name) {
-    Tensor weights = own.with({.name = std::move(name)});
-    openMap(out, weights, {{"%s", own}});
-    out.line("    %weight = math.exp %s : f32");
-    out.yield("%weight");
-    return weights;
-  });
+  return writeByRequest(out, logs, "%key_weights", Rows::Keys,
+                        [&](const Tensor& own, std::string name) {
+                          Tensor weights = own.with({.name = std::move(name)});
+                          openMap(out, weights, {{"%s", own}});
+                          out.line("    %weight = math.exp %s : f32");
+                          out.yield("%weight");
+                          return weights;
+                        });
 }
 
 } // namespace attnc::graph
