@@ -110,8 +110,9 @@ def test_wild_lengths_and_pages_harm_no_other_request(device, page):
     before[0, 1], before[1, 1] = cache.pooled(cache.k), cache.pooled(cache.v)
     torch.testing.assert_close(guarded, before, rtol=0, atol=0, equal_nan=True)
     assert_requests(out[3:], lse[3:], q[3:4], cache.k[3:4, :41], cache.v[3:4, :41])
-    assert out.isfinite().all()
-    assert not cache.run(q, cache_seqlens=ints(device, [-1, -HUGE - 1, 0, -5, 0]))[0].any()
+    assert out[[0, 1, 2, 4]].isnan().all()
+    out = cache.run(q, cache_seqlens=ints(device, [-1, -HUGE - 1, 0, -5, 0]))[0]
+    assert out[[0, 1, 3]].isnan().all() and not out[[2, 4]].any()
 
 
 def test_wild_offsets_harm_no_earlier_request(device):
