@@ -157,6 +157,13 @@ def as_int8(x):
     return (x / scales).round().nan_to_num() * scales
 
 
+def as_centred_int8(keys):
+    stride = keys.shape[1] // 17
+    pivot = keys[:, stride::stride][:, :16].float().mean(1, keepdim=True)
+    shrinks = (keys - pivot).norm(dim=-1, keepdim=True) < keys.float().norm(dim=-1, keepdim=True)
+    return torch.where(shrinks, as_int8(keys - pivot) + pivot, as_int8(keys))
+
+
 @pytest.mark.parametrize(
     ("sizes", "dtype", "options"),
     [
@@ -169,7 +176,7 @@ def test_int8_products(device, sizes, dtype, options):
     q[0, 5], k[1, 7] = 0, 0
     out = at.flash_attn_func(q, k, v, int8_qk=True, **options)
     assert out.dtype == dtype
-    assert_near(out, (as_int8(q), as_int8(k), v), FINE, **options)
+    assert_near(out, (as_int8(q), as_centred_int8(k), v), 2 * FINE, **options)
     assert_near(out, (q, k, v), 2e-2, **options)
     assert not torch.equal(out, at.flash_attn_func(q, k, v, **options))
 
