@@ -127,25 +127,24 @@ struct Mixture {
       sum[c] *= shrink;
   }
 
-  // Adds every `step`-th piece from `first` on, eight at a time.
-  INLINE void add(const float* outputs, i64 outputStride, const float* shifts, const float* totals,
-                  i64 sumStride, int first, int step, int end) {
+  // Adds every `step`-th piece from `first` on, eight at a time. Past the last, it takes that again
+  // with no weight: a branch around each load would double the code, which is most of the time.
+  INLINE void add(const float* outputs, u32 outputStride, const float* shifts, const float* totals,
+                  u32 sumStride, int first, int step, int end) {
     constexpr int kAtOnce = 8;
     NO_UNROLL for (; first < end; first += step * kAtOnce) {
       float4 x[kAtOnce];
       float shift[kAtOnce], own[kAtOnce], higher = top;
       UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        const int piece = first + step * n;
-        x[n] = piece < end ? *reinterpret_cast<const float4*>(outputs + piece * outputStride)
-                           : float4{};
-        shift[n] = piece < end ? shifts[piece * sumStride] : -infinity();
-        own[n] = piece < end ? totals[piece * sumStride] : 0;
+        const u64 piece = u32(min(first + step * n, end - 1));
+        x[n] = *reinterpret_cast<const float4*>(outputs + piece * outputStride);
+        shift[n] = shifts[piece * sumStride], own[n] = totals[piece * sumStride];
       }
       UNROLL for (int n = 0; n < kAtOnce; ++n)
         higher = fmaxf(higher, shift[n]);
       raiseTo(higher);
       UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        const float weight = fastExp(shift[n] - top) * own[n];
+        const float weight = fastExp(shift[n] - top) * (first + step * n < end ? own[n] : 0);
         total += weight;
         sum[0] += weight * x[n].x, sum[1] += weight * x[n].y;
         sum[2] += weight * x[n].z, sum[3] += weight * x[n].w;

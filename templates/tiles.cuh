@@ -124,6 +124,7 @@ template <class T> struct Format {
       return pair;                                                                                 \
     }                                                                                              \
     static INLINE float unpack(u32 pair, int half) {                                               \
+      if (kSame<type, bf16>) return __uint_as_float(half ? pair & 0xffff0000 : pair << 16);        \
       float x;                                                                                     \
       asm("cvt.f32." #type " %0, %1;" : "=f"(x) : "h"(u16(pair >> 16 * half)));                    \
       return x;                                                                                    \

@@ -53,6 +53,9 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
       problem.weighted)
     problem.scoreRegisters = kMostRegisters;
   if (problem.weighted && !op.getWeight().getArgument(0).use_empty()) problem.scoreRegisters += 8;
+  problem.biased =
+      problem.gradient && (llvm::range_size(op.getScore().getOps<attn::LookupOp>()) > 2 ||
+                           !op.getScore().getArguments().drop_back().back().use_empty());
   if (readsTables(op.getEpilogue())) problem.epilogueRegisters = kMostRegisters;
 }
 

@@ -69,7 +69,8 @@ Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) 
   const int part = s.blockN / s.parts;
   const bool tight =
       tileRegisters(problem, s, Family::Hopper) + part / 2 > (problem.cached ? 208 : 224);
-  const double relief = s.adder == 0 ? 1 : s.parts == 1 ? 0.9 : 0.96;
+  // Beside an adder, a bias spills registers.
+  const double relief = s.adder == 0 ? 1 : problem.biased ? 1.13 : s.parts == 1 ? 0.9 : 0.98;
   const double block = (round + 200 + 30 * s.parts) * relief * (tight ? 1.1 : 1) *
                        (s.blockN < 64 ? 1.2 : 1) * (s.stages < 2 ? 1.03 : 1) *
                        (1 + 0.002 * s.spareSlot);

@@ -126,6 +126,7 @@ struct Problem {
   int summedHeads = 1;   ///< of the keys, for each head of the queries
   int partners = 0;      ///< the most that `joins` can be
   bool factored = false; ///< its weights are its companion's, times a factor from the pair
+  bool biased = false;   ///< its score takes more than the LSE and dO . O from tables and indices
 };
 
 /// Of one accumulator.
