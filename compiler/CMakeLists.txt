@@ -33,9 +33,10 @@ add_library(attnc_compiler STATIC
   schedule/Narrowing.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
   support/Text.cpp
-  tiling/Attention.cpp tiling/Gradient.cpp tiling/Hoisting.cpp tiling/ItemKernel.cpp
-  tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp tiling/OnlineSoftmax.cpp tiling/Recurrence.cpp
-  tiling/Reserve.cpp tiling/Rows.cpp tiling/WorkList.cpp)
+  tiling/Attention.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp tiling/Hoisting.cpp
+  tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
+  tiling/LazySoftmax.cpp tiling/Recurrence.cpp tiling/Reserve.cpp tiling/Rows.cpp
+  tiling/Softmax.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets
   PRIVATE attnc_dialect attnc_interpreter MLIRAsmParser MLIRTransforms)

@@ -103,7 +103,7 @@ private:
         b_.make<arith::MulFOp>("log2Scale", scale, b_.f32(std::numbers::log2e_v<float>));
     // The rows of the key weights run on to the cache's capacity, which other requests decide.
     const bool rowByRow = problem_.invariant && !op_.getValue();
-    return onlineSoftmax(b_, schedule_, weightType, scale, log2Scale, rowByRow);
+    return onlineSoftmax(b_, schedule_, {weightType, scale, log2Scale, rowByRow});
   }
 
   /// Takes the factors that are the same for a whole item off the score too. They may be anything,

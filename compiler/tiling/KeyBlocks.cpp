@@ -92,8 +92,6 @@ Value KeyBlocks::keyOf(Value index) {
 
 Round KeyBlocks::roundOf(Value index) {
   Round round{setName(b_.equal(index, begin_), "isFirst")};
-  if (mirror_ && mask_.endFollowsRow())
-    round.cutBlocks = llvm::divideCeilSigned(kernel_.rows.count, blockSize_);
   if (!period_) return round;
   const Value done = b_.sub(index, begin_);
   round.sweep = setName(b_.div(done, period_), "sweep");

@@ -12,7 +12,6 @@ namespace attnc {
 struct Round {
   Value isFirst;
   Value sweep, endsSweep; ///< for a recurrence that goes over the keys several times
-  int64_t cutBlocks = 0;  ///< of the first ones, which the diagonal may hide in part or whole
 };
 
 class Recurrence {
@@ -60,11 +59,14 @@ protected:
 /// Where a softmax's state has the partial sums of its weights.
 inline constexpr size_t kSoftmaxTotal = 1;
 
-/// Scores are to be multiplied by `scale`, which is positive; `log2Scale` is that times log2(e).
-/// With `rowByRow`, no row's rounding depends on the rows beside it.
+struct SoftmaxOptions {
+  mlir::Type weightType;
+  Value scale;           ///< on the scores; it is positive
+  Value log2Scale;       ///< that times log2(e)
+  bool rowByRow = false; ///< no row's rounding may depend on the rows beside it
+};
 std::unique_ptr<Recurrence> onlineSoftmax(Builder& b, const Schedule& schedule,
-                                          mlir::Type weightType, Value scale, Value log2Scale,
-                                          bool rowByRow);
+                                          const SoftmaxOptions& options);
 std::unique_ptr<Recurrence> runningSum(Builder& b, const Schedule& schedule, mlir::Type weightType);
 std::unique_ptr<Recurrence> runningMax(Builder& b, const Schedule& schedule);
 std::unique_ptr<Recurrence> rankSearch(Builder& b, const Schedule& schedule, Value rank);

@@ -1,0 +1,152 @@
+// A softmax that seeks the maximum only while that buys accuracy. In a flat row, no single weight's
+// rounding matters. So after the first block, m is used as it stands, and the partial sums, which
+// are needed anyway, are tested against a limit: the sum of the largest block so far.
+//
+// A block above the limit may have a weight that dominates its row, and that weight is rounded. So
+// the output is divided by the block's weights as P V takes them, which cancels the error; the LSE
+// keeps the exact ones. If a few keys held most of the block, the rows are peaked, and every later
+// block seeks the maximum. Rarely, a weight is too large for its type, and its block is redone.
+#include "compiler/tiling/Softmax.h"
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+class LazySoftmax : public Softmax {
+public:
+  using Softmax::Softmax;
+
+  Values start() override {
+    Values state = Softmax::start();
+    state.append({fill("excess", 0, tile::kPartialSums), fill("limit", 0, 1), b_.boolean(false)});
+    return state;
+  }
+
+  Values advance(Values& state, Value& output, Value scores, const Round& round) override {
+    const Value earlier = state[0];
+    const Value seeks = setName(b_.either(round.isFirst, state[kIsPeaked]), "seeks");
+    const Values begun = b_.branch(seeks, {scores, shiftOf(earlier), earlier}, [&] {
+      const Value maximum = raised(earlier, scores);
+      Values results = scoresAndShift(scores, maximum);
+      results.push_back(maximum);
+      return results;
+    });
+    state[0] = begun[2];
+    Block block{weighShifted(begun[0], begun[1], noSums()), state, output};
+    const Value isHigh = anyRow("anyHigh", {block.sums(), state[kLimit]}, [&](ValueRange x) {
+      return b_.fold<arith::CmpFOp>(arith::CmpFPredicate::UGT, x[0], x[1]);
+    });
+
+    // The output changes only here, so the weights above needn't wait for the last block's P V.
+    when(b_.either(seeks, isHigh), block, [&](Block& own) {
+      const Value redo = setName(b_.both(isUnsafe(own.sums(), begun[1]), b_.negate(seeks)), "redo");
+      when(redo, own, [&](Block& x) { weighAnew(x, begun[0]); });
+      const Value rose = anyRow("anyRose", {own.state[0], earlier},
+                                [&](ValueRange x) { return exceeds(x[0], x[1]); });
+      when(b_.both(rose, b_.negate(round.isFirst)), own, [&](Block& x) { shrink(x, earlier); });
+      when(b_.negate(b_.either(seeks, redo)), own, [&](Block& x) { noteRounding(x); });
+      when(b_.negate(own.state[kIsPeaked]), own, [&](Block& x) { raiseLimit(x); });
+    });
+    state = block.state, output = block.output;
+    state[kSoftmaxTotal] =
+        combine<arith::AddFOp>("total", state[kSoftmaxTotal], block.weights.pop_back_val());
+    return block.weights;
+  }
+
+protected:
+  Value divisor(ValueRange state, Value total) override {
+    return combine<arith::AddFOp>("roundedTotal", total,
+                                  b_.make<tile::RowSumOp>("excess", state[kExcess]));
+  }
+
+private:
+  /// The rest of the state. The excess is what rounding has added to the total.
+  enum : std::uint8_t { kExcess = 2, kLimit, kIsPeaked };
+
+  /// The share of a block above which a partial sum, a quarter of its keys, shows a peaked row.
+  static constexpr float kPeakedShare = 0.55F;
+
+  /// What a block's branches may change.
+  struct Block {
+    Values weights; ///< the parts, and their sums
+    Values state;
+    Value output; ///< may be null
+
+    [[nodiscard]] Value sums() const { return weights.back(); }
+    [[nodiscard]] Values values() const {
+      Values all = weights;
+      all.append(state);
+      if (output) all.push_back(output);
+      return all;
+    }
+  };
+
+  void when(Value condition, Block& block, function_ref<void(Block&)> change) {
+    const Values all = b_.branch(condition, block.values(), [&] {
+      Block changed = block;
+      change(changed);
+      return changed.values();
+    });
+    block.weights = ValueRange(all).take_front(block.weights.size());
+    block.state = ValueRange(all).slice(block.weights.size(), block.state.size());
+    if (block.output) block.output = all.back();
+  }
+
+  /// Up to this partial sum, every weight fits its type, and the output has room in f32.
+  Value mostSum() { return b_.f32(options_.weightType.isF16() ? 0x1p15F : 0x1p32F); }
+
+  Value isUnsafe(Value sums, Value shift) {
+    return anyRow("anyUnsafe", {sums, shift},
+                  [&](ValueRange x) { return b_.either(exceeds(x[0], mostSum()), isHuge(x[1])); });
+  }
+
+  void weighAnew(Block& block, Value scores) {
+    block.state[0] = raised(block.state[0], scores);
+    block.weights = weigh(scores, block.state[0], noSums(), options_.weightType,
+                          [&](ValueRange x) { return b_.fold<math::Exp2Op>(gap(x[0], x[1])); });
+  }
+
+  /// Brings what came before the block from the `earlier` maximum to the block's.
+  void shrink(Block& block, Value earlier) {
+    Values tiles{block.state[kSoftmaxTotal], block.state[kExcess], block.state[kLimit]};
+    if (block.output) tiles.push_back(block.output);
+    tiles = moved(tiles, earlier, block.state[0]);
+    if (block.output) block.output = tiles.pop_back_val();
+    llvm::copy(tiles, &block.state[kSoftmaxTotal]);
+  }
+
+  /// For a block above the limit, whose largest weight isn't exact.
+  void noteRounding(Block& block) {
+    if (!block.output) return;
+    Value rounded = noSums();
+    for (const Value part : ValueRange(block.weights).drop_back())
+      rounded = b_.map("rounded", part, [](ValueRange x) { return x[0]; }, {}, rounded).getSums();
+    block.state[kExcess] = combine<arith::AddFOp>(
+        "excess", block.state[kExcess], combine<arith::SubFOp>("added", rounded, block.sums()));
+    const Value total = b_.make<tile::RowSumOp>("blockTotal", block.sums());
+    block.state[kIsPeaked] =
+        anyRow("isPeaked", {block.sums(), block.state[kLimit], total}, [&](ValueRange x) {
+          return b_.both(exceeds(x[0], x[1]), exceeds(x[0], product(x[2], b_.f32(kPeakedShare))));
+        });
+  }
+
+  /// Nothing passes the limit at a huge shift, such as that of a row that has seen no key.
+  void raiseLimit(Block& block) {
+    const Value total = b_.make<tile::RowSumOp>("blockTotal", block.sums());
+    Value& limit = block.state[kLimit];
+    limit = rows("limit", {limit, total, shiftOf(block.state[0])}, [&](ValueRange x) {
+      const Value wanted = b_.fold<arith::MaxNumFOp>(x[0], x[1]);
+      return b_.select(isHuge(x[2]), b_.f32(-1), b_.fold<arith::MinNumFOp>(wanted, mostSum()));
+    });
+  }
+};
+
+} // namespace
+
+std::unique_ptr<Recurrence> lazySoftmax(Builder& b, const Schedule& schedule,
+                                        const SoftmaxOptions& options) {
+  return std::make_unique<LazySoftmax>(b, schedule, options);
+}
+
+} // namespace attnc
