@@ -88,6 +88,8 @@ std::string patternOf(Operation* op, Kind kind) {
                       : "floorDivide({3}, {4})";
   case Kind::Remainder: return log2Of(op) ? "({0} & ({1} - 1))" : "floorRemainder({3}, {4})";
   case Kind::Random: return "randomOf({3}, {4})";
+  case Kind::NanIf: return "({0} ? __int_as_float(0x7fffffff) : {1})";
+  case Kind::Detach: return "{0}";
   case Kind::ShLI: return "{6}({7}({3}) << {1})";
   case Kind::ShRSI: return "({0} >> {1})";
   case Kind::ShRUI: return "{6}({7}({3}) >> {1})";

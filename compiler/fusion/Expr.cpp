@@ -152,6 +152,7 @@ Expr Pool::simplifyLogic(const Node& node) {
       return z->equals(0) ? a : negate(a);
     return nullptr;
   }
+  if (node.op == Op::NanIf) return !isConstant(a) ? nullptr : a->equals(0) ? z : real(NAN);
   if (!a->type.isInteger(1)) return nullptr;
   if (node.op == Op::ExtUI || node.op == Op::UIToFP)
     return scalar(Op::Select,

@@ -20,6 +20,8 @@ Value over(Builder& b, Value x, Value y) {
   return x ? b.fold<arith::DivFOp>(x, y, arith::FastMathFlags::arcp) : x;
 }
 
+constexpr float kLn2 = std::numbers::ln2_v<float>;
+
 Value choice(Builder& b, Value condition, Value yes, Value no) {
   if (matchPattern(condition, m_Constant())) return matchPattern(condition, m_One()) ? yes : no;
   return yes || no ? b.select(condition, orZero(b, yes), orZero(b, no)) : Value();
@@ -32,9 +34,32 @@ Value ofExtremum(Builder& b, Real wins, ValueRange x, ArrayRef<Value> d) {
                 choice(b, b.fold<arith::CmpFOp>(wins, x[1], x[0]), d[1], tie));
 }
 
-/// The derivative of y = f(x), where x has the derivatives d.
-Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
-  constexpr float kLn2 = std::numbers::ln2_v<float>;
+/// The logarithmic derivative y' / y of an exponential, or of a sum or product of them. It is
+/// finite where y or y' overflows, as in a sigmoid's divisor. Null means unknown, in `rates` too.
+Value rateOf(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d,
+             ArrayRef<Value> rates) {
+  if (kind == Kind::Exp) return d[0];
+  if (kind == Kind::Exp2) return times(b, d[0], b.f32(kLn2));
+  for (auto [slope, rate] : llvm::zip(d, rates))
+    if (slope && !rate) return {};
+  auto term = [&](size_t n) {
+    if (!rates[n]) return Value();
+    const Value dominates = b.fold<arith::CmpFOp>(Real::OEQ, x[n], y);
+    return b.select(dominates, rates[n],
+                    b.fold<arith::DivFOp>(d[n], y, arith::FastMathFlags::arcp));
+  };
+  switch (kind) {
+  case Kind::AddF: return plus(b, term(0), term(1));
+  case Kind::MulF: return plus(b, rates[0], rates[1]);
+  case Kind::DivF: return minus(b, rates[0], rates[1]);
+  case Kind::NegF: return rates[0];
+  default: return {};
+  }
+}
+
+/// The derivative of y = f(x), where x has the derivatives d, and the logarithmic ones `rates`.
+Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d,
+            ArrayRef<Value> rates) {
   auto is = [&](Value value, Real how) { return b.fold<arith::CmpFOp>(how, value, b.f32(0)); };
   auto by = [&](Value slope) { return times(b, d[0], slope); };
   // Where x stands still, as under a ReLU, so does y, even at a point of infinite slope.
@@ -48,9 +73,11 @@ Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
   case Kind::NegF: return minus(b, Value(), d[0]);
   case Kind::MulF: return plus(b, by(x[1]), times(b, x[0], d[1]));
   case Kind::Fma: return plus(b, plus(b, by(x[1]), times(b, x[0], d[1])), d[2]);
-  case Kind::DivF: // A sigmoid's divisor may overflow, and its derivative with it.
-    return minus(b, over(b, d[0], x[1]),
-                 choice(b, is(y, Real::OEQ), Value(), times(b, y, over(b, d[1], x[1]))));
+  case Kind::DivF: {
+    const Value rate = rates[1] ? rates[1] : over(b, d[1], x[1]);
+    return minus(b, over(b, d[0], x[1]), choice(b, is(y, Real::OEQ), Value(), times(b, y, rate)));
+  }
+  case Kind::NanIf: return d[1] ? b.fold<attn::NanIfOp>(x[0], d[1]) : Value();
   case Kind::MinNumF:
   case Kind::MinimumF: return ofExtremum(b, Real::OLT, x, d);
   case Kind::MaxNumF:
@@ -58,12 +85,14 @@ Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d) {
   case Kind::AbsF:
     return choice(b, is(x[0], Real::OGT), d[0],
                   choice(b, is(x[0], Real::OLT), minus(b, Value(), d[0]), Value()));
+  case Kind::Detach:
   case Kind::Floor:
   case Kind::Ceil: return {};
   case Kind::Exp: return by(y);
   case Kind::Exp2: return by(times(b, y, b.f32(kLn2)));
-  case Kind::Log: return steep(over(b, b.f32(1), x[0]));
-  case Kind::Log2: return steep(over(b, b.f32(1 / kLn2), x[0]));
+  case Kind::Log: return rates[0] ? rates[0] : steep(over(b, b.f32(1), x[0]));
+  case Kind::Log2:
+    return rates[0] ? times(b, rates[0], b.f32(1 / kLn2)) : steep(over(b, b.f32(1 / kLn2), x[0]));
   case Kind::PowF: {
     const Value lower = b.fold<math::PowFOp>(x[0], minus(b, x[1], b.f32(1)), kRough);
     const Value grown = times(b, d[1], times(b, y, b.fold<math::LogOp>(x[0])));
@@ -133,9 +162,14 @@ bool isBounded(Value value, ValueRange variables, int depth) {
              [&](Value x) { return isBounded(x, variables, depth + 1); });
 }
 
-Inlined::Inlined(Builder& b, Region& region, ValueRange arguments) : b_(b), block_(region.front()) {
+Inlined::Inlined(Builder& b, Region& region, ValueRange arguments, bool checks)
+    : b_(b), block_(region.front()) {
   mapping_.map(block_.getArguments(), arguments);
   for (Operation& op : block_.without_terminator()) {
+    if (auto check = dyn_cast<attn::NanIfOp>(op); check && !checks) {
+      mapping_.map(check.getResult(), (*this)[check.getInput()]);
+      continue;
+    }
     Operation* clone = b.clone(op, mapping_);
     if (Values folded; succeeded(b.tryFold(clone, folded)) && !folded.empty())
       mapping_.map(op.getResults(), folded);
@@ -143,7 +177,7 @@ Inlined::Inlined(Builder& b, Region& region, ValueRange arguments) : b_(b), bloc
 }
 
 Value Inlined::derivative(Value variable) {
-  DenseMap<Value, Value> known{{variable, b_.f32(1)}};
+  DenseMap<Value, Value> known{{variable, b_.f32(1)}}, rates;
   for (Operation& op : block_.without_terminator()) {
     const Values slopes =
         llvm::map_to_vector(op.getOperands(), [&](Value x) { return known.lookup(x); });
@@ -151,7 +185,15 @@ Value Inlined::derivative(Value variable) {
     const Values operands =
         llvm::map_to_vector(op.getOperands(), [&](Value x) { return (*this)[x]; });
     const Value result = op.getResult(0);
-    known[result] = chain(b_, *attn::scalarKindOf(&op), (*this)[result], operands, slopes);
+    const Kind kind = *attn::scalarKindOf(&op);
+    if (kind == Kind::NanIf && (*this)[result] == operands[1]) { // it was left out
+      known[result] = slopes[1];
+      continue;
+    }
+    const Values given =
+        llvm::map_to_vector(op.getOperands(), [&](Value x) { return rates.lookup(x); });
+    known[result] = chain(b_, kind, (*this)[result], operands, slopes, given);
+    rates[result] = rateOf(b_, kind, (*this)[result], operands, slopes, given);
   }
   return known.lookup(block_.back().getOperand(0));
 }

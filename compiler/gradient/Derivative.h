@@ -24,7 +24,8 @@ bool isBounded(Value value, mlir::ValueRange variables, int depth = 0);
 /// A region's ops, cloned and folded at the builder's position.
 class Inlined {
 public:
-  Inlined(Builder& b, mlir::Region& region, mlir::ValueRange arguments);
+  /// Without `checks`, each `attn.nan_if` is left out: a softmax's LSE already holds that NaN.
+  Inlined(Builder& b, mlir::Region& region, mlir::ValueRange arguments, bool checks = true);
 
   /// What stands for a value of the region.
   Value operator[](Value original) const { return mapping_.lookupOrDefault(original); }

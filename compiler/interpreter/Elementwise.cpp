@@ -202,8 +202,12 @@ Array applyElementwise(const ScalarOp& op, Arrays operands) {
                                    : withInteger(op.result, [&]<typename T>(T) {
                                        return select<T>(op.result, operands);
                                      });
+  if (op.kind == Kind::NanIf)
+    return map<float, int32_t, float>(op.result, operands,
+                                      [](int32_t is, float a) { return is ? kNan : a; });
   const DType input = operands[0]->type();
-  if (op.kind == Kind::Bitcast && op.result == input) return *operands[0];
+  if (op.kind == Kind::Detach || (op.kind == Kind::Bitcast && op.result == input))
+    return *operands[0];
   Array result =
       input == DType::F32
           ? applyToFloats(op, operands)

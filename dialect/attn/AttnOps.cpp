@@ -80,6 +80,11 @@ LogicalResult RepeatHeadsOp::inferReturnTypes(MLIRContext* context, std::optiona
   return success();
 }
 
+OpFoldResult NanIfOp::fold(FoldAdaptor op) {
+  const auto condition = dyn_cast_if_present<BoolAttr>(op.getCondition());
+  return condition && !condition.getValue() ? getInput() : Value();
+}
+
 OpFoldResult RepeatHeadsOp::fold(FoldAdaptor) { return getCount() == 1 ? getInput() : Value(); }
 
 LogicalResult MatmulOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at,

@@ -49,8 +49,8 @@ def Attn_Integer : AnyTypeOf<[I32, I64]>;
 def Attn_LookupOp : Attn_Op<"lookup", [Pure, InferTypeOpAdaptor]> {
   let summary = "One element of a tensor, inside a region";
   let description = [{
-    An index out of range is clamped into it, and an empty tensor gives zero. 16-bit floats arrive
-    as `f32`.
+    An index out of range is clamped into it, and an empty tensor gives zero; `attn.nan_if` can make
+    such an index show. 16-bit floats arrive as `f32`.
 
     ```mlir
     %bias = attn.lookup %table[%h, %offset] : [H, 257] f32
@@ -91,6 +91,36 @@ def Attn_RandomOp : Attn_Op<"random", [Pure]> {
   let arguments = (ins I32:$key, I32:$counter);
   let results = (outs I32:$result);
   let assemblyFormat = "$key `,` $counter attr-dict";
+}
+
+def Attn_NanIfOp : Attn_Op<"nan_if", [Pure]> {
+  let summary = "NaN where a condition holds, and else its input; so is its derivative";
+  let description = [{
+    It reports bad input that only the device can see, such as an index beyond its table. The
+    condition should be rare: a tile in which it can't hold doesn't test it. In a softmax's scores,
+    don't compare the result or take a `maxnumf` of it, since the gradient leaves the test to the LSE.
+
+    ```mlir
+    %beyond = arith.cmpi uge, %offset, %size : i32
+    %checked = attn.nan_if %beyond, %bias
+    ```
+  }];
+  let arguments = (ins I1:$condition, F32:$input);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$condition `,` $input attr-dict";
+  let hasFolder = 1;
+}
+
+def Attn_DetachOp : Attn_Op<"detach", [Pure]> {
+  let summary = "Its input, with no derivative";
+  let description = [{
+    ```mlir
+    %frozen = attn.detach %entry
+    ```
+  }];
+  let arguments = (ins F32:$input);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$input attr-dict";
 }
 
 def Attn_RepeatHeadsOp : Attn_TensorOp<"repeat_heads"> {
@@ -212,12 +242,15 @@ def Attn_SumOp : Attn_ReductionOp<"sum"> {
 def Attn_MaxOp : Attn_ReductionOp<"max"> {
   let summary = "The largest value along the last axis, which keeps a size of 1";
   let description = [{
-    NaN is ignored, and an empty row gives minus infinity.
+    NaN is ignored, but with `propagate_nan` a row that holds one gives NaN. An empty row gives minus
+    infinity.
 
     ```mlir
     %largest = attn.max %s : [B, H, M, N] f32
     ```
   }];
+  let arguments = (ins Attn_Tensor:$input, UnitAttr:$propagateNan);
+  let assemblyFormat = "$input (`propagate_nan` $propagateNan^)? attr-dict `:` type($input)";
 }
 
 def Attn_KthLargestOp : Attn_ReductionOp<"kth_largest"> {
@@ -295,7 +328,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     | --- | --- | --- |
     | `softmax` | `logsumexp(x)` | `softmax(x)[j] * weight(s[j], b, h, i, j)` |
     | `sum` | `sum(x)` | `x[j]` |
-    | `max` | `max(x)` | takes no `value` |
+    | `max` | `max(x)`, or NaN if any is | takes no `value` |
     | `kth` | the `rank`-th largest `x` | takes no `value` |
 
     With a `value`, the first result is `epilogue(sum_j p[j] * value[j, c], statistic, b, h, i, c)`,

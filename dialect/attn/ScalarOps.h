@@ -34,6 +34,8 @@ namespace attnc::attn {
   X(ShRUI, "arith.shrui")                                                                          \
   X(Remainder, "attn.remainder")                                                                   \
   X(Random, "attn.random")                                                                         \
+  X(NanIf, "attn.nan_if")                                                                          \
+  X(Detach, "attn.detach")                                                                         \
   X(Bitcast, "arith.bitcast")                                                                      \
   X(AbsI, "math.absi")                                                                             \
   X(AddF, "arith.addf")                                                                            \

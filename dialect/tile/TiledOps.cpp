@@ -32,7 +32,7 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
       return op->emitOpError("can carry only scalars, tiles and slots");
   } else if (!isa<TileDialect>(op->getDialect()) &&
              !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp, attn::LookupOp, attn::RemainderOp,
-                  attn::RandomOp>(op)) {
+                  attn::RandomOp, attn::NanIfOp, attn::DetachOp>(op)) {
     return op->emitOpError("can't be in a kernel");
   }
   if (!kernel.getGrid()) {
