@@ -91,8 +91,14 @@ INLINE float rootOf(float x) {
 }
 
 // Unlike fminf and fmaxf, these pass NaN on.
-INLINE float minimumOf(float a, float b) { return a < b || a != a ? a : b; }
-INLINE float maximumOf(float a, float b) { return a > b || a != a ? a : b; }
+#define EXTREMUM(name, instruction)                                                                \
+  INLINE float name(float a, float b) {                                                            \
+    float y;                                                                                       \
+    asm(instruction " %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));                                    \
+    return y;                                                                                      \
+  }
+EXTREMUM(minimumOf, "min.NaN.f32")
+EXTREMUM(maximumOf, "max.NaN.f32")
 
 template <class T> INLINE T floorDivide(T a, T b) { return a / b - (a % b != 0 && (a ^ b) < 0); }
 template <class T> INLINE T floorRemainder(T a, T b) {
@@ -230,18 +236,19 @@ template <class Out, int Column, class In> INLINE Out columnsOf(const In& in) {
   return out;
 }
 
-template <int Rows, int Columns>
+template <bool PropagateNan = false, int Rows, int Columns>
 INLINE Tile<float, Rows, 1> rowMax(const Tile<float, Rows, Columns>& in) {
+  auto larger = [](float a, float b) { return PropagateNan ? maximumOf(a, b) : fmaxf(a, b); };
   Tile<float, Rows, 1> out;
   UNROLL for (int r = 0; r < out.R; ++r) {
     float even = in.at(r, 0), odd = in.at(r, 1);
     UNROLL for (int c = 2; c < in.C; c += 2) {
-      even = fmaxf(even, in.at(r, c));
-      odd = fmaxf(odd, in.at(r, c + 1));
+      even = larger(even, in.at(r, c));
+      odd = larger(odd, in.at(r, c + 1));
     }
-    float largest = fmaxf(even, odd);
-    largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
-    out.x[r] = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
+    float largest = larger(even, odd);
+    largest = larger(largest, __shfl_xor_sync(~0u, largest, 1));
+    out.x[r] = larger(largest, __shfl_xor_sync(~0u, largest, 2));
   }
   return out;
 }

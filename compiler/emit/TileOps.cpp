@@ -41,7 +41,9 @@ public:
   }
   void emit(ResidueOp) { define("residueOf({})", operands()); }
   void emit(RestoreOp) { define("restored({})", operands()); }
-  void emit(RowMaxOp) { define("rowMax({})", operands()); }
+  void emit(RowMaxOp op) {
+    define("rowMax{}({})", op.getPropagateNan() ? "<true>" : "", operands());
+  }
   void emit(RowSumOp) { define("rowSum({})", operands()); }
   void emit(AnyOp) { define("anyOf({})", operands()); }
 

@@ -119,8 +119,10 @@ Expr Reader::reduced(Operation* op, Exprs indices) {
     result = row.softmax(e);
   else if (isa<attn::LogSumExpOp>(op))
     result = row.logSumExp(e);
+  else if (auto max = dyn_cast<attn::MaxOp>(op))
+    result = row.max(e, /*ignoresNan=*/!max.getPropagateNan());
   else
-    result = isa<attn::SumOp>(op) ? row.sum(e) : row.max(e);
+    result = row.sum(e);
 
   return pool_.rewrite(result, [&](Expr x) -> Expr {
     if (x->kind != Node::Kind::Index) return nullptr;

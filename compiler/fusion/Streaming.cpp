@@ -178,8 +178,9 @@ Expr Streaming::sum(Expr e) {
   return rowFactor(form, statistic(passOver(Reduction::Softmax, score)));
 }
 
-Expr Streaming::max(Expr e) {
-  const Shifted x = e->usesAny(kScores) ? splitShift(pool_, e) : Shifted{e, {}};
+Expr Streaming::max(Expr e, bool ignoresNan) {
+  Shifted x = e->usesAny(kScores) ? splitShift(pool_, e) : Shifted{e, {}};
+  if (ignoresNan) x.rest = pool_.scalar(Op::MaxNumF, {x.rest, pool_.real(-INFINITY)});
   return addShift(pool_, statistic(passOver(Reduction::Max, x.rest)), x.shift);
 }
 

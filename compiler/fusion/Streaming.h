@@ -34,7 +34,7 @@ public:
         location_(location), shifts_(shifts) {}
 
   Expr sum(Expr e);
-  Expr max(Expr e);
+  Expr max(Expr e, bool ignoresNan = false);
   Expr kthLargest(Expr e, Expr rank);
   Expr logSumExp(Expr e);
   Expr softmax(Expr e);

@@ -125,7 +125,7 @@ Array statisticOf(attn::AttentionOp op, const Array& scores, const Scope& scope)
   switch (op.getReduction()) {
   case attn::Reduction::Softmax: return logSumExp(scores);
   case attn::Reduction::Sum: return total(scores);
-  case attn::Reduction::Max: return largest(scores);
+  case attn::Reduction::Max: return largestOrNan(scores);
   case attn::Reduction::Kth: return kthLargest(scores, scope.integer(op.getRank()));
   }
   llvm_unreachable("every reduction has a case");
@@ -198,7 +198,7 @@ Array computeRows(attn::RowsOp op, const Box& box, const Scope& scope) {
   };
   for (auto [region, extent] : llvm::zip(op.getBodies(), op.getExtents())) {
     const Array terms = evaluate(region, last.with(kColumn, 0, std::abs(extent)));
-    reduced.push_back(extent > 0 ? total(terms) : largest(terms));
+    reduced.push_back(extent > 0 ? total(terms) : largestOrNan(terms));
   }
   return evaluate(op.getBodies().back(), last).reshaped(box.rows(), box.columns());
 }
@@ -283,7 +283,9 @@ Array computeBox(Value result, const Box& box, ArrayRef<Piece> operands, const S
           })
           .Case([&](attn::SoftmaxOp) { return ownColumns(softmax(first.values)); })
           .Case([&](attn::SumOp) { return total(first.values); })
-          .Case([&](attn::MaxOp) { return largest(first.values); })
+          .Case([&](attn::MaxOp op) {
+            return (op.getPropagateNan() ? largestOrNan : largest)(first.values);
+          })
           .Case([&](attn::KthLargestOp op) {
             return kthLargest(first.values, scope.integer(op.getK()));
           })

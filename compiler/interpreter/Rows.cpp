@@ -90,6 +90,11 @@ Array largest(const Array& scores) {
   return reduceRows(scores, -kInfinity, [](float a, float b) { return maxNumber(a, b); });
 }
 
+Array largestOrNan(const Array& scores) {
+  return reduceRows(scores, -kInfinity,
+                    [](float a, float b) { return b > a || std::isnan(b) ? b : a; });
+}
+
 Array kthLargest(const Array& scores, int64_t k) {
   k = std::max<int64_t>(k, 1);
   if (k > scores.columns()) return Array::ofFloat(-kInfinity).broadcast(scores.rows(), 1);

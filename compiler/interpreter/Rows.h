@@ -10,6 +10,7 @@ Array softmax(const Array& scores);
 Array logSumExp(const Array& scores);
 Array total(const Array& scores);
 Array largest(const Array& scores);
+Array largestOrNan(const Array& scores);
 Array kthLargest(const Array& scores, std::int64_t k);
 
 // The steps of `attn.dequantize`.

@@ -77,7 +77,9 @@ Item TileTask::compute(Operation* any) const {
       .Case([&](tile::IotaOp op) {
         return Array::iota(scope_.integer(op.getFirst()), shape.rows, shape.columns);
       })
-      .Case([&](tile::RowMaxOp op) { return rowMax(scope_.array(op.getInput())); })
+      .Case([&](tile::RowMaxOp op) {
+        return (op.getPropagateNan() ? largestOrNan : rowMax)(scope_.array(op.getInput()));
+      })
       .Case([&](tile::RowSumOp op) { return rowSum(scope_.array(op.getInput())); })
       .Case([&](tile::AnyOp op) {
         const Array& input = scope_.array(op.getInput());

@@ -34,8 +34,8 @@ public:
   Values start() override { return {fill("maximum", -INFINITY, 1)}; }
 
   Values advance(Values& state, Value&, Value scores, const Round&) override {
-    state[0] =
-        combine<arith::MaxNumFOp>("maximum", state[0], b_.make<tile::RowMaxOp>("largest", scores));
+    state[0] = combine<arith::MaximumFOp>(
+        "maximum", state[0], b_.make<tile::RowMaxOp>("largest", scores, /*propagateNan=*/true));
     return {};
   }
 

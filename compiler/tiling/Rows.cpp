@@ -79,7 +79,7 @@ private:
         const Value inside =
             width % kColumns == 0 ? b_.boolean(true) : b_.less(x[2], b_.i32(width));
         const Value own = b_.select(inside, x[1], neutral);
-        return sums ? b_.fold<arith::AddFOp>(x[0], own) : b_.fold<arith::MaxNumFOp>(x[0], own);
+        return sums ? b_.fold<arith::AddFOp>(x[0], own) : b_.fold<arith::MaximumFOp>(x[0], own);
       };
       return Values{
           b_.map("folded",
@@ -87,7 +87,7 @@ private:
               .getResult()};
     })[0];
     return sums ? Value(b_.make<tile::RowSumOp>("sum", folded))
-                : b_.make<tile::RowMaxOp>("largest", folded);
+                : b_.make<tile::RowMaxOp>("largest", folded, /*propagateNan=*/true);
   }
 
   attn::RowsOp op_;

@@ -291,7 +291,9 @@ class Tile_RowReduction<string mnemonic> : Tile_DeviceOp<mnemonic, [Pure, InferT
   let assemblyFormat = "$input attr-dict `:` type($input)";
 }
 def Tile_RowMaxOp : Tile_RowReduction<"row_max"> {
-  let summary = "The largest value of each row, ignoring NaN";
+  let summary = "The largest value of each row, ignoring NaN unless it has `propagate_nan`";
+  let arguments = (ins Tile_Tile:$input, UnitAttr:$propagateNan);
+  let assemblyFormat = "$input (`propagate_nan` $propagateNan^)? attr-dict `:` type($input)";
 }
 def Tile_RowSumOp : Tile_RowReduction<"row_sum"> { let summary = "The sum of each row"; }
 

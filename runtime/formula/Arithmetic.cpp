@@ -189,14 +189,14 @@ Value Arithmetic::power(const Value& base, const Value& exponent) {
 
 Value Arithmetic::minimum(const Value& a, const Value& b) {
   if (a.isBool() && b.isBool()) return bitAnd(a, b);
-  if (commonType(a, b) == "f32") return onFloats("least", "arith.minnumf", a, b);
+  if (commonType(a, b) == "f32") return onFloats("least", "arith.minimumf", a, b);
   return onIntegers("least", "arith.minsi", a, b,
                     {std::min(a.low, b.low), std::min(a.high, b.high)});
 }
 
 Value Arithmetic::maximum(const Value& a, const Value& b) {
   if (a.isBool() && b.isBool()) return bitOr(a, b);
-  if (commonType(a, b) == "f32") return onFloats("most", "arith.maxnumf", a, b);
+  if (commonType(a, b) == "f32") return onFloats("most", "arith.maximumf", a, b);
   return onIntegers("most", "arith.maxsi", a, b,
                     {std::max(a.low, b.low), std::max(a.high, b.high)});
 }

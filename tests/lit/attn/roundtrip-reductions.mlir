@@ -17,6 +17,8 @@ attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16, %v: [B, H, N, 64] f1
   %sum = attn.sum %s : [B, H, M, N] f32
   // CHECK: attn.max %{{.+}} : [B, H, M, 1] f32
   %max = attn.max %sum : [B, H, M, 1] f32
+  // CHECK: attn.max %{{.+}} propagate_nan : [B, H, M, N] f32
+  %top = attn.max %s propagate_nan : [B, H, M, N] f32
   // CHECK: attn.kth_largest %{{.+}}, %{{.+}} : [B, H, M, N] f32
   %kth = attn.kth_largest %s, %n : [B, H, M, N] f32
   // CHECK: attn.return %{{.+}}, %{{.+}}, %{{.+}} : [B, H, M, 64] f32, [B, H, M] f32, [B, H, M, 1] f32
