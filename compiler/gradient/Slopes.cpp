@@ -20,7 +20,8 @@ class Score {
 public:
   Score(const Slopes& slopes, Builder& b, ValueRange x)
       : slopes_(slopes), b_(b), x_(x), at_(x.take_back(4)), op_(slopes.op),
-        score_(b, op_.getScore(), withoutPair()), weight_(b, op_.getWeight(), withoutPair()) {}
+        score_(b, op_.getScore(), withoutPair(), /*checks=*/!slopes.lse),
+        weight_(b, op_.getWeight(), withoutPair()) {}
 
   /// P. The floor keeps a row with no visible key at zero. A scaled score takes one fused
   /// multiplication, which rounds otherwise than the LSE did: with a bias of -1e9, that would show.
@@ -144,7 +145,7 @@ bool mayHideByBias(Region& score) {
       return true;
     if (isa_and_present<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp, arith::NegFOp,
                         arith::SelectOp, arith::MaxNumFOp, arith::MaximumFOp, arith::MinNumFOp,
-                        arith::MinimumFOp>(op))
+                        arith::MinimumFOp, attn::NanIfOp, attn::DetachOp>(op))
       terms.insert_range(op->getOperands().take_back(2));
   }
   return false;

@@ -31,6 +31,16 @@ bool maySaturate(attn::LookupOp lookup) {
   });
 }
 
+/// Whether `value` comes from a table with an entry for each score, whose summary would cost as
+/// much as it saves.
+bool readsEachScore(Region& region, Value value) {
+  const RegionIndices at = indicesOf(region);
+  return llvm::any_of(region.getOps<attn::LookupOp>(), [&](attn::LookupOp lookup) {
+    return dependsOn(value, lookup.getResult()) && dependsOn(lookup, at.row) &&
+           dependsOn(lookup, at.column);
+  });
+}
+
 class Tiler {
 public:
   Tiler(attn::AttentionOp op, const Problem& problem, const Schedule& schedule, Packing packing)
@@ -210,6 +220,7 @@ private:
   }
 
   /// Where a look-up's indices are each one number over the whole tile, it is made just once.
+  /// Nor does a tile test an `attn.nan_if` that can't hold in it.
   Value applyScore(Value products, Value key) {
     Region& region = op_.getScore();
     if (score_ == region.getArgument(0)) return products;
@@ -237,6 +248,13 @@ private:
       }
       steady.scalars.emplace_back(lookup,
                                   b_.make<attn::LookupOp>("steady", lookup.getTable(), place, 1));
+    }
+    for (attn::NanIfOp check : region.getOps<attn::NanIfOp>()) {
+      if (readsEachScore(region, check.getCondition())) continue;
+      const Value mayFail = intervals.of(check.getCondition()).high;
+      if (matchPattern(mayFail, m_One())) continue;
+      isSteady = b_.both(b_.negate(mayFail), isSteady);
+      steady.scalars.emplace_back(check.getCondition(), b_.boolean(false));
     }
     if (steady.scalars.empty()) return kernel_.map("scores", general);
     return b_.choose(
