@@ -3,7 +3,8 @@
 1. `capture` copies the function, with stand-ins for the tensors and numbers that it can reach.
 2. `dispatch` runs the copy. Each op in `ops` gives a `Value`: a formula for the element at an
    index, so that a change of layout is only arithmetic on indices.
-3. `roles` finds which of a result's indices are batch, head, query and column.
-4. `lowering` cuts the formula at its matmuls and reductions, and writes the graph.
-5. `cache` keeps the `program` for as long as all that the trace relied on still holds.
+3. `uses` judges each index into a table, and `faults` makes NaN of those that only the device sees.
+4. `roles` finds which of a result's indices are batch, head, query and column.
+5. `lowering` cuts the formula at its matmuls and reductions, and writes the graph.
+6. `cache` keeps the `program` for as long as all that the trace relied on still holds.
 """

@@ -158,6 +158,8 @@ def _one_product(first: Node, second: Node) -> Node | None:
         factors.append(node.args[1] if scaled else const(1.0))
     if any(x.op != "scores" for x in products) or products[0].args[3:] != products[1].args[3:]:
         return None
+    if factors[0] is not factors[1] and products[0].args[-1].op == "widened":
+        return None  # the queries would be rounded after all
     middle = products[0].args[0].args[0]
     var = variable(integers.add(middle, products[1].args[0].args[0]))
     outer = factors[0] if factors[0] is factors[1] else const(1.0)
@@ -222,7 +224,7 @@ def softmax(element: Node, var: Node, row: Node) -> Node:
     return apply("div", apply("exp", apply("sub", element, top)), total)
 
 
-def _rebuild(node: Node, args: Sequence[Node]) -> Node:
+def rebuild(node: Node, args: Sequence[Node]) -> Node:
     if node.op == "concat":
         count = len(args) // 2
         return concat(args[0], args[1 : count + 1], args[count + 1 :])
@@ -247,7 +249,7 @@ def substitute(root: Node, variables: Mapping[str, Node]) -> Node:
             else:
                 args = [visit(arg) for arg in node.args]
                 with at_place(node.place):
-                    done[node] = _rebuild(node, args)
+                    done[node] = rebuild(node, args)
         return done[node]
 
     return visit(root)

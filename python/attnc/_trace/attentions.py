@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from attnc._trace import sizes
-from attnc._trace.algebra import at_place, resolve, substitute
+from attnc._trace import integers, sizes
+from attnc._trace.algebra import apply, at_place, resolve, substitute
 from attnc._trace.dispatch import place_of, unwrap, wrap
-from attnc._trace.nodes import Node, Place, const, current, intern, refusal, variable
-from attnc._trace.numbers import concrete, is_number
+from attnc._trace.nodes import Node, Place, const, current, intern, refusal, variable, walk
+from attnc._trace.numbers import concrete, is_number, node_of
 from attnc._trace.ops import elementwise, layers, layout, reductions
+from attnc._trace.proofs import both
 from attnc._trace.ranges import MAX_SIZE
+from attnc._trace.uses import unknown
 from attnc._trace.values import Index, Value, as_value, cast, mistake
 from attnc.torch._layouts import attention_shapes
 
@@ -51,6 +53,11 @@ def _each_score(mod: Mod, scores: Value, takes_score: bool) -> Value:
         return Value(scores.shape, value.dtype, element)
 
 
+def block_state(table: Any, b: Any, h: Any, row: Any, column: Any) -> Any:
+    """A BlockMask's table may have one batch, or one head, for all."""
+    return table[b if table.shape[0] > 1 else 0, h if table.shape[1] > 1 else 0, row, column]
+
+
 def _operands(query: Any, key: Any, value: Any, grouped: bool) -> list[Value]:
     """The three, checked, and with a head of key and value for each of the query's."""
     operands: list[Value] = unwrap([query, key, value])
@@ -77,13 +84,44 @@ def _results(
     )
 
 
-def mods(score_mod: Mod | None, mask_mod: Mod | None) -> Any:
-    """The two functions alone, on scores of any sizes that some other graph computes."""
+def mods(score_mod: Mod | None, mask_mod: Mod | None, extents: Any = None) -> Any:
+    """The two functions alone, on scores of any sizes that some other graph computes.
+
+    Before them comes that graph's own mask, with the scores' sizes, as far as `extents` has them
+    and an index needs them.
+    """
     scores = Value([const(MAX_SIZE)] * 4, torch.float32, lambda _: intern("score", "float"))
-    return (
-        score_mod and wrap(cast(_each_score(score_mod, scores, takes_score=True), torch.float32)),
-        mask_mod and wrap(_each_score(mask_mod, scores, takes_score=False)),
+    results = (
+        score_mod and cast(_each_score(score_mod, scores, takes_score=True), torch.float32),
+        mask_mod and _each_score(mask_mod, scores, takes_score=False),
     )
+    index = [variable(size, name) for size, name in zip(scores.shape, "bhij", strict=True)]
+    parts = (part for x in results if x for part in walk(x.at(index), lambda x: x.has_checks))
+    used = {name for part in parts if part.op == "checked" for name in part.args[1].free}
+    return wrap(_reach(extents, used)), *map(wrap, results)
+
+
+def _reach(extents: Any, used: set[str]) -> Value:
+    """`extents` is what `_extents.extents_of` gives. A number that is read here becomes a guard."""
+    shape = [const(MAX_SIZE)] * 4
+    used = used | {"i", "j"} if used & {"i", "j"} else used
+    for axis, name in enumerate("bhij"):
+        if name in used and extents is not None:
+            shape[axis] = node_of(extents[axis])
+            current().sizes.update(shape[axis].symbols)
+    if not used or extents is None or not extents[4]:
+        return Value(shape, torch.bool, lambda _: unknown())
+    if "i" not in used:  # the last query sees the last key, if there are any
+        some = extents[7]
+        return Value(shape, torch.bool, lambda _: const(True) if some else unknown())
+    sides = [node_of(side) if side >= 0 else None for side in (extents[5], extents[6])]
+
+    def visible(at: Index) -> Node:
+        own = integers.add(at[2], integers.sub(shape[3], shape[2]))
+        gaps = integers.sub(own, at[3]), integers.sub(at[3], own)
+        return both(*(apply("le", gap, x) for gap, x in zip(gaps, sides, strict=True) if x))
+
+    return Value(shape, torch.bool, visible)
 
 
 def flex_attention(
@@ -110,7 +148,7 @@ def flex_attention(
         table, rows, columns, partial = blocks
 
         def listed(b: Any, h: Any, i: Any, j: Any) -> Any:
-            state = table[b, h, i // rows, j // columns]
+            state = block_state(table, b, h, i // rows, j // columns)
             return (state > 0) & ((state > 1) | partial(b, h, i, j))
 
         masks.append(listed)

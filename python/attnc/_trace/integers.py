@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Iterable
 
+import torch
+
 from attnc._trace.nodes import Node, const, current, intern
 from attnc._trace.ranges import INT64, MAX_SIZE, Range, range_of
 
@@ -162,6 +164,8 @@ def bounds(node: Node) -> Range:
         return node.attr, node.attr
     if node.op == "var" or (node.op == "symbol" and node.attr in current().sizes):
         return 0, MAX_SIZE
+    if node.op == "load" and (dtype := current().sources[node.attr].dtype).itemsize < 4:
+        return torch.iinfo(dtype).min, torch.iinfo(dtype).max
     known = current().bounds
     if node not in known:
         operands = [bounds(arg) for arg in node.args if arg.kind == "int"]
@@ -169,7 +173,7 @@ def bounds(node: Node) -> Range:
     return known[node]
 
 
-def _extreme(node: Node, highest: bool) -> Node | None:
+def extreme(node: Node, highest: bool) -> Node | None:
     """A uniform formula that bounds `node` on one side."""
     known = current().extremes
     if (node, highest) not in known:
@@ -197,7 +201,7 @@ def _extreme_of_atom(atom: Node, highest: bool) -> Node:
     if atom.op in ("mod", "floordiv") and atom.args[1].uniform and bounds(atom.args[1])[0] >= 0:
         if atom.op == "mod":
             return sub(atom.args[1], 1) if highest else const(0)
-        if end := _extreme(atom.args[0], highest):
+        if end := extreme(atom.args[0], highest):
             return floordiv(end, atom.args[1])
     return const(bounds(atom)[highest])
 
@@ -208,7 +212,7 @@ def is_nonnegative(node: Node) -> bool:
     def plainly(poly: Terms) -> bool:
         return all(f > 0 and all(bounds(atom)[0] >= 0 for atom in key) for key, f in poly.items())
 
-    lowest = _extreme(node, highest=False)
+    lowest = extreme(node, highest=False)
     if lowest is None:
         return False
     poly = terms(lowest)

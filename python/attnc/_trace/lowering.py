@@ -1,15 +1,17 @@
 """Cuts a formula at its products, reductions and concatenations, and writes each part as an op."""
 
+import math
+
 import torch
 
-from attnc._trace import algebra, integers, sizes
+from attnc._trace import algebra, digits, integers, sizes
 from attnc._trace.algebra import apply, at_place, convert, resolve, substitute
 from attnc._trace.frames import BATCH, COLUMN, HEAD, ROW, Frame, view_of, whole_rows
 from attnc._trace.graph import TYPES, Graph, Stale, Tensor, fixed
-from attnc._trace.nodes import REDUCTIONS, Node, const, current, intern, refusal, variable, walk
-from attnc._trace.ops.products import HALVES
+from attnc._trace.nodes import REDUCTIONS, Node, const, intern, refusal, variable, walk
 from attnc._trace.regions import Region
 from attnc._trace.roles import AXES
+from attnc._trace.values import HALVES
 
 _ALL_AXES = frozenset(AXES)
 _MAX_UNROLLED = 256
@@ -26,7 +28,8 @@ def unrolled(reduction: Node) -> Node | None:
     if sizes.example(var.args[0]) > _MAX_UNROLLED:
         return None
     terms = [substitute(body, {var.attr: const(n)}) for n in range(fixed(var.args[0]))]
-    return algebra.combine(reduction.op, terms or [convert(const(0), reduction.kind)])
+    empty = -math.inf if reduction.op == "logsumexp" else 0
+    return algebra.combine(reduction.op, terms or [convert(const(empty), reduction.kind)])
 
 
 def selected(concat: Node) -> Node:
@@ -36,6 +39,16 @@ def selected(concat: Node) -> Node:
     for end, piece in zip(ends[-2::-1], pieces[-2::-1], strict=True):
         result = apply("select", apply("lt", index, end), piece, result)
     return result
+
+
+def _ranking_nan(kth: Node) -> Node:
+    """attn.kth_largest takes NaN for minus infinity. Here it has a rank, first or last."""
+    var, body, rank = kth.args
+    count = algebra.reduce("sum", var, convert(apply("ne", body, body), "float"))
+    place = rank if kth.attr == "first" else integers.sub(integers.add(var.args[0], 1), rank)
+    ranked = apply("fmin", body, const(math.inf)) if kth.attr == "first" else body
+    is_nan = apply("le", convert(apply("max", place, const(1)), "float"), count)
+    return apply("select", is_nan, const(math.nan), intern("kth", "float", (var, ranked, rank)))
 
 
 class Lowering:
@@ -68,7 +81,7 @@ class Lowering:
         if node.op == "kth":
             text = f"attn.kth_largest {rows.name}, {self._rank(node)}"
         else:
-            flag = " keepdim" if keepdim and node.op == "logsumexp" else ""
+            flag = {"amax": " propagate_nan", "logsumexp": " keepdim" * keepdim}.get(node.op, "")
             text = f"{_REDUCTION_OPS[node.op]} {rows.name}{flag}"
         return self.graph.op(f"{text} : {rows.type}", dims, "f32", node)
 
@@ -158,12 +171,12 @@ class Lowering:
         if small and "c" in node.free and (terms := unrolled(node)):
             return terms
         if node.kind == "float":
-            return self.reduction(node, frame)
+            return _ranking_nan(node) if node.attr else self.reduction(node, frame)
         if node.op == "kth":
             raise refusal("needs floats")
-        op = "sum" if node.op == "sum" else "amax"
-        result = algebra.reduce(op, var, convert(body, "float"))
-        return apply("lt", const(0.0), result) if node.op == "any" else convert(result, "int")
+        if node.op == "any":
+            return apply("lt", const(0.0), algebra.reduce("amax", var, convert(body, "float")))
+        return digits.total(var, body) if node.op == "sum" else digits.largest(var, body)
 
     def _for_each_key(self, node: Node, frame: Frame) -> Node:
         """A reduction of each key's own row, such as its norm, as a table for the scores."""
@@ -244,7 +257,7 @@ class Lowering:
             query, key = key, query
         if not frame.keys or "c" in query.free or "r" in key.free:
             raise refusal(_NOT_ATTENTION)
-        element = _half_type(precision.attr, query, key)
+        element = _half_type(precision.attr)
         rows = frame.with_width(fixed(var.args[0]))
         keys = rows.along(ROW, frame.extents[COLUMN], frame.dims[COLUMN])
         query = substitute(query, {var.attr: rows.var(COLUMN)})
@@ -263,27 +276,16 @@ class Lowering:
         a = self.tensor(body, scores, _ALL_AXES)
         values = frame.along(ROW, scores.extents[COLUMN], scores.dims[COLUMN])
         value = substitute(value, {var.attr: values.var(ROW)})
-        element = _half_type(precision.attr, value)
+        element = _half_type(precision.attr)
         b = self._shared(value, values._replace(piece=False), element)
         text = f"attn.matmul {a.name}, {b.name} : {a.type}, {b.type}"
         return self.graph.op(text, frame.dims, "f32", node)
 
 
-def _half_type(dtype: torch.dtype, *operands: Node) -> str:
-    """The 16-bit type of a product's operands: their own, or else that of what they come from."""
+def _half_type(dtype: torch.dtype) -> str:
     if dtype not in HALVES:
-        sources = current().sources
-        found = [
-            next(
-                (t for x in walk(node) if x.op == "load" if (t := sources[x.attr].dtype) in HALVES),
-                None,
-            )
-            for node in operands
-        ]
-        if None in found or len(set(found)) > 1:
-            raise refusal(
-                f"a product of {dtype} tensors is not supported; cast the inputs to torch.bfloat16 "
-                "or torch.float16, or use torch.autocast"
-            )
-        dtype = found[0] or dtype
+        raise refusal(
+            f"a product of {dtype} tensors would be rounded to 16 bits; cast its operands to "
+            "torch.bfloat16 or torch.float16, or use torch.autocast"
+        )
     return TYPES[dtype]

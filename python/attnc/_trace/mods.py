@@ -1,21 +1,25 @@
 """A score_mod and a mask_mod as regions, for the library's own builder to put in its graph."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from attnc._trace import attentions, cache
 from attnc._trace.algebra import apply, at_place, resolve
+from attnc._trace.blame import blame
 from attnc._trace.bound import Inputs
+from attnc._trace.faults import Faults
 from attnc._trace.graph import Graph
 from attnc._trace.lowering import selected, unrolled
-from attnc._trace.nodes import BINDERS, Node, refusal, variable
+from attnc._trace.nodes import BINDERS, Node, const, intern, refusal, variable
 from attnc._trace.program import Program
+from attnc._trace.proofs import conjuncts
 from attnc._trace.ranges import MAX_SIZE
 from attnc._trace.regions import Operand, Region
-from attnc._trace.tracer import Call
+from attnc._trace.tracer import Call, trace_call
 from attnc._trace.values import Value
 from attnc.torch._fuse import family_of
 
@@ -55,17 +59,32 @@ def _pointwise(node: Node) -> Node | None:
         raise refusal("this is too much work for each score; compute it outside the function")
 
 
+def _guarded(formulas: dict[bool, Node], reach: Node) -> dict[bool, Node]:
+    """A fault of the mask shows in the score, which may then need a region of its own."""
+    plain = intern("score", "float")
+    score, mask = formulas.get(False, plain), formulas.get(True, const(True))
+    faults = Faults(apply("select", mask, score, const(-math.inf)), conjuncts(reach))
+    mask, score, _ = faults.masked(mask, score, -math.inf)
+    found = {False: score, True: mask}
+    return {x: node for x, node in found.items() if x in formulas or not (x or node is plain)}
+
+
 class Regions(Program):
     """Has a graph's inputs, and of its body only the two regions."""
 
     def _write(self, results: Sequence[Value], exact: bool) -> None:
         self.graph = _Graph(exact)
+        reach, *mods = results
+        index = [variable(*pair) for pair in zip(reach.shape, _INDICES, strict=True)]
+        given = {value.dtype == torch.bool: value for value in mods}
+        formulas = {is_mask: resolve(value.at(index)) for is_mask, value in given.items()}
+        if any(node.has_checks for node in formulas.values()):
+            formulas = _guarded(formulas, resolve(reach.at(index)))
         self._regions = {}
-        for value in results:
-            with at_place(value.place):
-                index = [variable(*pair) for pair in zip(value.shape, _INDICES, strict=True)]
-                lines = _Region(self.graph).write(resolve(value.at(index)))
-            name = "mask_region" if value.dtype == torch.bool else "score_region"
+        for is_mask, node in formulas.items():
+            with at_place(given.get(is_mask, mods[0]).place):
+                lines = _Region(self.graph).write(node)
+            name = "mask_region" if is_mask else "score_region"
             self._regions[name] = "\n".join(line for line, _ in lines).encode()
 
     @functools.cached_property
@@ -74,9 +93,27 @@ class Regions(Program):
         return {"extra_inputs": ", ".join(self.declarations()).encode() or None, **self._regions}
 
 
-def bind_mods(score_mod: Any, mask_mod: Any, device: torch.device) -> tuple[Inputs, list[Any]]:
+def bind_mods(
+    score_mod: Any, mask_mod: Any, extents: list[Any] | None, device: torch.device
+) -> tuple[Inputs, list[Any]]:
     """The inputs, whose program is a `Regions`, and this call's slots."""
     family = "mods", family_of(score_mod), family_of(mask_mod)
-    call = Call(attentions.mods, (score_mod, mask_mod), ())
+    call = Call(attentions.mods, (score_mod, mask_mod, extents), ())
     _, inputs, slots = cache.find(family, call, Regions, Inputs, device)
     return inputs, slots
+
+
+def blame_mods(
+    call: tuple[Any, ...],
+    device: torch.device,
+    program: Program,
+    results: Sequence[torch.Tensor],
+    run: Callable[[Inputs, list[Any]], Sequence[torch.Tensor]],
+) -> None:
+    """`call` has the leading arguments of `bind_mods`, and `run` launches with what that gives."""
+
+    def again() -> Sequence[torch.Tensor]:
+        traced, slots = trace_call(Call(attentions.mods, call, ()), kind=Regions)
+        return run(Inputs(traced.program, slots, device), slots)
+
+    blame(program, results, again)

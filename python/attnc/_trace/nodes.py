@@ -18,6 +18,15 @@ Scalar = bool | int | float
 REDUCTIONS = frozenset({"sum", "amax", "any", "logsumexp", "kth"})
 BINDERS = REDUCTIONS | {"scores", "mix"}
 
+
+def _extremum(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: choose(a, b) if a == a and b == b else math.nan
+
+
+def _rounding(dtype: torch.dtype) -> Callable[[float], float]:
+    return lambda a: torch.tensor(a, dtype=dtype, device="cpu").item()
+
+
 # The ops that the host can compute.
 HOST: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},
@@ -25,12 +34,15 @@ HOST: dict[str, Callable[..., Any]] = {
     "and": operator.and_,
     "or": operator.or_,
     "div": lambda a, b: a / b if b else a * math.copysign(math.inf, b),
-    "min": min,
-    "max": max,
+    "min": _extremum(min),
+    "max": _extremum(max),
     "abs": abs,
     "pow": math.pow,
     "to_float": float,
     "round_down": lambda a: math.floor(ctypes.c_float(a).value),  # a float32 to an integer
+    "torch.float16": _rounding(torch.float16),
+    "torch.bfloat16": _rounding(torch.bfloat16),
+    "torch.float32": _rounding(torch.float32),
     "select": lambda condition, a, b: a if condition else b,
 }
 
@@ -67,6 +79,8 @@ class Node:
         self.per_score: bool = op == "scores" or (
             op not in BINDERS and any(arg.per_score for arg in args)
         )
+        # It holds an index that may be beyond its table: see `uses`.
+        self.has_checks: bool = op == "checked" or any(arg.has_checks for arg in args)
         if op == "var":
             self.free = frozenset({attr})
         elif op == "symbol":
@@ -94,6 +108,16 @@ class Source(NamedTuple):
     dtype: torch.dtype
     held: torch.Tensor | None = None
     is_seed: bool = False  # each call draws another in the place of `held`
+    is_low_part: bool = False  # it is what rounding the float64 tensor to float32 takes away
+
+
+class Site(NamedTuple):
+    """An op that indexes an axis by a tensor."""
+
+    number: int
+    place: Place
+    size: Node
+    what: str  # the axis, in words
 
 
 class Trace:
@@ -112,6 +136,9 @@ class Trace:
         self.guards: dict[Node, bool] = {}  # what a later call must satisfy
         self.bounds: dict[Node, tuple[int, int]] = {}
         self.extremes: dict[tuple[Node, bool], Node | None] = {}
+        self.sites = 0  # how many there are
+        self.checks: dict[int, Site] = {}  # the sites that are left to the device
+        self.halves: dict[Node, torch.dtype] = {}  # formulas of 16-bit tensors that were widened
         self.reusable = True
         self.deterministic = False  # a nested call asked for it
         self.alters_gradients: str | None = None  # by what; the graph holds only the values

@@ -14,8 +14,9 @@ _FLOAT_OPS = {
     **{name: f"arith.{name}f" for name in ("add", "sub", "mul", "div", "neg")},
     **{name: f"math.{name}f" for name in ("abs", "pow")},
     "quotient": "arith.divf",
-    "min": "arith.minnumf",
-    "max": "arith.maxnumf",
+    "min": "arith.minimumf",
+    "max": "arith.maximumf",
+    "fmin": "arith.minnumf",
 }
 _INTEGER_OPS = {
     **{name: f"arith.{name}i" for name in ("add", "sub", "mul", "and", "or", "xor", "shl")},
@@ -114,6 +115,9 @@ class Region:
 
     def _uniform(self, node: Node, positive: bool = False) -> Operand | None:
         """A size, or a scalar that the host computes. None if it is to be computed from sizes."""
+        limits = (resolve(site.size) for site in current().checks.values())
+        if self._graph.exact and node.op == "symbol" and node in limits:
+            self._graph.dim(node, "T")  # a saved graph checks against the table that it is given
         for name, extent in self._graph.symbols.items():
             if extent is node:
                 return self._op(f'attn.dim "{name}"', "i32", (0, MAX_SIZE))
@@ -165,7 +169,7 @@ class Region:
     def _wrap(self, node: Node) -> Operand:
         low, high = node.attr
         x = self._value(node.args[0])
-        if within(x.range, node.attr) or node.attr == INT32:
+        if (within(x.range, node.attr) and within(node.attr, INT32)) or node.attr == INT32:
             return self._as(x, "i32")
         start, mask = self._constant(low, "i32"), self._constant(high - low, "i32")
         return self._integer(
@@ -178,6 +182,8 @@ class Region:
         op, args = node.op, node.args
         if op in ("load", "read", "wrap"):
             return self._wrap(node) if op == "wrap" else self._lookup(node)
+        if op.startswith("torch."):  # a number that the host rounds, in a graph that is saved
+            fixed(node)
         if op == "round_down":
             whole = self._value(apply("to_int", apply("floor", args[0])))
             return self._as(whole._replace(range=(-_LARGEST_SCALAR, _LARGEST_SCALAR)), "i32")
@@ -186,10 +192,14 @@ class Region:
             if named.isdisjoint(args[1].symbols) and fixed(args[1]) == 0:
                 raise refusal("divides an integer by zero", node)
         if op == "mul" and node.kind == "float" and node.per_score:
-            scales = any(x.op in ("scores", "select", "add") for x in args)  # maybe after a mask
+            scales = any(
+                x.op in ("scores", "select", "add", "nan_if") for x in args
+            )  # maybe after a mask
             for arg in args:
                 if scales and arg.uniform and arg.op != "const":
                     self._uniform(arg, positive=True)
+        if op == "nan_if":
+            self._value(args[1])  # declares the table, whose size the condition can then name
         operands = [self._value(arg) for arg in args]
         names = ", ".join(x.name for x in operands)
         first = operands[0]
@@ -205,6 +215,8 @@ class Region:
         if op == "random":
             key, counter = self._as(first, "i32"), self._as(operands[1], "i32")
             return self._op(f"attn.random {key.name}, {counter.name}", "i32", (0, INT32[1]))
+        if op in ("nan_if", "detach"):
+            return self._op(f"attn.{op} {names}", "f32")
         if op == "to_float":
             return self._op(f"arith.sitofp {names} : {first.type} to f32", "f32")
         if op == "to_int":

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from attnc._trace import integers, sizes
 from attnc._trace.algebra import at_place, resolve, substitute
+from attnc._trace.faults import guarded
 from attnc._trace.nodes import BINDERS, Node, const, refusal, variable, walk
 from attnc._trace.ops.layout import flat_index, split_index
 from attnc._trace.values import Value
@@ -99,7 +100,7 @@ def arrange(value: Value) -> Arranged:
     index = [s if s is const(1) else variable(s, f"o{n}") for n, s in enumerate(shape)]
     variables = [var for var in index if var.op == "var"]
     index = [var if var.op == "var" else const(0) for var in index]
-    element = resolve(value.at(index))
+    element = guarded(resolve(value.at(index)))
     if element.per_score:
         raise refusal(
             "the result holds a value for each pair of query and key, which is what fusing avoids; "

@@ -1,6 +1,7 @@
 """Tensors as formulas, with PyTorch's rules for broadcasting and for promoting types."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,10 +20,12 @@ from attnc._trace.nodes import (
     intern,
     new_symbol,
     refusal,
+    variable,
 )
 from attnc._trace.numbers import concrete, node_of
 
 Index = tuple[Node, ...]
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class Value:
@@ -35,6 +38,7 @@ class Value:
         self._formula = formula
         self._elements: dict[Index, Node] = {}
         self.dtype = dtype
+        self.name = ""  # of the tensor that it is, if the function was given it
         self.rank = len(self._shape)
         self.trace = current()
         self.place = self.trace.place
@@ -50,6 +54,10 @@ class Value:
             with at_place(self.place):
                 self._elements[index] = self._formula(index)
         return self._elements[index]
+
+    def anywhere(self) -> Node:
+        """The element at new variables."""
+        return self.broadcast_at(tuple(map(variable, self.shape)))
 
     def broadcast_at(self, index: Index) -> Node:
         own = zip(index[len(index) - self.rank :], self.shape, strict=True)
@@ -92,9 +100,13 @@ def source_value(name: str, tensor: torch.Tensor, slot: int | None) -> Value:
 
     def load(index: Index) -> Node:
         own = [const(0) if s is const(1) else i for i, s in zip(index, value.shape, strict=True)]
-        return intern("load", kind_of(dtype), own, number)
+        if dtype == torch.uint64:
+            raise refusal(f"{name} is torch.uint64, which no kernel reads; pass it as torch.int64")
+        node = intern("load", kind_of(dtype), own, number)
+        return narrowed(node, dtype) if dtype == torch.uint32 else node  # it is read as an int32
 
     value = Value([sizes.as_size(size) for size in shape], dtype, load)
+    value.name = name
     return value
 
 
@@ -156,12 +168,19 @@ def cast(operand: Any, dtype: torch.dtype) -> Value:
     if value.dtype == dtype:
         return value
     kind = kind_of(dtype)
-    if kind == "float" and dtype.itemsize == 1:
+    if (kind == "float" and dtype.itemsize == 1) or dtype == torch.uint64:
         raise refusal(f"a cast to {dtype} is not supported; cast outside the function")
+    if kind == "int" and isinstance(operand, float) and math.isfinite(concrete(operand)):
+        return cast(int(concrete(operand)), dtype)  # by way of float32, it would lose digits
+    fits = kind_of(value.dtype) == "bool" or not isinstance(operand, Value)
+    if kind == kind_of(value.dtype) == "int" and not fits:
+        old, new = torch.iinfo(value.dtype), torch.iinfo(dtype)
+        fits = new.min <= old.min and old.max <= new.max
 
     def element(index: Index) -> Node:
         node = convert(value.at(index), kind)
-        widens = torch.promote_types(value.dtype, dtype) == dtype
-        return node if widens or not isinstance(operand, Value) else narrowed(node, dtype)
+        if value.dtype in HALVES and dtype not in HALVES:
+            current().halves[node] = value.dtype
+        return node if fits else narrowed(node, dtype)
 
     return Value(value.shape, dtype, element)

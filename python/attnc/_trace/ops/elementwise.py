@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons and logic."""
 
 import functools
 import math
@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from attnc._trace import proofs
 from attnc._trace.algebra import apply, negation
-from attnc._trace.nodes import Node, refusal
+from attnc._trace.nodes import Node, const, refusal
 from attnc._trace.numbers import concrete, node_of, number
+from attnc._trace.ops.division import divided
 from attnc._trace.ops.registry import op
 from attnc._trace.values import Value, cast, kind_of, mistake, narrowed, pointwise, promoted
 
@@ -20,6 +22,10 @@ _LARGEST_FLOAT = torch.finfo(torch.float32).max
 def _floating(*operands: Any) -> torch.dtype:
     dtype = promoted(operands)
     return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+def as_float(input: Any) -> Value:
+    return cast(input, _floating(input))
 
 
 def _in(dtype: torch.dtype, formula: Callable[..., Node], *operands: Any) -> Value:
@@ -36,9 +42,11 @@ def arithmetic(name: str, input: Any, other: Any) -> Value:
 
     def formula(a: Node, b: Node) -> Node:
         if kind == "float" and name in ("floordiv", "mod"):
-            whole = apply("floor", apply("quotient", a, b))
-            return whole if name == "floordiv" else apply("sub", a, apply("mul", whole, b))
+            return divided(a, b)[name == "mod"]
         result = apply(name, a, b)
+        if name in ("shl", "shr") and not proofs.stays_within(b, (0, 63)):
+            rest = const(0) if name == "shl" else apply("shr", a, const(63))
+            result = apply("select", proofs.outside(b, const(0), const(64)), rest, result)
         return narrowed(result, dtype) if name in ("add", "sub", "mul", "shl") else result
 
     return _in(dtype, formula, input, other)
@@ -65,22 +73,38 @@ for _name, _operator, _functions in (
     op(f"__r{_operator}__")(_reflected(functools.partial(arithmetic, _name)))
 
 mul = functools.partial(arithmetic, "mul")
-maximum = op("maximum fmax")(functools.partial(arithmetic, "max"))
-minimum = op("minimum fmin")(functools.partial(arithmetic, "min"))
+maximum = op("maximum")(functools.partial(arithmetic, "max"))
+minimum = op("minimum")(functools.partial(arithmetic, "min"))
 
 
-@op("add")
-def add(input: Any, other: Any, *, alpha: Any = None) -> Value:
-    return arithmetic("add", input, other if alpha is None else mul(other, alpha))
+def _passing_over_nan(order: str, input: Value, other: Value) -> Value:
+    wins = logical("or", compare(order, input, other), compare("ne", other, other))
+    return where(wins, input, other)
 
 
-@op("sub subtract")
-def sub(input: Any, other: Any, *, alpha: Any = None) -> Value:
-    return arithmetic("sub", input, other if alpha is None else mul(other, alpha))
+op("fmax")(functools.partial(_passing_over_nan, "ge"))
+op("fmin")(functools.partial(_passing_over_nan, "le"))
+
+
+def _sum(name: str, input: Any, other: Any, *, alpha: Any = None) -> Value:
+    if alpha is not None:
+        dtype = promoted((input, other))
+        other = mul(cast(other, dtype), cast(alpha, dtype))
+    return arithmetic(name, input, other)
+
+
+add = op("add")(functools.partial(_sum, "add"))
+sub = op("sub subtract")(functools.partial(_sum, "sub"))
 
 
 @op("div divide")
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode not in (None, "trunc", "floor"):
+        raise mistake(f"rounding_mode is {rounding_mode!r}; it must be 'trunc' or 'floor'")
+    if rounding_mode == "trunc" and promoted((input, other)).is_floating_point:
+        return trunc(
+            _in(promoted((input, other)), functools.partial(apply, "quotient"), input, other)
+        )
     if rounding_mode == "trunc":
         magnitude = arithmetic("floordiv", absolute(input), absolute(other))
         return mul(magnitude, mul(sign(input), sign(other)))
@@ -109,17 +133,6 @@ def compare(name: str, input: Any, other: Any) -> Value:
         name, input, other = name.replace("g", "l"), other, input
     operands = cast(input, dtype), cast(other, dtype)
     return pointwise(functools.partial(apply, name), torch.bool, *operands)
-
-
-for _name, _functions in {
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "eq": "",
-    "ne": "not_equal",
-}.items():
-    op(f"__{_name}__ {_name} {_functions}")(functools.partial(compare, _name))
 
 
 def logical(name: str, input: Any, other: Any) -> Value:
@@ -169,8 +182,13 @@ def masked_fill(input: Value, mask: Value, value: Any) -> Value:
 @op("clamp clip")
 def clamp(input: Value, min: Any = None, max: Any = None) -> Value:
     if input.dtype.is_floating_point:  # at a bound its slope is 1, and a maximum's is a half
-        result = input if min is None else where(compare("lt", input, min), min, input)
-        return result if max is None else where(compare("gt", result, max), max, result)
+        for name, bound in ("lt", min), ("gt", max):
+            if bound is not None:
+                beyond = compare(name, input, bound)
+                if isinstance(bound, Value) or bound != bound:
+                    beyond = logical("or", beyond, compare("ne", bound, bound))
+                input = where(beyond, bound, input)
+        return input
     result = input if min is None else maximum(input, min)
     return result if max is None else minimum(result, max)
 
@@ -195,7 +213,7 @@ def power(input: Any, exponent: Any) -> Value:
         if exponent in range(64 if kind_of(dtype) == "int" else 9):
             ones = Value(input.shape, dtype, lambda _: cast(1, dtype).at(()))
             return functools.reduce(mul, [input] * int(exponent), ones)
-    if not isinstance(input, Value) and concrete(input) > 0 and dtype.is_floating_point:
+    if not isinstance(input, Value) and 0 < concrete(input) != 1 and dtype.is_floating_point:
         return function("exp2", mul(exponent, math.log2(concrete(input))))
     if not isinstance(input, Value) and concrete(input) == 2:
         return arithmetic("shl", 1, exponent)
@@ -231,12 +249,11 @@ for _name in [
 exp, log, tanh = (functools.partial(function, name) for name in ("exp", "log", "tanh"))
 
 op("approx.tanh")(tanh)  # the custom op of attention-gym's soft cap
-op("square")(lambda input: mul(input, input))
+op("square")(lambda input: power(input, 2))
 op("reciprocal")(lambda input: div(1, input))
 op("log10")(lambda input: mul(log(input), 1 / math.log(10)))
 op("tan")(lambda input: div(function("sin", input), function("cos", input)))
-op("cosh")(lambda input: mul(add(exp(input), exp(neg(input))), 0.5))
-op("trunc")(lambda input: mul(function("floor", absolute(input)), sign(input)))
+op("cosh")(lambda input: mul(add(exp(input), exp(neg(as_float(input)))), 0.5))
 op("lerp")(lambda input, end, weight: add(input, mul(weight, sub(end, input))))
 op("addcmul")(
     lambda input, tensor1, tensor2, value=1: add(input, mul(tensor1, tensor2), alpha=value)
@@ -248,21 +265,28 @@ op("isposinf")(lambda input: compare("eq", input, math.inf))
 op("isfinite")(lambda input: compare("lt", absolute(input), math.inf))
 
 
+@op("trunc")
+def trunc(input: Value) -> Value:
+    return mul(function("floor", absolute(input)), sign(input))
+
+
 @op("log1p")
 def log1p(input: Value) -> Value:
+    input = as_float(input)
     series = mul(input, sub(1, mul(input, 0.5)))
     return where(compare("lt", absolute(input), 2e-3), series, log(add(input, 1)))
 
 
 @op("expm1")
 def expm1(input: Value) -> Value:
+    input = as_float(input)
     series = mul(input, add(1, mul(input, 0.5)))
     return where(compare("lt", absolute(input), 2e-3), series, sub(exp(input), 1))
 
 
 @op("sinh")
 def sinh(input: Value) -> Value:
-    return mul(sub(expm1(input), expm1(neg(input))), 0.5)
+    return mul(sub(expm1(input), expm1(neg(as_float(input)))), 0.5)
 
 
 @op("round")
@@ -291,19 +315,3 @@ def nan_to_num(input: Value, nan: Any = 0.0, posinf: Any = None, neginf: Any = N
     ):
         input = masked_fill(input, condition, default if given is None else given)
     return input
-
-
-@op("to type type_as", view=True)
-def to(input: Value, *targets: Any, dtype: Any = None, **placement: Any) -> Value:
-    """A kernel has one device, and no memory in which a layout or a copy could show."""
-    for target in targets:
-        if isinstance(target, Value | torch.dtype):
-            dtype = target.dtype if isinstance(target, Value) else target
-    return cast(input, dtype or input.dtype)
-
-
-for _name in ["float", "double", "half", "bfloat16", "long", "int", "short", "bool"]:
-    op(_name, view=True)(functools.partial(to, dtype=getattr(torch, _name)))
-op("contiguous detach cpu cuda positive __pos__", view=True)(to)
-op("copy")(lambda input, src, non_blocking=False: src)
-op("clone")(lambda input, memory_format=None: input)

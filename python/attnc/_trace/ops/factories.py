@@ -13,25 +13,29 @@ from attnc._trace.algebra import apply
 from attnc._trace.nodes import const, refusal
 from attnc._trace.numbers import concrete, node_of
 from attnc._trace.ops import elementwise, layout
-from attnc._trace.ops.registry import listed, op
+from attnc._trace.ops.registry import check_placement, listed, op
 from attnc._trace.values import Value, as_value, cast, mistake, promoted
 
 
 @op("full")
 def full(size: Any, fill_value: Any, *, dtype: Any = None, **placement: Any) -> Value:
-    element = cast(fill_value, dtype or as_value(fill_value).dtype)
+    check_placement(placement)
+    dtype = dtype or as_value(fill_value).dtype
+    element = cast(cast(fill_value, torch.int64) if dtype == torch.uint8 else fill_value, dtype)
     shape = [sizes.as_size(node_of(extent)) for extent in size]
     return Value(shape, element.dtype, lambda _: element.at(()))
 
 
-@op("full_like fill")
+@op("full_like")
 def full_like(input: Value, fill_value: Any, *, dtype: Any = None, **placement: Any) -> Value:
-    return full(layout.size(input), fill_value, dtype=dtype or input.dtype)
+    return full(layout.size(input), fill_value, dtype=dtype or input.dtype, **placement)
 
 
 @op("new_full")
-def new_full(input: Value, size: Any, fill_value: Any, *, dtype: Any = None, **_: Any) -> Value:
-    return full(size, fill_value, dtype=dtype or input.dtype)
+def new_full(
+    input: Value, size: Any, fill_value: Any, *, dtype: Any = None, **placement: Any
+) -> Value:
+    return full(size, fill_value, dtype=dtype or input.dtype, **placement)
 
 
 def _filled(value: float, *given: Any, size: Any = None, **options: Any) -> Value:
@@ -46,17 +50,29 @@ for _name, _value in ("ones", 1.0), ("zeros", 0.0), ("empty", 0.0):
     op(_name)(functools.partial(_filled, _value))
     op(f"new_{_name}")(functools.partial(_new_filled, _value))
     op(f"{_name}_like")(functools.partial(full_like, fill_value=_value))
+op("fill")(lambda input, value: full_like(input, value))
 op("zero")(functools.partial(full_like, fill_value=0))
-op("scalar_tensor")(lambda s, dtype=None, **_: cast(s, dtype or torch.get_default_dtype()))
+op("scalar_tensor")(
+    lambda s, dtype=None, **placement: full(
+        (), s, dtype=dtype or torch.get_default_dtype(), **placement
+    )
+)
 
 
 @op("arange")
-def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **_: Any) -> Value:
+def arange(
+    start: Any = 0, end: Any = None, step: Any = 1, *, dtype: Any = None, **placement: Any
+) -> Value:
+    check_placement(placement)
     if end is None:
         start, end = 0, start
     if step == 0 or (end < start if step > 0 else end > start):
         raise mistake("the step doesn't lead from the start to the end")
     natural = promoted((start, end, step))
+    if natural.is_floating_point and dtype and not dtype.is_floating_point:
+        if any(concrete(x) % 1 for x in (start, end, step)):
+            raise refusal(f"needs whole numbers for {dtype}")
+        return arange(*(int(concrete(x)) for x in (start, end, step)), dtype=dtype)
     if natural.is_floating_point:
         count = const(math.ceil(concrete((end - start) / step)))
     else:
@@ -120,6 +136,7 @@ def meshgrid(*given: Any, indexing: str | None = None) -> tuple[Value, ...]:
 
 @op("eye")
 def eye(n: Any, m: Any = None, *, dtype: Any = None, **placement: Any) -> Value:
+    check_placement(placement)
     shape = [sizes.as_size(node_of(size)) for size in (n, n if m is None else m)]
     diagonal = Value(shape, torch.bool, lambda index: apply("eq", *index))
     return cast(diagonal, dtype or torch.get_default_dtype())

@@ -1,6 +1,5 @@
-"""Slices, and reads at indices that are themselves tensors."""
+"""Subscripts, and the ops that cut a tensor into slices."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from attnc._trace import integers, sizes
 from attnc._trace.algebra import apply, resolve
 from attnc._trace.nodes import Node, const, refusal, variable
 from attnc._trace.numbers import concrete, is_number, node_of, number
-from attnc._trace.ops import elementwise, factories, layout, reductions
+from attnc._trace.ops import elementwise, layout
 from attnc._trace.ops.layout import replaced
+from attnc._trace.ops.lookups import gathered
 from attnc._trace.ops.registry import listed, op
-from attnc._trace.values import Index, Value, as_value, broadcast, cast, kind_of, mistake
+from attnc._trace.values import Index, Value, as_value, cast, mistake
 
 
 def _end(given: Any, default: Node, size: Node) -> Node:
@@ -55,32 +55,6 @@ def select(input: Value, dim: Any, index: Any) -> Value:
     )
 
 
-def _from_end(position: Node, size: Node) -> Node:
-    """Python's meaning for a negative index."""
-    if integers.bounds(position)[0] >= 0 or integers.is_nonnegative(position):
-        return position
-    return apply("select", apply("lt", position, const(0)), integers.add(position, size), position)
-
-
-def _gathered(input: Value, indices: dict[int, Value]) -> Value:
-    """The axes of the indices take their place if they are neighbours, and else come first."""
-    if any(kind_of(index.dtype) != "int" for index in indices.values()):
-        raise refusal("an index must hold integers; to select by a mask, use torch.where")
-    inner = broadcast([index.shape for index in indices.values()])
-    kept = [axis for axis in range(input.rank) if axis not in indices]
-    first = min(indices) if max(indices) - min(indices) < len(indices) else 0
-    shape = [input.shape[axis] for axis in kept]
-
-    def element(index: Index) -> Node:
-        own = index[first : first + len(inner)]
-        found = dict(zip(kept, index[:first] + index[first + len(inner) :], strict=True))
-        for axis, positions in indices.items():
-            found[axis] = _from_end(positions.broadcast_at(own), input.shape[axis])
-        return input.at([found[axis] for axis in range(input.rank)])
-
-    return Value([*shape[:first], *inner, *shape[first:]], input.dtype, element)
-
-
 @op("__getitem__", view=True)
 def getitem(input: Value, key: Any) -> Value:
     items = list(key) if isinstance(key, tuple) else [key]
@@ -104,7 +78,7 @@ def getitem(input: Value, key: Any) -> Value:
         else:
             indices[axis] = as_value(item)
         axis += 1
-    return _gathered(input, indices) if indices else input
+    return gathered(input, indices) if indices else input
 
 
 def _mask_of(items: tuple[Any, ...], rank: int) -> Value | None:
@@ -158,6 +132,14 @@ def setitem(input: Value, key: Any, value: Any) -> Value:
 
 @op("narrow", view=True)
 def narrow(input: Value, dim: Any, start: Any, length: Any) -> Value:
+    size = layout.size(input, dim) if input.rank else -1
+    start = number(node_of(start))
+    if not -size <= start <= size or not 0 <= length <= (size if start >= 0 else 0) - start:
+        raise mistake(f"reaches beyond dimension {input.axis(dim)} of the shape {input}")
+    return _part(input, dim, start, length)
+
+
+def _part(input: Value, dim: Any, start: Any, length: Any) -> Value:
     rest = _sliced(input, input.axis(dim), slice(start, None))
     return _sliced(rest, input.axis(dim), slice(length))
 
@@ -174,7 +156,7 @@ def split(input: Value, split_size_or_sections: Any, dim: Any = 0) -> tuple[Valu
             raise mistake(f"can't split a tensor of shape {input} in this way")
     if sum(widths) != total:
         raise mistake(f"the sizes don't add up to dimension {axis} of the shape {input}")
-    return tuple(narrow(input, axis, sum(widths[:n]), width) for n, width in enumerate(widths))
+    return tuple(_part(input, axis, sum(widths[:n]), width) for n, width in enumerate(widths))
 
 
 @op("chunk", view=True)
@@ -192,70 +174,14 @@ def unbind(input: Value, dim: Any = 0) -> tuple[Value, ...]:
     return tuple(select(input, dim, n) for n in range(count))
 
 
-op("index_select")(lambda input, dim, index: _gathered(input, {input.axis(dim): index}))
-op("embedding")(lambda input, weight, *_, **options: _embedding(input, weight, options))
-
-
-def _embedding(input: Value, weight: Value, options: dict[str, Any]) -> Value:
-    if options.get("max_norm") is not None:
-        raise refusal("max_norm would change the table; leave it out")
-    return _gathered(weight, {0: input})
-
-
-@op("gather")
-def gather(input: Value, dim: Any, index: Value) -> Value:
-    axis = input.axis(dim)
-    others: Sequence[tuple[Node, Node]] = list(zip(index.shape, input.shape, strict=False))
-    if index.rank != input.rank or not all(
-        n == axis or sizes.at_most(*pair) for n, pair in enumerate(others)
-    ):
-        raise mistake(f"an index of shape {index} doesn't fit a tensor of shape {input}")
-    return Value(index.shape, input.dtype, lambda i: input.at(replaced(i, axis, index.at(i))))
-
-
-@op("take_along_dim")
-def take_along_dim(input: Value, indices: Value, dim: Any) -> Value:
-    axis = input.axis(dim)
-    others = broadcast([replaced(x.shape, axis, const(1)) for x in (input, indices)])
-    input, indices = (
-        Value(replaced(others, axis, x.shape[axis]), x.dtype, x.broadcast_at)
-        for x in (input, indices)
-    )
-    return gather(input, axis, indices)
-
-
-@op("one_hot")
-def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
-    if num_classes < 0:
-        raise refusal("the result's size would depend on a tensor's contents; pass num_classes")
-    hits = elementwise.compare("eq", layout.unsqueeze(tensor, -1), factories.arange(num_classes))
-    return cast(hits, torch.int64)
-
-
-@op("scatter")
-def scatter(input: Value, dim: Any, index: Value, value: Any = None, *, src: Any = None) -> Value:
-    axis, value = input.axis(dim), value if src is None else src
-    if (
-        isinstance(index, reductions.TopIndices)
-        and (axis, layout.size(input)) == (index.along, layout.size(index.source))
-        and (value is index.values or is_number(value))
-    ):
-        least = narrow(index.values, axis, -1, 1)
-        new = index.source if value is index.values else cast(value, input.dtype)
-        return elementwise.where(elementwise.compare("lt", index.source, least), input, new)
-    if isinstance(value, Value):
-        raise refusal("only a number can be scattered; scatter a tensor outside the function")
-    hits = reductions.amax(cast(one_hot(index, layout.size(input, axis)), torch.bool), axis)
-    hits = layout.movedim(hits, -1, axis)
-    if layout.size(hits) != layout.size(input):
-        raise refusal(f"the index must have the sizes of {input} outside dimension {axis}")
-    return elementwise.masked_fill(input, hits, value)
-
-
 @op("roll")
-def roll(input: Value, shifts: Any, dims: Any) -> Value:
+def roll(input: Value, shifts: Any, dims: Any = ()) -> Value:
+    if not listed((dims,)):
+        return layout.reshape(roll(layout.flatten(input), shifts, 0), layout.size(input))
     for shift, dim in zip(listed((shifts,)), listed((dims,)), strict=True):
         axis = input.axis(dim)
+        if layout.size(input).numel() == 0 or not input.rank:
+            return input
         cut = -shift % number(input.shape[axis])
         halves = _sliced(input, axis, slice(cut, None)), _sliced(input, axis, slice(cut))
         input = layout.cat(halves, axis)

@@ -16,7 +16,7 @@ from attnc._trace.values import Value, cast, mistake
 
 @op("sigmoid expit")
 def sigmoid(input: Value) -> Value:
-    return e.div(1, e.add(1, e.exp(e.neg(input))))
+    return e.div(1, e.add(1, e.exp(e.neg(e.as_float(input)))))
 
 
 @op("softplus")
@@ -29,9 +29,10 @@ def softplus(input: Value, beta: Any = 1.0, threshold: Any = 20.0) -> Value:
 def gelu(input: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
         inner = e.add(input, e.power(input, 3), alpha=0.044715)
-        step = e.tanh(e.mul(inner, math.sqrt(2 / math.pi)))
-    else:
-        step = e.function("erf", e.mul(input, math.sqrt(0.5)))
+        return e.mul(input, sigmoid(e.mul(inner, math.sqrt(8 / math.pi))))
+    if approximate != "none":
+        raise mistake(f"approximate is {approximate!r}; it must be 'none' or 'tanh'")
+    step = e.function("erf", e.mul(input, math.sqrt(0.5)))
     return e.mul(e.mul(input, 0.5), e.add(step, 1))
 
 

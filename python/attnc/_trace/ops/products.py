@@ -10,9 +10,8 @@ from attnc._trace import algebra
 from attnc._trace.nodes import Node, const, current, intern, refusal, variable
 from attnc._trace.ops import elementwise, layout, reductions
 from attnc._trace.ops.registry import listed, op
-from attnc._trace.values import Index, Value, broadcast, cast, mistake, promoted
-
-HALVES = (torch.float16, torch.bfloat16)
+from attnc._trace.ops.widened import widened_dot
+from attnc._trace.values import HALVES, Index, Value, broadcast, cast, mistake, promoted
 
 
 def autocast(value: Value) -> Value:
@@ -50,6 +49,8 @@ def _contract(
             next((at[x] for x in reversed(kept) if x in own and x not in other), const(0))
             for own, other in (labels, labels[::-1])
         ]
+        if dtype not in HALVES:
+            return widened_dot(var, factors[0], factors[1], rows, dtype)
         precision = intern("precision", "int", attr=dtype)
         return algebra.dot(var, factors[0], factors[1], rows, precision)
 
@@ -74,7 +75,8 @@ op("__rmatmul__")(lambda input, other: matmul(other, input))
 
 @op("dot vecdot mv")
 def dot(input: Value, other: Value, dim: Any = -1) -> Value:
-    return reductions.total(elementwise.mul(input, other), dim)
+    terms = elementwise.mul(input, other)
+    return reductions.total(terms, dim, dtype=terms.dtype)
 
 
 @op("outer")
@@ -126,4 +128,6 @@ def einsum(equation: str, *given: Any) -> Value:
             operand = layout.unsqueeze(operand, -1)
         aligned.append(layout.permute(operand, [(own + missing).index(x) for x in kept + summed]))
     result = functools.reduce(elementwise.mul, aligned)
+    if summed and not result.dtype.is_floating_point and result.dtype != torch.int64:
+        raise refusal(f"a sum of {result.dtype} products is not supported; cast to torch.int64")
     return reductions.total(result, list(range(len(kept), result.rank))) if summed else result

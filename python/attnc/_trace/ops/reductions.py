@@ -41,9 +41,13 @@ class TopIndices(Value):
         super().__init__(values.shape, torch.int64, _refuse_indices)
         self.source, self.along, self.values = source, along, values
 
+    def least(self) -> Value:
+        return _ranked(self.source, self.along, lambda _: self.shape[self.along], const(1))
+
 
 def _axes(input: Value, dim: Any) -> list[int]:
-    if dim is None or dim == ():
+    """None and an empty list both mean all."""
+    if dim is None or not listed((dim,)):
         return list(range(input.rank))
     return sorted({input.axis(d) for d in listed((dim,))}) if input.rank else []
 
@@ -70,8 +74,11 @@ def _reduce(name: str, input: Value, dim: Any = None, keepdim: bool = False) -> 
 
 @op("sum")
 def total(input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
-    natural = input.dtype if input.dtype.is_floating_point else torch.int64
-    return _reduce("sum", cast(input, dtype or natural), dim, keepdim)
+    dtype = dtype or (input.dtype if input.dtype.is_floating_point else torch.int64)
+    terms = cast(input, dtype)
+    if not dtype.is_floating_point:
+        terms = cast(terms, torch.int64)
+    return cast(_reduce("sum", terms, dim, keepdim), dtype)
 
 
 @op("mean")
@@ -86,15 +93,25 @@ def variance(
     dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
+    *,
     correction: Any = None,
 ) -> Value:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
     centred = elementwise.sub(input, mean(input, dim, keepdim=True))
     count = math.prod(number(input.shape[axis]) for axis in _axes(input, dim))
     squares = total(elementwise.mul(centred, centred), dim, keepdim)
-    return elementwise.div(squares, count - (int(unbiased) if correction is None else correction))
+    freedom = count - (int(unbiased) if correction is None else correction)
+    return elementwise.div(squares, max(freedom, 0))
 
 
-op("std")(lambda *args, **options: elementwise.function("sqrt", variance(*args, **options)))
+def _root(input: Value, degree: Any) -> Value:
+    """With no slope at zero, as PyTorch's norms have none."""
+    is_zero = elementwise.compare("eq", input, 0)
+    return elementwise.where(is_zero, 0, elementwise.power(input, 1 / degree))
+
+
+op("std")(lambda *args, **options: _root(variance(*args, **options), 2))
 
 
 @op("amax")
@@ -104,13 +121,26 @@ def amax(input: Value, dim: Any = None, keepdim: bool = False) -> Value:
 
 @op("amin")
 def amin(input: Value, dim: Any = None, keepdim: bool = False) -> Value:
-    flip = elementwise.logical_not if input.dtype == torch.bool else elementwise.neg
+    flip = elementwise.neg if input.dtype.is_floating_point else elementwise.invert
     return flip(amax(flip(input), dim, keepdim))
 
 
-op("any")(lambda input, dim=None, keepdim=False: amax(cast(input, torch.bool), dim, keepdim))
-op("all")(lambda input, dim=None, keepdim=False: amin(cast(input, torch.bool), dim, keepdim))
-logsumexp = op("logsumexp")(functools.partial(_reduce, "logsumexp"))
+def _truth(
+    reduce: Callable[..., Value], input: Value, dim: Any = None, keepdim: bool = False
+) -> Value:
+    result = cast(input, torch.bool)
+    if dim is None or listed((dim,)):
+        result = reduce(result, dim, keepdim)
+    return cast(result, torch.uint8) if input.dtype == torch.uint8 else result
+
+
+op("any")(functools.partial(_truth, amax))
+op("all")(functools.partial(_truth, amin))
+
+
+@op("logsumexp")
+def logsumexp(input: Value, dim: Any, keepdim: bool = False) -> Value:
+    return _reduce("logsumexp", elementwise.as_float(input), dim, keepdim)
 
 
 def _extreme(
@@ -126,6 +156,19 @@ op("max")(functools.partial(_extreme, True))
 op("min")(functools.partial(_extreme, False))
 
 
+@op("vector_norm")
+def vector_norm(
+    x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    x = cast(x, dtype or x.dtype)
+    if ord in (math.inf, -math.inf):
+        return (amax if ord > 0 else amin)(elementwise.absolute(x), dim, keepdim)
+    if isinstance(ord, str) or ord <= 0:
+        raise refusal(f"a norm of order {ord} is not supported")
+    powers = total(elementwise.power(x if ord == 2 else elementwise.absolute(x), ord), dim, keepdim)
+    return powers if ord == 1 else _root(powers, ord)
+
+
 @op("norm")
 def norm(
     input: Value,
@@ -135,17 +178,25 @@ def norm(
     out: None = None,
     dtype: Any = None,
 ) -> Value:
-    input = cast(input, dtype or input.dtype)
-    p = 2 if p in (None, "fro") else p
-    if p == math.inf:
-        return amax(elementwise.absolute(input), dim, keepdim)
-    if isinstance(p, str) or p <= 0:
-        raise refusal(f"a norm of order {p} is not supported")
-    powers = elementwise.power(input if p == 2 else elementwise.absolute(input), p)
-    return elementwise.power(total(powers, dim, keepdim), 1 / p)
+    if out is not None:
+        raise refusal("can't be traced with out=; use its result")
+    return vector_norm(input, 2 if p in (None, "fro") else p, dim, keepdim, dtype=dtype)
 
 
-op("vector_norm")(lambda x, ord=2, *args, **options: norm(x, ord, *args, **options))
+@op("linalg_norm")
+def matrix_or_vector_norm(
+    input: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    """With an order and two dimensions, it is a norm of matrices."""
+    axes = [input.axis(d) for d in (range(input.rank) if dim is None else listed((dim,)))]
+    if ord in (None, "fro") or len(axes) == 1:
+        return norm(input, ord, dim, keepdim, dtype=dtype)
+    if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
+        raise refusal(f"a norm of order {ord} over {len(axes)} dimensions is not supported")
+    summed, compared = axes if ord in (1, -1) else axes[::-1]
+    sums = vector_norm(input, 1, summed, keepdim=True, dtype=dtype)
+    result = (amax if ord > 0 else amin)(sums, compared, keepdim=True)
+    return result if keepdim else layout.squeeze(result, axes)
 
 
 @op("softmax")
@@ -153,6 +204,8 @@ def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> 
     scores = cast(input, dtype or input.dtype)
     if dim is None or not scores.dtype.is_floating_point:
         raise mistake("needs floats, and a dimension")
+    if not scores.rank:
+        return layout.squeeze(softmax(layout.unsqueeze(scores, 0), dim))
     axis = scores.axis(dim)
     return _along(
         scores, axis, lambda i, var, x: algebra.softmax(scores.at(i), var, x), scores.shape[axis]
@@ -165,31 +218,38 @@ def log_softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0)
     return elementwise.sub(scores, logsumexp(scores, dim, keepdim=True))
 
 
-def _ranked(input: Value, axis: int, rank: Callable[[Node], Node], count: Node) -> Value:
+def _ranked(
+    input: Value, axis: int, rank: Callable[[Node], Node], count: Node, nan: str = "first"
+) -> Value:
+    """Counts from the largest. `nan` says whether NaN comes first or last."""
+    if not input.rank:
+        raise refusal("needs a dimension; unsqueeze its input")
+
     def element(index: Index, var: Node, x: Node) -> Node:
-        return intern("kth", x.kind, (var, x, algebra.resolve(rank(index[axis]))))
+        return intern("kth", x.kind, (var, x, algebra.resolve(rank(index[axis]))), nan)
 
     return _along(input, axis, element, count)
 
 
 @op("topk")
 def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Found:
-    if not largest:
-        return _found(elementwise.neg(topk(elementwise.neg(input), k, dim).values))
     axis, count = input.axis(dim), sizes.as_size(node_of(k))
+    if not largest:
+        values = _ranked(elementwise.neg(input), axis, lambda n: integers.add(n, 1), count, "last")
+        return _found(elementwise.neg(values))
     values = _ranked(input, axis, lambda n: integers.add(n, 1), count)
     return Found(values, TopIndices(input, axis, values))
 
 
 @op("sort")
 def sort(input: Value, dim: Any = -1, descending: bool = False, stable: bool = False) -> Found:
-    values = topk(input, layout.size(input, dim), dim).values
+    values = topk(input, layout.size(input, dim) if input.rank else 1, dim).values
     return _found(values if descending else layout.flip(values, dim))
 
 
 @op("kthvalue")
 def kthvalue(input: Value, k: Any, dim: Any = -1, keepdim: bool = False) -> Found:
     axis = input.axis(dim)
-    rank = node_of(number(input.shape[axis]) - k + 1)
+    rank = node_of((number(input.shape[axis]) if input.rank else 1) - k + 1)
     values = _ranked(input, axis, lambda _: rank, const(1))
     return _found(values if keepdim else layout.squeeze(values, axis))

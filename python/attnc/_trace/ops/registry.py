@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
+from attnc._trace.nodes import refusal
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OPS: dict[str, Callable[..., Any]] = {}  # by the name of the function, method or operator
 VIEWS: set[str] = set()  # those whose result may share memory with their first argument
+_PLACEMENT = "device", "layout", "memory_format", "pin_memory", "requires_grad"
 
 
 def op(names: str, view: bool = False) -> Callable[[Function], Function]:
@@ -16,6 +21,15 @@ def op(names: str, view: bool = False) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def check_placement(options: dict[str, Any], *others: str) -> None:
+    """Refuses all keywords but those that say where a tensor lies, which changes no value."""
+    for name, value in options.items():
+        if name not in (*_PLACEMENT, *others) or (
+            name == "layout" and value not in (None, torch.strided)
+        ):
+            raise refusal(f"can't be traced with {name}={value!r}; leave it out")
 
 
 def listed(arguments: tuple[Any, ...]) -> list[Any]:
