@@ -46,6 +46,9 @@ class Inputs:
             fetch: Callable[[Any], torch.Tensor] | None = None
             if source.is_seed:
                 fetch = _drawing(device)
+            elif source.is_low_part:
+                fetch = functools.partial(_low_part, device=device)
+                fetch = fetch if source.held is None else _giving(fetch(tensor))
             elif source.held is not None:
                 fetch = _giving(tensor.to(device, dtype).resolve_neg())
                 self._held_trains |= tensor.requires_grad
@@ -113,6 +116,11 @@ class Bound:
 
 def _giving(tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:
     return lambda _: tensor
+
+
+def _low_part(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    whole = tensor.detach()
+    return (whole - whole.float()).nan_to_num(0, 0, 0).to(device, torch.float32)
 
 
 def _drawing(device: torch.device) -> Callable[[Any], torch.Tensor]:

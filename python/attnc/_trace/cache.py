@@ -8,6 +8,7 @@ from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from attnc._handles import forgetters
+from attnc._trace.blame import ALWAYS_CHECKS, blame
 from attnc._trace.bound import Bound
 from attnc._trace.capture import follow
 from attnc._trace.nodes import Node, evaluate
@@ -90,7 +91,15 @@ def run(family: Hashable, call: Call, schedule: str | None, deterministic: bool 
     if is_dynamo_compiling():
         return _run_uncompiled(family, call, schedule, deterministic)
     traced, bound, slots = find(family, call, Program, Bound, schedule)
-    return traced.pack(bound(slots, deterministic))
+    results = bound(slots, deterministic)
+    if ALWAYS_CHECKS:
+        blame(traced.program, results, lambda: _run_anew(call, schedule))
+    return traced.pack(results)
+
+
+def _run_anew(call: Call, schedule: str | None) -> list[torch.Tensor]:
+    traced, slots = trace_call(call)
+    return Bound(traced.program, slots, schedule)(slots)
 
 
 _run_uncompiled = _disable_dynamo(run)  # torch.compile must not trace the tracer

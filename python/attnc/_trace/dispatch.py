@@ -185,7 +185,9 @@ class Tracing(TorchFunctionMode):
         if name in _CONSTANTS and args:
             with at_place(place_of(name)), torch._C.DisableTorchFunction():
                 return _constant(func, args, kwargs)
-        return call(name.removeprefix("special_").removeprefix("linalg_"), *args, **kwargs)
+        if name not in OPS:
+            name = name.removeprefix("special_").removeprefix("linalg_")
+        return call(name, *args, **kwargs)
 
 
 @functools.cache

@@ -72,7 +72,7 @@ class Program:
                 break
         self.sources, self.symbols, self.guards = trace.sources, trace.symbols, trace.guards
         self.device, self.alters_gradients = trace.device, trace.alters_gradients
-        self.deterministic = trace.deterministic
+        self.deterministic, self.checks = trace.deterministic, trace.checks
         self.views = [view for view, _ in self.graph.views]
 
     def _write(self, results: Sequence[Value], exact: bool) -> None:

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from attnc._trace.attentions import block_state
 from attnc.torch import _staging
 from attnc.torch._block_mask import blocks_of
 from attnc.torch._flex import schedule_of
@@ -79,7 +80,7 @@ def _with_blocks(mask_mod: Any, block_mask: Any, query: Tensor, key: Tensor) -> 
     table, rows, columns, partial = blocks_of(block_mask, query, key)
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
-        state = table[b, h, i // rows, j // columns]
+        state = block_state(table, b, h, i // rows, j // columns)
         listed = (state > 0) & ((state > 1) | partial(b, h, i, j))
         return listed if mask_mod is None else listed & mask_mod(b, h, i, j)
 

@@ -14,6 +14,7 @@ from attnc._errors import UnsupportedError
 from attnc._handles import forgetters
 from attnc.torch._arguments import Given, Settings, check_kinds
 from attnc.torch._derivations import Derivations
+from attnc.torch._extents import extents_of
 from attnc.torch._launcher import refuse_gradients
 from attnc.torch._requests import PreparedRequests, similarity
 from attnc.torch._subclasses import is_wrapper, rerouted
@@ -53,8 +54,9 @@ class Extras(TypedDict, total=False):
         return_key_weights: also return, last, each key's attention weight summed over its request's
             queries: float32 [batch, heads, keys], or [heads, total keys] where those are packed.
         batch_invariant: a request's results have the same bits alone and in any batch.
-        check: wait for the device, and raise if a request's offsets, length or pages are wrong.
-            ATTNC_CHECK=1 does so for every call that isn't being captured in a CUDA graph.
+        check: wait for the device, and raise if a request's offsets, length or pages are wrong,
+            or a mod's index is beyond its table. ATTNC_CHECK=1 does so for every call that isn't
+            being captured in a CUDA graph.
         schedule: fields of the kernel's schedule to fix, such as "blockN=64".
     """
 
@@ -127,6 +129,23 @@ def _prepare(
     return prepared
 
 
+def _blame(
+    traced: tuple[Any, ...],
+    mods: Any,
+    results: list[Tensor],
+    given: Given,
+    settings: Settings,
+    at: list[int],
+) -> None:
+    """Raises if a mod indexed beyond a table. An append that runs again writes the same."""
+    from attnc._trace.mods import blame_mods
+
+    def run(inputs: Any, slots: list[Any]) -> list[Tensor]:
+        return PreparedRequests(given, settings, inputs).run(at, slots, False)
+
+    blame_mods(traced, given.q.device, mods.program, results, run)
+
+
 def attend(
     given: tuple[Any, ...],
     settings: tuple[Any, ...],
@@ -196,7 +215,8 @@ def attend(
     cuts = trains and settings[0] == "kvcache"
     trains = trains and not cuts
     if score_mod is not None or mask_mod is not None:
-        mods, slots = _tracer()(score_mod, mask_mod, device)
+        traced = score_mod, mask_mod, extents_of(given, settings)
+        mods, slots = _tracer()(*traced, device)
         if mods.trains(slots):
             if settings[0] == "kvcache":
                 refuse_gradients("flash_attn_with_kvcache")
@@ -216,11 +236,15 @@ def attend(
         prepared = _prepare(key, Given(*given), Settings._make((*settings, trains)), mods)
     check = (check or _ALWAYS_CHECKS) and _may_wait(given[0], check)
     if trains:
-        return prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
-    if given[3] is not None:  # autograd must learn that the caches change
-        increment_version(given[1:3])
+        results = prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
+    else:
+        if given[3] is not None:  # autograd must learn that the caches change
+            increment_version(given[1:3])
+        results = prepared.run(at, slots, check)
+    if check and mods:
+        _blame(traced, mods, results, Given(*given), Settings._make((*settings, False)), at)
     if cuts:
         from attnc.torch._autograd import without_gradient
 
-        return without_gradient(_NAMES["kvcache"], prepared.run(at, slots, check), given)
-    return prepared.run(at, slots, check)
+        return without_gradient(_NAMES["kvcache"], results, given)
+    return results

@@ -37,7 +37,7 @@ def listed(block_mask: Any, query: Sequence[int], key: Sequence[int]) -> Mod:
     table, rows, columns, partial = blocks_of(block_mask, *stand_ins)
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
-        state = table[b, h, i // rows, j // columns]
+        state = attentions.block_state(table, b, h, i // rows, j // columns)
         return (state > 0) & ((state > 1) | partial(b, h, i, j))
 
     return visible
