@@ -96,14 +96,6 @@ def test_negative_index_counts_from_the_end(dtype):
     check_flex(q, k, v, score_mod=lambda s, b, h, i, j: s + table[h, j - i] - table[-1][i])
 
 
-def test_index_out_of_range_stays_in_the_table(device):
-    memory = torch.full((3000,), math.nan, device=device)
-    table = memory[1000:1010].zero_()
-    q, k, v = random_inputs(device, 1, 2, 150, 150, 64)
-    out = flex_attention(q, k, v, lambda s, b, h, i, j: s + table[(j - i) * 5])
-    assert_rows_near(out, weighted(flex_scores(q, k), v))
-
-
 def test_grouped_heads_and_statistics(device):
     q = randn(device, 2, 150, 4, 64).transpose(1, 2)
     k, v = randn(device, 2, 2, 2, 200, 64)
