@@ -223,6 +223,20 @@ def test_differences_of_float64_times(score):
     check_flex(*inputs, score_mod=lambda s, b, h, i, j: score(s, times, i, j))
 
 
+def test_a_float64_bias_too_large_for_float32_is_nan():
+    times, inputs = NOW + torch.arange(30).double(), random_inputs("cpu", 1, 1, 30, 30, 16)
+    assert flex_attention(*inputs, lambda s, b, h, i, j: s + times[j] / 60).isnan().all()
+    check_flex(*inputs, score_mod=lambda s, b, h, i, j: s - times[j] * (j > i))
+
+
+def test_unsigned_times():
+    def layer(q, k, v, t):
+        return attend(q @ k.mT / 4 + t.long() % 7, v)
+
+    times = (2 * NOW + torch.arange(30)).to(torch.uint32)
+    check_fused(layer, *random_inputs("cpu", 1, 1, 30, 30, 16), times)
+
+
 def test_the_remainder_of_a_large_float():
     def layer(q, k, v, t):
         return attend(q @ k.mT / 4 + t % 7.3 + (t / 2**20 // 0.1) % 2, v)

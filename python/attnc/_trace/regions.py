@@ -171,7 +171,8 @@ class Region:
         x = self._value(node.args[0])
         if (within(x.range, node.attr) and within(node.attr, INT32)) or node.attr == INT32:
             return self._as(x, "i32")
-        start, mask = self._constant(low, "i32"), self._constant(high - low, "i32")
+        start = self._constant(low, "i32")
+        mask = self._constant(high - low, "i32" if high <= INT32[1] else "i64")
         return self._integer(
             "add", self._integer("and", self._integer("sub", x, start), mask), start
         )

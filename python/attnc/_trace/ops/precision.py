@@ -31,8 +31,10 @@ _UNSTABLE = (
     *("floor", "ceil", "round", "trunc", "sin", "cos", "tan", "threshold", "_threshold"),
     *("fmod", "remainder", "floor_divide", "__mod__", "__rmod__", "__floordiv__", "__rfloordiv__"),
     *("lerp", "addcmul", "var", "std", "layer_norm", "topk", "kthvalue", "sort"),
+    *("sum", "mean", "softmax", "softmin", "log_softmax"),
 )
 _CASTS = ["to", "type", "type_as", "long", "int", "short"]
+_HUGE = 2.0**20
 _EXACT = -(2**24), 2**24
 
 
@@ -123,7 +125,8 @@ def _signed_terms(node: Node, sign: str = "add") -> Iterator[tuple[str, Node]]:
     for n, arg in enumerate(node.args):
         own = sign if (node.op, n) != ("sub", 1) else "sub" if sign == "add" else "add"
         is_sum = arg.op in ("add", "sub") and _is_coarse(arg)
-        yield from _signed_terms(arg, own) if is_sum else [(own, arg)]
+        term = arg.args[1] if arg.op == "nan_if" else arg  # see `_unless_huge`
+        yield from _signed_terms(arg, own) if is_sum else [(own, term)]
 
 
 def _in_two_parts(total: Node) -> Node | None:
@@ -139,6 +142,18 @@ def _in_two_parts(total: Node) -> Node | None:
         return functools.reduce(lambda a, part: apply(part[0], a, part[1]), parts, const(0.0))
 
     return apply("add", summed(coarse), apply("add", summed(fine), summed(lows)))
+
+
+def _unless_huge(total: Node) -> Node:
+    """A bias that float32 leaves no fraction of is NaN. One far below zero is a mask."""
+    if total.op not in ("add", "sub"):
+        return total
+    terms = []
+    for sign, x in zip(("add", total.op), total.args, strict=True):
+        is_huge = apply("lt", const(_HUGE), x if sign == "add" else apply("neg", x))
+        is_rounded = not (x.uniform or _is_coarse(x) or _is_exact(x))
+        terms.append(intern("nan_if", "float", (is_huge, x)) if is_rounded else x)
+    return apply(total.op, *terms)
 
 
 def _has_rounded_term(node: Node) -> bool:
@@ -181,6 +196,7 @@ def _sum(function: Callable[..., Value], *args: Any, **options: Any) -> Value:
         if _in_two_parts(total.anywhere()):
             return Value(total.shape, total.dtype, lambda at: _in_two_parts(x := total.at(at)) or x)
         _refuse_rounding(operands, sums=True)
+        return Value(total.shape, total.dtype, lambda at: _unless_huge(total.at(at)))
     return function(*args, **options)
 
 
