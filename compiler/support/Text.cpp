@@ -31,9 +31,12 @@ void keepNames(const AsmParserState& parsed) {
   for (const AsmParserState::OperationDefinition& op : parsed.getOpDefs())
     if (!op.resultGroups.empty() && !isa<arith::ConstantOp>(op.op))
       op.op->setLoc(named(nameAt(op.resultGroups.front().definition.loc), op.op->getLoc()));
-  for (const AsmParserState::BlockDefinition& block : parsed.getBlockDefs())
+  for (const AsmParserState::BlockDefinition& block : parsed.getBlockDefs()) {
+    // A graph has its inputs' whole names, which callers and conditions go by.
+    const bool areInputs = isa_and_present<attn::GraphOp>(block.block->getParentOp());
     for (auto [argument, definition] : llvm::zip(block.block->getArguments(), block.arguments))
-      setName(argument, nameAt(definition.loc));
+      setName(argument, areInputs ? StringRef() : nameAt(definition.loc));
+  }
 }
 
 /// How deep the parser would recurse: brackets, and runs of prefix operators.
