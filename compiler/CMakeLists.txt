@@ -9,6 +9,7 @@ add_custom_command(
 
 # What needs no MLIR.
 add_library(attnc_targets STATIC
+  Condition.cpp
   Gpu.cpp emit/LaunchComment.cpp schedule/Choice.cpp schedule/CostModel.cpp schedule/Schedule.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/Templates.cpp)
 target_link_libraries(attnc_targets PUBLIC attnc_base)

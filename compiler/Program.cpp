@@ -1,4 +1,5 @@
 #include "compiler/Compiler.h"
+#include "compiler/Condition.h"
 #include "compiler/emit/Emit.h"
 #include "compiler/interpreter/Interpreter.h"
 #include "compiler/passes/Passes.h"
@@ -86,8 +87,14 @@ Program Program::parse(std::string_view text, std::string_view fileName) {
     const Diagnostics diagnostics(state->sources, state->context);
     state->module = parseGraph(state->sources, state->context);
     if (!state->module) diagnostics.raise();
+    state->signature = signatureOf(state->graph());
+    try {
+      verifyConditions(state->signature);
+    } catch (const Error& error) {
+      emitError(state->graph().getLoc(), error.what());
+      diagnostics.raise();
+    }
   }
-  state->signature = signatureOf(state->graph());
   return Program(std::move(state));
 }
 

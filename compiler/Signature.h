@@ -12,7 +12,8 @@
 namespace attnc {
 
 inline constexpr int kMaxRank = 7; ///< a graph's tensors have up to 6 axes, and a summary one more
-inline constexpr int kMaxArguments = 32; ///< of each kind: symbols, tensors and scalars
+inline constexpr int kMaxArguments = 64; ///< of tensors, and of symbols
+inline constexpr int kMaxScalars = 128;
 inline constexpr std::int64_t kMaxHeadSize = 512;
 /// Of queries and keys, where the values are the keys' leading columns.
 inline constexpr std::int64_t kMaxLatentSize = 576;
@@ -62,6 +63,7 @@ struct Signature {
   std::vector<Symbol> symbols; ///< in order of first appearance; each appears in an input
   std::vector<Tensor> tensors; ///< inputs in the graph's order, then outputs
   std::vector<Scalar> scalars;
+  std::vector<std::string> conditions; ///< that a call must meet; see Condition.h
 };
 
 /// Memory that the caller owns. Strides count elements, and may be zero or negative.

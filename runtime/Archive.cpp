@@ -23,10 +23,10 @@ template <typename T> void visitFields(T& value, auto& visit) {
                              Temporary>) {
     auto& [a, b] = value;
     visit(a), visit(b);
-  } else if constexpr (OneOf<T, Signature, Signature::Scalar>) {
+  } else if constexpr (OneOf<T, Signature::Scalar>) {
     auto& [a, b, c, d] = value;
     visit(a), visit(b), visit(c), visit(d);
-  } else if constexpr (OneOf<T, Binary, Plan, Signature::Tensor>) {
+  } else if constexpr (OneOf<T, Binary, Plan, Signature, Signature::Tensor>) {
     auto& [a, b, c, d, e] = value;
     visit(a), visit(b), visit(c), visit(d), visit(e);
   } else {

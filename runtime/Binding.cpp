@@ -1,5 +1,6 @@
 #include "runtime/Binding.h"
 
+#include "compiler/Condition.h"
 #include "runtime/Refuse.h"
 
 #include <fmt/ranges.h>
@@ -153,9 +154,10 @@ Binding::Binding(const Signature& signature, std::span<const TensorArgument> ten
     refuse("got {} scalars, but the graph has {}", scalars.size(), signature.scalars.size());
   for (std::size_t index = 0; index < signature.scalars.size(); ++index) {
     const Signature::Scalar& scalar = signature.scalars[index];
-    scalars_[index] =
-        checkedScalar(scalar, index < scalars.size() ? scalars[index] : scalar.defaultValue);
+    scalars_.push_back(
+        checkedScalar(scalar, index < scalars.size() ? scalars[index] : scalar.defaultValue));
   }
+  checkConditions(signature, symbols_, arguments().scalars);
 }
 
 Binding::Reach Binding::reachOf(const Signature::Tensor& tensor, const TensorView& view) {
@@ -214,7 +216,7 @@ void Binding::checkAddresses(const void* workspace, std::size_t workspaceBytes) 
 Arguments Binding::arguments() const {
   return {std::span(symbols_).first(signature_->symbols.size()),
           {tensors_.data(), tensors_.size()},
-          std::span(scalars_).first(signature_->scalars.size())};
+          {scalars_.data(), scalars_.size()}};
 }
 
 } // namespace attnc

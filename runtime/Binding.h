@@ -69,7 +69,7 @@ private:
 
   const Signature* signature_;
   SymbolValues symbols_;
-  std::array<double, kMaxArguments> scalars_{};
+  llvm::SmallVector<double, kMaxScalars> scalars_;
   llvm::SmallVector<TensorView, kMaxArguments> tensors_;
   llvm::SmallVector<Reach, kMaxArguments> reaches_;
 };

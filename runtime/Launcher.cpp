@@ -15,7 +15,7 @@
 namespace attnc {
 namespace {
 
-constexpr std::size_t kMaxParameters = 128;
+constexpr std::size_t kMaxParameters = 256;
 constexpr int kCopyBlocksPerProcessor = 8;
 constexpr int kFirstEarlyLaunchCapability = 90;
 
@@ -79,7 +79,8 @@ private:
   }
 
   std::size_t bytes_;
-  std::uint64_t staged_ = 0;
+  std::uint64_t staged_ = 0; ///< a bit for each tensor
+  static_assert(kMaxArguments <= 64);
   std::array<std::size_t, kMaxArguments + Temporary::kMost> offsets_;
 };
 

@@ -62,6 +62,9 @@ Signature signatureOf(attn::GraphOp graph) {
   for (auto [type, name] : llvm::zip(graph.getBody()->getTerminator()->getOperandTypes(),
                                      graph.getOutputNames().getAsValueRange<StringAttr>()))
     addTensor(name, cast<attn::TensorType>(type), true);
+  if (const ArrayAttr conditions = graph.getConditionsAttr())
+    for (const StringRef condition : conditions.getAsValueRange<StringAttr>())
+      signature.conditions.push_back(condition.str());
   return signature;
 }
 

@@ -10,7 +10,7 @@ using namespace mlir;
 namespace attnc::attn {
 namespace {
 
-constexpr size_t kMaxArguments = 32;
+constexpr size_t kMaxTensors = 64, kMaxSymbols = 64, kMaxScalars = 128;
 constexpr StringLiteral kDefault = "default", kPositive = "positive";
 
 /// input ::= ssa-name `:` (tensor-type | type) attribute-dictionary?
@@ -123,6 +123,9 @@ ParseResult GraphOp::parse(OpAsmParser& parser, OperationState& state) {
     properties.batchInvariant = builder.getUnitAttr();
   if (succeeded(parser.parseOptionalKeyword("deterministic")))
     properties.deterministic = builder.getUnitAttr();
+  if (succeeded(parser.parseOptionalKeyword("requires")) &&
+      parser.parseAttribute(properties.conditions))
+    return failure();
   Region* body = state.addRegion();
   if (parser.parseRegion(*body, inputs)) return failure();
 
@@ -169,8 +172,13 @@ void GraphOp::print(OpAsmPrinter& printer) {
     printer << " hints";
     printDictionary(printer, getHints());
   }
-  printer << (getBatchInvariant() ? " batch_invariant " : " ")
-          << (getDeterministic() ? "deterministic " : "");
+  printer << (getBatchInvariant() ? " batch_invariant" : "")
+          << (getDeterministic() ? " deterministic" : "");
+  if (getConditions()) {
+    continueLine();
+    printer << "requires " << getConditionsAttr();
+  }
+  printer << ' ';
   printer.printRegion(getBodyRegion(), /*printEntryBlockArgs=*/false);
 }
 
@@ -191,9 +199,12 @@ LogicalResult GraphOp::verify() {
     return emitOpError() << "names " << getOutputNames().size() << " outputs but returns "
                          << end.getOutputs().size();
   const SmallVector<StringAttr> symbols = getSymbols();
-  if (inputs + end.getOutputs().size() > kMaxArguments || symbols.size() > kMaxArguments)
-    return emitOpError() << "may have at most " << kMaxArguments
-                         << " inputs and outputs, and as many symbols";
+  const size_t tensors = llvm::count_if(getBody()->getArgumentTypes(), llvm::IsaPred<TensorType>);
+  if (tensors + end.getOutputs().size() > kMaxTensors || symbols.size() > kMaxSymbols ||
+      inputs - tensors > kMaxScalars)
+    return emitOpError() << "may have at most " << kMaxTensors
+                         << " tensors among its inputs and outputs, " << kMaxSymbols
+                         << " symbols and " << kMaxScalars << " scalars";
 
   llvm::StringSet<> names;
   for (const ArrayAttr list : {getInputNames(), getOutputNames()})

@@ -17,9 +17,13 @@ def Attn_GraphOp : Attn_Op<"graph", [
     With `deterministic` after that, a backward pass adds in a fixed order, so its results repeat bit
     for bit. A forward pass always does.
 
+    `requires` comes last, and lists comparisons of symbols and scalars. A launch that breaks one is
+    refused. They are computed in doubles, with Python's `+ - * / // %`, `min`, `max`, `abs` and
+    `pow`, and `not` may stand before one.
+
     ```mlir
     attn.graph @plain(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16, %v: [B, H, N, 64] f16)
-        -> (out) hints {M = 4096, N = 4096} {
+        -> (out) hints {M = 4096, N = 4096} requires ["N >= M", "N % 64 == 0"] {
       %s = attn.matmul %q, %k transpose_b : [B, H, M, 64] f16, [B, H, N, 64] f16
       %p = attn.softmax %s : [B, H, M, N] f32
       %o = attn.matmul %p, %v : [B, H, M, N] f32, [B, H, N, 64] f16
@@ -29,7 +33,8 @@ def Attn_GraphOp : Attn_Op<"graph", [
   }];
   let arguments = (ins StrAttr:$name, StrArrayAttr:$inputNames, DictArrayAttr:$inputTraits,
                        StrArrayAttr:$outputNames, DictionaryAttr:$hints,
-                       UnitAttr:$batchInvariant, UnitAttr:$deterministic);
+                       UnitAttr:$batchInvariant, UnitAttr:$deterministic,
+                       OptionalAttr<StrArrayAttr>:$conditions);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let hasCustomAssemblyFormat = 1;
   let hasVerifier = 1;

@@ -3,6 +3,7 @@
 // compiling until it has one.
 #include "runtime/bundle/PlanJson.h"
 
+#include "compiler/Condition.h"
 #include "runtime/Calculator.h"
 #include "runtime/bundle/Codec.h"
 
@@ -65,9 +66,9 @@ struct Schema {
     visit("positive", positive);
   }
   static void fields(Signature& signature, const auto& visit) {
-    auto& [name, symbols, tensors, scalars] = signature;
+    auto& [name, symbols, tensors, scalars, conditions] = signature;
     visit("name", name), visit("symbols", symbols), visit("tensors", tensors);
-    visit("scalars", scalars);
+    visit("scalars", scalars), visit("conditions", conditions);
   }
   static void fields(Parameter& parameter, const auto& visit) {
     auto& [kind, name, value, tensor, boxRows, offset] = parameter;
@@ -105,9 +106,10 @@ bool isIndex(double index, std::size_t count) {
 
 void check(const Signature& signature) {
   require(!signature.tensors.empty() &&
-              std::max({signature.symbols.size(), signature.tensors.size(),
-                        signature.scalars.size()}) <= kMaxArguments,
+              std::max(signature.symbols.size(), signature.tensors.size()) <= kMaxArguments &&
+              signature.scalars.size() <= kMaxScalars,
           "the number of arguments");
+  verifyConditions(signature);
   for (const Signature::Tensor& tensor : signature.tensors) {
     require(tensor.shape.size() <= kMaxRank, "a tensor's rank");
     for (const auto [factor, symbol] : tensor.shape)
@@ -143,7 +145,13 @@ void check(const Parameter& parameter, const Plan& plan) {
 
 } // namespace
 
-std::string jsonOf(const Plan& plan) { return jsonText(Codec<Schema>::encode(plan)); }
+std::string jsonOf(const Plan& plan) {
+  llvm::json::Value json = Codec<Schema>::encode(plan);
+  // A release that knows no conditions refuses the field, as it must only where there are some.
+  if (plan.signature.conditions.empty())
+    json.getAsObject()->getObject("signature")->erase("conditions");
+  return jsonText(json);
+}
 
 Plan parsePlan(std::string_view json) {
   Plan plan;

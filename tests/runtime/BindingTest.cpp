@@ -28,6 +28,15 @@ TEST_CASE_METHOD(Sample, "a binding gives the symbols and fills in default scala
   CHECK(arguments.tensors[2].data == fakeAddress(2));
 }
 
+TEST_CASE_METHOD(Sample, "a binding meets the graph's conditions, by Python's arithmetic") {
+  signature.conditions = {"N > B * H + 3",          "(N - 17) // 2 == -4",
+                          "-N % %width == 4",       "N / 4 - 2 >= %scale",
+                          "min(B, H) != max(B, H)", "pow(abs(B - N), 2) < 4.95e1"};
+  CHECK_NOTHROW(bind());
+  signature.conditions.emplace_back("N + N <= %width");
+  CHECK_REFUSED(bind(), "requires N + N <= %width, but this call has %width = 7 and N = 10");
+}
+
 TEST_CASE_METHOD(Sample, "the inputs alone give an output's shape") {
   const SymbolValues symbols = inferSymbols(signature, std::span(tensors).first(2));
   const TensorView out = compactTensor(signature.tensors[2], symbols, nullptr).view;

@@ -70,6 +70,18 @@ TEST_CASE("a stored plan that points outside itself is refused") {
   CHECK_REFUSED(parsePlan(jsonOf(plan)), "out of range");
 }
 
+TEST_CASE("a stored plan keeps its conditions, and has the field only if it has any") {
+  Plan plan = samplePlan();
+  CHECK(jsonOf(plan).find("conditions") == std::string::npos);
+  plan.signature.conditions = {"N > 512", "%width % 2 == 1"};
+  CHECK(parsePlan(jsonOf(plan)).signature.conditions == plan.signature.conditions);
+  EmittedCode cached;
+  REQUIRE(restore(archive(EmittedCode{"", plan}), cached));
+  CHECK(cached.plan.signature.conditions == plan.signature.conditions);
+  plan.signature.conditions = {"X > 512"};
+  CHECK_REFUSED(parsePlan(jsonOf(plan)), "no size 'X'");
+}
+
 TEST_CASE("requests share a key just where one kernel serves them") {
   CHECK(key({}) == key({.name = "other", .valueSize = 128, .valueGroupSize = 1, .scale = 3}));
   CHECK(key({}) == key({.alignsBottomRight = true, .batchHint = 2, .keyLengthHint = 2048}));

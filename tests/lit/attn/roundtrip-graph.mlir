@@ -12,6 +12,14 @@ attn.graph @"two words"(%query: [B, 4*H, M, 128] bf16, %scale: f32 {positive, de
   attn.return %query : [B, 4*H, M, 128] bf16
 }
 
+// CHECK-LABEL: attn.graph @conditional(
+// CHECK: -> (out) deterministic
+// CHECK-NEXT: requires ["N % 16 == 0", "%width < N"] {
+attn.graph @conditional(%a: [N] f32, %width: i32) deterministic
+    requires ["N % 16 == 0", "%width < N"] {
+  attn.return %a : [N] f32
+}
+
 // CHECK-LABEL: attn.graph @unnamed(
 // CHECK: -> (out, out1) {
 attn.graph @unnamed(%a: [N] f32, %b: [N] i1) {
