@@ -128,6 +128,8 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
                     scalar.defaultValue ? fmt::format(", usually {:.9g}", *scalar.defaultValue)
                                         : ""),
         2);
+  for (const std::string& condition : signature.conditions)
+    say(fmt::format("right only where {}", condition), 2);
 
   Terms sizeTerms;
   for (const Temporary& temporary : plan.temporaries) {
