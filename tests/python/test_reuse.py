@@ -229,7 +229,7 @@ def test_one_tensor_given_twice_may_become_two(work, qkv):
     assert work.traces == 1
 
 
-def test_side_effects_happen_once(qkv):
+def test_writes_happen_at_each_call(qkv):
     log, count, logger = [], 0, logging.getLogger(__name__)
 
     def mask(b, h, i, j):
@@ -241,7 +241,7 @@ def test_side_effects_happen_once(qkv):
 
     for _ in range(3):
         flex_attention(*qkv, mask_mod=mask)
-    assert (log, count) == (["traced"], 1)
+    assert (log, count) == (["traced"] * 3, 3)
 
 
 def test_no_tensor_is_kept_alive():

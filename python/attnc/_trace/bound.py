@@ -47,14 +47,16 @@ class Inputs:
             if source.is_seed:
                 fetch = _drawing(device)
             elif source.held is not None:
-                fetch = _giving(tensor.to(device, dtype).resolve_neg())
+                fetch = _holding(tensor, device, dtype)
                 self._held_trains |= tensor.requires_grad
             elif tensor.device != device and (tensor.ndim or tensor.device.type != "cpu"):
                 raise InvalidArgumentError(
                     f"{source.name} is on {tensor.device}, and other tensors are on {device}; "
                     "put all on one device"
                 )
-            elif (tensor.device, tensor.dtype) != (device, dtype) or tensor.is_neg():
+            elif tensor.device != device:
+                fetch = functools.partial(_filled, device=device, dtype=dtype)
+            elif tensor.dtype != dtype or tensor.is_neg():
                 fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype, copy=True)
             if source.held is None:
                 self._slots.add(source.slot)
@@ -111,8 +113,20 @@ class Bound:
         return self._launcher.launch(addresses, bits & 15 == 0)
 
 
-def _giving(tensor: torch.Tensor) -> Callable[[Any], torch.Tensor]:
-    return lambda _: tensor
+def _holding(
+    tensor: torch.Tensor, device: torch.device, dtype: torch.dtype
+) -> Callable[[Any], torch.Tensor]:
+    if (tensor.device.type, device.type) == ("cpu", "cuda") and not tensor.requires_grad:
+        from attnc._trace.constants import buffer_for
+
+        return buffer_for(tensor.to(dtype).resolve_neg().contiguous(), device)
+    converted = tensor.to(device, dtype).resolve_neg()
+    return lambda _: converted
+
+
+def _filled(number: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """A CPU tensor of one number goes as a kernel's argument: a copy couldn't be captured."""
+    return torch.zeros((), device=device, dtype=dtype) + number.to(dtype)
 
 
 def _drawing(device: torch.device) -> Callable[[Any], torch.Tensor]:

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from attnc._handles import forgetters
 from attnc._trace.bound import Bound
-from attnc._trace.capture import follow
+from attnc._trace.modes import ambient_modes
 from attnc._trace.nodes import Node, evaluate
 from attnc._trace.program import Program
+from attnc._trace.steps import computed, follow
 from attnc._trace.tracer import Call, Recording, trace_call
 
 _MAX_FAMILIES, _MAX_TRACES, _MAX_BOUND = 256, 32, 512
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 Bind = Callable[[Program, list[Any], Any], Any]  # from a call's slots, and a setting
 
@@ -59,11 +58,6 @@ _entries: dict[Hashable, list[_Entry]] = {}
 forgetters.append(_entries.clear)
 
 
-def _autocast_types() -> Hashable:
-    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
-
-
 def find(
     family: Hashable, call: Call, kind: type[Program], bind: Bind, setting: Hashable
 ) -> tuple[Recording, Any, list[Any]]:
@@ -71,13 +65,15 @@ def find(
 
     Calls whose traces might serve each other share a `family`.
     """
-    modes = torch.is_grad_enabled(), _is_any_autocast_enabled() and _autocast_types()
-    family = family, torch.get_default_dtype(), modes
-    for entry in _entries.get(family, ()):
-        slots = follow(entry.traced.steps, entry.traced.aliases, call)
-        if slots is not None and (bound := entry.bound_for(slots, bind, setting, False)):
-            return entry.traced, bound, slots
-    traced, slots = trace_call(call, kind=kind)
+    family = family, ambient_modes()
+    try:
+        for entry in _entries.get(family, ()):
+            slots = follow(entry.traced.route, call)
+            if slots is not None and (bound := entry.bound_for(slots, bind, setting, False)):
+                return entry.traced, bound, slots
+        traced, slots = trace_call(call, kind=kind)
+    finally:
+        computed.results.clear()
     entry = _Entry(traced)
     if traced.reusable:
         if len(_entries) >= _MAX_FAMILIES:
@@ -98,7 +94,10 @@ _run_uncompiled = _disable_dynamo(run)  # torch.compile must not trace the trace
 
 def graph_text(call: Call, name: str) -> str:
     """The graph for this call, with its numbers as the scalars' defaults."""
-    traced, slots = trace_call(call, exact=True)
+    try:
+        traced, slots = trace_call(call, exact=True)
+    finally:
+        computed.results.clear()
     program = traced.program
 
     def value(node: Node) -> Any:

@@ -1,40 +1,42 @@
-"""Copies a function with stand-ins for all that it can reach, and notes the way to each.
+"""Gives a stand-in for all that a function can reach, and notes the way to each.
 
 The notes are `Step`s. A later call follows them from its own function and arguments, which finds
-its tensors and numbers afresh, and checks that all else is as it was.
+its tensors and numbers afresh, and checks that all else is as it was. A trace is reused only if the
+steps are all that it depends on and it changed nothing: any other is made again at each call.
 """
 
-import dis
+import collections
+import contextlib
 import enum
 import functools
-import itertools
-import logging
+import inspect
 import math
 import numbers
 import operator
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from attnc._trace import attentions
-from attnc._trace.dispatch import Memory, direct, wrap
+from attnc._trace import attentions, libraries, modules, subclasses
+from attnc._trace.containers import ContainerProxy
+from attnc._trace.dispatch import Memory, Traced, Tracing, wrap
+from attnc._trace.functions import Functions
+from attnc._trace.modes import ambient_modes, has_users_mode
 from attnc._trace.nodes import Symbol, current, new_symbol
 from attnc._trace.numbers import Number
 from attnc._trace.ops.factories import causal_bias, is_causal_bias
-from attnc._trace.proxies import BUILTINS, ContainerProxy, ObjectProxy, plain
+from attnc._trace.ops.layout import Shape
+from attnc._trace.proxies import ObjectProxy, as_key, is_proxy, proxy_for
+from attnc._trace.steps import Route, Step, computed, computed_getter
+from attnc._trace.storage import Storage
 from attnc._trace.values import source_value
 from attnc.torch._sdpa import scaled_dot_product_attention
 
-# Their functions give the same result for the same arguments, and nobody rebinds their members.
-_LIBRARIES = {
-    *("abc", "builtins", "collections", "contextlib", "dataclasses", "einops", "functools"),
-    *("itertools", "logging", "math", "operator", "torch", "typing", "warnings"),
-    *("enum", "_functools", "_operator"),
-}
-_OWN = ("attnc._trace.attentions", "attnc.torch._flex")  # their functions take stand-ins
 _FLASH = ("attnc.torch._flash", "attnc.torch._kvcache")
+_CONTAINERS = ("collections", "weakref", "_weakrefset", "torch.utils.weak")
 _CONSTANTS = (
     *(type(None), bool, str, bytes, range, frozenset, type(...), enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -42,163 +44,254 @@ _CONSTANTS = (
 _CODE = operator.attrgetter("__code__")
 
 
-class Step(NamedTuple):
-    """Fills the next slot with `get` of an earlier one, for which `test` must give `expected`."""
-
-    get: Callable[[Any], Any]
-    parent: int
-    test: Callable[[Any], Any]
-    expected: Any
-
-
-def follow(
-    steps: Sequence[Step], aliases: Sequence[tuple[int, int]], root: Any
-) -> list[Any] | None:
-    """The slots of another call, if it has the structure of the traced one."""
-    slots = [root]
-    try:
-        for get, parent, test, expected in steps:
-            value = get(slots[parent])
-            found = test(value)
-            if found is not expected and found != expected:
-                return None
-            slots.append(value)
-    except (AttributeError, LookupError, TypeError, ValueError):
-        return None
-    for first, second in aliases:
-        if slots[first] is not slots[second]:
-            return None
-    return slots
-
-
 def _tensor_kind(x: torch.Tensor) -> tuple[Any, ...]:
     return type(x), x.dtype, x.device, x.ndim, x.layout, x.is_nested, x.is_neg()
 
 
-def _in_library(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in (int, float, types.MethodType) and a == b)
 
 
-def _is_fixed(value: Any) -> bool:
-    """Whether it is a library's module, class or function, which its identity describes."""
-    if isinstance(value, types.ModuleType):
-        return _in_library(value.__name__)
-    if isinstance(value, types.FunctionType):
-        module = value.__globals__.get("__name__")
-        return module in _OWN or (_in_library(module) and not value.__closure__)
-    if isinstance(value, type | types.BuiltinFunctionType):
-        return _in_library(value.__module__)
-    pure = logging.Logger | types.MethodDescriptorType | torch._ops.OpOverloadPacket
-    return isinstance(value, pure) or type(value).__name__ == "ufunc"
-
-
-def _has_own_methods(value: Any) -> bool:
-    """Whether its class has code of the user's, which runs unwatched."""
-    return any(
-        isinstance(member, types.FunctionType | property | classmethod | staticmethod)
-        for base in type(value).__mro__
-        if not _in_library(base.__module__)
-        for name, member in vars(base).items()
-        if name[0] != "_"
-    )
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
-
-
-def _cell(number: int) -> Callable[[Any], Any]:
-    return lambda function: function.__closure__[number].cell_contents
+def _is_computed(owner: Any, name: str) -> bool:
+    """Whether reading an attribute runs Python code, which may give another value each time."""
+    if isinstance(owner, torch.Tensor | type | types.ModuleType):
+        return False
+    if isinstance(type(owner).__getattribute__, types.FunctionType):
+        return True
+    fallback = getattr(type(owner), "__getattr__", torch.nn.Module.__getattr__)
+    found = inspect.getattr_static(owner, name, fallback)
+    if found is fallback:
+        return fallback is not torch.nn.Module.__getattr__
+    getter = getattr(type(found), "__get__", None)
+    return isinstance(found, property) or isinstance(getter, types.FunctionType)
 
 
 class Capture:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, exact: bool, merges: bool) -> None:
         self.trace = current()
         self.trace.slots.append(root)
+        self.exact = exact
+        self.merges = merges  # a tensor or tuple that is reached twice gets one stand-in
+        self.has_repeats = False  # one has got two
+        self.has_proxies = False  # through which more code may be reached later
+        self.compared: set[str] = set()  # the names that follow an `is`
         self.steps: list[Step] = []
         self.aliases: list[tuple[int, int]] = []
         self.tensors: list[int] = []
         self.kept: list[Any] = []  # what a step knows by its id
-        self._by_identity: dict[int, tuple[int, Any, Any]] = {}  # slot, stand-in, original
-        self._by_path: dict[tuple[int, Any], Any] = {}
-        self._write_backs: list[Callable[[], None]] = []
+        self.mode = Tracing()
+        self.functions = Functions(self)
+        self.storage = Storage(self)
+        self.stored = self.storage.stored
+        self.by_identity: dict[int, tuple[int, Any, Any]] = {}  # slot, stand-in, original
+        self._by_path: dict[tuple[int, Any], tuple[Any, Any]] = {}  # original, stand-in
+        self._trusted: dict[int, Any] = {}
+        self._reads: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._modes = ambient_modes()
+
+    def route(self) -> Route:
+        distinct = [slot for slot, _, _ in self.by_identity.values()] if self.compared else []
+        return Route(self.steps, self.aliases, distinct)
+
+    def finish(self) -> None:
+        """Applies the function's remaining writes."""
+        self.functions.finish()
+        self.storage.finish()
+        runs_users_code = self.has_proxies or self.functions.has_copies
+        self.trace.reusable &= not (runs_users_code and has_users_mode())  # a mode is unwatched
+        self.trace.reusable &= ambient_modes() == self._modes
+
+    def close(self) -> None:
+        """What outlives the trace must not keep the caller's tensors alive."""
+        for table in self.trace.slots, self.by_identity, self._by_path:
+            table.clear()
+        self.functions = Functions(self)
+
+    def _add(self, step: Step, value: Any) -> int:
+        self.steps.append(step)
+        self.trace.slots.append(value)
+        return len(self.steps)
 
     def note(self, parent: int, get: Callable[[Any], Any], test: Callable[[Any], Any]) -> int:
-        slots = self.trace.slots
         with torch._C.DisableTorchFunction():
-            slots.append(get(slots[parent]))
-            self.steps.append(Step(get, parent, test, test(slots[-1])))
-        return len(slots) - 1
+            value = get(self.trace.slots[parent])
+            return self._add(Step(get, parent, test, test(value)), value)
+
+    def observe(self, slot: int, test: Callable[[Any], Any]) -> Any:
+        return self.steps[self.note(slot, lambda real: real, test) - 1].expected
 
     def reach(self, parent: int, key: Any, get: Callable[[Any], Any], name: str) -> Any:
         """The stand-in for `get` of a slot. `key` tells it from the slot's other members."""
-        if (parent, key) not in self._by_path:
-            with torch._C.DisableTorchFunction():
-                self._by_path[parent, key] = self._stand_in(parent, get, name)
-        return self._by_path[parent, key]
+        with torch._C.DisableTorchFunction():
+            value = get(self.trace.slots[parent])
+            known = self._by_path.get((parent, key))
+            if known is None or not _is_same(known[0], value):
+                known = self._by_path[parent, key] = value, self._stand_in(parent, get, value, name)
+        return known[1]
 
-    def forget(self, parent: int, key: Any, stand_in: Any) -> None:
-        """The function has set this member itself."""
-        self._by_path[parent, key] = stand_in
-
-    def finish(self) -> None:
-        """Applies the copies' assignments to `nonlocal` and `global` names."""
-        for write_back in self._write_backs:
-            write_back()
-
-    def _member(self, slot: int, name: str, label: str | None = None) -> Any:
+    def member(self, slot: int, name: str, label: str | None = None) -> Any:
         return self.reach(slot, name, operator.attrgetter(name), label or name)
 
-    def _stand_in(self, parent: int, get: Callable[[Any], Any], name: str) -> Any:
+    def attribute(self, slot: int, name: str, label: str) -> Any:
+        """A getter runs for real, once for each time that the function reads the attribute."""
+        owner = self.trace.slots[slot]
+        if not _is_computed(owner, name):
+            return self.member(slot, name, label)
+        count = 0 if self.exact else self._reads[id(owner), name]  # an input is saved once
+        self._reads[id(owner), name] += 1
+        get = computed_getter(name, count)
+        # A later call runs it under the modes that the call starts with.
+        self.trace.reusable &= ambient_modes() == self._modes
+        with self._running_real_code():
+            try:
+                get(owner)
+            except Exception as error:  # which the function may catch
+                self.trace.reusable &= isinstance(error, AttributeError)
+                raise
+        return self.reach(slot, (name, count), get, label)
+
+    def constant(self, value: Any, name: str) -> Any:
+        """The stand-in for an object that later calls have too."""
+        return self.reach(0, id(value), lambda _: value, name)
+
+    def class_stand_in(self, kind: type) -> Any:
+        is_plain = self.trace is not current(None) or libraries.is_fixed(kind)
+        return kind if is_plain else self.constant(kind, kind.__name__)
+
+    def trusted(self, item: Any) -> Any:
+        if id(item) not in self._trusted:
+            self.kept.append(item)
+            self._trusted[id(item)] = libraries.stand_in_for(self, item)
+        return self._trusted[id(item)]
+
+    def remember(self, parent: int, key: Any, value: Any, stand_in: Any) -> None:
+        """The function has set this member itself."""
+        self._by_path[parent, key] = value, stand_in
+
+    @contextlib.contextmanager
+    def _running_real_code(self) -> Iterator[None]:
+        self.functions.store()
+        with self.mode.suspended():
+            yield
+        self.functions.load()
+
+    @contextlib.contextmanager
+    def writing(self, lasts: bool = True) -> Iterator[None]:
+        """Around a change to the real objects, which each call must then make for itself."""
+        self.trace.reusable &= not lasts
+        computed.results.clear()
+        with self._running_real_code():
+            yield
+
+    def construct(self, kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The instance gets no proxy, so its methods go unwatched."""
+        self.trace.reusable &= issubclass(kind, tuple) and not libraries.has_own_methods(kind)
+        self.functions.scan_class(kind)
+        self.functions.store()
+        instance = kind(*args, **kwargs)
+        self.functions.load()
+        self.storage.made.append(instance)
+        return instance
+
+    def operand(self, parent: int, number: int, name: str) -> Any:
+        """An argument of one of attnc's own functions, which ask a tensor for nothing but ops."""
+        get = operator.itemgetter(number)
         value = get(self.trace.slots[parent])
-        note = functools.partial(self.note, parent, get)
-        if is_causal_bias(value):
-            slot = note(type)
-            return wrap(causal_bias(lambda member: self._member(slot, member)))
-        if isinstance(value, torch.Tensor):
-            self.tensors.append(note(_tensor_kind))
-            return wrap(source_value(name, value, self.tensors[-1]), Memory(is_input=True))
-        if value is None or _is_fixed(value) or type(value) is bool:
-            self.kept.append(value)
-            note(id)
-            return direct(value)
-        if isinstance(value, (*_CONSTANTS, tuple)) and _has_own_methods(value):
+        if not isinstance(value, torch.Tensor) or is_causal_bias(value):
+            return self.reach(parent, number, get, name)
+        with torch._C.DisableTorchFunction():
+            return self._tensor(value, self.note(parent, get, _tensor_kind), name)
+
+    def _stand_in(self, parent: int, get: Callable[[Any], Any], value: Any, name: str) -> Any:
+        def note(test: Callable[[Any], Any]) -> int:
+            return self._add(Step(get, parent, test, test(value)), value)
+
+        if type(value) is Traced or is_proxy(value):  # the function left it there
             self.trace.reusable = False
+            note(type)
+            return value
+        if any(value is function for function in modules.CALLS):
+            note(id)
+            return modules.call_module
+        if value is None or type(value) is bool or libraries.is_fixed(value):
+            note(id)
+            return self.trusted(value)
+        if isinstance(value, (*_CONSTANTS, tuple, numbers.Real)) and self._is_unwatched(value):
+            self.trace.reusable = False
+            if not isinstance(value, tuple):
+                note(type)
+                return value
         if isinstance(value, _CONSTANTS):
             note(lambda x: (type(x), x))
             return value
         if isinstance(value, numbers.Real):
             return self._number(value, note, name)
-        if isinstance(value, tuple):
-            slot = note(lambda x: (type(x), len(x)))
-            items = [self.reach(slot, n, operator.itemgetter(n), name) for n in range(len(value))]
-            return getattr(type(value), "_make", tuple)(items)
         if isinstance(value, slice):
             slot = note(type)
-            return slice(*(self._member(slot, part, name) for part in ("start", "stop", "step")))
+            return slice(*(self.member(slot, part, name) for part in ("start", "stop", "step")))
         if isinstance(value, types.MethodType):
             return self._method(value, note(type), name)
-        if id(value) in self._by_identity:
-            first, stand_in, _ = self._by_identity[id(value)]
-            self.aliases.append((first, note(type)))
-            return stand_in
+        if is_causal_bias(value):
+            slot = note(type)
+            return wrap(causal_bias(lambda member: self.member(slot, member)))
+        if id(value) in self.by_identity:
+            if self.merges or not isinstance(value, torch.Tensor | tuple):
+                first, stand_in, _ = self.by_identity[id(value)]
+                self.aliases.append((first, note(type)))
+                return stand_in
+            self.has_repeats |= isinstance(value, torch.Tensor) or bool(value)
         if value is scaled_dot_product_attention:
-            self.kept.append(value)
             note(id)
             return attentions.nested_attention
         if isinstance(value, types.FunctionType) and value.__module__ in _FLASH:
             note(_CODE)
             return functools.partial(attentions.refuse_flash, value.__name__)
+        slot = len(self.trace.slots)
+
+        def register(stand_in: Any) -> Any:
+            self.by_identity.setdefault(id(value), (slot, stand_in, value))
+            return stand_in
+
+        if isinstance(value, torch.Tensor):
+            tensor = self._tensor(value, note(_tensor_kind), name)
+            return register(subclasses.adopt(tensor, value, ObjectProxy(self, slot, name)))
+        if isinstance(value, tuple):
+            return register(self._tuple(value, note(lambda x: (type(x), len(x))), name))
+        if libraries.is_compiled(value):
+            return register(self.member(note(type), "_torchdynamo_orig_callable", name))
         if isinstance(value, types.FunctionType):
-            return self._function(value, note(_CODE))
-        return self._object(value, note(type), name)
+            return self.functions.copy(value, note(_CODE), register)
+        return register(self._object(value, note(type), name))
+
+    def _is_unwatched(self, value: Any) -> bool:
+        """For an object that the function gets as it is, or as a copy of its class."""
+        if type(value) in (int, float, str, tuple, Number) or type(value).__module__ == "numpy":
+            return False
+        if isinstance(value, enum.Enum):
+            members = [x for key, x in vars(value).items() if key == "_value_" or key[0] != "_"]
+        else:
+            members = list(value) if isinstance(value, frozenset) else []
+            members += getattr(value, "__dict__", {}).values()
+        is_plain = all(isinstance(x, (*_CONSTANTS, int, float)) for x in members)
+        return not is_plain or libraries.has_own_methods(type(value))
+
+    def _tensor(self, value: torch.Tensor, slot: int, name: str) -> Any:
+        self.tensors.append(slot)
+        return wrap(source_value(name, value, slot), Memory(is_input=True))
+
+    def _tuple(self, value: tuple[Any, ...], slot: int, name: str) -> Any:
+        items = [self.reach(slot, n, operator.itemgetter(n), name) for n in range(len(value))]
+        kind = Shape if isinstance(value, torch.Size) else type(value)
+        try:
+            copy = tuple.__new__(kind, items)
+        except TypeError:  # a structure that C code defines, such as what `topk` returns
+            return kind(items)
+        getattr(copy, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        return copy
 
     def _method(self, method: Any, slot: int, name: str) -> Any:
-        function, owner = (self._member(slot, part, name) for part in ("__func__", "__self__"))
         base: Any = torch.autograd.Function
+        function, owner = (self.member(slot, part, name) for part in ("__func__", "__self__"))
         if method.__func__ is not base.apply.__func__:
             return types.MethodType(function, owner)
         current().alters_gradients = "an autograd.Function"
@@ -210,91 +303,47 @@ class Capture:
         if not isinstance(value, numbers.Integral) and not math.isfinite(value):
             note(repr)  # the compiler must see an infinity to know a mask
             return float(value)
-        slot = note(type)
         whole = isinstance(value, numbers.Integral)
-        return Number(new_symbol(Symbol(name, slot), "int" if whole else "float"))
+        return Number(new_symbol(Symbol(name, note(type)), "int" if whole else "float"), value)
 
     def _object(self, value: Any, slot: int, name: str) -> Any:
-        stand_in: Any
-        if isinstance(value, functools.partial):
-            function, args, keywords = (self._member(slot, x) for x in ("func", "args", "keywords"))
-            stand_in = functools.partial(function, *args, **keywords)
-        elif type(value).__name__ in ("Fused", "_lru_cache_wrapper"):
-            stand_in = self._member(slot, "__wrapped__", name)
-            if type(value).__name__ == "Fused" and self._member(slot, "_deterministic"):
+        kind = type(value)
+        if isinstance(value, functools.partial) and not libraries.has_own_methods(kind):
+            function, args, keywords = (self.member(slot, x) for x in ("func", "args", "keywords"))
+            return functools.partial(function, *args, **keywords)
+        if kind.__name__ == "_lru_cache_wrapper":
+            return functools.partial(self._cached, slot, self.member(slot, "__wrapped__", name))
+        if any(base.__module__ == "attnc.torch._fuse" for base in kind.__mro__):
+            if self.member(slot, "_deterministic"):
                 attentions.sum_in_order()
-        elif type(value) in (list, dict, set) or type(value).__module__ == "collections":
-            stand_in = ContainerProxy(self, slot, name)
-        elif hasattr(value, "__dict__") or hasattr(value, "__slots__"):
-            stand_in = ObjectProxy(self, slot, name)
-        else:
-            self.trace.reusable = False  # its state is out of sight
-            stand_in = value
-        self._by_identity[id(value)] = slot, stand_in, value
-        return stand_in
+            return self.member(slot, "__wrapped__", name)
+        self.has_proxies = True
+        if kind in (list, dict, set) or (
+            kind.__module__ in _CONTAINERS and isinstance(value, Collection)
+        ):
+            return proxy_for(ContainerProxy, self, slot, name)
+        has_members = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+        if has_members and not isinstance(
+            value, TorchFunctionMode
+        ):  # which compares real functions
+            return proxy_for(ObjectProxy, self, slot, name)
+        self.trace.reusable = False  # its state is out of sight
+        if isinstance(owner := getattr(value, "__self__", None), list | dict):
+            self.stored(owner)  # its method may put stand-ins there
+        return value
 
-    def _function(self, function: types.FunctionType, slot: int) -> Any:
-        code, library = function.__code__, _in_library(function.__globals__.get("__name__"))
-        scope = function.__globals__ if library else BUILTINS | function.__globals__
-        cells = tuple(types.CellType() for _ in code.co_freevars)
-        copy = types.FunctionType(code, scope, function.__name__, None, cells)
-        self._by_identity[id(function)] = slot, copy, function
-        for n, (name, cell) in enumerate(zip(code.co_freevars, cells, strict=True)):
-            try:
-                contents = _cell(n)(function)
-            except ValueError:  # not assigned yet
-                continue
-            cell.cell_contents = (
-                contents if name == "__class__" else self.reach(slot, n, _cell(n), name)
-            )
-        if function.__defaults__:
-            defaults = self.note(slot, operator.attrgetter("__defaults__"), len)
-            names = code.co_varnames[: code.co_argcount][-len(function.__defaults__) :]
-            copy.__defaults__ = tuple(
-                self.reach(defaults, n, operator.itemgetter(n), x) for n, x in enumerate(names)
-            )
-        if function.__kwdefaults__:
-            copy.__kwdefaults__ = dict(self._member(slot, "__kwdefaults__"))
-        if not library:
-            self.note(slot, vars, len)
-            for name in sorted(vars(function).keys() - {"__wrapped__"}):
-                setattr(copy, name, self._member(slot, name))
-            self._fill_scope(function, copy, slot)
-        return copy
+    def _cached(self, slot: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A function under `lru_cache`. Tensors that it makes are formulas, and so need no cache.
 
-    def _fill_scope(
-        self, function: types.FunctionType, copy: types.FunctionType, slot: int
-    ) -> None:
-        """Gives the copy stand-ins for the globals that its code names."""
-        scope, free = function.__globals__, function.__code__.co_freevars
-        home = None
-        for instruction, following in itertools.pairwise(_instructions(function.__code__)):
-            kind, name = instruction.opname, instruction.argval
-            if kind == "LOAD_GLOBAL" and name in scope:
-                home = home or self._scope_slot(scope, slot)
-                copy.__globals__[name] = self.reach(home, name, operator.itemgetter(name), name)
-            elif (
-                kind == "LOAD_GLOBAL" and name in ("super", "globals", "eval", "open", "input")
-            ) or (kind == "IMPORT_NAME" and not _in_library(name)):
-                self.trace.reusable = False
-            elif kind in ("LOAD_ATTR", "LOAD_METHOD") and name == "__class__":  # has no stand-in
-                self.trace.reusable &= following.argval in ("__name__", "__qualname__")
-            elif kind == "STORE_GLOBAL" or (kind == "STORE_DEREF" and name in free):
-                self._write_backs.append(functools.partial(_write_back, function, copy, name))
-
-    def _scope_slot(self, scope: dict[str, Any], function: int) -> int:
-        slot = self.note(function, operator.attrgetter("__globals__"), type)
-        if (0, id(scope)) not in self._by_path:
-            self._by_path[0, id(scope)] = slot
-        first: int = self._by_path[0, id(scope)]
-        if first != slot:
-            self.aliases.append((first, slot))
-        return first
-
-
-def _write_back(function: Any, copy: Any, name: str) -> None:
-    if name in function.__code__.co_freevars:
-        n = function.__code__.co_freevars.index(name)
-        function.__closure__[n].cell_contents = plain(_cell(n)(copy))
-    elif name in copy.__globals__:
-        function.__globals__[name] = plain(copy.__globals__[name])
+        Anything else that it returns may be shared, or be older than what it was computed from.
+        """
+        given = *args, *kwargs.values()
+        result = function(*args, **kwargs)
+        parts = result if isinstance(result, tuple) else (result,)
+        if any(type(x) in (Traced, types.FunctionType) for x in (*parts, *given)) or (
+            Number in map(type, given) and all(isinstance(x, numbers.Real) for x in parts)
+        ):
+            return result
+        options = {key: as_key(item) for key, item in kwargs.items()}
+        call = operator.methodcaller("__call__", *map(as_key, args), **options)
+        return self.reach(slot, call, call, function.__name__)

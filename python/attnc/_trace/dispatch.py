@@ -1,26 +1,30 @@
 """The tensors that a traced function sees, and the way from their ops to `ops`."""
 
+import contextlib
 import functools
 import inspect
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FrameType, ModuleType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from attnc._errors import UnsupportedError
+from attnc._trace import subclasses
 from attnc._trace.algebra import at_place
+from attnc._trace.modes import has_users_mode
 from attnc._trace.nodes import Place, current, refusal
 from attnc._trace.numbers import concrete, is_number
 from attnc._trace.ops import OPS, VIEWS
 from attnc._trace.ops.factories import causal_bias, is_causal_bias
 from attnc._trace.values import Value, as_value, cast, source_value
 
-_PACKAGES = tuple(
+PACKAGES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
 _NEEDS_CONTENTS = ("bool", "int", "float", "index", "contains")
@@ -39,13 +43,15 @@ _IN_PLACE = [
     "lshift",
     "rshift",
 ]
+# They return the tensor itself where it has the type already.
+_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool")
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def place_of(op: str) -> Place:
     """The innermost line that is neither PyTorch's nor attnc's."""
     frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGES):
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGES):
         frame = frame.f_back
     return Place(frame.f_code.co_filename, frame.f_lineno, op)
 
@@ -65,10 +71,59 @@ class Traced(torch.Tensor):
     traced_memory: Memory
     traced_version: int
     traced_base: "tuple[Traced, Any] | None" = None  # a slice's tensor, and its key
+    traced_class: type = torch.Tensor
+    traced_origin: Any = None  # a captured tensor's proxy, which has its attributes
+    traced_attributes: dict[str, Any]  # those of any other
+    traced_objection: str | None = None  # to any op on it
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.traced_class
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        origin = _origin(self)
+        return self.traced_attributes if origin is None else vars(origin)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("traced_") and (origin := _origin(self)) is not None:
+            return getattr(origin, name)
+        if not name.startswith("traced_") and name in self.traced_attributes:
+            return self.traced_attributes[name]
+        if not hasattr(self.traced_class, name) or hasattr(torch.Tensor, name):
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        with at_place(place_of(name)):
+            raise refusal(
+                f"can't be traced on a {self.traced_class.__name__} that the function computed; "
+                "read it from the input"
+            )
+
+    def __setattr__(self, name: str, item: Any) -> None:
+        if name.startswith("traced_"):
+            object.__setattr__(self, name, item)
+        elif inspect.isdatadescriptor(getattr(torch.Tensor, name, None)):
+            with at_place(place_of(name)):
+                raise refusal("can't be set in a fused function; set it outside")
+        elif (origin := _origin(self)) is not None:
+            setattr(origin, name, item)
+        else:
+            self.traced_attributes[name] = item
+
+    def __delattr__(self, name: str) -> None:
+        del vars(self)[name]
+
+    def __hash__(self) -> int:
+        if (origin := _origin(self)) is not None:
+            origin.traced_capture.compared.add("")  # a set or a dict goes by identity
+        return id(self)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise UnsupportedError("this tensor stood in for one during a trace, and has no contents")
+
+
+def _origin(tensor: Traced) -> Any:
+    return tensor.traced_origin if tensor.traced_value.trace is current(None) else None
 
 
 def wrap(item: Any, memory: Memory | None = None) -> Any:
@@ -76,7 +131,7 @@ def wrap(item: Any, memory: Memory | None = None) -> Any:
         with torch._C.DisableTorchFunction():
             tensor = torch.empty(0, device="cpu").as_subclass(Traced)
         tensor.traced_value, tensor.traced_memory = item, memory or Memory()
-        tensor.traced_version = tensor.traced_memory.version
+        tensor.traced_version, tensor.traced_attributes = tensor.traced_memory.version, {}
         return tensor
     if isinstance(item, tuple) and item and isinstance(item[0], Value):
         return getattr(type(item), "_make", tuple)(wrap(part, memory) for part in item)
@@ -89,11 +144,15 @@ def unwrap(item: Any) -> Any:
             raise refusal("uses a tensor that was kept from an earlier trace; make it anew")
         if item.traced_version != item.traced_memory.version:
             raise refusal("uses a tensor after a view of it was changed in place; use torch.where")
+        if item.traced_objection:
+            raise refusal(item.traced_objection)
         return item.traced_value
     if is_causal_bias(item):
         return causal_bias(vars(item).__getitem__)
     if isinstance(item, torch.Tensor):
         current().reusable = False  # nothing says where a later call would find it
+        if name := subclasses.overridden(type(item)):
+            raise refusal(f"the {name} of a {type(item).__name__} can't be traced; use a tensor")
         with torch._C.DisableTorchFunction():
             return source_value("table", item, None)
     if isinstance(item, tuple | list):
@@ -140,23 +199,39 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise refusal(f"can't be traced with these arguments: {error}") from None
     if in_place:
         return _overwrite(args[0], result)
-    if name not in VIEWS or not args or type(args[0]) is not Traced:
+    if name not in VIEWS or not args or not isinstance(args[0], torch.Tensor):
         return wrap(result)
+    if name in _CASTS and isinstance(result, Value) and result.dtype == values[0].dtype:
+        return wrap(result) if options.get("copy") else args[0]
     copied = isinstance(result, Value) and result.dtype != values[0].dtype
     if name == "dropout":
         copied = result is not values[0]
     if name == "__getitem__":
         keys = values[1] if isinstance(values[1], tuple) else values[1:]
         copied = any(isinstance(key, Value | list) for key in keys)
-    view = wrap(result, None if copied else args[0].traced_memory)
+    memory = args[0].traced_memory if type(args[0]) is Traced else Memory(is_input=True)
+    view = wrap(result, None if copied else memory)
     if name == "__getitem__" and not copied:
         view.traced_base = args[0], values[1]
     return view
 
 
+def _tensors_in(items: Any) -> Iterator[Any]:
+    for item in items:
+        if type(item) is Traced:
+            yield item
+        elif issubclass(type(item), tuple | list):
+            yield from _tensors_in(item)
+
+
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     with at_place(place_of(name.strip("_"))), torch._C.DisableTorchFunction():
-        return _run(name, args, kwargs)
+        result = _run(name, args, kwargs)
+    kinds = (x.traced_class for x in _tensors_in((*args, *kwargs.values())))
+    if kind := next(filter(subclasses.is_inherited, kinds), None):
+        for tensor in _tensors_in((result,)):
+            tensor.traced_class = kind
+    return result
 
 
 def _constant(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -173,8 +248,21 @@ def _constant(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 class Tracing(TorchFunctionMode):
     """Catches the ops that are functions, and with them those that take no tensor."""
 
+    _is_suspended = False
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For code that runs on the real objects."""
+        outer, self._is_suspended = self._is_suspended, True
+        try:
+            yield
+        finally:
+            self._is_suspended = outer
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._is_suspended:
+            return func(*args, **kwargs)
         name = getattr(func, "__name__", str(func))
         if name == "__get__":
             name = func.__self__.__name__
@@ -189,22 +277,22 @@ class Tracing(TorchFunctionMode):
 
 
 @functools.cache
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str, real: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Goes around PyTorch's argument parser, which would read the sizes that it is given."""
-    return lambda *args, **kwargs: call(name, *args, **kwargs)
 
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if real is None or not has_users_mode():
+            return call(name, *args, **kwargs)
+        current().reusable = False
+        return real(*args, **kwargs)  # by way of that mode, to `Tracing`
 
-class _Torch(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        return direct(getattr(torch, name))
+    return method
 
 
 def direct(item: Any) -> Any:
-    """The stand-in for a library's module or function."""
-    if item is torch:
-        return _Torch("torch")
+    """The stand-in for a library's function."""
     if isinstance(item, BuiltinFunctionType) and item.__module__ == "torch":
-        return _method(item.__name__) if item.__name__ in OPS else item
+        return _method(item.__name__, item) if item.__name__ in OPS else item
     return item
 
 
@@ -212,10 +300,27 @@ def _rows(tensor: Traced) -> Iterator[Any]:
     yield from call("unbind", tensor)
 
 
-def _requires_grad(tensor: Traced) -> bool:
-    """True of the calls that this trace may serve."""
-    current().alters_gradients = "requires_grad"
-    return False
+def _requires_grad(tensor: Traced) -> Any:
+    if tensor.traced_origin is not None:
+        return tensor.traced_origin.requires_grad
+    current().alters_gradients = "requires_grad of a tensor that it computed"
+    return False  # in the calls that this trace may serve
+
+
+def _of_input(name: str) -> property:
+    def get(tensor: Traced) -> Any:
+        origin = tensor.traced_origin
+        return call(name, tensor) if origin is None else getattr(origin, name)
+
+    return property(get)
+
+
+def _is_contiguous(tensor: Traced, **options: Any) -> Any:
+    origin = tensor.traced_origin
+    if origin is None:
+        return True  # it has no memory, so any view of it works
+    test = operator.methodcaller("is_contiguous", **options)
+    return origin.traced_capture.observe(origin.traced_slot, test)
 
 
 def _new_tensor(tensor: Traced, data: Any, dtype: Any = None, **_: Any) -> Any:
@@ -229,11 +334,13 @@ def _describe(tensor: Traced) -> str:
 
 for _name in (*OPS, *(f"{name}_" for name in OPS), *(f"__i{name}__" for name in _IN_PLACE)):
     if callable(getattr(torch.Tensor, _name, None)):
-        setattr(Traced, _name, _method(_name))
+        setattr(Traced, _name, _method(_name, getattr(torch.Tensor, _name)))
 for _name, _member in {
     "where": lambda self, condition, other: call("where", condition, self, other),
     "new_tensor": _new_tensor,
-    "is_contiguous": lambda self, **_: True,  # any view of it works
+    "is_contiguous": _is_contiguous,
+    "grad": _of_input("grad"),
+    "is_leaf": _of_input("is_leaf"),
     "shape": property(_method("size")),
     "ndim": property(_method("dim")),
     "T": property(_method("T")),
@@ -243,6 +350,7 @@ for _name, _member in {
     "dtype": property(lambda self: self.traced_value.dtype),
     "device": property(lambda self: self.traced_value.trace.device),
     "is_cuda": property(lambda self: self.device.type == "cuda"),
+    "is_cpu": property(lambda self: self.device.type == "cpu"),
     "is_nested": property(lambda self: False),
     "layout": property(lambda self: torch.strided),
     "requires_grad": property(_requires_grad),

@@ -73,7 +73,7 @@ def float_literal(value: float) -> str:
 
 class Graph:
     def __init__(self, exact: bool) -> None:
-        self.exact = exact  # it is to be saved, and so run without the trace's guards
+        self.exact = exact  # it is to be saved, and so has the trace's guards as conditions
         self.views: dict[tuple[View, tuple[str, ...]], Tensor] = {}
         self.scalars: dict[Node, Scalar] = {}
         self.symbols: dict[str, Node] = {}

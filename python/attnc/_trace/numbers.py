@@ -15,21 +15,28 @@ from attnc._trace.nodes import Node, const, current, refusal
 class Number:
     """No subclass of int, since C code would then read its value and leave no guard."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, original: Any = None) -> None:
         self.node = node
         self.example = sizes.example(node)
+        self.original = self.example if original is None else original  # may be one of NumPy's
         self.trace = current()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.example)
+        return type(self.original)
 
     def value(self) -> Any:
         return sizes.specialize(self.node) if self.trace is current(None) else self.example
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self.example, name)  # a probe for what numbers lack leaves no guard
-        return getattr(self.value(), name)
+        member = getattr(self.original, name)  # a probe for what numbers lack leaves no guard
+        self.value()
+        return member
+
+    def __deepcopy__(self, memo: Any = None) -> "Number":
+        return self
+
+    __copy__ = __deepcopy__
 
     def __bool__(self) -> bool:
         return bool(_compute("ne", self, 0))

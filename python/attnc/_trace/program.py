@@ -8,14 +8,17 @@ import torch
 from attnc._handles import Layout, length_class
 from attnc._trace import sizes
 from attnc._trace.algebra import at_place, convert
+from attnc._trace.conditions import conditions_of
 from attnc._trace.frames import Frame
-from attnc._trace.graph import TYPES, Graph, Stale, Tensor, View, fixed, float_literal
+from attnc._trace.graph import TYPES, Graph, Stale, Tensor, View, fixed
 from attnc._trace.lowering import Lowering
 from attnc._trace.nodes import Node, Place, current, refusal
 from attnc._trace.roles import AXES, arrange
 from attnc._trace.values import Value
 
-MAX_ARGUMENTS = 32
+MAX_TENSORS = 64
+# Of a graph's 64 symbols and 128 scalars, the rest are left to the builder that takes a mod.
+_MAX_SYMBOLS, _MAX_SCALARS = 48, 112
 Evaluate = Callable[[Node], Any]
 
 
@@ -57,6 +60,12 @@ def _quoted(text: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
+def _literal(number: float) -> str:
+    """All of a float's digits, so that the default meets the conditions that the number met."""
+    digits, mark, exponent = repr(number).partition("e")
+    return f"{digits}{'.0' if mark and '.' not in digits else ''}{mark}{exponent}"
+
+
 class Program:
     """Made while the trace is active, and used after it."""
 
@@ -66,6 +75,7 @@ class Program:
             bound = len(trace.bindings)
             try:
                 self._write(results, exact)
+                self._fit_limits(len(results))
             except Stale:
                 continue
             if len(trace.bindings) == bound:
@@ -74,6 +84,7 @@ class Program:
         self.device, self.alters_gradients = trace.device, trace.alters_gradients
         self.deterministic = trace.deterministic
         self.views = [view for view, _ in self.graph.views]
+        self.conditions = conditions_of(self.graph) if exact else []
 
     def _write(self, results: Sequence[Value], exact: bool) -> None:
         graph = self.graph = Graph(exact)
@@ -88,10 +99,14 @@ class Program:
             )
         graph.declare_loose_symbols()
         graph.views = dict(sorted(graph.views.items(), key=lambda item: item[0][0].source))
-        count = len(graph.views) + len(results)
-        if count > MAX_ARGUMENTS:
-            raise refusal(f"needs {count} tensors, and a kernel takes {MAX_ARGUMENTS}; stack some")
-        for node in list(graph.scalars)[MAX_ARGUMENTS - count :]:
+
+    def _fit_limits(self, results: int) -> None:
+        """The numbers and the tables' sizes that a graph has no room for are compiled in."""
+        graph = self.graph
+        if (count := len(graph.views) + results) > MAX_TENSORS:
+            raise refusal(f"needs {count} tensors, and a kernel takes {MAX_TENSORS}; stack some")
+        symbols = sorted(graph.symbols.items(), key=lambda item: item[0][0] == "T")
+        for node in *list(graph.scalars)[_MAX_SCALARS:], *(x for _, x in symbols[_MAX_SYMBOLS:]):
             sizes.specialize(node)
 
     def hints(self, evaluate: Evaluate) -> dict[str, int]:
@@ -109,7 +124,7 @@ class Program:
             whole = node.kind == "int"
             traits = ["positive"] if scalar.positive else []
             if defaults:
-                traits.insert(0, f"default = {(str if whole else float_literal)(defaults(node))}")
+                traits.insert(0, f"default = {_literal(defaults(node))}")
             braces = f" {{{', '.join(traits)}}}" if traits else ""
             inputs.append(f"{scalar.name}: {'i32' if whole else 'f32'}{braces}")
         return inputs
@@ -128,6 +143,8 @@ class Program:
         if len(results) > 1 and len(results[1].dims) == 3:
             names[1] = "lse"
         hinted = ", ".join(f"{x} = {n}" for x, n in hints.items())
+        listed = ", ".join(map(_quoted, self.conditions))
+        requires = f"\n    requires [{listed}]" if listed else ""
 
         def located(line: str, place: Place | None) -> str:
             return (
@@ -138,7 +155,7 @@ class Program:
             [
                 f"attn.graph @{name}(",
                 ",\n".join(f"    {line}" for line in self.declarations(defaults)) + ")",
-                f"    -> ({', '.join(names)}) hints {{{hinted}}} {{",
+                f"    -> ({', '.join(names)}) hints {{{hinted}}}{requires} {{",
                 *(f"  {located(*line)}" for line in graph.lines),
                 f"  attn.return {', '.join(t.name for t in results)} : "
                 + ", ".join(t.type for t in results),

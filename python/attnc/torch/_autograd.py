@@ -13,6 +13,7 @@ from attnc.torch._arguments import as_given
 from attnc.torch._launcher import Launcher, place_of
 from attnc.torch._layouts import compact, output_layout
 
+_MAX_TENSORS = 64
 # Within a backward op: what the forward launch gave.
 saved_results: ContextVar[Sequence[Tensor] | None] = ContextVar("saved_results", default=None)
 
@@ -130,6 +131,11 @@ def launch_recorded(
     names = tuple(name for name, tensor in named if tensor.requires_grad)
     if not names:
         return _run(launcher, inputs)
+    if (count := len(inputs) + 2 * len(launcher.outputs) + len(names)) > _MAX_TENSORS:
+        raise UnsupportedError(
+            f"the backward pass needs {count} tensors, and a kernel takes {_MAX_TENSORS}; stack "
+            "the captured tensors into one, or detach some"
+        )
     try:  # so that a refusal comes from this call
         backward_graph(launcher.kernel.graph, names, deterministic)
     except InvalidGraphError as error:
