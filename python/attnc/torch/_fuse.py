@@ -2,16 +2,20 @@
 
 import functools
 import os
+import sys
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, SupportsIndex, TypeVar, cast, overload
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from attnc._trace import cache
 from attnc._trace.tracer import Call
 from attnc.torch._subclasses import rerouted
+
+if TYPE_CHECKING:
+    from attnc.torch._fused_module import FusedModule
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,18 +26,10 @@ def family_of(function: object) -> object:
     return id(getattr(function, "__code__", type(function)))
 
 
-class Fused(Generic[P, R]):
-    """What `fuse` returns. It is called as the function is."""
-
+class FusedCall(Generic[P, R]):
     __wrapped__: Callable[P, R]
-
-    def __init__(
-        self, function: Callable[P, R], schedule: str | None = None, *, deterministic: bool = False
-    ) -> None:
-        if not callable(function):
-            raise TypeError(f"fuse takes a function or a module, not {type(function).__name__}")
-        functools.update_wrapper(self, function, updated=())
-        self._schedule, self._deterministic = schedule, bool(deterministic)
+    _schedule: str | None
+    _deterministic: bool
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         unusual = is_dynamo_compiling()
@@ -47,12 +43,32 @@ class Fused(Generic[P, R]):
         result: R = cache.run(family_of(function), call, self._schedule, self._deterministic)
         return result
 
+
+class Fused(FusedCall[P, R]):
+    """What `fuse` returns for a function. It is called as the function is."""
+
+    def __init__(
+        self, function: Callable[P, R], schedule: str | None = None, *, deterministic: bool = False
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"fuse takes a function or a module, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._schedule, self._deterministic = schedule, bool(deterministic)
+
     def __get__(self, instance: object, owner: type | None = None) -> "Fused[..., R]":
         if instance is None:
             return self
         bound: Fused[..., R] = Fused.__new__(Fused)
         vars(bound).update(vars(self), __wrapped__=types.MethodType(self.__wrapped__, instance))
         return bound
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """As a decorator's result it has taken its function's name, and is pickled by that."""
+        name = getattr(self, "__qualname__", "")
+        owner: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            owner = getattr(owner, part, None)
+        return name if owner is self else super().__reduce_ex__(protocol)
 
     def graph(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
         """The stage 1 graph for these arguments, as text. Nothing is compiled or run."""
@@ -64,6 +80,12 @@ class Fused(Generic[P, R]):
         text = self.graph(*args, **kwargs)
         with open(path, "w", encoding="utf-8") as file:
             file.write(text)
+
+
+@overload
+def fuse(  # type: ignore[overload-overlap]
+    function: nn.Module, *, deterministic: bool = False, schedule: str | None = None
+) -> "FusedModule": ...
 
 
 @overload
@@ -86,8 +108,9 @@ def fuse(
 ) -> Any:
     """Compiles attention that is written in plain PyTorch. Also works as a decorator.
 
-    The function runs once, on stand-ins for its tensors. Lengths, batch sizes, head counts, and
-    the tensors and numbers that it is given or captures are read afresh at each call.
+    The function runs once, on stand-ins for its tensors, or at each call if it changes any state.
+    Lengths, batch sizes, head counts, and the tensors and numbers that it is given or captures
+    are read afresh at each call. A module gives a module that shares all of its state.
 
     Args:
         function: a function, a method or a module that returns one or more tensors.
@@ -98,5 +121,9 @@ def fuse(
         attnc.Error: at a call. Its message names the line and the op that can't be fused.
     """
     if function is None:
-        return functools.partial(Fused, schedule=schedule, deterministic=deterministic)
+        return functools.partial(fuse, schedule=schedule, deterministic=deterministic)
+    if isinstance(function, nn.Module) and not is_dynamo_compiling():  # which can make no class
+        from attnc.torch._fused_module import fuse_module
+
+        return fuse_module(function, schedule, deterministic)
     return Fused(function, schedule, deterministic=deterministic)

@@ -1,0 +1,105 @@
+"""What `fuse` makes of a module: one of a subclass, with the same `__dict__` and a fused forward.
+
+Sharing the `__dict__` shares parameters, buffers, children, hooks and `training`. The subclass
+keeps the module's own methods, so hooks and an overridden `__call__` run as they always do.
+"""
+
+import copy
+import functools
+import os
+import types
+from typing import Any, SupportsIndex
+
+import torch
+from torch import nn
+
+from attnc._errors import UnsupportedError
+from attnc.torch._fuse import Fused, FusedCall
+
+
+class _FusedMethod(FusedCall[..., Any]):
+    """Looks its method up at each call, as a call of the module does."""
+
+    def __init__(self, module: nn.Module, name: str, schedule: str | None, deterministic: bool):
+        self._module, self._name = module, name
+        self._schedule, self._deterministic = schedule, bool(deterministic)
+
+    @property
+    def __wrapped__(self) -> Any:  # type: ignore[override]
+        return getattr(self._module, self._name)
+
+
+class FusedModule(nn.Module):
+    _fused_method: _FusedMethod  # a slot of each subclass, since the `__dict__` isn't its own
+    _fused_class: type
+
+    @property
+    def __wrapped__(self) -> nn.Module:
+        return self._fused_method._module
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is self._fused_class:
+            return self._fused_method(*args, **kwargs)
+        # A parametrization has given it a further subclass, whose properties the original lacks.
+        method = types.MethodType(type(self.__wrapped__).forward, self)
+        schedule, deterministic = _options(self)
+        return Fused(method, schedule, deterministic=deterministic)(*args, **kwargs)
+
+    def graph(self, /, *args: Any, **kwargs: Any) -> str:
+        """The stage 1 graph of a whole call, hooks included, as text."""
+        return _whole_call(self).graph(*args, **kwargs)
+
+    def save(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Writes `graph` to a .mlir file, which the attnc command and the C API take."""
+        _whole_call(self).save(path, *args, **kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return fuse_module, (self.__wrapped__, *_options(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedModule":
+        copied = fuse_module(copy.deepcopy(self.__wrapped__, memo), *_options(self))
+        copied.__class__ = type(self) if type(self) is not self._fused_class else type(copied)
+        result: FusedModule = memo.setdefault(id(self), copied)  # a hook may refer back to it
+        return result
+
+    def _replicate_for_data_parallel(self) -> "FusedModule":
+        original: Any = self.__wrapped__
+        return fuse_module(original._replicate_for_data_parallel(), *_options(self))
+
+
+def _options(module: FusedModule) -> tuple[str | None, bool]:
+    return module._fused_method._schedule, module._fused_method._deterministic
+
+
+def _whole_call(module: FusedModule) -> Fused[..., Any]:
+    schedule, deterministic = _options(module)
+    return Fused(module.__wrapped__, schedule, deterministic=deterministic)
+
+
+@functools.cache
+def _subclass(kind: type, method: str, is_shadowed: bool) -> Any:
+    members: dict[str, Any] = {"__slots__": ("_fused_method",), "__module__": __name__}
+    if method == "__call__":
+        members["__call__"] = FusedModule.forward
+    if is_shadowed:  # only a property comes before the instance's own `forward`
+        members["forward"] = property(lambda self: types.MethodType(FusedModule.forward, self))
+    bases = (FusedModule,) if kind is nn.Module else (FusedModule, kind)
+    made: Any = types.new_class(f"Fused{kind.__name__}", bases, None, lambda x: x.update(members))
+    made._fused_class = made
+    return made
+
+
+def fuse_module(module: nn.Module, schedule: str | None, deterministic: bool) -> FusedModule:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise UnsupportedError("TorchScript can't be traced; leave out torch.jit.script")
+    if isinstance(module, FusedModule):
+        module = module.__wrapped__
+    kind: Any = type(module)
+    is_shadowed = "forward" in vars(module)
+    method = "forward" if is_shadowed or kind.forward is not nn.Module.forward else "__call__"
+    fused: FusedModule = object.__new__(_subclass(kind, method, is_shadowed))
+    object.__setattr__(fused, "__dict__", vars(module))
+    object.__setattr__(
+        fused, "_fused_method", _FusedMethod(module, method, schedule, deterministic)
+    )
+    return fused
