@@ -46,9 +46,10 @@ class Inputs:
             fetch: Callable[[Any], torch.Tensor] | None = None
             if source.is_seed:
                 fetch = _drawing(device)
+            elif source.is_low_part and source.held is not None:
+                fetch = _holding(_low_part(tensor, tensor.device), device, dtype)
             elif source.is_low_part:
                 fetch = functools.partial(_low_part, device=device)
-                fetch = fetch if source.held is None else _giving(fetch(tensor))
             elif source.held is not None:
                 fetch = _holding(tensor, device, dtype)
                 self._held_trains |= tensor.requires_grad
@@ -134,7 +135,8 @@ def _filled(number: torch.Tensor, device: torch.device, dtype: torch.dtype) -> t
 
 def _low_part(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     whole = tensor.detach()
-    return (whole - whole.float()).nan_to_num(0, 0, 0).to(device, torch.float32)
+    low = (whole - whole.float()).nan_to_num(0, 0, 0).float()
+    return low if low.device == device or low.ndim else _filled(low, device, low.dtype)
 
 
 def _drawing(device: torch.device) -> Callable[[Any], torch.Tensor]:

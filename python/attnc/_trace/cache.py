@@ -7,7 +7,7 @@ from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from attnc._handles import forgetters
-from attnc._trace.blame import ALWAYS_CHECKS, blame
+from attnc._trace.blame import ALWAYS_CHECKS, Results, blame
 from attnc._trace.bound import Bound
 from attnc._trace.modes import ambient_modes
 from attnc._trace.nodes import Node, evaluate
@@ -93,8 +93,18 @@ def run(family: Hashable, call: Call, schedule: str | None, deterministic: bool 
     return traced.pack(results)
 
 
-def _run_anew(call: Call, schedule: str | None) -> list[torch.Tensor]:
-    traced, slots = trace_call(call)
+def trace_anew(
+    call: Call, exact: bool = False, kind: type[Program] = Program
+) -> tuple[Recording, list[Any]]:
+    """A trace that isn't kept."""
+    try:
+        return trace_call(call, exact, kind)
+    finally:
+        computed.results.clear()
+
+
+def _run_anew(call: Call, schedule: str | None) -> Results:
+    traced, slots = trace_anew(call)
     return Bound(traced.program, slots, schedule)(slots)
 
 
@@ -103,10 +113,7 @@ _run_uncompiled = _disable_dynamo(run)  # torch.compile must not trace the trace
 
 def graph_text(call: Call, name: str) -> str:
     """The graph for this call, with its numbers as the scalars' defaults."""
-    try:
-        traced, slots = trace_call(call, exact=True)
-    finally:
-        computed.results.clear()
+    traced, slots = trace_anew(call, exact=True)
     program = traced.program
 
     def value(node: Node) -> Any:

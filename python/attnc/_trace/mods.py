@@ -19,7 +19,7 @@ from attnc._trace.program import Program
 from attnc._trace.proofs import conjuncts
 from attnc._trace.ranges import MAX_SIZE
 from attnc._trace.regions import Operand, Region
-from attnc._trace.tracer import Call, trace_call
+from attnc._trace.tracer import Call
 from attnc._trace.values import Value
 from attnc.torch._fuse import family_of
 
@@ -113,7 +113,7 @@ def blame_mods(
     """`call` has the leading arguments of `bind_mods`, and `run` launches with what that gives."""
 
     def again() -> Sequence[torch.Tensor]:
-        traced, slots = trace_call(Call(attentions.mods, call, ()), kind=Regions)
+        traced, slots = cache.trace_anew(Call(attentions.mods, call, ()), kind=Regions)
         return run(Inputs(traced.program, slots, device), slots)
 
     blame(program, results, again)
