@@ -355,7 +355,9 @@ def test_what_has_no_gradient_is_refused_by_name():
         "autograd.Function": lambda: at.fuse(lambda q, k, v: Doubled.apply(q @ k.mT) @ v)(q, k, v),
         "for scale": lambda: sdpa(q, k, v, scale=heat),
         "for softcap": lambda: at.flash_attn_func(q, k, v, softcap=heat),
-        "requires_grad": lambda: at.fuse(lambda q, k, v: q @ k.mT @ v * q.requires_grad)(q, k, v),
+        "requires_grad": lambda: at.fuse(lambda q, k, v: q @ k.mT @ v * (-q).requires_grad)(
+            q, k, v
+        ),
         "kvcache has no gradient": lambda: (
             (q + at.flash_attn_with_kvcache(q, k, v)).sum().backward()
         ),

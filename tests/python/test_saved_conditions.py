@@ -68,7 +68,7 @@ def merged(q, k, v):
         (when(lambda q, k: math.log(k.shape[2]) > 1), (), []),  # its length is fixed
         (on_keys(lambda n: slice(1, n)), (), ["N > 19"]),
         (on_keys(lambda n: slice(n // 2)), (), ["N * 2 > 20"]),
-        (lambda q, k, v: attend(q + TABLE[: q.shape[2]], k, v), (), []),
+        (lambda q, k, v: attend(q + TABLE[: q.shape[2]].to(q), k, v), (), []),
     ],
 )
 def test_the_conditions_of_a_trace(function, numbers, expected):
