@@ -219,6 +219,8 @@ def attend(
         return prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
     if given[3] is not None:  # autograd must learn that the caches change
         increment_version(given[1:3])
+        if k_descale is not None or v_descale is not None:  # those by token or group do too
+            increment_version([x for x in given[-3:-1] if isinstance(x, Tensor) and x.ndim > 2])
     if cuts:
         from attnc.torch._autograd import without_gradient
 
