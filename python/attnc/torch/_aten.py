@@ -1,7 +1,9 @@
 """attnc as PyTorch's own flash implementation. Each function has the schema of an aten op."""
 
 import functools
+import math
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +20,10 @@ from attnc.torch._sdpa import scaled_dot_product_attention
 from attnc.torch._serve import attend
 
 _ALL = True, True, True
+# The backward op isn't given ALiBi's slopes. It is given the `unused` result, whose storage is
+# noted here if the forward op had any: in compiled code, that op can't tell that it will train.
+_had_slopes: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_NO_SLOPES = "PyTorch doesn't pass alibi_slopes to its backward op; call flash_attn_func"
 
 
 def _flash(
@@ -28,12 +34,13 @@ def _flash(
     scale: float | None,
     window: Sequence[int | None] = (None, None),
     slopes: Tensor | None = None,
+    splits: int = 0,
 ) -> Function:
     """On [batch, length, heads, size], or on packed sequences."""
     packed = offsets[0] is not None or offsets[1] is not None
     sides = tuple(-1 if side is None else side for side in window)
     kind, longest = ("varlen", longest) if packed else ("dense", (None, None))
-    settings = kind, scale, causal, sides, 0.0, False, 0, *longest, True
+    settings = kind, scale, causal, sides, 0.0, False, splits, *longest, True
     return lambda qkv: attend((*qkv, *_NO_CACHE, None, *offsets, slopes), settings, dropout_p)
 
 
@@ -53,6 +60,14 @@ def _bottom_right(
 
 def _swapped(swap: bool, *tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) if swap else x for x in tensors]
+
+
+def _laid_out_as(out: Tensor, query: Tensor) -> Tensor:
+    """With the strides that compiled code expects. The values may be wider or narrower."""
+    if out.shape == query.shape:
+        return strided_like(out, query)
+    order = sorted(range(query.ndim), key=lambda axis: query.stride(axis) or math.inf)[::-1]
+    return torch.empty_permuted(out.shape, order, dtype=out.dtype, device=out.device).copy_(out)
 
 
 def _seeds(rng_state: Tensor, dropout_p: float) -> list[Tensor]:
@@ -88,18 +103,21 @@ def _flash_attention_forward(
     window_size_right: int | None = None,
     seqused_k: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
-    if seqused_k is not None:
-        raise UnsupportedError("seqused_k is not supported; call flash_attn_with_kvcache")
-    if alibi_slopes is not None and any(x.requires_grad for x in (query, key, value)):
-        raise UnsupportedError(
-            "PyTorch doesn't pass alibi_slopes to its backward op; call flash_attn_func"
-        )
+    for name, table in ("seqused_k", seqused_k), ("block_table", block_table):
+        if table is not None:
+            raise UnsupportedError(f"{name} is not supported; call flash_attn_with_kvcache")
     extras = _extra_results(query, dropout_p, return_debug_mask)
+    if alibi_slopes is not None:
+        if any(x.requires_grad for x in (query, key, value)):
+            raise UnsupportedError(_NO_SLOPES)
+        _had_slopes.add(extras[1].untyped_storage())
     options = dropout_p, is_causal, scale, (window_size_left, window_size_right), alibi_slopes
-    function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options)
+    function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options, num_splits or 0)
     out, lse = _replay.forward(function, (query, key, value), _seeds(extras[0], dropout_p))
-    return strided_like(out, query), lse, *extras
+    return _laid_out_as(out, query), lse, *extras
 
 
 def _flash_attention_backward(
@@ -121,11 +139,15 @@ def _flash_attention_backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
+    if _had_slopes and unused.untyped_storage() in _had_slopes:
+        raise UnsupportedError(_NO_SLOPES)
     options = dropout_p, is_causal, scale, (window_size_left, window_size_right)
     function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options)
     saved = _seeds(rng_state, dropout_p), _ALL, (out, logsumexp)
-    return tuple(_replay.backward(function, (query, key, value), *saved, [grad_out]))
+    upstream = [grad_out] if grad_logsumexp is None else [grad_out, grad_logsumexp]
+    return tuple(_replay.backward(function, (query, key, value), *saved, upstream))
 
 
 def _scaled_dot_product_flash_attention(
@@ -142,7 +164,7 @@ def _scaled_dot_product_flash_attention(
     function, swap = _bottom_right(query, key, dropout_p, is_causal, scale)
     seeds = _seeds(extras[0], dropout_p)
     out, lse = _replay.forward(function, _swapped(swap, query, key, value), seeds)
-    out = strided_like(_swapped(swap, out)[0], query)
+    out = _laid_out_as(_swapped(swap, out)[0], query)
     return out, lse, None, None, query.shape[2], key.shape[2], *extras
 
 

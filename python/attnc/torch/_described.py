@@ -116,6 +116,11 @@ class Described:
 
         return decoded(self._args), {key: decoded(item) for key, item in self._options.items()}
 
+    def places(self, *keywords: str) -> list[int]:
+        """Among the call's tensors, of those of these keywords that are tensors."""
+        items = (self._options.get(keyword) for keyword in keywords)
+        return [item["tensor"] for item in items if type(item) is dict and "tensor" in item]
+
     def _autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """As it was when the call was traced."""
         if self._cast:
