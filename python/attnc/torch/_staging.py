@@ -15,10 +15,27 @@ from torch._higher_order_ops.base_hop import BaseHOP
 from attnc._errors import UnsupportedError
 from attnc.torch._described import Closure, describe, graphs
 from attnc.torch._dropout import draw_seed
-from attnc.torch._ops import ops
+from attnc.torch._ops import append, ops
+
+
+def _fix_floats(graph: Any, captured: Sequence[Any]) -> list[Any]:
+    """PyTorch 2.8 hands a subgraph a dynamic float as a tensor to read. It becomes a guard."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    for node in inputs:
+        number = getattr(node.meta.get("example_value"), "item_memo", None)
+        if isinstance(number, torch.SymFloat) and number.node.has_hint():
+            for read in [x for x in node.users if x.target == "item"]:
+                read.replace_all_uses_with(float(number))
+                graph.graph.erase_node(read)
+                graph.recompile()
+    unread = [
+        isinstance(x, Tensor) and not node.users for node, x in zip(inputs, captured, strict=True)
+    ]
+    return [None if drop else x for drop, x in zip(unread, captured, strict=True)]
 
 
 def _closure(graph: Any, captured: Sequence[Any]) -> Closure:
+    captured = _fix_floats(graph, captured)
     code = graph.code
     if any(node.op in ("get_attr", "call_module") for node in graph.graph.nodes):
         raise UnsupportedError(
@@ -36,17 +53,6 @@ def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trai
     if not trains:
         tensors = [x.detach() if x.requires_grad else x for x in tensors]
     return ops.attention(call, tensors, numbers, seeds, needed)
-
-
-def _check_caches(*caches: Tensor) -> None:
-    """Inductor 2.11 passes a view that an op changes at offset 0, if its offset is symbolic."""
-    for cache in caches:
-        offset: Any = cache.storage_offset()
-        if cache._base is not None and isinstance(offset, torch.SymInt) and offset != 0:
-            raise UnsupportedError(
-                "torch.compile can't append to a cache that is a view at a dynamic offset; give "
-                "k_cache and v_cache tensors of their own, or compile with dynamic=False"
-            )
 
 
 class _Mod(BaseHOP):
@@ -83,11 +89,8 @@ def staged(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor
         drops, spare_lse = bool(dropout), trains and not settings[-1]
         args = given, (*settings[:-1], bool(settings[-1] or trains)), dropout, deterministic
         if given[3] is not None:
-            call, (q, k_cache, v_cache, *others), numbers = describe(name, args, options)
-            _check_caches(k_cache, v_cache)
-            tensors = [x.detach() for x in (q, *others)]
             count = 1 + bool(settings[-1]) + bool(options.get("return_key_weights"))
-            return list(ops.append_and_attend(call, tensors, numbers, k_cache, v_cache)[:count])
+            return list(append(*describe(name, args, options))[:count])
     elif name != "merge":
         drops, spare_lse = bool(options.get("dropout_p")), trains and not options["return_lse"]
         options["return_lse"] = bool(options["return_lse"] or trains)
