@@ -113,13 +113,16 @@ def reference(q, k, v, visible):
 
 
 def functions(device):
+    overlay = getattr(
+        masking_utils, "blockwise_overlay", masking_utils.packed_sequence_mask_function
+    )
     blocks = (torch.arange(120, device=device) // 10 % 3 - 1).expand(2, -1)
     window = masking_utils.sliding_window_causal_mask_function(9)
     return {
         "causal": masking_utils.causal_mask_function,
         "around": masking_utils.sliding_window_bidirectional_mask_function(5),
         "chunks": masking_utils.chunked_causal_mask_function(16, torch.tensor([0, 3]).to(device)),
-        "images": masking_utils.or_masks(window, masking_utils.blockwise_overlay(blocks)),
+        "images": masking_utils.or_masks(window, overlay(blocks)),
         "own": masking_utils.and_masks(window, lambda b, h, i, j: (i - j) % 2 == 0),
     }
 
@@ -184,13 +187,6 @@ def test_float32_is_refused():
 def test_a_mask_of_another_size_is_refused():
     with pytest.raises(attnc.InvalidArgumentError, match=r"8 keys, but this layer has 2, 8 and 9"):
         attention(None, *operands("cpu", 8, 9), make_mask(2, 8, 8))
-
-
-def test_a_model_with_attention_of_its_own_is_refused():
-    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="attnc")
-    with pytest.raises(attnc.UnsupportedError, match="uses its attention mask as a tensor"):
-        model(tokens("cpu"))
 
 
 def test_a_mask_follows_its_layer_to_another_device():

@@ -1,11 +1,12 @@
 """The attention function. It runs in each layer, so it only picks a call and makes it."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnc._errors import UnsupportedError
+from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc.torch import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
 from attnc.torch._prepared import autocast
 from attnc.transformers import _mods
@@ -14,6 +15,7 @@ from attnc.transformers._options import check_options
 from attnc.transformers._terms import NO_WINDOW
 
 _HALVES = torch.float16, torch.bfloat16
+_WIDEST_HEAD = 512
 
 
 def _in_halves(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -41,6 +43,11 @@ def _given_by_user(table: Any, scores: tuple[int, ...]) -> tuple[Mask, _mods.Mod
     return Mask(shape, settles_window=True, custom=visible), None
 
 
+def _has_window(module: object) -> bool:
+    """A layer passes its own window on for FlashAttention. In eager attention, the mask decides."""
+    return any(hasattr(x, "sliding_window") for x in (module, getattr(module, "config", None)))
+
+
 def _trains(*inputs: Any) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in inputs if isinstance(x, Tensor))
 
@@ -57,8 +64,9 @@ def _run(
     dropout: float,
     deterministic: bool,
     trains: bool,
+    with_lse: bool,
 ) -> Any:
-    """Makes the cheapest call that applies it all."""
+    """Makes the cheapest call that applies it all. `with_lse` gives a tuple, with that second."""
     queries, keys = query.shape[2], key.shape[2]
     cached = mask.lengths is not None or (queries <= FEW_QUERIES and queries < keys)
     if cached and not (dropout or trains):
@@ -73,6 +81,7 @@ def _run(
             causal=mask.causal,
             window_size=mask.window,
             softcap=softcap,
+            return_softmax_lse=with_lse,
             sinks=sinks,
             score_mod=score_mod,
             mask_mod=mask.mod if left_pads is None else None,
@@ -82,7 +91,11 @@ def _run(
         keys = mask.keys_in_use()
         key, value = key[:, :, :keys], value[:, :, :keys]
     plain = mask.mod is None and score_mod is None and sinks is None and mask.window == NO_WINDOW
-    if plain and not (softcap or deterministic) and (queries == keys or not mask.causal):
+    if (
+        plain
+        and not (softcap or deterministic or with_lse)
+        and (queries == keys or not mask.causal)
+    ):
         out = scaled_dot_product_attention(
             query, key, value, None, dropout, mask.causal, scale, enable_gqa=True
         )
@@ -97,10 +110,20 @@ def _run(
         window_size=mask.window,
         softcap=softcap,
         deterministic=deterministic,
+        return_attn_probs=with_lse,
         sinks=sinks,
         score_mod=score_mod,
         mask_mod=mask.mod,
     )
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """For a sink of each query's own. The kernels take only one for each head."""
+    if sinks.shape != (*lse.shape, 1):
+        raise InvalidArgumentError(
+            f"sinks is {list(sinks.shape)}; it must be {[*lse.shape, 1]}, with one for each query"
+        )
+    return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype).contiguous()
 
 
 def attention(
@@ -119,6 +142,8 @@ def attention(
     cu_seq_lens_q: Any = None,
     cu_seq_lens_k: Any = None,
     deterministic: bool | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """For `transformers.AttentionInterface`.
@@ -132,27 +157,37 @@ def attention(
     check_options(options)
     query, key, value = _in_halves(query, key, value)
     batch, heads, queries, _ = query.shape
-    key_batch, _, keys, _ = key.shape
+    key_batch, _, keys, size = value.shape
+    if size > _WIDEST_HEAD:
+        raise UnsupportedError(
+            f"{type(module).__name__} has heads of size {size}, and attnc takes up to "
+            f"{_WIDEST_HEAD}; give that part of the model another attn_implementation"
+        )
     if batch == 1 != key_batch:  # learned queries, as in a pooling head
         batch, query = key_batch, query.expand(key_batch, -1, -1, -1)
     scores = batch, heads, queries, keys
 
     score_mod = None
+    if isinstance(attention_mask, Mask) and attention_mask.written():
+        attention_mask = attention_mask.dense()
     if isinstance(attention_mask, Mask):
         mask = attention_mask
         mask.check(batch, queries, keys)
-    elif attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        mask = Mask((batch, 1, queries, keys), causal=bool(causal))
+    elif attention_mask is None:  # `module.is_causal` means nothing to eager attention
+        mask = Mask((batch, 1, queries, keys), causal=bool(is_causal))
     else:
         mask, score_mod = _given_by_user(attention_mask, scores)
-    if sliding_window is not None and not mask.settles_window:
+    if sliding_window is not None and not mask.settles_window and not _has_window(module):
         mask = mask.windowed(sliding_window)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = mask.packed(cu_seq_lens_q, cu_seq_lens_k, query, keys)
+    if indices is not None:
+        custom = _mods.both(mask.custom, _mods.selected(indices, scores))
+        mask = dataclasses.replace(mask, custom=custom, left_pads=None)
     if position_bias is not None:
         score_mod = _mods.in_turn(score_mod, _mods.added("position_bias", position_bias, scores))
 
-    trains = _trains(query, key, value, s_aux, position_bias, attention_mask)
+    trains = _trains(query, key, value, s_aux, sinks, position_bias, attention_mask)
     settings = scaling, softcap or 0.0, s_aux, dropout, bool(deterministic), trains
-    return _run(query, key, value, mask, score_mod, *settings), None
+    results = _run(query, key, value, mask, score_mod, *settings, sinks is not None)
+    return results if sinks is None else _with_sinks(results[0], results[1], sinks), None

@@ -1,27 +1,29 @@
 """What a model hands to its layers in the place of a dense mask."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc.transformers import _mods
+from attnc.transformers._dense import DenseOnUse
 from attnc.transformers._terms import NO_WINDOW
 
 FEW_QUERIES = 64  # the most that get a decoding schedule
 
 
-class _NotATensorError(UnsupportedError, AttributeError):
-    """It is an AttributeError so that `hasattr` works."""
+class Source(Protocol):
+    """What a model asked of the mask function."""
 
-
-def _refuse(use: str) -> NoReturn:
-    raise _NotATensorError(
-        f"this model uses its attention mask as a tensor ({use}), and attnc builds no dense mask; "
-        'load it with attn_implementation="sdpa" or "eager"'
-    )
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def device(self) -> torch.device: ...
+    def dense(self) -> Tensor: ...
+    def last(self, queries: int) -> Any: ...
 
 
 def _sequence_numbers(name: str, offsets: Tensor, batch: int, length: int) -> Tensor:
@@ -34,8 +36,19 @@ def _sequence_numbers(name: str, offsets: Tensor, batch: int, length: int) -> Te
     return torch.bucketize(tokens, offsets, right=True, out_int32=True)
 
 
+def _last_rows(index: Any, queries: int) -> int | None:
+    """How many queries an index keeps, if it keeps the last ones and all else."""
+    if not isinstance(index, tuple) or len(index) < 3 or any(type(x) is not slice for x in index):
+        return None
+    bounds = [x for part in index for x in (part.start, part.stop, part.step)]
+    start = bounds.pop(6)
+    if start is None or any(x is not None for x in bounds) or start >= 0:
+        return None
+    return min(-int(start), queries)
+
+
 @dataclasses.dataclass(eq=False)
-class Mask:
+class Mask(DenseOnUse):
     """The last query stands at the last key in use, as in FlashAttention.
 
     Attributes:
@@ -49,6 +62,8 @@ class Mask:
         left_pads: int32 [batch], which says all that `keep` does.
         sequences: int32 [batch, queries] and [batch, keys]: a query sees the keys of its number.
         custom: any other terms, as a mask_mod.
+        source: what it was made from.
+        moved_to: its device, if that isn't the source's.
     """
 
     shape: tuple[int, int, int, int]
@@ -61,14 +76,15 @@ class Mask:
     left_pads: Tensor | None = None
     sequences: tuple[Tensor, Tensor] | None = None
     custom: _mods.Mod | None = None
-
-    ndim = 4
+    source: Source | None = None
+    moved_to: torch.device | None = None
 
     def __post_init__(self) -> None:
         padding = None if self.keep is None else _mods.unpadded(self.keep)
         packing = None if self.sequences is None else _mods.same_sequence(*self.sequences)
         self.mod = _mods.both(_mods.both(self.custom, packing), padding)
         self._packed: tuple[Tensor, Tensor, Mask] | None = None
+        self.built: Tensor | None = None  # the dense mask, once the model has used this as one
 
     def check(self, batch: int, queries: int, keys: int) -> None:
         """A kernel doesn't report a look-up outside its table."""
@@ -117,33 +133,49 @@ class Mask:
         self._packed = of_queries, of_keys, mask
         return mask
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Mask":
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._asked().dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._asked().device if self.moved_to is None else self.moved_to
+
+    def _asked(self) -> Source:
+        if self.source is None:
+            raise UnsupportedError("this Mask isn't from make_mask, so it can't act as a tensor")
+        return self.source
+
+    def dense(self) -> Tensor:
+        if self.built is None:
+            self.built = self._asked().dense().to(self.device)
+        return self.built
+
+    def written(self) -> bool:
+        """Whether the model may have changed the dense mask, which then says what is visible."""
+        if self.built is None:
+            return False
+        return is_dynamo_compiling() or self.built.is_inference() or self.built._version > 0
+
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4's layers that share keys run only the last queries, `[:, :, -n:, :]`."""
+        rows = _last_rows(index, self.shape[2])
+        if rows is None or self.written():
+            return self.dense()[index]
+        mask = self._asked().last(rows)
+        return mask if self.moved_to is None else mask.to(self.moved_to)
+
+    def to(self, *args: Any, **options: Any) -> Any:
         """A model that is spread over several GPUs moves each layer's arguments."""
-        if not isinstance(device, torch.device | str | int):
-            _refuse("to")
+        device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **options)
+        if self.written() or (dtype is not None and dtype != self.dtype):
+            return self.dense().to(*args, **options)
+        if device is None or (self.source and device == self.device):
+            return self
         tables = {"lengths": self.lengths, "keep": self.keep, "left_pads": self.left_pads}
         moved: dict[str, Any] = {
             name: table.to(device, non_blocking=non_blocking)
             for name, table in tables.items()
             if table is not None
         }
-        if all(table is tables[name] for name, table in moved.items()):
-            return self
-        return dataclasses.replace(self, **moved)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, *_: object, **__: object) -> NoReturn:
-        _refuse(function.__name__)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        _refuse(name)
-
-    def __getitem__(self, _: object) -> NoReturn:
-        _refuse("indexing")
-
-    def _arithmetic(self, *_: object) -> NoReturn:
-        _refuse("arithmetic")
-
-    __invert__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _arithmetic
-    __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __eq__ = __ne__ = _arithmetic
-    __hash__ = object.__hash__
+        return dataclasses.replace(self, moved_to=device, **moved)

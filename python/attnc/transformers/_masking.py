@@ -1,7 +1,7 @@
 """The mask function. It runs once for each kind of layer in a forward pass."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +39,33 @@ def _custom(terms: Terms, first_query: int | Tensor, first_key: int) -> _mods.Mo
     mod = functools.reduce(_mods.both, terms.documents + terms.others, None)
     if mod is None or (isinstance(first_query, int) and first_query == first_key == 0):
         return mod
-    return _mods.shifted(mod, first_query + 0, first_key)  # a static cache adds to its own in place
+    return _mods.shifted(mod, first_query, first_key)
+
+
+class _Request(NamedTuple):
+    """The arguments of `make_mask`, which are those of Transformers' own mask functions."""
+
+    given: tuple[Any, ...]  # from `batch_size` to `attention_mask`
+    dtype: torch.dtype
+    device: torch.device
+    use_vmap: bool
+
+    def dense(self) -> Tensor:
+        mask: Tensor = masking_utils.eager_mask(
+            *self.given, dtype=self.dtype, device=self.device, use_vmap=self.use_vmap
+        )
+        return mask
+
+    def last(self, queries: int) -> Mask | None:
+        batch, all_queries, keys, first, first_key, function, padding = self.given
+        given = batch, queries, keys, first + (all_queries - queries), first_key, function, padding
+        return make_mask(
+            *given,
+            allow_is_causal_skip=False,
+            dtype=self.dtype,
+            device=self.device,
+            use_vmap=self.use_vmap,
+        )
 
 
 def make_mask(
@@ -54,8 +80,11 @@ def make_mask(
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
     device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    use_vmap: bool = False,
+    config: Any = None,
     **hints: Any,
-) -> Mask:
+) -> Mask | None:
     """Describes `mask_function` and the padding, for `transformers.AttentionMaskInterface`.
 
     Query i has position q_offset + i, and key j has position kv_offset + j. `hints` say how other
@@ -63,6 +92,10 @@ def make_mask(
     """
     if isinstance(attention_mask, Mask):  # `generate` makes a static cache's masks beforehand
         return attention_mask
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # a static cache adds to its own in place
+    given = batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask
+    source = _Request(given, dtype, torch.device(device), use_vmap)
     terms = terms_of(mask_function)
     settles_window = terms.window != NO_WINDOW or len(terms.others) > 0
     on_device = isinstance(q_offset, Tensor)
@@ -93,6 +126,11 @@ def make_mask(
         if asked and (local_size is None or kv_length < local_size) and not is_tracing(keep):
             keep, left_pads = _simplified(keep, used or kv_length, decodes and custom is None)
 
+    # Where eager attention gets no mask, a model may count on that. But if the caller has given
+    # `is_causal`, which the config then holds, a layer with no mask would apply it.
+    unmasked = keep is None and mask_function is masking_utils.bidirectional_mask_function
+    if unmasked and allow_is_bidirectional_skip and not hasattr(config, "is_causal"):
+        return None
     left, right = terms.window
     return Mask(
         shape=(batch_size, 1, q_length, kv_length),
@@ -107,4 +145,5 @@ def make_mask(
         keep=keep,
         left_pads=left_pads,
         custom=custom,
+        source=source,
     )

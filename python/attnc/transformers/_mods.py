@@ -51,6 +51,22 @@ def looked_up(name: str, table: Tensor, scores: tuple[int, ...]) -> Mod:
     ]
 
 
+def selected(indices: Tensor, scores: tuple[int, ...]) -> Mod:
+    """Sparse attention lists each query's keys, for all heads or by group. -1 fills a list up."""
+    _, heads, _, keys = scores
+    lists = indices[:, None] if indices.ndim == 3 else indices
+    if lists.ndim != 4 or lists.is_floating_point() or heads % lists.shape[1]:
+        raise InvalidArgumentError(
+            f"indices is {indices.dtype} of {list(indices.shape)}; it must hold integers, and be "
+            "[batch, queries, count] or [batch, groups of heads, queries, count]"
+        )
+    table = lists.new_zeros((*lists.shape[:-1], keys + 1), dtype=torch.bool)
+    table.scatter_(-1, lists.where((lists >= 0) & (lists < keys), keys).long(), True)
+    if lists.shape[1] > 1:
+        table = table.repeat_interleave(heads // lists.shape[1], 1)
+    return looked_up("indices", table[..., :keys], scores)
+
+
 def added(name: str, table: Tensor, scores: tuple[int, ...]) -> Mod:
     """Transformers hides a key by adding its type's lowest number, which counts as -inf here."""
     if not table.is_floating_point():

@@ -14,7 +14,8 @@ UNRELATED_OPTIONS: set[str] = {
     *("labels", "shift_labels", "num_items_in_batch", "return_loss", "ignore_index"),
     *("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids"),
     *("encoder_hidden_states", "encoder_attention_mask", "position_embeddings"),
-    *("pixel_values", "image_sizes", "interpolate_pos_encoding"),
+    *("pixel_values", "pixel_values_videos", "image_sizes", "interpolate_pos_encoding"),
+    *("grid_thw", "image_grid_thw", "video_grid_thw", "return_shared_kv_states"),
 }
 
 _EAGER = 'load the model with attn_implementation="eager"'
@@ -22,6 +23,7 @@ _PAGED = "continuous batching is not supported; use generate(), or another attn_
 _REASONS = {
     "output_attentions": f"attnc never stores the attention weights; {_EAGER}",
     "head_mask": f"attnc applies no head mask; zero those heads' output weights, or {_EAGER}",
+    "block_indices": f'attnc takes no list of blocks from a model; {_EAGER} or "sdpa"',
     "read_index": _PAGED,
     "write_index": _PAGED,
     "block_table": _PAGED,
