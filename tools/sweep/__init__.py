@@ -1,0 +1,1 @@
+"""Checks a model type of Transformers on attnc against its eager attention."""
