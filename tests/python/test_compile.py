@@ -10,7 +10,7 @@ import torch
 from attention_checks import randn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.attention.flex_attention import AuxRequest, create_block_mask
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -19,6 +19,9 @@ import attnc.torch as at
 
 sdpa = at.scaled_dot_product_attention
 WINDOW = 9
+WITH_LSE = {"return_lse": True}
+if torch.__version__ >= "2.9":
+    WITH_LSE = {"return_aux": torch.nn.attention.flex_attention.AuxRequest(lse=True)}
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +64,7 @@ def flex(q, k, v, slopes):
         *swapped(q, k, v),
         lambda s, b, h, i, j: s + slopes[h] * (j - i),
         mask_mod=lambda b, h, i, j: (j <= i) & (i - j < WINDOW),
-        return_aux=AuxRequest(lse=True),
+        **WITH_LSE,
     )
 
 

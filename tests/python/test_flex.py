@@ -6,7 +6,7 @@ import pytest
 import torch
 from attention_checks import assert_rows_near, randn, random_inputs
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from variant_checks import check_flex, flex_scores, weighted
 
 import attnc
@@ -108,7 +108,9 @@ def test_grouped_heads_and_statistics(device):
     q = randn(device, 2, 150, 4, 64).transpose(1, 2)
     k, v = randn(device, 2, 2, 2, 200, 64)
     mods = {"score_mod": lambda s, b, h, i, j: s + h * (j - i) / 64, "mask_mod": causal}
-    request = AuxRequest(lse=True, max_scores=True)
+    if torch.__version__ < "2.9":
+        pytest.skip("needs PyTorch 2.9")
+    request = torch.nn.attention.flex_attention.AuxRequest(lse=True, max_scores=True)
     out, aux = flex_attention(q, k, v, enable_gqa=True, return_aux=request, **mods)
     s = flex_scores(q, k, **mods)
     assert_rows_near(out, weighted(s, v))

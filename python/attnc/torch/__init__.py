@@ -3,6 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
+import torch
+
+from attnc._versions import check_version
+
+check_version("torch", torch.__version__)
+
 from attnc.torch._sdpa import scaled_dot_product_attention
 
 if TYPE_CHECKING:
