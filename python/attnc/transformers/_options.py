@@ -16,6 +16,10 @@ UNRELATED_OPTIONS: set[str] = {
     *("encoder_hidden_states", "encoder_attention_mask", "position_embeddings"),
     *("pixel_values", "pixel_values_videos", "image_sizes", "interpolate_pos_encoding"),
     *("grid_thw", "image_grid_thw", "video_grid_thw", "return_shared_kv_states"),
+    # Some models hand the keywords of `generate` to their encoder.
+    *("max_new_tokens", "min_new_tokens", "max_length", "min_length", "do_sample", "num_beams"),
+    *("output_logits", "output_scores", "return_dict_in_generate", "generation_config"),
+    *("cache_implementation", "disable_compile", "pad_token_id", "eos_token_id"),
 }
 
 _EAGER = 'load the model with attn_implementation="eager"'
