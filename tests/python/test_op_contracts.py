@@ -1,13 +1,15 @@
 """A compiler believes what an op declares: what it writes, that results are new, their strides."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
 import torch._inductor.config
 from attention_checks import randn
 from test_compile import CASES, operands, swapped
-from test_flash_hook import assert_trains_alike, exactly, hooked, leaves  # noqa: F401
+from test_flash_hook import hooked, leaves  # noqa: F401
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -263,3 +265,18 @@ def test_the_keywords_that_later_flash_ops_have(hooked, splits):  # noqa: F811
     torch.testing.assert_close((out, lse, *got), wanted, atol=0.04, rtol=0.02, check_dtype=False)
     with pytest.raises(attnc.UnsupportedError, match="block_table"):
         aten._flash_attention_forward(*qkv, *rest, False, block_table=offsets[None])
+
+
+def test_an_op_keeps_no_tensor_until_a_collection(request):
+    def attend(q):
+        return at.flash_attn_func(q, q, q)
+
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    compiled(randn("cpu", 1, 8, 2, 32))
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    q = randn("cpu", 1, 8, 2, 32)
+    compiled(q)
+    storage = weakref.ref(q.untyped_storage())
+    del q
+    assert storage() is None

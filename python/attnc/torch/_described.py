@@ -66,28 +66,31 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+# Neither direction is a closure that calls itself: that cycle would keep the tensors until a
+# collection, at which PyTorch 2.8 loses track of those that it is tracing.
+def _encoded(tensors: list[Tensor], numbers: list[Any], item: Any) -> Any:
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(item, torch.SymInt):
+        numbers.append(item)
+        return {"number": len(numbers) - 1}
+    if isinstance(item, Closure):
+        return {"graph": item.digest, "captured": _encoded(tensors, numbers, item.captured)}
+    if isinstance(item, tuple | list):
+        return [_encoded(tensors, numbers, part) for part in item]
+    if isinstance(item, torch.SymBool):
+        return bool(item)
+    return float(item) if isinstance(item, torch.SymFloat) else item
+
+
 def describe(
     name: str, args: Sequence[Any], options: dict[str, Any], heads_inside: bool = False
 ) -> tuple[str, list[Tensor], list[Any]]:
     """`heads_inside`: the first result is [batch, heads, length, size], with adjacent heads."""
     tensors: list[Tensor] = []
     numbers: list[Any] = []
-
-    def encoded(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            tensors.append(item)
-            return {"tensor": len(tensors) - 1}
-        if isinstance(item, torch.SymInt):
-            numbers.append(item)
-            return {"number": len(numbers) - 1}
-        if isinstance(item, Closure):
-            return {"graph": item.digest, "captured": encoded(item.captured)}
-        if isinstance(item, tuple | list):
-            return [encoded(part) for part in item]
-        if isinstance(item, torch.SymBool):
-            return bool(item)
-        return float(item) if isinstance(item, torch.SymFloat) else item
-
+    encoded = functools.partial(_encoded, tensors, numbers)
     arguments = encoded(args), {key: encoded(item) for key, item in options.items()}
     kind = tensors[0].device.type
     casts = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
@@ -99,21 +102,22 @@ class Described:
     def __init__(self, text: str) -> None:
         self._name, self._args, self._options, self._heads_inside, self._cast = json.loads(text)
 
-    def _arguments(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[Any, Any]:
-        def decoded(item: Any) -> Any:
-            if type(item) is list:
-                return tuple(map(decoded, item))
-            if type(item) is not dict:
-                return item
-            if "graph" not in item:
-                return tensors[item["tensor"]] if "tensor" in item else numbers[item["number"]]
-            if item["graph"] not in graphs:
-                raise UnsupportedError(
-                    "this graph calls a mod or a fused function of another process; compile it here"
-                )
-            bind = _whole if self._name == "fuse" else _mod
-            return bind(graphs[item["graph"]], decoded(item["captured"]))
+    def _decoded(self, tensors: Sequence[Tensor], numbers: Sequence[Any], item: Any) -> Any:
+        if type(item) is list:
+            return tuple(self._decoded(tensors, numbers, part) for part in item)
+        if type(item) is not dict:
+            return item
+        if "graph" not in item:
+            return tensors[item["tensor"]] if "tensor" in item else numbers[item["number"]]
+        if item["graph"] not in graphs:
+            raise UnsupportedError(
+                "this graph calls a mod or a fused function of another process; compile it here"
+            )
+        bind = _whole if self._name == "fuse" else _mod
+        return bind(graphs[item["graph"]], self._decoded(tensors, numbers, item["captured"]))
 
+    def _arguments(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[Any, Any]:
+        decoded = functools.partial(self._decoded, tensors, numbers)
         return decoded(self._args), {key: decoded(item) for key, item in self._options.items()}
 
     def places(self, *keywords: str) -> list[int]:
