@@ -6,6 +6,7 @@ from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import attnc
 from attnc.transformers._models import attention_layers
@@ -99,7 +100,7 @@ def _ways_to_choose(kind: Any, model_type: str) -> tuple[list[Any], str]:
 
 def _in_float16(kind: Any, config: Callable[[], Any], given: inputs.Inputs) -> list[str]:
     """As people run it, where a layer may mix types. If that runs on eager, it must on attnc."""
-    given = {name: x.half() if x.is_floating_point() else x for name, x in given.items()}
+    given = tree_map_only(torch.Tensor, lambda x: x.half() if x.is_floating_point() else x, given)
 
     def run(implementation: str) -> None:
         build(kind, config, implementation, torch.float16)(**given)

@@ -15,6 +15,7 @@ UNRELATED_OPTIONS: set[str] = {
     *("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids"),
     *("encoder_hidden_states", "encoder_attention_mask", "position_embeddings"),
     *("pixel_values", "pixel_values_videos", "image_sizes", "interpolate_pos_encoding"),
+    *("input_values", "input_features"),
     *("grid_thw", "image_grid_thw", "video_grid_thw", "return_shared_kv_states"),
     # Some models hand the keywords of `generate` to their encoder.
     *("max_new_tokens", "min_new_tokens", "max_length", "min_length", "do_sample", "num_beams"),
