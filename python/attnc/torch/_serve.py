@@ -240,6 +240,8 @@ def attend(
     else:
         if given[3] is not None:  # autograd must learn that the caches change
             increment_version(given[1:3])
+            if k_descale is not None or v_descale is not None:  # those by token or group do too
+                increment_version([x for x in given[-3:-1] if isinstance(x, Tensor) and x.ndim > 2])
         results = prepared.run(at, slots, check)
     if check and mods:
         _blame(traced, mods, results, Given(*given), Settings._make((*settings, False)), at)
