@@ -27,6 +27,8 @@ struct LoweringOptions {
   std::string schedule;
   /// Called with the IR after each pass.
   std::function<void(std::string_view pass, std::string_view ir)> afterPass;
+  /// For the schedule of a stored request. Otherwise a field that no kernel takes is refused.
+  bool skipsUnusedFields = false;
 };
 
 struct EmittedCode {
