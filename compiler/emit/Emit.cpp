@@ -62,6 +62,24 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   return text;
 }
 
+bool isKernel(Operation& op) {
+  return isa<tile::KernelOp, tile::DealOp, tile::MergeOp, tile::ClearOp, tile::SettleOp,
+             tile::WidenOp, tile::TransposeOp>(op);
+}
+
+/// What the kernels call, and so what no name in them may hide, as a draft of them shows.
+std::optional<Source::Vocabulary> vocabularyOf(attn::GraphOp graph, const Gpu& gpu) {
+  Planner planner(graph);
+  Source draft;
+  for (const tile::SummaryOp summary : graph.getOps<tile::SummaryOp>())
+    if (isComputed(summary)) planner.addStep(summary, "", /*early=*/false);
+  for (Operation& op : *graph.getBody())
+    if (isKernel(op) && failed(emitKernel(draft, planner, &op, "", gpu))) return std::nullopt;
+  Source::Vocabulary vocabulary;
+  draft.addWordsTo(vocabulary);
+  return vocabulary;
+}
+
 } // namespace
 
 std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
@@ -71,8 +89,12 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
   }
   Planner planner(graph);
   if (failed(planner.verifyOutputs())) return std::nullopt;
+  const std::optional<Source::Vocabulary> vocabulary = vocabularyOf(graph, gpu);
+  if (!vocabulary) return std::nullopt;
   // Tiles lie otherwise in a warp than in a warpgroup, so each has primitives of its own.
   std::map<uint64_t, Source> sections;
+  for (const tile::KernelOp kernel : graph.getOps<tile::KernelOp>())
+    sections.try_emplace(roleWarps(kernel), *vocabulary);
   Source& first = sections[roleWarps(*graph.getOps<tile::KernelOp>().begin())];
   StringRef own =
       graph.getName(); // A long one is cut short, but a profile must still tell the passes apart.
@@ -83,9 +105,7 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
       emitSummaryKernel(first, planner, summary, fmt::format("{}_summary{}", stem, n + 1), gpu);
   llvm::StringMap<int> counts;
   for (Operation& op : *graph.getBody()) {
-    if (!isa<tile::KernelOp, tile::DealOp, tile::MergeOp, tile::ClearOp, tile::SettleOp,
-             tile::WidenOp, tile::TransposeOp>(op))
-      continue;
+    if (!isKernel(op)) continue;
     const StringRef kind = op.getName().stripDialect();
     const int count = ++counts[kind];
     const std::string name =

@@ -1,6 +1,5 @@
 #include "compiler/emit/Source.h"
 
-#include "compiler/emit/Templates.h"
 #include "compiler/support/Names.h"
 
 #include <mlir/IR/Matchers.h>
@@ -12,36 +11,23 @@ namespace {
 
 constexpr size_t kLongestName = 40, kLineWidth = 100;
 
-// Keywords, and what the emitter itself, CUDA or a host header gives a meaning in lower case.
-constexpr StringLiteral kReserved =
+// C++'s keywords, and the macros of CUDA and of a host's headers that identifier() could spell.
+constexpr StringLiteral kLanguage =
     "alignas alignof and asm auto bitand bitor bool break case catch char class compl concept "
-    "const "
-    "consteval constexpr constinit continue decltype default delete do double else enum explicit "
-    "export extern false float for friend goto if inline int long mutable namespace new noexcept "
-    "not nullptr operator or private protected public register requires return short signed sizeof "
-    "static struct switch template this throw true try typedef typeid typename typeof union "
-    "unsigned using virtual void volatile while xor u8 u16 u32 u64 i8 i64 e4m3 e5m2 f16 bf16 "
-    "kCapability kRoleWarps threadIdx "
-    "blockIdx blockDim gridDim warpSize abs min max fabsf floorf ceilf fmaf fminf fmaxf powf sqrtf "
-    "rsqrtf sinf cosf erff isnan errno linux unix stdin stdout stderr";
+    "const consteval constexpr constinit continue decltype default delete do double else enum "
+    "explicit export extern false float for friend goto if inline int long mutable namespace new "
+    "noexcept not nullptr operator or private protected public register requires return short "
+    "signed sizeof static struct switch template this throw true try typedef typeid typename "
+    "typeof union unsigned using virtual void volatile while xor "
+    "threadIdx blockIdx blockDim gridDim warpSize alloca assert offsetof errno linux unix stdin "
+    "stdout stderr";
 
-/// Also every function that the templates define or call.
-const llvm::StringSet<>& reservedNames() {
-  static const llvm::StringSet<> names = [] {
-    llvm::StringSet<> result;
-    result.insert_range(llvm::split(kReserved, ' '));
-    for (StringRef text : {templates::tiles, templates::memory, templates::tables,
-                           templates::ampere, templates::hopper, templates::codes,
-                           templates::layouts, templates::gathering, templates::lists})
-      while (!(text = text.drop_until(llvm::isAlpha)).empty()) {
-        const StringRef word = text.take_while(llvm::isAlnum);
-        text = text.drop_front(word.size());
-        if (text.starts_with("(") || word.starts_with("fast")) result.insert(word);
-      }
-    return result;
-  }();
-  return names;
+bool isOfTheLanguage(StringRef name) {
+  static const llvm::StringSet<> words(llvm::from_range, llvm::split(kLanguage, ' '));
+  return words.contains(name);
 }
+
+bool isInWord(char c) { return llvm::isAlnum(c) || c == '_'; }
 
 std::string floatLiteral(float value) {
   if (std::isinf(value)) return value < 0 ? "(-infinity())" : "infinity()";
@@ -121,14 +107,25 @@ void Source::adopt(ArrayRef<std::string> names) {
 std::string Source::fresh(StringRef wanted) {
   const std::string stem = identifier(wanted).empty() ? "t" : identifier(wanted);
   auto isTaken = [&](StringRef name) {
-    return reservedNames().contains(name) ||
+    return isOfTheLanguage(name) || (vocabulary_ != nullptr && vocabulary_->contains(name)) ||
            llvm::any_of(scopes_,
                         [&](const llvm::StringSet<>& scope) { return scope.contains(name); });
   };
-  std::string name = stem;
-  for (int n = 2; isTaken(name); ++n) name = stem + std::to_string(n);
+  const char* mark = vocabulary_ == nullptr ? "_" : "";
+  std::string name = stem + mark;
+  for (int n = 2; isTaken(name); ++n) name = stem + std::to_string(n) + mark;
   scopes_.back().insert(name);
   return name;
+}
+
+void Source::addWordsTo(Vocabulary& vocabulary) const {
+  for (const StringRef line : llvm::split(text_, '\n'))
+    for (StringRef code = line.split("//").first; !code.empty();) {
+      const StringRef gap = code.take_until(isInWord);
+      const StringRef word = code.drop_front(gap.size()).take_while(isInWord);
+      if (!gap.ends_with(".")) vocabulary.insert(word); // no variable hides a member
+      code = code.drop_front(gap.size() + word.size());
+    }
 }
 
 std::string Source::declare(Value value, StringRef fallback) {

@@ -18,6 +18,15 @@ std::string cppType(mlir::Type type);
 class Source {
 public:
   using Names = llvm::SmallVector<std::string>;
+  /// The words that the text uses but doesn't declare: the templates' and CUDA's, whichever they
+  /// are.
+  using Vocabulary = llvm::StringSet<>;
+
+  /// A draft, which is written to learn the vocabulary. Its own names end in an underscore.
+  Source() = default;
+  explicit Source(const Vocabulary& vocabulary) : vocabulary_(&vocabulary) {}
+
+  void addWordsTo(Vocabulary& vocabulary) const;
 
   template <typename... Args> void line(fmt::format_string<Args...> format, Args&&... args) {
     append(fmt::format(format, std::forward<Args>(args)...));
@@ -33,7 +42,7 @@ public:
   /// Moves names from the enclosing scope into this one, such as those of a lambda's parameters.
   void adopt(llvm::ArrayRef<std::string> names);
 
-  /// A name after `wanted` that means nothing yet, neither here nor in the templates.
+  /// A name after `wanted` that means nothing yet, neither here, nor in C++, nor in the vocabulary.
   std::string fresh(llvm::StringRef wanted);
   /// Gives `value` a fresh name, after its own or else `fallback`.
   std::string declare(mlir::Value value, llvm::StringRef fallback = "t");
@@ -51,6 +60,7 @@ public:
 private:
   void append(llvm::StringRef line);
 
+  const Vocabulary* vocabulary_ = nullptr;
   std::string text_;
   llvm::SmallVector<llvm::StringSet<>> scopes_{1};
   llvm::DenseMap<mlir::Value, std::string> texts_;
