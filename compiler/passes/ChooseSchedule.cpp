@@ -1,5 +1,6 @@
 // ChooseSchedule. Needs: fused attentions. Gives: each has a whole schedule that fits the GPU,
-// or is joined to a gradient that has, and takes the codes that the GPU can multiply.
+// or is joined to a gradient that has, and takes the codes that the GPU can multiply. Refuses a
+// fixed field that no kernel takes.
 #include "compiler/analysis/Joint.h"
 #include "compiler/passes/Passes.h"
 #include "compiler/schedule/Attribute.h"
@@ -10,6 +11,75 @@
 using namespace mlir;
 
 namespace attnc {
+namespace {
+
+struct Chosen {
+  Problem problem;
+  Schedule schedule;
+  bool hasSoftmax = false;
+};
+
+/// Why a kernel does nothing with a field's value, or null.
+const char* whyUnused(const Chosen& kernel, int Schedule::* member, int value) {
+  const auto& [problem, schedule, hasSoftmax] = kernel;
+  if (schedule.*member != value)
+    return member == &Schedule::splits
+               ? "only a forward softmax of 16-bit queries can have its keys split"
+               : "there aren't so many gradients here that could share a kernel";
+  if (member == &Schedule::lazyMaximum && !hasSoftmax) return "there is no running maximum here";
+  if ((member == &Schedule::stages || member == &Schedule::spareSlot) &&
+      schedule.family() == Family::Ampere && convertsCodes(problem, schedule) &&
+      value != (member == &Schedule::stages ? 1 : 0))
+    return "codes that are converted on their way in have one stage";
+  if (value == Schedule().*member) return nullptr; // it asks for nothing
+  if (member == &Schedule::packedHeads && problem.group == 1) return "no heads share their keys";
+  if ((member == &Schedule::splitBlocks || member == &Schedule::splitFill) && schedule.splits == 1)
+    return "the keys aren't split";
+  return nullptr;
+}
+
+/// Throws Error unless each of the fields is taken by one of the kernels. A whole schedule, as
+/// tuning files and dumps hold them, must name fields that its kernel has no use for.
+void refuseUnused(const FixedFields& fixed, ArrayRef<Chosen> kernels) {
+  for (const ScheduleField& field : kScheduleFields) {
+    const std::optional<int> value = fixed.get(field.member);
+    if (!value) continue;
+    const auto takes = [&](const Chosen& kernel) {
+      return fixed.whole() ? kernel.schedule.*field.member == *value
+                           : whyUnused(kernel, field.member, *value) == nullptr;
+    };
+    if (llvm::any_of(kernels, takes)) continue;
+    throw Error(Error::Kind::InvalidArgument,
+                fmt::format("no kernel takes {}={}: {}; leave it out", field.name, *value,
+                            kernels.empty() ? "the graph has no attention"
+                                            : whyUnused(kernels[0], field.member, *value)));
+  }
+}
+
+LogicalResult verifyAllUsed(attn::GraphOp graph, const LoweringOptions& options,
+                            ArrayRef<Chosen> kernels) {
+  const std::vector<std::string> parts = partsOf(options.schedule);
+  for (size_t part = 0; part < parts.size(); ++part) {
+    if (StringRef(parts[part]).trim().empty()) continue;
+    if (part >= std::max<size_t>(kernels.size(), 1))
+      return graph.emitError() << "the schedule has a part " << part + 1 << ", but only "
+                               << kernels.size() << " kernels take one; drop it";
+    if (options.skipsUnusedFields) continue;
+    try {
+      FixedFields fixed;
+      fixed.parse(parts[part]);
+      refuseUnused(fixed, parts.size() == 1 ? kernels : kernels.drop_front(part).take_front());
+    } catch (const Error& error) {
+      return graph.emitError() << (parts.size() == 1
+                                       ? ""
+                                       : fmt::format("in part {} of the schedule, ", part + 1))
+                               << StringRef(error.what());
+    }
+  }
+  return success();
+}
+
+} // namespace
 
 LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& options) {
   if (options.gpu == nullptr) return graph.emitError("choosing a schedule needs a GPU's name");
@@ -19,7 +89,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
                                     [](attn::AttentionOp op) { return Joint(op).partners() > 0; });
   llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
   DenseSet<Operation*> done;
-  size_t kernels = 0;
+  SmallVector<Chosen> kernels;
   for (attn::AttentionOp op : ops) {
     if (done.contains(op)) continue;
     const auto earlier = dyn_cast_if_present<tile::ScheduleAttr>(op.getScheduleAttr());
@@ -30,11 +100,13 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
         if (failed(verifyTarget(op, findGpu(earlier.getGpu()), gpu))) return failure();
         fixed.parse(earlier.getFields());
       }
-      fixed.parse(fieldsFor(options.schedule, kernels++));
+      fixed.parse(fieldsFor(options.schedule, kernels.size()));
       narrowOperands(op, gpu, fixed);
       const std::optional<Problem> problem = problemOf(op);
       if (!problem) return failure();
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
+      kernels.push_back({*problem, schedule, op.getReduction() == attn::Reduction::Softmax});
+      if (earlier && options.schedule.empty()) refuseUnused(fixed, kernels.back());
       done.insert_range(Joint(op, schedule.joins).members());
       op.setScheduleAttr(tile::ScheduleAttr::get(
           op.getContext(), gpu.name,
@@ -49,12 +121,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       return diagnostic;
     }
   }
-  const std::vector<std::string> parts = partsOf(options.schedule);
-  for (size_t part = std::max<size_t>(kernels, 1); part < parts.size(); ++part)
-    if (!StringRef(parts[part]).trim().empty())
-      return graph.emitError() << "the schedule has a part " << part + 1 << ", but only " << kernels
-                               << " kernels take one; drop it";
-  return success();
+  return verifyAllUsed(graph, options, kernels);
 }
 
 } // namespace attnc
