@@ -22,7 +22,7 @@ target_link_libraries(attnc_formula PUBLIC attnc_base PRIVATE attnc_llvm)
 add_library(attnc_runtime STATIC
   Archive.cpp Binding.cpp Compile.cpp Device.cpp DiskCache.cpp Driver.cpp Calculator.cpp
   Executable.cpp Launcher.cpp LoadedPlan.cpp Notice.cpp Nvrtc.cpp NvrtcSearch.cpp RequestCheck.cpp
-  StandardGraph.cpp Target.cpp Views.cpp graph/Checks.cpp graph/Formats.cpp graph/Inputs.cpp graph/Layouts.cpp
+  Privacy.cpp StandardGraph.cpp Target.cpp Views.cpp graph/Checks.cpp graph/Formats.cpp graph/Inputs.cpp graph/Layouts.cpp
   graph/Merge.cpp graph/Narrow.cpp graph/Ops.cpp graph/Region.cpp graph/Rotary.cpp graph/Scores.cpp ${build_id}
   Json.cpp Monitor.cpp Nvtx.cpp bundle/Bundle.cpp bundle/PlanJson.cpp bundle/Request.cpp
   bundle/RequestJson.cpp bundle/Supply.cpp Comparison.cpp tune/LockedFile.cpp tune/Rotation.cpp
