@@ -29,13 +29,18 @@ struct Gpu {
 
 std::span<const Gpu> knownGpus();
 
-/// Finds a GPU by name (`h100`, `RTX 4090`) or architecture (`sm_90`, `sm90a`, `9.0`), in any case.
-/// Throws Error, listing the known names, for one that is unknown or too old.
+/// Finds a GPU by name (`h100`, `RTX 4090`) or architecture (`sm_90`, `sm100f`, `9.0`), in any
+/// case. Limits of its own may follow, as in `sm_89:sms=76:l2=64`. A Gpu's name finds that Gpu,
+/// which lives as long as the process. Throws Error, listing the known names, for one that is
+/// unknown or too old. Thread-safe.
 const Gpu& findGpu(std::string_view name);
 
-/// The description that best fits a device, given the driver's name for it. Throws Error if the
-/// device is too old.
-const Gpu& gpuForDevice(std::string_view deviceName, int capability);
+/// The listed card that the driver's name for a device has as a word, or null.
+/// Throws Error if the device is too old.
+const Gpu* listedCard(std::string_view deviceName, int capability);
+
+/// `like`, with the limits that aren't 0 in `own`, under a name that spells those that differ.
+const Gpu& withLimits(const Gpu& like, const Gpu& own);
 
 /// What NVRTC calls a compute capability: `sm_80`, `sm_90a`.
 std::string architectureName(int capability);

@@ -35,13 +35,14 @@ std::string describe(std::string_view kind, std::string_view target, const Signa
 
 EmittedCode runCompiler(const CompileRequest& request) {
   Program program = Program::parse(request.text, request.fileName);
-  program.lower(Stage::Scheduled, {request.target.gpu, request.schedule, request.afterPass});
+  program.lower(Stage::Scheduled, {request.target.gpu, request.schedule, request.afterPass,
+                                   request.skipsUnusedFields});
   return program.emit(*request.target.gpu);
 }
 
 /// Where no NVRTC can be found, any one's result is better than none.
-bool isFromPresentNvrtc(const Binary& binary) {
-  const auto library = findNvrtc();
+bool isFromPresentNvrtc(const Binary& binary, int capability) {
+  const auto library = findNvrtc(capability);
   return !library || fingerprintOf(*library) == binary.maker;
 }
 
@@ -66,7 +67,8 @@ struct Lookup {
   std::shared_ptr<const EmittedCode> emit() {
     const std::string_view gpu = request.target.gpu->name;
     const std::string key =
-        DiskCache::keyOf({"code", compilerBuildId(), gpu, request.schedule, request.text});
+        DiskCache::keyOf({request.skipsUnusedFields ? "stored code" : "code", compilerBuildId(),
+                          gpu, request.schedule, request.text});
     const auto make = [&] {
       const DiskCache disk = DiskCache::fromEnvironment();
       if (!request.afterPass)
@@ -88,7 +90,7 @@ struct Lookup {
     return memoryCache<Binary>().get(key, [&] {
       const DiskCache disk = DiskCache::fromEnvironment();
       const std::string sourceName = request.lineInfo ? disk.storeSource(code.cuda) : "";
-      if (auto stored = load<Binary>(disk, key); stored && isFromPresentNvrtc(*stored))
+      if (auto stored = load<Binary>(disk, key); stored && isFromPresentNvrtc(*stored, capability))
         return fromDisk(std::move(*stored));
       startCompiling();
       Binary binary = runNvrtc(code.cuda, capability, sourceName);

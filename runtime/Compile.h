@@ -20,7 +20,8 @@ struct CompileRequest {
   std::string schedule; ///< as in LoweringOptions
   /// If set, the passes run even where the cache has their result.
   decltype(LoweringOptions::afterPass) afterPass;
-  bool lineInfo = false; ///< also writes the CUDA into the cache's `sources` folder
+  bool lineInfo = false;          ///< also writes the CUDA into the cache's `sources` folder
+  bool skipsUnusedFields = false; ///< as in LoweringOptions
 };
 
 struct Compiled {

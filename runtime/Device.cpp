@@ -6,6 +6,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cmath>
 #include <mutex>
 #include <utility>
 
@@ -22,6 +24,30 @@ int handleOf(int device) {
   int handle = 0;
   check(driver().deviceGet(&handle, device), "find the device");
   return handle;
+}
+
+int attributeOf(int handle, int which) {
+  int value = 0;
+  check(driver().deviceGetAttribute(&value, which, handle), "read the device's attributes");
+  return value;
+}
+
+const Gpu& describeDevice(int device) {
+  const DeviceInfo info = deviceInfo(device);
+  const Gpu* listed = listedCard(info.name, info.capability);
+  if (listed != nullptr && listed->processors == info.processors &&
+      listed->sharedPerBlock == info.sharedPerBlock)
+    return *listed;
+  const Gpu& like = listed != nullptr ? *listed : findGpu(architectureName(info.capability));
+  const int handle = handleOf(device);
+  const double transfers = 2e3 * attributeOf(handle, cuda::kMemoryKilohertz); // two in a cycle
+  const double bytes = transfers * attributeOf(handle, cuda::kMemoryBusBits) / 8;
+  return withLimits(like,
+                    {.sharedPerBlock = info.sharedPerBlock,
+                     .registersPerProcessor = attributeOf(handle, cuda::kRegistersPerProcessor),
+                     .processors = info.processors,
+                     .l2MiB = std::max(attributeOf(handle, cuda::kL2Bytes) >> 20, 1),
+                     .gigabytesPerSecond = static_cast<int>(std::lround(bytes / 1e9))});
 }
 
 cuda::Address addressOf(const void* data) { return reinterpret_cast<cuda::Address>(data); }
@@ -71,11 +97,7 @@ bool hasDevice() {
 
 DeviceInfo deviceInfo(int device) {
   const int handle = handleOf(device);
-  const auto attribute = [&](int which) {
-    int value = 0;
-    check(driver().deviceGetAttribute(&value, which, handle), "read the device's attributes");
-    return value;
-  };
+  const auto attribute = [&](int which) { return attributeOf(handle, which); };
   std::array<char, 256> name{};
   check(driver().deviceGetName(name.data(), name.size() - 1, handle), "read the device's name");
   std::size_t memory = 0;
@@ -85,6 +107,14 @@ DeviceInfo deviceInfo(int device) {
           .processors = attribute(cuda::kProcessorCount),
           .sharedPerBlock = attribute(cuda::kSharedPerBlockOptIn),
           .memoryBytes = memory};
+}
+
+const Gpu& gpuOfDevice(int device) {
+  static std::array<std::atomic<const Gpu*>, kMaxDevices>
+      gpus{}; // the memory's clock is slow to read
+  handleOf(device);
+  if (gpus[device] == nullptr) gpus[device] = &describeDevice(device);
+  return *gpus[device];
 }
 
 void* primaryContext(int device) {

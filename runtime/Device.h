@@ -1,6 +1,8 @@
 // CUDA devices and their memory. The driver is loaded when first needed. Throws Error.
 #pragma once
 
+#include "compiler/Gpu.h"
+
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -35,6 +37,10 @@ int deviceCount();
 bool hasDevice();
 
 DeviceInfo deviceInfo(int device);
+
+/// The listed card, if the device has its name, SMs and shared memory. Any other gets its own
+/// limits.
+const Gpu& gpuOfDevice(int device);
 
 /// The device's primary context, which stays retained for the life of the process.
 void* primaryContext(int device);

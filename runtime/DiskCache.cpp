@@ -4,9 +4,11 @@
 
 #include "runtime/Environment.h"
 #include "runtime/Notice.h"
+#include "runtime/Privacy.h"
 #include "runtime/Refuse.h"
 
 #include <fmt/format.h>
+#include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/SmallString.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/BLAKE3.h>
@@ -16,6 +18,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -77,34 +80,62 @@ std::string descriptionOf(const fs::path& path) {
   return text.substr(kHeaderLength).take_while(llvm::isPrint).str();
 }
 
-/// Writes a temporary file, and then renames it to the entry for `key`, or with no key removes it.
-std::error_code publish(const fs::path& folder, const std::optional<std::string>& key,
+/// The checks are on the open file, so it doesn't matter who can rename the folders above it.
+std::optional<std::string> readPrivate(const fs::path& path) {
+  const int file = ::open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+  if (file < 0) return std::nullopt;
+  const llvm::scope_exit cleanup([&] { ::close(file); });
+  struct stat status{};
+  if (::fstat(file, &status) != 0 || !S_ISREG(status.st_mode) || otherWriters(path, status))
+    return std::nullopt;
+  // A volatile file is read rather than mapped, so truncating it can't fault.
+  const auto contents = llvm::MemoryBuffer::getOpenFile(file, path.string(), status.st_size,
+                                                        /*RequiresNullTerminator=*/true,
+                                                        /*IsVolatile=*/true);
+  return contents ? std::optional((*contents)->getBuffer().str()) : std::nullopt;
+}
+
+std::optional<std::string> trustProblemOf(const fs::path& folder) {
+  struct stat status{};
+  if (::stat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return std::nullopt;
+  const std::optional<std::string> writers = otherWriters(folder, status);
+  if (!writers) return std::nullopt;
+  // A sticky folder, such as /tmp, is meant to be shared.
+  const bool isOurs = status.st_uid == ::geteuid() && (status.st_mode & S_ISVTX) == 0;
+  return fmt::format("the cache holds code, and {} isn't used since {}; {}set ATTNC_CACHE_DIR to a "
+                     "folder of your own",
+                     folder.string(), *writers,
+                     isOurs ? fmt::format("run `chmod 700 {}`, or ", folder.string()) : "");
+}
+
+/// Writes a temporary file, and then renames it to `name`, or with no name removes it.
+std::error_code publish(const fs::path& folder, const std::optional<std::string>& name,
                         std::string_view contents) {
-  std::error_code error;
-  fs::create_directories(folder, error);
+  std::error_code error = createPrivateFolders(folder);
   if (error) return error;
-  const std::string stem = (folder / key.value_or(std::string(kKeyLength, '0'))).string();
+  if (trustProblemOf(folder)) return std::make_error_code(std::errc::operation_not_permitted);
+  const std::string key = name ? name->substr(0, kKeyLength) : std::string(kKeyLength, '0');
   llvm::SmallString<16> unique;
   llvm::sys::fs::createUniquePath("%%%%%%%%%%%%", unique, /*MakeAbsolute=*/false);
-  const std::string temporary = stem + std::string(kTemporarySuffix) + unique.c_str();
-  {
-    llvm::raw_fd_ostream stream(temporary, error, llvm::sys::fs::CD_CreateNew);
-    if (error) return error;
-    stream << contents;
-    stream.close();
-    error = stream.error();
-    stream.clear_error(); // else its destructor aborts
-  }
-  if (!error && key) fs::rename(temporary, stem + std::string(kSuffix), error);
+  const fs::path temporary = folder / (key + std::string(kTemporarySuffix) + unique.c_str());
+  const int file = ::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kPrivateFile);
+  if (file < 0) return {errno, std::generic_category()};
+  ::fchmod(file, kPrivateFile); // a umask may take the owner's rights too
+  llvm::raw_fd_ostream stream(file, /*shouldClose=*/true);
+  stream << contents;
+  stream.close();
+  error = stream.error();
+  stream.clear_error(); // else its destructor aborts
+  if (!error && name) fs::rename(temporary, folder / *name, error);
   std::error_code ignored;
   fs::remove(temporary, ignored);
   return error;
 }
 
-std::optional<std::string> problemOf(const fs::path& folder, const std::optional<std::string>& key,
+std::optional<std::string> problemOf(const fs::path& folder, const std::optional<std::string>& name,
                                      std::string_view contents) {
   if (folder.empty()) return "none of ATTNC_CACHE_DIR, XDG_CACHE_HOME and HOME is set";
-  if (const std::error_code error = publish(folder, key, contents))
+  if (const std::error_code error = publish(folder, name, contents))
     return fmt::format("{}: {}", folder.string(), error.message());
   return std::nullopt;
 }
@@ -155,13 +186,10 @@ std::string DiskCache::keyOf(std::initializer_list<std::string_view> parts) {
 
 std::optional<std::string> DiskCache::load(const std::string& key) const {
   const std::string path = (folder_ / key).string() + std::string(kSuffix);
-  if (folder_.empty() || !llvm::sys::fs::is_regular_file(path)) return std::nullopt;
-  // A volatile file is read rather than mapped, so truncating it can't fault.
-  const auto file = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
-                                                /*RequiresNullTerminator=*/true,
-                                                /*IsVolatile=*/true);
+  const std::optional<std::string> file =
+      folder_.empty() || !isTrusted() ? std::nullopt : readPrivate(path);
   if (!file) return std::nullopt;
-  const llvm::StringRef contents = (*file)->getBuffer();
+  const llvm::StringRef contents = *file;
   const llvm::StringRef body = contents.substr(kHeaderLength);
   if (!contents.starts_with(headerOf(key, body))) return std::nullopt;
   utimensat(AT_FDCWD, path.c_str(), nullptr, 0);
@@ -170,10 +198,11 @@ std::optional<std::string> DiskCache::load(const std::string& key) const {
 
 void DiskCache::store(const std::string& key, std::string_view description,
                       std::string_view payload) const {
-  if (capacity_ == 0) return;
+  if (capacity_ == 0 || !isTrusted()) return;
   const std::string body =
       fmt::format("{}\n{}", llvm::StringRef(description).take_while(llvm::isPrint).str(), payload);
-  const std::optional<std::string> problem = problemOf(folder_, key, headerOf(key, body) + body);
+  const std::optional<std::string> problem =
+      problemOf(folder_, key + std::string(kSuffix), headerOf(key, body) + body);
   evict();
   static std::atomic_flag reported;
   if (problem && !reported.test_and_set())
@@ -185,10 +214,8 @@ void DiskCache::store(const std::string& key, std::string_view description,
 std::string DiskCache::storeSource(std::string_view cuda) const {
   std::string name = keyOf({cuda}) + std::string(kSourceSuffix);
   const fs::path path = folder_ / kSources / name;
-  std::error_code error;
-  if (fs::file_size(path, error) == cuda.size()) return name;
-  if (!folder_.empty()) fs::create_directories(path.parent_path(), error);
-  if (folder_.empty() || !(std::ofstream(path) << cuda << std::flush))
+  if (folder_.empty() || !isTrusted() ||
+      (readPrivate(path) != cuda && publish(path.parent_path(), name, cuda)))
     notice(fmt::format("can't write {}, so a profiler will show lines but no source; set "
                        "ATTNC_CACHE_DIR to a writable folder",
                        path.string()));
@@ -231,6 +258,17 @@ std::size_t DiskCache::clear() const {
        at.increment(error))
     if (at->path().string().ends_with(kSourceSuffix)) fs::remove(at->path(), error);
   return count;
+}
+
+std::optional<std::string> DiskCache::trustProblem() const { return trustProblemOf(folder_); }
+
+bool DiskCache::isTrusted() const {
+  const std::optional<std::string> problem = trustProblem();
+  if (problem)
+    noticeOnce(
+        *problem +
+        ". Until then, each process compiles its kernels anew, and ignores a tuning file there");
+  return !problem;
 }
 
 std::optional<std::string> DiskCache::writeProblem() const {

@@ -1,4 +1,6 @@
-// A folder of checksummed entries, which any number of threads and processes may share.
+// A folder of checksummed entries, which any number of threads and processes may share. They
+// hold code, so what it writes is private, and it reads nothing that another user could have
+// written.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +37,7 @@ public:
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
   [[nodiscard]] std::uint64_t capacity() const { return capacity_; }
 
-  /// Nothing, for an entry that is missing or damaged.
+  /// Nothing, for an entry that is missing, damaged or not private.
   [[nodiscard]] std::optional<std::string> load(const std::string& key) const;
 
   /// Publishes an entry by rename, then evicts the least recently used down to the capacity. A
@@ -50,6 +52,12 @@ public:
 
   /// Removes attnc's own files and no others. Returns the number of entries. Throws Error.
   std::size_t clear() const; // NOLINT(modernize-use-nodiscard)
+
+  /// Why the folder isn't used, and the way out, if another user owns it or can write in it.
+  [[nodiscard]] std::optional<std::string> trustProblem() const;
+
+  /// Whether there is no such problem. One gets one notice in a process.
+  [[nodiscard]] bool isTrusted() const;
 
   /// Why a file can't be written there, if it can't. Creates the folder.
   [[nodiscard]] std::optional<std::string> writeProblem() const;

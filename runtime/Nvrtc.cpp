@@ -7,7 +7,10 @@
 #include "runtime/SharedLibrary.h"
 
 #include <llvm/ADT/ScopeExit.h>
+#include <llvm/ADT/StringExtras.h>
 
+#include <map>
+#include <mutex>
 #include <vector>
 
 namespace attnc {
@@ -15,13 +18,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kOldestMajor = 12;
 constexpr std::size_t kMaxLogInError = 2000; // later errors mostly follow from the first
 constexpr int kInvalidOption = 5;            // nvrtcResult
-constexpr int kFirstBlackwellCapability = 100;
-constexpr const char* kRemedy =
-    "install the CUDA toolkit (12 or 13) or `pip install nvidia-cuda-nvrtc`, or set ATTNC_NVRTC "
-    "to the path of libnvrtc.so.13 or libnvrtc.so.12";
+constexpr const char* kRemedy = "install the CUDA toolkit (12.4 or newer) or `pip install "
+                                "nvidia-cuda-nvrtc`, or set ATTNC_NVRTC "
+                                "to the path of libnvrtc.so.13 or libnvrtc.so.12";
 
 /// With the NVRTC that suits this machine's driver, if it has one.
 std::string remedy() {
@@ -68,8 +69,8 @@ struct Nvrtc {
   Output cubin;
 };
 
-std::string pathToLoad() {
-  if (const auto found = findNvrtc()) return found->string();
+std::string pathToLoad(int capability) {
+  if (const auto found = findNvrtc(capability)) return found->string();
   if (const std::string_view chosen = environment("ATTNC_NVRTC"); !chosen.empty())
     throw Error(Error::Kind::Unavailable,
                 fmt::format("ATTNC_NVRTC is '{}', but NVRTC is not there; {}", chosen, remedy()));
@@ -88,17 +89,22 @@ void loadBuiltins(const NvrtcInfo& info) {
     if (dlopen((library.parent_path() / name).c_str(), RTLD_NOW | RTLD_LOCAL) != nullptr) return;
 }
 
-Nvrtc loadNvrtc() {
-  const SharedLibrary library(pathToLoad(), kRemedy);
+Nvrtc loadNvrtc(const std::string& path) {
+  const SharedLibrary library(path, kRemedy);
   Nvrtc api;
   int (*version)(int*, int*) = nullptr;
   library.find("nvrtcVersion", version);
   version(&api.info.major, &api.info.minor);
   api.info.path = libraryHolding(reinterpret_cast<void*>(version));
-  if (api.info.major < kOldestMajor)
-    throw Error(Error::Kind::Unavailable,
-                fmt::format("{} is NVRTC {}.{}, which is too old: attnc needs 12.0 or newer; {}",
-                            api.info.path, api.info.major, api.info.minor, remedy()));
+  if (api.info.version() < kOldestNvrtc)
+    throw Error(
+        Error::Kind::Unavailable,
+        fmt::format(
+            "{} is NVRTC {}.{}, which is too old: attnc needs {} or newer, since this one {}; {}",
+            api.info.path, api.info.major, api.info.minor, versionText(kOldestNvrtc),
+            api.info.version() <= 12000 ? "can't compile the backward pass"
+                                        : "serializes the matmuls of the backward pass",
+            remedy()));
   library.find("nvrtcGetErrorString", api.errorString);
   library.find("nvrtcCreateProgram", api.create);
   library.find("nvrtcDestroyProgram", api.destroy);
@@ -114,17 +120,28 @@ Nvrtc loadNvrtc() {
   return api;
 }
 
-const Nvrtc& nvrtc() {
-  static const Nvrtc kNvrtc = loadNvrtc();
-  return kNvrtc;
+const Nvrtc& nvrtc(int capability) {
+  static std::mutex mutex;
+  static auto* loaded = new std::map<std::string, Nvrtc>; // a thread may compile during the exit
+  const std::string path = pathToLoad(capability);
+  const std::scoped_lock lock(mutex);
+  if (!loaded->contains(path)) loaded->emplace(path, loadNvrtc(path));
+  return loaded->at(path);
 }
 
 } // namespace
 
-NvrtcInfo nvrtcInfo() { return nvrtc().info; }
+NvrtcInfo nvrtcInfo(int capability) { return nvrtc(capability).info; }
+
+std::vector<std::string> slowdownsIn(const std::string& log) {
+  std::vector<std::string> lines;
+  for (const llvm::StringRef line : llvm::split(log, '\n'))
+    if (line.contains("(C75")) lines.push_back(line.substr(line.find("(C75")).str());
+  return lines;
+}
 
 Binary runNvrtc(const std::string& cuda, int capability, const std::string& sourceName) {
-  const Nvrtc& api = nvrtc();
+  const Nvrtc& api = nvrtc(capability);
   const std::string architecture = "--gpu-architecture=" + architectureName(capability);
   std::vector<const char*> options{architecture.c_str(), "--std=c++17", "--ptxas-options=-v"};
   const std::pair version(api.info.major, api.info.minor);
@@ -141,12 +158,11 @@ Binary runNvrtc(const std::string& cuda, int capability, const std::string& sour
   const int result = api.compile(program, static_cast<int>(options.size()), options.data());
   Binary binary{
       .log = api.log.text(program), .maker = api.fingerprint, .version = api.info.version()};
-  if (result == kInvalidOption)
+  if (const int first = firstNvrtcFor(capability); result == kInvalidOption)
     throw Error(Error::Kind::Unavailable,
-                fmt::format("NVRTC {}.{} can't compile for {}; install a newer one{}\n{}",
+                fmt::format("NVRTC {}.{} can't compile for {}; install one that can{}\n{}",
                             version.first, version.second, architectureName(capability),
-                            capability >= kFirstBlackwellCapability ? ", from 12.8 up" : "",
-                            binary.log));
+                            first != 0 ? ", such as " + versionText(first) : "", binary.log));
   if (result == 0) {
     binary.ptx = api.ptx.text(program);
     binary.cubin = api.cubin.bytes(program);

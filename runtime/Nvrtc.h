@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace attnc {
 
@@ -21,8 +22,12 @@ struct NvrtcInfo {
   [[nodiscard]] int version() const { return 1000 * major + 10 * minor; }
 };
 
-/// Loads NVRTC. Throws Error (Unavailable), saying how to get it, if there is none.
-NvrtcInfo nvrtcInfo();
+/// Loads the NVRTC that serves an architecture, or any. Throws Error (Unavailable), saying how to
+/// get it, if there is none.
+NvrtcInfo nvrtcInfo(int capability = 0);
+
+/// The lines of a Binary's log in which ptxas gives up speed, as by serializing wgmma: C75xx.
+std::vector<std::string> slowdownsIn(const std::string& log);
 
 /// One run of NVRTC, with no cache. With a `sourceName`, the cubin says from which line of that
 /// file each instruction came. Throws Error.

@@ -1,5 +1,6 @@
 #include "runtime/NvrtcSearch.h"
 
+#include "runtime/Device.h"
 #include "runtime/DiskCache.h"
 #include "runtime/Environment.h"
 #include "runtime/SharedLibrary.h"
@@ -9,12 +10,15 @@
 #include <algorithm>
 #include <fstream>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 namespace attnc {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr int kLastMinor = 19;
 
 std::mutex addedMutex;
 std::vector<fs::path> addedFolders;
@@ -24,21 +28,67 @@ bool isFile(const fs::path& path) {
   return fs::is_regular_file(path, ignored);
 }
 
-std::optional<fs::path> findIn(const fs::path& folder) {
-  for (const char* name : kNvrtcNames)
-    if (isFile(folder / name)) return folder / name;
-  return std::nullopt;
+struct Found {
+  fs::path path;
+  int version = 0;
+};
+
+/// Loading a library to ask it would cost a warm start more than all the rest. A toolkit links to
+/// libnvrtc.so.12.8.93, and PyPI's package has libnvrtc-builtins.so.12.8 beside libnvrtc.so.12.
+int versionOf(const fs::path& library, int major) {
+  std::error_code ignored;
+  const fs::path file = fs::canonical(library, ignored);
+  const std::string name = file.filename().string();
+  llvm::StringRef rest = llvm::StringRef(name).split(fmt::format(".so.{}.", major)).second;
+  if (unsigned minor = 0; !rest.consumeInteger(10, minor) && minor <= kLastMinor)
+    return 1000 * major + 10 * static_cast<int>(minor);
+  for (int minor = kLastMinor; minor > 0; --minor)
+    if (isFile(file.parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor)))
+      return 1000 * major + 10 * minor;
+  return 1000 * major;
 }
 
-std::optional<fs::path> findLoaded() {
+int majorOf(llvm::StringRef name) { return std::stoi(name.rsplit('.').second.str()); }
+
+void addThoseIn(std::vector<Found>& all, const fs::path& folder) {
+  for (const char* name : kNvrtcNames)
+    if (isFile(folder / name))
+      all.push_back({folder / name, versionOf(folder / name, majorOf(name))});
+}
+
+void addLoaded(std::vector<Found>& all) {
   for (const char* name : kNvrtcNames) {
     void* handle = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
     if (handle == nullptr) continue;
-    fs::path path = libraryHolding(dlsym(handle, "nvrtcVersion"));
+    const fs::path path = libraryHolding(dlsym(handle, "nvrtcVersion"));
     dlclose(handle);
-    if (!path.empty()) return path;
+    if (!path.empty()) all.push_back({path, versionOf(path, majorOf(name))});
   }
-  return std::nullopt;
+}
+
+/// A cubin runs on every driver of its major version, and on newer ones.
+bool suitsDriver(int version) {
+  try {
+    return !driverMismatch(version);
+  } catch (const Error&) {
+    return true; // there is none to suit
+  }
+}
+
+bool knows(int version, int capability) {
+  return version >= firstNvrtcFor(capability) && (capability != 101 || version < 13000);
+}
+
+std::optional<fs::path> bestOf(const std::vector<Found>& all, int capability) {
+  if (all.empty()) return std::nullopt;
+  // The driver is loaded only where it decides.
+  const bool isMixed = std::ranges::any_of(
+      all, [&](const Found& found) { return found.version / 1000 != all[0].version / 1000; });
+  const auto rankOf = [&](const Found& found) {
+    return std::tuple(found.version >= kOldestNvrtc, knows(found.version, capability),
+                      !isMixed || suitsDriver(found.version), found.version);
+  };
+  return std::ranges::max_element(all, {}, rankOf)->path;
 }
 
 std::vector<fs::path> searchedFolders() {
@@ -71,13 +121,29 @@ void addNvrtcFolder(const fs::path& folder) {
   if (std::ranges::find(addedFolders, folder) == addedFolders.end()) addedFolders.push_back(folder);
 }
 
-std::optional<fs::path> findNvrtc() {
-  if (const fs::path chosen = environment("ATTNC_NVRTC"); !chosen.empty())
-    return isFile(chosen) ? fs::absolute(chosen) : findIn(chosen);
-  if (auto loaded = findLoaded()) return loaded;
-  for (const fs::path& folder : searchedFolders())
-    if (auto found = findIn(folder)) return found;
-  return std::nullopt;
+std::optional<fs::path> findNvrtc(int capability) {
+  std::vector<Found> all;
+  if (const fs::path chosen = environment("ATTNC_NVRTC"); !chosen.empty()) {
+    if (isFile(chosen)) return fs::absolute(chosen);
+    addThoseIn(all, chosen);
+  } else {
+    addLoaded(all);
+    for (const fs::path& folder : searchedFolders()) addThoseIn(all, folder);
+  }
+  return bestOf(all, capability);
+}
+
+int firstNvrtcFor(int capability) {
+  switch (capability) {
+  case 100:
+  case 101:
+  case 120: return 12080;
+  case 103:
+  case 121: return 12090;
+  case 88:
+  case 110: return 13000;
+  default: return 0;
+  }
 }
 
 std::string fingerprintOf(const fs::path& library) {

@@ -40,8 +40,8 @@ Target resolveTarget(std::string_view name) {
 Target targetForDevice(int device, std::string_view name) {
   const Gpu* requested = requestedGpu(name);
   const DeviceInfo info = deviceInfo(device);
-  const Gpu& own = gpuForDevice(info.name, info.capability);
-  if (requested == nullptr) return {&own, info.capability};
+  const Gpu& own = gpuOfDevice(device);
+  if (requested == nullptr) return {&own, info.capability, info.name};
   if (requested->family == Family::Hopper && own.family != Family::Hopper)
     refuse("kernels for {} use Hopper's instructions, which {} (sm_{}) lacks; "
            "name {} instead, or name no GPU and unset ATTNC_GPU",

@@ -3,6 +3,7 @@
 
 #include "compiler/Gpu.h"
 
+#include <string>
 #include <string_view>
 
 namespace attnc {
@@ -10,6 +11,7 @@ namespace attnc {
 struct Target {
   const Gpu* gpu = nullptr; ///< gives the instruction family and the budgets
   int capability = 0;       ///< the architecture that NVRTC compiles for
+  std::string device;       ///< the driver's name for it, where `gpu` is its own description
 };
 
 /// The GPU that `name` asks for; if that is empty or `auto`, ATTNC_GPU's; else null. Touches no

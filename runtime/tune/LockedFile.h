@@ -9,15 +9,17 @@ namespace attnc {
 /// Throws Error with the reason alone.
 class LockedFile {
 public:
-  /// Creates the folder and PATH.lock, and waits for its turn. A link is followed.
-  explicit LockedFile(const std::filesystem::path& path);
+  /// Creates the folder and PATH.lock, and waits for its turn. A link is followed. What is
+  /// created gets the umask's permissions, unless it is to be private.
+  LockedFile(const std::filesystem::path& path, bool isPrivate);
   LockedFile(const LockedFile&) = delete;
   LockedFile& operator=(const LockedFile&) = delete;
   ~LockedFile();
 
   void checkReplaceable() const;
 
-  /// The file is whole at every moment, through a crash too, and keeps its permissions.
+  /// The file is whole at every moment, through a crash too, and keeps its permissions,
+  /// but that no one else may write a private one.
   void replace(std::string_view contents) const;
 
   /// Renames it to a name that is free, and gives that.
@@ -25,6 +27,7 @@ public:
 
 private:
   std::filesystem::path path_;
+  bool isPrivate_;
   int lock_ = -1;
 };
 

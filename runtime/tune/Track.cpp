@@ -105,8 +105,7 @@ Track::Verdict Track::check(const Launcher& launcher) {
 
 void Track::warmUp(const Launcher& reference) {
   const double each = time(reference, kLapToWarmUp, *referenceSeconds_).seconds;
-  const DeviceInfo info = deviceInfo(device_);
-  const Gpu& card = gpuForDevice(info.name, info.capability);
+  const Gpu& card = gpuOfDevice(device_);
   const double movable = kLeastBandwidthShare * card.gigabytesPerSecond * 1e9 * each;
   missesL2_ = rotation_->growToMissL2(card, std::min(rotation_->bytes(), movable));
   const double lap = std::max(callsIn(reference, kLapToWarmUp, each) * each, kLapToWarmUp / 20);

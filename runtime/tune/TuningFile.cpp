@@ -7,6 +7,7 @@
 #include "runtime/bundle/RequestJson.h"
 #include "runtime/tune/LockedFile.h"
 
+#include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/FormatVariadic.h>
 #include <llvm/Support/MemoryBuffer.h>
 
@@ -147,58 +148,87 @@ bool isReplacedBy(const Value& entry, const Winner& winner) {
   }
 }
 
-/// Calls `change` with the file locked and read.
-template <typename Change> void withContents(const fs::path& path, const Change& change) {
-  if (path.empty())
+bool liesIn(const fs::path& path, const fs::path& folder) {
+  std::error_code error;
+  const fs::path way = fs::relative(fs::absolute(path, error), fs::absolute(folder, error), error);
+  return !folder.empty() && !way.empty() && *way.begin() != "..";
+}
+
+/// Format 1 began by filing every card under one of ten names: that of its architecture which its
+/// own name contains, else the first of its architecture, else a10. Such winners still serve it.
+std::string_view firstNameOf(const Target& target) {
+  std::string device = llvm::StringRef(target.device).lower();
+  std::erase_if(device, [](char c) { return !llvm::isAlnum(c); });
+  std::string_view best;
+  for (const std::string_view name :
+       {"a100", "a10", "rtx3090", "l4", "l40s", "rtx4090", "h100", "h200", "b200", "rtx5090"})
+    if (findGpu(name).capability == target.capability &&
+        (best.empty() || device.find(name) != std::string::npos))
+      best = name;
+  return best.empty() ? "a10" : best;
+}
+
+} // namespace
+
+template <typename Change> void TuningFile::withContents(const Change& change) const {
+  if (path_.empty())
     refuse("there is nowhere to keep a winner, since ATTNC_TUNING is off or there is no cache "
            "folder; set ATTNC_TUNING to a file, or ask for a dry run");
   try {
+    const DiskCache cache = DiskCache::fromEnvironment();
+    const std::optional<std::string> distrust = cache.trustProblem();
+    if (distrust && isDefault_) refuse("{}", *distrust);
     const auto readable = [&] {
-      Contents contents = contentsOf(path);
+      Contents contents = contentsOf(path_);
       if (contents.state == Contents::State::Untouchable) refuse("{}", contents.problem);
       return contents;
     };
     readable(); // so that no lock appears beside what isn't ours
-    const LockedFile file(path);
+    const LockedFile file(path_, /*isPrivate=*/!distrust && liesIn(path_, cache.folder()));
     Contents contents = readable();
     change(file, contents);
   } catch (const Error& error) {
     refuse("can't keep a winner in {}: {}; set ATTNC_TUNING to another file, or ask for a dry run",
-           path.string(), error.what());
+           path_.string(), error.what());
   }
 }
-
-} // namespace
 
 TuningFile TuningFile::fromEnvironment() {
   const std::string_view named = environment("ATTNC_TUNING");
   if (!named.empty()) return TuningFile(named == "off" ? "" : named);
   const fs::path folder = DiskCache::fromEnvironment().folder();
-  return TuningFile(folder.empty() ? "" : folder / "tuning.json");
+  TuningFile file(folder.empty() ? "" : folder / "tuning.json");
+  file.isDefault_ = true;
+  return file;
 }
 
 std::optional<Winner> TuningFile::find(const KernelRequest& request, const Target& target) const {
+  if (isDefault_ && !DiskCache::fromEnvironment().isTrusted()) return std::nullopt;
   const std::shared_ptr<const Index> index = currentIndex(path_);
   if (!index || index->byKey.empty()) return std::nullopt;
   const std::string wanted = keyOf(request);
+  const std::string_view own = target.gpu->name;
+  const std::string_view former = target.device.empty() ? own : firstNameOf(target);
+  const auto rankOf = [&](const Winner& winner) {
+    return std::pair(winner.gpu != own, hintDistance(winner.request, request));
+  };
   const Winner* best = nullptr;
   for (const auto& [key, winner] : index->byKey) {
-    if (key != wanted || winner.gpu != target.gpu->name || winner.capability != target.capability)
+    if (key != wanted || winner.capability != target.capability ||
+        (winner.gpu != own && winner.gpu != former))
       continue;
-    if (best == nullptr ||
-        hintDistance(winner.request, request) <= hintDistance(best->request, request))
-      best = &winner;
+    if (best == nullptr || rankOf(winner) <= rankOf(*best)) best = &winner;
   }
   return best != nullptr ? std::optional(*best) : std::nullopt;
 }
 
 void TuningFile::checkWritable() const {
-  withContents(path_, [](const LockedFile& file, Contents&) { file.checkReplaceable(); });
+  withContents([](const LockedFile& file, Contents&) { file.checkReplaceable(); });
 }
 
 void TuningFile::store(const Winner& winner) const {
   std::string warning;
-  withContents(path_, [&](const LockedFile& file, Contents& contents) {
+  withContents([&](const LockedFile& file, Contents& contents) {
     if (contents.state == Contents::State::Damaged)
       warning =
           fmt::format("the damaged tuning file is now {}", file.moveAside(".damaged").string());

@@ -27,14 +27,14 @@ public:
 
   explicit TuningFile(std::filesystem::path path) : path_(std::move(path)) {}
 
-  /// ATTNC_TUNING, else tuning.json in the cache's folder.
+  /// ATTNC_TUNING, else tuning.json in the cache's folder, which is used only if the cache is.
   static TuningFile fromEnvironment();
 
   /// Empty where tuning is off.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
   /// The winner with the request's key and the nearest hints. A file or an entry that can't be read
-  /// has none, after one notice. Where there is no file, this costs one system call.
+  /// has none, after one notice. Where there is no file, this costs two system calls.
   [[nodiscard]] std::optional<Winner> find(const KernelRequest& request,
                                            const Target& target) const;
 
@@ -46,7 +46,11 @@ public:
   void store(const Winner& winner) const;
 
 private:
+  /// Calls `change` with the file locked and read.
+  template <typename Change> void withContents(const Change& change) const;
+
   std::filesystem::path path_;
+  bool isDefault_ = false;
 };
 
 } // namespace attnc

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 
@@ -53,3 +54,14 @@ def no_nvrtc(monkeypatch, tmp_path):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def mock_driver(build_dir, monkeypatch):
+    """The folder of a driver that runs nothing, which the command then finds first."""
+    folder = build_dir / "tests/mock"
+    if not (folder / "libcuda.so.1").exists():
+        pytest.skip("needs the mock driver, which is built with the C++ tests")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)
+    monkeypatch.setenv("MOCK_KERNEL_MICROSECONDS", "1000")
+    return folder

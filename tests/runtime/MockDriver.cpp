@@ -28,8 +28,24 @@ struct Device {
   int capability;
   int processors;
   int sharedKiB;
+  int l2MiB = 50;
+  int memoryMegahertz = 1593; ///< on a bus of 5,120 bits
 };
-std::array<Device, mock::kDevices> devices{{{"NVIDIA H100 80GB HBM3", 90, 132, 227},
+
+/// MOCK_CARD replaces the first, as in `NVIDIA B300,103,148,227,126,6250`.
+Device firstDevice() {
+  static std::string name;
+  const char* card = std::getenv("MOCK_CARD");
+  std::istringstream text(card != nullptr ? card : "NVIDIA H100 80GB HBM3,90,132,227,50,2619");
+  std::getline(text, name, ',');
+  Device device{name.c_str()};
+  for (int* number : {&device.capability, &device.processors, &device.sharedKiB, &device.l2MiB,
+                      &device.memoryMegahertz})
+    (text >> *number).ignore();
+  return device;
+}
+
+std::array<Device, mock::kDevices> devices{{firstDevice(),
                                             {"NVIDIA H100 PCIe", 90, 114, 227},
                                             {"NVIDIA L4", 89, 58, 99},
                                             {"Tesla T4", 75, 40, 64}}};
@@ -165,7 +181,10 @@ Result cuInit(unsigned flags) {
   ++mock::state().initializations;
   return flags == 0 ? 0 : kInvalidValue;
 }
-Result cuDriverGetVersion(int* version) { return give(version, mock::state().version); }
+Result cuDriverGetVersion(int* version) {
+  const std::vector<std::string> given = listIn("MOCK_DRIVER_VERSION");
+  return give(version, given.empty() ? mock::state().version : std::stoi(given[0]));
+}
 Result cuGetErrorString(Result, const char** text) { return give(text, "mock failure"); }
 Result cuDeviceGetCount(int* count) { return give(count, mock::kDevices); }
 Result cuDeviceGet(int* handle, int ordinal) { return give(handle, ordinal); }
@@ -180,6 +199,10 @@ Result cuDeviceGetAttribute(int* value, int attribute, int handle) {
   case kCapabilityMajor: return give(value, device.capability / 10);
   case kCapabilityMinor: return give(value, device.capability % 10);
   case kSharedPerBlockOptIn: return give(value, device.sharedKiB * 1024);
+  case kRegistersPerProcessor: return give(value, 65536);
+  case kL2Bytes: return give(value, device.l2MiB << 20);
+  case kMemoryKilohertz: return give(value, device.memoryMegahertz * 1000);
+  case kMemoryBusBits: return give(value, 5120);
   default: return kInvalidValue;
   }
 }

@@ -4,6 +4,7 @@
 // A launch fills what cuMemsetD8 last set with one number. MOCK_MODULES gives the modules, in the
 // order of their loading, a role each: `faults`, `hangs`, `refused`, or the microseconds that its
 // kernels take, which `wrong`, `close` (off in the last bit) or `idle` (writes nothing) may follow.
+// MOCK_CARD describes the first device, and MOCK_DRIVER_VERSION the driver.
 #pragma once
 
 #include <array>

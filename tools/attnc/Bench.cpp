@@ -32,7 +32,7 @@ Benchmark bench(const Problem& problem, const BenchOptions& options) {
   CompileOptions flags = options.run.compile;
   if (flags.schedule.empty()) takeTunedSchedule(call, target, flags);
   Benchmark result{.device = deviceInfo(0), .pricePerHour = options.pricePerHour};
-  result.card = &gpuForDevice(result.device.name, result.device.capability);
+  result.card = &gpuOfDevice(0);
   result.work =
       countWork(problem, call, *target.gpu, scheduleText(flags), result.device.processors);
   if (result.work.tokens == 0) refuse("the inputs hold no query to time; give some");

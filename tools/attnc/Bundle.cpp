@@ -34,6 +34,7 @@ Compiled compileOne(const Wanted& wanted, const Target& target, bool lineInfo,
   try {
     const std::string text = textOf(wanted.request, wanted.source);
     CompileRequest compilation{text, wanted.source, target, wanted.request.schedule, {}, lineInfo};
+    compilation.skipsUnusedFields = wanted.isStored;
     Compiled compiled = compileTuned(wanted.request, compilation);
     if (compilation.schedule != wanted.request.schedule) ++tuned;
     return compiled;
@@ -104,7 +105,7 @@ void bundleCommand(const BundleOptions& options) {
 
 void bundleListCommand(const std::string& path) {
   const std::shared_ptr<const Bundle> bundle = Bundle::read(path);
-  constexpr std::string_view kRow = "{:<9}{:<8}{:<7}{:>11}  {}{}\n";
+  constexpr std::string_view kRow = "{:<8} {:<8}{:<7}{:>11}  {}{}\n";
   std::string table = fmt::format(kRow, "gpu", "arch", "NVRTC", "cubin", "kernel", "");
   for (const Bundle::Kernel& kernel : bundle->kernels()) {
     std::ignore = bundle->planOf(kernel);

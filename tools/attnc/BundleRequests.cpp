@@ -20,7 +20,8 @@ std::vector<Wanted> storedIn(const std::string& path) {
   std::vector<Wanted> all;
   if (isBundle(path)) {
     const std::shared_ptr<const Bundle> bundle = Bundle::read(path);
-    for (const Bundle::Kernel& kernel : bundle->kernels()) all.push_back({kernel.request, path});
+    for (const Bundle::Kernel& kernel : bundle->kernels())
+      all.push_back({kernel.request, path, /*isStored=*/true});
     return all;
   }
   const std::string text = readText(path, kMaxListBytes, "a recorded list or a bundle");
@@ -29,7 +30,7 @@ std::vector<Wanted> storedIn(const std::string& path) {
     const std::string place = fmt::format("{}:{}", displayName(path), ++number);
     if (line.trim().empty()) continue;
     try {
-      all.push_back({parseRequest(line), place});
+      all.push_back({parseRequest(line), place, /*isStored=*/true});
     } catch (const Error& error) {
       refuse("can't use the request at {}: {}; fix or delete that line, or record the list again",
              place, error.what());

@@ -8,7 +8,8 @@ namespace attnc::cli {
 
 struct Wanted {
   KernelRequest request;
-  std::string source; ///< the file, or the line of one, that asked for it
+  std::string source;    ///< the file, or the line of one, that asked for it
+  bool isStored = false; ///< it comes from --from
 };
 
 /// Those of --from, then those of the graph, if there is one or no --from. Throws Error.

@@ -47,6 +47,7 @@ void emitCommand(const EmitOptions& options) {
     if (options.backward.isWanted()) differentiate(source, options.backward);
   const Target target = targetOf(options.compile.gpu);
   const auto writeBinary = [&](const Binary& binary) {
+    for (const std::string& slowdown : slowdownsIn(binary.log)) note("ptxas says: " + slowdown);
     writeOutput(options.output, options.format == Format::Ptx ? binary.ptx : binary.cubin);
   };
   if (sources.size() > 1) {

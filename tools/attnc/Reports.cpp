@@ -39,7 +39,7 @@ std::string usageOf(const DiskCache& cache, const std::vector<DiskCache::Entry>&
 std::string describeDriver() { return "supports CUDA " + versionText(driverVersion()); }
 
 std::string describeNvrtc() {
-  const NvrtcInfo nvrtc = nvrtcInfo();
+  const NvrtcInfo nvrtc = nvrtcInfo(hasDevice() ? deviceInfo(0).capability : 0);
   if (const auto mismatch = hasDevice() ? driverMismatch(nvrtc.version()) : std::nullopt)
     refuse("{} doesn't suit the driver: {}", nvrtc.path, *mismatch);
   return fmt::format("{}.{}, at {}", nvrtc.major, nvrtc.minor, nvrtc.path);
@@ -58,6 +58,7 @@ std::string describeDevices() {
 
 std::string describeCache() {
   const DiskCache cache = openCache();
+  if (const auto problem = cache.trustProblem()) refuse("{}", *problem);
   if (const auto problem = cache.writeProblem())
     refuse("can't write in {}: {}; set ATTNC_CACHE_DIR to a folder that you can write",
            cache.folder().string(), *problem);
@@ -89,7 +90,10 @@ void gpusCommand() {
                          gpu.processors, formatBytes(gpu.sharedPerBlock),
                          fmt::format("{} MiB", gpu.l2MiB), gpu.gigabytesPerSecond, gpu.teraflops);
   writeOutput(
-      "-", table + "\n--gpu takes a name, an architecture, or auto for the GPU in this machine.\n");
+      "-", table +
+               "\n--gpu takes a name, any architecture from sm_80 up, or auto for the GPU in this "
+               "machine.\n`attnc doctor` gives the name, with its own limits, of a card that isn't "
+               "listed.\n");
 }
 
 void doctorCommand() {
