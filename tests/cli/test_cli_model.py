@@ -60,7 +60,6 @@ def write(config):
         ("distilbert", {}, "--heads 12 --head-dim 64", ""),
         ("vit", {"dtype": "float32"}, "--heads 12 --head-dim 64", "float32.*using bf16"),
         ("clip", {}, "--heads 8 --head-dim 64 --causal", ""),
-        ("t5", {"d_kv": 32}, "--heads 8 --head-dim 32 --scale 1", "position bias(.|\n)*encoder"),
         ("whisper", {}, "--heads 6 --head-dim 64", "encoder's attention"),
     ],
 )
@@ -91,7 +90,7 @@ def test_configs_from_transformers(cli, model_type, fields, flags, notes):
             "dtype": "float16",
         },
         {
-            "architectures": ["DbrxForCausalLM"],
+            "model_type": "dbrx",
             "n_heads": 32,
             "d_model": 4096,
             "attn_config": {"kv_n_heads": 8},
@@ -126,14 +125,47 @@ def test_flags_override_the_model(cli):
 
 def test_yarn_scale_of_deepseek(cli):
     rope = {"type": "yarn", "factor": 40, "mscale_all_dim": 1.0}
-    write(LLAMA | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "rope_scaling": rope})
+    write({"model_type": "deepseek_v3", "rope_scaling": rope})
     scale = re.search(r"default = ([\d.e-]+)", cli("graph", "--model", ".").stdout)[1]
     assert float(scale) == pytest.approx((0.1 * math.log(40) + 1) ** 2 / math.sqrt(192))
 
 
-def test_a_model_of_unknown_kind_says_so(cli):
-    write({"num_attention_heads": 4, "hidden_size": 256})
-    assert_describes(cli, "--heads 4 --head-dim 64", "doesn't tell.*--causal")
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [
+        (LLAMA | {"model_type": None}, "no 'model_type'"),
+        (LLAMA | {"model_type": "mine"}, "family 'mine' isn't verified"),
+        ({"model_type": "mine", "llm_config": LLAMA}, "family 'mine' isn't verified"),
+        (LLAMA | {"per_layer_config": {"1": {"head_dim": 64}}}, "with 'per_layer_config'"),
+        (
+            LLAMA | {"model_type": "gemma", "head_dim": 128, "use_bidirectional_attention": True},
+            "is false, and here it is true",
+        ),
+        (LLAMA | {"position_embedding_type": "relative_key"}, "has a relative position bias"),
+    ],
+)
+def test_an_unverified_model_is_refused_with_the_flags_that_it_suggests(cli, config, says):
+    write(config)
+    cli.refuses("graph", "--model", ".", says=[says, f"suggest\n  {LLAMA_FLAGS}\n"])
+
+
+def test_the_suggested_flags_of_each_kind_give_its_graph(cli):
+    config = {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "sliding_window": 9,
+    }
+    config |= {"query_pre_attn_scalar": 50, "attn_logit_softcapping": 30.0}
+    config |= {"layer_types": ["sliding_attention", "full_attention"]}
+    write(config)
+    error = cli.refuses("graph", "--model", ".", says="model_type").stderr
+    suggestions = re.findall(r"(--heads .*)  # (\w+)", error)
+    assert len(suggestions) == 2
+    write(config | {"model_type": "gemma2"})
+    for flags, kind in suggestions:
+        graph = cli("graph", *flags.split()).stdout.replace("@attention", "@" + kind)
+        assert cli("graph", "--model", ".", "--layer", kind).stdout == graph
 
 
 def test_a_model_compiles_and_runs(cli):
@@ -155,7 +187,9 @@ BROKEN = {
     "'hidden_size' is \"big\"": json.dumps(LLAMA | {"hidden_size": "big"}),
     "'head_dim' is 1.5": json.dumps(LLAMA | {"head_dim": 1.5}),
     "'head_dim' is \"Infinity\"": json.dumps(LLAMA | {"head_dim": math.inf}),
-    "'query_pre_attn_scalar' is 0": json.dumps(LLAMA | {"query_pre_attn_scalar": 0}),
+    "'query_pre_attn_scalar' is 0": json.dumps(
+        {"model_type": "gemma2", "query_pre_attn_scalar": 0}
+    ),
     "doesn't divide into 32": json.dumps(LLAMA | {"hidden_size": 1000}),
     "not a multiple of its 5": json.dumps(LLAMA | {"num_key_value_heads": 5}),
 }

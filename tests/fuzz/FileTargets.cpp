@@ -178,10 +178,12 @@ bool acceptsTuningFile(std::string_view text) {
 
 bool acceptsConfig(std::string_view text) {
   return passes([&] {
-    const cli::ModelAttention model = cli::readModelConfig(fileWith(text));
-    require(model.kvHeads > 0 && model.heads % model.kvHeads == 0 && model.headDim > 0 &&
-                !model.layers.kinds.empty(),
-            "a model makes no sense");
+    const cli::Model model = cli::readModelConfig(fileWith(text));
+    require(!model.layers.kinds.empty(), "a model has no layers");
+    for (const cli::LayerKind& kind : model.layers.kinds)
+      if (const auto& layer = kind.attention)
+        require(layer->kvHeads > 0 && layer->heads % layer->kvHeads == 0 && layer->headDim > 0,
+                "a layer makes no sense");
     passes([&] { std::ignore = model.layers.find("1"); });
   });
 }

@@ -1,5 +1,6 @@
 // Typed access to the fields of a config. Models spell one field in many ways, so each look-up
-// takes a list of names and uses the first that is there. A null counts as not there.
+// takes a list of names and uses the first that is there. A null counts as not there, and
+// turns its default off.
 #pragma once
 
 #include "runtime/Json.h"
@@ -8,6 +9,8 @@
 #include "compiler/Signature.h"
 
 #include <llvm/ADT/ArrayRef.h>
+#include <llvm/ADT/STLExtras.h>
+#include <llvm/ADT/SmallVector.h>
 
 #include <cmath>
 #include <optional>
@@ -18,7 +21,14 @@ class ConfigFields {
 public:
   using Names = llvm::ArrayRef<const char*>;
 
-  explicit ConfigFields(const llvm::json::Object& object) : object_(object) {}
+  explicit ConfigFields(const llvm::json::Object& object) : layers_{&object} {}
+
+  /// These fields, but for those that `object` has.
+  [[nodiscard]] ConfigFields under(const llvm::json::Object& object) const {
+    ConfigFields fields = *this;
+    fields.layers_.insert(fields.layers_.begin(), &object);
+    return fields;
+  }
 
   [[nodiscard]] bool has(Names names) const { return find(names).value != nullptr; }
 
@@ -83,9 +93,15 @@ private:
   };
 
   [[nodiscard]] Field find(Names names) const {
-    for (const char* name : names)
-      if (const Value* value = object_.get(name); value != nullptr && value->kind() != Value::Null)
-        return {name, value};
+    for (const llvm::json::Object* object : layers_) {
+      for (const char* name : names)
+        if (const Value* value = object->get(name); value != nullptr && !value->getAsNull())
+          return {name, value};
+      if (llvm::any_of(names, [&](const char* name) {
+            return object->get(name) != nullptr && layers_.back()->get(name) != nullptr;
+          }))
+        break;
+    }
     return {};
   }
 
@@ -103,7 +119,7 @@ private:
     refuse("'{}' is {}, and must be {}", field.name, describe(*field.value), wanted);
   }
 
-  const llvm::json::Object& object_;
+  llvm::SmallVector<const llvm::json::Object*> layers_; ///< the defaults come last
 };
 
 } // namespace attnc::cli

@@ -4,7 +4,6 @@
 #include "tools/attnc/Files.h"
 #include "tools/attnc/ModelFamilies.h"
 
-#include <llvm/ADT/STLExtras.h>
 #include <llvm/Support/FileSystem.h>
 
 namespace attnc::cli {
@@ -12,150 +11,87 @@ namespace {
 
 using llvm::json::Object;
 
-constexpr const char* kHeads[] = {
-    "num_attention_heads",     "n_head",         "n_heads", "num_heads",
-    "encoder_attention_heads", "attention_heads"};
-constexpr const char* kKvHeads[] = {"num_key_value_heads", "num_kv_heads", "n_head_kv",
-                                    "n_kv_heads", "kv_n_heads"};
-constexpr const char* kWidth[] = {"hidden_size", "n_embd", "n_embed",
-                                  "d_model",     "dim",    "embed_dim"};
-constexpr const char* kHeadDim[] = {"head_dim", "attention_head_dim", "d_kv", "d_head",
-                                    "kv_channels"};
-constexpr const char* kDType[] = {"dtype", "torch_dtype"};
 constexpr const char* kLanguageModel[] = {"text_config", "llm_config", "language_config",
                                           "thinker_config"};
 
-void inherit(Object& child, const Object& parent, ConfigFields::Names names) {
-  if (ConfigFields(child).has(names)) return;
-  for (const char* name : names)
-    if (const auto* value = parent.get(name)) child[name] = *value;
-}
-
-/// The language model of a composite config, else the config itself, as one flat object.
-Object languageModelOf(Object config) {
-  while (const Object* nested = ConfigFields(config).object(kLanguageModel)) {
-    Object child = *nested;
-    addImpliedFields(child);
-    if (!ConfigFields(child).has(kHeads) && ConfigFields(config).has(kHeads)) break;
-    inherit(child, config, kDType);
-    inherit(child, config, {"architectures"});
-    config = std::move(child);
+/// A composite config's language model, else the config itself, as one flat object.
+struct LanguageModel {
+  explicit LanguageModel(Object whole) : config(std::move(whole)) {
+    enter("");
+    while (!family || !family->inner.empty()) {
+      const Object* nested = ConfigFields(config).object(kLanguageModel);
+      if (nested == nullptr && !(family && family->mayBeFlat)) break;
+      if (!family && hasHeads(ConfigFields(config)) && !hasHeads(ConfigFields(*nested))) break;
+      if (family) doubt(family->doubtAbout(config));
+      if (!family && !type.empty()) doubtType();
+      if (nested != nullptr)
+        config = Object(*nested);
+      else
+        config.erase("model_type");
+      enter(family ? family->inner : "");
+    }
+    if (const Object* nested = ConfigFields(config).object({"attn_config"})) // MPT and DBRX
+      for (const auto& [key, value] : Object(*nested)) config.try_emplace(key, value);
+    if (family && !family->inner.empty()) doubt("it has no 'text_config'"), family.reset();
+    if (family)
+      doubt(family->doubtAbout(config));
+    else
+      doubtType();
   }
-  if (const Object* nested = ConfigFields(config).object({"attn_config"})) // MPT and DBRX
-    for (const auto& [key, value] : Object(*nested)) config.try_emplace(key, value);
-  addImpliedFields(config);
-  return config;
-}
 
-std::int64_t kvHeadsOf(const ConfigFields& fields, std::int64_t heads) {
-  // The first Falcons say multi_query and still list as many KV heads as query heads.
-  if (fields.flag({"multi_query"}) == true && fields.flag({"new_decoder_architecture"}) != true)
-    return 1;
-  if (fields.text({"attn_type"}) == "multiquery_attention") return 1;
-  if (fields.flag({"multi_query_attention"}) == true)
-    return fields.size({"multi_query_group_num"}).value_or(1);
-  return fields.size(kKvHeads).value_or(heads);
-}
+  /// A composite model has defaults of its own for its usual language model.
+  void enter(const std::string& usualType) {
+    const ConfigFields fields(config);
+    if (fields.has({"dtype", "torch_dtype"})) dtype = fields.text({"dtype", "torch_dtype"});
+    type = fields.has({"model_type"}) ? fields.text({"model_type"}) : usualType;
+    if (type != usualType) defaults.clear();
+    family = findFamily(type);
+    if (family)
+      for (const auto& [key, value] : family->defaults) defaults.try_emplace(key, value);
+  }
 
-std::int64_t headDimOf(const ConfigFields& fields, std::int64_t heads) {
-  // DeepSeek's `head_dim` is only the rotary part.
-  if (const auto plain = fields.sizeUnlessOff({"qk_nope_head_dim"}))
-    return *plain + fields.sizeUnlessOff({"qk_rope_head_dim"}).value_or(0);
-  if (const auto size = fields.size(kHeadDim)) return *size;
-  const auto width = fields.size(kWidth);
-  if (!width) refuse("it has neither 'head_dim' nor 'hidden_size'");
-  if (*width % heads != 0)
-    refuse("it has no 'head_dim', and its hidden size of {} doesn't divide into {} heads", *width,
-           heads);
-  return *width / heads;
-}
+  void doubt(const std::string& why) {
+    if (firstDoubt.empty()) firstDoubt = why;
+  }
 
-std::optional<bool> isCausal(const ConfigFields& fields) {
-  const auto hasArchitecture = [&](llvm::StringRef suffix) {
-    return llvm::any_of(fields.texts({"architectures"}),
-                        [&](llvm::StringRef name) { return name.ends_with(suffix); });
-  };
-  // Gemma says true, "all", or "vision" for a model whose text stays causal.
-  const llvm::StringRef bidirectional = fields.text({"use_bidirectional_attention"});
-  if (bidirectional.empty() ? fields.flag({"use_bidirectional_attention"}) == true
-                            : bidirectional == "all")
-    return false;
-  if (const auto causal = fields.flag({"is_causal"})) return causal;
-  if (fields.flag({"is_decoder"}) == true || hasArchitecture("ForCausalLM")) return true;
-  if (fields.flag({"is_encoder_decoder"}) == true || fields.flag({"is_encoder"}) == true)
-    return false;
-  if (hasArchitecture("ForMaskedLM") || (fields.has({"patch_size"}) && !fields.has({"vocab_size"})))
-    return false;
-  // Only a decoder has a KV cache.
-  if (hasArchitecture("LMHeadModel") || fields.has({"use_cache"}) || fields.has(kKvHeads))
-    return true;
-  return std::nullopt;
-}
+  void doubtType() {
+    doubt(type.empty() ? "it has no 'model_type'"
+                       : fmt::format("the family '{}' isn't verified", printable(type)));
+  }
 
-std::optional<double> scaleOf(const ConfigFields& fields, std::int64_t headDim) {
-  if (const auto scalar = fields.positive({"query_pre_attn_scalar"})) return 1 / std::sqrt(*scalar);
-  if (const auto scale = fields.positive({"attention_multiplier", "softmax_scale"})) return scale;
-  if (fields.flag({"scale_attn_weights"}) == false) return 1.0;
+  Object config, defaults;
+  std::string type, dtype, firstDoubt;
+  std::optional<ModelFamily> family;
+};
 
-  // DeepSeek puts YaRN's temperature in the scale: (1 + mscale * ln(factor) / 10)^2 / sqrt(dim).
-  const Object* rope = fields.object({"rope_parameters", "rope_scaling"});
-  if (rope == nullptr || !fields.has({"qk_nope_head_dim"})) return std::nullopt;
-  const auto mscale = ConfigFields(*rope).positiveUnlessOff({"mscale_all_dim"});
-  const double factor = ConfigFields(*rope).positive({"factor"}).value_or(1);
-  if (!mscale || factor <= 1) return std::nullopt;
-  return std::pow(1 + *mscale * std::log(factor) / 10, 2) / std::sqrt(static_cast<double>(headDim));
-}
-
-std::vector<std::string> otherFeaturesOf(const ConfigFields& fields) {
-  std::vector<std::string> features;
-  if (fields.has({"relative_attention_num_buckets"}) ||
-      fields.flag({"relative_attention", "use_relative_position_bias"}) == true ||
-      fields.text({"position_embedding_type"}).starts_with("relative"))
-    features.emplace_back("a relative position bias");
-  if (fields.flag({"scale_attn_by_inverse_layer_idx"}) == true)
-    features.emplace_back("a scale that differs by layer");
-  if (fields.has({"index_topk", "blocksparse_block_size", "attention_window", "num_random_blocks"}))
-    features.emplace_back("a sparse choice of keys");
-  if (const Object* overrides = fields.object({"per_layer_config"});
-      fields.has({"global_head_dim"}) || (overrides != nullptr && !overrides->empty()))
-    features.emplace_back("sizes that differ by layer");
-  return features;
-}
-
-ModelAttention attentionOf(const ConfigFields& fields) {
-  ModelAttention model;
-  if (!fields.has(kHeads)) refuse("it has no 'num_attention_heads', nor a 'text_config' with one");
-  model.heads = *fields.size(kHeads);
-  model.kvHeads = kvHeadsOf(fields, model.heads);
-  if (model.heads % model.kvHeads != 0)
-    refuse("its {} heads are not a multiple of its {} key and value heads", model.heads,
-           model.kvHeads);
-  model.headDim = headDimOf(fields, model.heads);
-  model.valueDim = fields.size({"v_head_dim"}).value_or(model.headDim);
-  model.latentDim = fields.sizeUnlessOff({"kv_lora_rank"});
-  if (model.latentDim) model.rotaryDim = fields.sizeUnlessOff({"qk_rope_head_dim"}).value_or(0);
-  model.dtype = fields.text(kDType).str();
-  model.causal = isCausal(fields);
-  model.encoderDecoder = fields.flag({"is_encoder_decoder"}) == true && model.causal == false;
-  model.scale = scaleOf(fields, model.headDim);
-  model.layers = layersOf(fields, model.causal != false);
-  model.softCap = fields.positiveUnlessOff({"attn_logit_softcapping", "attention_logit_cap"});
-  model.alibi = fields.flag({"alibi", "use_alibi"}) == true ||
-                fields.text({"position_embedding_type"}) == "alibi";
-  model.scalesAlibi = fields.text({"model_type"}) == "falcon";
-  model.sinks = fields.flag({"attention_sinks"}) == true;
-  model.otherFeatures = otherFeaturesOf(fields);
+Model modelOf(const LanguageModel& language) {
+  const Object given =
+      language.family ? language.family->fieldsIn(language.config) : language.config;
+  const ConfigFields fields = ConfigFields(language.defaults).under(given);
+  const Object implied = language.family ? language.family->implied : Object();
+  Model model{.layers = layersOf(fields),
+              .dtype = language.dtype,
+              .encoderDecoder = fields.flag({"is_encoder_decoder"}) == true,
+              .scalesAlibi = fields.flag({"scales_alibi"}) == true,
+              .doubt = language.firstDoubt,
+              .otherFeatures = otherFeaturesOf(ConfigFields(language.config).under(implied))};
+  if (model.doubt.empty() && !model.otherFeatures.empty())
+    model.doubt = "it has " + model.otherFeatures[0];
+  // Where a family's code takes them by layer, it lists the field.
+  if (const Object* overrides = ConfigFields(language.config).object({"per_layer_config"});
+      model.doubt.empty() && overrides != nullptr && !overrides->empty() &&
+      !fields.has({"per_layer_config"}))
+    model.doubt = fmt::format("a '{}' isn't verified with 'per_layer_config'", language.type);
   return model;
 }
 
 } // namespace
 
-ModelAttention readModelConfig(const std::string& path) {
+Model readModelConfig(const std::string& path) {
   const std::string file = llvm::sys::fs::is_directory(path) ? path + "/config.json" : path;
   const std::string text = readText(file, kMaxConfigBytes, "a model's config.json");
   try {
-    const Object config = languageModelOf(parseJsonObject(text));
-    return attentionOf(ConfigFields(config));
+    return modelOf(LanguageModel(parseJsonObject(text)));
   } catch (const Error& error) {
     refuse("can't use the config {}: {}; fix it, or give --heads, --kv-heads and --head-dim in "
            "place of --model",

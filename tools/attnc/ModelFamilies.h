@@ -1,11 +1,34 @@
-// What `transformers` knows of a model from its `model_type`, and so leaves out of its config.
+// The families of models whose attention is verified against Transformers, and how each reads its
+// config. families.txt lists them.
 #pragma once
 
 #include <llvm/Support/JSON.h>
 
+#include <optional>
+#include <string>
+#include <vector>
+
 namespace attnc::cli {
 
-/// Adds the fields that the config's `model_type` implies, where it has none of that name.
-void addImpliedFields(llvm::json::Object& config);
+struct ModelFamily {
+  std::string name;       ///< its `model_type`
+  std::string inner;      ///< of a composite model: its language model's, where the config has none
+  bool mayBeFlat = false; ///< that model's fields may lie at the top level
+
+  std::vector<std::string> reads;    ///< the family ignores all other fields
+  std::vector<std::string> required; ///< those whose default the reader can't work out
+  llvm::json::Object defaults;
+  llvm::json::Object implied; ///< what its code does with no field to say so
+  llvm::json::Object pinned;  ///< fields that change its attention, and the one verified value
+  llvm::json::Object barred;  ///< likewise, and the one value that isn't verified
+
+  /// The fields that count, without the defaults.
+  [[nodiscard]] llvm::json::Object fieldsIn(const llvm::json::Object& config) const;
+
+  /// Why this config is beyond what is verified, or nothing.
+  [[nodiscard]] std::string doubtAbout(const llvm::json::Object& config) const;
+};
+
+std::optional<ModelFamily> findFamily(llvm::StringRef modelType);
 
 } // namespace attnc::cli

@@ -6,25 +6,18 @@
 #include <llvm/ADT/STLExtras.h>
 
 #include <functional>
+#include <map>
 
 namespace attnc::cli {
 namespace {
 
+using llvm::json::Object;
+
 constexpr const char* kFull = "full_attention";
 constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kChunked = "chunked_attention";
-
-std::optional<std::int64_t> reachOf(const ConfigFields& fields, bool causal) {
-  if (fields.flag({"use_sliding_window"}) == false) return std::nullopt;
-  // ModernBERT counts both sides. Its decoder keeps one, with the query's own key in it.
-  if (const auto width = fields.sizeUnlessOff({"local_attention"}))
-    return std::max<std::int64_t>(*width / 2 - (causal ? 1 : 0), 0);
-  const auto window =
-      fields.sizeUnlessOff({"sliding_window", "sliding_window_size", "window_size"});
-  if (!window) return std::nullopt;
-  if (causal) return *window - 1;
-  return fields.has({"use_bidirectional_attention"}) ? *window / 2 : *window; // Gemma: both sides
-}
+constexpr const char* kLinear = "linear_attention";
+constexpr const char* kLists[] = {"layer_types", "attention_layers", "layers_block_type"};
 
 using Rule = std::function<bool(std::int64_t layer)>;
 
@@ -40,10 +33,9 @@ Rule slidingRule(const ConfigFields& fields) {
   if (const auto period = fields.size({"global_attn_every_n_layers"}))
     return [=](std::int64_t layer) { return layer % *period != 0; };
   const std::int64_t boundary = fields.sizeUnlessOff({"max_window_layers"}).value_or(0);
-  const llvm::StringRef modelType = fields.text({"model_type"});
-  if (modelType == "qwen2_moe")
+  if (fields.flag({"windows_alternate"}) == true)
     return [=](std::int64_t layer) { return layer % 2 == 0 && layer < boundary; };
-  return [first = modelType == "qwen3_moe" ? 0 : boundary](auto layer) { return layer >= first; };
+  return [=](std::int64_t layer) { return layer >= boundary; };
 }
 
 /// Llama 4's layers with a rotary embedding are the chunked ones.
@@ -55,39 +47,102 @@ Rule chunkedRule(const ConfigFields& fields) {
   return [](std::int64_t) { return true; };
 }
 
-std::vector<std::string> layerNames(const ConfigFields& fields, bool hasWindow, bool hasChunks) {
-  std::vector<std::string> names = fields.texts({"layer_types", "attention_layers"});
+/// Where the config has no list of them.
+std::function<std::string(std::int64_t)> namingRule(const ConfigFields& fields) {
+  const ModelAttention attention = attentionOf(fields);
+  const char* local = attention.reach ? kSliding : attention.chunk ? kChunked : kFull;
+  if (const std::vector<std::string> cycle = fields.texts({"block_types"}); !cycle.empty())
+    return [=](std::int64_t layer) {
+      return cycle[layer % cycle.size()] == "attention" ? local : cycle[layer % cycle.size()];
+    };
+  Rule isLocal = attention.reach ? slidingRule(fields) : chunkedRule(fields);
+  if (const auto period = fields.size({"full_attention_interval"}))
+    local = kLinear, isLocal = allButEvery(*period);
+  const bool startsFull = fields.flag({"first_layer_is_full"}) == true;
+  return [=](std::int64_t layer) {
+    return isLocal(layer) && (layer != 0 || !startsFull) ? local : kFull;
+  };
+}
+
+std::vector<std::string> layerNames(const ConfigFields& fields) {
+  std::vector<std::string> names = fields.texts(kLists);
   if (names.size() > kMaxLayers) refuse("it lists more than {} layers", kMaxLayers);
-  if (!names.empty()) return names;
-  const std::int64_t count =
-      fields.sizeUnlessOff({"num_hidden_layers", "n_layer", "n_layers", "num_layers"})
-          .value_or(kMaxLayers);
-  const Rule isLocal = hasWindow ? slidingRule(fields) : chunkedRule(fields);
-  const char* local = hasWindow ? kSliding : hasChunks ? kChunked : kFull;
-  for (std::int64_t layer = 0; layer < std::min(count, kMaxLayers); ++layer)
-    names.emplace_back(isLocal(layer) ? local : kFull);
+  if (names.empty()) {
+    const std::int64_t count =
+        fields.sizeUnlessOff({"num_hidden_layers", "n_layer", "n_layers", "num_layers"})
+            .value_or(kMaxLayers);
+    const auto nameOf = namingRule(fields);
+    for (std::int64_t layer = 0; layer < std::min(count, kMaxLayers); ++layer)
+      names.push_back(nameOf(layer));
+  }
+  if (fields.flag({"last_layer_is_full"}) == true) names.back() = kFull;
   return names;
+}
+
+/// By the layers' numbers, which Transformers writes as "05".
+std::map<std::size_t, const Object*> overridesOf(const ConfigFields& fields) {
+  std::map<std::size_t, const Object*> overrides;
+  if (const Object* all = fields.object({"per_layer_config"}))
+    for (const auto& [key, value] : *all) {
+      std::size_t layer = 0;
+      if (llvm::StringRef(key).getAsInteger(10, layer) || value.getAsObject() == nullptr)
+        refuse("'per_layer_config' must map each layer's number to its fields");
+      overrides[layer] = value.getAsObject();
+    }
+  return overrides;
+}
+
+/// Gemma 4's first configs give the sizes of the full layers so, in place of `per_layer_config`.
+Object globalSizesOf(const ConfigFields& fields) {
+  Object sizes;
+  if (fields.has({"per_layer_config"})) return sizes;
+  if (const auto size = fields.size({"global_head_dim"})) sizes["head_dim"] = *size;
+  if (const auto heads = fields.size({"num_global_key_value_heads"});
+      heads && fields.flag({"attention_k_eq_v"}) != false)
+    sizes["num_key_value_heads"] = *heads;
+  return sizes;
+}
+
+LayerKind kindOf(const std::string& name, const ConfigFields& fields) {
+  const auto isOneOf = [&](std::initializer_list<std::string_view> names) {
+    return llvm::is_contained(names, name);
+  };
+  const bool slides = isOneOf({kSliding, "local"});
+  if (!slides && !isOneOf({kChunked, kFull, "global", "attention", "hybrid"}))
+    return {printable(name), {}, !isOneOf({kLinear, "mamba", "recurrent", "conv", "mlp", "moe"})};
+  const Object sizes = slides ? Object() : globalSizesOf(fields);
+  ModelAttention attention = attentionOf(fields.under(sizes));
+  if (!slides) attention.reach.reset();
+  if (name != kChunked) attention.chunk.reset();
+  if (slides && fields.flag({"sliding_layers_have_sinks"}) == true) attention.sinks = true;
+  if (slides) attention.kvHeads *= fields.size({"sliding_kv_factor"}).value_or(1);
+  if (attention.heads % attention.kvHeads != 0)
+    refuse("its {} heads are not a multiple of its {} key and value heads", attention.heads,
+           attention.kvHeads);
+  return {attention.reach ? kSliding : attention.chunk ? kChunked : kFull, attention};
 }
 
 } // namespace
 
-ModelLayers layersOf(const ConfigFields& fields, bool causal) {
-  const std::optional<std::int64_t> reach = reachOf(fields, causal);
-  const std::optional<std::int64_t> chunk = fields.sizeUnlessOff({"attention_chunk_size"});
+ModelLayers layersOf(const ConfigFields& fields) {
+  const std::map<std::size_t, const Object*> overrides = overridesOf(fields);
+  const llvm::json::Array* heads = fields.array({"num_attention_heads_per_layer"});
   ModelLayers layers;
-  for (const std::string& name : layerNames(fields, reach.has_value(), chunk.has_value())) {
-    LayerKind kind{kFull};
-    if (name == kSliding || name == "local") {
-      if (reach) kind = {.name = kSliding, .reach = reach};
-    } else if (name == kChunked) {
-      if (chunk) kind = {.name = kChunked, .chunk = chunk};
-    } else if (name != kFull && name != "global" && name != "attention") {
-      kind = {.name = printable(name), .isKnown = false};
-    }
-    const auto found = std::ranges::find(layers.kinds, kind.name, &LayerKind::name);
+  std::map<std::string, int> counts;
+  for (const std::string& name : layerNames(fields)) {
+    const std::size_t layer = layers.order.size();
+    Object own = overrides.contains(layer) ? *overrides.at(layer) : Object();
+    if (heads != nullptr && layer < heads->size()) own["num_attention_heads"] = (*heads)[layer];
+    LayerKind kind = kindOf(name, fields.under(own));
+    const auto found = std::ranges::find_if(layers.kinds, [&](const LayerKind& other) {
+      return other.attention == kind.attention && (kind.attention || other.name == kind.name);
+    });
     layers.order.push_back(found - layers.kinds.begin());
-    if (found == layers.kinds.end()) layers.kinds.push_back(kind);
+    if (found != layers.kinds.end()) continue;
+    if (const int count = ++counts[kind.name]; count > 1) kind.name += fmt::format("_{}", count);
+    layers.kinds.push_back(kind);
   }
+  if (fields.flag({"is_hybrid"}) == true && fields.texts(kLists).empty()) layers.order.clear();
   return layers;
 }
 
@@ -100,6 +155,9 @@ const LayerKind& ModelLayers::find(const std::string& layer) const {
     if (kind.name == layer || kind.name == layer + "_attention") return kind;
     names.emplace_back(kind.name);
   }
+  if (order.empty())
+    refuse("--layer is '{}', but the config doesn't list which layers have attention; leave it out",
+           printable(layer));
   refuse("--layer is '{}'; give a number from 0 to {}, or one of this model's kinds: {}",
          printable(layer), order.size() - 1, fmt::join(names, ", "));
 }
