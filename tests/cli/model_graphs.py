@@ -75,6 +75,9 @@ def verdict(program, fields, observed):
         graphs *= len(observed)
     else:  # those that are refused have no attention, or aren't listed
         by_layer = [graphs_of(program, fields, "--layer", layer) for layer in range(count)]
+        numbers = [layer for layer, found in enumerate(by_layer) if found]
+        if 0 < len(numbers) < count and numbers != [layer.number for layer in observed]:
+            return f"other layers than {numbers} have attention"
         graphs = [graph for found in by_layer for graph in found] or graphs * len(observed)
     if len(graphs) != len(observed):
         return f"{len(graphs)} layers have attention, and should be {len(observed)}"

@@ -10,7 +10,7 @@ import importlib
 import inspect
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import transformers
@@ -37,6 +37,7 @@ class Layer:
     sinks: bool
     bias: str  # "", "alibi" or "other"
     seen: tuple  # of each query: its first and last key. None where keys between them are hidden
+    number: int = field(default=-1, compare=False)  # among all the model's layers
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Weightless(TorchFunctionMode):
 class Recorder(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.layers = []
+        self.layers, self.number, self.has_lse = [], -1, False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__.strip("_"), kwargs or {}
@@ -144,7 +145,7 @@ class Recorder(TorchFunctionMode):
         trail = trail_of(source)
         if name == "softmax" and trail.product:
             trail = Trail(layer=len(self.layers))
-            self.layers.append(layer_of(source))
+            self.layers.append(replace(layer_of(source), number=self.number))
         elif name == "logsumexp" and trail.product:  # which only a sink needs
             self.has_lse = True
         elif name == "tanh":
@@ -158,8 +159,6 @@ class Recorder(TorchFunctionMode):
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                 tensor.trail = trail
         return result
-
-    has_lse = False
 
     def multiply(self, a, b):
         result = a @ b
@@ -219,8 +218,13 @@ def build(config):
 def record(model):
     if model.config.is_encoder_decoder:
         model = model.get_encoder()
-    inputs = inputs_of(model)
-    with torch.no_grad(), Recorder() as recorder:
+    inputs, recorder = inputs_of(model), Recorder()
+    for name, module in model.named_modules():
+        if found := re.fullmatch(r"\D*layers\.(\d+)", name):
+            module.register_forward_pre_hook(
+                lambda *_, n=int(found[1]): setattr(recorder, "number", n)
+            )
+    with torch.no_grad(), recorder:
         model(**inputs)
     return recorder.layers
 

@@ -16,8 +16,20 @@ from model_probe import observe  # noqa: E402
 
 LIST = Path(__file__).parents[2] / "tools/attnc/families.txt"
 FAMILIES = re.findall(r"^\w\S*", LIST.read_text(), re.MULTILINE)
-SAMPLE = """deepseek_v3 deepseek_v4 embedding_gemma2_text falcon gemma4 gemma4_text granite_swa
-mimo_v2_flash modernbert qwen2_vl recurrent_gemma zamba""".split()
+SAMPLE = [
+    "deepseek_v3",
+    "deepseek_v4",
+    "embedding_gemma2_text",
+    "falcon",
+    "gemma4",
+    "gemma4_text",
+    "granite_swa",
+    "mimo_v2_flash",
+    "modernbert",
+    "qwen2_vl",
+    "recurrent_gemma",
+    "zamba",
+]
 THOROUGH = FAMILIES if os.environ.get("ATTNC_TEST_ALL_FAMILIES") == "1" else SAMPLE
 COMPOSITE = re.findall(r"^(\w\S*) >", LIST.read_text(), re.MULTILINE)
 WHOLE = [family for family in THOROUGH if family not in COMPOSITE]

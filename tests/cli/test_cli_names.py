@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 
 TEMPLATES = Path(__file__).parents[2] / "templates"
-OTHERS = """and asm assert alloca auto bitand break case catch char class co_await compl concept
-const_cast consteval constinit cudaStreamLegacy decltype default delete do double enum errno explicit
-export friend goto linux long main mutable namespace new noexcept not NULL nullptr offsetof operator
-or private protected public register requires short signed static stdin switch this throw try typedef
-typeid typeof union unix virtual warpSize wchar_t while xor __CUDA_ARCH__ INFINITY NAN _ __ _1 a.b"""
+OTHERS = """
+and asm assert alloca auto bitand break case catch char class co_await compl concept const_cast
+consteval constinit cudaStreamLegacy decltype default delete do double enum errno explicit export
+friend goto linux long main mutable namespace new noexcept not NULL nullptr offsetof operator or
+private protected public register requires short signed static stdin switch this throw try typedef
+typeid typeof union unix virtual warpSize wchar_t while xor __CUDA_ARCH__ INFINITY NAN _ __ _1 a.b
+"""
 
 GRAPHS = {
     "forward": "--gpu h100 --alibi --score sqrt(abs(s))+exp(s)+log(s*s+1) --mask j%3==0",

@@ -154,7 +154,7 @@ def test_a_decoding_kernel_is_emitted(cli, no_nvrtc, gpu):
 
 
 def test_decoding_a_model_with_mla_is_absorbed(cli):
-    config = {"num_attention_heads": 16, "kv_lora_rank": 512, "v_head_dim": 128}
+    config = {"model_type": "deepseek_v2", "num_attention_heads": 16, "kv_lora_rank": 512}
     Path("c.json").write_text(
         json.dumps(config | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64})
     )
