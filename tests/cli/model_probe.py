@@ -6,6 +6,7 @@ carries a trail of the numbers that scaled it, so a softmax tells how its scores
 
 import contextlib
 import copy
+import functools
 import importlib
 import inspect
 import math
@@ -160,6 +161,9 @@ class Recorder(TorchFunctionMode):
                 tensor.trail = trail
         return result
 
+    def enter(self, number, *_):
+        self.number = number
+
     def multiply(self, a, b):
         result = a @ b
         if (layer := trail_of(a).layer) >= 0:
@@ -221,9 +225,7 @@ def record(model):
     inputs, recorder = inputs_of(model), Recorder()
     for name, module in model.named_modules():
         if found := re.fullmatch(r"\D*layers\.(\d+)", name):
-            module.register_forward_pre_hook(
-                lambda *_, n=int(found[1]): setattr(recorder, "number", n)
-            )
+            module.register_forward_pre_hook(functools.partial(recorder.enter, int(found[1])))
     with torch.no_grad(), recorder:
         model(**inputs)
     return recorder.layers
