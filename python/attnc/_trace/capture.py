@@ -66,6 +66,15 @@ def _is_computed(owner: Any, name: str) -> bool:
     return isinstance(found, property) or isinstance(getter, types.FunctionType)
 
 
+def _is_function_apply(value: Any) -> bool:
+    """Whether it is an autograd.Function's `apply`, which later PyTorch has in C."""
+    return (
+        isinstance(value, types.MethodType | types.BuiltinMethodType)
+        and isinstance(value.__self__, torch.autograd.function.FunctionMeta)
+        and value == vars(torch.autograd.Function)["apply"].__get__(None, value.__self__)
+    )
+
+
 class Capture:
     def __init__(self, root: Any, exact: bool, merges: bool) -> None:
         self.trace = current()
@@ -229,8 +238,11 @@ class Capture:
         if isinstance(value, slice):
             slot = note(type)
             return slice(*(self.member(slot, part, name) for part in ("start", "stop", "step")))
+        if _is_function_apply(value):
+            return self._apply(value, note(type), name)
         if isinstance(value, types.MethodType):
-            return self._method(value, note(type), name)
+            slot = note(type)
+            return types.MethodType(*(self.member(slot, x, name) for x in ("__func__", "__self__")))
         if is_causal_bias(value):
             slot = note(type)
             return wrap(causal_bias(lambda member: self.member(slot, member)))
@@ -289,11 +301,9 @@ class Capture:
         getattr(copy, "__dict__", {}).update(getattr(value, "__dict__", {}))
         return copy
 
-    def _method(self, method: Any, slot: int, name: str) -> Any:
+    def _apply(self, method: Any, slot: int, name: str) -> Any:
         base: Any = torch.autograd.Function
-        function, owner = (self.member(slot, part, name) for part in ("__func__", "__self__"))
-        if method.__func__ is not base.apply.__func__:
-            return types.MethodType(function, owner)
+        owner = self.member(slot, "__self__", name)
         current().alters_gradients = "an autograd.Function"
         if method.__self__.setup_context is not base.setup_context:
             return owner.forward
