@@ -102,6 +102,7 @@ def test_the_text_ends_with_a_diagnosis(cli, mock_gpu):
     [
         (["--causal"], lambda i, j: j <= i),
         (["--causal-align", "bottom-right", "--window", "9,-1"], lambda i, j: 21 <= j - i <= 30),
+        (["--window", "9,-2"], lambda i, j: -9 <= j - i <= -2),
         (["--window", "9,2", "--scalar", "window_left=4"], lambda i, j: -4 <= j - i <= 2),
         (["--chunk", 32], lambda i, j: i // 32 == j // 32),
     ],

@@ -187,7 +187,7 @@ def test_tables_of_booleans_and_integers(cli, device):
     [
         ("--window 1024", "as in --window 1023,0"),
         ("--window 1,2,3", "as in --window"),
-        ("--window 4,-2", "or -1 for all"),
+        ("--window 4,--2", "or -1 for all"),
         ("--softcap -1", "above 0"),
         ("--softcap nan", "finite"),
         ("--chunk 0", "from 1"),

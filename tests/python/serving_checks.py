@@ -30,7 +30,8 @@ def scores_and_values(q, k, v, b, options):
         s = s - (slopes[b] if slopes.ndim == 2 else slopes)[h] * behind.abs()
     if score_mod := options.get("score_mod"):
         s = score_mod(s, torch.full_like(h, b), h, i, j).double()
-    left, right = (math.inf if n < 0 else n for n in options.get("window_size", (-1, -1)))
+    sides = options.get("window_size", (-1, -1))
+    left, right = (math.inf if n == -1 or max(sides) < -1 else n for n in sides)
     visible = (behind <= left) & (-behind <= (0 if options.get("causal") else right))
     if mask_mod := options.get("mask_mod"):
         visible &= mask_mod(torch.full_like(h, b), h, i, j)

@@ -166,3 +166,15 @@ def test_merging_parts_at_the_lowest_lse(device):
     parts = randn(device, 2, 1, 6, 2, 64)
     lse = torch.full((1, 2, 6), torch.finfo(torch.float32).min, device=device)
     assert_rows_near(at.merge_attention(parts, [lse, lse])[0], parts.double().mean(0))
+
+
+@pytest.mark.parametrize(
+    "sides", [(-1, -3), (40, -3), (-3, 40), (-2, -1), (-5, -5), (2, -9), (-1, -(2**40))]
+)
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_side_of_a_window_below_minus_one_counts_the_other_way(device, sides, causal):
+    q, k, v = randn(device, 1, 150, 2, 64), *randn(device, 2, 1, 200, 2, 64)
+    options = {"window_size": sides, "causal": causal}
+    want = attend(q[0], k[0], v[0], **options)[0]
+    assert_rows_near(at.flash_attn_func(q, k, v, **options)[0], want)
+    assert_rows_near(at.flash_attn_with_kvcache(q[:, -4:], k, v, **options)[0], want[-4:])

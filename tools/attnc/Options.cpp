@@ -78,9 +78,10 @@ Window parseWindow(std::string_view flag, std::string_view text) {
   const auto side = [&](StringRef digits) -> Size {
     if (digits == "-1") return std::nullopt;
     try {
-      return digits == "0" ? 0 : parseSize(flag, digits);
+      const int sign = digits.consume_front("-") ? -1 : 1;
+      return digits == "0" ? 0 : sign * parseSize(flag, digits);
     } catch (const Error&) {
-      refuse("{} is '{}'; give the keys seen before a query's own and after it, each from 0 to {} "
+      refuse("{} is '{}'; give the keys seen before a query's own and after it, each up to {} "
              "or -1 for all, as in {} 1023,0",
              flag, printable(text), kMaxSize, flag);
     }

@@ -50,8 +50,10 @@ StandardGraph asCalled(const Problem& problem) {
     const double value = problem.scalars()[index++];
     if (!scalar.name.starts_with("window_")) continue;
     (scalar.name == "window_left" ? graph.windowLeft : graph.windowRight) =
-        value < 0 ? Size() : static_cast<int64_t>(value);
+        value == -1 ? Size() : static_cast<int64_t>(value);
   }
+  if (graph.windowLeft.value_or(0) < -1 && graph.windowRight.value_or(0) < -1)
+    graph.windowLeft = graph.windowRight = std::nullopt;
   return graph;
 }
 

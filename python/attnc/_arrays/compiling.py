@@ -140,4 +140,4 @@ def _window(window: Any) -> list[int]:
         raise InvalidArgumentError(
             f"window is {window!r}; use (left, right), with None for a side that has no limit"
         )
-    return [-1 if side is None else _integer("a side of window", side, least=-1) for side in window]
+    return [-1 if n is None else _integer("a side of window", n, least=-(2**31)) for n in window]

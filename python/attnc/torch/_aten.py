@@ -38,7 +38,7 @@ def _flash(
 ) -> Function:
     """On [batch, length, heads, size], or on packed sequences."""
     packed = offsets[0] is not None or offsets[1] is not None
-    sides = tuple(-1 if side is None else side for side in window)
+    sides = tuple(-1 if side is None else max(side, -1) for side in window)
     kind, longest = ("varlen", longest) if packed else ("dense", (None, None))
     settings = kind, scale, causal, sides, 0.0, False, splits, *longest, True
     return lambda qkv: attend((*qkv, *_NO_CACHE, None, *offsets, slopes), settings, dropout_p)

@@ -226,9 +226,11 @@ class Translation:
             raise InvalidArgumentError(
                 f"window_size is {settings.window}; it must be (left, right), with -1 for no limit"
             )
-        left, right = (min(operator.index(side), _MAX_SIZE) for side in settings.window)
+        left, right = (max(-_MAX_SIZE, min(operator.index(n), _MAX_SIZE)) for n in settings.window)
+        if max(left, right) < -1:  # one such side counts the other way, and two mean no window
+            left = right = -1
         causal = bool(settings.causal) or right == 0
-        self._is_local = causal or max(left, right) >= 0
+        self._is_local = causal or (left, right) != (-1, -1)
         by_request = given.alibi_slopes is not None and given.alibi_slopes.ndim == 2
         slopes = [self.batch, heads] if by_request else [heads]
         self.scalars |= {"scale": scale, "softcap": softcap}
@@ -237,8 +239,8 @@ class Translation:
             "positive_scale": scale >= _SMALLEST_FLOAT,
             "align_bottom_right": True,
             "causal": c.CAUSAL_BOTTOM_RIGHT if causal else c.CAUSAL_NONE,
-            "window_left": -1 if left < 0 else 0,
-            "window_right": -1 if right < 0 or causal else 0,
+            "window_left": -1 if left == -1 else 0,
+            "window_right": -1 if right == -1 or causal else 0,
             "softcap": softcap > 0,
             "alibi": self._feed("slopes", "alibi_slopes", slopes, [torch.float32]),
             "slopes_by_request": by_request,
