@@ -158,10 +158,10 @@ typedef struct attnc_cache_format {
  * The inputs from query_starts to left_pads are int32 [batch], and page_table is int32
  * [batch, pages of a request]. attnc_kernel_parameter lists a kernel's own.
  *
- * No value in those tables causes an access outside the tensors: a length or an offset is clamped,
- * a page or slot that doesn't exist reads as zeros, and a new key that has no place is dropped.
- * attnc_check_requests reports all of these. In a layout that isn't dense, keys past a request's
- * length or behind the window of all its queries are never read. */
+ * No value in those tables causes an access outside the tensors. A wrong length, offset, slot or
+ * pad, or a new key that has no place, makes the request's rows NaN, and a page that doesn't exist
+ * does so to the rows that see it. attnc_check_requests names the cause. In a layout that isn't
+ * dense, keys past a request's length or behind the window of all its queries are never read. */
 typedef struct attnc_attention_options {
   size_t struct_size;
   attnc_dtype dtype;        /* float16 or bfloat16; all zero means bfloat16 */
@@ -184,7 +184,8 @@ typedef struct attnc_attention_options {
   int32_t align_bottom_right;
   int32_t has_window;
   /* The keys that a query sees before its own, and after it. -1 means all, and leaves that side's
-   * scalar out of the graph. A launch may pass other values. */
+   * scalar out of the graph. A side below -1 counts the other way, and two such mean no window. A
+   * launch may pass other values. */
   int64_t window_left;
   int64_t window_right;
   int64_t chunk_size; /* a query sees only its own chunk of this many keys; 0 means none */
@@ -211,7 +212,7 @@ typedef struct attnc_attention_options {
   int32_t left_pads;   /* its keys begin at left_pads[b] in the cache; its length counts the pad */
   /* q and out are [1, heads, tokens, size], and lse [1, heads, tokens]. Request b has the tokens
    * from query_starts[b] up to query_ends[b], which may be two views of one array of offsets. Rows
-   * of the outputs that belong to no request are left undefined. */
+   * of the outputs that belong to no request are zero. */
   int32_t packed_queries;
   attnc_cache_format key_format;
   attnc_cache_format value_format;
