@@ -283,5 +283,19 @@ def test_every_rank_refuses_a_bad_ring(device):
     refused("second derivative", torch.autograd.grad, out.sum(), q, create_graph=True)
 
 
+@on_ranks
+def test_every_rank_names_an_index_that_one_of_them_gets_wrong(device):
+    inputs, length = operands(device, 2, 2, 8, 8), 8 * dist.get_world_size()
+    short, places = torch.rand(length - 1, device=device), torch.arange(length, device=device)
+    refused("beyond|out of", ring_attention, *inputs, lambda s, b, h, i, j: s + short[i])
+
+    def indirect(s, b, h, i, j):
+        return s + short[places[i]]
+
+    refused("beyond", ring_attention, *inputs, indirect, check=True)
+    rows = unshard_sequence(ring_attention(*inputs, indirect), 2).isnan().any(-1)
+    assert rows.equal((places == length - 1).expand_as(rows))
+
+
 def test_a_ring_needs_a_process_group():
     refused("init_process_group", ring_attention, *operands("cpu"))

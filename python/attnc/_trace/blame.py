@@ -13,12 +13,14 @@ ALWAYS_CHECKS = os.environ.get("ATTNC_CHECK", "0") not in ("", "0")
 Results = Sequence[torch.Tensor]
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def blame(program: Program, results: Results, again: Callable[[], Results]) -> None:
     """Waits for `results`, and raises if a check spoiled them. `again` traces and runs anew."""
     device = results[0].device
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return
-    if not program.checks or not any(x.isnan().any() for x in results):
+    if is_capturing(device) or not program.checks or not any(x.isnan().any() for x in results):
         return
 
     def spoiled(numbers: Iterable[int]) -> list[torch.Tensor]:

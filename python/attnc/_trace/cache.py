@@ -89,7 +89,7 @@ def run(family: Hashable, call: Call, schedule: str | None, deterministic: bool 
     traced, bound, slots = find(family, call, Program, Bound, schedule)
     results = bound(slots, deterministic)
     if ALWAYS_CHECKS:
-        blame(traced.program, results, lambda: _run_anew(call, schedule))
+        blame(traced.program, results, lambda: run_anew(call, schedule))
     return traced.pack(results)
 
 
@@ -103,7 +103,7 @@ def trace_anew(
         computed.results.clear()
 
 
-def _run_anew(call: Call, schedule: str | None) -> Results:
+def run_anew(call: Call, schedule: str | None) -> Results:
     traced, slots = trace_anew(call)
     return Bound(traced.program, slots, schedule)(slots)
 

@@ -1,7 +1,8 @@
 """The ranks of a process group, and the transfers among them."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -74,13 +75,34 @@ class Peers:
         parts = enumerate(self._gather(tensor))
         return [tensor if rank == self.rank else x.to(self._device) for rank, x in parts]
 
+    def _gather_text(self, text: str) -> list[str]:
+        own = text.encode().ljust(_DESCRIPTION_BYTES)[:_DESCRIPTION_BYTES]
+        parts = self._gather(torch.tensor(list(own), dtype=torch.uint8))
+        return [bytes(part.tolist()).decode(errors="ignore").rstrip() for part in parts]
+
+    def _may_compare(self, check: bool) -> bool:
+        """Only with `check` may that wait for a GPU."""
+        return self.size > 1 and (check or self.through_host)
+
+    @contextlib.contextmanager
+    def refusing_together(self, check: bool) -> Iterator[None]:
+        """Raises on every rank if the body refuses an argument on any."""
+        try:
+            yield
+        except Exception as refusal:
+            if self._may_compare(check):
+                self._gather_text(str(refusal) or repr(refusal))
+            raise
+        for rank, text in enumerate(self._gather_text("") if self._may_compare(check) else ()):
+            if text:
+                raise InvalidArgumentError(f"on rank {rank}: {text}")
+
     def agree(self, facts: Mapping[str, object], check: bool) -> None:
-        """Raises on every rank if they differ. Only with `check` may it wait for a GPU to tell."""
-        if self.size == 1 or not (check or self.through_host):
+        """Raises on every rank if they differ."""
+        if not self._may_compare(check):
             return
-        own = "\n".join(map(str, facts.values())).encode().ljust(_DESCRIPTION_BYTES)
-        parts = self._gather(torch.tensor(list(own[:_DESCRIPTION_BYTES]), dtype=torch.uint8))
-        first, *others = (bytes(x.tolist()).decode().rstrip().split("\n") for x in parts)
+        texts = self._gather_text("\n".join(map(str, facts.values())))
+        first, *others = (text.split("\n") for text in texts)
         for rank, other in enumerate(others, 1):
             for name, ours, theirs in zip(facts, first, other, strict=False):
                 if ours != theirs:

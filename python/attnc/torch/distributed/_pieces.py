@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnc._errors import UnsupportedError
 from attnc._trace import cache
+from attnc._trace.blame import blame
 from attnc._trace.bound import Bound
 from attnc._trace.program import Program
 from attnc._trace.tracer import Call
@@ -50,7 +51,8 @@ class Piece:
     """Holds no tensor and no mod: by the backward pass, a closure may hold another layer's tables.
 
     It adds the tensors that the mods capture to `captured`, whose values are the `tables` that its
-    methods take. `operands` stand for any chunks of their shapes.
+    methods take. `operands` stand for any chunks of their shapes. With `check`, it runs once on
+    them, to name any index that is beyond its table.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Piece:
         origin: Origin,
         operands: Sequence[Tensor],
         captured: dict[int, Tensor],
+        check: bool,
     ) -> None:
         mods = variant.score_mod, variant.mask_mod
         family = "ring", *map(family_of, mods)
@@ -72,6 +75,10 @@ class Piece:
                     f"a mod reads a tensor of shape {list(source.held.shape)} that requires a "
                     "gradient, in a way that attnc can't follow; capture it in the mod's closure"
                 )
+        if check and self._program.checks:
+            with torch.no_grad():
+                results = self._bound(slots)
+            blame(self._program, results, lambda: cache.run_anew(call, variant.schedule))
         self._places = traced.tensors  # the operands come first
         self._strides = [slots[n].stride() for n in self._places]
         self._tables = _tensors_of(captured, [slots[n] for n in self._places[len(operands) :]])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc._trace.blame import ALWAYS_CHECKS, is_capturing
 from attnc.torch._launcher import constant
 from attnc.torch._prepared import checked_operands
 from attnc.torch.distributed import _mods
@@ -27,7 +28,12 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _plan(
-    peers: Peers, layout: Layout, is_causal: bool, variant: Variant, operands: Sequence[Tensor]
+    peers: Peers,
+    layout: Layout,
+    is_causal: bool,
+    variant: Variant,
+    operands: Sequence[Tensor],
+    check: bool,
 ) -> tuple[Plan, list[Tensor]]:
     """Also gives the tensors that the mods capture.
 
@@ -48,7 +54,7 @@ def _plan(
             hidden = is_causal and column * keys >= (row + 1) * queries
             if not hidden or row == column:  # each chunk of queries needs some result
                 origin = 0, 0, row * queries, column * keys
-                plan.steps[-1][ours, theirs] = Piece(variant, origin, chunks, captured)
+                plan.steps[-1][ours, theirs] = Piece(variant, origin, chunks, captured, check)
     tables = list(captured.values())
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*operands, *tables)):
         plan.steps[0][0, 0].check_gradients(chunks, tables)
@@ -89,8 +95,8 @@ def ring_attention(
         is_causal: query i sees keys 0 to i, if the other masks allow. Hidden chunks cost no launch.
         group: the ranks that share the sequence; by default, all.
         layout: the one that `shard_sequence` was given.
-        check: compare the ranks' shapes and options first, even if that waits for the GPU. Over
-            gloo they are always compared.
+        check: compare the ranks' shapes and options first, even if that waits for the GPU, name any
+            index beyond its table, and raise on every rank. Over gloo they are always compared.
         schedule: fields of the forward kernel's schedule to fix, such as "blockM=128,blockN=64".
 
     Raises:
@@ -100,6 +106,7 @@ def ring_attention(
         raise UnsupportedError("ring_attention takes each rank's own shard; pass x.to_local()")
     operands = query, key, value = checked_operands(query, key, value)
     peers = Peers(group, query.device)
+    check = check or (ALWAYS_CHECKS and not is_capturing(query.device))
     facts: dict[str, object] = dict(zip(_NAMES, map(_describe, operands), strict=True))
     peers.agree(facts | {"is_causal": bool(is_causal), "layout": layout}, check)
     if not query.ndim == key.ndim == value.ndim == 4 or key.shape[2] != value.shape[2]:
@@ -116,7 +123,8 @@ def ring_attention(
     scale = None if scale is None else constant("scale", scale)
     variant = Variant(score_mod, mask_mod, scale, bool(enable_gqa), schedule)
     operands = query, key.contiguous(), value.contiguous()  # as they will arrive
-    plan, tables = _plan(peers, layout, bool(is_causal), variant, operands)
+    with peers.refusing_together(check):
+        plan, tables = _plan(peers, layout, bool(is_causal), variant, operands, check)
     function: Any = RingAttention
     out, lse = function.apply(plan, *operands, *tables)
     return (out, lse) if return_lse else out
