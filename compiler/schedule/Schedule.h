@@ -23,7 +23,7 @@ struct Schedule {
   int queryInRegisters = 0;
   int queryBuffers = 1;
   int storeColumns = 0; ///< staged at a time for the copy engine; 0 stores from registers
-  int lazyMaximum = 1;  ///< 1: a row's maximum is sought only when its sum grows too large
+  int lazyMaximum = 1;  ///< 1: the maximum is sought only in peaked rows
   int resident = 1;     ///< blocks that share an SM
   int relay = 0;        ///< 1: of two warpgroups that share a band, only one works out the weights
   int keepsCodes = 0;   ///< 1: 8-bit codes stay so in shared memory, and each warp widens them

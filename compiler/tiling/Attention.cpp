@@ -64,14 +64,12 @@ public:
       reach_ = blocks.reachOfBatch();
     query_ = load("query", queries, kernel_.rows.first, schedule_.blockM,
                   paddedKeySize(problem_, schedule_), {b_.i32(0), kernel_.length});
-    if (!op_.getCheck().empty()) {
-      check_.emplace(kernel_, op_, blocks);
-      // Ampere's warps are waiting for their first keys now. Hopper's consumers aren't, and will
-      // find the tables in the L1 cache after the loop.
-      if (schedule_.family() == Family::Ampere) check_->search();
-    }
+    if (!op_.getCheck().empty()) check_.emplace(kernel_, op_, blocks);
 
     Values state = recurrence_->start();
+    // Ampere's warps are waiting for their first keys now. Hopper's consumers aren't, and will find
+    // the tables in the L1 cache after the loop.
+    if (schedule_.family() == Family::Ampere) applyCheck(state);
     if (op_.getValue())
       state.push_back(
           b_.make<tile::FillOp>("output", floats(paddedValueSize(problem_, schedule_)), b_.f32(0)));
@@ -315,9 +313,14 @@ private:
     return state;
   }
 
+  void applyCheck(Values& state) {
+    if (check_) state[kSoftmaxTotal] = check_->poison(state[kSoftmaxTotal]);
+    check_.reset();
+  }
+
   void storeResults(Values state) {
     Value output = op_.getValue() ? state.pop_back_val() : Value();
-    if (check_) state[kSoftmaxTotal] = check_->poison(state[kSoftmaxTotal]);
+    applyCheck(state);
     const Recurrence::Ending ending = recurrence_->finish(state);
     if (output) {
       output = recurrence_->complete(state, output);

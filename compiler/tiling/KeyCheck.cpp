@@ -40,7 +40,7 @@ Value KeyCheck::holdsAt(ValueRange terms, Value key) {
   return all;
 }
 
-void KeyCheck::search() {
+Value KeyCheck::firstSuspect() {
   const KeyRange reach = blocks_.reach();
   Value found = reach.end;
   if (!byKey_.empty()) {
@@ -62,7 +62,7 @@ void KeyCheck::search() {
     found = b_.select(b_.less(seek, spans), b_.add(b_.add(reach.begin, b_.mul(seek, span)), -run),
                       reach.end);
   }
-  first_ = setName(b_.max(b_.select(isSound_, found, b_.i32(0)), reach.begin), "firstSuspect");
+  return setName(b_.max(b_.select(isSound_, found, b_.i32(0)), reach.begin), "firstSuspect");
 }
 
 Value KeyCheck::failuresAmong(Value key, int64_t count) {
@@ -85,7 +85,7 @@ Value KeyCheck::failuresAmong(Value key, int64_t count) {
 }
 
 Value KeyCheck::poison(Value tile) {
-  if (!first_) search();
+  const Value first = firstSuspect();
   auto spoil = [&](ValueRange x) {
     const Value fails = b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x[1], b_.f32(0));
     return b_.select(fails, b_.f32(NAN), x[0]);
@@ -98,8 +98,8 @@ Value KeyCheck::poison(Value tile) {
     });
   };
   const Value end = blocks_.reach().end, few = b_.i32(kFewKeys);
-  return b_.branch(setName(b_.less(first_, end), "isSuspect"), tile, [&] {
-    return b_.loop("part", b_.div(first_, few), b_.ceilDiv(end, few), tile, step);
+  return b_.branch(setName(b_.less(first, end), "isSuspect"), tile, [&] {
+    return b_.loop("part", b_.div(first, few), b_.ceilDiv(end, few), tile, step);
   })[0];
 }
 

@@ -12,12 +12,12 @@ public:
   /// Tests what holds for all of a request's keys alike, at the kernel's position.
   KeyCheck(ItemKernel& kernel, attn::AttentionOp op, KeyBlocks& blocks);
 
-  /// Tests the rest.
-  void search();
   /// `tile`, with NaN in the rows that see a key that fails.
   Value poison(Value tile);
 
 private:
+  /// A key before which none fails.
+  Value firstSuspect();
   Value holdsAt(mlir::ValueRange terms, Value key);
   /// For each row, 0 if it sees a key of these that fails, and else minus infinity.
   Value failuresAmong(Value key, int64_t count);
@@ -28,7 +28,6 @@ private:
   KeyBlocks& blocks_;
   Values byRequest_, byKey_; ///< the terms
   Value isSound_;
-  Value first_; ///< no key before it fails
 };
 
 } // namespace attnc

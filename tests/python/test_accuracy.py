@@ -67,6 +67,16 @@ def test_results_and_gradients_from_flat_rows_to_peaked_ones(device, size, dtype
         assert max(ratios) <= 1.1, f"{ratios} where scores spread by {spread}"
 
 
+@pytest.mark.parametrize("spread", [1, 1.5, 2, 2.5, 3])
+def test_long_rows_that_a_few_keys_dominate(device, spread):
+    q, (k, v) = spread * randn(device, 1, 2, 128, 128), randn(device, 2, 1, 2, 4096, 128)
+    scores = q.double() @ k.double().mT * 128**-0.5
+    weights, want = (scores - scores.amax(-1, keepdim=True)).exp(), scores.softmax(-1) @ v.double()
+    theirs = (weights.bfloat16().double() @ v.double() / weights.sum(-1, keepdim=True)).bfloat16()
+    ours = at.scaled_dot_product_attention(q, k, v)
+    assert (ours - want).abs().mean() <= 1.06 * (theirs - want).abs().mean()
+
+
 @pytest.mark.parametrize("lead", [6, 12, 19])
 def test_a_head_that_reads_one_late_key(device, lead):
     k, v = randn(device, 2, 1, 2, 640, 128)

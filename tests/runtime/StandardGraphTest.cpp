@@ -87,7 +87,7 @@ TEST_CASE("variants add their tables and scalars in a fixed order") {
 }
 
 TEST_CASE("impossible variants are refused") {
-  CHECK_REFUSED(buildGraph({.windowLeft = -(1LL << 40)}), "or -1 for no limit");
+  CHECK_REFUSED(buildGraph({.windowLeft = -(1LL << 40)}), "with -1 for no limit");
   CHECK_REFUSED(buildGraph({.chunkSize = 0}), "chunk size is 0");
   CHECK_REFUSED(buildGraph({.softCap = -1}), "soft cap is -1");
   CHECK_REFUSED(buildGraph({.headSize = 7, .rotary = Rotary::Half}), "must be even");

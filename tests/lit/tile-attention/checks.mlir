@@ -5,9 +5,10 @@
 
 // CHECK: scf.for
 // CHECK: scf.if
-// CHECK-NOT: attn.nan_if
-// CHECK: } else {
+// CHECK-NOT: } else {
 // CHECK: attn.nan_if
+// CHECK: } else {
+// CHECK-NOT: attn.nan_if
 
 attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16, %v: [B, H, N, 64] f16, %limit: i32) {
   %s = attn.matmul %q, %k transpose_b : [B, H, M, 64] f16, [B, H, N, 64] f16

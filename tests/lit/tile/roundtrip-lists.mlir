@@ -15,6 +15,22 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   ^bb0(%b: i32):
     tile.yield %b : i32
   }
+  %packed = tile.buffer : [1, H, M, 64] f16
+  // CHECK: } clears %{{.+}} : [1, H, M, 64] f16 but {
+  // CHECK: } for {
+  tile.deal %n to %tiles, %pieces target %n least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+  ^bb0(%b: i32):
+    tile.yield %n : i32
+  } blocks {
+  ^bb0(%b: i32):
+    tile.yield %b : i32
+  } clears %packed : [1, H, M, 64] f16 but {
+  ^bb0(%b: i32):
+    tile.yield %b : i32
+  } for {
+  ^bb0(%b: i32):
+    tile.yield %n : i32
+  }
   tile.kernel <"h100", ""> {
     // CHECK: tile.items {{.+}} step 16 listed %{{.+}} : [1, 4] i32 {
     tile.items %n, %n, %n step 16 listed %pieces : [1, 4] i32 {
@@ -22,14 +38,15 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     }
   }
   %parts = tile.buffer times %n : [1, H, 16, 64] f32
-  %logs = tile.buffer times %n : [1, H, 16] f32
+  %shifts = tile.buffer times %n : [1, H, 16] f32
+  %totals = tile.buffer times %n : [1, H, 16] f32
   %out = tile.buffer : [B, H, M, 64] f16
   %rows = attn.gather %out : [B, H, M, 64] f16 -> [B, H, M, 64] f16 {
   ^bb0(%b: i32, %h: i32, %i: i32):
     attn.place %b, %h, %i
   }
   // CHECK: tile.merge {{.+}} by %{{.+}} rows %{{.+}} even %{{.+}} into {{.+}} -> [B, H, M, 64] f16 {
-  tile.merge %parts, %logs by %tiles rows %n even %n into %rows
+  tile.merge %parts, %shifts, %totals by %tiles rows %n even %n into %rows
       : [1, H, 16, 64] f32, [1, H, 16] f32, [1, 4] i32 -> [B, H, M, 64] f16 {
   ^bb0(%o: f32, %lse: f32, %b: i32, %h: i32, %i: i32, %c: i32):
     tile.yield %o : f32
