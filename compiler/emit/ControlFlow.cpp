@@ -79,6 +79,9 @@ void emitWhile(Source& out, scf::WhileOp op) {
 
   const std::string again = out.fresh("again");
   out.open("NO_UNROLL for (bool {0} = true; {0};) {{", again);
+  // If a mask that NVRTC can fold left part of a product unused, ptxas would serialize the matmuls.
+  for (auto [variable, initial] : llvm::zip(before, op.getInits()))
+    if (initial.getDefiningOp<tile::WaitOp>()) out.line("pin({});", out[variable]);
   emitBlock(out, *op.getBeforeBody());
   out.line("{} = {};", again, out[op.getConditionOp().getCondition()]);
   assign(out, after, op.getConditionOp().getArgs());

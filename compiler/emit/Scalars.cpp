@@ -1,5 +1,6 @@
 // Scalar ops as C++ expressions.
 #include "compiler/emit/Statements.h"
+#include "compiler/support/Builder.h"
 #include "compiler/support/Names.h"
 #include "dialect/attn/ScalarOps.h"
 
@@ -65,6 +66,13 @@ bool isRough(Operation* op) {
       arith::FastMathFlags::arcp | arith::FastMathFlags::afn);
 }
 
+/// Whether a map computes it alike for all elements. NVRTC then computes it once, if it is plain
+/// C++.
+bool isUniform(Operation* op) {
+  return isa<tile::MapOp>(op->getParentOp()) &&
+         !dependsOn(op->getResult(0), op->getBlock()->getArguments());
+}
+
 std::string patternOf(Operation* op, Kind kind) {
   const bool fromBool = op->getNumOperands() > 0 && op->getOperand(0).getType().isInteger(1);
   const bool toBool = op->getResult(0).getType().isInteger(1);
@@ -103,7 +111,10 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::OrI: return toBool ? "bool({0} | {1})" : "({0} | {1})";
   case Kind::XOrI: return toBool ? "({0} != {1})" : "({0} ^ {1})";
   case Kind::AbsI: return "{6}(abs({3}))";
-  case Kind::DivF: return isRough(op) ? "({0} * fastReciprocal({4}))" : "quotientOf({3}, {4})";
+  case Kind::DivF:
+    return isRough(op)     ? "({0} * fastReciprocal({4}))"
+           : isUniform(op) ? "({0} / {1})"
+                           : "quotientOf({3}, {4})";
   case Kind::NegF: return "(-{0})";
   case Kind::MinNumF: return "fminf({3}, {4})";
   case Kind::MaxNumF: return "fmaxf({3}, {4})";
@@ -118,7 +129,8 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::Log: return "fastLog({3})";
   case Kind::Log2: return "fastLog2({3})";
   case Kind::PowF: return isRough(op) ? "fastPow({3}, {4})" : "powf({3}, {4})";
-  case Kind::Sqrt: return isRough(op) ? "fastSqrt({3})" : "rootOf({3})";
+  case Kind::Sqrt:
+    return isRough(op) ? "fastSqrt({3})" : isUniform(op) ? "sqrtf({3})" : "rootOf({3})";
   case Kind::Rsqrt: return "rsqrtf({3})";
   case Kind::Tanh: return "fastTanh({3})";
   case Kind::Sin: return isRough(op) ? "fastSin({3})" : "sinf({3})";

@@ -128,7 +128,7 @@ tile::MapOp Builder::map(StringRef name, ValueRange inputs, ElementFunction body
     if (!element) element = result.getType();
     tile::YieldOp::create(*this, result);
   }
-  auto op = make<tile::MapOp>(name, tileType(rows, columns, element),
+  auto op = make<tile::MapOp>(name.empty() ? "result" : name, tileType(rows, columns, element),
                               addend ? addend.getType() : Type(), inputs, addend);
   op.getBodyRegion().takeBody(region);
   return op;

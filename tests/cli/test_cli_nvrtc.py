@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,6 +15,7 @@ OLDER = [path for path in os.environ.get("ATTNC_TEST_OLDEST_NVRTC", "").split(":
 SAMPLE = {
     "forward": "--causal",
     "variants": "--head-dim 64 --softcap 30 --window 99,0 --sinks --mask j%2==0",
+    "folded-mask": "--mask j%16<8",
     "backward-adder": "--backward --lse --causal --schedule adder=1",
     "backward-whole": "--backward --lse --head-dim 64 --softcap 30",
     "backward-relay": "--backward --lse --head-dim 192",
@@ -43,6 +45,15 @@ def test_ptxas_gives_up_no_speed(cli, nvrtc, case, monkeypatch):
     result = cli("emit", *SAMPLE[case].split(), "--format", "cubin", "-o", "kernel")
     assert Path("kernel").read_bytes().startswith(b"\x7fELF")
     assert "(C75" not in result.stderr
+
+
+def test_a_root_and_a_quotient_in_a_score_compile_fast(cli):
+    def seconds(*flags):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
+        cli("emit", "--gpu", "h100", "--backward", "--lse", *flags, "--format", "cubin", "-o", "k")
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
+
+    assert seconds("--score", "s / sqrt(1 + abs(i - j))") < 3 * seconds("--score", "s")
 
 
 def stand_in(folder, version, log=""):

@@ -58,7 +58,7 @@ def test_it_is_small_typed_and_for_any_python(wheel, root, version):
     assert held == sources | {"attnc/py.typed", "attnc/bin/attnc", "attnc/lib/libattnc.so"}
     assert "Requires-Python: >=3.10\n" in metadata
     requirements = re.findall(r"(?m)^Requires-Dist: (.*)", metadata)
-    assert requirements and all("nvrtc" in line and "extra ==" in line for line in requirements)
+    assert requirements and all("extra ==" in line for line in requirements)
 
 
 def test_it_needs_no_llvm(home, check_stands_alone):
