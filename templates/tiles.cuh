@@ -275,6 +275,13 @@ template <class In> INLINE bool anyOf(const In& in) {
   return __any_sync(~0u, mine);
 }
 
+template <class In> INLINE bool mostOf(const In& in) {
+  int count = 0;
+  UNROLL for (int i = 0; i < In::kWords; ++i)
+    count += __popc(__ballot_sync(~0u, in.x[i]));
+  return count > 16 * In::kWords;
+}
+
 // Each row's columns from its bound on (Tail), or before it, become `hidden`.
 template <bool Tail, class In, class Bounds>
 INLINE In hideColumns(In in, const Bounds& bounds, float hidden) {

@@ -46,6 +46,7 @@ public:
   }
   void emit(RowSumOp) { define("rowSum({})", operands()); }
   void emit(AnyOp) { define("anyOf({})", operands()); }
+  void emit(MostOp) { define("mostOf({})", operands()); }
 
   void emit(MapOp op) {
     const std::string name = out_.declare(op.getResult());
@@ -256,12 +257,12 @@ private:
 
 void emitTileOp(Source& out, Operation* op) {
   llvm::TypeSwitch<Operation*>(op)
-      .Case<FillOp, IotaOp, ResidueOp, RestoreOp, RowMaxOp, RowSumOp, AnyOp, MapOp, KeepColumnsOp,
-            SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp, TurnsOp,
-            TakeTurnOp, PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp, PostOp,
-            AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp,
-            ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp, attn::LookupOp, RangeOp,
-            SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
+      .Case<FillOp, IotaOp, ResidueOp, RestoreOp, RowMaxOp, RowSumOp, AnyOp, MostOp, MapOp,
+            KeepColumnsOp, SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp,
+            TurnsOp, TakeTurnOp, PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp,
+            PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp, CopyOp,
+            PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp, attn::LookupOp,
+            RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

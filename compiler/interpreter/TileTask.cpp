@@ -86,6 +86,11 @@ Item TileTask::compute(Operation* any) const {
         return Array::ofInteger(
             llvm::is_contained(ArrayRef(input.row<int32_t>(), input.size()), -1), DType::Bool);
       })
+      .Case([&](tile::MostOp op) {
+        const Array& input = scope_.array(op.getInput());
+        const ArrayRef flags(input.row<int32_t>(), input.size());
+        return Array::ofInteger(2 * llvm::count(flags, -1) > std::ssize(flags), DType::Bool);
+      })
       .Case([&](tile::KeepColumnsOp op) {
         return keepColumns(scope_.array(op.getInput()), optional(op.getBegin()),
                            optional(op.getEnd()), op.getZeros() ? 0 : -kInfinity);

@@ -74,6 +74,7 @@ std::vector<int> usualValues(const ScheduleField& field, const Problem& problem,
   if (!hopper && isThin(problem)) {
     if (member == &Schedule::blockM) return {16, 32};
     if (member == &Schedule::bandRows) return {16};
+    if (member == &Schedule::lazyMaximum) return {0}; // memory sets the pace, or the code's length
     if (member == &Schedule::resident) return {1, 2, 3, 4, 6, 8};
   }
   // Beside three consumers, a producer lacks the registers to gather.

@@ -1,12 +1,15 @@
-// A softmax that seeks the maximum only while that buys accuracy. In a flat row, no single weight's
-// rounding matters. So after the first block, m is used as it stands, and the partial sums, which
-// are needed anyway, are tested against a limit: the sum of the largest block so far.
+// A softmax that seeks the maximum only while that buys accuracy: as long as most rows are peaked.
+// In a flat row, no single weight's rounding matters. So from a flat block on, m is used as it
+// stands, and the partial sums, which are needed anyway, are tested against a limit that follows
+// the largest block so far.
 //
 // A block above the limit may have a weight that dominates its row, and that weight is rounded. So
 // the output is divided by the block's weights as P V takes them, which cancels the error; the LSE
-// keeps the exact ones. If a few keys held most of the block, the rows are peaked, and every later
-// block seeks the maximum. Rarely, a weight is too large for its type, and its block is redone.
+// keeps the exact ones. The next block seeks again. Rarely, a weight is too large for its type, and
+// its block is redone.
 #include "compiler/tiling/Softmax.h"
+
+#include <cmath>
 
 using namespace mlir;
 
@@ -25,11 +28,12 @@ public:
 
   Values advance(Values& state, Value& output, Value scores, const Round& round) override {
     const Value earlier = state[0];
-    const Value seeks = setName(b_.either(round.isFirst, state[kIsPeaked]), "seeks");
-    const Values begun = b_.branch(seeks, {scores, shiftOf(earlier), earlier}, [&] {
-      const Value maximum = raised(earlier, scores);
+    const Value seeks = setName(b_.either(round.isFirst, state[kSeeks]), "seeks");
+    const Values begun = b_.branch(seeks, {scores, shiftOf(earlier), earlier, earlier}, [&] {
+      const Value largest = b_.make<tile::RowMaxOp>("largest", scores);
+      const Value maximum = combine<arith::MaxNumFOp>("maximum", earlier, largest);
       Values results = scoresAndShift(scores, maximum);
-      results.push_back(maximum);
+      results.append({maximum, largest});
       return results;
     });
     state[0] = begun[2];
@@ -40,13 +44,17 @@ public:
 
     // The output changes only here, so the weights above needn't wait for the last block's P V.
     when(b_.either(seeks, isHigh), block, [&](Block& own) {
-      const Value redo = setName(b_.both(isUnsafe(own.sums(), begun[1]), b_.negate(seeks)), "redo");
-      when(redo, own, [&](Block& x) { weighAnew(x, begun[0]); });
+      when(b_.negate(seeks), own, [&](Block& high) {
+        const Value redo = setName(isUnsafe(high.sums(), begun[1]), "redo");
+        when(redo, high, [&](Block& x) { weighAnew(x, begun[0]); });
+        when(b_.negate(redo), high, [&](Block& x) { noteRounding(x); });
+      });
       const Value rose = anyRow("anyRose", {own.state[0], earlier},
                                 [&](ValueRange x) { return exceeds(x[0], x[1]); });
       when(b_.both(rose, b_.negate(round.isFirst)), own, [&](Block& x) { shrink(x, earlier); });
-      when(b_.negate(b_.either(seeks, redo)), own, [&](Block& x) { noteRounding(x); });
-      when(b_.negate(own.state[kIsPeaked]), own, [&](Block& x) { raiseLimit(x); });
+      const Value total = b_.make<tile::RowSumOp>("blockTotal", own.sums());
+      own.state[kLimit] = raisedLimit(own.state, total);
+      own.state[kSeeks] = b_.either(b_.negate(seeks), isPeaked(total, begun[3], own.state[0]));
     });
     state = block.state, output = block.output;
     state[kSoftmaxTotal] =
@@ -62,10 +70,15 @@ protected:
 
 private:
   /// The rest of the state. The excess is what rounding has added to the total.
-  enum : std::uint8_t { kExcess = 2, kLimit, kIsPeaked };
+  enum : std::uint8_t { kExcess = 2, kLimit, kSeeks };
 
-  /// The share of a block above which a partial sum, a quarter of its keys, shows a peaked row.
-  static constexpr float kPeakedShare = 0.55F;
+  /// The limit, over the sum of the largest block.
+  static constexpr float kMargin = 1.4F;
+  /// A block is peaked if its n weights add up to less than this times sqrt(n) of their largest.
+  /// With normal scores, most blocks do from a deviation of 1.4 on.
+  static constexpr float kPeaked = 0.8F;
+  /// A block whose weights add up to less than this adds nothing to a row's error.
+  static constexpr float kNegligible = 0x1p-10F;
 
   /// What a block's branches may change.
   struct Block {
@@ -124,21 +137,24 @@ private:
       rounded = b_.map("rounded", part, [](ValueRange x) { return x[0]; }, {}, rounded).getSums();
     block.state[kExcess] = combine<arith::AddFOp>(
         "excess", block.state[kExcess], combine<arith::SubFOp>("added", rounded, block.sums()));
-    const Value total = b_.make<tile::RowSumOp>("blockTotal", block.sums());
-    block.state[kIsPeaked] =
-        anyRow("isPeaked", {block.sums(), block.state[kLimit], total}, [&](ValueRange x) {
-          return b_.both(exceeds(x[0], x[1]), exceeds(x[0], product(x[2], b_.f32(kPeakedShare))));
-        });
   }
 
   /// Nothing passes the limit at a huge shift, such as that of a row that has seen no key.
-  void raiseLimit(Block& block) {
-    const Value total = b_.make<tile::RowSumOp>("blockTotal", block.sums());
-    Value& limit = block.state[kLimit];
-    limit = rows("limit", {limit, total, shiftOf(block.state[0])}, [&](ValueRange x) {
-      const Value wanted = b_.fold<arith::MaxNumFOp>(x[0], x[1]);
+  Value raisedLimit(ValueRange state, Value total) {
+    return rows("limit", {state[kLimit], total, shiftOf(state[0])}, [&](ValueRange x) {
+      const Value wanted = b_.fold<arith::MaxNumFOp>(x[0], product(x[1], b_.f32(kMargin)));
       return b_.select(isHuge(x[2]), b_.f32(-1), b_.fold<arith::MinNumFOp>(wanted, mostSum()));
     });
+  }
+
+  /// For a block with this `total` and this `largest` score.
+  Value isPeaked(Value total, Value largest, Value maximum) {
+    const Value flat = b_.f32(kPeaked * std::sqrt(static_cast<float>(schedule_.blockN)));
+    return b_.make<tile::MostOp>(
+        "isPeaked", rows("flags", {total, largest, maximum}, [&](ValueRange x) {
+          return b_.both(exceeds(product(b_.fold<math::Exp2Op>(gap(x[1], x[2])), flat), x[0]),
+                         exceeds(x[0], b_.f32(kNegligible)));
+        }));
   }
 };
 

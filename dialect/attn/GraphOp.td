@@ -19,7 +19,7 @@ def Attn_GraphOp : Attn_Op<"graph", [
 
     `requires` comes last, and lists comparisons of symbols and scalars. A launch that breaks one is
     refused. They are computed in doubles, with Python's `+ - * / // %`, `min`, `max`, `abs` and
-    `pow`, and `not` may stand before one.
+    `pow`.
 
     ```mlir
     attn.graph @plain(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16, %v: [B, H, N, 64] f16)

@@ -286,6 +286,10 @@ LogicalResult AnyOp::verify() {
   return matrixOf(getInput()).elementType.isInteger(1) ? success() : emitOpError("needs i1");
 }
 
+LogicalResult MostOp::verify() {
+  return matrixOf(getInput()).elementType.isInteger(1) ? success() : emitOpError("needs i1");
+}
+
 LogicalResult KeepColumnsOp::verify() {
   const Matrix input = matrixOf(getInput());
   if (!input.elementType.isF32() || input.rows == 1 || input.columns % 16 != 0)

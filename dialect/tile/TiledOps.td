@@ -309,6 +309,18 @@ def Tile_AnyOp : Tile_DeviceOp<"any", [Pure]> {
   let hasVerifier = 1;
 }
 
+def Tile_MostOp : Tile_DeviceOp<"most", [Pure]> {
+  let summary = "Whether more than half of an `i1` tile is true";
+  let description = [{
+    A GPU decides this for each warp's rows apart, so both outcomes must be right for any row, and a
+    branch on it must not synchronize.
+  }];
+  let arguments = (ins Tile_Tile:$input);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input)";
+  let hasVerifier = 1;
+}
+
 def Tile_KeepColumnsOp : Tile_DeviceOp<"keep_columns", [
     Pure, AttrSizedOperandSegments, AllTypesMatch<["input", "result"]>]> {
   let summary = "Keeps a range of columns in each row, and puts minus infinity, or `zeros`, elsewhere";

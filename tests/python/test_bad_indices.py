@@ -205,7 +205,7 @@ def test_what_only_the_device_sees_is_nan(qkv, device, name):
     out = fused(*qkv, table, bad)
     rows = list(range(70, N)) if name in BY_KEY else [70]
     assert nan_rows(out) == rows
-    assert out[:, :, :70].equal(right[:, :, :70])
+    assert_rows_near(out[:, :, :70], right[:, :, :70].double())
 
 
 @pytest.mark.parametrize("bad, dtype", [(-9, torch.int64), (2**32, torch.int64), (8, torch.int32)])
