@@ -7,18 +7,22 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
-/// The runs of keys that each lane tests at once, so that their look-ups overlap.
-constexpr int64_t kRunsAtOnce = 4;
+constexpr int64_t kLanes = 32;
 /// The keys that are taken at a time where one has failed: few, to spare registers.
 constexpr int64_t kFewKeys = 16;
 
-/// n, where the key counts only as `(key + offset) // n`. Any other use gives 1.
-int64_t runOf(Value key) {
-  if (key.hasOneUse() && isa<arith::AddIOp>(*key.user_begin()))
-    key = (*key.user_begin())->getResult(0);
+/// The keys that pass or fail together, where the key counts only as `(key + offset) // length`.
+struct Run {
+  int64_t length = 1;
+  bool hasOffset = false;
+};
+
+Run runOf(Value key) {
+  const bool hasOffset = key.hasOneUse() && isa<arith::AddIOp>(*key.user_begin());
+  if (hasOffset) key = (*key.user_begin())->getResult(0);
   auto quotient = key.hasOneUse() ? dyn_cast<arith::FloorDivSIOp>(*key.user_begin()) : nullptr;
   const int64_t divisor = quotient ? getConstantIntValue(quotient.getRhs()).value_or(1) : 1;
-  return std::clamp<int64_t>(divisor, 1, 1 << 20);
+  return {std::clamp<int64_t>(divisor, 1, 1 << 20), hasOffset};
 }
 
 } // namespace
@@ -40,28 +44,45 @@ Value KeyCheck::holdsAt(ValueRange terms, Value key) {
   return all;
 }
 
-Value KeyCheck::firstSuspect() {
+Value KeyCheck::runCount() {
   const KeyRange reach = blocks_.reach();
-  Value found = reach.end;
-  if (!byKey_.empty()) {
-    // A run that begins within the last step is found by the last key.
-    const int64_t run = runOf(indicesOf(op_.getCheck()).column), span = kRunsAtOnce * run;
-    const Value last = b_.add(reach.end, -1),
-                count = b_.max(b_.sub(reach.end, reach.begin), b_.i32(0));
-    const Value spans = b_.ceilDiv(b_.add(count, run - 1), b_.i32(span));
-    auto seek = b_.make<tile::SeekOp>("failed", b_.getI32Type(), b_.i32(0), spans);
-    {
-      const Builder::Guard guard(b_);
-      const Value index = b_.enter(seek.getBodyRegion(), {"span"})->getArgument(0);
-      const Value first = b_.add(reach.begin, b_.mul(index, span));
-      Value all = b_.boolean(true);
-      for (int64_t offset = 0; offset < span; offset += run)
-        all = b_.both(holdsAt(byKey_, b_.min(b_.add(first, offset), last)), all);
-      tile::YieldOp::create(b_, b_.negate(all));
-    }
-    found = b_.select(b_.less(seek, spans), b_.add(b_.add(reach.begin, b_.mul(seek, span)), -run),
-                      reach.end);
-  }
+  const auto [length, hasOffset] = runOf(indicesOf(op_.getCheck()).column);
+  // The first run may begin before the reach.
+  const Value before = hasOffset ? b_.i32(length - 1) : b_.rem(reach.begin, b_.i32(length));
+  return b_.ceilDiv(b_.add(b_.max(b_.sub(reach.end, reach.begin), b_.i32(0)), before),
+                    b_.i32(length));
+}
+
+Value KeyCheck::firstFailure(Value groups, int64_t runs) {
+  const KeyRange reach = blocks_.reach();
+  const int64_t length = runOf(indicesOf(op_.getCheck()).column).length;
+  const Value last = b_.add(reach.end, -1);
+  auto seek = b_.make<tile::SeekOp>("failed", b_.getI32Type(), b_.i32(0), groups);
+  const Builder::Guard guard(b_);
+  const Value group = b_.enter(seek.getBodyRegion(), {"group"})->getArgument(0);
+  const Value first = b_.add(reach.begin, b_.mul(group, runs * length));
+  Value all = b_.boolean(true);
+  for (int64_t n = 0; n < runs; ++n)
+    all = b_.both(holdsAt(byKey_, b_.min(b_.add(first, n * length), last)), all);
+  tile::YieldOp::create(b_, b_.negate(all));
+  return seek;
+}
+
+Value KeyCheck::isPlainlySound() {
+  if (byKey_.empty()) return isSound_;
+  const Value runs = runCount(), few = b_.min(runs, b_.i32(kLanes));
+  return b_.both(isSound_, b_.equal(firstFailure(few, 1), runs));
+}
+
+Value KeyCheck::firstSuspect(int64_t runsAtOnce) {
+  const KeyRange reach = blocks_.reach();
+  if (byKey_.empty()) return reach.begin;
+  const int64_t length = runOf(indicesOf(op_.getCheck()).column).length;
+  const Value groups = b_.ceilDiv(runCount(), b_.i32(runsAtOnce));
+  const Value failed = firstFailure(groups, runsAtOnce);
+  // The key that stood for a run may have been its last.
+  const Value first = b_.add(b_.add(reach.begin, b_.mul(failed, runsAtOnce * length)), -length);
+  const Value found = b_.select(b_.less(failed, groups), first, reach.end);
   return setName(b_.max(b_.select(isSound_, found, b_.i32(0)), reach.begin), "firstSuspect");
 }
 
@@ -84,8 +105,7 @@ Value KeyCheck::failuresAmong(Value key, int64_t count) {
                       b_.map("failures", {kernel_.rowIndices(), keys}, mark).getResult(), key));
 }
 
-Value KeyCheck::poison(Value tile) {
-  const Value first = firstSuspect();
+Value KeyCheck::poison(Value tile, int64_t runsAtOnce) {
   auto spoil = [&](ValueRange x) {
     const Value fails = b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x[1], b_.f32(0));
     return b_.select(fails, b_.f32(NAN), x[0]);
@@ -97,9 +117,11 @@ Value KeyCheck::poison(Value tile) {
           b_.map(nameOf(tile), {carried[0], failuresAmong(key, kFewKeys)}, spoil).getResult()};
     });
   };
-  const Value end = blocks_.reach().end, few = b_.i32(kFewKeys);
-  return b_.branch(setName(b_.less(first, end), "isSuspect"), tile, [&] {
-    return b_.loop("part", b_.div(first, few), b_.ceilDiv(end, few), tile, step);
+  return b_.branch(setName(b_.negate(isPlainlySound()), "needsSearch"), tile, [&] {
+    const Value first = firstSuspect(runsAtOnce), end = blocks_.reach().end, few = b_.i32(kFewKeys);
+    return b_.branch(setName(b_.less(first, end), "isSuspect"), tile, [&] {
+      return b_.loop("part", b_.div(first, few), b_.ceilDiv(end, few), tile, step);
+    });
   })[0];
 }
 
