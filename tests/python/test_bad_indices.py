@@ -327,3 +327,36 @@ def test_the_switch_that_checks_every_call(cpu_qkv, monkeypatch):
     ids[9] = 8
     with pytest.raises(attnc.InvalidArgumentError, match=r"of table, .* at \[0, 0, 9, 0\]"):
         run()
+
+
+FROM_THE_START = {
+    "embedding": lambda t, n: F.embedding(n, t[:, None])[..., 0],
+    "index_select": lambda t, n: t.index_select(0, n.flatten()).view(n.shape),
+    "gather": lambda t, n: t.expand(len(n), -1).gather(1, n),
+}
+
+
+@pytest.mark.parametrize("name", FROM_THE_START)
+def test_a_negative_index_where_pytorch_takes_none(qkv, name):
+    table, read = torch.randn(N, device=qkv[0].device), FROM_THE_START[name]
+    distances = places(qkv[0])[:, None] - places(qkv[0])
+
+    def layer(q, k, v, n):
+        return softmax(q @ k.mT / 6 + read(table, n), v)
+
+    good = distances.clamp(min=0)
+    assert_rows_near(fuse(layer)(*qkv, distances), layer(*map(exact, qkv), good))
+    good[70, 3] = -1
+    assert nan_rows(fuse(layer)(*qkv, good)) == [70]
+    with pytest.raises(attnc.InvalidArgumentError, match="index -1 is beyond"):
+        fuse(lambda q, k, v: layer(q, k, v, places(q)[:, None] - 1))(*qkv)
+
+
+@pytest.mark.parametrize("rank", [0, 41])
+def test_a_rank_that_no_score_has(cpu_qkv, rank):
+    def layer(q, k, v):
+        s = q @ k.mT
+        return softmax(s.masked_fill(s < s.kthvalue(rank, keepdim=True).values, -math.inf), v)
+
+    with pytest.raises(attnc.InvalidArgumentError, match=f"kthvalue: k is {rank}, outside"):
+        fuse(layer)(*cpu_qkv)

@@ -78,7 +78,7 @@ def getitem(input: Value, key: Any) -> Value:
         else:
             indices[axis] = as_value(item)
         axis += 1
-    return gathered(input, indices) if indices else input
+    return gathered(input, indices, from_end=True) if indices else input
 
 
 def _mask_of(items: tuple[Any, ...], rank: int) -> Value | None:

@@ -18,19 +18,20 @@ _MAX_SCATTERED = 256
 
 
 class Lookup:
-    """A tensor of indices into an axis of this size."""
+    """A tensor of indices into an axis of this size. Some ops count negative ones `from_end`."""
 
-    def __init__(self, indices: Value, size: Node, what: str, from_end: bool = True) -> None:
+    def __init__(self, indices: Value, size: Node, what: str, from_end: bool = False) -> None:
         if kind_of(indices.dtype) != "int":
             raise refusal("an index must hold integers; to select by a mask, use torch.where")
         self._indices, self._size, self._from_end = indices, size, from_end
         self._site = uses.new_site(size, what)
 
     @classmethod
-    def along(cls, table: Value, axis: int, indices: Value) -> "Lookup":
+    def along(cls, table: Value, axis: int, indices: Value, from_end: bool) -> "Lookup":
         if not table.rank:
             raise refusal("a table needs a dimension; unsqueeze it")
-        return cls(indices, table.shape[axis], f"dimension {axis} of {table.name or 'its table'}")
+        what = f"dimension {axis} of {table.name or 'its table'}"
+        return cls(indices, table.shape[axis], what, from_end)
 
     def _beyond(self, index: Node) -> Node:
         size = resolve(self._size)
@@ -41,9 +42,8 @@ class Lookup:
         return proofs.never(self._beyond(self._indices.anywhere()))
 
     def position(self, at: Index) -> Node:
-        """With Python's meaning for a negative index."""
         index = self._indices.broadcast_at(at)
-        if integers.bounds(index)[0] >= 0 or integers.is_nonnegative(index):
+        if not self._from_end or integers.bounds(index)[0] >= 0 or integers.is_nonnegative(index):
             return index
         # The check sees all its bits, so 32 will do here, which pays for that check.
         is_data = any(x.op in ("load", "to_int") for x in walk(index))
@@ -59,9 +59,9 @@ class Lookup:
         return uses.checked(value, self._beyond(index), index, self._site)
 
 
-def gathered(input: Value, indices: dict[int, Value]) -> Value:
+def gathered(input: Value, indices: dict[int, Value], from_end: bool = False) -> Value:
     """The axes of the indices take their place if they are neighbours, and else come first."""
-    lookups = {axis: Lookup.along(input, axis, index) for axis, index in indices.items()}
+    lookups = {axis: Lookup.along(input, axis, x, from_end) for axis, x in indices.items()}
     inner = broadcast([index.shape for index in indices.values()])
     kept = [axis for axis in range(input.rank) if axis not in indices]
     first = min(indices) if max(indices) - min(indices) < len(indices) else 0
@@ -119,15 +119,18 @@ def embedding(
 
 @op("gather")
 def gather(input: Value, dim: Any, index: Value, *, sparse_grad: bool = False) -> Value:
-    axis = input.axis(dim)
+    if sparse_grad:
+        current().alters_gradients = "gather with sparse_grad"
+    return _taken(input, input.axis(dim), index, from_end=False)
+
+
+def _taken(input: Value, axis: int, index: Value, from_end: bool) -> Value:
     others = zip(index.shape, input.shape, strict=False)
     if index.rank != input.rank or not all(
         n == axis or sizes.at_most(*pair) for n, pair in enumerate(others)
     ):
         raise mistake(f"an index of shape {index} doesn't fit a tensor of shape {input}")
-    if sparse_grad:
-        current().alters_gradients = "gather with sparse_grad"
-    lookup = Lookup.along(input, axis, index)
+    lookup = Lookup.along(input, axis, index, from_end)
 
     def element(at: Index) -> Node:
         return lookup.checked(input.at(replaced(at, axis, lookup.position(at))), at)
@@ -147,7 +150,7 @@ def take_along_dim(input: Value, indices: Value, dim: Any = None) -> Value:
         Value(replaced(others, axis, x.shape[axis]), x.dtype, x.broadcast_at)
         for x in (input, indices)
     )
-    return gather(input, axis, indices)
+    return _taken(input, axis, indices, from_end=True)
 
 
 def _hits(indices: Value, count: Any) -> Value:
@@ -158,7 +161,7 @@ def _hits(indices: Value, count: Any) -> Value:
 def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
     if num_classes < 0:
         raise refusal("the result's size would depend on a tensor's contents; pass num_classes")
-    lookup = Lookup(tensor, node_of(num_classes), "the classes", from_end=False)
+    lookup = Lookup(tensor, node_of(num_classes), "the classes")
     hits = _hits(tensor, num_classes)
     result = Value(hits.shape, torch.bool, lambda at: lookup.checked(hits.at(at), at[:-1]))
     return cast(result, torch.int64)
@@ -197,5 +200,5 @@ def _with_extreme_checked(hits: Value, indices: Value, axis: int, step: str) -> 
         return functools.reduce(functools.partial(apply, step), each)
 
     extremes = Value(replaced(indices.shape, axis, const(1)), indices.dtype, extreme)
-    lookup = Lookup(extremes, hits.shape[axis], f"dimension {axis} of its table", from_end=False)
+    lookup = Lookup(extremes, hits.shape[axis], f"dimension {axis} of its table")
     return Value(hits.shape, torch.bool, lambda at: lookup.checked(hits.at(at), at))

@@ -9,7 +9,7 @@ import torch
 
 from attnc._trace import algebra, integers, sizes
 from attnc._trace.nodes import Node, const, intern, refusal, variable
-from attnc._trace.numbers import node_of, number
+from attnc._trace.numbers import concrete, node_of, number
 from attnc._trace.ops import elementwise, layout
 from attnc._trace.ops.layout import replaced
 from attnc._trace.ops.registry import listed, op
@@ -250,6 +250,9 @@ def sort(input: Value, dim: Any = -1, descending: bool = False, stable: bool = F
 @op("kthvalue")
 def kthvalue(input: Value, k: Any, dim: Any = -1, keepdim: bool = False) -> Found:
     axis = input.axis(dim)
-    rank = node_of((number(input.shape[axis]) if input.rank else 1) - k + 1)
+    size = number(input.shape[axis]) if input.rank else 1
+    if not 1 <= k <= size:
+        raise mistake(f"k is {concrete(k)}, outside dimension {axis} of the shape {input}")
+    rank = node_of(size - k + 1)
     values = _ranked(input, axis, lambda _: rank, const(1))
     return _found(values if keepdim else layout.squeeze(values, axis))
