@@ -39,6 +39,7 @@ ACTIVATIONS = {
     "sigmoid": (torch.sigmoid,),
     "by hand": (lambda x: 1 / (1 + torch.exp(-x)), torch.sigmoid),
     "exp2 by hand": (lambda x: 1 / (torch.exp2(-x / math.log(2)) + 1), torch.sigmoid),
+    "by a power": (lambda x: (1 + torch.exp(-x)) ** -1, torch.sigmoid),
     "silu": (F.silu,),
     "softplus": (F.softplus,),
     "logsigmoid": (lambda x: F.logsigmoid(x).exp(),),
@@ -193,6 +194,7 @@ def test_a_product_that_needs_float32_is_refused(layer):
         lambda s, t, i, j: s + t[j] / 60 - t[i] / 60,
         lambda s, t, i, j: s + t[j] + t[0] - 2 * t[i],
         lambda s, t, i, j: s + t[j].sin(),
+        lambda s, t, i, j: s + torch.stack([t[i], t[j]]) @ t.new_tensor([1, -1]),
         lambda s, t, i, j: s + t[j] % 60,
         lambda s, t, i, j: s + t[j].long() % 60,
         lambda s, t, i, j: s + (t[j] > NOW + 0.5),
@@ -227,6 +229,21 @@ def test_a_float64_bias_too_large_for_float32_is_nan():
     times, inputs = NOW + torch.arange(30).double(), random_inputs("cpu", 1, 1, 30, 30, 16)
     assert flex_attention(*inputs, lambda s, b, h, i, j: s + times[j] / 60).isnan().all()
     check_flex(*inputs, score_mod=lambda s, b, h, i, j: s - times[j] * (j > i))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda q, k, v, t: attend(q @ k.mT - t / 60, v),
+        lambda q, k, v, t: attend(q @ k.mT + -t * (1 + places(q))[:, None], v),
+        lambda q, k, v, t: F.scaled_dot_product_attention(q, k, v, t[None]),
+        lambda q, k, v, t: attend(torch.baddbmm(t, q[0].double(), k[0].double().mT), v),
+    ],
+)
+def test_other_ways_for_a_float64_time_to_join_the_scores(layer):
+    times, inputs = NOW + torch.arange(30).double(), random_inputs("cpu", 1, 1, 30, 30, 16)
+    assert fuse(layer)(*inputs, times).isnan().all()
+    check_fused(layer, *inputs, (times - NOW) / 30)
 
 
 def test_unsigned_times():

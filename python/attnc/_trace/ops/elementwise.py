@@ -210,6 +210,8 @@ def power(input: Any, exponent: Any) -> Value:
         exponent = concrete(exponent)
         if exponent in (0.5, -0.5):
             return function("sqrt" if exponent > 0 else "rsqrt", input)
+        if exponent in (-1, -2) and dtype.is_floating_point:  # a quotient's slope stays finite
+            return power(div(1, cast(input, dtype)), -exponent)
         if exponent in range(64 if kind_of(dtype) == "int" else 9):
             ones = Value(input.shape, dtype, lambda _: cast(1, dtype).at(()))
             return functools.reduce(mul, [input] * int(exponent), ones)

@@ -10,7 +10,7 @@ from attnc._trace.nodes import refusal
 from attnc._trace.ops import elementwise as e
 from attnc._trace.ops import factories, layout, products, reductions
 from attnc._trace.ops.dropout import dropout
-from attnc._trace.ops.registry import op
+from attnc._trace.ops.registry import checked, op
 from attnc._trace.values import Value, cast, mistake
 
 
@@ -135,9 +135,8 @@ def masked_scores(query: Value, key: Value, mask: Value | None, causal: bool, sc
     scores = scaled_scores(query, key, scale)
     if mask is not None:
         mask = layout.expand(mask, layout.size(scores))
-        scores = (
-            e.where(mask, scores, -math.inf) if mask.dtype == torch.bool else e.add(scores, mask)
-        )
+        is_bias = mask.dtype != torch.bool
+        scores = checked("add", scores, mask) if is_bias else e.where(mask, scores, -math.inf)
     if causal:
         visible = factories.tril(factories.full(layout.size(scores)[-2:], True))
         scores = e.where(visible, scores, -math.inf)

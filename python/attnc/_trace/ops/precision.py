@@ -69,7 +69,7 @@ def _is_exact(node: Node) -> bool:
     if whole := _whole(node):
         return proofs.stays_within(whole, _EXACT)
     if node.op == "load":
-        return current().sources[node.attr].dtype != torch.float64
+        return current().sources[node.attr].dtype is not torch.float64
     if node.op in ("neg", "abs", "checked"):
         return _is_exact(node.args[0])
     if node.op in ("select", "min", "max", "concat"):
@@ -144,13 +144,31 @@ def _in_two_parts(total: Node) -> Node | None:
     return apply("add", summed(coarse), apply("add", summed(fine), summed(lows)))
 
 
+def _factors(node: Node) -> Iterator[Node]:
+    if node.op not in ("mul", "div", "neg", "checked"):
+        yield node
+        return
+    for arg in node.args[: 2 if node.op == "mul" else 1]:
+        yield from _factors(arg)
+
+
+def _is_huge(bias: Node) -> Node:
+    """One far below zero is a mask, unless it is a multiple of a huge element, like a time."""
+    factors, limit = list(_factors(bias)), const(_HUGE)
+    is_plain = all(x.op != "select" for x in factors)
+    elements = (x for x in factors if is_plain and x.op == "load" and not _is_exact(x))
+    is_time = proofs.either(*(apply("lt", limit, x) for x in elements))
+    is_low = proofs.both(is_time, apply("lt", bias, const(-_HUGE)))
+    return proofs.either(apply("lt", limit, bias), is_low)
+
+
 def _unless_huge(total: Node) -> Node:
-    """A bias that float32 leaves no fraction of is NaN. One far below zero is a mask."""
+    """A bias that float32 leaves no fraction of is NaN."""
     if total.op not in ("add", "sub"):
         return total
     terms = []
     for sign, x in zip(("add", total.op), total.args, strict=True):
-        is_huge = apply("lt", const(_HUGE), x if sign == "add" else apply("neg", x))
+        is_huge = _is_huge(x if sign == "add" else apply("neg", x))
         is_rounded = not (x.uniform or _is_coarse(x) or _is_exact(x))
         terms.append(intern("nan_if", "float", (is_huge, x)) if is_rounded else x)
     return apply(total.op, *terms)

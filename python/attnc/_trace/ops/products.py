@@ -8,8 +8,8 @@ import torch
 
 from attnc._trace import algebra
 from attnc._trace.nodes import Node, const, current, intern, refusal, variable
-from attnc._trace.ops import elementwise, layout, reductions
-from attnc._trace.ops.registry import listed, op
+from attnc._trace.ops import elementwise, layout
+from attnc._trace.ops.registry import checked, listed, op
 from attnc._trace.ops.widened import widened_dot
 from attnc._trace.values import HALVES, Index, Value, broadcast, cast, mistake, promoted
 
@@ -76,7 +76,7 @@ op("__rmatmul__")(lambda input, other: matmul(other, input))
 @op("dot vecdot mv")
 def dot(input: Value, other: Value, dim: Any = -1) -> Value:
     terms = elementwise.mul(input, other)
-    return reductions.total(terms, dim, dtype=terms.dtype)
+    return checked("sum", terms, dim, dtype=terms.dtype)
 
 
 @op("outer")
@@ -87,7 +87,7 @@ def outer(input: Value, vec2: Value) -> Value:
 @op("baddbmm")
 def baddbmm(input: Value, batch1: Value, batch2: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
     product = elementwise.mul(matmul(batch1, batch2), alpha)
-    return product if beta == 0 else elementwise.add(product, input, alpha=beta)
+    return product if beta == 0 else checked("add", product, elementwise.mul(input, beta))
 
 
 @op("linear")
@@ -130,4 +130,4 @@ def einsum(equation: str, *given: Any) -> Value:
     result = functools.reduce(elementwise.mul, aligned)
     if summed and not result.dtype.is_floating_point and result.dtype != torch.int64:
         raise refusal(f"a sum of {result.dtype} products is not supported; cast to torch.int64")
-    return reductions.total(result, list(range(len(kept), result.rank))) if summed else result
+    return checked("sum", result, list(range(len(kept), result.rank))) if summed else result

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from attnc._trace.nodes import refusal
+from attnc._trace.values import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,6 +22,12 @@ def op(names: str, view: bool = False) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def checked(name: str, *args: Any, **options: Any) -> Value:
+    """The op as a user's function gets it, with what `precision` adds for float64."""
+    result: Value = OPS[name](*args, **options)
+    return result
 
 
 def check_placement(options: dict[str, Any], *others: str) -> None:
