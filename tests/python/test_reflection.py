@@ -6,6 +6,7 @@ import enum
 import functools
 import gc
 import numbers
+import operator
 import types
 import typing
 import weakref
@@ -290,6 +291,66 @@ def helpers_that_dynamo_has_wrapped(fuse, *qkv):
     yield fuse(lambda q, k, v: helper(squash(q), k, v))(*qkv)
 
 
+@program
+def ops_that_give_the_tensor_itself(fuse, q, k, v):
+    for same in (
+        lambda x: x.contiguous(),
+        lambda x: x.cpu(),
+        lambda x: +x,
+        lambda x: torch.as_tensor(x),
+        lambda x: nn.functional.dropout(x, training=False),
+    ):
+        by_identity = fuse(choosing(lambda k, v, same=same: same(k) is k))
+        by_attribute = fuse(choosing(lambda k, v, same=same: hasattr(same(k), "tag")))
+        for key in k.clone(), k.mT.contiguous().mT:
+            yield by_attribute(q, key, v)
+            key.tag = 1
+            yield by_attribute(q, key, v)
+            yield by_identity(q, key, v)
+
+
+@program
+def a_change_by_way_of_as_tensor(fuse, q, k, v):
+    def function(q, k, v):
+        s = q @ k.mT / 8
+        torch.as_tensor(s).mul_(3)
+        return s.softmax(-1) @ v
+
+    yield fuse(function)(q, k, v)
+
+
+@program
+def the_classes_of_data_types(fuse, q, k, v):
+    kinds = torch.BoolTensor, (torch.FloatTensor, torch.cuda.LongTensor)
+    function = fuse(choosing(lambda k, v, mask: isinstance(mask, kinds)))
+    for dtype in torch.bool, torch.int64, torch.float32:
+        yield function(q, k, v, torch.ones(3, dtype=dtype))
+
+
+@program
+def identity_by_a_function(fuse, q, k, v):
+    function = fuse(choosing(lambda k, v: operator.is_(k, v)))
+    yield from (function(q, k, value) for value in (v, k, v))
+
+
+@program
+def one_result_twice(fuse, q, k, v):
+    first, second = fuse(lambda q, k, v: (attend(q, k, v),) * 2)(q, k, v)
+    yield from (first, first is second)
+
+
+@program
+def attributes_of_a_decorated_function(fuse, q, k, v):
+    @fuse
+    def function(q, k, v):
+        function.calls = getattr(function, "calls", 0) + 1
+        return attend(q, k, v, getattr(function, "gain", 0.1) / function.calls)
+
+    for gain in 0.5, 2.0:
+        function.gain = gain
+        yield from (function(q, k, v), function.calls)
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(name):
     check_program(PROGRAMS[name])
@@ -435,3 +496,33 @@ def test_a_trace_frees_its_tensors_with_no_collection():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_a_refusal_that_the_function_catches_still_counts():
+    def function(q, k, v, gain):
+        try:
+            scale = float(gain)
+        except RuntimeError:
+            scale = 1.0
+        return attend(q, k, v, scale)
+
+    with pytest.raises(attnc.UnsupportedError, match=r"reflection\.py:\d+: float: Python can't"):
+        fuse(function)(*inputs(), torch.tensor(0.1))
+
+
+def test_an_attribute_on_a_result_is_refused():
+    def function(q, k, v):
+        out = attend(q, k, v)
+        out.descale = 0.5
+        return out
+
+    with pytest.raises(attnc.UnsupportedError, match="would lose its attribute descale"):
+        fuse(function)(*inputs())
+
+
+def test_contiguous_costs_a_plain_tensor_no_trace(monkeypatch):
+    work, (q, k, v) = Work(monkeypatch), inputs()
+    function = fuse(lambda q, k, v: attend(q, k.contiguous(), v))
+    for key in k, k.transpose(1, 2).contiguous().transpose(1, 2):
+        function(q, key, v)
+    assert work.traces == 1

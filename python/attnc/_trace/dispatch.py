@@ -45,6 +45,7 @@ _IN_PLACE = [
 ]
 # They return the tensor itself where it has the type already.
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool")
+_NO_OPS = ("cpu", "cuda", "positive", "__pos__")
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -173,6 +174,22 @@ def _overwrite(target: Any, result: Value) -> Any:
     return target
 
 
+def _shows_no_copy(tensor: Any, options: dict[str, Any]) -> bool:
+    """Whether `contiguous` gives a captured tensor itself, and the function could tell.
+
+    Only then do its strides bear on the trace.
+    """
+    origin = _origin(tensor) if type(tensor) is Traced else None
+    if origin is None:
+        return bool(type(tensor) is Traced and tensor.traced_attributes)
+    may_ask = bool(origin.traced_capture.compared) or tensor.traced_class is not torch.Tensor
+
+    def test(real: torch.Tensor) -> bool:
+        return bool(may_ask or vars(real)) and real.is_contiguous(**options)
+
+    return bool(origin.traced_capture.observe(origin.traced_slot, test))
+
+
 def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     in_place = bool(kwargs.pop("inplace", False)) or name == "__setitem__"
     if name not in OPS and name.removesuffix("_") in OPS.keys() - VIEWS:
@@ -203,9 +220,11 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return wrap(result)
     if name in _CASTS and isinstance(result, Value) and result.dtype == values[0].dtype:
         return wrap(result) if options.get("copy") else args[0]
-    copied = isinstance(result, Value) and result.dtype != values[0].dtype
     if name == "dropout":
-        copied = result is not values[0]
+        return args[0] if result is values[0] else wrap(result)
+    if name in _NO_OPS or (name == "contiguous" and _shows_no_copy(args[0], options)):
+        return args[0]
+    copied = isinstance(result, Value) and result.dtype != values[0].dtype
     if name == "__getitem__":
         keys = values[1] if isinstance(values[1], tuple) else values[1:]
         copied = any(isinstance(key, Value | list) for key in keys)
@@ -237,7 +256,9 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
 def _constant(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A tensor of numbers that stand in the code."""
     if function.__name__.endswith("tensor") and (is_number(args[0]) or type(args[0]) is Traced):
-        if function.__name__ != "as_tensor" and type(args[0]) is Traced:
+        if type(args[0]) is Traced:
+            if function.__name__ == "as_tensor":
+                return _run("to", args, kwargs)
             current().alters_gradients = "torch.tensor() on a tensor"
         value = as_value(unwrap(args[0]))
         return wrap(cast(value, kwargs.get("dtype") or value.dtype))

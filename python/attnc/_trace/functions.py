@@ -204,6 +204,8 @@ class Functions:
             if following.opname == "IS_OP" and kind != "LOAD_CONST":
                 operand = name[-1] if isinstance(name, tuple) else str(name)
                 capture.compared.add("" if is_standard else operand)
+            if kind.startswith("LOAD_") and name in ("is_", "is_not"):  # those of `operator`
+                capture.compared.add("")
             if kind == "LOAD_GLOBAL" and name not in real and hasattr(builtins, name):
                 capture.trace.reusable &= name not in _UNWATCHED
             elif kind in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):

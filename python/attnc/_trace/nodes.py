@@ -140,6 +140,7 @@ class Trace:
         self.checks: dict[int, Site] = {}  # the sites that are left to the device
         self.halves: dict[Node, torch.dtype] = {}  # formulas of 16-bit tensors that were widened
         self.reusable = True
+        self.refused: str | None = None  # the first refusal, which the function may have caught
         self.deterministic = False  # a nested call asked for it
         self.alters_gradients: str | None = None  # by what; the graph holds only the values
 
@@ -204,4 +205,7 @@ def walk(root: Node, enter: Callable[[Node], bool] = lambda _: True) -> Iterator
 def refusal(reason: str, node: Node | None = None, kind: type[Error] = UnsupportedError) -> Error:
     """An error at the user's line that made `node`, or else at the one that is running."""
     place = node.place if node else current().place
-    return kind(f"{place.file}:{place.line}: {place.op}: {reason}")
+    message = f"{place.file}:{place.line}: {place.op}: {reason}"
+    if kind is UnsupportedError and (trace := current(None)):
+        trace.refused = trace.refused or message
+    return kind(message)

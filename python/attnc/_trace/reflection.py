@@ -31,6 +31,16 @@ def _real_classes(classes: Any) -> Any:
     return type if type(classes) is _Type else classes
 
 
+def _is_instance(item: Any, classes: Any) -> bool:
+    """A class such as torch.BoolTensor goes by a tensor's type and device."""
+    if type(classes) is tuple:
+        return any(_is_instance(item, kind) for kind in classes)
+    if type(item) is Traced and type(classes) is type(torch.BoolTensor):
+        wanted = classes.dtype, classes.is_cuda, classes.layout
+        return (item.dtype, item.is_cuda, item.layout) == wanted
+    return isinstance(_example(item), classes)
+
+
 class _Type:
     def __init__(self, capture: "Capture") -> None:
         self._capture = capture
@@ -86,7 +96,7 @@ def _id(item: Any) -> int:
 def builtins_for(capture: "Capture") -> dict[str, Any]:
     return {
         "type": _Type(capture),
-        "isinstance": lambda item, classes: isinstance(_example(item), _real_classes(classes)),
+        "isinstance": lambda item, classes: _is_instance(item, _real_classes(classes)),
         "issubclass": lambda kind, classes: issubclass(*_real_classes((kind, classes))),
         "callable": lambda item: callable(_example(item)),
         "super": _super,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnc._errors import UnsupportedError
 from attnc._trace import subclasses
 from attnc._trace.algebra import at_place
 from attnc._trace.capture import Capture
@@ -58,10 +59,13 @@ def _names(call: Call) -> list[str]:
     return [*named, *["input"] * (count - len(named)), *call.keywords]
 
 
-def _flatten(result: Any, values: list[Value]) -> Callable[[list[torch.Tensor]], Any]:
+def _flatten(result: Any, values: dict[int, Value]) -> Callable[[list[torch.Tensor]], Any]:
+    """Fills `values` by the id of each tensor, so one that is returned twice is computed once."""
     if isinstance(result, torch.Tensor):
-        values.append(unwrap(result))
-        pick = operator.itemgetter(len(values) - 1)
+        if type(result) is Traced and (names := list(result.traced_attributes)):
+            raise refusal(f"a result would lose its attribute {names[0]}; set that outside")
+        values[id(result)] = unwrap(result)
+        pick = operator.itemgetter(list(values).index(id(result)))
         if type(result) is Traced and subclasses.is_inherited(kind := result.traced_class):
             return lambda tensors: pick(tensors).as_subclass(kind)
         return pick
@@ -124,6 +128,8 @@ def _run(call: Call, capture: Capture, function: Any, args: list[Any]) -> Any:
                 f"this needs the real object, where a trace has a stand-in ({error}); do it "
                 "outside the function, and pass the result in"
             ) from error
+    if capture.trace.refused:  # without a trace, the handler wouldn't have run
+        raise UnsupportedError(capture.trace.refused)
     capture.finish()
     return result
 
@@ -160,10 +166,10 @@ def trace_call(
         if capture.has_repeats and capture.compared:
             return trace_call(call, exact, kind, merges=True)
         _refuse_identity_of_numbers(capture)
-        values: list[Value] = []
+        values: dict[int, Value] = {}
         pack = _flatten(result, values)
         if not values:
             raise refusal("returned no tensor")
-        program = kind(values, exact)
+        program = kind(list(values.values()), exact)
         notes = capture.route(), capture.tensors, capture.kept
         return Recording(program, pack, *notes, trace.reusable), list(trace.slots)

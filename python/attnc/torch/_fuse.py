@@ -55,6 +55,19 @@ class Fused(FusedCall[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._schedule, self._deterministic = schedule, bool(deterministic)
 
+    if not TYPE_CHECKING:  # the function's code reads its attributes under this object's name
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_"):
+                raise AttributeError(f"a fused function has no attribute {name!r}")
+            return getattr(self.__wrapped__, name)
+
+        def __setattr__(self, name: str, item: Any) -> None:
+            if name.startswith("_") or not isinstance(self.__wrapped__, types.FunctionType):
+                object.__setattr__(self, name, item)
+            else:
+                setattr(self.__wrapped__, name, item)
+
     def __get__(self, instance: object, owner: type | None = None) -> "Fused[..., R]":
         if instance is None:
             return self
