@@ -1,6 +1,7 @@
 """A fused module is a module, and one inside a fused function is called as PyTorch calls it."""
 
 import copy
+import inspect
 import io
 import pickle
 
@@ -233,6 +234,54 @@ def members_named_as_attncs(fuse, *qkv):
             return attend(q, k, v, self.graph.to(q.dtype) / 2)
 
     yield fuse(Graphs())(*qkv)
+
+
+class Plain(nn.Module):
+    def forward(self, q, k, v=None):
+        return attend(q, k, k if v is None else v)
+
+
+@program
+def a_forward_that_is_wrapped_later(fuse, q, k, v):
+    module = fuse(Plain())
+    inner = module.forward
+    module.forward = lambda *args: inner(*args) * 2
+    yield module(q, k, v)
+    module.forward = inner
+    yield module(q, k, v)
+
+
+@program
+def the_signature_of_forward(fuse, q, k, v):
+    yield inspect.signature(fuse(Plain()).forward)
+
+
+@program
+def a_shallow_copy(fuse, q, k, v):
+    module = fuse(Plain())
+    other = copy.copy(module).eval()
+    yield from (module.training, type(other) is type(module), other(q, k, v))
+
+
+@program
+def its_own_members_come_before_attncs(fuse, q, k, v):
+    class OnGraph(Plain):
+        def save(self):
+            return "its own"
+
+    module = OnGraph()
+    module.register_buffer("graph", torch.eye(3))
+    yield from (fuse(module).graph, fuse(module).save())
+
+
+@program
+def a_slice_of_a_sequence(fuse, q, k, v):
+    class Own(nn.Module):
+        def forward(self, x):
+            return attend(x, x, x)
+
+    module = fuse(nn.Sequential(nn.Tanh(), Own(), nn.ReLU()))
+    yield from (module(q), module[:2](q))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -6,8 +6,10 @@ keeps the module's own methods, so hooks and an overridden `__call__` run as the
 
 import copy
 import functools
+import inspect
 import os
 import types
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 import torch
@@ -22,11 +24,29 @@ class _FusedMethod(FusedCall[..., Any]):
 
     def __init__(self, module: nn.Module, name: str, schedule: str | None, deterministic: bool):
         self._module, self._name = module, name
+        self._is_shadowed = name in vars(module)
         self._schedule, self._deterministic = schedule, bool(deterministic)
 
     @property
     def __wrapped__(self) -> Any:  # type: ignore[override]
-        return getattr(self._module, self._name)
+        module, name = self._module, self._name
+        if self._is_shadowed or name not in module.__dict__:
+            return getattr(module, name)
+        # A wrapper has been put in the shared `__dict__` since, and it is what called this.
+        return inspect.getattr_static(type(module), name).__get__(module)
+
+
+class _UnlessOwn:
+    """A method that gives way to a member of the original's, such as a buffer named `graph`."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, fused: "FusedModule | None", owner: type | None = None) -> Any:
+        if fused is None:
+            return self._method
+        ours = types.MethodType(self._method, fused)
+        return getattr(fused.__wrapped__, self._method.__name__, ours)
 
 
 class FusedModule(nn.Module):
@@ -45,16 +65,21 @@ class FusedModule(nn.Module):
         schedule, deterministic = _options(self)
         return Fused(method, schedule, deterministic=deterministic)(*args, **kwargs)
 
+    @_UnlessOwn
     def graph(self, /, *args: Any, **kwargs: Any) -> str:
         """The stage 1 graph of a whole call, hooks included, as text."""
         return _whole_call(self).graph(*args, **kwargs)
 
+    @_UnlessOwn
     def save(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Writes `graph` to a .mlir file, which the attnc command and the C API take."""
         _whole_call(self).save(path, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return fuse_module, (self.__wrapped__, *_options(self))
+
+    def __copy__(self) -> "FusedModule":
+        return fuse_module(copy.copy(self.__wrapped__), *_options(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedModule":
         copied = fuse_module(copy.deepcopy(self.__wrapped__, memo), *_options(self))
@@ -76,13 +101,24 @@ def _whole_call(module: FusedModule) -> Fused[..., Any]:
     return Fused(module.__wrapped__, schedule, deterministic=deterministic)
 
 
+def _forward_like(original: Callable[..., Any]) -> Any:
+    """With the original's signature, from which callers such as Transformers choose arguments."""
+    forward: Any = types.FunctionType(FusedModule.forward.__code__, globals())
+    forward.__wrapped__ = original
+    return forward
+
+
 @functools.cache
-def _subclass(kind: type, method: str, is_shadowed: bool) -> Any:
+def _subclass(kind: Any, method: str, is_shadowed: bool) -> Any:
     members: dict[str, Any] = {"__slots__": ("_fused_method",), "__module__": __name__}
+    # Code such as a Sequential's slicing makes another module of its own class.
+    members["__new__"] = lambda _, /, *args, **kwargs: kind(*args, **kwargs)
     if method == "__call__":
         members["__call__"] = FusedModule.forward
     if is_shadowed:  # only a property comes before the instance's own `forward`
         members["forward"] = property(lambda self: types.MethodType(FusedModule.forward, self))
+    elif method == "forward":
+        members["forward"] = _forward_like(kind.forward)
     bases = (FusedModule,) if kind is nn.Module else (FusedModule, kind)
     made: Any = types.new_class(f"Fused{kind.__name__}", bases, None, lambda x: x.update(members))
     made._fused_class = made
