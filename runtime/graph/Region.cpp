@@ -137,7 +137,13 @@ std::string Region::keyCount() {
 std::string Region::ownKey(std::string_view query) {
   if (!out_.graph.isBottomRight()) return std::string(query);
   const std::string keys = keyCount();
-  return integer("%own", "addi", query, integer("%shift", "subi", keys, queryCount()));
+  std::string shift = integer("%shift", "subi", keys, queryCount());
+  // Wrong offsets leave a request one key, which all of its rows must see to become NaN.
+  if (out_.graph.keyLayout == KeyLayout::Packed) {
+    const std::string isSound = hasSoundKeys();
+    shift = select("%soundShift", isSound, shift, constant(0));
+  }
+  return integer("%own", "addi", query, shift);
 }
 
 } // namespace attnc::graph

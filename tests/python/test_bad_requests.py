@@ -109,9 +109,11 @@ def test_an_empty_request_may_have_any_slot_and_pad(device):
         ([0, 20, 60, 0, 0], [0, 20, 60, 0, 0], ()),
     ],
 )
-def test_wrong_offsets_spoil_their_request_and_its_gradients(device, queries, keys, wrong):
+@pytest.mark.parametrize("causal", [False, True])
+def test_wrong_offsets_spoil_their_request_and_its_gradients(device, queries, keys, wrong, causal):
     q, k, v = (randn(device, 60, 2, 64).requires_grad_() for _ in "qkv")
-    out = at.flash_attn_varlen_func(q, k, v, ints(device, queries), ints(device, keys), 60, 60)
+    starts = ints(device, queries), ints(device, keys)
+    out = at.flash_attn_varlen_func(q, k, v, *starts, 60, 60, causal=causal)
     assert spoiled(out).nonzero().flatten().tolist() == list(wrong)
     assert torch.autograd.grad(out.sum(), q)[0].isnan().any() == bool(wrong)
 

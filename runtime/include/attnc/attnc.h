@@ -159,7 +159,7 @@ typedef struct attnc_cache_format {
  * [batch, pages of a request]. attnc_kernel_parameter lists a kernel's own.
  *
  * No value in those tables causes an access outside the tensors. A wrong length, offset, slot or
- * pad, or a new key that has no place, makes the request's rows NaN, and a page that doesn't exist
+ * pad, or a new key past the capacity, makes the request's rows NaN, and a page that doesn't exist
  * does so to the rows that see it. attnc_check_requests names the cause. In a layout that isn't
  * dense, keys past a request's length or behind the window of all its queries are never read. */
 typedef struct attnc_attention_options {
