@@ -3,6 +3,7 @@
 #include "runtime/DiskCache.h"
 #include "runtime/Environment.h"
 #include "runtime/Notice.h"
+#include "runtime/Privacy.h"
 #include "runtime/bundle/Codec.h"
 #include "runtime/bundle/RequestJson.h"
 #include "runtime/tune/LockedFile.h"
@@ -137,6 +138,17 @@ std::shared_ptr<const Index> currentIndex(const fs::path& path) {
   return index;
 }
 
+bool isPrivate(const fs::path& path) {
+  struct stat status{};
+  const auto others =
+      ::stat(path.c_str(), &status) == 0 ? otherWriters(path, status) : std::nullopt;
+  if (others)
+    noticeOnce(fmt::format("{} is ignored, since {}; make it yours alone, or name it in "
+                           "ATTNC_TUNING",
+                           path.string(), *others));
+  return !others;
+}
+
 bool isReplacedBy(const Value& entry, const Winner& winner) {
   try {
     const Winner old = winnerIn(entry);
@@ -203,7 +215,8 @@ TuningFile TuningFile::fromEnvironment() {
 }
 
 std::optional<Winner> TuningFile::find(const KernelRequest& request, const Target& target) const {
-  if (isDefault_ && !DiskCache::fromEnvironment().isTrusted()) return std::nullopt;
+  if (isDefault_ && !(DiskCache::fromEnvironment().isTrusted() && isPrivate(path_)))
+    return std::nullopt;
   const std::shared_ptr<const Index> index = currentIndex(path_);
   if (!index || index->byKey.empty()) return std::nullopt;
   const std::string wanted = keyOf(request);

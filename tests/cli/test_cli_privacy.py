@@ -128,6 +128,13 @@ def test_an_entry_that_others_could_have_written_is_made_anew(cli, cache, fault)
     assert (status.st_mode, status.st_uid) == (stat.S_IFREG | 0o600, os.geteuid())
 
 
+def test_a_tuning_file_that_others_can_write(cli, cache, mock_driver):
+    cli(*TUNE)
+    (cache / "tuning.json").chmod(0o666)
+    notes = cli("bundle", *SMALL, "--gpu", "h100", "-o", "b").stderr
+    assert "tuning.json is ignored" in notes and "tuned schedules" not in notes
+
+
 def test_a_tuning_file_in_a_shared_folder_must_be_named(cli, cache, mock_driver, monkeypatch):
     cli(*TUNE)
     cache.chmod(0o777)
