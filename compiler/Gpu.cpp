@@ -187,6 +187,7 @@ const Gpu& withLimits(const Gpu& like, const Gpu& own) {
     gpu.*limit.member = value * limit.unit;
     limits += fmt::format(":{}={}", limit.name, value);
   }
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is a listed GPU
   if (limits.empty()) return like;
   gpu.sharedPerProcessor = gpu.sharedPerBlock + kKiB; // the driver keeps 1 KiB for each block
   const double share = static_cast<double>(gpu.processors) / like.processors;

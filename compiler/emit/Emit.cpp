@@ -72,7 +72,7 @@ std::optional<Source::Vocabulary> vocabularyOf(attn::GraphOp graph, const Gpu& g
   Planner planner(graph);
   Source draft;
   for (const tile::SummaryOp summary : graph.getOps<tile::SummaryOp>())
-    if (isComputed(summary)) planner.addStep(summary, "", /*early=*/false);
+    if (isComputed(summary)) planner.addStep(summary, "", /*launchesEarly=*/false);
   for (Operation& op : *graph.getBody())
     if (isKernel(op) && failed(emitKernel(draft, planner, &op, "", gpu))) return std::nullopt;
   Source::Vocabulary vocabulary;

@@ -91,7 +91,7 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
       op.getValue() && !problem.byteKeys && op.getReduction() == attn::Reduction::Softmax;
   for (Operation* user : op->getUsers())
     if (auto scatter = dyn_cast<attn::ScatterOp>(user)) {
-      problem.scattered = true;
+      problem.scattered |= scatter.getInput() != op.getStatistic();
       problem.mergeable &= !scatter.getTarget();
     }
 }

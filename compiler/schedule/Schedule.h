@@ -113,7 +113,7 @@ struct Problem {
   bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
   bool dequantized = false;  ///< keys or values
   bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own
-  bool scattered = false;    ///< a result goes through a scatter
+  bool scattered = false;    ///< its output goes through a scatter
   bool ragged = false;       ///< all do, and only the device knows a batch's queries
   bool mergeable = false;    ///< pieces of the keys can be merged by their LSEs
   bool invariant = false;    ///< nothing may depend on the other batches

@@ -88,3 +88,8 @@ def test_a_stored_request_keeps_such_a_field(cli):
     assert "with joins=2" in cli("bundle", "--list", "second").stdout
     flags = ("--head-dim", 16, "--gpu", "h100", "--schedule", "joins=2", "-o", "third")
     cli.refuses("bundle", *flags, says="no kernel takes joins=2")
+
+
+def test_key_weights_under_a_score_leave_the_output_to_tma(cli):
+    flags = "--key-weights", "--score", "s * 2", "--schedule", "storeColumns=64;"
+    assert "storeAsync(outMap" in cli("emit", "--gpu", "h100", *flags).stdout
