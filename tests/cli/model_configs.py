@@ -1,14 +1,24 @@
 """Configs of a Transformers family: its own, a small one, and that with other values."""
 
 import contextlib
+import inspect
 import json
 import random
 import re
 
 import transformers
-from model_probe import NESTS, TOKENS, config_of
+from model_probe import NESTS, TOKENS, class_of, config_of
 
 COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+HEADS = (
+    "num_attention_heads",
+    "n_head",
+    "n_heads",
+    "num_heads",
+    "encoder_attention_heads",
+    "attention_heads",
+)
+WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
 YARN = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 0.7}
 ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = {"rope_parameters": ROTARY | {"mrope_section": [8, 12, 12], "partial_rotary_factor": 0.5}}
@@ -44,10 +54,10 @@ MISSING = {
 KNOWN = {
     name: values
     for names, values in {
-        "num_attention_heads n_head n_heads num_heads encoder_attention_heads attention_heads": [4],
+        " ".join([*HEADS, "decoder_attention_heads"]): [4],
         "num_key_value_heads num_kv_heads n_head_kv n_kv_heads kv_n_heads": [1, 2],
-        "hidden_size n_embd n_embed d_model dim embed_dim": [3072],
-        "head_dim attention_head_dim d_kv d_head kv_channels global_head_dim v_head_dim": [96],
+        " ".join(WIDTHS): [3072],
+        "head_dim attention_head_dim d_kv d_head kv_channels global_head_dim v_head_dim": [112],
         "qk_nope_head_dim qk_rope_head_dim kv_lora_rank": [32],
         "multi_query new_decoder_architecture attention_k_eq_v alibi use_alibi": [True, False],
         "is_causal is_decoder scale_attn_weights use_sliding_window": [True, False],
@@ -66,10 +76,17 @@ KNOWN = {
     for name in names.split()
 }
 LISTS = ("layer_types", "attention_layers", "layers_block_type", "block_types", "no_rope_layers")
+# Changes that matter only together, or that a model can run only together.
+TOGETHER = [
+    {"is_decoder": True, "is_causal": False},
+    {"multi_query": False, "num_kv_heads": None},
+    {"multi_query": False, "new_decoder_architecture": True, "num_kv_heads": None},
+    {"segment_means_seq_len": TOKENS, "num_landmarks": 5},
+]
 UNRELATED = re.compile(
     r"dropout|drop_|_eps|epsilon|token|vocab|intermediate|expert|init|_act|router|tie_|loss|label|"
     r"^output_|^return_|dtype|version|_name|architectures|model_type|problem_type|mamba|conv|ffn|"
-    r"feed_forward|use_cache|moe|mask_(time|feature)|codevector|summary_|^decoder_|tdnn|adapter"
+    r"feed_forward|use_cache|moe|mask_(time|feature)|codevector|summary_|^decoder_(?!attention)|tdnn|adapter"
 )
 
 
@@ -148,9 +165,35 @@ def flat(fields):
     return fields | fields.get("attn_config", {})
 
 
+def count_of(fields):
+    count = next((fields[name] for name in COUNTS if isinstance(fields.get(name), int)), 0)
+    return count or len(fields.get("layers_block_type") or [])
+
+
+def shaped_values_for(name, count):
+    """For the fields that take no plain number or switch."""
+    odd = [layer % 2 for layer in range(count)]
+    kinds = [["linear_attention", "full_attention"][is_odd] for is_odd in odd]
+    return {
+        "attention_types": [
+            [[["local", "global"], count // 2]],
+            [[["local"], 1], [["global"], count - 1]],
+        ],
+        "attention_windows": [[3 * is_odd for is_odd in odd]],
+        "full_attn_idxs": [[1, count - 1]],
+        "hybrid_override_pattern": [("M*-*" * count)[:count]],
+        "layer_types": [kinds],
+        "layers_block_type": [kinds],
+        "linear_attn_config": [{"full_attn_layers": [1], "kda_layers": [*range(2, count + 1)]}],
+        "pos_att_type": [["p2c", "c2p"], "c2p"],
+        "sparse_attention_config": [{"sparse_attention_freq": odd}],
+    }.get(name, [])
+
+
 def values_for(name, value):
     if name in ("rope_parameters", "rope_scaling"):
-        return [(value or ROTARY) | YARN | {"original_max_position_embeddings": 64}]
+        yarn = (value or ROTARY) | YARN | {"original_max_position_embeddings": 64}
+        return [yarn, yarn | ROTARY]
     if name == "use_bidirectional_attention" and isinstance(value, str):
         return ["all", None]
     if name in KNOWN:
@@ -194,6 +237,53 @@ def mixed_changes_of(fields, count):
         yield change
 
 
+def keywords_of(fields):
+    """What a family's code looks for in a config, and doesn't save: old names and options."""
+    config = config_of(fields)
+    classes = [kind for kind in type(config).__mro__ if ".models." in kind.__module__]
+    source = "".join(map(inspect.getsource, [*classes, inspect.getmodule(class_of(config))]))
+    patterns = [
+        r'(?:getattr|hasattr)\(\s*(?:self\.)?config,\s*"(\w+)"',
+        r'kwargs\.(?:pop|get)\(\s*"(\w+)"|"(\w+)" (?:not )?in kwargs',
+    ]
+    names = set(re.findall(patterns[0], source)) | set(config.attribute_map)
+    for kind in classes:
+        names |= {a or b for a, b in re.findall(patterns[1], inspect.getsource(kind))}
+    return sorted(name for name in names - set(fields) if not UNRELATED.search(name))
+
+
+def unlisted(fields):
+    """With no list of the layers, other fields give their pattern and their sizes."""
+    return {
+        name: value for name, value in fields.items() if name not in (*LISTS, "per_layer_config")
+    }
+
+
+def subtle_variants_of(fields):
+    """What no single plain value in one of the config's own fields brings out."""
+    count, bare = count_of(fields), unlisted(fields)
+    for name in keywords_of(fields):
+        for value in shaped_values_for(name, count) or values_for(name, None):
+            yield (fields if name in LISTS else bare) | {name: value}
+    for name in fields:
+        if name not in LISTS:
+            yield from (bare | {name: value} for value in shaped_values_for(name, count))
+    yield from (fields | change for change in TOGETHER if next(iter(change)) in fields)
+    yield from (fields | {name: None} for name in ("is_causal", "per_layer_config"))
+    yield from (
+        fields | {name: values_for(name, None)[0]}
+        for name in fields.get("attn_config", {})
+        if name in KNOWN
+    )
+    if "sliding_window" in fields:
+        kinds = ["full_attention", "sliding_attention"] * (count // 2)
+        yield fields | {"layer_types": kinds, "sliding_window": 5}
+    # A rotary embedding may fit only the usual head size, which then stays while the width grows.
+    if "hidden_size" in fields and "num_attention_heads" in fields and "head_dim" not in fields:
+        size = fields["hidden_size"] // fields["num_attention_heads"]
+        yield fields | {"head_dim": size, "hidden_size": 2 * fields["hidden_size"]}
+
+
 def filled(fields):
     """As Transformers would save it after loading it, or nothing if it can't load it."""
     with contextlib.suppress(Exception):
@@ -215,12 +305,40 @@ def omissions_of(fields):
             yield without(fields, name)
 
 
+def resized(fields):
+    """Only sizes, and unusual ones, so that no default that follows from them passes for fixed."""
+    family = {"model_type": fields["model_type"]}
+    if nest := nest_of(fields):
+        return family | {nest: without(resized(fields[nest]), "model_type")}
+    factors = dict.fromkeys(HEADS, 2) | dict.fromkeys(WIDTHS, 3)
+    sizes = {
+        name: factors[name] * size
+        for name, size in fields.items()
+        if name in factors and type(size) is int
+    }
+    return family | sizes | {name: 7 for name in COUNTS if name in fields}
+
+
+def short_configs_of(fields):
+    """Configs with a few fields, from which Transformers works out the others."""
+    short = resized(fields)
+    yield short
+    if nest_of(fields):
+        return
+    usual = filled(short) or {}
+    for change in changes_of(fields):
+        ((name, value),) = change.items()
+        if name in (*HEADS, *WIDTHS, *COUNTS, *LISTS) or name not in usual:
+            continue
+        whole = filled(short | change) or usual
+        if without(whole, name) != without(usual, name) or (name in KNOWN and type(value) is bool):
+            yield short | change
+
+
 def unlisted_variants_of(fields):
-    """With no list of the layers, other fields give their pattern and their sizes."""
     if "layer_types" not in fields:
         return
-    for name in ("layer_types", "per_layer_config", "no_rope_layers"):
-        fields = without(fields, name)
+    fields = unlisted(fields)
     for name, values in KNOWN.items():
         if re.search("pattern|every|interval|_layers|global", name):
             yield fields | {name: values[-1]}

@@ -5,7 +5,7 @@ import re
 import subprocess
 from dataclasses import replace
 
-from model_configs import COUNTS, filled, nest_of
+from model_configs import count_of, filled, nest_of
 from model_probe import Layer, rounded
 
 
@@ -54,17 +54,16 @@ def layer_in(graph, tokens):
 def layer_count(fields):
     if nest := nest_of(fields):
         return layer_count(fields[nest])
-    count = next((fields[name] for name in COUNTS if isinstance(fields.get(name), int)), 0)
-    return count or len(fields.get("layers_block_type") or [])
+    return count_of(fields)
 
 
 def is_same(ours, theirs):
     return replace(ours, scale=theirs.scale) == theirs and abs(ours.scale / theirs.scale - 1) < 2e-3
 
 
-def verdict(program, fields, observed):
+def verdict(program, fields, observed, *flags):
     """ "right", "refused", or what is wrong."""
-    result = run(program, fields)
+    result = run(program, fields, *flags)
     if not result.stdout:
         return "refused"
     graphs = result.stdout.split("// -----")
@@ -74,7 +73,7 @@ def verdict(program, fields, observed):
     if len(graphs) == 1 and len(observed) >= count and "leaves out" not in result.stderr:
         graphs *= len(observed)
     else:  # those that are refused have no attention, or aren't listed
-        by_layer = [graphs_of(program, fields, "--layer", layer) for layer in range(count)]
+        by_layer = [graphs_of(program, fields, *flags, "--layer", layer) for layer in range(count)]
         numbers = [layer for layer, found in enumerate(by_layer) if found]
         if 0 < len(numbers) < count and numbers != [layer.number for layer in observed]:
             return f"other layers than {numbers} have attention"
@@ -87,14 +86,25 @@ def verdict(program, fields, observed):
     return "right"
 
 
+def shortened(graphs):
+    """Without the last digits of a scale, which depend on how it was worked out."""
+    return re.sub(r"\d\.\d{7,}", lambda number: f"{float(number[0]):.6g}", graphs)
+
+
 def verdict_on_omission(program, fields):
     """As `verdict`, for a config that leaves fields to the defaults that Transformers fills in."""
-    whole, graphs = filled(fields), graphs_of(program, fields)
-    if not graphs or whole is None:
+    if (whole := filled(fields)) is None:
         return "refused"
-    if graphs != graphs_of(program, whole):
-        return "other graphs than with the defaults filled in"
-    for layer in range(min(layer_count(whole), 8) if len(graphs) > 1 else 0):
+    result = run(program, fields)
+    if not result.stdout and "can't use the config" not in result.stderr:
+        return "refused"
+    wanted = run(program, whole)
+    if shortened(result.stdout) != shortened(wanted.stdout):
+        return f"other graphs than with the defaults filled in: {result.stderr}{wanted.stderr}"
+    varies = "// -----" in wanted.stdout or "leaves out" in wanted.stderr
+    if varies and "list which layers" in run(program, fields, "--layer", 0).stderr:
+        return "right"
+    for layer in range(min(layer_count(whole), 8) if varies else 0):
         if graphs_of(program, fields, "--layer", layer) != graphs_of(
             program, whole, "--layer", layer
         ):

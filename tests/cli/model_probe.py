@@ -176,6 +176,8 @@ class Recorder(TorchFunctionMode):
 
 
 def config_of(fields):
+    if fields["model_type"] == "mistral" and "layer_types" in fields:  # as AutoConfig has it
+        fields = fields | {"model_type": "ministral"}
     kind = transformers.CONFIG_MAPPING[fields["model_type"]]
     return kind.from_dict(copy.deepcopy(fields))
 
@@ -219,9 +221,9 @@ def build(config):
     return model
 
 
-def record(model):
+def record(model, side="encoder"):
     if model.config.is_encoder_decoder:
-        model = model.get_encoder()
+        model = model.get_encoder() if side == "encoder" else model.get_decoder()
     inputs, recorder = inputs_of(model), Recorder()
     for name, module in model.named_modules():
         if found := re.fullmatch(r"\D*layers\.(\d+)", name):
@@ -231,14 +233,14 @@ def record(model):
     return recorder.layers
 
 
-def observe(fields):
-    """The attention layers of a config's language model, or of its encoder, in their order."""
+def observe(fields, side="encoder"):
+    """The attention layers of a config's language model, or of one side of it, in their order."""
     config = config_of(fields)
     while (
         inner := next(filter(None, (getattr(config, n, None) for n in NESTS)), None)
     ) is not None:
         # The whole may change its part's mask, but some can't run without a picture or a sound.
         with contextlib.suppress(Exception):
-            return record(build(config))
+            return record(build(config), side)
         config = inner
-    return record(build(config))
+    return record(build(config), side)

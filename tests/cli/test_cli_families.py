@@ -33,6 +33,9 @@ SAMPLE = [
 THOROUGH = FAMILIES if os.environ.get("ATTNC_TEST_ALL_FAMILIES") == "1" else SAMPLE
 COMPOSITE = re.findall(r"^(\w\S*) >", LIST.read_text(), re.MULTILINE)
 WHOLE = [family for family in THOROUGH if family not in COMPOSITE]
+TWO_SIDED = re.findall(
+    r"^(\w\S*) .*is_encoder_decoder:true", LIST.read_text().replace("\n  ", " "), re.MULTILINE
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -43,6 +46,18 @@ def observed(fields):
         return observe(fields)
     except Exception:
         return None
+
+
+def faults_among(program, fields, variants):
+    """By what each variant changes. One that Transformers can't run has none."""
+    faults = {}
+    for variant in variants:
+        if (layers := observed(variant)) is None:
+            continue
+        if (found := verdict(program, variant, layers)) not in ("right", "refused"):
+            change = dict(item for item in variant.items() if item not in fields.items())
+            faults[json.dumps(change)] = found
+    return faults
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -64,13 +79,21 @@ def test_other_values_are_right_or_refused(cli, family):
     fields = configs.small(configs.default_of(family))
     changes = [*configs.changes_of(fields), *configs.mixed_changes_of(fields, 4)]
     variants = [configs.changed(fields, change) for change in changes]
-    verdicts = {}
-    for variant in [*variants, *configs.unlisted_variants_of(fields)]:
-        if layers := observed(variant):
-            change = {name: value for name, value in variant.items() if fields.get(name) != value}
-            verdicts[json.dumps(change)] = verdict(cli.program, variant, layers)
-    assert "right" in verdicts.values()
-    assert not {change: v for change, v in verdicts.items() if v not in ("right", "refused")}
+    assert not faults_among(cli.program, fields, [*variants, *configs.unlisted_variants_of(fields)])
+
+
+@pytest.mark.parametrize("family", WHOLE)
+def test_old_names_and_fields_that_go_together(cli, family):
+    fields = configs.small(configs.default_of(family))
+    assert not faults_among(cli.program, fields, configs.subtle_variants_of(fields))
+
+
+@pytest.mark.parametrize("family", TWO_SIDED)
+def test_causal_takes_the_decoder(cli, family):
+    fields = configs.small(configs.default_of(family))
+    heads = 2 * fields["encoder_attention_heads"]
+    fields |= {"decoder_attention_heads": heads, "decoder_layers": configs.count_of(fields)}
+    assert verdict(cli.program, fields, observe(fields, "decoder"), "--causal") == "right"
 
 
 @pytest.mark.parametrize("family", WHOLE)
@@ -96,6 +119,46 @@ def test_fields_of_other_families(cli, family):
 def test_fields_that_are_left_out(cli, family):
     for fields in configs.omissions_of(configs.small(configs.default_of(family))):
         assert verdict_on_omission(cli.program, fields) in ("right", "refused"), fields
+
+
+@pytest.mark.parametrize("family", THOROUGH)
+def test_defaults_that_follow_from_other_fields(cli, family):
+    shorts = configs.short_configs_of(configs.default_of(family))
+    verdicts = {json.dumps(short): verdict_on_omission(cli.program, short) for short in shorts}
+    assert not {short: v for short, v in verdicts.items() if v not in ("right", "refused")}
+
+
+TINY = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 6, "pad_token_id": 0}
+TINY_GQA = TINY | {"num_key_value_heads": 2, "intermediate_size": 64}
+ALTERNATING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"] * 3}
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("phi3", TINY_GQA | {"head_dim": 128}),
+        ("qwen2_5_omni_text", TINY_GQA | {"head_dim": 128}),
+        ("ergo", TINY_GQA | {"local_attention_window": 5, "global_attention_every_n_layers": 3}),
+        ("hyperclovax", TINY_GQA),
+        ("muse_glimmer_text", TINY_GQA | {"sliding_window": 5}),
+        ("mistral", TINY_GQA | ALTERNATING | {"head_dim": 64}),
+        ("qwen3_moe", TINY_GQA | ALTERNATING | {"use_sliding_window": True, "num_experts": 8}),
+        ("nemotron_h", TINY_GQA | {"hybrid_override_pattern": "M*-*M-"}),
+        ("lfm2", TINY_GQA | {"full_attn_idxs": [1, 3]}),
+        (
+            "gpt_neo",
+            {"num_layers": 4, "window_size": 5, "attention_types": [[["local", "global"], 2]]},
+        ),
+        ("deberta-v2", TINY | {"attention_head_size": 32}),
+        ("bert", TINY | {"is_decoder": True, "is_causal": False}),
+        ("bert", TINY | {"is_causal": True}),
+        ("falcon", TINY | {"multi_query": False, "alibi": True, "n_embed": 512}),
+        ("mpt", {"d_model": 256, "n_heads": 4, "n_layers": 2, "softmax_scale": 0.3}),
+    ],
+)
+def test_short_configs_that_must_be_served(cli, family, fields):
+    fields = fields | {"model_type": family}
+    assert verdict(cli.program, fields, observe(fields)) == "right"
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_configs_from_transformers(cli, model_type, fields, flags, notes):
         {"text_config": {"model_type": "llama", "num_key_value_heads": 8}, "dtype": "float16"},
         {
             "model_type": "falcon",
-            "n_head": 32,
+            "num_attention_heads": 32,
             "num_kv_heads": 8,
             "hidden_size": 4096,
             "multi_query": True,
@@ -147,6 +147,31 @@ def test_yarn_scale_of_deepseek(cli):
 def test_an_unverified_model_is_refused_with_the_flags_that_it_suggests(cli, config, says):
     write(config)
     cli.refuses("graph", "--model", ".", says=[says, f"suggest\n  {LLAMA_FLAGS}\n"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "field", "value"),
+    [
+        ("minimax_m3_vl_text", "sparse_attention_config", {"sparse_attention_freq": [0, 1]}),
+        ("ultrabert", "attention_windows", [3, 0]),
+        ("deberta", "talking_head", True),
+        ("deberta", "pos_att_type", "c2p|p2c"),
+        ("deberta-v2", "pos_att_type", ["p2c", "c2p"]),
+        ("nystromformer", "num_landmarks", 32),
+        ("gpt_neo", "attention_types", [["local", 2]]),
+        ("gpt_neo", "attention_types", [[[], 2**62]]),
+    ],
+)
+def test_a_field_is_refused_by_name(cli, model_type, field, value):
+    write({"model_type": model_type, field: value})
+    cli.refuses("graph", "--model", ".", says=f"'{field}")
+
+
+@pytest.mark.parametrize("flag", ["--causal", "--decode"])
+def test_a_decoder_has_its_own_heads(cli, flag):
+    write({"model_type": "bart", "decoder_attention_heads": 8})
+    assert_describes(cli, "--heads 16 --head-dim 64", "encoder's attention")
+    assert_describes(cli, f"--heads 8 --head-dim 128 {flag}", extra=flag)
 
 
 def test_the_suggested_flags_of_each_kind_give_its_graph(cli):

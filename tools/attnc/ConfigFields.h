@@ -32,6 +32,13 @@ public:
 
   [[nodiscard]] bool has(Names names) const { return find(names).value != nullptr; }
 
+  /// Whether the config spells the field out as null, which some code tells from leaving it out.
+  [[nodiscard]] bool isNull(const char* name) const {
+    for (const llvm::json::Object* object : layers_)
+      if (const Value* value = object->get(name)) return value->getAsNull().has_value();
+    return false;
+  }
+
   [[nodiscard]] std::optional<std::int64_t> size(Names names) const {
     return read(names, fmt::format("a whole number from 1 to {}", kMaxSize),
                 [](const Value& value) {

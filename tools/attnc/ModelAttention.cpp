@@ -14,8 +14,8 @@ constexpr const char* kKvHeads[] = {"num_key_value_heads", "num_kv_heads", "n_he
                                     "n_kv_heads", "kv_n_heads"};
 constexpr const char* kWidth[] = {"n_embed", "hidden_size", "n_embd",
                                   "d_model", "dim",         "embed_dim"};
-constexpr const char* kHeadDim[] = {"head_dim", "attention_head_dim", "d_kv", "d_head",
-                                    "kv_channels"};
+constexpr const char* kHeadDim[] = {"head_dim", "attention_head_dim", "attention_head_size", "d_kv",
+                                    "d_head",   "kv_channels"};
 
 std::int64_t kvHeadsOf(const ConfigFields& fields, std::int64_t heads) {
   // The first Falcons say multi_query and still list as many KV heads as query heads.
@@ -51,10 +51,12 @@ std::optional<bool> isCausal(const ConfigFields& fields) {
   if (bidirectional.empty() ? fields.flag({"use_bidirectional_attention"}) == true
                             : bidirectional == "all")
     return false;
+  if (fields.isNull("is_causal")) return false;
+  // BERT and its kin have a mask only as decoders, and `is_causal` can only take it away.
+  if (fields.flag({"is_encoder"}) == true && fields.flag({"is_decoder"}) != true) return false;
   if (const auto causal = fields.flag({"is_causal"})) return causal;
   if (fields.flag({"is_decoder"}) == true || hasArchitecture("ForCausalLM")) return true;
-  if (fields.flag({"is_encoder_decoder"}) == true || fields.flag({"is_encoder"}) == true)
-    return false;
+  if (fields.flag({"is_encoder_decoder"}) == true) return false;
   if (hasArchitecture("ForMaskedLM") || (fields.has({"patch_size"}) && !fields.has({"vocab_size"})))
     return false;
   // Only a decoder has a KV cache.
@@ -70,8 +72,11 @@ std::optional<double> scaleOf(const ConfigFields& fields, std::int64_t headDim) 
   if (fields.flag({"doubles_width"}) == true) return std::sqrt(2.0 / static_cast<double>(headDim));
 
   // DeepSeek puts YaRN's temperature in the scale: (1 + mscale * ln(factor) / 10)^2 / sqrt(dim).
-  const Object* rope = fields.object({"rope_scaling", "rope_parameters"});
+  const Object* rope = fields.object({"rope_scaling"});
+  if (rope == nullptr || rope->empty()) rope = fields.object({"rope_parameters"});
   if (rope == nullptr || !fields.has({"qk_nope_head_dim"})) return std::nullopt;
+  const llvm::StringRef type = ConfigFields(*rope).text({"rope_type", "type"});
+  if (type.empty() || type == "default") return std::nullopt;
   const auto mscale = ConfigFields(*rope).positiveUnlessOff({"mscale_all_dim"});
   const double factor = ConfigFields(*rope).positive({"factor"}).value_or(1);
   if (!mscale || factor <= 1) return std::nullopt;

@@ -17,6 +17,9 @@ constexpr const char* kLanguageModel[] = {"text_config", "llm_config", "language
 /// A composite config's language model, else the config itself, as one flat object.
 struct LanguageModel {
   explicit LanguageModel(Object whole) : config(std::move(whole)) {
+    // Transformers loads such a config as a Ministral, unless it is part of another.
+    if (config.getString("model_type") == "mistral" && config.get("layer_types") != nullptr)
+      config["model_type"] = "ministral";
     enter("");
     while (!family || !family->inner.empty()) {
       const Object* nested = ConfigFields(config).object(kLanguageModel);
@@ -64,10 +67,21 @@ struct LanguageModel {
   std::optional<ModelFamily> family;
 };
 
-Model modelOf(const LanguageModel& language) {
+/// What differs in the decoder of a model that also has an encoder.
+Object decoderSizesOf(const ConfigFields& fields) {
+  Object sizes;
+  if (fields.flag({"is_encoder_decoder"}) != true) return sizes;
+  if (const auto heads = fields.size({"decoder_attention_heads"}))
+    sizes["num_attention_heads"] = *heads;
+  return sizes;
+}
+
+Model modelOf(const LanguageModel& language, ModelSide side) {
   const Object given =
       language.family ? language.family->fieldsIn(language.config) : language.config;
-  const ConfigFields fields = ConfigFields(language.defaults).under(given);
+  const ConfigFields whole = ConfigFields(language.defaults).under(given);
+  const Object sizes = side == ModelSide::Decoder ? decoderSizesOf(whole) : Object();
+  const ConfigFields fields = whole.under(sizes);
   const Object implied = language.family ? language.family->implied : Object();
   Model model{.layers = layersOf(fields),
               .dtype = language.dtype,
@@ -87,11 +101,11 @@ Model modelOf(const LanguageModel& language) {
 
 } // namespace
 
-Model readModelConfig(const std::string& path) {
+Model readModelConfig(const std::string& path, ModelSide side) {
   const std::string file = llvm::sys::fs::is_directory(path) ? path + "/config.json" : path;
   const std::string text = readText(file, kMaxConfigBytes, "a model's config.json");
   try {
-    return modelOf(LanguageModel(parseJsonObject(text)));
+    return modelOf(LanguageModel(parseJsonObject(text)), side);
   } catch (const Error& error) {
     refuse("can't use the config {}: {}; fix it, or give --heads, --kv-heads and --head-dim in "
            "place of --model",

@@ -18,10 +18,22 @@ constexpr llvm::StringLiteral kFamilies =
 
 Value valueOf(StringRef text) { return llvm::cantFail(llvm::json::parse(text)); }
 
+/// A path is a field's name, or that of a field in a field, as in "attn_config.alibi".
+const Value* valueAt(const Object& config, StringRef path) {
+  const auto [outer, inner] = path.split('.');
+  if (inner.empty()) return config.get(outer);
+  const Object* nested = config.getObject(outer);
+  return nested == nullptr ? nullptr : nested->get(inner);
+}
+
+std::string lastNameIn(StringRef path) { return path.substr(path.rfind('.') + 1).str(); }
+
 void addTerm(ModelFamily& family, StringRef term) {
   const std::string name = term.take_front(term.find_first_of("=:!>")).str();
   StringRef rest = term.drop_front(name.size());
-  if (rest.consume_front(">")) {
+  if (!name.empty() && rest.consume_front(">")) {
+    family.aliases.emplace_back(name, rest);
+  } else if (rest.consume_front(">")) {
     family.mayBeFlat = rest.consume_front(">");
     family.inner = rest;
   } else if (rest.consume_front("==")) {
@@ -33,12 +45,15 @@ void addTerm(ModelFamily& family, StringRef term) {
   } else {
     family.reads.push_back(name);
     if (rest == "!") family.required.push_back(name);
-    if (rest.consume_front("=")) family.defaults[name] = valueOf(rest);
+    if (rest.consume_front("=")) family.defaults[lastNameIn(name)] = valueOf(rest);
   }
 }
 
 bool isSame(const Value& a, const Value& b) {
-  const auto isOff = [](const Value& value) { return value.getAsNull() || value == false; };
+  const auto isOff = [](const Value& value) {
+    const llvm::json::Array* items = value.getAsArray();
+    return value.getAsNull() || value == false || (items != nullptr && items->empty());
+  };
   if (isOff(a)) return isOff(b);
   return a.getAsNumber() ? a.getAsNumber() == b.getAsNumber() : a == b;
 }
@@ -48,20 +63,22 @@ bool isSame(const Value& a, const Value& b) {
 Object ModelFamily::fieldsIn(const Object& config) const {
   Object fields = implied;
   for (const std::string& field : reads)
-    if (const Value* value = config.get(field)) fields[field] = *value;
+    if (const Value* value = valueAt(config, field)) fields[lastNameIn(field)] = *value;
+  for (const auto& [alias, field] : aliases)
+    if (const Value* value = config.get(alias)) fields[field] = *value;
   return fields;
 }
 
 std::string ModelFamily::doubtAbout(const Object& config) const {
   for (const std::string& field : required)
-    if (const Value* value = config.get(field); value == nullptr || value->getAsNull())
+    if (const Value* value = valueAt(config, field); value == nullptr || value->getAsNull())
       return fmt::format("a '{}' is verified only with '{}' in its config", name, field);
   for (const auto& [field, wanted] : pinned)
-    if (const Value* value = config.get(field); value != nullptr && !isSame(*value, wanted))
+    if (const Value* value = valueAt(config, field); value != nullptr && !isSame(*value, wanted))
       return fmt::format("a '{}' is verified only where '{}' is {}, and here it is {}", name,
                          field.str(), jsonText(wanted), describe(*value));
   for (const auto& [field, unwanted] : barred)
-    if (const Value* value = config.get(field); value != nullptr && isSame(*value, unwanted))
+    if (const Value* value = valueAt(config, field); value != nullptr && isSame(*value, unwanted))
       return fmt::format("a '{}' isn't verified where '{}' is {}", name, field.str(),
                          describe(*value));
   return {};

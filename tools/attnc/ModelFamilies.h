@@ -17,12 +17,14 @@ struct ModelFamily {
 
   std::vector<std::string> reads;    ///< the family ignores all other fields
   std::vector<std::string> required; ///< those whose default the reader can't work out
+  /// Other names of fields, each with the field that it overrides.
+  std::vector<std::pair<std::string, std::string>> aliases;
   llvm::json::Object defaults;
   llvm::json::Object implied; ///< what its code does with no field to say so
   llvm::json::Object pinned;  ///< fields that change its attention, and the one verified value
   llvm::json::Object barred;  ///< likewise, and the one value that isn't verified
 
-  /// The fields that count, without the defaults.
+  /// The fields that count, as one flat object, without the defaults.
   [[nodiscard]] llvm::json::Object fieldsIn(const llvm::json::Object& config) const;
 
   /// Why this config is beyond what is verified, or nothing.

@@ -25,11 +25,13 @@ Rule allButEvery(std::int64_t period) {
   return [=](std::int64_t layer) { return (layer + 1) % period != 0; };
 }
 
-Rule slidingRule(const ConfigFields& fields) {
+Rule slidingRule(const ConfigFields& fields, std::int64_t count) {
   constexpr const char* kPattern[] = {"sliding_window_pattern", "_sliding_window_pattern"};
   if (const llvm::StringRef letters = fields.text(kPattern); !letters.empty()) // as in "LLLG"
     return [=](std::int64_t layer) { return letters[layer % letters.size()] == 'L'; };
   if (const auto period = fields.sizeUnlessOff(kPattern)) return allButEvery(*period);
+  if (const auto period = fields.size({"full_period_from_last"}))
+    return [=](std::int64_t layer) { return (count - 1 - layer) % *period != 0; };
   if (const auto period = fields.size({"global_attn_every_n_layers"}))
     return [=](std::int64_t layer) { return layer % *period != 0; };
   const std::int64_t boundary = fields.sizeUnlessOff({"max_window_layers"}).value_or(0);
@@ -48,14 +50,19 @@ Rule chunkedRule(const ConfigFields& fields) {
 }
 
 /// Where the config has no list of them.
-std::function<std::string(std::int64_t)> namingRule(const ConfigFields& fields) {
+std::function<std::string(std::int64_t)> namingRule(const ConfigFields& fields,
+                                                    std::int64_t count) {
+  if (const llvm::json::Array* full = fields.array({"full_attn_idxs"})) // LFM2
+    return [=](std::int64_t layer) {
+      return llvm::is_contained(*full, llvm::json::Value(layer)) ? kFull : "conv";
+    };
   const ModelAttention attention = attentionOf(fields);
   const char* local = attention.reach ? kSliding : attention.chunk ? kChunked : kFull;
   if (const std::vector<std::string> cycle = fields.texts({"block_types"}); !cycle.empty())
     return [=](std::int64_t layer) {
       return cycle[layer % cycle.size()] == "attention" ? local : cycle[layer % cycle.size()];
     };
-  Rule isLocal = attention.reach ? slidingRule(fields) : chunkedRule(fields);
+  Rule isLocal = attention.reach ? slidingRule(fields, count) : chunkedRule(fields);
   if (const auto period = fields.size({"full_attention_interval"}))
     local = kLinear, isLocal = allButEvery(*period);
   const bool startsFull = fields.flag({"first_layer_is_full"}) == true;
@@ -64,14 +71,47 @@ std::function<std::string(std::int64_t)> namingRule(const ConfigFields& fields) 
   };
 }
 
+/// Nemotron-H has a letter for each layer.
+std::vector<std::string> namesOfLetters(llvm::StringRef letters) {
+  const std::map<char, const char*> known{{'M', kLinear}, {'E', "moe"}, {'*', kFull}, {'-', "mlp"}};
+  std::vector<std::string> names;
+  for (const char letter : letters.take_front(kMaxLayers + 1))
+    names.push_back(known.contains(letter) ? known.at(letter) : std::string(1, letter));
+  return names;
+}
+
+/// GPT-Neo has runs, each a list of names and how often it repeats: [[["global", "local"], 12]].
+std::vector<std::string> namesOfRuns(const llvm::json::Array& runs) {
+  std::vector<std::string> names;
+  for (const llvm::json::Value& run : runs) {
+    const llvm::json::Array* pair = run.getAsArray();
+    const bool isPair = pair != nullptr && pair->size() == 2;
+    const llvm::json::Array* cycle = isPair ? pair->front().getAsArray() : nullptr;
+    const std::int64_t repeats = isPair ? pair->back().getAsInteger().value_or(-1) : -1;
+    if (cycle == nullptr || cycle->empty() || repeats < 0)
+      refuse("'attention_types' must hold pairs of a list of layers and a count");
+    for (std::int64_t done = 0; done < repeats && names.size() <= kMaxLayers; ++done)
+      for (const llvm::json::Value& name : *cycle)
+        names.push_back(name.getAsString().value_or("").str());
+  }
+  return names;
+}
+
+/// Empty where the config has no list of the layers.
+std::vector<std::string> listedNames(const ConfigFields& fields) {
+  if (std::vector<std::string> names = fields.texts(kLists); !names.empty()) return names;
+  if (const llvm::json::Array* runs = fields.array({"attention_types"})) return namesOfRuns(*runs);
+  return namesOfLetters(fields.text({"hybrid_override_pattern"}));
+}
+
 std::vector<std::string> layerNames(const ConfigFields& fields) {
-  std::vector<std::string> names = fields.texts(kLists);
+  std::vector<std::string> names = listedNames(fields);
   if (names.size() > kMaxLayers) refuse("it lists more than {} layers", kMaxLayers);
   if (names.empty()) {
     const std::int64_t count =
         fields.sizeUnlessOff({"num_hidden_layers", "n_layer", "n_layers", "num_layers"})
             .value_or(kMaxLayers);
-    const auto nameOf = namingRule(fields);
+    const auto nameOf = namingRule(fields, count);
     for (std::int64_t layer = 0; layer < std::min(count, kMaxLayers); ++layer)
       names.push_back(nameOf(layer));
   }
@@ -95,7 +135,7 @@ std::map<std::size_t, const Object*> overridesOf(const ConfigFields& fields) {
 /// Gemma 4's first configs give the sizes of the full layers so, in place of `per_layer_config`.
 Object globalSizesOf(const ConfigFields& fields) {
   Object sizes;
-  if (fields.has({"per_layer_config"})) return sizes;
+  if (fields.has({"per_layer_config"}) || fields.isNull("per_layer_config")) return sizes;
   if (const auto size = fields.size({"global_head_dim"})) sizes["head_dim"] = *size;
   if (const auto heads = fields.size({"num_global_key_value_heads"});
       heads && fields.flag({"attention_k_eq_v"}) != false)
@@ -107,6 +147,9 @@ LayerKind kindOf(const std::string& name, const ConfigFields& fields) {
   const auto isOneOf = [&](std::initializer_list<std::string_view> names) {
     return llvm::is_contained(names, name);
   };
+  if (name != "hybrid" && fields.flag({"only_hybrids_attend"}) == true &&
+      !fields.texts(kLists).empty())
+    return {kLinear, {}, false};
   const bool slides = isOneOf({kSliding, "local"});
   if (!slides && !isOneOf({kChunked, kFull, "global", "attention", "hybrid"}))
     return {printable(name), {}, !isOneOf({kLinear, "mamba", "recurrent", "conv", "mlp", "moe"})};

@@ -81,8 +81,8 @@ void noteWhatIsLeftOpen(const GraphOptions& flags, const Model& model, const Gra
     note(fmt::format("the model is {}, and kernels take bf16 or f16: using bf16 (--dtype chooses)",
                      printable(model.dtype)));
   if (model.encoderDecoder && !flags.causal && !graph.isCausal())
-    note("the model has an encoder and a decoder: using the encoder's attention (--causal adds a "
-         "decoder's mask)");
+    note("the model has an encoder and a decoder: using the encoder's attention (--causal takes "
+         "the decoder's)");
   if (!flags.serving.latent && graph.serving.latent == true)
     note("the model has MLA: decoding from its latent cache (--no-latent keeps a head's own keys)");
 }
@@ -133,7 +133,8 @@ auto variablePartOf(const GraphOptions& graph) {
 std::vector<GraphOptions> withModel(const GraphOptions& flags) {
   if (flags.layer && !flags.model) refuse("--layer chooses a layer of a model; add --model PATH");
   if (!flags.model) return {flags};
-  const Model model = readModelConfig(*flags.model);
+  const Model model =
+      readModelConfig(*flags.model, flags.isCausal() ? ModelSide::Decoder : ModelSide::Encoder);
   const LayerKind* chosen = checkedChoice(flags, model);
 
   std::vector<GraphOptions> graphs;
