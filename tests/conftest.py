@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from switch import Simulator
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD_DIR = Path(os.environ.get("ATTNC_BUILD_DIR") or ROOT / "build").resolve()
@@ -37,9 +38,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="stop if there is no GPU, instead of skipping"
     )
+    parser.addoption(
+        "--simulate", action="store_true", help="run the GPU tests' kernels on the simulator"
+    )
 
 
 def pytest_configure(config):
+    config.simulator = Simulator(BUILD_DIR) if config.getoption("--simulate") else None
     if config.getoption("--require-gpu") and not has_gpu():
         raise pytest.UsageError("no NVIDIA GPU or driver here; `attnc doctor` says what to do")
 
@@ -47,6 +52,14 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def simulator(request, monkeypatch):
+    """With --simulate, and else None."""
+    if request.config.simulator:
+        request.config.simulator.hide_torchs_cuda(monkeypatch)
+    return request.config.simulator
 
 
 @pytest.fixture(scope="session")

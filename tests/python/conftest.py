@@ -41,39 +41,43 @@ def fresh_state():
     _handles.compile_merge.cache_clear()
 
 
-def select(target, monkeypatch):
+def select(request, monkeypatch):
+    target = request.param
     if target == "cpu":
         monkeypatch.delenv("ATTNC_GPU", raising=False)
+        return "cpu"
+    monkeypatch.setenv("ATTNC_GPU", target)
+    if request.config.simulator:
+        request.config.simulator.take_cpu_tensors(monkeypatch)
         return "cpu"
     present = torch.cuda.get_device_properties(0)
     if target in ("h100", "h200") and present.major != 9:
         pytest.skip(f"needs a Hopper GPU to stand in for {target}")
     if SHARED_KIB.get(target, 99) * 1024 > present.shared_memory_per_block_optin:
         pytest.skip(f"needs a GPU with the shared memory of {target}")
-    monkeypatch.setenv("ATTNC_GPU", target)
     return "cuda"
 
 
 @pytest.fixture(params=["cpu", *on_gpu(*FAMILIES)])
 def device(request, monkeypatch):
     """The interpreter, and each instruction family."""
-    return select(request.param, monkeypatch)
+    return select(request, monkeypatch)
 
 
 @pytest.fixture(params=on_gpu(*FAMILIES))
 def cuda(request, monkeypatch):
-    return select(request.param, monkeypatch)
+    return select(request, monkeypatch)
 
 
 @pytest.fixture(params=on_gpu("l4"))
 def small_gpu(request, monkeypatch):
     """The least shared memory of any target."""
-    return select(request.param, monkeypatch)
+    return select(request, monkeypatch)
 
 
 @pytest.fixture(params=on_gpu(*OTHER_TARGETS))
 def other_gpu(request, monkeypatch):
-    return select(request.param, monkeypatch)
+    return select(request, monkeypatch)
 
 
 GROUPS = [("cpu", 2), ("cpu", 4)]

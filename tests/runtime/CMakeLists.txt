@@ -1,6 +1,6 @@
 # A test that links this gets it when the runtime opens libcuda.so.1, with a GPU or without.
 add_library(attnc_mock_driver SHARED MockDriver.cpp)
-target_link_libraries(attnc_mock_driver PRIVATE attnc_base)
+target_link_libraries(attnc_mock_driver PRIVATE attnc_base attnc_simulator)
 target_link_options(attnc_mock_driver INTERFACE LINKER:--no-as-needed)
 set_target_properties(attnc_mock_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/mock)

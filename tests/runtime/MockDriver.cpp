@@ -19,8 +19,10 @@ namespace {
 constexpr Result kInvalidValue = 1;
 constexpr Result kInvalidContext = 201;
 constexpr Result kInvalidHandle = 400;
+constexpr Result kNotFound = 500;
 constexpr Result kIllegalAddress = 700;
 constexpr Result kOutOfResources = 701;
+constexpr Result kLaunchFailed = 719;
 constexpr Result kNotInCapture = 900;
 
 struct Device {
@@ -53,12 +55,14 @@ std::array<Device, mock::kDevices> devices{{firstDevice(),
 struct Cubin {
   Device* device;
   std::string role; ///< from MOCK_MODULES
+  sim::Module* simulated;
 };
 
 struct Kernel {
   std::string name;
   Device* device;
   std::string role;
+  const sim::Kernel* simulated;
   unsigned sharedLimit = 48 * 1024;
 };
 
@@ -66,6 +70,7 @@ struct Kernel {
 thread_local std::array<Device*, 8> contexts{};
 thread_local std::size_t depth = 0;
 thread_local int mode = 0;
+thread_local std::string simulatedFault;
 
 std::atomic<std::uint64_t> microseconds = 0, synchronizations = 0;
 
@@ -185,7 +190,9 @@ Result cuDriverGetVersion(int* version) {
   const std::vector<std::string> given = listIn("MOCK_DRIVER_VERSION");
   return give(version, given.empty() ? mock::state().version : std::stoi(given[0]));
 }
-Result cuGetErrorString(Result, const char** text) { return give(text, "mock failure"); }
+Result cuGetErrorString(Result result, const char** text) {
+  return give(text, result == kLaunchFailed ? simulatedFault.c_str() : "mock failure");
+}
 Result cuDeviceGetCount(int* count) { return give(count, mock::kDevices); }
 Result cuDeviceGet(int* handle, int ordinal) { return give(handle, ordinal); }
 Result cuDeviceGetName(char* name, int capacity, int handle) {
@@ -230,12 +237,13 @@ Result cuThreadExchangeStreamCaptureMode(int* other) {
   return 0;
 }
 
-Result cuModuleLoadData(Module* module, const void*) {
+Result cuModuleLoadData(Module* module, const void* image) {
   static std::list<Cubin> cubins;
   const std::vector<std::string> roles = listIn("MOCK_MODULES");
   const std::size_t number = mock::state().moduleLoads++;
   const std::scoped_lock lock(mock::state().mutex);
-  *module = &cubins.emplace_back(Cubin{current(), number < roles.size() ? roles[number] : ""});
+  *module = &cubins.emplace_back(
+      Cubin{current(), number < roles.size() ? roles[number] : "", sim::load(image)});
   if (mock::state().loadResult != 0) return mock::state().loadResult;
   return checkUnsafeCall();
 }
@@ -244,7 +252,10 @@ Result cuModuleGetFunction(Function* function, Module module, const char* name) 
   const auto& cubin = *static_cast<Cubin*>(module);
   if (cubin.device != current()) return kInvalidHandle;
   const std::scoped_lock lock(mock::state().mutex);
-  *function = &kernels.emplace_back(Kernel{name, current(), cubin.role});
+  const sim::Kernel* simulated =
+      cubin.simulated ? sim::findKernel(*cubin.simulated, name) : nullptr;
+  if (cubin.simulated != nullptr && simulated == nullptr) return kNotFound;
+  *function = &kernels.emplace_back(Kernel{name, current(), cubin.role, simulated});
   return checkUnsafeCall();
 }
 Result cuFuncSetAttribute(Function function, int attribute, int value) {
@@ -266,6 +277,11 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     return kInvalidValue;
   if (hasFaulted) return kIllegalAddress;
   if (kernel.role == "refused") return kOutOfResources;
+  if (kernel.simulated != nullptr) {
+    simulatedFault = sim::launch(
+        *kernel.simulated, {config->grid[0], config->block[0], config->sharedBytes}, parameters);
+    return simulatedFault.empty() ? 0 : kLaunchFailed;
+  }
   run(kernel);
   mock::State& state = mock::state();
   if (state.launchResult != 0 || !state.recording) return state.launchResult;
@@ -330,13 +346,16 @@ Result cuTensorMapEncodeTiled(void* map, int type, std::uint32_t rank, void* dat
 }
 
 Result cuMemAlloc_v2(Address* address, std::size_t bytes) {
-  *address = reinterpret_cast<Address>(std::aligned_alloc(256, (bytes + 255) / 256 * 256));
+  void* memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
+  simulatorAllow(memory, bytes);
+  *address = reinterpret_cast<Address>(memory);
   return checkUnsafeCall();
 }
 Result cuMemFree_v2(Address address) {
   if (hangs) finishWork();
   const std::scoped_lock lock(mock::state().mutex);
   unwritten.clear();
+  simulatorForbid(reinterpret_cast<void*>(address));
   std::free(reinterpret_cast<void*>(address));
   return checkUnsafeCall();
 }

@@ -1,11 +1,13 @@
-// A stand-in for libcuda.so.1 that runs nothing. It records launches, and refuses what the driver's
-// documentation says that the driver does.
+// A stand-in for libcuda.so.1. It records launches, and refuses what the driver's documentation
+// says that the driver does. It runs only kernels that were compiled for the simulator.
 //
-// A launch fills what cuMemsetD8 last set with one number. MOCK_MODULES gives the modules, in the
-// order of their loading, a role each: `faults`, `hangs`, `refused`, or the microseconds that its
-// kernels take, which `wrong`, `close` (off in the last bit) or `idle` (writes nothing) may follow.
-// MOCK_CARD describes the first device, and MOCK_DRIVER_VERSION the driver.
+// Any other launch fills what cuMemsetD8 last set with one number. MOCK_MODULES gives the modules,
+// in the order of their loading, a role each: `faults`, `hangs`, `refused`, or the microseconds
+// that its kernels take, which `wrong`, `close` (off in the last bit) or `idle` (writes nothing)
+// may follow. MOCK_CARD describes the first device, and MOCK_DRIVER_VERSION the driver.
 #pragma once
+
+#include "tests/simulator/Simulator.h"
 
 #include <array>
 #include <atomic>
@@ -24,14 +26,7 @@ inline constexpr int kL4 = 2;
 inline constexpr int kT4 = 3;
 inline constexpr int kDevices = 4;
 
-/// What the mock writes for a CUtensorMap.
-struct TensorMap {
-  void* data;
-  std::array<std::uint64_t, 4> sizes;
-  std::array<std::uint64_t, 3> byteStrides;
-  std::array<std::uint32_t, 4> box;
-  int type;
-};
+using sim::TensorMap;
 
 struct Launch {
   std::string kernel;

@@ -1,0 +1,97 @@
+"""Emitted kernels of each kind, on the simulator, held to the interpreter's plain graph."""
+
+import os
+import subprocess
+import zlib
+
+import pytest
+from safetensors.torch import load_file
+
+FAMILIES = "h100", "a100"
+
+FORWARD = [
+    "--causal --seq 300",
+    "--head-dim 64 --seq 520 --kv-seq 333 --dtype f16 --lse",
+    "--head-dim 72 --seq 200 --window 50,-3 --sinks",
+    "--head-dim 192 --v-dim 128 --seq 150 --causal --rope",
+    "--head-dim 256 --seq 150 --softcap 30",
+    "--head-dim 320 --seq 100",
+    "--head-dim 36 --seq 300 --mask i//70==j//70 --alibi --dropout 0.1",
+    "--head-dim 64 --seq 700 --scale 0.5",
+    "--varlen --batch 3 --seq 200 --causal --lse",
+    "--page-size 16 --batch 2 --seq 150 --kv-seq 400 --causal",
+    "--page-size 3 --varlen --batch 3 --seq 100 --kv-seq 200 --causal --head-dim 64",
+    "--decode --page-size 16 --batch 3 --kv-seq 1500 --append --rope",
+    "--decode --kv-seq 2000 --seq 3 --sinks --key-weights",
+    "--page-size 64 --seq 40 --kv-seq 1500 --causal --schedule splits=8",
+    "--decode --latent --heads 16 --kv-heads 1 --page-size 64 --batch 2 --kv-seq 300",
+    "--decode --latent --heads 64 --kv-heads 1 --page-size 64 --kv-seq 300",
+    *(
+        f"--decode --page-size 16 --batch 2 --kv-seq 400 --append --kv-dtype {codes}"
+        for codes in ("e4m3", "e5m2", "int8", "int6", "int4")
+    ),
+    "--page-size 16 --seq 100 --kv-seq 200 --causal --kv-dtype int8 --head-dim 64",
+    "--fp8 --seq 200 --kv-seq 1000",
+    "--fp8 --seq 200 --causal --scale-block 64",
+    "--int8-qk --seq 200 --causal --head-dim 64",
+]
+
+BACKWARD = [
+    ("h100", "--head-dim 128 --causal --schedule joins=2,adder=1"),
+    ("h100", "--head-dim 64 --dtype f16 --schedule joins=2,adder=1"),
+    ("h100", "--head-dim 128 --softcap 30 --schedule joins=2,adder=0"),
+    ("h100", "--head-dim 64 --window 70,0 --dropout 0.1 --schedule joins=2"),
+    ("h100", "--head-dim 256 --causal"),
+    ("h100", "--head-dim 128 --causal --schedule relay=1;relay=0"),
+    *((gpu, "--head-dim 96 --causal --deterministic") for gpu in FAMILIES),
+    *((gpu, "--head-dim 64 --schedule joins=0") for gpu in FAMILIES),
+    *((gpu, "--head-dim 64 --varlen --batch 3 --causal") for gpu in FAMILIES),
+    *((gpu, "--head-dim 32 --alibi --sinks --gradients q,slopes,sinks") for gpu in FAMILIES),
+    ("h100", "--head-dim 32 --alibi --gradients slopes --deterministic"),
+]
+
+
+def with_heads(flags):
+    return [*([] if "--heads" in flags else ["--heads", 4, "--kv-heads", 2]), *flags.split()]
+
+
+def seed_of(flags):
+    return {"SIMULATOR_SEED": str(zlib.crc32(flags.encode()))}
+
+
+@pytest.mark.parametrize("gpu", FAMILIES)
+@pytest.mark.parametrize("flags", FORWARD)
+def test_forward(attnc, gpu, flags):
+    options = "--device", "cuda", "--gpu", gpu, "--check"
+    assert "check passed" in attnc("run", *options, *with_heads(flags), **seed_of(flags))
+
+
+@pytest.mark.parametrize(("gpu", "flags"), BACKWARD)
+def test_backward(attnc, tmp_path, gpu, flags):
+    options = "--gpu", gpu, "--backward", "--lse", "--seq", 200, "--dump-dir", "dumps"
+    attnc("emit", *options, *with_heads(flags), "-o", "kernels.cu")
+    [graph] = tmp_path.glob("dumps/*choose-schedule.mlir")
+    attnc("run", graph, "--gpu", gpu, "--device", "cpu", "--stage", 2, "-o", "wanted")
+    attnc("run", graph, "--gpu", gpu, "--device", "cuda", "-o", "got", **seed_of(flags))
+    got, wanted = load_file(tmp_path / "got"), load_file(tmp_path / "wanted")
+    assert wanted and got.keys() == wanted.keys()
+    for name, exact in wanted.items():
+        miss, size = (x.float().norm(dim=-1) for x in (got[name] - exact, exact))
+        assert size.any() and (miss <= 0.02 * (size + size.median())).all(), name
+
+
+@pytest.fixture(scope="module")
+def random_graphs(build_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("graphs")
+    variables = {"ATTNC_TEST_GRAPHS": str(folder), "ATTNC_TEST_COUNT": "8"}
+    command = build_dir / "tests/bin/compiler_tests", "[graphs],[cached],[masks]"
+    subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
+    return sorted(folder.glob("*.mlir"))
+
+
+@pytest.mark.parametrize("gpu", FAMILIES)
+@pytest.mark.parametrize("number", range(24))
+def test_a_random_graph(attnc, random_graphs, gpu, number):
+    graph = random_graphs[number]
+    options = "--inputs", graph.with_suffix(".safetensors"), "--device", "cuda", "--gpu", gpu
+    assert "check passed" in attnc("run", graph, *options, "--check", "--tolerance", 0.02)
