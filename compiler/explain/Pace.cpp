@@ -29,7 +29,7 @@ double loadCycles(const AttentionFacts& facts, double items, const Gpu& gpu) {
 
 Pace forwardPace(const AttentionFacts& facts, const Gpu& gpu) {
   // Factors on the cost model's block: usually, and again with a relay and with e4m3.
-  constexpr double kBlock = 0.664, kRelay = 0.51, kNarrow = 1.22;
+  constexpr double kBlock = 0.684, kRelay = 0.495, kNarrow = 1.49;
   // Cycles of a round's barriers, and of masking a score against one bound and against more.
   constexpr double kRound = 120, kCut = 0.026, kCutTwice = 0.048;
   // Softmaxes for each op on a score, and for widening and scaling an integer one.
