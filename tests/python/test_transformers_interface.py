@@ -212,3 +212,14 @@ def test_the_benchmark_runs_and_finds_a_dropped_option(monkeypatch, capsys):
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "attnc", careless)
     failed, table = run("g*")
     assert failed and table.count("WRONG") == 2
+
+
+def test_a_private_copy_of_a_config_is_switched_too():
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.XCLIPConfig(text_config=sizes, vision_config=sizes)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    for name in "attnc", "eager":
+        model.set_attn_implementation(name)
+        assert model.mit.encoder.layers[0].self_attn.config._attn_implementation == name

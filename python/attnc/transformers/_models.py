@@ -106,14 +106,39 @@ def _from_config(original: Callable[..., Any], *args: Any, **options: Any) -> An
     return model
 
 
+def _declared(config: Any) -> Iterator[Any]:
+    yield config
+    for name in getattr(config, "sub_configs", ()):
+        if (part := getattr(config, name, None)) is not None:
+            yield from _declared(part)
+
+
+def _switch_copies(model: Any, before: list[tuple[Any, Any]]) -> None:
+    """Transformers misses a layer's private copy of a config, as in X-CLIP. It follows its kin."""
+    owners = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    declared = {id(x) for owner in owners for x in _declared(owner.config)}
+    outcomes: dict[tuple[type, Any], set[Any]] = {}
+    for config, old in before:
+        if id(config) in declared:
+            outcomes.setdefault((type(config), old), set()).add(config._attn_implementation)
+    for config, old in before:
+        new = outcomes.get((type(config), old), set())
+        if id(config) not in declared and len(new) == 1 and "attnc" in (old, *new):
+            [config._attn_implementation_internal] = new
+
+
 def _set(
     original: Callable[..., None], model: Any, attn_implementation: Any, *args: Any, **options: Any
 ) -> None:
-    if not _names_attnc(attn_implementation):
+    chosen = _names_attnc(attn_implementation)
+    if not chosen and not any(map(_on_attnc, model.modules())):
         return original(model, attn_implementation, *args, **options)
     configs: list[Any] = [getattr(part, "config", None) for part in model.modules()]
     before = [(x, x._attn_implementation) for x in configs if hasattr(x, "_attn_implementation")]
     original(model, attn_implementation, *args, **options)
+    _switch_copies(model, before)
+    if not chosen:
+        return
     try:
         _check(model)
     except UnsupportedError:
