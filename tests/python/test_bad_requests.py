@@ -1,4 +1,4 @@
-"""Lengths, offsets and pages that only the device can see to be wrong, and those that only look so."""
+"""Lengths, offsets and pages that only the device can see to be wrong, and some that look so."""
 
 import math
 

@@ -69,7 +69,8 @@ def _with_entries(cuda: str) -> str:
 
 def _without_asm(code: str) -> str:
     tokens = re.compile(r'"((?:\\.|[^"\\])*)"|[():]')
-    parts, done = [], 0
+    parts: list[str] = []
+    done = 0
     for statement in re.finditer(r"\basm\s*(?:volatile\s*)?\(", code):
         text, bindings, strings, depth, in_text = "", [], "", 1, True
         for token in tokens.finditer(code, statement.end()):
