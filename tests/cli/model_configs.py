@@ -259,12 +259,18 @@ def unlisted(fields):
     }
 
 
+def keyword_variants_of(fields):
+    for name in keywords_of(fields):
+        values = shaped_values_for(name, count_of(fields)) or values_for(name, None)
+        for spellings in (HEADS, WIDTHS):
+            if name in spellings:
+                values = [2 * fields[own] for own in spellings if fields.get(own)][:1]
+        yield from ((fields if name in LISTS else unlisted(fields)) | {name: v} for v in values)
+
+
 def subtle_variants_of(fields):
     """What no single plain value in one of the config's own fields brings out."""
     count, bare = count_of(fields), unlisted(fields)
-    for name in keywords_of(fields):
-        for value in shaped_values_for(name, count) or values_for(name, None):
-            yield (fields if name in LISTS else bare) | {name: value}
     for name in fields:
         if name not in LISTS:
             yield from (bare | {name: value} for value in shaped_values_for(name, count))

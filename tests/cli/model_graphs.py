@@ -69,7 +69,7 @@ def verdict(program, fields, observed, *flags):
     graphs = result.stdout.split("// -----")
     if not observed:
         return "a graph for a model with no attention"
-    tokens, count = len(observed[0].seen or [0]), layer_count(fields)
+    tokens, count = len(observed[0].seen or [0]), layer_count(fields) or layer_count(filled(fields))
     if len(graphs) == 1 and len(observed) >= count and "leaves out" not in result.stderr:
         graphs *= len(observed)
     else:  # those that are refused have no attention, or aren't listed

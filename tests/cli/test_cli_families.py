@@ -83,7 +83,16 @@ def test_other_values_are_right_or_refused(cli, family):
 
 
 @pytest.mark.parametrize("family", WHOLE)
-def test_old_names_and_fields_that_go_together(cli, family):
+def test_old_names_and_options(cli, family):
+    fields = configs.small(configs.default_of(family))
+    variants = list(configs.keyword_variants_of(fields))
+    assert not faults_among(cli.program, fields, variants)
+    for variant in variants:  # which also tells where the model can't run
+        assert verdict_on_omission(cli.program, variant) in ("right", "refused"), variant
+
+
+@pytest.mark.parametrize("family", WHOLE)
+def test_nulls_and_fields_that_go_together(cli, family):
     fields = configs.small(configs.default_of(family))
     assert not faults_among(cli.program, fields, configs.subtle_variants_of(fields))
 

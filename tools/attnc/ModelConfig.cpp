@@ -33,7 +33,9 @@ struct LanguageModel {
         config.erase("model_type");
       enter(family ? family->inner : "");
     }
-    if (const Object* nested = ConfigFields(config).object({"attn_config"})) // MPT and DBRX
+    // MPT and DBRX list what they read there, and models derived from them have no entry.
+    if (const Object* nested = ConfigFields(config).object({"attn_config"});
+        nested != nullptr && !family)
       for (const auto& [key, value] : Object(*nested)) config.try_emplace(key, value);
     if (family && !family->inner.empty()) doubt("it has no 'text_config'"), family.reset();
     if (family)
