@@ -54,7 +54,7 @@ void emitIf(Source& out, scf::IfOp op) {
   // An else branch that only yields gives the variables their first values instead.
   const bool hasElse = op.elseBlock() != nullptr && !op.elseBlock()->without_terminator().empty();
   for (auto [n, result] : llvm::enumerate(op.getResults()))
-    declareVariable(out, result, nameOf(op.thenYield().getOperand(n)),
+    declareVariable(out, result, nameThrough(op.thenYield().getOperand(n)),
                     hasElse ? Value() : op.elseYield().getOperand(n));
   out.open("if ({}) {{", out[op.getCondition()]);
   emitBlock(out, *op.thenBlock());

@@ -36,15 +36,28 @@ Value Builder::convert(Value integer, Type type) {
 Values Builder::branch(Value condition, ValueRange otherwise, function_ref<Values()> body) {
   if (matchPattern(condition, m_One())) return body();
   if (matchPattern(condition, m_Zero())) return otherwise;
-  auto op = make<scf::IfOp>(otherwise.size() == 1 ? nameOf(otherwise[0]) : "", otherwise.getTypes(),
-                            condition, /*addThenBlock=*/true, /*addElseBlock=*/!otherwise.empty());
+  // What the body leaves as it was doesn't pass through the op.
+  Region region;
+  Values results, changed, unchanged;
+  {
+    const Guard guard(*this);
+    createBlock(&region);
+    results = body();
+    for (auto [result, before] : llvm::zip_equal(results, otherwise))
+      if (result != before) changed.push_back(result), unchanged.push_back(before);
+    scf::YieldOp::create(*this, changed);
+  }
+  auto op = make<scf::IfOp>(changed.size() == 1 ? nameOf(unchanged[0]) : "",
+                            ValueRange(changed).getTypes(), condition, /*addThenBlock=*/false,
+                            /*addElseBlock=*/!changed.empty());
+  op.getThenRegion().takeBody(region);
+  if (changed.empty()) return results;
   const Guard guard(*this);
-  setInsertionPointToEnd(op.thenBlock());
-  scf::YieldOp::create(*this, body());
-  if (otherwise.empty()) return {};
   setInsertionPointToEnd(op.elseBlock());
-  scf::YieldOp::create(*this, otherwise);
-  return op.getResults();
+  scf::YieldOp::create(*this, unchanged);
+  for (unsigned next = 0; auto [result, before] : llvm::zip(results, otherwise))
+    if (result != before) result = op.getResult(next++);
+  return results;
 }
 
 void Builder::when(Value condition, function_ref<void()> body) {

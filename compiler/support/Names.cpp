@@ -1,5 +1,7 @@
 #include "compiler/support/Names.h"
 
+#include <mlir/Dialect/SCF/IR/SCF.h>
+
 using namespace mlir;
 
 namespace attnc {
@@ -16,6 +18,12 @@ StringRef nameOf(Value value) {
       return cast<StringAttr>(graph.getInputNames()[input.getArgNumber()]).getValue();
   const auto location = dyn_cast<NameLoc>(value.getLoc());
   return location ? location.getName().getValue() : StringRef();
+}
+
+StringRef nameThrough(Value value) {
+  auto branch = value.getDefiningOp<scf::IfOp>();
+  if (!branch || !nameOf(value).empty()) return nameOf(value);
+  return nameThrough(branch.thenYield().getOperand(cast<OpResult>(value).getResultNumber()));
 }
 
 Value setName(Value value, StringRef name) {

@@ -22,7 +22,7 @@ public:
 
   Values start() override {
     Values state = Softmax::start();
-    state.append({fill("excess", 0, tile::kPartialSums), fill("limit", 0, 1), b_.boolean(false)});
+    state.append({fill("excess", 0, tile::kPartialSums), fill("limit", -1, 1), b_.boolean(false)});
     return state;
   }
 
@@ -54,7 +54,8 @@ public:
       when(b_.both(rose, b_.negate(round.isFirst)), own, [&](Block& x) { shrink(x, earlier); });
       const Value total = b_.make<tile::RowSumOp>("blockTotal", own.sums());
       own.state[kLimit] = raisedLimit(own.state, total);
-      own.state[kSeeks] = b_.either(b_.negate(seeks), isPeaked(total, begun[3], own.state[0]));
+      own.state[kSeeks] = setName(
+          b_.either(b_.negate(seeks), isPeaked(total, begun[3], own.state[0])), "seeksNext");
     });
     state = block.state, output = block.output;
     state[kSoftmaxTotal] =

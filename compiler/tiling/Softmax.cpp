@@ -74,7 +74,7 @@ Values Softmax::moved(ValueRange tiles, Value from, Value to) {
   const Value factor = rows("shrink", {from, to},
                             [&](ValueRange x) { return b_.fold<math::Exp2Op>(gap(x[0], x[1])); });
   return llvm::map_to_vector(
-      tiles, [&](Value tile) { return combine<arith::MulFOp>(nameOf(tile), tile, factor); });
+      tiles, [&](Value tile) { return combine<arith::MulFOp>(nameThrough(tile), tile, factor); });
 }
 
 Value Softmax::shiftOf(Value maximum) {
