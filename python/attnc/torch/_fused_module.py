@@ -25,15 +25,38 @@ class _FusedMethod(FusedCall[..., Any]):
     def __init__(self, module: nn.Module, name: str, schedule: str | None, deterministic: bool):
         self._module, self._name = module, name
         self._is_shadowed = name in vars(module)
+        self._replaced: Any = None  # the instance's `forward`, while a wrapper is in its place
         self._schedule, self._deterministic = schedule, bool(deterministic)
 
     @property
     def __wrapped__(self) -> Any:  # type: ignore[override]
         module, name = self._module, self._name
+        if self._replaced is not None:
+            return self._replaced
         if self._is_shadowed or name not in module.__dict__:
             return getattr(module, name)
         # A wrapper has been put in the shared `__dict__` since, and it is what called this.
         return inspect.getattr_static(type(module), name).__get__(module)
+
+
+class _InstanceForward:
+    """Comes before the original's own `forward`, but not before one that is assigned later."""
+
+    def __get__(self, fused: "FusedModule | None", owner: type | None = None) -> Any:
+        if fused is None:
+            return FusedModule.forward
+        if fused._fused_method._replaced is not None and "forward" in vars(fused):
+            return vars(fused)["forward"]
+        return types.MethodType(FusedModule.forward, fused)
+
+    def __set__(self, fused: "FusedModule", forward: Any) -> None:
+        earlier = fused._fused_method.__wrapped__
+        fused._fused_method._replaced = None if forward is earlier else earlier
+        vars(fused)["forward"] = forward
+
+    def __delete__(self, fused: "FusedModule") -> None:
+        delattr(fused.__wrapped__, "forward")
+        fused._fused_method._replaced = None
 
 
 class _UnlessOwn:
@@ -115,8 +138,8 @@ def _subclass(kind: Any, method: str, is_shadowed: bool) -> Any:
     members["__new__"] = lambda _, /, *args, **kwargs: kind(*args, **kwargs)
     if method == "__call__":
         members["__call__"] = FusedModule.forward
-    if is_shadowed:  # only a property comes before the instance's own `forward`
-        members["forward"] = property(lambda self: types.MethodType(FusedModule.forward, self))
+    if is_shadowed:
+        members["forward"] = _InstanceForward()
     elif method == "forward":
         members["forward"] = _forward_like(kind.forward)
     bases = (FusedModule,) if kind is nn.Module else (FusedModule, kind)
