@@ -88,6 +88,7 @@ class Capture:
         self.aliases: list[tuple[int, int]] = []
         self.tensors: list[int] = []
         self.kept: list[Any] = []  # what a step knows by its id
+        self.members: dict[types.ModuleType, dict[str, Any]] = {}  # PyTorch's, that were read
         self.mode = Tracing()
         self.functions = Functions(self)
         self.storage = Storage(self)
@@ -106,9 +107,23 @@ class Capture:
         """Applies the function's remaining writes."""
         self.functions.finish()
         self.storage.finish()
+        for module, members in self.members.items():
+            self._watch(module, members)
         runs_users_code = self.has_proxies or self.functions.has_copies
         self.trace.reusable &= not (runs_users_code and has_users_mode())  # a mode is unwatched
         self.trace.reusable &= ambient_modes() == self._modes
+
+    def _watch(self, module: types.ModuleType, members: dict[str, Any]) -> None:
+        """The step that knows the module by its id tests these instead, so that none is added."""
+        test, expected = (
+            operator.attrgetter("__name__", *members),
+            (module.__name__, *members.values()),
+        )
+        for n, step in enumerate(self.steps):
+            if step.test is id and step.expected == id(module):
+                self.steps[n] = step._replace(test=test, expected=expected)
+                return
+        self._add(Step(lambda _: module, 0, test, expected), module)
 
     def close(self) -> None:
         """What outlives the trace must not keep the caller's tensors alive."""

@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attnc._errors import UnsupportedError
-from attnc._trace import subclasses
+from attnc._trace import strides, subclasses
 from attnc._trace.algebra import at_place
 from attnc._trace.modes import has_users_mode
 from attnc._trace.nodes import Place, current, refusal
@@ -76,6 +76,7 @@ class Traced(torch.Tensor):
     traced_origin: Any = None  # a captured tensor's proxy, which has its attributes
     traced_attributes: dict[str, Any]  # those of any other
     traced_objection: str | None = None  # to any op on it
+    traced_making: strides.Making | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -190,6 +191,13 @@ def _shows_no_copy(tensor: Any, options: dict[str, Any]) -> bool:
     return bool(origin.traced_capture.observe(origin.traced_slot, test))
 
 
+def _gathers(key: Any) -> bool:
+    """A tensor with no axes gives a view, as a number does. A mod's indices only seem to be so."""
+    if isinstance(key, Value):
+        return bool(key.rank or key.at(()).free)
+    return isinstance(key, list)
+
+
 def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     in_place = bool(kwargs.pop("inplace", False)) or name == "__setitem__"
     if name not in OPS and name.removesuffix("_") in OPS.keys() - VIEWS:
@@ -227,7 +235,7 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     copied = isinstance(result, Value) and result.dtype != values[0].dtype
     if name == "__getitem__":
         keys = values[1] if isinstance(values[1], tuple) else values[1:]
-        copied = any(isinstance(key, Value | list) for key in keys)
+        copied = any(map(_gathers, keys))
     memory = args[0].traced_memory if type(args[0]) is Traced else Memory(is_input=True)
     view = wrap(result, None if copied else memory)
     if name == "__getitem__" and not copied:
@@ -246,7 +254,12 @@ def _tensors_in(items: Any) -> Iterator[Any]:
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     with at_place(place_of(name.strip("_"))), torch._C.DisableTorchFunction():
         result = _run(name, args, kwargs)
-    kinds = (x.traced_class for x in _tensors_in((*args, *kwargs.values())))
+    operands = list(_tensors_in((*args, *kwargs.values())))
+    for n, tensor in enumerate(_tensors_in((result,))):
+        if not any(tensor is x for x in operands):
+            part = None if tensor is result else n
+            tensor.traced_making = strides.Making(name, args, kwargs, operands, part)
+    kinds = (x.traced_class for x in operands)
     if kind := next(filter(subclasses.is_inherited, kinds), None):
         for tensor in _tensors_in((result,)):
             tensor.traced_class = kind
@@ -341,7 +354,8 @@ def _of_input(name: str) -> property:
 def _is_contiguous(tensor: Traced, **options: Any) -> Any:
     origin = tensor.traced_origin
     if origin is None:
-        return True  # it has no memory, so any view of it works
+        with at_place(place_of("is_contiguous")), torch._C.DisableTorchFunction():
+            return strides.is_contiguous(tensor, **options)
     test = operator.methodcaller("is_contiguous", **options)
     return origin.traced_capture.observe(origin.traced_slot, test)
 

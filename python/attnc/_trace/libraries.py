@@ -16,7 +16,7 @@ from attnc._trace.proxies import as_key
 if TYPE_CHECKING:
     from attnc._trace.capture import Capture
 
-# Nobody rebinds their members, and only PyTorch's settings change what their functions return.
+# Only PyTorch's settings change what their functions return, and only its members get patched.
 _LIBRARIES = {
     *("abc", "builtins", "collections", "contextlib", "einops", "functools", "itertools"),
     *("logging", "math", "operator", "torch", "typing", "warnings"),
@@ -69,17 +69,47 @@ def has_own_methods(kind: type) -> bool:
     return any(not in_library(x) and not str(x).startswith("namedtuple_") for x in homes)
 
 
+def _is_patch(member: Any) -> bool:
+    """Whether it is the user's code, in the place of one of PyTorch's functions."""
+    if isinstance(member, types.FunctionType):
+        return not in_library(member.__globals__.get("__name__"))
+    if isinstance(member, functools.partial | types.MethodType):
+        return _is_patch(getattr(member, "func", None) or member.__func__)  # type: ignore[union-attr]
+    is_object = callable(member) and not isinstance(member, type)
+    return is_object and not in_library(type(member).__module__)
+
+
+def _member(capture: "Capture", module: types.ModuleType, name: str) -> Any:
+    """A later call must find the same one there."""
+    member = getattr(module, name)
+    if callable(member):
+        capture.members.setdefault(module, {}).setdefault(name, member)
+        capture.trace.reusable &= not _is_patch(member)  # it runs unwatched
+    return member
+
+
 class _Module(types.ModuleType):
     """One of PyTorch's."""
 
+    traced_capture: "Capture"
+    traced_real: types.ModuleType
+
     def __init__(self, capture: "Capture", module: types.ModuleType) -> None:
         super().__init__(module.__name__)
-        self.traced_capture, self.traced_real = capture, module
+        vars(self).update(traced_capture=capture, traced_real=module)
+
+    def __setattr__(self, name: str, item: Any) -> None:
+        self.traced_capture.trace.reusable = False
+        setattr(self.traced_real, name, item)
+
+    def __delattr__(self, name: str) -> None:
+        self.traced_capture.trace.reusable = False
+        delattr(self.traced_real, name)
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self.traced_real, name)
         if self.traced_capture.trace is not current(None):
-            return member
+            return getattr(self.traced_real, name)
+        member = _member(self.traced_capture, self.traced_real, name)
         if isinstance(member, types.ModuleType) and not is_fixed(member):
             return self.traced_capture.constant(member, name)
         return self.traced_capture.trusted(member)
@@ -103,8 +133,10 @@ def _write_setting(
 def stand_in_for(capture: "Capture", item: Any) -> Any:
     """For something that `is_fixed`, or a member of such a module."""
     if isinstance(item, types.ModuleType):
-        package, _, rest = item.__name__.partition(".")
-        return _Module(capture, item) if package == "torch" and rest[:2] != "nn" else item
+        return _Module(capture, item) if item.__name__.partition(".")[0] == "torch" else item
+    if isinstance(item, types.FunctionType) and item.__globals__.get("F") is torch.nn.functional:
+        for name in vars(torch.nn.functional).keys() & item.__code__.co_names:  # as in nn.Softmax
+            _member(capture, torch.nn.functional, name)
     is_function = isinstance(item, types.FunctionType | types.BuiltinFunctionType)
     if is_function and str(item.__module__).startswith("torch"):
         if _WRITES_SETTING.fullmatch(item.__name__) and "grad" not in item.__name__:
