@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attnc._trace import integers, sizes
+from attnc._trace import integers, sizes, uses
 from attnc._trace.algebra import apply, at_place, resolve, substitute
 from attnc._trace.dispatch import place_of, unwrap, wrap
 from attnc._trace.nodes import Node, Place, const, current, intern, refusal, variable, walk
@@ -15,7 +15,7 @@ from attnc._trace.ops import elementwise, layers, layout, reductions
 from attnc._trace.proofs import both
 from attnc._trace.ranges import MAX_SIZE
 from attnc._trace.uses import unknown
-from attnc._trace.values import Index, Value, as_value, cast, mistake
+from attnc._trace.values import Index, Value, as_value, cast, mistake, pointwise
 from attnc.torch._layouts import attention_shapes
 
 Mod = Callable[..., Any]
@@ -56,6 +56,25 @@ def _each_score(mod: Mod, scores: Value, takes_score: bool) -> Value:
 def block_state(table: Any, b: Any, h: Any, row: Any, column: Any) -> Any:
     """A BlockMask's table may have one batch, or one head, for all."""
     return table[b if table.shape[0] > 1 else 0, h if table.shape[1] > 1 else 0, row, column]
+
+
+def unless_corrupt(score: Any, table: Any, b: Any, h: Any, row: Any) -> Any:
+    """NaN in a row of blocks whose lists make no sense.
+
+    All its entries say so. Reading just the first lets a kernel test once for all the keys.
+    """
+    state = block_state(table, b, h, row, 0)
+    with at_place(place_of("block_mask")):
+        site = uses.other_site(
+            "a row lists a block twice or outside the keys, or counts more than its list holds",
+            "mend the BlockMask's lists",
+        )
+
+        def element(x: Node, own: Node) -> Node:
+            return uses.checked(x, apply("lt", const(2), own), own, site)
+
+        value = as_value(unwrap(score))
+        return wrap(pointwise(element, value.dtype, value, unwrap(state)))
 
 
 def _operands(query: Any, key: Any, value: Any, grouped: bool) -> list[Value]:
@@ -151,10 +170,15 @@ def flex_attention(
             state = block_state(table, b, h, i // rows, j // columns)
             return (state > 0) & ((state > 1) | partial(b, h, i, j))
 
+        def sound(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+            return unless_corrupt(s, table, b, h, i // rows)
+
         masks.append(listed)
     if score_mod:
         changed = cast(_each_score(score_mod, scores, takes_score=True), torch.float32)
         scores = elementwise.where(as_value(True), changed, scores)  # it may ignore the score
+    if blocks:
+        scores = _each_score(sound, scores, takes_score=True)
     for mask in masks:
         scores = elementwise.where(_each_score(mask, scores, takes_score=False), scores, -math.inf)
     return _results(scores, value, (0, 2, 1, 3) if heads_inside else None, (return_lse, return_max))

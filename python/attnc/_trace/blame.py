@@ -32,11 +32,12 @@ def blame(program: Program, results: Results, again: Callable[[], Results]) -> N
             suspects.reset(token)
 
     anyway = spoiled(())
-    for number, (_, place, _, what) in program.checks.items():
+    for number, (_, place, _, what, remedy) in program.checks.items():
+        fault = what if remedy else f"an index is beyond {what}"
+        remedy = remedy or "clamp the index, make the table larger, or hide the scores that use it"
         for ours, others in zip(spoiled([number]), anyway, strict=True):
             if len(found := (ours & ~others).nonzero()):
                 raise InvalidArgumentError(
-                    f"{place.file}:{place.line}: {place.op}: an index is beyond {what}, so the "
-                    f"result is NaN at {found[0].tolist()}; clamp the index, make the table "
-                    "larger, or hide the scores that use it"
+                    f"{place.file}:{place.line}: {place.op}: {fault}, so the result is NaN at "
+                    f"{found[0].tolist()}; {remedy}"
                 )

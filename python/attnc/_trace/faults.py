@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnc._trace import uses
+from attnc._trace import biases, uses
 from attnc._trace.algebra import (
     apply,
     at_place,
@@ -59,7 +59,8 @@ def _without(node: Node, op: str, kept: int, done: dict[Node, Node]) -> Node:
         args = [_without(arg, op, kept, done) for arg in node.args]
         with at_place(node.place):
             same = args == list(node.args)
-            done[node] = args[kept] if node.op == op else node if same else rebuild(node, args)
+            goes = node.op == op and not biases.is_bias(node)
+            done[node] = args[kept] if goes else node if same else rebuild(node, args)
     return done[node]
 
 
@@ -139,7 +140,10 @@ class Faults:
             return _Guarded(self._unchecked(node), fault)
         if op in ("checked", "load"):
             value = self._unchecked(node) if exact or op == "load" else values[0]
-            return _Guarded(_nan_if(fault, value) if node.kind == "float" else value, fault, exact)
+            spoil = _spoiled if node.per_score else _nan_if
+            if node.kind == "float":
+                value = spoil(value=value, fault=fault)
+            return _Guarded(value, fault, exact)
         if op in ("scores", "mix"):
             return getattr(self, f"_{op}")(node, parts, fault) or _summed(rebuild(node, values))
         if op == "select":
@@ -240,4 +244,4 @@ class Faults:
 def guarded(root: Node) -> Node:
     """`root` as a float with no `checked` node."""
     root = convert(root, "float")
-    return Faults(root).value(root) if root.has_checks else root
+    return biases.guarded_rows(Faults(root).value(root) if root.has_checks else root)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attnc._trace import attentions, cache
+from attnc._trace import attentions, biases, cache
 from attnc._trace.algebra import apply, at_place, resolve
 from attnc._trace.blame import blame
 from attnc._trace.bound import Inputs
@@ -83,7 +83,7 @@ class Regions(Program):
         self._regions = {}
         for is_mask, node in formulas.items():
             with at_place(given.get(is_mask, mods[0]).place):
-                lines = _Region(self.graph).write(node)
+                lines = _Region(self.graph).write(biases.guarded_scores(node))
             name = "mask_region" if is_mask else "score_region"
             self._regions[name] = "\n".join(line for line, _ in lines).encode()
 

@@ -112,12 +112,13 @@ class Source(NamedTuple):
 
 
 class Site(NamedTuple):
-    """An op that indexes an axis by a tensor."""
+    """An op that indexes an axis by a tensor, or that has some other operand to check."""
 
     number: int
     place: Place
     size: Node
-    what: str  # the axis, in words
+    what: str  # the axis in words, or else all that is wrong
+    remedy: str | None = None  # only where the operand is no index
 
 
 class Trace:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from attnc._errors import InvalidArgumentError
 from attnc._trace import proofs, sizes
 from attnc._trace.algebra import apply, at_place, negation, parts_of, resolve, substitute
-from attnc._trace.nodes import BINDERS, Node, Site, current, intern, refusal, walk
+from attnc._trace.nodes import BINDERS, Node, Site, const, current, intern, refusal, walk
 from attnc._trace.proofs import conjuncts
 
 Context = tuple[Node, ...]  # conditions that hold wherever a value counts
@@ -26,6 +26,10 @@ def new_site(size: Node, what: str) -> Site:
     trace = current()
     trace.sites += 1
     return Site(trace.sites, trace.place, size, what)
+
+
+def other_site(fault: str, remedy: str) -> Site:
+    return new_site(const(0), fault)._replace(remedy=remedy)
 
 
 def checked(value: Node, beyond: Node, index: Node, site: Site | None) -> Node:
@@ -101,6 +105,8 @@ def _refuse(node: Node, at: dict[str, Node]) -> None:
     site: Site = node.attr
     index = sizes.example(resolve(substitute(node.args[2], at)))
     with at_place(site.place):
+        if site.remedy:
+            raise refusal(f"{site.what}; {site.remedy}", kind=InvalidArgumentError)
         raise refusal(
             f"index {index} is beyond {site.what}, whose size is {sizes.example(site.size)}; "
             "clamp the index, make the table larger, or hide the scores that use it",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnc._errors import InvalidArgumentError
 
-_PARTIAL, _FULL = 1, 2  # and 0 for a hidden block
+_PARTIAL, _FULL, _CORRUPT = 1, 2, 3  # and 0 for a hidden block
 _UNLIMITED = 1 << 30  # the block size of a mask that fits any length
 _tables: weakref.WeakKeyDictionary[Any, tuple[object, list[Tensor], Tensor]]
 _tables = weakref.WeakKeyDictionary()
@@ -17,10 +17,15 @@ _tables = weakref.WeakKeyDictionary()
 def _build(lists: list[Tensor], columns: int) -> Tensor:
     counts = lists[0]
     table = counts.new_zeros((*counts.shape, columns + 1), dtype=torch.int32)
+    expected = torch.zeros_like(counts, dtype=torch.int64)
     for state, counts, blocks in zip((_PARTIAL, _FULL), lists[::2], lists[1::2], strict=False):
         listed = torch.arange(blocks.shape[-1], device=blocks.device) < counts[..., None]
         listed &= (blocks >= 0) & (blocks < columns)
         table.scatter_(-1, torch.where(listed, blocks, columns).long(), state)
+        expected += torch.where(counts < 0, columns + 1, counts)
+    # A row falls short if it lists a block twice or outside the keys, or counts past its list.
+    is_corrupt = (table[..., :columns] > 0).sum(-1) != expected
+    table.masked_fill_(is_corrupt[..., None], _CORRUPT)
     return table[..., :columns][(None,) * (4 - table.ndim)]
 
 
@@ -56,7 +61,7 @@ def blocks_of(mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, int, 
             f"block_mask is for the lengths {tuple(mask.seq_lengths)}, but query and key have "
             f"{lengths}; make a new one, or pass mask_mod= instead"
         )
-    table = _table(mask, max(1, -(-lengths[1] // columns)))
+    table = _table(mask, -(-lengths[1] // columns) if lengths[1] > 0 else 1)
     batch, heads, count, _ = table.shape
     if (
         batch not in (1, query.shape[0])

@@ -76,7 +76,7 @@ def _staged(name: str, args: Any, options: dict[str, Any], device: torch.device)
     return _staging.staged(name, args, options, mods)
 
 
-def _with_blocks(mask_mod: Any, block_mask: Any, query: Tensor, key: Tensor) -> Any:
+def _with_blocks(score_mod: Any, mask_mod: Any, block_mask: Any, query: Tensor, key: Tensor) -> Any:
     table, rows, columns, partial = blocks_of(block_mask, query, key)
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
@@ -84,13 +84,21 @@ def _with_blocks(mask_mod: Any, block_mask: Any, query: Tensor, key: Tensor) -> 
         listed = (state > 0) & ((state > 1) | partial(b, h, i, j))
         return listed if mask_mod is None else listed & mask_mod(b, h, i, j)
 
-    return visible
+    def sound(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        score = s if score_mod is None else score_mod(s, b, h, i, j)
+        score = score if isinstance(score, Tensor) else torch.full_like(s, score)
+        # Dynamo's graph holds only PyTorch's ops, so a corrupt row is an index beyond its table.
+        is_corrupt = block_state(table, b, h, i // rows, 0) > 2
+        return score.reshape(1).gather(0, is_corrupt.long().reshape(1)).reshape(())
+
+    return sound, visible
 
 
 def _flex(args: Any, options: dict[str, Any]) -> Any:
     block_mask, aux = options.pop("block_mask"), options.pop("return_aux")
     if block_mask is not None:
-        options["mask_mod"] = _with_blocks(options["mask_mod"], block_mask, args[0], args[1])
+        mods = _with_blocks(options["score_mod"], options["mask_mod"], block_mask, args[0], args[1])
+        options["score_mod"], options["mask_mod"] = mods
     options["schedule"] = schedule_of(options.pop("kernel_options") or {}, options["schedule"])
     options["return_max"] = aux is not None and bool(aux.max_scores)
     if aux is not None:

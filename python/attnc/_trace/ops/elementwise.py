@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from attnc._trace import proofs
+from attnc._trace import proofs, sizes, uses
 from attnc._trace.algebra import apply, negation
 from attnc._trace.nodes import Node, const, refusal
 from attnc._trace.numbers import concrete, node_of, number
@@ -32,6 +32,26 @@ def _in(dtype: torch.dtype, formula: Callable[..., Node], *operands: Any) -> Val
     return pointwise(formula, dtype, *(cast(operand, dtype) for operand in operands))
 
 
+def _wrapped(operand: Any, dtype: torch.dtype) -> Any:
+    """An operand of an op on narrow integers, which PyTorch first wraps into their type."""
+    if kind_of(dtype) != "int" or dtype == torch.int64:
+        return operand
+    if isinstance(operand, Value):
+        return cast(operand, dtype)
+    node, limits = node_of(operand), torch.iinfo(dtype)
+    end = limits.max + 1
+    if node.kind != "int" or not sizes.decide(proofs.outside(node, const(limits.min), const(end))):
+        return operand
+    return (concrete(operand) - limits.min) % (end - limits.min) + limits.min
+
+
+def _may_be_zero(divisor: Node) -> bool:
+    if divisor.uniform:
+        return False  # the host refuses that
+    sides = (divisor, const(0)), (const(0), divisor)
+    return not any(proofs.never(apply("le", *side)) for side in sides)
+
+
 def arithmetic(name: str, input: Any, other: Any) -> Value:
     dtype = _floating(input, other) if name == "div" else promoted((input, other))
     kind = kind_of(dtype)
@@ -39,11 +59,20 @@ def arithmetic(name: str, input: Any, other: Any) -> Value:
     logical = name in ("and", "or", "xor")
     if (kind == "bool" and not logical) or (kind == "float" and (logical or name[:2] == "sh")):
         raise mistake(f"is not defined for {dtype}")
+    if name in ("floordiv", "mod", "or", "xor"):  # the others' results are wrapped
+        input, other = _wrapped(input, dtype), _wrapped(other, dtype)
+    site = None
+    if kind == "int" and name in ("floordiv", "mod") and isinstance(other, Value):
+        site = uses.other_site(
+            "divides an integer by zero", "clamp the divisor, or hide the scores that use it"
+        )
 
     def formula(a: Node, b: Node) -> Node:
         if kind == "float" and name in ("floordiv", "mod"):
             return divided(a, b)[name == "mod"]
         result = apply(name, a, b)
+        if site and _may_be_zero(b):
+            return uses.checked(result, apply("eq", b, const(0)), b, site)
         if name in ("shl", "shr") and not proofs.stays_within(b, (0, 63)):
             rest = const(0) if name == "shl" else apply("shr", a, const(63))
             result = apply("select", proofs.outside(b, const(0), const(64)), rest, result)
@@ -126,6 +155,7 @@ def _whole_limit(name: str, limit: Any) -> Any:
 
 
 def compare(name: str, input: Any, other: Any) -> Value:
+    input, other = (_wrapped(x, promoted((input, other))) for x in (input, other))
     if kind_of(promoted([input])) == "int":
         other = _whole_limit(name, other)
     dtype = torch.float32 if promoted((input, other)).is_floating_point else torch.int64

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from attnc._trace import proofs
+from attnc._trace import biases, proofs, sizes
 from attnc._trace.algebra import apply, convert, parts_of
-from attnc._trace.nodes import Node, const, current, intern, refusal, walk
+from attnc._trace.nodes import BINDERS, Node, const, current, intern, refusal, walk
 from attnc._trace.numbers import concrete, is_number, node_of, number
 from attnc._trace.ops import casts, elementwise, layers, reductions  # noqa: F401 (they fill OPS)
 from attnc._trace.ops.registry import OPS
@@ -34,7 +34,7 @@ _UNSTABLE = (
     *("sum", "mean", "softmax", "softmin", "log_softmax"),
 )
 _CASTS = ["to", "type", "type_as", "long", "int", "short"]
-_HUGE = 2.0**20
+_LOGARITHMS = ["log", "log2", "log10", "log1p"]
 _EXACT = -(2**24), 2**24
 
 
@@ -154,11 +154,11 @@ def _factors(node: Node) -> Iterator[Node]:
 
 def _is_huge(bias: Node) -> Node:
     """One far below zero is a mask, unless it is a multiple of a huge element, like a time."""
-    factors, limit = list(_factors(bias)), const(_HUGE)
+    factors, limit = list(_factors(bias)), const(biases.HUGE)
     is_plain = all(x.op != "select" for x in factors)
     elements = (x for x in factors if is_plain and x.op == "load" and not _is_exact(x))
     is_time = proofs.either(*(apply("lt", limit, x) for x in elements))
-    is_low = proofs.both(is_time, apply("lt", bias, const(-_HUGE)))
+    is_low = proofs.both(is_time, apply("lt", bias, const(-biases.HUGE)))
     return proofs.either(apply("lt", limit, bias), is_low)
 
 
@@ -170,7 +170,7 @@ def _unless_huge(total: Node) -> Node:
     for sign, x in zip(("add", total.op), total.args, strict=True):
         is_huge = _is_huge(x if sign == "add" else apply("neg", x))
         is_rounded = not (x.uniform or _is_coarse(x) or _is_exact(x))
-        terms.append(intern("nan_if", "float", (is_huge, x)) if is_rounded else x)
+        terms.append(biases.rounded(x, is_huge, sign) if is_rounded else x)
     return apply(total.op, *terms)
 
 
@@ -241,6 +241,47 @@ def _unstable(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return function(*args, **options)
 
 
+def _is_difference(node: Node) -> bool:
+    """One that `_in_two_parts` took, which has all of float32's digits."""
+    sources = current().sources
+    lows = walk(node.args[1], lambda x: x.op in ("add", "sub")) if node.op == "add" else ()
+    return any(x.op == "load" and sources[x.attr].is_low_part for x in lows)
+
+
+def _is_out_of_range(number_: Node) -> bool:
+    size, limits = apply("abs", number_), torch.finfo(torch.float32)
+    spans = (0.0, limits.tiny), (limits.max, math.inf)
+    return any(
+        sizes.decide(proofs.both(apply("lt", const(low), size), apply("lt", size, const(high))))
+        for low, high in spans
+    )
+
+
+def _spoils_a_logarithm(operand: Node) -> bool:
+    """Near 1 a logarithm shows the digits that float32 drops, and near 0 the range it lacks."""
+
+    def is_leaf(x: Node) -> bool:
+        ends = x.op in (*BINDERS, "softmax", "load", "to_float")
+        return ends or x.uniform or _is_difference(x)
+
+    parts = [x for x in walk(operand, lambda x: not is_leaf(x)) if x.kind == "float"]
+    if any(x.uniform and _is_out_of_range(x) for x in parts):
+        return True
+    if _is_coarse(operand) or _whole(operand):
+        return False
+    doubtful = (*BINDERS, "load", "to_float", "exp", "exp2", "pow")
+    return any(x.op in doubtful and not x.uniform and not _is_exact(x) for x in parts)
+
+
+def _logarithm(function: Callable[..., Value], input: Value) -> Value:
+    if input.dtype == torch.float64 and _spoils_a_logarithm(input.anywhere()):
+        raise refusal(
+            "kernels compute in float32, which may lack the range or the digits for a logarithm "
+            "of these float64 numbers; take it outside the function, or cast to float32 first"
+        )
+    return function(input)
+
+
 def _divide(function: Callable[..., Value], *args: Any, **options: Any) -> Any:
     run = functools.partial(_unstable, function) if options.get("rounding_mode") else function
     return run(*args, **options)
@@ -260,6 +301,7 @@ for _names, _check in (
     (_UNSTABLE, _unstable),
     (("div", "divide"), _divide),
     (_CASTS, _cast),
+    (_LOGARITHMS, _logarithm),
 ):
     OPS.update({name: functools.partial(_check, OPS[name]) for name in _names})
 OPS.update({spelling: functools.partial(_compare, name) for spelling, name in _COMPARISONS.items()})

@@ -31,8 +31,10 @@ def both(first: Mod | None, second: Mod) -> Mod:
     return lambda b, h, i, j: first(b, h, i, j) & second(b, h, i, j)
 
 
-def listed(block_mask: Any, query: Sequence[int], key: Sequence[int]) -> Mod:
-    """A BlockMask for a query and a key of these global shapes, as a mask_mod."""
+def listed(
+    block_mask: Any, score_mod: Mod | None, query: Sequence[int], key: Sequence[int]
+) -> tuple[Mod, Mod]:
+    """`score_mod` with a check of the lists, and the BlockMask as a mask_mod. Shapes are global."""
     stand_ins = (torch.empty(shape, device="meta") for shape in (query, key))
     table, rows, columns, partial = blocks_of(block_mask, *stand_ins)
 
@@ -40,7 +42,11 @@ def listed(block_mask: Any, query: Sequence[int], key: Sequence[int]) -> Mod:
         state = attentions.block_state(table, b, h, i // rows, j // columns)
         return (state > 0) & ((state > 1) | partial(b, h, i, j))
 
-    return visible
+    def sound(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        score = s if score_mod is None else score_mod(s, b, h, i, j)
+        return attentions.unless_corrupt(score, table, b, h, i // rows)
+
+    return sound, visible
 
 
 def moved(mod: Mod | None, origin: Origin) -> Mod | None:

@@ -116,7 +116,8 @@ def ring_attention(
         )
     if block_mask is not None:
         whole = ((*x.shape[:2], x.shape[2] * peers.size, x.shape[3]) for x in (query, key))
-        mask_mod = _mods.both(mask_mod, _mods.listed(block_mask, *whole))
+        score_mod, blocks = _mods.listed(block_mask, score_mod, *whole)
+        mask_mod = _mods.both(mask_mod, blocks)
     _mods.check_captures(score_mod, mask_mod)
     if is_causal:
         mask_mod = _mods.both(mask_mod, _mods.causal)

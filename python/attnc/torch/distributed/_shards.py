@@ -126,7 +126,8 @@ def on_shards(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         if isinstance(named.get(table), Tensor):
             dims[table] = _table_dims(table, named[table], sizes)
     if (block_mask := named.pop("block_mask", None)) is not None:
-        blocks = _mods.listed(block_mask, (*reversed(sizes), *query.shape[2:]), key.shape)
+        whole = (*reversed(sizes), *query.shape[2:]), key.shape
+        named["score_mod"], blocks = _mods.listed(block_mask, named.get("score_mod"), *whole)
         named["mask_mod"] = _mods.both(named.get("mask_mod"), blocks)
     _mods.check_captures(named.get("score_mod"), named.get("mask_mod"))
 
