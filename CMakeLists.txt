@@ -11,8 +11,9 @@ option(ATTNC_FUZZ "Instrument everything, and build the libFuzzer targets (needs
 include(cmake/Dependencies.cmake)
 include(cmake/Settings.cmake)
 if(ATTNC_FUZZ)
-  add_compile_options(-O1 -fsanitize=fuzzer-no-link -D_GLIBCXX_ASSERTIONS)
-  add_link_options(-fsanitize=fuzzer-no-link)
+  set(sanitizers -fsanitize=fuzzer-no-link,address,undefined)
+  add_compile_options(-O1 ${sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(${sanitizers})
 endif()
 include(cmake/Mlir.cmake)
 

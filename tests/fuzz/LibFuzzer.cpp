@@ -15,6 +15,11 @@ const Target& target() {
 
 extern "C" {
 
+/// MLIR's prebuilt libraries don't unpoison what the allocators in their headers poison here.
+[[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "allow_user_poisoning=0";
+}
+
 std::size_t LLVMFuzzerMutate(char* data, std::size_t size, std::size_t capacity);
 
 int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
