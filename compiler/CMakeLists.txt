@@ -9,29 +9,41 @@ add_custom_command(
 
 # What needs no MLIR.
 add_library(attnc_targets STATIC
-  Condition.cpp
-  Gpu.cpp emit/LaunchComment.cpp schedule/Choice.cpp schedule/CostModel.cpp schedule/Schedule.cpp
+  Condition.cpp Gpu.cpp
+  choose/Choice.cpp choose/Schedule.cpp
+  cost/CostModel.cpp
+  emit/LaunchComment.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/Templates.cpp)
 target_link_libraries(attnc_targets PUBLIC attnc_base)
+
+add_library(attnc_frontend STATIC
+  frontend/formula/Arithmetic.cpp frontend/formula/Formula.cpp frontend/formula/Tokens.cpp
+  frontend/formula/Vocabulary.cpp
+  frontend/standard/Checks.cpp frontend/standard/Formats.cpp frontend/standard/Inputs.cpp
+  frontend/standard/Layouts.cpp frontend/standard/Merge.cpp frontend/standard/Narrow.cpp
+  frontend/standard/Ops.cpp frontend/standard/Region.cpp frontend/standard/Rotary.cpp
+  frontend/standard/Scores.cpp frontend/standard/StandardGraph.cpp)
+target_link_libraries(attnc_frontend PUBLIC attnc_targets PRIVATE attnc_llvm)
 
 add_library(attnc_compiler STATIC
   Program.cpp
   analysis/Intervals.cpp analysis/Joint.cpp analysis/MaskBounds.cpp
+  choose/Attribute.cpp choose/Narrowing.cpp choose/Shortlist.cpp
+  cost/Pace.cpp cost/Prediction.cpp
   emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/NarrowOps.cpp
   emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp emit/TileOps.cpp emit/Wgmma.cpp
-  explain/Explanation.cpp explain/Pace.cpp explain/Prediction.cpp explain/Shortlist.cpp
-  explain/Tiles.cpp
+  explain/Explanation.cpp explain/Tiles.cpp
   fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Streaming.cpp fusion/Writer.cpp
   gradient/AttentionGradient.cpp gradient/Derivative.cpp gradient/RowsGradient.cpp
   gradient/Sequences.cpp gradient/Slopes.cpp gradient/Tape.cpp
   passes/AssignSharedMemory.cpp passes/Canonicalize.cpp passes/ChooseSchedule.cpp
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
-  schedule/Ampere.cpp schedule/Attribute.cpp schedule/Band.cpp schedule/Hopper.cpp
-  schedule/HopperAdder.cpp schedule/HopperConsumer.cpp schedule/HopperDivided.cpp
-  schedule/HopperInOrder.cpp schedule/HopperProducer.cpp schedule/HopperRelay.cpp
-  schedule/HopperStaggered.cpp schedule/HopperWhole.cpp schedule/KernelParts.cpp
-  schedule/Narrowing.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
+  schedule/Ampere.cpp schedule/Band.cpp schedule/KernelParts.cpp schedule/Pointwise.cpp
+  schedule/WorkOrder.cpp
+  schedule/hopper/Adder.cpp schedule/hopper/Consumer.cpp schedule/hopper/Divided.cpp
+  schedule/hopper/Hopper.cpp schedule/hopper/InOrder.cpp schedule/hopper/Producer.cpp
+  schedule/hopper/Relay.cpp schedule/hopper/Staggered.cpp schedule/hopper/Whole.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
   support/Text.cpp
   tiling/Attention.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp tiling/Hoisting.cpp

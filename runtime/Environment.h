@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/Refuse.h"
+#include "compiler/Refuse.h"
 
 #include <cstdlib>
 #include <string_view>

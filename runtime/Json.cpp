@@ -1,6 +1,6 @@
 #include "runtime/Json.h"
 
-#include "runtime/Refuse.h"
+#include "compiler/Refuse.h"
 
 #include <llvm/Support/raw_ostream.h>
 

@@ -1,8 +1,8 @@
 #include "runtime/Target.h"
 
-#include "runtime/Device.h"
+#include "compiler/Refuse.h"
 #include "runtime/Environment.h"
-#include "runtime/Refuse.h"
+#include "runtime/cuda/Device.h"
 
 #include <fmt/format.h>
 #include <llvm/ADT/StringRef.h>

@@ -1,7 +1,7 @@
 #include "compiler/emit/Kernels.h"
 
+#include "compiler/choose/Attribute.h"
 #include "compiler/emit/Statements.h"
-#include "compiler/schedule/Attribute.h"
 
 #include <set>
 

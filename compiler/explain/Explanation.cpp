@@ -1,13 +1,13 @@
 #include "compiler/explain/Explanation.h"
 
-#include "compiler/schedule/Narrowing.h"
+#include "compiler/choose/Narrowing.h"
 
 #include "compiler/analysis/Joint.h"
-#include "compiler/explain/Prediction.h"
+#include "compiler/choose/Attribute.h"
+#include "compiler/choose/PerKernel.h"
+#include "compiler/cost/Prediction.h"
 #include "compiler/explain/Tiles.h"
 #include "compiler/passes/Pipeline.h"
-#include "compiler/schedule/Attribute.h"
-#include "compiler/schedule/PerKernel.h"
 #include "compiler/support/GraphSignature.h"
 #include "compiler/support/Text.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compiler/Compiler.h"
-#include "compiler/schedule/Choice.h"
+#include "compiler/choose/Choice.h"
 
 #include <map>
 #include <vector>

@@ -2,11 +2,11 @@
 // or is joined to a gradient that has, and takes the codes that the GPU can multiply. Refuses a
 // fixed field that no kernel takes.
 #include "compiler/analysis/Joint.h"
+#include "compiler/choose/Attribute.h"
+#include "compiler/choose/Choice.h"
+#include "compiler/choose/Narrowing.h"
+#include "compiler/choose/PerKernel.h"
 #include "compiler/passes/Passes.h"
-#include "compiler/schedule/Attribute.h"
-#include "compiler/schedule/Choice.h"
-#include "compiler/schedule/Narrowing.h"
-#include "compiler/schedule/PerKernel.h"
 
 using namespace mlir;
 

@@ -1,7 +1,7 @@
 // ScheduleKernels. Needs: stage 3 kernels. Gives: kernels with a grid, roles and rings, in the
 // family of the GPU that their schedule names.
+#include "compiler/choose/Attribute.h"
 #include "compiler/passes/Passes.h"
-#include "compiler/schedule/Attribute.h"
 #include "compiler/schedule/Families.h"
 
 using namespace mlir;

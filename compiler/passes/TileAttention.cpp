@@ -1,8 +1,8 @@
 // TileAttention. Needs: every attention has a schedule, or is joined to one that has. Gives: a
 // kernel for each fused op, which loops over work items. An attention's has an inner loop over
 // blocks of keys, which runs at least once.
+#include "compiler/choose/Attribute.h"
 #include "compiler/passes/Passes.h"
-#include "compiler/schedule/Attribute.h"
 #include "compiler/tiling/ItemKernel.h"
 
 #include <llvm/ADT/SetVector.h>

@@ -2,8 +2,8 @@
 // and, where the output is split, a part of its columns.
 #pragma once
 
+#include "compiler/choose/Schedule.h"
 #include "compiler/schedule/KernelParts.h"
-#include "compiler/schedule/Schedule.h"
 
 namespace attnc {
 

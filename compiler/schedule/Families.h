@@ -1,7 +1,7 @@
 // The ways to run a stage 3 kernel. Each builds a stage 4 kernel before it.
 #pragma once
 
-#include "compiler/schedule/Schedule.h"
+#include "compiler/choose/Schedule.h"
 #include "compiler/schedule/WorkOrder.h"
 
 namespace attnc {

@@ -1,5 +1,5 @@
 // attn.attention as a kernel: for each work item, a loop over blocks of keys.
-#include "compiler/schedule/Narrowing.h"
+#include "compiler/choose/Narrowing.h"
 #include "compiler/tiling/KeyCheck.h"
 
 #include <mlir/IR/Matchers.h>

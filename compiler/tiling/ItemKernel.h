@@ -3,7 +3,7 @@
 #pragma once
 
 #include "compiler/analysis/MaskBounds.h"
-#include "compiler/schedule/Schedule.h"
+#include "compiler/choose/Schedule.h"
 #include "compiler/tiling/Layouts.h"
 #include "compiler/tiling/WorkList.h"
 

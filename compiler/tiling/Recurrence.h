@@ -1,7 +1,7 @@
 // A reduction along the keys, a block at a time.
 #pragma once
 
-#include "compiler/schedule/Schedule.h"
+#include "compiler/choose/Schedule.h"
 #include "compiler/support/Builder.h"
 
 #include <memory>

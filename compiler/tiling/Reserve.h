@@ -2,7 +2,7 @@
 // of a softmax's output moves to a reserve, which holds it as a share of the row's total.
 #pragma once
 
-#include "compiler/schedule/Schedule.h"
+#include "compiler/choose/Schedule.h"
 #include "compiler/support/Builder.h"
 
 namespace attnc {

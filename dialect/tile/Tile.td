@@ -76,7 +76,7 @@ def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {
   let mnemonic = "schedule";
   let summary = "every decision about how one attention runs";
   let description = [{
-    The GPU's name, and the fields of `Schedule` (`compiler/schedule/Schedule.h`) as a string.
+    The GPU's name, and the fields of `Schedule` (`compiler/choose/Schedule.h`) as a string.
 
     ```mlir
     #tile.schedule<"h100", "blockM=128,blockN=128,stages=5">

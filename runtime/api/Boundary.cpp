@@ -1,7 +1,7 @@
 #include "runtime/api/Boundary.h"
 
 #include "runtime/Notice.h"
-#include "runtime/NvrtcSearch.h"
+#include "runtime/cuda/NvrtcSearch.h"
 
 #include <new>
 

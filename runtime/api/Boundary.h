@@ -1,8 +1,8 @@
 // What every function of the C API does at its edge: check its pointers, and let nothing throw.
 #pragma once
 
+#include "compiler/Refuse.h"
 #include "compiler/Signature.h"
-#include "runtime/Refuse.h"
 #include "runtime/bundle/Request.h"
 
 #include <attnc/attnc.h>

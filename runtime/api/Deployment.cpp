@@ -1,6 +1,6 @@
 #include "runtime/Monitor.h"
+#include "runtime/Supply.h"
 #include "runtime/api/Boundary.h"
-#include "runtime/bundle/Supply.h"
 
 using namespace attnc;
 

@@ -1,8 +1,8 @@
 // What the C API's kernels hold, and how their arguments are read.
 #pragma once
 
-#include "runtime/Executable.h"
 #include "runtime/api/Boundary.h"
+#include "runtime/launch/Executable.h"
 
 struct attnc_kernel {
   std::shared_ptr<const attnc::Executable> executable;

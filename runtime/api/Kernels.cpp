@@ -1,7 +1,7 @@
-#include "runtime/Launcher.h"
-#include "runtime/RequestCheck.h"
 #include "runtime/api/Handles.h"
 #include "runtime/api/Options.h"
+#include "runtime/launch/Launcher.h"
+#include "runtime/launch/RequestCheck.h"
 
 #include <llvm/ADT/SmallVector.h>
 

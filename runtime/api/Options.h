@@ -1,7 +1,7 @@
 // From the C API's options to the builders'. Throws Error for a value that no enum has.
 #pragma once
 
-#include "runtime/StandardGraph.h"
+#include "compiler/frontend/standard/StandardGraph.h"
 
 #include <attnc/attnc.h>
 

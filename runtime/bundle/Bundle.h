@@ -2,8 +2,8 @@
 // must read.
 #pragma once
 
-#include "runtime/Compile.h"
 #include "runtime/bundle/Request.h"
+#include "runtime/cache/Compile.h"
 
 #include <span>
 

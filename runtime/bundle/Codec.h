@@ -4,9 +4,9 @@
 // that the Schema lacks is refused.
 #pragma once
 
+#include "compiler/Refuse.h"
 #include "compiler/Signature.h"
 #include "runtime/Json.h"
-#include "runtime/Refuse.h"
 
 #include <llvm/ADT/StringExtras.h>
 

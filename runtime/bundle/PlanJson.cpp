@@ -4,8 +4,8 @@
 #include "runtime/bundle/PlanJson.h"
 
 #include "compiler/Condition.h"
-#include "runtime/Calculator.h"
 #include "runtime/bundle/Codec.h"
+#include "runtime/launch/Calculator.h"
 
 #include <fmt/ranges.h>
 

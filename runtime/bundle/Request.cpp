@@ -1,9 +1,9 @@
 #include "runtime/bundle/Request.h"
 
 #include "compiler/Compiler.h"
-#include "runtime/DiskCache.h"
-#include "runtime/Refuse.h"
+#include "compiler/Refuse.h"
 #include "runtime/bundle/RequestJson.h"
+#include "runtime/cache/DiskCache.h"
 
 #include <fmt/ranges.h>
 

@@ -2,7 +2,7 @@
 // and not by the text that this release writes for them.
 #pragma once
 
-#include "runtime/StandardGraph.h"
+#include "compiler/frontend/standard/StandardGraph.h"
 
 #include <string>
 #include <variant>

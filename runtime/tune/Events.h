@@ -1,8 +1,8 @@
 // Marks in the default stream, timed by the GPU's own clock. Needs a current context.
 #pragma once
 
-#include "runtime/Driver.h"
 #include "runtime/Monitor.h"
+#include "runtime/cuda/Driver.h"
 
 #include <thread>
 #include <vector>

@@ -1,7 +1,7 @@
 #include "runtime/tune/LockedFile.h"
 
-#include "runtime/Privacy.h"
-#include "runtime/Refuse.h"
+#include "compiler/Refuse.h"
+#include "runtime/cache/Privacy.h"
 
 #include <llvm/ADT/ScopeExit.h>
 #include <llvm/Support/Errno.h>

@@ -1,6 +1,6 @@
 #include "runtime/tune/Rotation.h"
 
-#include "runtime/Driver.h"
+#include "runtime/cuda/Driver.h"
 
 #include <algorithm>
 #include <cmath>

@@ -3,8 +3,8 @@
 // back.
 #pragma once
 
-#include "runtime/Binding.h"
-#include "runtime/Launcher.h"
+#include "runtime/launch/Binding.h"
+#include "runtime/launch/Launcher.h"
 
 #include <vector>
 

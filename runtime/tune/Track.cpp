@@ -1,7 +1,7 @@
 #include "runtime/tune/Track.h"
 
-#include "runtime/Comparison.h"
-#include "runtime/Refuse.h"
+#include "compiler/Refuse.h"
+#include "runtime/tune/Comparison.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,8 +1,8 @@
 #include "runtime/tune/Tuned.h"
 
-#include "runtime/BuildId.h"
+#include "compiler/Refuse.h"
 #include "runtime/Notice.h"
-#include "runtime/Refuse.h"
+#include "runtime/cache/BuildId.h"
 #include "runtime/tune/TuningFile.h"
 
 namespace attnc {

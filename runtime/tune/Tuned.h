@@ -1,8 +1,8 @@
 // Compiles with the schedule that tuning kept. Thread-safe; throws Error.
 #pragma once
 
-#include "runtime/Compile.h"
 #include "runtime/bundle/Request.h"
+#include "runtime/cache/Compile.h"
 
 namespace attnc {
 

@@ -2,12 +2,12 @@
 // clock is the same for all.
 #include "runtime/tune/Tuner.h"
 
-#include "compiler/explain/Shortlist.h"
-#include "compiler/schedule/PerKernel.h"
-#include "runtime/BuildId.h"
-#include "runtime/Comparison.h"
-#include "runtime/DiskCache.h"
-#include "runtime/Refuse.h"
+#include "compiler/Refuse.h"
+#include "compiler/choose/PerKernel.h"
+#include "compiler/choose/Shortlist.h"
+#include "runtime/cache/BuildId.h"
+#include "runtime/cache/DiskCache.h"
+#include "runtime/tune/Comparison.h"
 #include "runtime/tune/Track.h"
 #include "runtime/tune/Tuned.h"
 #include "runtime/tune/TuningFile.h"

@@ -1,9 +1,9 @@
 // Finds a graph's fastest schedule by timing some, and keeps it. Throws Error.
 #pragma once
 
-#include "runtime/Binding.h"
-#include "runtime/Compile.h"
 #include "runtime/bundle/Request.h"
+#include "runtime/cache/Compile.h"
+#include "runtime/launch/Binding.h"
 
 namespace attnc {
 

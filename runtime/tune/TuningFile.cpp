@@ -1,11 +1,11 @@
 #include "runtime/tune/TuningFile.h"
 
-#include "runtime/DiskCache.h"
 #include "runtime/Environment.h"
 #include "runtime/Notice.h"
-#include "runtime/Privacy.h"
 #include "runtime/bundle/Codec.h"
 #include "runtime/bundle/RequestJson.h"
+#include "runtime/cache/DiskCache.h"
+#include "runtime/cache/Privacy.h"
 #include "runtime/tune/LockedFile.h"
 
 #include <llvm/ADT/StringExtras.h>

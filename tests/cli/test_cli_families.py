@@ -14,7 +14,7 @@ import model_configs as configs  # noqa: E402
 from model_graphs import graphs_of, verdict, verdict_on_omission  # noqa: E402
 from model_probe import observe  # noqa: E402
 
-LIST = Path(__file__).parents[2] / "tools/attnc/families.txt"
+LIST = Path(__file__).parents[2] / "tools/attnc/model/families.txt"
 FAMILIES = re.findall(r"^\w\S*", LIST.read_text(), re.MULTILINE)
 SAMPLE = [
     "deepseek_v3",

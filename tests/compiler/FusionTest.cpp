@@ -1,6 +1,6 @@
 // Fusion, on random graphs: every stage computes what the unfused graph does.
-#include "runtime/Nvrtc.h"
-#include "runtime/NvrtcSearch.h"
+#include "runtime/cuda/Nvrtc.h"
+#include "runtime/cuda/NvrtcSearch.h"
 #include "tests/compiler/Random.h"
 #include "tests/compiler/RandomGraph.h"
 

@@ -1,9 +1,9 @@
 // The backward pass: stage 2 has the slopes of the unfused graph, and every later stage agrees with
 // it.
 #include "compiler/Error.h"
-#include "runtime/Nvrtc.h"
-#include "runtime/NvrtcSearch.h"
-#include "runtime/StandardGraph.h"
+#include "compiler/frontend/standard/StandardGraph.h"
+#include "runtime/cuda/Nvrtc.h"
+#include "runtime/cuda/NvrtcSearch.h"
 #include "tests/compiler/Attention.h"
 #include "tests/compiler/Random.h"
 #include "tests/compiler/RandomGraph.h"

@@ -1,7 +1,7 @@
 // Caches and packed requests: every stage computes what plain loops do.
 #include "tests/compiler/Serving.h"
-#include "runtime/Nvrtc.h"
-#include "runtime/NvrtcSearch.h"
+#include "runtime/cuda/Nvrtc.h"
+#include "runtime/cuda/NvrtcSearch.h"
 #include "tests/compiler/Random.h"
 
 #include <fmt/format.h>

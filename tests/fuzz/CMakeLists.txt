@@ -1,5 +1,5 @@
 add_library(attnc_fuzz STATIC FileTargets.cpp Mutator.cpp Targets.cpp)
-target_link_libraries(attnc_fuzz PUBLIC attnc_readers attnc_formula attnc_mock_driver)
+target_link_libraries(attnc_fuzz PUBLIC attnc_readers attnc_mock_driver)
 
 attnc_add_test(fuzz-test SOURCES SeededTest.cpp LIBRARIES attnc_fuzz)
 

@@ -1,16 +1,16 @@
 // The readers of files. Where a checksum or a length guards the contents, the input is also wrapped
 // in a right one, so that what lies behind it is reached.
-#include "runtime/Archive.h"
-#include "runtime/Binding.h"
-#include "runtime/DiskCache.h"
-#include "runtime/Launcher.h"
 #include "runtime/bundle/Bundle.h"
 #include "runtime/bundle/PlanJson.h"
 #include "runtime/bundle/RequestJson.h"
+#include "runtime/cache/Archive.h"
+#include "runtime/cache/DiskCache.h"
+#include "runtime/launch/Binding.h"
+#include "runtime/launch/Launcher.h"
 #include "runtime/tune/TuningFile.h"
 #include "tests/fuzz/Targets.h"
-#include "tools/attnc/ModelConfig.h"
-#include "tools/attnc/Safetensors.h"
+#include "tools/attnc/inputs/Safetensors.h"
+#include "tools/attnc/model/ModelConfig.h"
 
 #include <fmt/ranges.h>
 #include <llvm/ADT/StringExtras.h>

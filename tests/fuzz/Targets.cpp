@@ -1,8 +1,8 @@
 #include "tests/fuzz/Targets.h"
 
 #include "compiler/Compiler.h"
-#include "runtime/StandardGraph.h"
-#include "runtime/formula/Formula.h"
+#include "compiler/frontend/formula/Formula.h"
+#include "compiler/frontend/standard/StandardGraph.h"
 
 #include <array>
 #include <optional>

@@ -1,9 +1,9 @@
 // The bundle's format and keys, on made-up cubins.
 #include "runtime/bundle/Bundle.h"
 
-#include "runtime/Archive.h"
 #include "runtime/bundle/PlanJson.h"
 #include "runtime/bundle/RequestJson.h"
+#include "runtime/cache/Archive.h"
 #include "tests/runtime/SamplePlan.h"
 
 #include <set>

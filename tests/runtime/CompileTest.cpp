@@ -1,11 +1,11 @@
 // Compiles in child processes, so that each starts with an empty memory cache.
-#include "runtime/Compile.h"
+#include "runtime/cache/Compile.h"
 
-#include "runtime/Archive.h"
-#include "runtime/DiskCache.h"
+#include "compiler/frontend/standard/StandardGraph.h"
 #include "runtime/Notice.h"
-#include "runtime/NvrtcSearch.h"
-#include "runtime/StandardGraph.h"
+#include "runtime/cache/Archive.h"
+#include "runtime/cache/DiskCache.h"
+#include "runtime/cuda/NvrtcSearch.h"
 #include "tests/runtime/Processes.h"
 #include "tests/runtime/Support.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/Device.h"
+#include "runtime/cuda/Device.h"
 
 #include "runtime/Target.h"
 #include "tests/runtime/MockDriver.h"

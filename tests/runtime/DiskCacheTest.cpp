@@ -1,4 +1,4 @@
-#include "runtime/DiskCache.h"
+#include "runtime/cache/DiskCache.h"
 
 #include "runtime/Notice.h"
 #include "tests/runtime/Processes.h"

@@ -1,5 +1,5 @@
 // What formulas compute is tested against Python itself, in tests/cli/test_cli_formulas.py.
-#include "runtime/formula/Formula.h"
+#include "compiler/frontend/formula/Formula.h"
 
 #include "tests/runtime/Support.h"
 

@@ -1,6 +1,6 @@
 // attnc declares parts of cuda.h, dlpack.h and NVTX itself. Where installed, they must agree.
-#include "runtime/Driver.h"
-#include "runtime/Nvtx.h"
+#include "runtime/cuda/Driver.h"
+#include "runtime/cuda/Nvtx.h"
 #include "tests/Catch.h"
 
 #include <attnc/attnc.h>

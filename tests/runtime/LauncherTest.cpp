@@ -1,6 +1,6 @@
-#include "runtime/Launcher.h"
+#include "runtime/launch/Launcher.h"
 
-#include "runtime/Driver.h"
+#include "runtime/cuda/Driver.h"
 #include "tests/runtime/MockDriver.h"
 #include "tests/runtime/SamplePlan.h"
 

@@ -1,7 +1,7 @@
 #include "tests/runtime/MockDriver.h"
 
-#include "runtime/Driver.h"
-#include "runtime/Nvtx.h"
+#include "runtime/cuda/Driver.h"
+#include "runtime/cuda/Nvtx.h"
 
 #include <unistd.h>
 

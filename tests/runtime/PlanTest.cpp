@@ -1,5 +1,5 @@
-#include "runtime/Archive.h"
-#include "runtime/Calculator.h"
+#include "runtime/cache/Archive.h"
+#include "runtime/launch/Calculator.h"
 #include "tests/runtime/SamplePlan.h"
 
 using namespace attnc;

@@ -1,8 +1,8 @@
 // A small plan that uses each kind of parameter.
 #pragma once
 
-#include "runtime/Binding.h"
-#include "runtime/Compile.h"
+#include "runtime/cache/Compile.h"
+#include "runtime/launch/Binding.h"
 #include "tests/runtime/Support.h"
 
 #include <vector>

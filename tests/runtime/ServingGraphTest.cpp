@@ -1,7 +1,7 @@
 // What serving graphs compute is tested against PyTorch, in tests/python.
 #include "compiler/Compiler.h"
-#include "runtime/Binding.h"
-#include "runtime/StandardGraph.h"
+#include "compiler/frontend/standard/StandardGraph.h"
+#include "runtime/launch/Binding.h"
 #include "tests/runtime/Support.h"
 
 #include <map>

@@ -1,7 +1,7 @@
-#include "runtime/StandardGraph.h"
+#include "compiler/frontend/standard/StandardGraph.h"
 
 #include "compiler/Compiler.h"
-#include "runtime/Binding.h"
+#include "runtime/launch/Binding.h"
 #include "tests/runtime/Support.h"
 
 #include <cmath>

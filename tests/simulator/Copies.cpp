@@ -1,5 +1,5 @@
 // Asynchronous copies: cp.async, and TMA's boxes.
-#include "runtime/Driver.h"
+#include "runtime/cuda/Driver.h"
 #include "tests/simulator/Machine.h"
 #include "tests/simulator/Simulator.h"
 

@@ -2,23 +2,29 @@ find_package(CLI11 REQUIRED CONFIG)
 
 # The readers of the user's files, which are also fuzzed.
 add_library(attnc_readers STATIC
-  Files.cpp HostTensor.cpp ModelAttention.cpp ModelConfig.cpp ModelFamilies.cpp ModelLayers.cpp
-  Safetensors.cpp)
+  inputs/Files.cpp inputs/HostTensor.cpp inputs/Safetensors.cpp
+  model/ModelAttention.cpp model/ModelConfig.cpp model/ModelFamilies.cpp model/ModelLayers.cpp)
 target_link_libraries(attnc_readers PUBLIC attnc_runtime attnc_llvm)
 
-file(READ families.txt families)
+file(READ model/families.txt families)
 file(CONFIGURE OUTPUT families.inc CONTENT "R\"list(@families@)list\"" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS families.txt)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS model/families.txt)
 target_include_directories(attnc_readers PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-set_source_files_properties(ModelFamilies.cpp PROPERTIES COMPILE_OPTIONS -Wno-overlength-strings)
+set_source_files_properties(model/ModelFamilies.cpp PROPERTIES COMPILE_OPTIONS -Wno-overlength-strings)
 
 add_executable(attnc-cli
-  Bench.cpp BenchReport.cpp Bundle.cpp BundleRequests.cpp Call.cpp Check.cpp Compilation.cpp
-  Diagnosis.cpp DocumentHtml.cpp DocumentText.cpp Emit.cpp EnergyMeter.cpp Execution.cpp
-  Explain.cpp ExplainJson.cpp ExplainReport.cpp GraphSource.cpp LineDiff.cpp Main.cpp
-  ModelOptions.cpp Options.cpp Problem.cpp RandomInputs.cpp Reports.cpp Requests.cpp Run.cpp
-  RunArguments.cpp ServingOptions.cpp Statistics.cpp StoredOptions.cpp Timing.cpp Work.cpp
-  Supervisor.cpp Tune.cpp TuneReport.cpp)
+  Main.cpp
+  commands/Bench.cpp commands/Bundle.cpp commands/BundleRequests.cpp commands/Check.cpp
+  commands/Compilation.cpp commands/Emit.cpp commands/Explain.cpp commands/Reports.cpp
+  commands/Run.cpp commands/Tune.cpp
+  flags/GraphSource.cpp flags/Options.cpp flags/RunArguments.cpp flags/ServingOptions.cpp
+  flags/StoredOptions.cpp
+  inputs/Problem.cpp inputs/RandomInputs.cpp inputs/Requests.cpp
+  measure/Call.cpp measure/Diagnosis.cpp measure/EnergyMeter.cpp measure/Execution.cpp
+  measure/Statistics.cpp measure/Supervisor.cpp measure/Timing.cpp measure/Work.cpp
+  model/ModelOptions.cpp
+  report/BenchReport.cpp report/DocumentHtml.cpp report/DocumentText.cpp report/ExplainJson.cpp
+  report/ExplainReport.cpp report/LineDiff.cpp report/TuneReport.cpp)
 set_target_properties(attnc-cli PROPERTIES OUTPUT_NAME attnc)
 target_compile_definitions(attnc-cli PRIVATE ATTNC_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnc-cli PRIVATE attnc_readers CLI11::CLI11)

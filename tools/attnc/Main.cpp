@@ -1,9 +1,9 @@
 // The command line of `attnc`: its flags, its help and its exit codes.
 #include "runtime/Notice.h"
-#include "tools/attnc/Commands.h"
-#include "tools/attnc/GraphSource.h"
-#include "tools/attnc/Messages.h"
-#include "tools/attnc/ServingOptions.h"
+#include "tools/attnc/commands/Commands.h"
+#include "tools/attnc/flags/GraphSource.h"
+#include "tools/attnc/flags/ServingOptions.h"
+#include "tools/attnc/report/Messages.h"
 
 #include <CLI/CLI.hpp>
 #include <fmt/ranges.h>

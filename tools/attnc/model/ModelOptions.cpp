@@ -1,0 +1,162 @@
+#include "tools/attnc/model/ModelOptions.h"
+
+#include "tools/attnc/model/ModelConfig.h"
+#include "tools/attnc/report/Messages.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+namespace attnc::cli {
+namespace {
+
+/// The flags that describe a layer.
+std::string flagsOf(const ModelAttention& layer, const std::string& dtype) {
+  std::string flags = fmt::format("--heads {} --kv-heads {} --head-dim {}", layer.heads,
+                                  layer.kvHeads, layer.headDim);
+  const auto add = [&](const auto& isPresent, std::string_view flag, const auto& value) {
+    if (isPresent) flags += fmt::format(fmt::runtime(flag), value);
+  };
+  const std::int64_t reach = layer.reach.value_or(0);
+  add(layer.valueDim != layer.headDim, " --v-dim {}", layer.valueDim);
+  add(halfTypeNamed(dtype) == DType::F16, " --dtype {}", "f16");
+  add(layer.causal == true, " --causal", "");
+  add(layer.scale, " --scale {}", layer.scale.value_or(0));
+  add(layer.softCap, " --softcap {}", layer.softCap.value_or(0));
+  add(layer.alibi, " --alibi", "");
+  add(layer.reach, layer.causal == true ? " --window {},-1" : " --window {0},{0}", reach);
+  add(layer.chunk, " --chunk {}", layer.chunk.value_or(0));
+  add(layer.sinks, " --sinks", "");
+  return flags;
+}
+
+[[noreturn]] void refuseUnverified(const Model& model, std::string_view doubt) {
+  std::string suggestions;
+  std::vector<std::string> features = model.otherFeatures;
+  for (const LayerKind& kind : model.layers.kinds) {
+    if (!kind.attention) {
+      features.push_back(fmt::format("'{}' layers", kind.name));
+      continue;
+    }
+    suggestions += "\n  " + flagsOf(*kind.attention, model.dtype);
+    if (model.layers.kinds.size() > 1) suggestions += "  # " + kind.name;
+    if (!kind.attention->causal) features.emplace_back("a causal mask, if this is a decoder");
+  }
+  refuse("--model can't tell this model's attention, since {}. Read its code, and give the flags "
+         "that describe it in place of --model{}{}{}{}",
+         doubt, suggestions.empty() ? "" : ". Its fields suggest", suggestions,
+         features.empty() ? "" : "\nThat leaves out: ", fmt::join(features, "; "));
+}
+
+/// Gives the kind that --layer names, if it names one.
+const LayerKind* checkedChoice(const GraphOptions& flags, const Model& model) {
+  if (!model.doubt.empty()) refuseUnverified(model, model.doubt);
+  const std::vector<LayerKind>& kinds = model.layers.kinds;
+  if (flags.layer) {
+    const LayerKind& chosen = model.layers.find(*flags.layer);
+    if (chosen.attention) return &chosen;
+    refuse("--layer {} is a '{}' layer, which no standard graph describes; choose another, or "
+           "write its graph",
+           printable(*flags.layer), chosen.name);
+  }
+  const bool hasGraph =
+      std::ranges::any_of(kinds, [](const LayerKind& kind) { return kind.attention.has_value(); });
+  for (const LayerKind& kind : kinds)
+    if (!kind.attention && (kind.hasSoftmax || !hasGraph))
+      refuse("the model has '{}' layers, which no standard graph describes; write their graph{}",
+             kind.name, hasGraph ? ", or choose another kind with --layer" : "");
+  return nullptr;
+}
+
+void noteWhatIsLeftOpen(const GraphOptions& flags, const Model& model, const GraphOptions& graph) {
+  for (const LayerKind& kind : model.layers.kinds)
+    if (!kind.attention && !flags.layer)
+      note(fmt::format("this leaves out the '{}' layers, which have no softmax attention",
+                       kind.name));
+  if (model.scalesAlibi && graph.alibi == true)
+    note("this model adds ALiBi's bias before the scale: pass its slopes times the scale");
+  if (!flags.type && !model.dtype.empty() && !halfTypeNamed(model.dtype))
+    note(fmt::format("the model is {}, and kernels take bf16 or f16: using bf16 (--dtype chooses)",
+                     printable(model.dtype)));
+  if (model.encoderDecoder && !flags.causal && !graph.isCausal())
+    note("the model has an encoder and a decoder: using the encoder's attention (--causal takes "
+         "the decoder's)");
+  if (!flags.serving.latent && graph.serving.latent == true)
+    note("the model has MLA: decoding from its latent cache (--no-latent keeps a head's own keys)");
+}
+
+/// MLA with the keys' projection absorbed into the queries, which leaves the scores as they were.
+ModelAttention absorbed(ModelAttention model) {
+  if (!model.latentDim)
+    refuse("--latent is for a model with MLA, and this config has no 'kv_lora_rank'; drop one of "
+           "--latent and --model");
+  model.scale = model.scale.value_or(1 / std::sqrt(static_cast<double>(model.headDim)));
+  model.kvHeads = 1;
+  model.headDim = *model.latentDim + model.rotaryDim;
+  model.valueDim = *model.latentDim;
+  return model;
+}
+
+GraphOptions withKind(GraphOptions options, const LayerKind& kind, const std::string& dtype) {
+  ModelAttention model = kind.attention.value_or(ModelAttention());
+  if (!options.serving.latent && options.serving.decode && model.latentDim)
+    options.serving.latent = true;
+  if (options.serving.latent == true) model = absorbed(model);
+  // Sizes that are equal in the model stay equal when a flag changes the first.
+  if (!options.kvHeads && model.kvHeads != model.heads) options.kvHeads = model.kvHeads;
+  if (!options.valueDim && model.valueDim != model.headDim) options.valueDim = model.valueDim;
+  if (!options.heads) options.heads = model.heads;
+  if (!options.headDim) options.headDim = model.headDim;
+  if (!options.type) options.type = halfTypeNamed(dtype);
+  if (!options.causal && !options.isCausal()) options.causal = model.causal;
+  if (!options.scale) options.scale = model.scale;
+  if (!options.softCap) options.softCap = model.softCap;
+  if (!options.alibi) options.alibi = model.alibi;
+  if (!options.sinks) options.sinks = model.sinks;
+  const bool causal = options.isCausal();
+  if (!options.window) options.window = {model.reach, causal ? std::nullopt : model.reach};
+  if (!options.chunk) options.chunk = model.chunk;
+  options.kind = kind.name;
+  return options;
+}
+
+/// All that may differ between the kinds of one model.
+auto variablePartOf(const GraphOptions& graph) {
+  return std::tie(graph.heads, graph.kvHeads, graph.headDim, graph.valueDim, graph.causal,
+                  graph.scale, graph.softCap, graph.alibi, graph.sinks, graph.window, graph.chunk);
+}
+
+} // namespace
+
+std::vector<GraphOptions> withModel(const GraphOptions& flags) {
+  if (flags.layer && !flags.model) refuse("--layer chooses a layer of a model; add --model PATH");
+  if (!flags.model) return {flags};
+  const Model model =
+      readModelConfig(*flags.model, flags.isCausal() ? ModelSide::Decoder : ModelSide::Encoder);
+  const LayerKind* chosen = checkedChoice(flags, model);
+
+  std::vector<GraphOptions> graphs;
+  for (const LayerKind& kind : model.layers.kinds) {
+    if (!kind.attention) continue;
+    GraphOptions graph = withKind(flags, kind, model.dtype);
+    const auto isSame = [&](const GraphOptions& other) {
+      return variablePartOf(other) == variablePartOf(graph);
+    };
+    if (std::ranges::none_of(graphs, isSame)) graphs.push_back(std::move(graph));
+  }
+  noteWhatIsLeftOpen(flags, model, graphs[0]);
+  if (graphs.size() == 1) graphs[0].kind.reset();
+  if (graphs.size() == 1) return graphs;
+  if (chosen != nullptr) return {withKind(flags, *chosen, model.dtype)};
+
+  std::vector<std::string_view> names;
+  names.reserve(graphs.size());
+  for (const GraphOptions& graph : graphs) names.emplace_back(*graph.kind);
+  note(fmt::format("the model has {} kinds of layer, {}: taking each in turn (--layer chooses one)",
+                   names.size(), fmt::join(names, " and ")));
+  return graphs;
+}
+
+} // namespace attnc::cli
