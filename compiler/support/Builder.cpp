@@ -36,12 +36,14 @@ Value Builder::convert(Value integer, Type type) {
 Values Builder::branch(Value condition, ValueRange otherwise, function_ref<Values()> body) {
   if (matchPattern(condition, m_One())) return body();
   if (matchPattern(condition, m_Zero())) return otherwise;
-  // What the body leaves as it was doesn't pass through the op.
-  Region region;
+  // What the body leaves as it was doesn't pass through the op. So its results aren't known yet,
+  // and a draft holds the body, which may look at the ops around it.
+  auto draft = scf::IfOp::create(*this, TypeRange(), condition, /*addThenBlock=*/true,
+                                 /*addElseBlock=*/false);
   Values results, changed, unchanged;
   {
     const Guard guard(*this);
-    createBlock(&region);
+    setInsertionPointToEnd(draft.thenBlock());
     results = body();
     for (auto [result, before] : llvm::zip_equal(results, otherwise))
       if (result != before) changed.push_back(result), unchanged.push_back(before);
@@ -50,7 +52,8 @@ Values Builder::branch(Value condition, ValueRange otherwise, function_ref<Value
   auto op = make<scf::IfOp>(changed.size() == 1 ? nameOf(unchanged[0]) : "",
                             ValueRange(changed).getTypes(), condition, /*addThenBlock=*/false,
                             /*addElseBlock=*/!changed.empty());
-  op.getThenRegion().takeBody(region);
+  op.getThenRegion().takeBody(draft.getThenRegion());
+  draft.erase();
   if (changed.empty()) return results;
   const Guard guard(*this);
   setInsertionPointToEnd(op.elseBlock());
