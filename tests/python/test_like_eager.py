@@ -72,6 +72,36 @@ def test_a_float64_mask(qkv, way, low):
     assert_rows_near(WAYS[way](*qkv, mask), biased(*map(exact, qkv), mask))
 
 
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("low", [-1e300, torch.finfo(torch.float64).min])
+def test_a_row_under_a_finite_float64_mask_is_the_mean_of_the_values(qkv, way, low):
+    mask = torch.full((N, N), -math.inf, dtype=torch.float64).triu(1)
+    mask[3] = low
+    assert_rows_near(WAYS[way](*qkv, mask), biased(*map(exact, qkv), mask))
+
+
+ROUNDED = {
+    "widened": lambda t: t.float().double() > 2**30,
+    "there and back": lambda t: t.double().float().double() > 2**30,
+    "promoted": lambda t: t.float() > (t * 0 + 2**30).double(),
+    "difference": lambda t: t.float().double() - 2**30 > 0,
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_integers_that_float32_has_rounded_are_not_taken_as_exact(qkv, name):
+    fused = fuse(lambda q, k, v, t: biased(q, k, v, ROUNDED[name](t) * 3.0))
+    with pytest.raises(attnc.UnsupportedError, match="kernels compute in float32"):
+        fused(*qkv, 2**30 - 8 + torch.arange(N))
+
+
+def test_positions_pass_through_float32_unchanged(qkv):
+    def function(q, k, v):
+        return biased(q, k, v, (torch.arange(k.shape[2]).float().double() > 7.5) * 3.0)
+
+    assert_rows_near(fuse(function)(*qkv), function(*map(exact, qkv)))
+
+
 @pytest.mark.parametrize("way", ["fuse", "flex", "flash"])
 def test_gradients_under_a_float64_mask(qkv, way):
     mask = torch.full((N, N), -1e9, dtype=torch.float64).triu(1)

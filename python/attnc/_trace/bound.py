@@ -60,6 +60,8 @@ class Inputs:
                 )
             elif tensor.device != device:
                 fetch = functools.partial(_filled, device=device, dtype=dtype)
+            elif tensor.dtype == torch.float64:
+                fetch = _kept_finite
             elif tensor.dtype != dtype or tensor.is_neg():
                 fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype, copy=True)
             if source.held is None:
@@ -117,9 +119,17 @@ class Bound:
         return self._launcher.launch(addresses, bits & 15 == 0)
 
 
+def _kept_finite(doubles: torch.Tensor) -> torch.Tensor:
+    """As float32. An overflow would hide a score that a finite bias only lowers."""
+    largest = torch.finfo(torch.float32).max
+    return torch.where(doubles.isinf(), doubles, doubles.clamp(-largest, largest)).float()
+
+
 def _holding(
     tensor: torch.Tensor, device: torch.device, dtype: torch.dtype
 ) -> Callable[[Any], torch.Tensor]:
+    if tensor.dtype == torch.float64:
+        tensor = _kept_finite(tensor)
     if (tensor.device.type, device.type) == ("cpu", "cuda") and not tensor.requires_grad:
         from attnc._trace.constants import buffer_for
 
@@ -130,6 +140,7 @@ def _holding(
 
 def _filled(number: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """A CPU tensor of one number goes as a kernel's argument: a copy couldn't be captured."""
+    number = _kept_finite(number) if number.dtype == torch.float64 else number
     return torch.zeros((), device=device, dtype=dtype) + number.to(dtype)
 
 

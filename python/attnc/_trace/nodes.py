@@ -140,6 +140,7 @@ class Trace:
         self.sites = 0  # how many there are
         self.checks: dict[int, Site] = {}  # the sites that are left to the device
         self.halves: dict[Node, torch.dtype] = {}  # formulas of 16-bit tensors that were widened
+        self.rounded: set[Node] = set()  # formulas of narrower floats that became float64
         self.reusable = True
         self.refused: str | None = None  # the first refusal, which the function may have caught
         self.deterministic = False  # a nested call asked for it

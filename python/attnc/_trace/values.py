@@ -181,6 +181,8 @@ def cast(operand: Any, dtype: torch.dtype) -> Value:
         node = convert(value.at(index), kind)
         if value.dtype in HALVES and dtype not in HALVES:
             current().halves[node] = value.dtype
+        if dtype == torch.float64 and value.dtype.is_floating_point and value is operand:
+            current().rounded.add(node)
         return node if fits else narrowed(node, dtype)
 
     return Value(value.shape, dtype, element)

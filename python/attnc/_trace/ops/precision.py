@@ -39,7 +39,14 @@ _EXACT = -(2**24), 2**24
 
 
 def _whole(node: Node) -> Node | None:
-    """The same in integers, if that is where it comes from."""
+    """The same in integers, if that is where it comes from and no cast has rounded it since."""
+    whole = _before_rounding(node)
+    if whole and node in current().rounded and not proofs.stays_within(whole, _EXACT):
+        return None
+    return whole
+
+
+def _before_rounding(node: Node) -> Node | None:
     if node.kind != "float":
         return convert(node, "int")
     if node.op == "to_float":
@@ -182,6 +189,8 @@ def _in_integers(operand: Any) -> Any:
     """The operand as int64, or None."""
     if not isinstance(operand, Value):
         return int(concrete(operand)) if _whole(const(concrete(operand))) else None
+    if operand.dtype.is_floating_point:
+        operand = cast(operand, torch.float64)
     if not _whole(operand.anywhere()):
         return None
 
