@@ -12,7 +12,6 @@ from torch.nn.attention.flex_attention import create_block_mask
 from variant_checks import Work, exact, flex_scores, weighted
 
 import attnc
-from attnc._trace import cache
 from attnc.torch import (
     flash_attn_func,
     flash_attn_varlen_func,
@@ -20,6 +19,7 @@ from attnc.torch import (
     flex_attention,
     fuse,
 )
+from attnc.torch._trace import cache
 
 N = 150
 

@@ -235,7 +235,7 @@ def test_make_fx_records_the_call_or_refuses(function):
 
 
 def test_opcheck():
-    from attnc.torch._staging import staged
+    from attnc.torch._compile.staging import staged
 
     calls = {}
 

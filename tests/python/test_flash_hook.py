@@ -10,7 +10,8 @@ from torch.nn import attention
 
 import attnc
 import attnc.torch as at
-from attnc.torch import _aten, _launcher
+from attnc.torch import _aten
+from attnc.torch._eager import launcher
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="needs PyTorch 2.11")
@@ -25,8 +26,8 @@ def hooked(request):
 
 @pytest.fixture
 def launches(monkeypatch):
-    seen, launch = [], _launcher._launch
-    monkeypatch.setattr(_launcher, "_launch", lambda *args: seen.append(1) or launch(*args))
+    seen, launch = [], launcher._launch
+    monkeypatch.setattr(launcher, "_launch", lambda *args: seen.append(1) or launch(*args))
     return seen
 
 

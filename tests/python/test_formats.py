@@ -8,8 +8,8 @@ from serving_checks import Cache, assert_requests, offsets
 import attnc.torch as at
 from attnc import _library as c
 from attnc._handles import Attention, compile_attention
-from attnc.torch._arguments import as_given
-from attnc.torch._launcher import DTYPES, Launcher, place_of
+from attnc.torch._eager.arguments import as_given
+from attnc.torch._eager.launcher import DTYPES, Launcher, place_of
 
 FORMATS = [
     ("e4m3", "tensor", torch.float32),

@@ -89,6 +89,14 @@ def test_a_copy_is_fused_and_has_its_own_state(duplicate):
     assert not other.core(*qkv).equal(parent.core(*qkv))
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("_fuse\nFused", "Fused"), ("_fused_module\nfuse_module", "fuse_module")],
+)
+def test_the_names_in_saved_pickles_stay(name, expected):
+    assert pickle.loads(f"cattnc.torch.{name}\n.".encode()).__name__ == expected
+
+
 def test_a_fused_function_and_method_pickle():
     qkv = inputs()
     for function in fuse(attend), fuse(Core().eval().forward):

@@ -6,7 +6,8 @@ from attention_checks import randn
 
 import attnc
 import attnc.torch as at
-from attnc.torch import _launcher, _sdpa, _serve
+from attnc.torch import _sdpa, _serve
+from attnc.torch._eager import launcher
 
 
 def padded(q, k, v):
@@ -28,8 +29,8 @@ STEPS = {
 def test_later_lengths_are_derived_from_the_first(device, step, monkeypatch):
     q = randn(device, 2, 1, 4, 64)
     caches = [randn(device, 2, 2, 2, length, 64).transpose(2, 3) for length in (70, 71, 200)]
-    made, make = [], _launcher.Call
-    monkeypatch.setattr(_launcher, "Call", lambda *args: made.append(1) or make(*args))
+    made, make = [], launcher.Call
+    monkeypatch.setattr(launcher, "Call", lambda *args: made.append(1) or make(*args))
     results = [STEPS[step](q, *cache) for cache in caches]
     assert len(made) == 1
     for cache, result in zip(caches, results, strict=True):

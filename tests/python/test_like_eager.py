@@ -14,8 +14,8 @@ from torch.nn.attention.flex_attention import create_block_mask
 from variant_checks import check_flex, check_fused, exact
 
 import attnc
-from attnc._trace import cache
 from attnc.torch import flash_attn_func, flex_attention, fuse
+from attnc.torch._trace import cache
 from attnc.torch.distributed._mods import listed
 
 N = 24

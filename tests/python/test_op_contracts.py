@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import attnc
 import attnc.torch as at
-from attnc.torch._ops import ops
+from attnc.torch._compile.ops import ops
 
 aten = torch.ops.aten
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from opinfo_checks import Case, check
 
-from attnc._trace.ops import OPS
+from attnc.torch._trace.ops import OPS
 
 pytest.importorskip("expecttest")
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db

@@ -10,7 +10,7 @@ from gradient_checks import attend, check_fused, check_gradients
 from variant_checks import flex_scores
 
 import attnc.torch as at
-from attnc.torch import _autograd
+from attnc.torch._eager import autograd
 
 either_order = pytest.mark.parametrize("deterministic", [False, True])
 
@@ -140,13 +140,13 @@ def test_groups_of_heads(group, by_head, deterministic):
 
 
 def test_deterministic_reaches_the_backward_pass(monkeypatch):
-    asked, compile_backward = [], _autograd.compile_backward
+    asked, compile_backward = [], autograd.compile_backward
 
     def noted(graph, names, deterministic, place):
         asked.append(deterministic)
         return compile_backward(graph, names, deterministic, place)
 
-    monkeypatch.setattr(_autograd, "compile_backward", noted)
+    monkeypatch.setattr(autograd, "compile_backward", noted)
     q = randn("cpu", 1, 3, 3, 16).requires_grad_()
     ends, mask = torch.tensor([0, 3], dtype=torch.int32), torch.eye(3, dtype=torch.bool)
     kv, qkv = (torch.stack([q] * n, 2) for n in (2, 3))

@@ -13,7 +13,7 @@ from transformers import masking_utils
 
 import attnc
 from attnc import _handles
-from attnc._trace import cache
+from attnc.torch._trace import cache
 from attnc.transformers import UNRELATED_OPTIONS, _attention, attention, make_mask
 
 TOOLS = Path(__file__).resolve().parents[2] / "tools"

@@ -6,8 +6,8 @@ import torch
 from attention_checks import assert_rows_near
 
 from attnc import _handles
-from attnc._trace import cache
 from attnc.torch import flex_attention, fuse
+from attnc.torch._trace import cache
 
 
 def exact(item):

@@ -32,7 +32,7 @@ class Simulator:
         import torch
 
         from attnc import _library as c
-        from attnc.torch._launcher import Launcher
+        from attnc.torch._eager.launcher import Launcher
 
         def launch(launcher: Launcher, addresses: list[int]) -> list[torch.Tensor]:
             results = [torch.empty_strided(*x[:2], dtype=x[2]) for x in launcher.outputs]

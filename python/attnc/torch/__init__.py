@@ -9,10 +9,15 @@ from attnc._versions import check_version
 
 check_version("torch", torch.__version__)
 
+from attnc.torch import _routing
+from attnc.torch._eager import detours as _detours
 from attnc.torch._sdpa import scaled_dot_product_attention
+
+_detours.rerouted, _detours.on_dtensors = _routing.rerouted, _routing.on_dtensors
 
 if TYPE_CHECKING:
     from attnc.torch._aten import use_as_flash_attention
+    from attnc.torch._compile.ops import register_ops
     from attnc.torch._flash import (
         flash_attn_func,
         flash_attn_kvpacked_func,
@@ -22,10 +27,10 @@ if TYPE_CHECKING:
         flash_attn_varlen_qkvpacked_func,
     )
     from attnc.torch._flex import flex_attention
-    from attnc.torch._fuse import Fused, fuse
+    from attnc.torch._fuse import fuse
+    from attnc.torch._fused_function import Fused
     from attnc.torch._kvcache import flash_attn_with_kvcache
     from attnc.torch._merge import merge_attention
-    from attnc.torch._ops import register_ops
     from attnc.torch._quantize import dequantize_cache, quantize_cache
 
 __all__ = [
@@ -49,14 +54,14 @@ __all__ = [
 
 # Each is imported on first use, so that a program waits only for what it calls.
 _MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
-    "Fused": "_fuse",
+    "Fused": "_fused_function",
     "dequantize_cache": "_quantize",
     "flash_attn_with_kvcache": "_kvcache",
     "flex_attention": "_flex",
     "fuse": "_fuse",
     "merge_attention": "_merge",
     "quantize_cache": "_quantize",
-    "register_ops": "_ops",
+    "register_ops": "_compile.ops",
     "use_as_flash_attention": "_aten",
 }
 

@@ -13,9 +13,9 @@ from torch._compile import _disable_dynamo
 from torch.nn import attention
 
 from attnc._errors import UnsupportedError
-from attnc.torch import _replay
+from attnc.torch._eager import replay
+from attnc.torch._eager.replay import Function, strided_like
 from attnc.torch._flash import _NO_CACHE
-from attnc.torch._replay import Function, strided_like
 from attnc.torch._sdpa import scaled_dot_product_attention
 from attnc.torch._serve import attend
 
@@ -116,7 +116,7 @@ def _flash_attention_forward(
         _had_slopes.add(extras[1].untyped_storage())
     options = dropout_p, is_causal, scale, (window_size_left, window_size_right), alibi_slopes
     function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options, num_splits or 0)
-    out, lse = _replay.forward(function, (query, key, value), _seeds(extras[0], dropout_p))
+    out, lse = replay.forward(function, (query, key, value), _seeds(extras[0], dropout_p))
     return _laid_out_as(out, query), lse, *extras
 
 
@@ -147,7 +147,7 @@ def _flash_attention_backward(
     function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options)
     saved = _seeds(rng_state, dropout_p), _ALL, (out, logsumexp)
     upstream = [grad_out] if grad_logsumexp is None else [grad_out, grad_logsumexp]
-    return tuple(_replay.backward(function, (query, key, value), *saved, upstream))
+    return tuple(replay.backward(function, (query, key, value), *saved, upstream))
 
 
 def _scaled_dot_product_flash_attention(
@@ -163,7 +163,7 @@ def _scaled_dot_product_flash_attention(
     extras = _extra_results(query, dropout_p, return_debug_mask)
     function, swap = _bottom_right(query, key, dropout_p, is_causal, scale)
     seeds = _seeds(extras[0], dropout_p)
-    out, lse = _replay.forward(function, _swapped(swap, query, key, value), seeds)
+    out, lse = replay.forward(function, _swapped(swap, query, key, value), seeds)
     out = _laid_out_as(_swapped(swap, out)[0], query)
     return out, lse, None, None, query.shape[2], key.shape[2], *extras
 
@@ -189,7 +189,7 @@ def _scaled_dot_product_flash_attention_backward(
     function, swap = _bottom_right(query, key, dropout_p, is_causal, scale)
     *operands, out, grad_out = _swapped(swap, query, key, value, out, grad_out)
     saved = _seeds(philox_seed, dropout_p), _ALL, (out, logsumexp)
-    return tuple(_swapped(swap, *_replay.backward(function, operands, *saved, [grad_out])))
+    return tuple(_swapped(swap, *replay.backward(function, operands, *saved, [grad_out])))
 
 
 def _heads_inside(tensor: Tensor) -> Tensor:
@@ -209,7 +209,7 @@ def _scaled_dot_product_flash_attention_for_cpu(
     if dropout_p:
         raise UnsupportedError("PyTorch's flash op for the CPU keeps no seed, so it has no dropout")
     function = _top_left(0.0, is_causal, scale, attn_mask)
-    out, lse = _replay.forward(function, (query, key, value), [])
+    out, lse = replay.forward(function, (query, key, value), [])
     return strided_like(out, query), _heads_inside(lse)
 
 
@@ -229,7 +229,7 @@ def _scaled_dot_product_flash_attention_for_cpu_backward(
     if dropout_p:
         raise UnsupportedError("PyTorch's flash op for the CPU keeps no seed, so it has no dropout")
     function = _top_left(0.0, is_causal, scale, attn_mask)
-    found = _replay.backward(function, (query, key, value), [], _ALL, (out, logsumexp), [grad_out])
+    found = replay.backward(function, (query, key, value), [], _ALL, (out, logsumexp), [grad_out])
     return tuple(map(_heads_inside, found))
 
 

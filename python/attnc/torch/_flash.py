@@ -8,10 +8,11 @@ from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
-from attnc.torch._dropout import checked_share
-from attnc.torch._prepared import autocast
+from attnc.torch._eager import detours
+from attnc.torch._eager.dropout import checked_share
+from attnc.torch._eager.prepared import autocast
+from attnc.torch._eager.subclasses import has_kind
 from attnc.torch._serve import Extras, attend, check_keywords
-from attnc.torch._subclasses import has_kind, on_dtensors
 
 _NO_CACHE = (None,) * 7  # from the new keys to cache_leftpad
 
@@ -99,7 +100,7 @@ def flash_attn_func(
     if not type(q) is type(k) is type(v) is Tensor and has_kind(["DTensor"], (q, k, v)):
         options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
         args = q, k, v, *options, deterministic, return_attn_probs
-        return on_dtensors(flash_attn_func, args, dict(extras))
+        return detours.on_dtensors(flash_attn_func, args, dict(extras))
     given = q, k, v, *_NO_CACHE, None, None, None, alibi_slopes
     scores = softmax_scale, causal, tuple(window_size), softcap
     settings = "dense", *scores, False, 0, None, None, return_attn_probs

@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
-from attnc._trace import attentions, cache
-from attnc._trace.dispatch import Traced
-from attnc._trace.tracer import Call
-from attnc.torch._block_mask import blocks_of
-from attnc.torch._fuse import family_of
-from attnc.torch._launcher import constant
-from attnc.torch._prepared import checked_operands, trains
-from attnc.torch._subclasses import rerouted
+from attnc.torch._eager import detours
+from attnc.torch._eager.block_mask import blocks_of
+from attnc.torch._eager.launcher import constant
+from attnc.torch._eager.prepared import checked_operands, trains
+from attnc.torch._trace import attentions, cache
+from attnc.torch._trace.cache import family_of
+from attnc.torch._trace.dispatch import Traced
+from attnc.torch._trace.tracer import Call
 
 _SCHEDULE_FIELDS = {"BLOCK_M": "blockM", "BLOCK_N": "blockN", "num_stages": "stages"}
 # Promises about the input, and leave to round differently: a kernel is right without using them.
@@ -79,7 +79,9 @@ def flex_attention(
         named |= {"scale": scale, "enable_gqa": enable_gqa, "return_lse": return_lse}
         named |= {"kernel_options": kernel_options, "return_aux": return_aux}
         named |= {"deterministic": deterministic, "schedule": schedule}
-        if (result := rerouted("flex", flex_attention, (query, key, value), named)) is not None:
+        if (
+            result := detours.rerouted("flex", flex_attention, (query, key, value), named)
+        ) is not None:
             return result
     query, key, value = checked_operands(query, key, value)
     if not query.ndim == key.ndim == value.ndim == 4:

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from attnc._errors import UnsupportedError
-from attnc.torch._fuse import Fused, FusedCall
+from attnc.torch._fused_function import Fused, FusedCall
 
 
 class _FusedMethod(FusedCall[..., Any]):

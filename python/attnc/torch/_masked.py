@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from attnc._errors import InvalidArgumentError
-from attnc._trace import attentions, cache
-from attnc._trace.tracer import Call
-from attnc.torch._prepared import checked_operands, trains
+from attnc.torch._eager.prepared import checked_operands, trains
+from attnc.torch._trace import attentions, cache
+from attnc.torch._trace.tracer import Call
 
 
 def masked_attention(

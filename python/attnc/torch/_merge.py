@@ -10,10 +10,11 @@ from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout, compile_merge
-from attnc.torch._arguments import FLOATS, heads_first
-from attnc.torch._launcher import DTYPES, Launcher, place_of
-from attnc.torch._layouts import compact, expanded
-from attnc.torch._subclasses import is_wrapper, rerouted
+from attnc.torch._eager import detours
+from attnc.torch._eager.arguments import FLOATS, heads_first
+from attnc.torch._eager.launcher import DTYPES, Launcher, place_of
+from attnc.torch._eager.layouts import compact, expanded
+from attnc.torch._eager.subclasses import is_wrapper
 
 _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 
@@ -69,7 +70,7 @@ class _Merge(torch.autograd.Function):
 
 
 def _rerouted(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    out, lse = rerouted("merge", merge_attention, (list(outs), list(lses)), {})
+    out, lse = detours.rerouted("merge", merge_attention, (list(outs), list(lses)), {})
     return out, lse
 
 

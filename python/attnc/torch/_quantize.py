@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnc._errors import InvalidArgumentError
-from attnc.torch._arguments import FLOATS
+from attnc.torch._eager.arguments import FLOATS
 
 Codes = Literal["e4m3", "e5m2", "int8", "int6", "int4"]
 

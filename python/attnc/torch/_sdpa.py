@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnc._handles import forgetters, length_class
-from attnc.torch._derivations import Derivations
-from attnc.torch._dropout import checked_share
-from attnc.torch._launcher import constant
-from attnc.torch._prepared import PreparedAttention, autocast, check_kinds
-from attnc.torch._subclasses import rerouted
+from attnc.torch._eager import detours
+from attnc.torch._eager.derivations import Derivations
+from attnc.torch._eager.dropout import checked_share
+from attnc.torch._eager.launcher import constant
+from attnc.torch._eager.prepared import PreparedAttention, autocast, check_kinds
 
 _MAX_PREPARED = 2048
 _prepared: dict[tuple[object, ...], PreparedAttention] = {}
@@ -121,7 +121,9 @@ def scaled_dot_product_attention(
         named |= {"enable_gqa": enable_gqa, "return_lse": return_lse}
         more = {"deterministic": deterministic, "schedule": schedule}
         args = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-        result: Tensor | None = rerouted("sdpa", scaled_dot_product_attention, args, named | more)
+        result: Tensor | None = detours.rerouted(
+            "sdpa", scaled_dot_product_attention, args, named | more
+        )
         if result is not None:
             return result
     if dropout_p:

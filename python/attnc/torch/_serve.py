@@ -12,12 +12,13 @@ from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import UnsupportedError
 from attnc._handles import forgetters
-from attnc.torch._arguments import Given, Settings, check_kinds
-from attnc.torch._derivations import Derivations
-from attnc.torch._extents import extents_of
-from attnc.torch._launcher import refuse_gradients
-from attnc.torch._requests import PreparedRequests, similarity
-from attnc.torch._subclasses import is_wrapper, rerouted
+from attnc.torch._eager import detours
+from attnc.torch._eager.arguments import Given, Settings, check_kinds
+from attnc.torch._eager.derivations import Derivations
+from attnc.torch._eager.extents import extents_of
+from attnc.torch._eager.launcher import refuse_gradients
+from attnc.torch._eager.requests import PreparedRequests, similarity
+from attnc.torch._eager.subclasses import is_wrapper
 
 Mod = Callable[..., Tensor]
 
@@ -85,7 +86,7 @@ def check_keywords(function: str, keywords: Iterable[str]) -> None:
 
 @functools.cache
 def _tracer() -> Any:
-    from attnc._trace.mods import bind_mods
+    from attnc.torch._trace.mods import bind_mods
 
     return bind_mods
 
@@ -104,7 +105,9 @@ def _may_wait(q: Tensor, check: bool) -> bool:
 
 def _rerouted(args: tuple[Any, ...], *extras: Any) -> list[Tensor]:
     """`extras` are in the order of `Extras`."""
-    results: list[Tensor] = rerouted("flash", attend, args, dict(zip(_EXTRAS, extras, strict=True)))
+    results: list[Tensor] = detours.rerouted(
+        "flash", attend, args, dict(zip(_EXTRAS, extras, strict=True))
+    )
     return results
 
 
@@ -138,7 +141,7 @@ def _blame(
     at: list[int],
 ) -> None:
     """Raises if a mod indexed beyond a table. An append that runs again writes the same."""
-    from attnc._trace.mods import blame_mods
+    from attnc.torch._trace.mods import blame_mods
 
     def run(inputs: Any, slots: list[Any]) -> list[Tensor]:
         return PreparedRequests(given, settings, inputs).run(at, slots, False)
@@ -246,7 +249,7 @@ def attend(
     if check and mods:
         _blame(traced, mods, results, Given(*given), Settings._make((*settings, False)), at)
     if cuts:
-        from attnc.torch._autograd import without_gradient
+        from attnc.torch._eager.autograd import without_gradient
 
         return without_gradient(_NAMES["kvcache"], results, given)
     return results

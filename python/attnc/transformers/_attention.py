@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc.torch import flash_attn_func, flash_attn_with_kvcache, scaled_dot_product_attention
-from attnc.torch._prepared import autocast
+from attnc.torch._eager.prepared import autocast
 from attnc.transformers import _mods
 from attnc.transformers._mask import FEW_QUERIES, Mask
 from attnc.transformers._options import check_options

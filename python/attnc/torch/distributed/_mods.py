@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from attnc._errors import UnsupportedError
-from attnc._trace import attentions, cache
-from attnc._trace.nodes import current
-from attnc._trace.program import Program
-from attnc._trace.tracer import Call
-from attnc._trace.values import Value
-from attnc.torch._block_mask import blocks_of
-from attnc.torch._fuse import family_of
+from attnc._ir.nodes import current
+from attnc.torch._eager.block_mask import blocks_of
+from attnc.torch._trace import attentions, cache
+from attnc.torch._trace.cache import family_of
+from attnc.torch._trace.program import Program
+from attnc.torch._trace.tracer import Call
+from attnc.torch._trace.values import Value
 
 Mod = Callable[..., Any]
 Origin = tuple[int, int, int, int]  # the global batch, head, query and key of a part's first score

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
-from attnc._trace import cache
-from attnc._trace.blame import blame
-from attnc._trace.bound import Bound
-from attnc._trace.program import Program
-from attnc._trace.tracer import Call
 from attnc.torch._flex import flex_attention
-from attnc.torch._fuse import family_of
+from attnc.torch._trace import cache
+from attnc.torch._trace.blame import blame
+from attnc.torch._trace.bound import Bound
+from attnc.torch._trace.cache import family_of
+from attnc.torch._trace.program import Program
+from attnc.torch._trace.tracer import Call
 from attnc.torch.distributed._mods import Mod, Origin, moved
 
 # For each program, the sets of inputs that it is known to have gradients for.

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
-from attnc._trace.blame import ALWAYS_CHECKS, is_capturing
-from attnc.torch._launcher import constant
-from attnc.torch._prepared import checked_operands
+from attnc.torch._eager.launcher import constant
+from attnc.torch._eager.prepared import checked_operands
+from attnc.torch._trace.blame import ALWAYS_CHECKS, is_capturing
 from attnc.torch.distributed import _mods
 from attnc.torch.distributed._mods import Mod
 from attnc.torch.distributed._passes import Plan, RingAttention

@@ -8,13 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import attnc.torch
 from attnc._errors import InvalidArgumentError, UnsupportedError
-from attnc.torch._layouts import attention_shapes
+from attnc.torch._eager.layouts import attention_shapes
+from attnc.torch._flash import flash_attn_func
+from attnc.torch._flex import flex_attention
+from attnc.torch._sdpa import scaled_dot_product_attention
 from attnc.torch.distributed import _mods
 from attnc.torch.distributed._mods import is_distributed
 
-_FUNCTIONS = "scaled_dot_product_attention", "flex_attention", "flash_attn_func"
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    x.__name__: x for x in (scaled_dot_product_attention, flex_attention, flash_attn_func)
+}
 # The other arguments that may vary by batch or head, and how many dimensions follow their heads.
 _TABLES = {"attn_mask": 2, "alibi_slopes": 0, "sinks": 0}
 _TABLES |= dict.fromkeys(("q_descale", "k_descale", "v_descale"), 0)
@@ -102,7 +106,7 @@ def on_shards(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     from attnc.torch.distributed._split import Split  # DTensor takes a second to import
 
     name = getattr(function, "__name__", type(function).__name__)
-    if name not in _FUNCTIONS or function is not getattr(attnc.torch, name):
+    if name not in _FUNCTIONS or function is not _FUNCTIONS[name]:
         raise UnsupportedError(
             f"on_shards takes attnc.torch's {', '.join(_FUNCTIONS)}, and not this {name}; call it "
             "on each tensor's to_local()"

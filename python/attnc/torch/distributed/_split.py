@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from attnc.torch._layouts import compact
+from attnc.torch._eager.layouts import compact
 
 # Attention's batch and head axes are counted back from the heads, as they broadcast: the heads are
 # 0 and the batch is 1. For each such axis, `Dims` has the dimension of one tensor.

@@ -1,0 +1,1 @@
+"""The calls as ops in the graphs of torch.compile and torch.export."""

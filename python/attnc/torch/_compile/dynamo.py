@@ -1,0 +1,150 @@
+"""What Dynamo traces in the place of each function. Where it can't, the whole call runs eagerly."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.utils import (
+    _disable_side_effect_safety_checks_for_current_subtracer as _with_side_effects,
+)
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from attnc.torch._compile import staging
+from attnc.torch._eager.block_mask import blocks_of
+from attnc.torch._eager.subclasses import is_ordinary
+from attnc.torch._flex import schedule_of
+from attnc.torch._trace.attentions import block_state
+
+_state = {"fusing": False}
+
+
+class _IndexWithoutReading(TorchFunctionMode):
+    """PyTorch reads an index of no dimensions on the host, which Dynamo can't."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__:
+            key = args[1] if isinstance(args[1], tuple) else (args[1],)
+            tensors = [x for x in key if isinstance(x, Tensor)]
+            single = all(isinstance(x, (Tensor, int)) for x in key)
+            if tensors and single and all(x.ndim == 0 for x in tensors):
+                widened = tuple(x.unsqueeze(0) if isinstance(x, Tensor) else x for x in key)
+                return func(args[0], widened).squeeze(0)
+        return func(*args, **(kwargs or {}))
+
+
+def _enter_mode() -> None:
+    torch._C._push_on_torch_function_stack(_IndexWithoutReading())
+
+
+def _leave_mode() -> None:
+    torch._C._pop_torch_function_stack()
+
+
+def _forget_side_effects(context: Any) -> None:
+    """The two above cancel out. Dynamo would otherwise return all of the mod's intermediates."""
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    translator.output.current_tracer.traced_with_externally_visible_side_effects = False
+
+
+def _lifted(mod: Callable[..., Any], takes_score: bool, device: torch.device) -> Any:
+    def body(*arguments: Tensor) -> Any:
+        _with_side_effects(_enter_mode)
+        result = mod(*arguments)
+        _with_side_effects(_leave_mode)
+        comptime(_forget_side_effects)
+        if not isinstance(result, Tensor):
+            result = torch.full((), result, device=device)
+        return (result.clone(),)
+
+    dtypes = [torch.float32] * takes_score + [torch.int64] * 4
+    arguments = [torch.empty((), dtype=dtype, device=device) for dtype in dtypes]
+    return staging.mod(body, *arguments, indices=tuple(arguments))[0]
+
+
+def _staged(name: str, args: Any, options: dict[str, Any], device: torch.device) -> list[Tensor]:
+    mods = {}
+    for key in "score_mod", "mask_mod":
+        mod = options.pop(key, None)
+        if mod is not None:
+            mods[key] = _lifted(mod, key == "score_mod", device)
+    return staging.staged(name, args, options, mods)
+
+
+def _with_blocks(score_mod: Any, mask_mod: Any, block_mask: Any, query: Tensor, key: Tensor) -> Any:
+    table, rows, columns, partial = blocks_of(block_mask, query, key)
+
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        state = block_state(table, b, h, i // rows, j // columns)
+        listed = (state > 0) & ((state > 1) | partial(b, h, i, j))
+        return listed if mask_mod is None else listed & mask_mod(b, h, i, j)
+
+    def sound(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        score = s if score_mod is None else score_mod(s, b, h, i, j)
+        score = score if isinstance(score, Tensor) else torch.full_like(s, score)
+        # Dynamo's graph holds only PyTorch's ops, so a corrupt row is an index beyond its table.
+        is_corrupt = block_state(table, b, h, i // rows, 0) > 2
+        return score.reshape(1).gather(0, is_corrupt.long().reshape(1)).reshape(())
+
+    return sound, visible
+
+
+def _flex(args: Any, options: dict[str, Any]) -> Any:
+    block_mask, aux = options.pop("block_mask"), options.pop("return_aux")
+    if block_mask is not None:
+        mods = _with_blocks(options["score_mod"], options["mask_mod"], block_mask, args[0], args[1])
+        options["score_mod"], options["mask_mod"] = mods
+    options["schedule"] = schedule_of(options.pop("kernel_options") or {}, options["schedule"])
+    options["return_max"] = aux is not None and bool(aux.max_scores)
+    if aux is not None:
+        options["return_lse"] = aux.lse
+    out, *others = _staged("flex", args, options, args[0].device)
+    if aux is None:
+        return (out, others[0]) if others else out
+    return out, sys.modules[type(aux).__module__].AuxOutput(
+        lse=others[0] if aux.lse else None, max_scores=others[-1] if aux.max_scores else None
+    )
+
+
+def _fuse(fused: Any, args: Any, options: dict[str, Any]) -> Any:
+    def body() -> Any:
+        results = fused.__wrapped__(*args, **options)
+        leaves, structure = tree_flatten(results)
+        return tree_unflatten([x if x is None else x.contiguous() for x in leaves], structure)
+
+    _state["fusing"] = True
+    results = staging.fuse(body, schedule=fused._schedule, deterministic=fused._deterministic)
+    _state["fusing"] = False
+    return results
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _eagerly(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    return function(*args, **options)
+
+
+def traced(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """`function(*args, **options)`, where `name` is what `described` knows it as."""
+    if not is_dynamo_compiling() or _state["fusing"]:
+        return _eagerly(function, args, options)
+    given = (*args[0], *args[1]) if name in ("flash", "merge") else args
+    if not all(is_ordinary(x) for x in given):
+        return _eagerly(function, args, options)
+    options = dict(options)
+    if name == "fuse":
+        return _fuse(function, args, options)
+    if name == "flex":
+        return _flex(args, options)
+    results = _staged(name, args, options, given[0].device)
+    if name == "flash":
+        return results
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+# After a graph break, Dynamo would otherwise compile the pieces of this function, one by one.
+skip_code(traced.__code__)

@@ -1,0 +1,152 @@
+"""Registers the ops that stand for attnc's calls in PyTorch's graphs. No eager call imports it.
+
+Each takes a `call` from `described.describe`, with its tensors and numbers.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc._errors import UnsupportedError
+from attnc.torch._compile.described import described
+from attnc.torch._eager import replay
+
+_CALL = "str call, Tensor[] tensors, SymInt[] numbers"
+_CACHES = 1, 2  # their places among a call's tensors
+_library: Any = torch.library.Library("attnc", "DEF")  # type: ignore[no-untyped-call]
+ops: Any = torch.ops.attnc
+Tensors = Sequence[Tensor]
+
+
+def register_ops() -> None:
+    """Defines `torch.ops.attnc`, as `torch.export.load` needs of a process that traced no call."""
+    # Importing this module has done it.
+
+
+def _define(name: str, arguments: str, run: Any, fake: Any, results: str = "Tensor[]") -> None:
+    tags = torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag
+    _library.define(f"{name}({_CALL}, {arguments}) -> {results}", tags=tags)
+    _library.impl(name, torch.compiler.disable(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"attnc::{name}", fake, lib=_library)
+
+
+def _attention(call: str, tensors: Tensors, numbers: Any, seeds: Tensors, needed: Any) -> Tensors:
+    return replay.forward(functools.partial(described(call).run, numbers), tensors, seeds, needed)
+
+
+def _empty_results(call: str, tensors: Tensors, numbers: Any, *_: object) -> Tensors:
+    return described(call).empty_results(numbers, tensors)
+
+
+def _gradients(call: str, tensors: Tensors, numbers: Any, *others: Any) -> Tensors:
+    return replay.backward(functools.partial(described(call).run, numbers), tensors, *others)
+
+
+def _empty_gradients(
+    call: str, tensors: Tensors, numbers: Any, seeds: Tensors, needed: Any, *_: object
+) -> Tensors:
+    return [torch.empty_like(x) for x, need in zip(tensors, needed, strict=True) if need]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    ctx.call, tensors, ctx.numbers, seeds, _ = inputs
+    ctx.needed, ctx.seeds = [x.requires_grad for x in tensors], len(seeds)
+    ctx.save_for_backward(*tensors, *seeds, *output)
+
+
+def _backward(ctx: Any, upstream: Tensors) -> Any:
+    saved, count = ctx.saved_tensors, len(ctx.needed)
+    tensors, seeds, results = saved[:count], saved[count:][: ctx.seeds], saved[count + ctx.seeds :]
+    arguments = tensors, ctx.numbers, seeds, ctx.needed, results, upstream
+    found = iter(ops.attention_backward(ctx.call, *arguments))
+    gradients = [next(found) if need else None for need in ctx.needed]
+    return None, gradients, None if ctx.numbers else [], [None] * ctx.seeds, None
+
+
+def _padded(results: Tensors) -> Any:
+    """An op that changes a tensor can't return a list, so empty ones bring the results to three."""
+    return *results, *(results[0].new_empty(0) for _ in range(3 - len(results)))
+
+
+def _merged(tensors: Tensors, written: Tensors, places: Sequence[int]) -> Tensors:
+    merged = list(tensors)
+    for place, tensor in zip(places, written, strict=True):
+        merged.insert(place, tensor)
+    return merged
+
+
+def _writing(function: Any) -> Any:
+    def call_with(call: str, tensors: Tensors, numbers: Any, written: Tensors, places: Any) -> Any:
+        return _padded(function(call, _merged(tensors, written, places), numbers, [], []))
+
+    return call_with
+
+
+def _append(call: str, tensors: Tensors, numbers: Any, *caches: Tensor) -> Any:
+    return _writing(_attention)(call, tensors, numbers, caches, _CACHES)
+
+
+def _empty_append(call: str, tensors: Tensors, numbers: Any, *caches: Tensor) -> Any:
+    """Only a compiler calls this, and it would take the scales to be unchanged."""
+    if _scales(call, _merged(tensors, caches, _CACHES)):
+        raise UnsupportedError(
+            "this exported program doesn't say that appending writes k_descale or v_descale, so "
+            "compiling it would lose them; export it again"
+        )
+    return _writing(_empty_results)(call, tensors, numbers, caches, _CACHES)
+
+
+def _scales(call: str, tensors: Tensors) -> list[int]:
+    """The places of those by token or group, which appending computes."""
+    places = described(call).places("k_descale", "v_descale")
+    return [n for n in places if tensors[n].ndim > 2]
+
+
+def _check_offset(tensor: Tensor) -> None:
+    """Inductor passes a view that an op changes at offset 0, if its offset is symbolic."""
+    offset: Any = tensor.storage_offset()
+    if tensor._base is not None and isinstance(offset, torch.SymInt) and offset != 0:
+        raise UnsupportedError(
+            "torch.compile can't append to a cache that is a view at a dynamic offset; give each "
+            "cache and its scales tensors of their own, or compile with dynamic=False"
+        )
+
+
+def append(call: str, tensors: Tensors, numbers: Any) -> Any:
+    """Calls the op for a call with new keys, and declares all that this writes."""
+    # Any other view of the same memory, as a mod may hold, must see what is written.
+    owners = [id(x if x._base is None else x._base) for x in tensors]
+    changed = {owners[n] for n in (*_CACHES, *_scales(call, tensors))}
+    places = [n for n, owner in enumerate(owners) if owner in changed]
+    written = [tensors[n] for n in places]
+    for tensor in written:
+        _check_offset(tensor)
+    others = [x.detach() for n, x in enumerate(tensors) if n not in places]
+    if len(written) == len(_CACHES):
+        return ops.append_and_attend(call, others, numbers, *written)
+    return ops.write_and_attend(call, others, numbers, written, places)
+
+
+_PASS = "Tensor[] seeds, bool[] needed"
+_define("attention", _PASS, _attention, _empty_results)
+_define(
+    "attention_backward",
+    f"{_PASS}, Tensor[] results, Tensor[] upstream",
+    _gradients,
+    _empty_gradients,
+)
+_THREE = "(Tensor, Tensor, Tensor)"
+_define(
+    "append_and_attend", "Tensor(a!) k_cache, Tensor(b!) v_cache", _append, _empty_append, _THREE
+)
+_define(
+    "write_and_attend",
+    "Tensor(a!)[] written, int[] places",
+    _writing(_attention),
+    _writing(_empty_results),
+    _THREE,
+)
+torch.library.register_autograd("attnc::attention", _backward, setup_context=_save, lib=_library)

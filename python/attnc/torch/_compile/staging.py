@@ -1,0 +1,105 @@
+"""Turns a call into an op while AOTAutograd or torch.export traces it.
+
+Dynamo makes a graph of each mod and fused function, with all that it captures as arguments, and
+guards on the rest. The op hands that graph's code to attnc's own tracer.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.base_hop import BaseHOP
+
+from attnc._errors import UnsupportedError
+from attnc.torch._compile.described import Closure, describe, graphs
+from attnc.torch._compile.ops import append, ops
+from attnc.torch._eager.dropout import draw_seed
+
+
+def _fix_floats(graph: Any, captured: Sequence[Any]) -> list[Any]:
+    """PyTorch 2.8 hands a subgraph a dynamic float as a tensor to read. It becomes a guard."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    for node in inputs:
+        number = getattr(node.meta.get("example_value"), "item_memo", None)
+        if isinstance(number, torch.SymFloat) and number.node.has_hint():
+            for read in [x for x in node.users if x.target == "item"]:
+                read.replace_all_uses_with(float(number))
+                graph.graph.erase_node(read)
+                graph.recompile()
+    unread = [
+        isinstance(x, Tensor) and not node.users for node, x in zip(inputs, captured, strict=True)
+    ]
+    return [None if drop else x for drop, x in zip(unread, captured, strict=True)]
+
+
+def _closure(graph: Any, captured: Sequence[Any]) -> Closure:
+    captured = _fix_floats(graph, captured)
+    code = graph.code
+    if any(node.op in ("get_attr", "call_module") for node in graph.graph.nodes):
+        raise UnsupportedError(
+            "under torch.compile, a mod or a fused function can't hold an autograd.Function or "
+            "control flow; wrap the call in torch.compiler.disable"
+        )
+    digest = hashlib.sha256(code.encode()).hexdigest()[:32]
+    graphs.setdefault(digest, type(graph).forward)
+    return Closure(digest, captured)
+
+
+def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trains: bool) -> Any:
+    seeds = [draw_seed(tensors[0].device) for _ in range(draws)]
+    needed = [trains and x.requires_grad for x in tensors]
+    if not trains:
+        tensors = [x.detach() if x.requires_grad else x for x in tensors]
+    return ops.attention(call, tensors, numbers, seeds, needed)
+
+
+class _Mod(BaseHOP):
+    """Gives a stand-in for a mod's result, which carries the mod to `staged`."""
+
+    def __call__(self, subgraph: Any, *operands: Any, **options: Any) -> Any:
+        """The operands are those of the `indices` that it uses, and its captures, in any order."""
+        places = {id(x): str(n) for n, x in enumerate(options["indices"])}
+        ticket: Any = torch.empty(())
+        ticket.closure = _closure(subgraph, [places.get(id(x), x) for x in operands])
+        return (ticket,)
+
+
+class _Fuse(BaseHOP):
+    def __call__(self, subgraph: Any, *operands: Any, **options: Any) -> Any:
+        random = "dropout", "scaled_dot_product_attention"
+        draws = sum(any(x in str(node.target) for x in random) for node in subgraph.graph.nodes)
+        call = describe("fuse", [_closure(subgraph, operands)], options)
+        return tuple(_emit(*call, draws, torch.is_grad_enabled()))
+
+
+mod, fuse = _Mod("attnc_mod"), _Fuse("attnc_fuse")
+
+
+def staged(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor]) -> list[Tensor]:
+    """The results of one of the calls that `described` knows, where `mods` are from `mod`."""
+    # Dynamo's own pass has only the stand-ins, which say whether a gradient flows.
+    options = options | {key: getattr(x, "closure", x) for key, x in mods.items()}
+    trains = torch.is_grad_enabled() and not (name == "flash" and args[1][0] == "kvcache")
+    trains = trains and any(x.requires_grad for x in describe(name, args, options)[1])
+    drops, heads_inside, spare_lse = False, False, False
+    if name == "flash":
+        given, settings, dropout, deterministic = args
+        drops, spare_lse = bool(dropout), trains and not settings[-1]
+        args = given, (*settings[:-1], bool(settings[-1] or trains)), dropout, deterministic
+        if given[3] is not None:
+            count = 1 + bool(settings[-1]) + bool(options.get("return_key_weights"))
+            return list(append(*describe(name, args, options))[:count])
+    elif name != "merge":
+        drops, spare_lse = bool(options.get("dropout_p")), trains and not options["return_lse"]
+        options["return_lse"] = bool(options["return_lse"] or trains)
+        if args[0].ndim == 4 and all(x.ndim <= 4 for x in args):
+            heads_inside = bool(args[0].stride(1) < args[0].stride(2))
+    results = list(_emit(*describe(name, args, options, heads_inside), drops, trains))
+    if spare_lse:  # only the backward pass reads it
+        del results[1]
+    return results
+
+
+torch.compiler.allow_in_graph(staged)  # type: ignore[no-untyped-call]

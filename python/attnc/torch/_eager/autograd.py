@@ -1,0 +1,164 @@
+"""Runs any kernel under autograd, with the backward pass that the compiler derives for it."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnc._errors import InvalidGraphError, UnsupportedError
+from attnc._handles import Layout, backward_graph, compile_backward
+from attnc.torch._eager.arguments import as_given
+from attnc.torch._eager.launcher import Launcher, place_of
+from attnc.torch._eager.layouts import compact, output_layout
+
+_MAX_TENSORS = 64
+# Within a backward op: what the forward launch gave.
+saved_results: ContextVar[Sequence[Tensor] | None] = ContextVar("saved_results", default=None)
+
+
+def _permuted(tensor: Tensor, layout: Layout) -> Tensor | None:
+    """If `layout` only reorders the tensor's axes, and adds or drops some of size 1."""
+    own = dict(enumerate(zip(tensor.shape, tensor.stride(), strict=True)))
+    order = []
+    for axis in zip(*layout, strict=True):
+        if axis[0] != 1:
+            order.append(next((n for n, x in own.items() if x == axis), -1))
+            own.pop(order[-1], None)
+    if -1 in order or any(size != 1 for size, _ in own.values()):
+        return None
+    return tensor.permute(*order, *own).view(layout.shape) if tensor.ndim else None
+
+
+def _repeats(tensor: Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _view(tensor: Tensor, layout: Layout, offset: int) -> Tensor:
+    """`tensor` as the kernel sees it, `offset` bytes on. Autograd follows the view back."""
+    shape, strides = layout
+    if not offset and (view := _permuted(tensor, layout)) is not None:
+        return view
+    if tensor.is_leaf and tensor.requires_grad and _repeats(tensor):  # as_strided would average
+        raise UnsupportedError("an expanded leaf can't get its gradient here; make it contiguous")
+    if min(strides, default=0) < 0:
+        raise UnsupportedError("a gradient can't pass through a flip; flip outside the function")
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset // tensor.itemsize)
+
+
+def _as_written(tensor: Tensor, strides: Sequence[int], written: Layout) -> Tensor:
+    """An output or its gradient, whatever its strides are by now, as the kernel saw the output."""
+    tensor = tensor.resolve_neg()
+    if tensor.shape == written.shape and tuple(strides) == written.strides:
+        return tensor
+    if tensor.stride() != tuple(strides):
+        tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return _view(tensor, written, 0)
+
+
+def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> list[Tensor]:
+    addresses = [tensor.data_ptr() for tensor in inputs]
+    return launcher.launch(addresses, not any(address % 16 for address in addresses))
+
+
+def _gradients(
+    forward: Launcher,
+    names: tuple[str, ...],
+    deterministic: bool,
+    given: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+) -> list[Tensor]:
+    """Of `inputs`, which have these names. `given` are the backward graph's inputs."""
+    key = names, deterministic, *(tensor.stride() for tensor in given)
+    launcher = forward.backward.get(key)
+    if launcher is None:
+        device = given[0].device
+        layouts = [
+            output_layout(as_given(x), tuple(x.shape)) if x.ndim == 4 else compact(x.shape)
+            for x in inputs
+        ]
+        results = [(x.dtype, layout) for x, layout in zip(inputs, layouts, strict=True)]
+        launcher = forward.backward[key] = Launcher(
+            compile_backward(forward.kernel.graph, names, deterministic, place_of(device)),
+            device,
+            [(x.dtype, as_given(x)) for x in given] + results,
+            forward.scalars,
+            [(*layout, dtype) for dtype, layout in results],
+        )
+    return _run(launcher, given)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, launcher: Launcher, names: tuple[str, ...], deterministic: bool, *inputs: Tensor
+    ) -> Any:
+        saved = saved_results.get()
+        outputs = [x.detach() for x in saved] if saved else _run(launcher, inputs)
+        ctx.launcher, ctx.names, ctx.deterministic = launcher, names, deterministic
+        ctx.save_for_backward(*inputs, *outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise UnsupportedError("attnc has no second derivative; leave create_graph=True out")
+        launcher, saved, needed = ctx.launcher, ctx.saved_tensors, ctx.needs_input_grad[3:]
+        inputs, outputs = saved[: len(needed)], saved[len(needed) :]
+        places = list(zip(launcher.outputs, launcher.tensors[len(needed) :], strict=True))
+        results = [
+            _as_written(tensor, strides, written)
+            for tensor, ((_, strides, _), (_, written)) in zip(
+                (*outputs, *upstream), 2 * places, strict=True
+            )
+        ]
+        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
+        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+        found = iter(_gradients(launcher, ctx.names, deterministic, (*inputs, *results), wanted))
+        return None, None, None, *(next(found) if need else None for need in needed)
+
+
+def launch_recorded(
+    launcher: Launcher, sources: Sequence[tuple[Tensor, int]], deterministic: bool = False
+) -> list[Tensor]:
+    """`sources` has, for each of the kernel's inputs, a tensor and an offset into it in bytes."""
+    inputs = [
+        _view(tensor, layout, offset)
+        for (tensor, offset), (_, layout) in zip(sources, launcher.tensors, strict=False)
+    ]
+    named = zip(launcher.kernel.names[0], inputs, strict=True)
+    names = tuple(name for name, tensor in named if tensor.requires_grad)
+    if not names:
+        return _run(launcher, inputs)
+    if (count := len(inputs) + 2 * len(launcher.outputs) + len(names)) > _MAX_TENSORS:
+        raise UnsupportedError(
+            f"the backward pass needs {count} tensors, and a kernel takes {_MAX_TENSORS}; stack "
+            "the captured tensors into one, or detach some"
+        )
+    try:  # so that a refusal comes from this call
+        backward_graph(launcher.kernel.graph, names, deterministic)
+    except InvalidGraphError as error:
+        reason = str(error).splitlines()[0].partition("error: ")[2]
+        raise UnsupportedError(
+            f"an input requires a gradient, but attnc {reason}; detach it, or use torch.no_grad()"
+        ) from None
+    function: Any = _Attention
+    return list(function.apply(launcher, names, deterministic, *inputs))
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, results: list[Tensor], *inputs: Tensor) -> Any:
+        ctx.name = name
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        raise UnsupportedError(f"{ctx.name} has no gradient; use flash_attn_func, or detach it")
+
+
+def without_gradient(name: str, results: list[Tensor], given: Sequence[object]) -> list[Tensor]:
+    """Inference may run outside no_grad(), so only a backward pass through these is refused."""
+    function: Any = _Refusal
+    return list(function.apply(name, results, *(x for x in given if isinstance(x, Tensor))))

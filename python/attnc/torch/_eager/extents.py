@@ -1,0 +1,36 @@
+"""What the host knows of the indices that the mods of a FlashAttention function will get."""
+
+from typing import Any
+
+from attnc.torch._eager.arguments import Given, Settings
+
+_PAGES, _OFFSETS = Given._fields.index("block_table"), Given._fields.index("cu_seqlens_q")
+_LENGTHS, _PADS = Given._fields.index("cache_seqlens"), Given._fields.index("cache_leftpad")
+_CAUSAL, _WINDOW = Settings._fields.index("causal"), Settings._fields.index("window")
+
+
+def extents_of(given: tuple[Any, ...], settings: tuple[Any, ...]) -> list[Any] | None:
+    """The most requests, heads, queries and keys; whether every request has just so many; the
+    window's sides, or -1; and whether there is any score.
+
+    A list, since the tracer then watches only the entries that it reads. None for arguments that
+    will be refused.
+    """
+    try:
+        shape, pages, offsets, length = (
+            given[0].shape,
+            given[_PAGES],
+            given[_OFFSETS],
+            given[_LENGTHS],
+        )
+        batch = shape[0] if offsets is None else offsets.shape[0] - 1
+        keys = given[1].shape[-3] * (1 if pages is None else pages.shape[1])
+        is_known = length is None
+        if type(length) is int:
+            keys, is_known = length + (0 if given[3] is None else given[3].shape[1]), True
+        left, right = settings[_WINDOW]
+        is_known = is_known and offsets is None and given[_PADS] is None and min(left, right) >= -1
+        sides = int(left), 0 if settings[_CAUSAL] else int(right)
+        return [batch, shape[-2], shape[-3], keys, is_known, *sides, shape[-3] * keys > 0]
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return None

@@ -1,0 +1,258 @@
+"""Sums, extremes, softmax and top-k."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from attnc._ir import algebra, integers, sizes
+from attnc._ir.nodes import Node, const, intern, refusal, variable
+from attnc.torch._trace.numbers import concrete, node_of, number
+from attnc.torch._trace.ops import elementwise, layout
+from attnc.torch._trace.ops.layout import replaced
+from attnc.torch._trace.ops.registry import listed, op
+from attnc.torch._trace.values import Index, Value, cast, mistake
+
+
+class Found(NamedTuple):
+    """What max, topk and their like give."""
+
+    values: Value
+    indices: Value
+
+
+def _refuse_indices(_: Index) -> Node:
+    raise refusal(
+        "its indices can't be fused; compare with its values, as in "
+        "`s < s.topk(k).values[..., -1:]`, or choose the indices outside the function"
+    )
+
+
+def _found(values: Value) -> Found:
+    return Found(values, Value(values.shape, torch.int64, _refuse_indices))
+
+
+class TopIndices(Value):
+    """The indices of `topk`. Only `scatter` can use them."""
+
+    def __init__(self, source: Value, along: int, values: Value) -> None:
+        super().__init__(values.shape, torch.int64, _refuse_indices)
+        self.source, self.along, self.values = source, along, values
+
+    def least(self) -> Value:
+        return _ranked(self.source, self.along, lambda _: self.shape[self.along], const(1))
+
+
+def _axes(input: Value, dim: Any) -> list[int]:
+    """None and an empty list both mean all."""
+    if dim is None or not listed((dim,)):
+        return list(range(input.rank))
+    return sorted({input.axis(d) for d in listed((dim,))}) if input.rank else []
+
+
+def _along(
+    input: Value, axis: int, formula: Callable[[Index, Node, Node], Node], size: Node
+) -> Value:
+    """`formula` gets the result's index, a variable along the axis, and the element there."""
+    name = variable(input.shape[axis]).attr
+
+    def element(index: Index) -> Node:
+        var = variable(input.shape[axis], name)
+        return formula(index, var, input.at(replaced(index, axis, var)))
+
+    return Value(replaced(input.shape, axis, size), input.dtype, element)
+
+
+def _reduce(name: str, input: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    axes = _axes(input, dim)
+    for axis in reversed(axes):
+        input = _along(input, axis, lambda _, var, x: algebra.reduce(name, var, x), const(1))
+    return input if keepdim else layout.squeeze(input, axes)
+
+
+@op("sum")
+def total(input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    dtype = dtype or (input.dtype if input.dtype.is_floating_point else torch.int64)
+    terms = cast(input, dtype)
+    if not dtype.is_floating_point:
+        terms = cast(terms, torch.int64)
+    return cast(_reduce("sum", terms, dim, keepdim), dtype)
+
+
+@op("mean")
+def mean(input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    count = math.prod(number(input.shape[axis]) for axis in _axes(input, dim))
+    return elementwise.div(total(input, dim, keepdim, dtype=dtype), count)
+
+
+@op("var")
+def variance(
+    input: Value,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: Any = None,
+) -> Value:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    centred = elementwise.sub(input, mean(input, dim, keepdim=True))
+    count = math.prod(number(input.shape[axis]) for axis in _axes(input, dim))
+    squares = total(elementwise.mul(centred, centred), dim, keepdim)
+    freedom = count - (int(unbiased) if correction is None else correction)
+    return elementwise.div(squares, max(freedom, 0))
+
+
+def _root(input: Value, degree: Any) -> Value:
+    """With no slope at zero, as PyTorch's norms have none."""
+    is_zero = elementwise.compare("eq", input, 0)
+    return elementwise.where(is_zero, 0, elementwise.power(input, 1 / degree))
+
+
+op("std")(lambda *args, **options: _root(variance(*args, **options), 2))
+
+
+@op("amax")
+def amax(input: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    return _reduce("any" if input.dtype == torch.bool else "amax", input, dim, keepdim)
+
+
+@op("amin")
+def amin(input: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    flip = elementwise.neg if input.dtype.is_floating_point else elementwise.invert
+    return flip(amax(flip(input), dim, keepdim))
+
+
+def _truth(
+    reduce: Callable[..., Value], input: Value, dim: Any = None, keepdim: bool = False
+) -> Value:
+    result = cast(input, torch.bool)
+    if dim is None or listed((dim,)):
+        result = reduce(result, dim, keepdim)
+    return cast(result, torch.uint8) if input.dtype == torch.uint8 else result
+
+
+op("any")(functools.partial(_truth, amax))
+op("all")(functools.partial(_truth, amin))
+
+
+@op("logsumexp")
+def logsumexp(input: Value, dim: Any, keepdim: bool = False) -> Value:
+    return _reduce("logsumexp", elementwise.as_float(input), dim, keepdim)
+
+
+def _extreme(
+    largest: bool, input: Value, dim: Any = None, keepdim: bool = False, other: Any = None
+) -> Value | Found:
+    if isinstance(dim, Value) or other is not None:
+        return elementwise.arithmetic("max" if largest else "min", input, other or dim)
+    values = (amax if largest else amin)(input, dim, keepdim)
+    return values if dim is None else _found(values)
+
+
+op("max")(functools.partial(_extreme, True))
+op("min")(functools.partial(_extreme, False))
+
+
+@op("vector_norm")
+def vector_norm(
+    x: Value, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    x = cast(x, dtype or x.dtype)
+    if ord in (math.inf, -math.inf):
+        return (amax if ord > 0 else amin)(elementwise.absolute(x), dim, keepdim)
+    if isinstance(ord, str) or ord <= 0:
+        raise refusal(f"a norm of order {ord} is not supported")
+    powers = total(elementwise.power(x if ord == 2 else elementwise.absolute(x), ord), dim, keepdim)
+    return powers if ord == 1 else _root(powers, ord)
+
+
+@op("norm")
+def norm(
+    input: Value,
+    p: Any = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    out: None = None,
+    dtype: Any = None,
+) -> Value:
+    if out is not None:
+        raise refusal("can't be traced with out=; use its result")
+    return vector_norm(input, 2 if p in (None, "fro") else p, dim, keepdim, dtype=dtype)
+
+
+@op("linalg_norm")
+def matrix_or_vector_norm(
+    input: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    """With an order and two dimensions, it is a norm of matrices."""
+    axes = [input.axis(d) for d in (range(input.rank) if dim is None else listed((dim,)))]
+    if ord in (None, "fro") or len(axes) == 1:
+        return norm(input, ord, dim, keepdim, dtype=dtype)
+    if len(axes) != 2 or ord not in (1, -1, math.inf, -math.inf):
+        raise refusal(f"a norm of order {ord} over {len(axes)} dimensions is not supported")
+    summed, compared = axes if ord in (1, -1) else axes[::-1]
+    sums = vector_norm(input, 1, summed, keepdim=True, dtype=dtype)
+    result = (amax if ord > 0 else amin)(sums, compared, keepdim=True)
+    return result if keepdim else layout.squeeze(result, axes)
+
+
+@op("softmax")
+def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> Value:
+    scores = cast(input, dtype or input.dtype)
+    if dim is None or not scores.dtype.is_floating_point:
+        raise mistake("needs floats, and a dimension")
+    if not scores.rank:
+        return layout.squeeze(softmax(layout.unsqueeze(scores, 0), dim))
+    axis = scores.axis(dim)
+    return _along(
+        scores, axis, lambda i, var, x: algebra.softmax(scores.at(i), var, x), scores.shape[axis]
+    )
+
+
+@op("log_softmax")
+def log_softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> Value:
+    scores = cast(input, dtype or input.dtype)
+    return elementwise.sub(scores, logsumexp(scores, dim, keepdim=True))
+
+
+def _ranked(
+    input: Value, axis: int, rank: Callable[[Node], Node], count: Node, nan: str = "first"
+) -> Value:
+    """Counts from the largest. `nan` says whether NaN comes first or last."""
+    if not input.rank:
+        raise refusal("needs a dimension; unsqueeze its input")
+
+    def element(index: Index, var: Node, x: Node) -> Node:
+        return intern("kth", x.kind, (var, x, algebra.resolve(rank(index[axis]))), nan)
+
+    return _along(input, axis, element, count)
+
+
+@op("topk")
+def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Found:
+    axis, count = input.axis(dim), sizes.as_size(node_of(k))
+    if not largest:
+        values = _ranked(elementwise.neg(input), axis, lambda n: integers.add(n, 1), count, "last")
+        return _found(elementwise.neg(values))
+    values = _ranked(input, axis, lambda n: integers.add(n, 1), count)
+    return Found(values, TopIndices(input, axis, values))
+
+
+@op("sort")
+def sort(input: Value, dim: Any = -1, descending: bool = False, stable: bool = False) -> Found:
+    values = topk(input, layout.size(input, dim) if input.rank else 1, dim).values
+    return _found(values if descending else layout.flip(values, dim))
+
+
+@op("kthvalue")
+def kthvalue(input: Value, k: Any, dim: Any = -1, keepdim: bool = False) -> Found:
+    axis = input.axis(dim)
+    size = number(input.shape[axis]) if input.rank else 1
+    if not 1 <= k <= size:
+        raise mistake(f"k is {concrete(k)}, outside dimension {axis} of the shape {input}")
+    rank = node_of(size - k + 1)
+    values = _ranked(input, axis, lambda _: rank, const(1))
+    return _found(values if keepdim else layout.squeeze(values, axis))
