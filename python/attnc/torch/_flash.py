@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc.torch._eager import detours
+from attnc.torch._eager.arguments import RETURN_LSE
 from attnc.torch._eager.dropout import checked_share
 from attnc.torch._eager.prepared import autocast
 from attnc.torch._eager.subclasses import has_kind
@@ -30,7 +31,7 @@ def _attend(
     extras: Extras,
 ) -> Any:
     dropout = checked_share(dropout_p) if dropout_p else 0.0
-    if dropout and settings[-1]:
+    if dropout and settings[RETURN_LSE]:
         raise UnsupportedError(
             "with dropout, return_attn_probs asks for the pattern of dropped weights, which attnc "
             "never stores; leave one of them out"
@@ -38,7 +39,7 @@ def _attend(
     if torch._C._is_any_autocast_enabled():
         given = (*map(_autocast, given[:3]), *given[3:])
     results = attend(given, settings, dropout, deterministic, **extras)
-    if settings[-1]:  # the third result is the pattern of dropout, which is empty without any
+    if settings[RETURN_LSE]:  # the third result is the pattern of dropout: empty without any
         results = [*results[:2], results[0].new_empty(0), *results[2:]]
     return results[0] if len(results) == 1 else tuple(results)
 

@@ -13,7 +13,21 @@ from torch.compiler import is_dynamo_compiling
 from attnc._errors import UnsupportedError
 from attnc._handles import forgetters
 from attnc.torch._eager import detours
-from attnc.torch._eager.arguments import Given, Settings, check_kinds
+from attnc.torch._eager.arguments import (
+    FUNCTION,
+    K_DESCALE,
+    KEYS,
+    LEADING_GIVEN,
+    LEADING_SETTINGS,
+    NEW_KEYS,
+    NEW_VALUES,
+    V_DESCALE,
+    VALUES,
+    Given,
+    Q,
+    Settings,
+    check_kinds,
+)
 from attnc.torch._eager.derivations import Derivations
 from attnc.torch._eager.extents import extents_of
 from attnc.torch._eager.launcher import refuse_gradients
@@ -172,7 +186,7 @@ def attend(
 ) -> list[Tensor]:
     """`given` and `settings` are the leading fields of a `Given` and a `Settings`."""
     if unknown:
-        check_keywords(_NAMES[settings[0]], unknown)
+        check_keywords(_NAMES[settings[FUNCTION]], unknown)
     if is_dynamo_compiling():
         # fmt: off
         return _rerouted(
@@ -203,32 +217,32 @@ def attend(
                     trains = torch.is_grad_enabled()
             else:
                 description += n, type(item), item
-        device = given[0].device
+        device = given[Q].device
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(Given(*given), Settings(*settings))
         raise
     if wrapped:
         # fmt: off
         return _rerouted(
-            (given[:-4], settings[:-6], dropout, deterministic), k_descale, v_descale, sinks,
-            score_mod, mask_mod, return_key_weights, batch_invariant, check, schedule, q_descale,
-            descale_block, int8_qk,
+            (given[:LEADING_GIVEN], settings[:LEADING_SETTINGS], dropout, deterministic),
+            k_descale, v_descale, sinks, score_mod, mask_mod, return_key_weights, batch_invariant,
+            check, schedule, q_descale, descale_block, int8_qk,
         )
         # fmt: on
-    cuts = trains and settings[0] == "kvcache"
+    cuts = trains and settings[FUNCTION] == "kvcache"
     trains = trains and not cuts
     if score_mod is not None or mask_mod is not None:
         traced = score_mod, mask_mod, extents_of(given, settings)
         mods, slots = _tracer()(*traced, device)
         if mods.trains(slots):
-            if settings[0] == "kvcache":
+            if settings[FUNCTION] == "kvcache":
                 refuse_gradients("flash_attn_with_kvcache")
             trains = True
-    if trains and at[1] == at[2]:  # one input for both would get both gradients
-        given = (*given[:2], given[2].clone(), *given[3:])
-        at[2] = given[2].data_ptr()
+    if trains and at[KEYS] == at[VALUES]:  # one input for both would get both gradients
+        given = (*given[:VALUES], given[VALUES].clone(), *given[VALUES + 1 :])
+        at[VALUES] = given[VALUES].data_ptr()
         description.append("copied values")
-    shared = at[1] == at[2], at[3] == at[4], at[-3] == at[-2]  # by each k and its v
+    shared = at[KEYS] == at[VALUES], at[NEW_KEYS] == at[NEW_VALUES], at[K_DESCALE] == at[V_DESCALE]
     description += shared, mods, trains
     key = tuple(description)
     try:
@@ -237,14 +251,15 @@ def attend(
         prepared = None  # what can't be hashed is refused below
     if prepared is None:
         prepared = _prepare(key, Given(*given), Settings._make((*settings, trains)), mods)
-    check = (check or _ALWAYS_CHECKS) and _may_wait(given[0], check)
+    check = (check or _ALWAYS_CHECKS) and _may_wait(given[Q], check)
     if trains:
         results = prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
     else:
-        if given[3] is not None:  # autograd must learn that the caches change
-            increment_version(given[1:3])
+        if given[NEW_KEYS] is not None:  # autograd must learn that the caches change
+            increment_version((given[KEYS], given[VALUES]))
             if k_descale is not None or v_descale is not None:  # those by token or group do too
-                increment_version([x for x in given[-3:-1] if isinstance(x, Tensor) and x.ndim > 2])
+                scales = k_descale, v_descale
+                increment_version([x for x in scales if isinstance(x, Tensor) and x.ndim > 2])
         results = prepared.run(at, slots, check)
     if check and mods:
         _blame(traced, mods, results, Given(*given), Settings._make((*settings, False)), at)

@@ -15,6 +15,7 @@ from torch._higher_order_ops.base_hop import BaseHOP
 from attnc._errors import UnsupportedError
 from attnc.torch._compile.described import Closure, describe, graphs
 from attnc.torch._compile.ops import append, ops
+from attnc.torch._eager.arguments import FUNCTION, NEW_KEYS, RETURN_LSE
 from attnc.torch._eager.dropout import draw_seed
 
 
@@ -81,15 +82,16 @@ def staged(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor
     """The results of one of the calls that `described` knows, where `mods` are from `mod`."""
     # Dynamo's own pass has only the stand-ins, which say whether a gradient flows.
     options = options | {key: getattr(x, "closure", x) for key, x in mods.items()}
-    trains = torch.is_grad_enabled() and not (name == "flash" and args[1][0] == "kvcache")
+    trains = torch.is_grad_enabled() and not (name == "flash" and args[1][FUNCTION] == "kvcache")
     trains = trains and any(x.requires_grad for x in describe(name, args, options)[1])
     drops, heads_inside, spare_lse = False, False, False
     if name == "flash":
         given, settings, dropout, deterministic = args
-        drops, spare_lse = bool(dropout), trains and not settings[-1]
-        args = given, (*settings[:-1], bool(settings[-1] or trains)), dropout, deterministic
-        if given[3] is not None:
-            count = 1 + bool(settings[-1]) + bool(options.get("return_key_weights"))
+        drops, spare_lse = bool(dropout), trains and not settings[RETURN_LSE]
+        keeps_lse = bool(settings[RETURN_LSE] or trains)
+        args = given, (*settings[:RETURN_LSE], keeps_lse), dropout, deterministic
+        if given[NEW_KEYS] is not None:
+            count = 1 + bool(settings[RETURN_LSE]) + bool(options.get("return_key_weights"))
             return list(append(*describe(name, args, options))[:count])
     elif name != "merge":
         drops, spare_lse = bool(options.get("dropout_p")), trains and not options["return_lse"]

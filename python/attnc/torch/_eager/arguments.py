@@ -65,6 +65,17 @@ class Settings(NamedTuple):
         return names.get(field, field)
 
 
+# A warm call keeps both as plain tuples, which are quicker to make, and finds a field by its place.
+Q, KEYS, VALUES = map(Given._fields.index, ("q", "keys", "values"))
+NEW_KEYS, NEW_VALUES = map(Given._fields.index, ("new_keys", "new_values"))
+BLOCK_TABLE, CU_SEQLENS_Q = map(Given._fields.index, ("block_table", "cu_seqlens_q"))
+K_DESCALE, V_DESCALE = map(Given._fields.index, ("k_descale", "v_descale"))
+FUNCTION, RETURN_LSE = map(Settings._fields.index, ("function", "return_lse"))
+# How many fields of each come before those that `attend` adds from its keywords.
+LEADING_GIVEN = Given._fields.index("q_descale")
+LEADING_SETTINGS = Settings._fields.index("return_key_weights")
+
+
 def check_kinds(given: Given, settings: Settings) -> None:
     """Refuses all but plain tensors on one device."""
     needed = ["q", "keys", "values"]

@@ -2,9 +2,16 @@
 
 from typing import Any
 
-from attnc.torch._eager.arguments import Given, Settings
+from attnc.torch._eager.arguments import (
+    BLOCK_TABLE,
+    CU_SEQLENS_Q,
+    KEYS,
+    NEW_KEYS,
+    Given,
+    Q,
+    Settings,
+)
 
-_PAGES, _OFFSETS = Given._fields.index("block_table"), Given._fields.index("cu_seqlens_q")
 _LENGTHS, _PADS = Given._fields.index("cache_seqlens"), Given._fields.index("cache_leftpad")
 _CAUSAL, _WINDOW = Settings._fields.index("causal"), Settings._fields.index("window")
 
@@ -18,16 +25,17 @@ def extents_of(given: tuple[Any, ...], settings: tuple[Any, ...]) -> list[Any] |
     """
     try:
         shape, pages, offsets, length = (
-            given[0].shape,
-            given[_PAGES],
-            given[_OFFSETS],
+            given[Q].shape,
+            given[BLOCK_TABLE],
+            given[CU_SEQLENS_Q],
             given[_LENGTHS],
         )
         batch = shape[0] if offsets is None else offsets.shape[0] - 1
-        keys = given[1].shape[-3] * (1 if pages is None else pages.shape[1])
+        keys = given[KEYS].shape[-3] * (1 if pages is None else pages.shape[1])
         is_known = length is None
         if type(length) is int:
-            keys, is_known = length + (0 if given[3] is None else given[3].shape[1]), True
+            new = given[NEW_KEYS]
+            keys, is_known = length + (0 if new is None else new.shape[1]), True
         left, right = settings[_WINDOW]
         is_known = is_known and offsets is None and given[_PADS] is None and min(left, right) >= -1
         sides = int(left), 0 if settings[_CAUSAL] else int(right)
