@@ -80,6 +80,16 @@ def test_a_row_under_a_finite_float64_mask_is_the_mean_of_the_values(qkv, way, l
     assert_rows_near(WAYS[way](*qkv, mask), biased(*map(exact, qkv), mask))
 
 
+def test_a_row_filled_with_a_finite_float64_is_the_mean_of_the_values(qkv):
+    def function(q, k, v, hidden, low):
+        return biased(q, k, v, torch.zeros(N, N, dtype=torch.float64).masked_fill(hidden, low))
+
+    fused, hidden = fuse(function), torch.ones(N, N, dtype=torch.bool).triu(1)
+    hidden[3] = True
+    for low in -5.0, torch.finfo(torch.float64).min:
+        assert_rows_near(fused(*qkv, hidden, low), function(*map(exact, qkv), hidden, low))
+
+
 ROUNDED = {
     "widened": lambda t: t.float().double() > 2**30,
     "there and back": lambda t: t.double().float().double() > 2**30,

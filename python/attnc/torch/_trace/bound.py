@@ -14,7 +14,7 @@ from attnc.torch._eager.dropout import draw_seed
 from attnc.torch._eager.launcher import Launcher, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact
 from attnc.torch._eager.subclasses import refuse_wrapper
-from attnc.torch._trace.dtypes import stored_as
+from attnc.torch._trace.dtypes import LEAST_FLOAT32, stored_as
 from attnc.torch._trace.program import Program, layout_of
 
 
@@ -121,8 +121,7 @@ class Bound:
 
 def _kept_finite(doubles: torch.Tensor) -> torch.Tensor:
     """As float32. An overflow would hide a score that a finite bias only lowers."""
-    largest = torch.finfo(torch.float32).max
-    return torch.where(doubles.isinf(), doubles, doubles.clamp(-largest, largest)).float()
+    return torch.where(doubles.isinf(), doubles, doubles.clamp(min=LEAST_FLOAT32)).float()
 
 
 def _holding(

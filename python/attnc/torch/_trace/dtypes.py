@@ -2,6 +2,7 @@
 
 import torch
 
+LEAST_FLOAT32 = torch.finfo(torch.float32).min
 TYPES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",

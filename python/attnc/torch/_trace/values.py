@@ -9,7 +9,7 @@ import torch
 
 from attnc._errors import Error, InvalidArgumentError
 from attnc._ir import sizes
-from attnc._ir.algebra import at_place, convert, resolve
+from attnc._ir.algebra import apply, at_place, convert, resolve
 from attnc._ir.nodes import (
     Kind,
     Node,
@@ -22,7 +22,7 @@ from attnc._ir.nodes import (
     refusal,
     variable,
 )
-from attnc.torch._trace.dtypes import TYPES, stored_as
+from attnc.torch._trace.dtypes import LEAST_FLOAT32, TYPES, stored_as
 from attnc.torch._trace.numbers import concrete, node_of
 
 Index = tuple[Node, ...]
@@ -164,6 +164,13 @@ def narrowed(node: Node, dtype: torch.dtype) -> Node:
     return intern("wrap", "int", [node], (limits.min, limits.max))
 
 
+def _sinks_in_float32(number: Node) -> bool:
+    """It would become minus infinity, and hide a score that it only lowers."""
+    if number.kind != "float" or number is const(-math.inf):
+        return False
+    return sizes.decide(apply("lt", number, const(LEAST_FLOAT32)))
+
+
 def cast(operand: Any, dtype: torch.dtype) -> Value:
     """Floats keep float32's precision until they reach a matmul or a result."""
     value = as_value(operand)
@@ -174,6 +181,8 @@ def cast(operand: Any, dtype: torch.dtype) -> Value:
         raise refusal(f"a cast to {dtype} is not supported; cast outside the function")
     if kind == "int" and isinstance(operand, float) and math.isfinite(concrete(operand)):
         return cast(int(concrete(operand)), dtype)  # by way of float32, it would lose digits
+    if dtype == torch.float64 and value is not operand and _sinks_in_float32(node_of(operand)):
+        return Value((), dtype, lambda _: const(LEAST_FLOAT32))
     fits = kind_of(value.dtype) == "bool" or not isinstance(operand, Value)
     if kind == kind_of(value.dtype) == "int" and not fits:
         old, new = torch.iinfo(value.dtype), torch.iinfo(dtype)
