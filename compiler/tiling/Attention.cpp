@@ -69,7 +69,7 @@ public:
     Values state = recurrence_->start();
     // Ampere's warps are waiting for their first keys now. Hopper's consumers aren't, and will find
     // the tables in the L1 cache after the loop.
-    if (schedule_.family() == Family::Ampere) applyCheck(state, /*runsAtOnce=*/8);
+    if (schedule_.family() == Family::Ampere) applyCheck(state, /*runsAtOnce=*/16);
     if (op_.getValue())
       state.push_back(
           b_.make<tile::FillOp>("output", floats(paddedValueSize(problem_, schedule_)), b_.f32(0)));

@@ -70,7 +70,7 @@ Value KeyCheck::firstFailure(Value groups, int64_t runs) {
 
 Value KeyCheck::isPlainlySound() {
   if (byKey_.empty()) return isSound_;
-  const Value runs = runCount(), few = b_.min(runs, b_.i32(kLanes));
+  const Value runs = runCount(), few = b_.select(b_.less(b_.i32(kLanes), runs), b_.i32(0), runs);
   return b_.both(isSound_, b_.equal(firstFailure(few, 1), runs));
 }
 
