@@ -290,3 +290,14 @@ def wrapping_the_forward_of_an_instance(fuse, *qkv):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(name):
     check_program(PROGRAMS[name])
+
+
+def test_a_high_power_of_a_float64_table():
+    def decayed(q, k, v, rate, t):
+        return ((q @ k.mT / 8).softmax(-1) * rate ** (t[:, None] - t).abs()).to(v.dtype) @ v
+
+    inputs, t = torch.randn(3, 1, 2, 16, 16).bfloat16(), torch.arange(16) * 10**7
+    with pytest.raises(attnc.UnsupportedError, match="power of these float64"):
+        fuse(decayed)(*inputs, torch.tensor([1 - 1e-8], dtype=torch.float64), t)
+    rate = torch.tensor([1 - 2**-23])
+    assert_rows_near(fuse(decayed)(*inputs, rate, t), decayed(*inputs.double(), rate.double(), t))

@@ -36,6 +36,7 @@ _UNSTABLE = (
 _CASTS = ["to", "type", "type_as", "long", "int", "short"]
 _LOGARITHMS = ["log", "log2", "log10", "log1p"]
 _EXACT = -(2**24), 2**24
+_SMALL_EXPONENT = 1024
 
 
 def _whole(node: Node) -> Node | None:
@@ -291,6 +292,21 @@ def _logarithm(function: Callable[..., Value], input: Value) -> Value:
     return function(input)
 
 
+def _power(function: Callable[..., Any], input: Any, exponent: Any) -> Any:
+    """It multiplies its base's rounding error by the exponent."""
+    is_double = isinstance(input, Value) and input.dtype == torch.float64
+    if (
+        is_double
+        and _spoils_a_logarithm(input.anywhere())
+        and not (is_number(exponent) and abs(exponent) <= _SMALL_EXPONENT)
+    ):
+        raise refusal(
+            "kernels compute in float32, which may lack the digits for a power of these float64 "
+            "numbers; take it outside the function, or cast to float32 first"
+        )
+    return function(input, exponent)
+
+
 def _divide(function: Callable[..., Value], *args: Any, **options: Any) -> Any:
     run = functools.partial(_unstable, function) if options.get("rounding_mode") else function
     return run(*args, **options)
@@ -311,6 +327,7 @@ for _names, _check in (
     (("div", "divide"), _divide),
     (_CASTS, _cast),
     (_LOGARITHMS, _logarithm),
+    (("pow", "__pow__"), _power),
 ):
     OPS.update({name: functools.partial(_check, OPS[name]) for name in _names})
 OPS.update({spelling: functools.partial(_compare, name) for spelling, name in _COMPARISONS.items()})
