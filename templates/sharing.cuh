@@ -27,15 +27,19 @@ template <class Out, int Index, class Ring> INLINE Out tabulated(const Ring& rin
 }
 
 // A column of addends has 16 bytes: for each of two numbers, three bf16 that add up to it exactly.
+// The producer's few registers make its look-ups wait for each other, so a lane's columns lie
+// together, and the first step brings them all into the L1 cache. Their order spreads the banks.
 template <int Columns, int Index, class Ring, class F>
 INLINE void tabulateAddend(const Ring& ring, Slot slot, int first, F f) {
   if (!ring.leads()) return;
-  UNROLL for (int n = 0; n < Columns; n += 32) {
+  constexpr int kSteps = Columns / 32, kOrders = kSteps & -kSteps;
+  UNROLL for (int n = 0; n < kSteps; ++n) {
     const auto rest = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffff0000); };
-    const float x = f(first + n + laneIndex());
+    const int column = laneIndex() * kSteps + (n ^ laneIndex() * kSteps / 8 % kOrders);
+    const float x = f(first + column);
     const u32 words[]{__byte_perm(__float_as_uint(x), __float_as_uint(rest(x)), 0x7632),
                       __float_as_uint(rest(rest(x))) >> 16, 0, 0};
-    const u32 address = ring.addressOf(slot) + 16 * (n + laneIndex());
+    const u32 address = ring.addressOf(slot) + 16 * column;
     if constexpr (Index == 0)
       storeShared(address, words);
     else

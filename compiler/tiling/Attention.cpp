@@ -69,7 +69,8 @@ public:
     Values state = recurrence_->start();
     // Ampere's warps are waiting for their first keys now. Hopper's consumers aren't, and will find
     // the tables in the L1 cache after the loop.
-    if (schedule_.family() == Family::Ampere) applyCheck(state, /*runsAtOnce=*/16);
+    const bool checksFirst = schedule_.family() == Family::Ampere;
+    if (check_ && checksFirst) state[kSoftmaxTotal] = check_->poisonForKeys(state[kSoftmaxTotal]);
     if (op_.getValue())
       state.push_back(
           b_.make<tile::FillOp>("output", floats(paddedValueSize(problem_, schedule_)), b_.f32(0)));
@@ -85,6 +86,10 @@ public:
                               round);
           });
         });
+    if (check_) {
+      Value& total = state[kSoftmaxTotal];
+      total = check_->poisonForRequest(checksFirst ? total : check_->poisonForKeys(total));
+    }
     storeResults(state);
     kernel_.finish();
   }
@@ -313,14 +318,8 @@ private:
     return state;
   }
 
-  void applyCheck(Values& state, int64_t runsAtOnce) {
-    if (check_) state[kSoftmaxTotal] = check_->poison(state[kSoftmaxTotal], runsAtOnce);
-    check_.reset();
-  }
-
   void storeResults(Values state) {
     Value output = op_.getValue() ? state.pop_back_val() : Value();
-    applyCheck(state, /*runsAtOnce=*/4); // the output leaves few registers
     const Recurrence::Ending ending = recurrence_->finish(state);
     if (output) {
       output = recurrence_->complete(state, output);

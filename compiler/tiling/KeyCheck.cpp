@@ -7,7 +7,7 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
-constexpr int64_t kLanes = 32;
+constexpr int64_t kLanes = 32, kRunsAtOnce = 4;
 /// The keys that are taken at a time where one has failed: few, to spare registers.
 constexpr int64_t kFewKeys = 16;
 
@@ -44,51 +44,35 @@ Value KeyCheck::holdsAt(ValueRange terms, Value key) {
   return all;
 }
 
-Value KeyCheck::runCount() {
+// Each lane has a stretch of the runs, and its first look-ups are spread over that. They bring the
+// table into the L1 cache for the rest, which would otherwise each queue behind the keys' loads.
+Value KeyCheck::allKeysPass() {
   const KeyRange reach = blocks_.reach();
   const auto [length, hasOffset] = runOf(indicesOf(op_.getCheck()).column);
   // The first run may begin before the reach.
   const Value before = hasOffset ? b_.i32(length - 1) : b_.rem(reach.begin, b_.i32(length));
-  return b_.ceilDiv(b_.add(b_.max(b_.sub(reach.end, reach.begin), b_.i32(0)), before),
-                    b_.i32(length));
-}
-
-Value KeyCheck::firstFailure(Value groups, int64_t runs) {
-  const KeyRange reach = blocks_.reach();
-  const int64_t length = runOf(indicesOf(op_.getCheck()).column).length;
+  const Value keys = b_.add(b_.max(b_.sub(reach.end, reach.begin), b_.i32(0)), before);
+  const Value steps = setName(b_.ceilDiv(keys, b_.i32(kLanes * kRunsAtOnce * length)), "steps");
+  const Value tests = b_.mul(steps, kLanes), stride = b_.mul(steps, length);
   const Value last = b_.add(reach.end, -1);
-  auto seek = b_.make<tile::SeekOp>("failed", b_.getI32Type(), b_.i32(0), groups);
-  const Builder::Guard guard(b_);
-  const Value group = b_.enter(seek.getBodyRegion(), {"group"})->getArgument(0);
-  const Value first = b_.add(reach.begin, b_.mul(group, runs * length));
-  Value all = b_.boolean(true);
-  for (int64_t n = 0; n < runs; ++n)
-    all = b_.both(holdsAt(byKey_, b_.min(b_.add(first, n * length), last)), all);
-  tile::YieldOp::create(b_, b_.negate(all));
-  return seek;
+  auto failed = b_.make<tile::SeekOp>("failed", b_.getI32Type(), b_.i32(0), tests);
+  {
+    const Builder::Guard guard(b_);
+    const Value test = b_.enter(failed.getBodyRegion(), {"test"})->getArgument(0);
+    const Value lane = b_.rem(test, b_.i32(kLanes)), step = b_.div(test, b_.i32(kLanes));
+    const Value first = b_.add(
+        reach.begin, b_.add(b_.mul(lane, b_.mul(stride, kRunsAtOnce)), b_.mul(step, length)));
+    Value all = b_.boolean(true);
+    for (int64_t n = 0; n < kRunsAtOnce; ++n)
+      all = b_.both(holdsAt(byKey_, b_.min(b_.add(first, b_.mul(stride, n)), last)), all);
+    tile::YieldOp::create(b_, b_.negate(all));
+  }
+  return b_.equal(failed, tests);
 }
 
-Value KeyCheck::isPlainlySound() {
-  if (byKey_.empty()) return isSound_;
-  const Value runs = runCount(), few = b_.select(b_.less(b_.i32(kLanes), runs), b_.i32(0), runs);
-  return b_.both(isSound_, b_.equal(firstFailure(few, 1), runs));
-}
-
-Value KeyCheck::firstSuspect(int64_t runsAtOnce) {
-  const KeyRange reach = blocks_.reach();
-  if (byKey_.empty()) return reach.begin;
-  const int64_t length = runOf(indicesOf(op_.getCheck()).column).length;
-  const Value groups = b_.ceilDiv(runCount(), b_.i32(runsAtOnce));
-  const Value failed = firstFailure(groups, runsAtOnce);
-  // The key that stood for a run may have been its last.
-  const Value first = b_.add(b_.add(reach.begin, b_.mul(failed, runsAtOnce * length)), -length);
-  const Value found = b_.select(b_.less(failed, groups), first, reach.end);
-  return setName(b_.max(b_.select(isSound_, found, b_.i32(0)), reach.begin), "firstSuspect");
-}
-
-Value KeyCheck::failuresAmong(Value key, int64_t count) {
+Value KeyCheck::failuresAmong(Value key) {
   Region& score = op_.getScore();
-  const Value keys = b_.make<tile::IotaOp>("keys", b_.tileType(1, count, b_.getI32Type()), key);
+  const Value keys = b_.make<tile::IotaOp>("keys", b_.tileType(1, kFewKeys, b_.getI32Type()), key);
   auto mark = [&](ValueRange x) {
     // A score hides its key, too, if it is minus infinity. A row that doesn't exist reads as zeros.
     IRMapping at;
@@ -97,15 +81,23 @@ Value KeyCheck::failuresAmong(Value key, int64_t count) {
     const Value hidden = b_.f32(-INFINITY);
     const Value isHidden = b_.fold<arith::CmpFOp>(
         arith::CmpFPredicate::OEQ, b_.cloneSlice(yielded(score), score.front(), at), hidden);
-    return b_.select(b_.either(isHidden, b_.both(isSound_, holdsAt(byKey_, x[1]))), hidden,
-                     b_.f32(0));
+    return b_.select(b_.either(isHidden, holdsAt(byKey_, x[1])), hidden, b_.f32(0));
   };
   return b_.make<tile::RowMaxOp>(
       "failures", blocks_.applyWholeMask(
                       b_.map("failures", {kernel_.rowIndices(), keys}, mark).getResult(), key));
 }
 
-Value KeyCheck::poison(Value tile, int64_t runsAtOnce) {
+Value KeyCheck::poisonForRequest(Value total) {
+  auto spoil = [&](ValueRange x) {
+    const Value sawNothing = b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x[0], b_.f32(0));
+    return b_.select(b_.either(isSound_, sawNothing), x[0], b_.f32(NAN));
+  };
+  return byRequest_.empty() ? total : b_.map(nameOf(total), total, spoil).getResult();
+}
+
+Value KeyCheck::poisonForKeys(Value total) {
+  if (byKey_.empty()) return total;
   auto spoil = [&](ValueRange x) {
     const Value fails = b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x[1], b_.f32(0));
     return b_.select(fails, b_.f32(NAN), x[0]);
@@ -113,15 +105,13 @@ Value KeyCheck::poison(Value tile, int64_t runsAtOnce) {
   auto step = [&](Value index, ValueRange carried) {
     const Value key = b_.mul(index, kFewKeys);
     return b_.branch(blocks_.mayShow(key), carried, [&] {
-      return Values{
-          b_.map(nameOf(tile), {carried[0], failuresAmong(key, kFewKeys)}, spoil).getResult()};
+      return Values{b_.map(nameOf(total), {carried[0], failuresAmong(key)}, spoil).getResult()};
     });
   };
-  return b_.branch(setName(b_.negate(isPlainlySound()), "needsSearch"), tile, [&] {
-    const Value first = firstSuspect(runsAtOnce), end = blocks_.reach().end, few = b_.i32(kFewKeys);
-    return b_.branch(setName(b_.less(first, end), "isSuspect"), tile, [&] {
-      return b_.loop("part", b_.div(first, few), b_.ceilDiv(end, few), tile, step);
-    });
+  return b_.branch(setName(b_.negate(allKeysPass()), "isSuspect"), total, [&] {
+    const KeyRange reach = blocks_.reach();
+    const Value few = b_.i32(kFewKeys), end = b_.max(reach.end, b_.i32(0));
+    return b_.loop("part", b_.div(reach.begin, few), b_.ceilDiv(end, few), total, step);
   })[0];
 }
 

@@ -12,21 +12,18 @@ public:
   /// Tests what holds for all of a request's keys alike, at the kernel's position.
   KeyCheck(ItemKernel& kernel, attn::AttentionOp op, KeyBlocks& blocks);
 
-  /// `tile`, with NaN in the rows that see a key that fails. In a long reach, each lane tests
-  /// `runsAtOnce` pages at a time, so that their look-ups overlap.
-  Value poison(Value tile, int64_t runsAtOnce);
+  /// A softmax's `total`, with NaN in the rows that see a key that fails.
+  Value poisonForKeys(Value total);
+  /// Its final `total`, with NaN in the rows that saw any key, if the request fails.
+  Value poisonForRequest(Value total);
 
 private:
-  Value runCount();
-  /// The first of `groups`, each of so many `runs`, in which a key fails; else their number.
-  Value firstFailure(Value groups, int64_t runs);
-  /// Whether one look-up by each lane shows that all keys pass. Short decoding counts instructions.
-  Value isPlainlySound();
-  /// A key before which none fails.
-  Value firstSuspect(int64_t runsAtOnce);
+  /// Of those in the item's reach.
+  Value allKeysPass();
   Value holdsAt(mlir::ValueRange terms, Value key);
-  /// For each row, 0 if it sees a key of these that fails, and else minus infinity.
-  Value failuresAmong(Value key, int64_t count);
+  /// For each row, 0 if it sees a key that fails among a few from `key` on, and else minus
+  /// infinity.
+  Value failuresAmong(Value key);
 
   ItemKernel& kernel_;
   Builder& b_;
