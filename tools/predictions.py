@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
-from explained import command, explain
-from measuring import race
-from shapes import KINDS, Shape, draw
 
-import attnc
+from benchmarks.clock import race
+from benchmarks.explained import command, explain
+from benchmarks.shapes import KINDS, Shape, draw
+
+# isort: split
+import attnc  # from the build folder, which `benchmarks` puts on the path
 
 T = TypeVar("T")
 

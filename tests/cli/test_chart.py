@@ -1,4 +1,4 @@
-"""`tools/chart.py`, on invented figures."""
+"""`tools/bench.py chart`, on invented figures."""
 
 import json
 import math
@@ -9,14 +9,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-CHART = Path(__file__).resolve().parents[2] / "tools/chart.py"
+CHART = sys.executable, Path(__file__).resolve().parents[2] / "tools/bench.py", "chart"
 
 
 @pytest.fixture
 def chart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return lambda *files: subprocess.run(
-        [sys.executable, CHART, "-o", "speed.svg", *files], capture_output=True, text=True
+        [*CHART, "-o", "speed.svg", *files], capture_output=True, text=True
     )
 
 
@@ -46,6 +46,16 @@ def test_bars_and_dots_are_to_scale(chart):
     assert Path("speed.svg").read_text() == text
 
 
+def test_each_case_is_against_its_best_peer(chart):
+    write("a", {"attnc": 8, "cudnn": 2, "fa3": 4, "copy": 9}, {"attnc": 8, "cudnn": 1, "fa3": 0.5})
+    for flags, mean, names in (
+        ([], "4.00x", "FA3, cuDNN in bf16"),
+        (["--peers", "cudnn"], "5.66x", "cuDNN in bf16"),
+    ):
+        assert chart("fp8=a", *flags).returncode == 0
+        assert {mean, names} <= set(ElementTree.parse("speed.svg").getroot().itertext())
+
+
 def test_refusals(chart):
     write("good", {"attnc": 1, "cudnn": 1})
     write("other", {"attnc": 1, "cudnn": 1}, card="Another")
@@ -57,7 +67,7 @@ def test_refusals(chart):
         (["fp8=missing"], "can't read missing"),
         (["fp8=list"], "isn't what"),
         (["fp8=wrong"], "wrong result for case0"),
-        (["variants=good"], "no case with both attnc and flex"),
+        (["variants=good", "--peers", "flex"], "no case with both attnc and flex"),
         (["fp8=good", "decode=other"], "on one card"),
     ):
         result = chart(*files)

@@ -1,13 +1,16 @@
 """The tool that checks the cost model."""
 
-import importlib
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import predictions
 import pytest
 import torch
+
+from benchmarks import shapes
+from benchmarks.explained import explain
 
 TOOLS = Path(__file__).resolve().parents[2] / "tools"
 SMALL = "--gpu h100 --batch 2 --heads 4 --kv-heads 2 --head-dim 32 "
@@ -18,14 +21,7 @@ def tool(*args):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.fixture
-def load(monkeypatch):
-    monkeypatch.syspath_prepend(TOOLS)
-    return importlib.import_module
-
-
-def test_shapes_follow_from_the_seed(load):
-    shapes = load("shapes")
+def test_shapes_follow_from_the_seed():
     kinds = list(shapes.KINDS)
     drawn = shapes.draw(7, kinds, 4, 2**26)
     assert len(set(drawn)) == 4 * len(kinds)
@@ -33,10 +29,9 @@ def test_shapes_follow_from_the_seed(load):
     assert not set(drawn) & set(shapes.draw(8, kinds, 4, 2**26))
 
 
-def test_every_kind_of_shape_has_a_prediction(load, cli, no_nvrtc):
-    shapes, explained = load("shapes"), load("explained")
+def test_every_kind_of_shape_has_a_prediction(cli, no_nvrtc):
     for shape in shapes.draw(7, list(shapes.KINDS), 2, 2**23):
-        assert 1e-6 < explained.explain(shape.flags + " --gpu h100").seconds < 0.1
+        assert 1e-6 < explain(shape.flags + " --gpu h100").seconds < 0.1
 
 
 @pytest.mark.parametrize(
@@ -48,23 +43,22 @@ def test_every_kind_of_shape_has_a_prediction(load, cli, no_nvrtc):
         ("--seq 40 --lse --backward", [(2, 4, 40, 32), (2, 2, 40, 32), (2, 2, 40, 32)]),
     ],
 )
-def test_calls_run_the_explained_graph(load, cli, no_nvrtc, flags, results):
-    call = load("explained").explain(SMALL + flags).call("cpu", cold_bytes=1e5)
+def test_calls_run_the_explained_graph(cli, no_nvrtc, flags, results):
+    call = explain(SMALL + flags).call("cpu", cold_bytes=1e5)
     first, second = (x if isinstance(x, tuple) else (x,) for x in (call(), call()))
     assert [x.shape for x in first] == results
     assert all(x.isfinite().all() and x.float().std() > 0.01 for x in first)
     torch.testing.assert_close(first, second)
 
 
-def test_requests_fill_pages_of_their_own(load, cli, no_nvrtc):
-    explained = load("explained").explain(SMALL + "--decode --kv-seq 70 --page-size 16")
+def test_requests_fill_pages_of_their_own(cli, no_nvrtc):
+    explained = explain(SMALL + "--decode --kv-seq 70 --page-size 16")
     inputs = explained.inputs("cpu")
     assert inputs["key_lengths"].tolist() == [80, 80]
     assert sorted(inputs["page_table"].flatten().tolist()) == list(range(len(inputs["k"])))
 
 
-def test_errors_are_summed_up_by_kind(load, capsys):
-    predictions, shapes = load("predictions"), load("shapes")
+def test_errors_are_summed_up_by_kind(capsys):
     times = [("dense", 1.1), ("dense", 0.7), ("decode", 1.05)]
     rows = (predictions.Row(shapes.Shape(kind, "--causal"), t * 1e-3, 1e-3) for kind, t in times)
     figures = predictions.report(predictions.MODES["times"], rows)

@@ -1,8 +1,6 @@
-"""A sample of tools/families.py, and the models that are refused or that use their mask."""
+"""A sample of tools/families, and the models that are refused or that use their mask."""
 
 import copy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,12 +19,9 @@ from transformers import masking_utils
 
 import attnc
 from attnc.transformers import Mask, attention, make_mask
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tools"))
-
-from sweep import configs
-from sweep.building import model_class
-from sweep.models import check
+from families import configs
+from families.building import model_class
+from families.models import check
 
 GENERATES, ENCODES = "whole, padded, dynamic, static, float16", "whole, padded, float16"
 

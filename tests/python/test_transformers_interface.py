@@ -1,8 +1,6 @@
 """Which calls a model's layers make, what they compile and wait for, and what they refuse."""
 
-import runpy
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +13,7 @@ import attnc
 from attnc import _handles
 from attnc.torch._trace import cache
 from attnc.transformers import UNRELATED_OPTIONS, _attention, attention, make_mask
-
-TOOLS = Path(__file__).resolve().parents[2] / "tools"
+from benchmarks.cli import main as bench
 
 
 @pytest.fixture
@@ -199,10 +196,8 @@ def test_the_benchmark_runs_and_finds_a_dropped_option(monkeypatch, capsys):
     def run(*cases):
         sizes = "--device cpu --tiny --tokens 80 --layers 2 --new-tokens 3 --rounds 1"
         flags = [*sizes.split(), "--contenders", "attnc", "sdpa", "eager", "--cases", *cases]
-        monkeypatch.setattr(sys, "argv", ["models.py", *flags])
-        return runpy.run_path(str(TOOLS / "models.py"))["main"](), capsys.readouterr().out
+        return bench(["models", *flags]), capsys.readouterr().out
 
-    monkeypatch.syspath_prepend(TOOLS)
     failed, table = run("*")
     assert not failed and "WRONG" not in table and table.count("x the best peer") == 7
 

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 import attnc
 from attnc.transformers._models import attention_layers
-from sweep import configs, inputs
-from sweep.building import build, model_class, sharpen, switched
-from sweep.comparison import MismatchError, Reference, compare, compare_unpadded, on_eager
+from families import configs, inputs
+from families.building import build, model_class, sharpen, switched
+from families.comparison import MismatchError, Reference, compare, compare_unpadded, on_eager
 
 _MOST_WEIGHTS = 40_000_000
 

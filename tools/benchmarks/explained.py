@@ -1,20 +1,19 @@
 """What `attnc explain` says of some flags, and calls of the very kernels that it speaks of."""
 
-import itertools
 import json
 import math
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from measuring import BUILD_DIR
 from torch import Tensor
 
-sys.path.insert(0, str(BUILD_DIR / "python"))
-
 from attnc import Parameter, compile_graph
+from benchmarks import BUILD_DIR
+from benchmarks.clock import round_robin
 
 COLD_BYTES = 150e6  # several times an L2 cache
 
@@ -58,12 +57,11 @@ class Explained(NamedTuple):
         }
 
     def call(self, device: str, cold_bytes: float = COLD_BYTES) -> Callable[[], Any]:
-        """Calls take turns over copies of the inputs that fill `cold_bytes`, to miss the L2."""
+        """Calls rotate over copies of the inputs that fill `cold_bytes`, to miss the L2."""
         compiled, inputs = compile_graph(self.graph, device=device), self.inputs(device)
         count = math.ceil(cold_bytes / sum(x.nbytes for x in inputs.values()))
         copies = [{name: x.clone() for name, x in inputs.items()} for _ in range(count - 1)]
-        turns = itertools.cycle([inputs, *copies])
-        return lambda: compiled(**next(turns))
+        return round_robin(partial(compiled, **x) for x in (inputs, *copies))
 
 
 def _shape(parameter: Parameter, sizes: dict[str, int]) -> list[int]:

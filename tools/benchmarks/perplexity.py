@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Measures what each cache format, and pruning the cache, do to a pretrained model's perplexity.
 
 The model runs in float32. Its attention is attnc's, in bfloat16, which appends to the cache and
@@ -15,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import BUILD_DIR, FORMATS, PRUNED_SHARE, Format
 from torch import Tensor
 
-sys.path.insert(0, str(BUILD_DIR / "python"))
+from attnc.torch import flash_attn_with_kvcache, quantize_cache
+from benchmarks.inputs import FORMATS, PRUNED_SHARE, Format
 
 HEADROOM = 2  # of a scale by tensor, over the first chunk's largest magnitude
 RECENT_SHARE = 1 / 16  # of the prefix: its last queries choose what to prune, and keep their keys
@@ -32,8 +31,6 @@ class LayerCache:
         self.weights = torch.empty(0)  # [kv heads, keys], from the latest chunk's queries
 
     def _empty(self, first: Tensor) -> tuple[Tensor, Tensor | None]:
-        from attnc.torch import quantize_cache
-
         zeros = first.new_zeros(1, self.capacity, *first.shape[2:])
         if not self.format:
             return zeros, None
@@ -43,8 +40,6 @@ class LayerCache:
         return codes, scales
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, weighs: bool) -> Tensor:
-        from attnc.torch import flash_attn_with_kvcache
-
         self.stored = self.stored or [self._empty(k), self._empty(v)]
         (keys, key_scales), (values, value_scales) = self.stored
         out = flash_attn_with_kvcache(
@@ -121,15 +116,16 @@ def predictions(model: Any, ids: Tensor, prefix: int) -> Iterator[tuple[str, Ten
         yield f"bf16, {PRUNED_SHARE:.0%} pruned {name}", continued(caches)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
     )
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
     parser.add_argument("--prefix", type=int, default=1536, help="tokens that fill the cache")
     parser.add_argument("--scored", type=int, default=512, help="tokens that follow them")
-    args = parser.parse_args()
+
+
+def run(args: argparse.Namespace) -> None:
     if args.prefix < 16 or args.scored < 1:
         sys.exit("--prefix must be at least 16, and --scored at least 1")
     if not args.text.is_file():
@@ -153,7 +149,3 @@ def main() -> None:
         divergence = (exact.exp() * (exact - predicted)).sum(-1).mean()
         same = (predicted.argmax(-1) == exact.argmax(-1)).float().mean()
         print(f"{name:28} {loss.exp():10.3f} {divergence:10.5f} {same:10.1%}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Times whole Transformers models, of a few layers with random weights, on each attention.
 
 Times are by the wall clock, so the host's work counts. A contender that refuses a model shows
@@ -18,11 +17,12 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from measuring import BUILD_DIR, ROUNDS, errors
-from tables import tabulate
 from torch import Tensor
 
-sys.path.insert(0, str(BUILD_DIR / "python"))
+import attnc.transformers  # noqa: F401
+from benchmarks.checks import errors
+from benchmarks.clock import ROUNDS
+from benchmarks.tables import BEST_PEER, matching, summarize, tabulate
 
 SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "vocab_size"
 MODELS: dict[str, tuple[tuple[int, ...], dict[str, int]]] = {
@@ -138,7 +138,7 @@ def generate(model: Any, options: argparse.Namespace, batch: int = 1, fresh: boo
     count, shortest = options.new_tokens, options.tokens // 4
     lengths = itertools.count(shortest + count, count) if fresh else itertools.repeat(shortest)
 
-    def run(**more: bool) -> tuple[Any, Tensor]:
+    def extend(**more: bool) -> tuple[Any, Tensor]:
         ids = prompt(model, batch, length := next(lengths))
         pads = torch.arange(batch, device=ids.device)[:, None] * length // (2 * batch)
         keep = (torch.arange(length, device=ids.device) >= pads).long()
@@ -146,12 +146,12 @@ def generate(model: Any, options: argparse.Namespace, batch: int = 1, fresh: boo
 
     @torch.no_grad()
     def error() -> float:
-        result, keep = run(return_dict_in_generate=True, output_logits=True)
+        result, keep = extend(return_dict_in_generate=True, output_logits=True)
         keep = torch.nn.functional.pad(keep, (0, count - 1), value=1)
         whole = model(result.sequences[:, :-1], attention_mask=keep, logits_to_keep=count).logits
         return errors(torch.stack(result.logits, 1), whole.double())[0]
 
-    return Work(run, batch * count, error)
+    return Work(extend, batch * count, error)
 
 
 Task = Callable[[Any, argparse.Namespace], Work]
@@ -209,40 +209,36 @@ def run_case(label: str, options: argparse.Namespace) -> dict[str, float]:
             print(f"  {name}: {str(error).splitlines()[0][:120]}", file=sys.stderr)
     times: dict[str, list[float]] = {name: [] for name in works}
     order = list(works)
-    for turn in range(options.rounds):
-        for name in order[turn % 2 :] + order[: turn % 2]:  # a card slows as it draws power
+    for n in range(options.rounds):
+        for name in order[n % 2 :] + order[: n % 2]:  # a card slows as it draws power
             times[name].append(_seconds(model, name, works[name]))
     model.zero_grad()
     rates |= {name: works[name].tokens / statistics.median(times[name]) for name in works}
     peers = [rates[name] for name in works if name != "attnc"]
-    return rates | ({"best peer": max(peers)} if peers else {})
+    return rates | ({BEST_PEER: max(peers)} if peers else {})
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cases", nargs="+", default=["*"], help=f"patterns: {', '.join(CASES)}")
     parser.add_argument("--contenders", nargs="+", default=CONTENDERS, choices=CONTENDERS)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=8192, help="generation starts from a quarter")
     parser.add_argument("--new-tokens", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
-    parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the script")
+    parser.add_argument("--tiny", action="store_true", help="shrink the models, to try the command")
     parser.add_argument("--device", default="cuda")
-    options = parser.parse_args()
-    if options.device.startswith("cuda") and not torch.cuda.is_available():
-        parser.error("there is no GPU; try the script with --device cpu --tiny --tokens 80")
 
-    import attnc.transformers  # noqa: F401
+
+def run(options: argparse.Namespace) -> int:
+    if options.device.startswith("cuda") and not torch.cuda.is_available():
+        options.error("there is no GPU; try the command with --device cpu --tiny --tokens 80")
 
     transformers.AttentionInterface.register("exact", _exact)
     torch.manual_seed(0)
-    cases = {label: functools.partial(run_case, label, options) for label in CASES}
-    figures = tabulate(cases, options.cases, [*options.contenders, "best peer"], "tokens/s")
+    cases, measure = matching(CASES, options.cases), functools.partial(run_case, options=options)
+    figures = tabulate(cases, measure, [*options.contenders, BEST_PEER], "tokens/s")
     for label, row in figures.items():
-        if row.get("attnc", 0) > 0 and "best peer" in row:
-            print(f"{label}: {row['attnc'] / row['best peer']:.3f}x the best peer")
+        if row.get("attnc", 0) > 0 and BEST_PEER in row:
+            print(f"{label}: {row['attnc'] / row[BEST_PEER]:.3f}x the best peer")
+    summarize(figures, "attnc", {BEST_PEER: [BEST_PEER]})
     return any(math.isnan(row.get("attnc", 0)) for row in figures.values())
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from sweep.exceptions import FIELDS, RESNET
+from families.exceptions import FIELDS, RESNET
 
 VOCABULARY, WIDTH, WINDOW = 256, 64, 6
 _LAYERS = r"(\w+_)?(layers?|depth)|num_blocks"

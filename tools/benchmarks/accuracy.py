@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Measures attnc's error on Q, K and V from a layer of a pretrained model, beside cuDNN's."""
 
 import argparse
@@ -10,8 +9,11 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from measuring import BUILD_DIR, ROOT, errors, peer, reference
 from torch import Tensor
+
+from benchmarks import BUILD_DIR, ROOT
+from benchmarks.checks import errors, reference
+from benchmarks.peers.dense import sdpa
 
 TYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 WORST_RATIO = 1.5  # of attnc's error to cuDNN's
@@ -73,7 +75,7 @@ def compare(args: argparse.Namespace) -> None:
             results = {"attnc": load_file(result)["out"].clone()}
         q, k, v = (load_file(path)[name] for name in "qkv")
         if on_gpu:
-            results["cudnn"] = peer("cudnn", q.cuda(), k.cuda(), v.cuda(), causal=True).cpu()
+            results["cudnn"] = sdpa("cudnn", q.cuda(), k.cuda(), v.cuda(), causal=True)().cpu()
         wanted = exact(q, k, v)
         results["rounding alone"] = wanted.to(q.dtype)
 
@@ -89,8 +91,7 @@ def compare(args: argparse.Namespace) -> None:
         sys.exit(f"attnc's error is over {WORST_RATIO} times cuDNN's")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     modes = parser.add_subparsers(required=True, metavar="{capture,compare}")
     mode = modes.add_parser("capture", help="save one layer's Q, K and V as safetensors")
     mode.add_argument("output", type=Path)
@@ -99,13 +100,11 @@ def main() -> None:
     mode.add_argument("--dtype", choices=TYPES, default="bf16")
     mode.add_argument("--text", type=Path, default=ROOT / "docs/cli.md")
     mode.add_argument("--tokens", type=int, default=1000)
-    mode.set_defaults(run=capture)
+    mode.set_defaults(action=capture)
     mode = modes.add_parser("compare", help="print the errors on captured tensors")
     mode.add_argument("files", type=Path, nargs="+")
-    mode.set_defaults(run=compare)
-    args = parser.parse_args()
-    args.run(args)
+    mode.set_defaults(action=compare)
 
 
-if __name__ == "__main__":
-    main()
+def run(args: argparse.Namespace) -> None:
+    args.action(args)

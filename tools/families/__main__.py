@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Checks each model type of the installed Transformers on attnc, against its eager attention.
 
 Each type runs on the CPU, in a worker process with limits on its memory and time. A run that
@@ -22,14 +21,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a checkpoint
+ROOT = Path(__file__).resolve().parents[2]
+BUILD_DIR = Path(os.environ.get("ATTNC_BUILD_DIR") or ROOT / "build")
+sys.path[:1] = str(BUILD_DIR / "python"), str(ROOT / "tools")  # in place of this folder
 
 import torch
 import transformers
-from measuring import BUILD_DIR
 
-sys.path.insert(0, str(BUILD_DIR / "python"))
-
-from sweep.models import Result, check
+from families.models import Result, check
 
 MEMORY_BYTES, CPU_SECONDS, BATCH = 4 << 30, 60, 50
 

@@ -1,0 +1,38 @@
+"""The commands of `tools/bench.py`."""
+
+import argparse
+import importlib
+
+# For each command, its module and its help. A module has `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "forward": ("timing", "the forward pass"),
+    "fp8": ("timing", "e4m3 Q, K and V, and INT8 products"),
+    "variants": ("timing", "masks and score functions"),
+    "graphs": ("timing", "fused layers, against plain attention of the same size"),
+    "training": ("timing", "forward and backward"),
+    "variants-training": ("timing", "forward and backward, with masks and score functions"),
+    "decode": ("timing", "decoding from pages"),
+    "prefill": ("timing", "paged and packed prefill"),
+    "formats": ("timing", "one decoding step from each format of the cache"),
+    "compile": ("compiling", "compile the kernels of the suites above, in parallel"),
+    "chart": ("chart", "draw the speeds that those suites wrote with --json"),
+    "training-memory": ("memory", "the memory of a training step at 128k tokens"),
+    "startup": ("startup", "first result, new length, host time"),
+    "models": ("models", "whole Transformers models"),
+    "accuracy": ("accuracy", "the error on a pretrained model's Q, K and V"),
+    "perplexity": ("perplexity", "a pretrained model's perplexity with each format of the cache"),
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(description="Measures attnc's speed and accuracy.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, about) in COMMANDS.items():
+        command = commands.add_parser(name, help=about)
+        if argv[:1] == [name]:  # the others may need packages that aren't installed
+            module = importlib.import_module(f"benchmarks.{module_name}")
+            command.description = module.__doc__
+            command.set_defaults(command=name, run=module.run, error=command.error)
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    return int(args.run(args) or 0)
