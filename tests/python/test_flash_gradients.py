@@ -11,7 +11,7 @@ from serving_checks import ints, offsets
 
 import attnc
 import attnc.torch as at
-from attnc.torch import _serve
+from attnc.torch._eager import calls
 
 QUERIES, KEYS = (0, 70, 1, 33, 4), (9, 81, 30, 20, 0)
 SPARE = 3
@@ -122,7 +122,7 @@ def test_the_lse_is_saved_for_the_backward_pass():
     assert (1, 2, 9) in shapes
     with torch.no_grad():
         assert at.flash_attn_func(q, q, q).shape == q.shape
-    assert len(_serve._prepared) == 2
+    assert len(calls._prepared) == 2
 
 
 def test_requests_are_checked_when_training():

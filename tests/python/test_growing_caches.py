@@ -6,8 +6,7 @@ from attention_checks import randn
 
 import attnc
 import attnc.torch as at
-from attnc.torch import _sdpa, _serve
-from attnc.torch._eager import launcher
+from attnc.torch._eager import calls, launcher
 
 
 def padded(q, k, v):
@@ -34,9 +33,7 @@ def test_later_lengths_are_derived_from_the_first(device, step, monkeypatch):
     results = [STEPS[step](q, *cache) for cache in caches]
     assert len(made) == 1
     for cache, result in zip(caches, results, strict=True):
-        for module in _sdpa, _serve:
-            module._prepared.clear()
-            module._similar.clear()
+        calls.forget()
         assert STEPS[step](q, *cache).equal(result)
 
 

@@ -9,7 +9,7 @@ from attention_checks import assert_rows_near, check, randn, random_inputs, sdpa
 
 import attnc
 from attnc import _handles
-from attnc.torch import _sdpa
+from attnc.torch._eager import calls
 
 
 @pytest.fixture
@@ -68,10 +68,10 @@ def test_lengths_of_a_class_batches_and_scales_share_a_kernel():
 
 
 def test_prepared_calls_are_bounded(monkeypatch):
-    monkeypatch.setattr(_sdpa, "_MAX_PREPARED", 3)
+    monkeypatch.setattr(calls, "_MAX_PREPARED", 3)
     for keys in range(1, 9):
         check(*random_inputs("cpu", 1, 1, 2, keys, 8))
-        assert 1 <= len(_sdpa._prepared) <= 3
+        assert 1 <= len(calls._prepared) <= 3
 
 
 def test_a_call_is_recorded_even_after_one_that_was_not(qkv):

@@ -1,51 +1,70 @@
 """scaled_dot_product_attention. All of it runs at each call, so it does little but one look-up."""
 
-from typing import Any, Literal, overload
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from attnc._handles import forgetters, length_class
-from attnc.torch._eager import detours
-from attnc.torch._eager.derivations import Derivations
+from attnc._handles import length_class
+from attnc.torch._eager import calls, detours
 from attnc.torch._eager.dropout import checked_share
 from attnc.torch._eager.launcher import constant
 from attnc.torch._eager.prepared import PreparedAttention, autocast, check_kinds
 
-_MAX_PREPARED = 2048
-_prepared: dict[tuple[object, ...], PreparedAttention] = {}
-_derivations = Derivations(_prepared)
-_similar = _derivations.bases
-forgetters.extend((_prepared.clear, _similar.clear))
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
+class _Description(NamedTuple):
+    """All that a prepared call depends on. A warm call makes a plain tuple, which is quicker."""
+
+    query_shape: torch.Size
+    query_strides: tuple[int, ...]
+    query_dtype: torch.dtype
+    query_device: torch.device
+    key_shape: torch.Size
+    key_strides: tuple[int, ...]
+    key_dtype: torch.dtype
+    key_device: torch.device
+    value_shape: torch.Size
+    value_strides: tuple[int, ...]
+    value_dtype: torch.dtype
+    value_device: torch.device
+    dropout: float
+    causal: object
+    scale: float | None
+    grouped: object
+    return_lse: object
+    schedule: str | None
+
+
+_GROWING = "key_shape", "key_strides", "value_shape", "value_strides"
+_steady_fields = itemgetter(*(n for n, x in enumerate(_Description._fields) if x not in _GROWING))
+
+
 def _prepare(
-    inputs: tuple[Tensor, Tensor, Tensor], description: tuple[Any, ...]
+    query: Tensor, key: Tensor, value: Tensor, description: tuple[Any, ...]
 ) -> PreparedAttention:
-    keys, values, similar = description[4], description[8], None
-    if len(_prepared) >= _MAX_PREPARED:
-        _prepared.clear()
+    keys, values, similar = key.shape, value.shape, None
     if len(keys) == len(values) == 4 and keys[2] == values[2]:
         sizes = keys[:2], keys[3], values[:2], values[3], length_class(keys[2])
-        similar = sizes, description[:4], description[6:8], description[10:]
-        if base := _similar.get(similar):
-            return _derivations.add(description, base.for_keys(*inputs[1:]))
-    dropout, causal, scale, grouped, return_lse, schedule = description[12:]
-    _prepared[description] = prepared = PreparedAttention(
-        inputs,
-        dropout=dropout,
-        causal=bool(causal),
-        scale=scale,
-        grouped=bool(grouped),
-        return_lse=bool(return_lse),
-        schedule=schedule,
+        similar = sizes, _steady_fields(description)
+        if base := calls.find_base(similar):
+            derived: PreparedAttention = base.for_keys(key, value)
+            calls.add_derived(description, derived)
+            return derived
+    call = _Description(*description)
+    prepared = PreparedAttention(
+        (query, key, value),
+        dropout=call.dropout,
+        causal=bool(call.causal),
+        scale=call.scale,
+        grouped=bool(call.grouped),
+        return_lse=bool(call.return_lse),
+        schedule=call.schedule,
     )
-    if similar and not prepared.broadcasts:
-        if len(_similar) >= _MAX_PREPARED:
-            _similar.clear()
-        _similar[similar] = prepared
+    calls.add(description, prepared, None if prepared.broadcasts else similar)
     return prepared
 
 
@@ -151,12 +170,12 @@ def scaled_dot_product_attention(
             dropout_p, is_causal, scale, enable_gqa, return_lse or trains, schedule,
         )
         # fmt: on
-        prepared = _prepared.get(description)
+        prepared: PreparedAttention | None = calls.find(description)
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(query, key, value)
         raise
     if prepared is None:
-        prepared = _prepare((query, key, value), description)
+        prepared = _prepare(query, key, value, description)
     if trains:  # the backward pass reads the LSE
         out, lse = prepared.run_recorded(query, key, value, bool(deterministic))
         return (out, lse) if return_lse else out

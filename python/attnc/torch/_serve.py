@@ -11,8 +11,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import UnsupportedError
-from attnc._handles import forgetters
-from attnc.torch._eager import detours
+from attnc.torch._eager import calls, detours
 from attnc.torch._eager.arguments import (
     FUNCTION,
     K_DESCALE,
@@ -28,7 +27,6 @@ from attnc.torch._eager.arguments import (
     Settings,
     check_kinds,
 )
-from attnc.torch._eager.derivations import Derivations
 from attnc.torch._eager.extents import extents_of
 from attnc.torch._eager.launcher import refuse_gradients
 from attnc.torch._eager.requests import PreparedRequests, similarity
@@ -36,11 +34,6 @@ from attnc.torch._eager.subclasses import is_wrapper
 
 Mod = Callable[..., Tensor]
 
-_MAX_PREPARED = 2048
-_prepared: dict[tuple[object, ...], PreparedRequests] = {}
-_derivations = Derivations(_prepared)
-_similar = _derivations.bases
-forgetters.extend((_prepared.clear, _similar.clear))
 _NAMES = {
     "dense": "flash_attn_func",
     "varlen": "flash_attn_varlen_func",
@@ -128,21 +121,17 @@ def _rerouted(args: tuple[Any, ...], *extras: Any) -> list[Tensor]:
 def _prepare(
     key: tuple[object, ...], given: Given, settings: Settings, mods: Any
 ) -> PreparedRequests:
-    for table in _prepared, _similar:
-        if len(table) >= _MAX_PREPARED:
-            table.clear()
     try:
         similar = similarity(given, settings, mods)
-        base = _similar.get(similar) if similar else None
+        base: PreparedRequests | None = calls.find_base(similar) if similar else None
     except TypeError:
         similar = base = None
     if base and (derived := base.for_keys(given, mods)):
-        return _derivations.add(key, derived)
+        calls.add_derived(key, derived)
+        return derived
     prepared = PreparedRequests(given, settings, mods)
     if not _holds_tensor(settings):  # which could change while the key stays the same
-        _prepared[key] = prepared
-        if similar:
-            _similar[similar] = prepared
+        calls.add(key, prepared, similar)
     return prepared
 
 
@@ -246,7 +235,7 @@ def attend(
     description += shared, mods, trains
     key = tuple(description)
     try:
-        prepared = _prepared.get(key)
+        prepared: PreparedRequests | None = calls.find(key)
     except TypeError:
         prepared = None  # what can't be hashed is refused below
     if prepared is None:
