@@ -19,7 +19,7 @@ from attnc._ir.algebra import at_place
 from attnc._ir.nodes import Place, current, refusal
 from attnc.torch._trace import strides, subclasses
 from attnc.torch._trace.modes import has_users_mode
-from attnc.torch._trace.numbers import concrete, is_number
+from attnc.torch._trace.numbers import BINARY_OPERATORS, concrete, is_number
 from attnc.torch._trace.ops import OPS, VIEWS
 from attnc.torch._trace.ops.factories import causal_bias, is_causal_bias
 from attnc.torch._trace.values import Value, as_value, cast, source_value
@@ -28,20 +28,6 @@ _OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # attnc's fo
 PACKAGES = os.path.dirname(torch.__file__) + os.sep, _OWN + os.sep
 _NEEDS_CONTENTS = ("bool", "int", "float", "index", "contains")
 _CONSTANTS = ("tensor", "as_tensor", "linspace", "logspace")
-_IN_PLACE = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
 # They return the tensor itself where it has the type already.
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool")
 _NO_OPS = ("cpu", "cuda", "positive", "__pos__")
@@ -201,7 +187,7 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     in_place = bool(kwargs.pop("inplace", False)) or name == "__setitem__"
     if name not in OPS and name.removesuffix("_") in OPS.keys() - VIEWS:
         name, in_place = name.removesuffix("_"), True
-    if name.startswith("__i") and name[3:-2] in _IN_PLACE:
+    if name.startswith("__i") and name[3:-2] in BINARY_OPERATORS:
         name, in_place = f"__{name[3:]}", True
     if name.strip("_") in ("item", "tolist", "numpy", "is_nonzero", "equal", "allclose") or (
         name.startswith("__") and name.strip("_") in _NEEDS_CONTENTS
@@ -368,7 +354,7 @@ def _describe(tensor: Traced) -> str:
     return f"<traced {tensor.traced_value.dtype} tensor of shape {tensor.traced_value}>"
 
 
-for _name in (*OPS, *(f"{name}_" for name in OPS), *(f"__i{name}__" for name in _IN_PLACE)):
+for _name in (*OPS, *(f"{name}_" for name in OPS), *(f"__i{name}__" for name in BINARY_OPERATORS)):
     if callable(getattr(torch.Tensor, _name, None)):
         setattr(Traced, _name, _method(_name, getattr(torch.Tensor, _name)))
 for _name, _member in {

@@ -11,6 +11,12 @@ from attnc._ir import sizes
 from attnc._ir.algebra import apply, convert, resolve
 from attnc._ir.nodes import Node, const, current, refusal
 
+# Python's operators that have a reflected and an in-place form.
+BINARY_OPERATORS = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
+    *("and", "or", "xor", "lshift", "rshift"),
+)
+
 
 class Number:
     """No subclass of int, since C code would then read its value and leave no guard."""
@@ -88,7 +94,7 @@ def concrete(value: Any) -> Any:
 
 
 def _compute(name: str, left: Any, right: Any) -> Any:
-    python = getattr(operator, name)
+    python = getattr(operator, f"__{name}__")
     if any(type(x) is Number and x.trace is not current(None) for x in (left, right)):
         return python(concrete(left), concrete(right))
     a, b = node_of(left), node_of(right)
@@ -122,22 +128,9 @@ def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(self.value(), *args)
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and_",
-    "or_",
-    "xor",
-]:
-    setattr(Number, f"__{_name.rstrip('_')}__", _binary(_name, reflected=False))
-    setattr(Number, f"__r{_name.rstrip('_')}__", _binary(_name, reflected=True))
+for _name in BINARY_OPERATORS:
+    setattr(Number, f"__{_name}__", _binary(_name, reflected=False))
+    setattr(Number, f"__r{_name}__", _binary(_name, reflected=True))
 for _name in "lt", "le", "gt", "ge", "eq", "ne":
     setattr(Number, f"__{_name}__", _binary(_name, reflected=False))
 for _function in (
