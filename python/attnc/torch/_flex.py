@@ -105,7 +105,7 @@ def flex_attention(
     flags = bool(enable_gqa), heads_inside, keeps_lse, bool(wanted[1])
     scale = None if scale is None else constant("scale", scale)
     args = query, key, value, score_mod, mask_mod, blocks, scale, *flags
-    family = family_of(score_mod), family_of(mask_mod), blocks and family_of(blocks[3])
+    family = family_of(score_mod), family_of(mask_mod), blocks and family_of(block_mask.mask_mod)
     call = Call(attentions.flex_attention, args, ())
     out, lse, top = (
         call.function(*args) if nested else cache.run(family, call, schedule, deterministic)

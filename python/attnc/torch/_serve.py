@@ -1,7 +1,6 @@
 """What FlashAttention's functions share. All of it runs at each call, so it is one look-up."""
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypedDict
 
@@ -27,6 +26,7 @@ from attnc.torch._eager.arguments import (
     Settings,
     check_kinds,
 )
+from attnc.torch._eager.checking import ALWAYS_CHECKS, is_capturing
 from attnc.torch._eager.extents import extents_of
 from attnc.torch._eager.launcher import refuse_gradients
 from attnc.torch._eager.requests import PreparedRequests, similarity
@@ -39,7 +39,6 @@ _NAMES = {
     "varlen": "flash_attn_varlen_func",
     "kvcache": "flash_attn_with_kvcache",
 }
-_ALWAYS_CHECKS = os.environ.get("ATTNC_CHECK", "0") not in ("", "0")
 
 
 class Extras(TypedDict, total=False):
@@ -103,7 +102,7 @@ def _holds_tensor(settings: tuple[Any, ...]) -> bool:
 
 
 def _may_wait(q: Tensor, check: bool) -> bool:
-    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not is_capturing(q):
         return True
     if check:
         raise UnsupportedError("check=True waits for the GPU, so a CUDA graph can't capture it")
@@ -240,7 +239,7 @@ def attend(
         prepared = None  # what can't be hashed is refused below
     if prepared is None:
         prepared = _prepare(key, Given(*given), Settings._make((*settings, trains)), mods)
-    check = (check or _ALWAYS_CHECKS) and _may_wait(given[Q], check)
+    check = (check or ALWAYS_CHECKS) and _may_wait(given[Q], check)
     if trains:
         results = prepared.run_recorded(given, slots, check, bool(deterministic or batch_invariant))
     else:

@@ -16,10 +16,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from attnc.torch._compile import staging
-from attnc.torch._eager.block_mask import blocks_of
+from attnc.torch._eager.block_mask import FULL, as_mask_mod, blocks_of, row_entry
 from attnc.torch._eager.subclasses import is_ordinary
 from attnc.torch._flex import schedule_of
-from attnc.torch._trace.attentions import block_state
 
 _state = {"fusing": False}
 
@@ -77,18 +76,17 @@ def _staged(name: str, args: Any, options: dict[str, Any], device: torch.device)
 
 
 def _with_blocks(score_mod: Any, mask_mod: Any, block_mask: Any, query: Tensor, key: Tensor) -> Any:
-    table, rows, columns, partial = blocks_of(block_mask, query, key)
+    blocks = table, rows, _, _ = blocks_of(block_mask, query, key)
+    listed = as_mask_mod(blocks)
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
-        state = block_state(table, b, h, i // rows, j // columns)
-        listed = (state > 0) & ((state > 1) | partial(b, h, i, j))
-        return listed if mask_mod is None else listed & mask_mod(b, h, i, j)
+        return listed(b, h, i, j) if mask_mod is None else listed(b, h, i, j) & mask_mod(b, h, i, j)
 
     def sound(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
         score = s if score_mod is None else score_mod(s, b, h, i, j)
         score = score if isinstance(score, Tensor) else torch.full_like(s, score)
         # Dynamo's graph holds only PyTorch's ops, so a corrupt row is an index beyond its table.
-        is_corrupt = block_state(table, b, h, i // rows, 0) > 2
+        is_corrupt = row_entry(table, b, h, i // rows) > FULL
         return score.reshape(1).gather(0, is_corrupt.long().reshape(1)).reshape(())
 
     return sound, visible

@@ -1,24 +1,60 @@
-"""Turns a BlockMask's lists of blocks into a table with an entry for each block."""
+"""A BlockMask as a table with an entry for each block, and what the entries mean."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnc._errors import InvalidArgumentError
+from attnc.torch._eager.checking import is_capturing
 
-_PARTIAL, _FULL, _CORRUPT = 1, 2, 3  # and 0 for a hidden block
+_PARTIAL, FULL, _CORRUPT = 1, 2, 3  # and 0 for a hidden block
 _UNLIMITED = 1 << 30  # the block size of a mask that fits any length
-_tables: weakref.WeakKeyDictionary[Any, tuple[object, list[Tensor], Tensor]]
-_tables = weakref.WeakKeyDictionary()
+
+# The table, which is [batch or 1, heads or 1, rows of blocks, columns of blocks]; the queries and
+# the keys in a block; and the mask of the partial blocks. The tracer follows a plain tuple fastest.
+Blocks = tuple[Any, int, int, Callable[..., Any]]
+
+
+class _Built(NamedTuple):
+    state: object
+    lists: list[Tensor]  # held, so that their ids aren't used again
+    table: Tensor
+
+
+_tables: weakref.WeakKeyDictionary[Any, _Built] = weakref.WeakKeyDictionary()
+
+
+def _entry(table: Any, b: Any, h: Any, row: Any, column: Any) -> Any:
+    return table[b if table.shape[0] > 1 else 0, h if table.shape[1] > 1 else 0, row, column]
+
+
+def as_mask_mod(blocks: Blocks) -> Callable[..., Any]:
+    table, rows, columns, mask_mod = blocks
+
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        entry = _entry(table, b, h, i // rows, j // columns)
+        # 1 is _PARTIAL. The tracer would make a named number one of the kernel's arguments.
+        return (entry > 0) & ((entry > 1) | mask_mod(b, h, i, j))
+
+    return visible
+
+
+def row_entry(table: Any, b: Any, h: Any, row: Any) -> Any:
+    """Above FULL if that row's lists make no sense.
+
+    All its entries say so. Reading just the first lets a kernel test once for all the keys.
+    """
+    return _entry(table, b, h, row, 0)
 
 
 def _build(lists: list[Tensor], columns: int) -> Tensor:
     counts = lists[0]
     table = counts.new_zeros((*counts.shape, columns + 1), dtype=torch.int32)
     expected = torch.zeros_like(counts, dtype=torch.int64)
-    for state, counts, blocks in zip((_PARTIAL, _FULL), lists[::2], lists[1::2], strict=False):
+    for state, counts, blocks in zip((_PARTIAL, FULL), lists[::2], lists[1::2], strict=False):
         listed = torch.arange(blocks.shape[-1], device=blocks.device) < counts[..., None]
         listed &= (blocks >= 0) & (blocks < columns)
         table.scatter_(-1, torch.where(listed, blocks, columns).long(), state)
@@ -35,21 +71,18 @@ def _table(mask: Any, columns: int) -> Tensor:
         lists += [mask.full_kv_num_blocks, mask.full_kv_indices]
     if torch.compiler.is_dynamo_compiling():
         return _build(lists, columns)
-    on_gpu = lists[0].is_cuda
-    if any(t.is_inference() for t in lists) or (
-        on_gpu and torch.cuda.is_current_stream_capturing()
-    ):
+    counts = lists[0]
+    if any(t.is_inference() for t in lists) or is_capturing(counts):
         return _build(lists, columns)  # a change to the lists wouldn't be noticed
-    stream = on_gpu and torch._C._cuda_getCurrentRawStream(lists[0].device.index)
+    stream = counts.is_cuda and torch._C._cuda_getCurrentRawStream(counts.device.index)
     state = columns, stream, [(id(t), t._version) for t in lists]
     known = _tables.get(mask)
-    if known is None or known[0] != state:
-        known = _tables[mask] = state, lists, _build(lists, columns)
-    return known[2]
+    if known is None or known.state != state:
+        known = _tables[mask] = _Built(state, lists, _build(lists, columns))
+    return known.table
 
 
-def blocks_of(mask: Any, query: Tensor, key: Tensor) -> tuple[Tensor, int, int, Any]:
-    """The table, the queries and the keys in a block, and the mask of the partial blocks."""
+def blocks_of(mask: Any, query: Tensor, key: Tensor) -> Blocks:
     if not hasattr(mask, "kv_num_blocks"):
         raise TypeError(
             f"block_mask must be a BlockMask, not {type(mask).__name__}; or pass mask_mod="

@@ -15,13 +15,16 @@ from attnc.torch._eager.arguments import (
 _LENGTHS, _PADS = Given._fields.index("cache_seqlens"), Given._fields.index("cache_leftpad")
 _CAUSAL, _WINDOW = Settings._fields.index("causal"), Settings._fields.index("window")
 
+# The places in the extents. The most requests, heads, queries and keys come first.
+IS_EXACT = 4  # every request has just so many
+WINDOW_LEFT, WINDOW_RIGHT = 5, 6  # or -1
+HAS_SCORES = 7
+
 
 def extents_of(given: tuple[Any, ...], settings: tuple[Any, ...]) -> list[Any] | None:
-    """The most requests, heads, queries and keys; whether every request has just so many; the
-    window's sides, or -1; and whether there is any score.
+    """What the places above name, or None for arguments that will be refused.
 
-    A list, since the tracer then watches only the entries that it reads. None for arguments that
-    will be refused.
+    A list, since the tracer then watches only the entries that it reads.
     """
     try:
         shape, pages, offsets, length = (
@@ -32,13 +35,13 @@ def extents_of(given: tuple[Any, ...], settings: tuple[Any, ...]) -> list[Any] |
         )
         batch = shape[0] if offsets is None else offsets.shape[0] - 1
         keys = given[KEYS].shape[-3] * (1 if pages is None else pages.shape[1])
-        is_known = length is None
+        is_exact = length is None
         if type(length) is int:
             new = given[NEW_KEYS]
-            keys, is_known = length + (0 if new is None else new.shape[1]), True
+            keys, is_exact = length + (0 if new is None else new.shape[1]), True
         left, right = settings[_WINDOW]
-        is_known = is_known and offsets is None and given[_PADS] is None and min(left, right) >= -1
+        is_exact = is_exact and offsets is None and given[_PADS] is None and min(left, right) >= -1
         sides = int(left), 0 if settings[_CAUSAL] else int(right)
-        return [batch, shape[-2], shape[-3], keys, is_known, *sides, shape[-3] * keys > 0]
+        return [batch, shape[-2], shape[-3], keys, is_exact, *sides, shape[-3] * keys > 0]
     except (AttributeError, IndexError, TypeError, ValueError):
         return None

@@ -12,6 +12,8 @@ from attnc._ir.nodes import Node, Place, const, current, intern, refusal, variab
 from attnc._ir.proofs import both
 from attnc._ir.ranges import MAX_SIZE
 from attnc._ir.uses import unknown
+from attnc.torch._eager.block_mask import FULL, Blocks, as_mask_mod, row_entry
+from attnc.torch._eager.extents import HAS_SCORES, IS_EXACT, WINDOW_LEFT, WINDOW_RIGHT
 from attnc.torch._eager.layouts import attention_shapes
 from attnc.torch._trace.dispatch import place_of, unwrap, wrap
 from attnc.torch._trace.numbers import concrete, is_number, node_of
@@ -53,17 +55,9 @@ def _each_score(mod: Mod, scores: Value, takes_score: bool) -> Value:
         return Value(scores.shape, value.dtype, element)
 
 
-def block_state(table: Any, b: Any, h: Any, row: Any, column: Any) -> Any:
-    """A BlockMask's table may have one batch, or one head, for all."""
-    return table[b if table.shape[0] > 1 else 0, h if table.shape[1] > 1 else 0, row, column]
-
-
 def unless_corrupt(score: Any, table: Any, b: Any, h: Any, row: Any) -> Any:
-    """NaN in a row of blocks whose lists make no sense.
-
-    All its entries say so. Reading just the first lets a kernel test once for all the keys.
-    """
-    state = block_state(table, b, h, row, 0)
+    """NaN in a row of blocks whose lists make no sense."""
+    entry = row_entry(table, b, h, row)
     with at_place(place_of("block_mask")):
         site = uses.other_site(
             "a row lists a block twice or outside the keys, or counts more than its list holds",
@@ -71,10 +65,10 @@ def unless_corrupt(score: Any, table: Any, b: Any, h: Any, row: Any) -> Any:
         )
 
         def element(x: Node, own: Node) -> Node:
-            return uses.checked(x, apply("lt", const(2), own), own, site)
+            return uses.checked(x, apply("lt", const(FULL), own), own, site)
 
         value = as_value(unwrap(score))
-        return wrap(pointwise(element, value.dtype, value, unwrap(state)))
+        return wrap(pointwise(element, value.dtype, value, unwrap(entry)))
 
 
 def _operands(query: Any, key: Any, value: Any, grouped: bool) -> list[Value]:
@@ -121,19 +115,20 @@ def mods(score_mod: Mod | None, mask_mod: Mod | None, extents: Any = None) -> An
 
 
 def _reach(extents: Any, used: set[str]) -> Value:
-    """`extents` is what `_extents.extents_of` gives. A number that is read here becomes a guard."""
+    """`extents` is what `extents_of` gives. A number that is read here becomes a guard."""
     shape = [const(MAX_SIZE)] * 4
     used = used | {"i", "j"} if used & {"i", "j"} else used
     for axis, name in enumerate("bhij"):
         if name in used and extents is not None:
             shape[axis] = node_of(extents[axis])
             current().sizes.update(shape[axis].symbols)
-    if not used or extents is None or not extents[4]:
+    if not used or extents is None or not extents[IS_EXACT]:
         return Value(shape, torch.bool, lambda _: unknown())
     if "i" not in used:  # the last query sees the last key, if there are any
-        some = extents[7]
+        some = extents[HAS_SCORES]
         return Value(shape, torch.bool, lambda _: const(True) if some else unknown())
-    sides = [node_of(side) if side >= 0 else None for side in (extents[5], extents[6])]
+    window = extents[WINDOW_LEFT], extents[WINDOW_RIGHT]
+    sides = [node_of(side) if side >= 0 else None for side in window]
 
     def visible(at: Index) -> Node:
         own = integers.add(at[2], integers.sub(shape[3], shape[2]))
@@ -149,7 +144,7 @@ def flex_attention(
     value: Any,
     score_mod: Mod | None,
     mask_mod: Mod | None,
-    blocks: tuple[Any, int, int, Mod] | None,
+    blocks: Blocks | None,
     scale: float | None,
     grouped: bool,
     heads_inside: bool,
@@ -164,16 +159,12 @@ def flex_attention(
     scores = layers.scaled_scores(query, key, scale)
     masks = [mask_mod] if mask_mod else []
     if blocks:
-        table, rows, columns, partial = blocks
-
-        def listed(b: Any, h: Any, i: Any, j: Any) -> Any:
-            state = block_state(table, b, h, i // rows, j // columns)
-            return (state > 0) & ((state > 1) | partial(b, h, i, j))
+        table, rows, _, _ = blocks
 
         def sound(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
             return unless_corrupt(s, table, b, h, i // rows)
 
-        masks.append(listed)
+        masks.append(as_mask_mod(blocks))
     if score_mod:
         changed = cast(_each_score(score_mod, scores, takes_score=True), torch.float32)
         scores = elementwise.where(as_value(True), changed, scores)  # it may ignore the score

@@ -1,27 +1,22 @@
 """Names the index that made a result NaN, by running again with one check at a time."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from attnc._errors import InvalidArgumentError
 from attnc._ir.faults import suspects
+from attnc.torch._eager.checking import is_capturing
 from attnc.torch._trace.program import Program
 
-ALWAYS_CHECKS = os.environ.get("ATTNC_CHECK", "0") not in ("", "0")
 Results = Sequence[torch.Tensor]
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def blame(program: Program, results: Results, again: Callable[[], Results]) -> None:
     """Waits for `results`, and raises if a check spoiled them. `again` traces and runs anew."""
-    device = results[0].device
-    if is_capturing(device) or not program.checks or not any(x.isnan().any() for x in results):
+    if is_capturing(results[0]) or not program.checks or not any(x.isnan().any() for x in results):
         return
+    device = results[0].device
 
     def spoiled(numbers: Iterable[int]) -> list[torch.Tensor]:
         token = suspects.set(frozenset(numbers))

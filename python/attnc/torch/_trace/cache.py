@@ -8,7 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from attnc._handles import forgetters
 from attnc._ir.nodes import Node, evaluate
-from attnc.torch._trace.blame import ALWAYS_CHECKS, Results, blame
+from attnc.torch._eager.checking import ALWAYS_CHECKS
+from attnc.torch._trace.blame import Results, blame
 from attnc.torch._trace.bound import Bound
 from attnc.torch._trace.modes import ambient_modes
 from attnc.torch._trace.program import Program

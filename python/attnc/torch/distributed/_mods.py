@@ -10,7 +10,7 @@ import torch
 
 from attnc._errors import UnsupportedError
 from attnc._ir.nodes import current
-from attnc.torch._eager.block_mask import blocks_of
+from attnc.torch._eager.block_mask import as_mask_mod, blocks_of
 from attnc.torch._trace import attentions, cache
 from attnc.torch._trace.cache import family_of
 from attnc.torch._trace.program import Program
@@ -36,17 +36,13 @@ def listed(
 ) -> tuple[Mod, Mod]:
     """`score_mod` with a check of the lists, and the BlockMask as a mask_mod. Shapes are global."""
     stand_ins = (torch.empty(shape, device="meta") for shape in (query, key))
-    table, rows, columns, partial = blocks_of(block_mask, *stand_ins)
-
-    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
-        state = attentions.block_state(table, b, h, i // rows, j // columns)
-        return (state > 0) & ((state > 1) | partial(b, h, i, j))
+    blocks = table, rows, _, _ = blocks_of(block_mask, *stand_ins)
 
     def sound(s: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
         score = s if score_mod is None else score_mod(s, b, h, i, j)
         return attentions.unless_corrupt(score, table, b, h, i // rows)
 
-    return sound, visible
+    return sound, as_mask_mod(blocks)
 
 
 def moved(mod: Mod | None, origin: Origin) -> Mod | None:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc.torch._eager.checking import ALWAYS_CHECKS, is_capturing
 from attnc.torch._eager.launcher import constant
 from attnc.torch._eager.prepared import checked_operands
-from attnc.torch._trace.blame import ALWAYS_CHECKS, is_capturing
 from attnc.torch.distributed import _mods
 from attnc.torch.distributed._mods import Mod
 from attnc.torch.distributed._passes import Plan, RingAttention
@@ -106,7 +106,7 @@ def ring_attention(
         raise UnsupportedError("ring_attention takes each rank's own shard; pass x.to_local()")
     operands = query, key, value = checked_operands(query, key, value)
     peers = Peers(group, query.device)
-    check = check or (ALWAYS_CHECKS and not is_capturing(query.device))
+    check = check or (ALWAYS_CHECKS and not is_capturing(query))
     facts: dict[str, object] = dict(zip(_NAMES, map(_describe, operands), strict=True))
     peers.agree(facts | {"is_causal": bool(is_causal), "layout": layout}, check)
     if not query.ndim == key.ndim == value.ndim == 4 or key.shape[2] != value.shape[2]:
