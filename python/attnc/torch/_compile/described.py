@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
-from attnc.torch._eager.arguments import BLOCK_TABLE, CU_SEQLENS_Q, RETURN_LSE, result_type
+from attnc.torch._eager.arguments import (
+    BLOCK_TABLE,
+    CU_SEQLENS_Q,
+    KEYS,
+    RETURN_LSE,
+    VALUES,
+    Q,
+    result_type,
+)
 from attnc.torch._flex import flex_attention
 from attnc.torch._fused_function import Fused
 from attnc.torch._merge import merge_attention
@@ -165,7 +173,8 @@ class Described:
 
 
 def _flash_shapes(given: Any, settings: Any, options: dict[str, Any]) -> list[list[Any]]:
-    (q, k, v), table, offsets = given[:3], given[BLOCK_TABLE], given[CU_SEQLENS_Q]
+    q, k, v = given[Q], given[KEYS], given[VALUES]
+    table, offsets = given[BLOCK_TABLE], given[CU_SEQLENS_Q]
     size, heads = v.shape[-1], q.shape[-2]
     if v.dtype == torch.uint8:  # the first packed operand has the queries' size
         size = size * q.shape[-1] // (k if k.dtype == torch.uint8 else v).shape[-1]

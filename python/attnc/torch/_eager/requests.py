@@ -57,7 +57,7 @@ def _without_spare_rows(out: Tensor, lse: Tensor, starts: Tensor) -> list[Tensor
 
 def similarity(given: Given, settings: Settings, mods: Any) -> tuple[object, ...] | None:
     """What the steps of generation share, whose caches grow. Only simple caches have one."""
-    q, k, v = given[:3]
+    q, k, v = given.q, given.keys, given.values
     others = given.block_table, given.rotary_cos, given.cu_seqlens_q, given.cu_seqlens_k
     if any(x is not None for x in others) or settings.return_key_weights:
         return None
@@ -107,7 +107,7 @@ class PreparedRequests:
             tensors += mods.tensors
             scalars += mods.scalars
         outputs = _outputs(given.q, translation)
-        tensors += [(output[2], written) for output, written in outputs]
+        tensors += [(dtype, written) for (_, _, dtype), written in outputs]
         self._launcher = Launcher(kernel, device, tensors, scalars, [x for x, _ in outputs])
         self._sources = [(Given._fields.index(feed.field), feed.offset) for feed in feeds]
         self._mods = mods

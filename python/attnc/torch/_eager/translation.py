@@ -102,7 +102,7 @@ class Translation:
 
     def _read_keys(self) -> None:
         given, function = self._given, self._settings.function
-        q, k, v = given[:3]
+        q, k, v = given.q, given.keys, given.values
         rows: list[int | str] = [self.batch, "keys"]
         if given.block_table is not None:
             layout, rows = c.KEYS_PAGED, ["pages", "page size"]
