@@ -28,7 +28,7 @@ class Event(NamedTuple):
     seconds: float
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """The events of one kind since the process began."""
 
     events: int
@@ -65,14 +65,14 @@ def never_compile(enabled: bool = True) -> None:
     library.attnc_set_never_compile(bool(enabled))
 
 
-def counters() -> dict[Kind, Tally]:
+def counters() -> dict[Kind, Totals]:
     """How often each kind of event has happened in this process, and the time that it took."""
-    tallies = {}
+    totals = {}
     for number, kind in enumerate(_KINDS):
         counter = c.Counter(sizeof(c.Counter))
         check(library.attnc_read_counter(number, counter))
-        tallies[kind] = Tally(counter.count, counter.seconds)
-    return tallies
+        totals[kind] = Totals(counter.count, counter.seconds)
+    return totals
 
 
 def set_callback(callback: Callable[[Event], object] | None) -> None:

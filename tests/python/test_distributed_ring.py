@@ -29,8 +29,8 @@ from variant_checks import Work
 
 import attnc
 from attnc.torch.distributed import ring_attention, shard_sequence, unshard_sequence
+from attnc.torch.distributed._chunks import ChunkAttention
 from attnc.torch.distributed._peers import Peers, Transfer
-from attnc.torch.distributed._pieces import Piece
 
 
 def check_ring(qkv, call=ring_attention, reference=None, where=None, tables=(), **options):
@@ -131,7 +131,7 @@ def test_the_gradients_of_a_rings_tables_add_up_over_ranks(device):
 
 @on_ranks
 def test_a_ring_trains_a_computed_table_once(device):
-    """Its hook sees the sum over the pieces."""
+    """Its hook sees the sum over the chunks."""
     source = torch.rand(2, 4, LENGTH, device=device).requires_grad_()
     warmth, calls = source + 0.5, []
     warmth.register_hook(calls.append)
@@ -208,7 +208,11 @@ def test_a_causal_ring_is_balanced_and_sends_ahead_of_its_work(device):
 
     local = leaves(shard_sequence(x, 2) for x in operands(device))
     ring_attention(*local, is_causal=True, enable_gqa=True)
-    with logged(Peers, "pass_on", "<"), logged(Piece, "run", "x"), logged(Transfer, "wait", ">"):
+    with (
+        logged(Peers, "pass_on", "<"),
+        logged(ChunkAttention, "run", "x"),
+        logged(Transfer, "wait", ">"),
+    ):
         out = ring_attention(*local, is_causal=True, enable_gqa=True)
         middle = dist.get_world_size() - 2
         assert "".join(events) == "<xxx>" + "<xx>" * middle + "xx"

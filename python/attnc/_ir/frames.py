@@ -18,7 +18,7 @@ class Frame(NamedTuple):
     extents: tuple[Node, ...]
     dims: tuple[str, ...]
     keys: bool = False  # the columns are keys
-    piece: bool = False  # the columns are a part of a row
+    is_partial: bool = False  # the columns are a part of a row
 
     def var(self, axis: int) -> Node:
         return variable(self.extents[axis], AXES[axis])
@@ -28,8 +28,10 @@ class Frame(NamedTuple):
         extents[axis], dims[axis] = extent, dim
         return self._replace(extents=tuple(extents), dims=tuple(dims))
 
-    def with_width(self, width: int, piece: bool = False) -> "Frame":
-        return self.along(COLUMN, const(width), str(width))._replace(keys=False, piece=piece)
+    def with_width(self, width: int, is_partial: bool = False) -> "Frame":
+        return self.along(COLUMN, const(width), str(width))._replace(
+            keys=False, is_partial=is_partial
+        )
 
     def dims_of(self, axes: frozenset[str]) -> tuple[str, ...]:
         """The others broadcast."""

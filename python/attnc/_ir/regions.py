@@ -86,10 +86,10 @@ class Region:
     def _integer(self, op: str, *operands: Operand) -> Operand:
         """In 32 bits wherever that is sure to give the same result."""
         values = range_of(op, [x.range for x in operands])
-        narrow = all(within(r, INT32) for r in (values, *(x.range for x in operands)))
+        fits_i32 = all(within(r, INT32) for r in (values, *(x.range for x in operands)))
         if op in ("shl", "shr"):
-            narrow = narrow and operands[1].range[1] < 32
-        kind = "i32" if narrow else "i64"
+            fits_i32 = fits_i32 and operands[1].range[1] < 32
+        kind = "i32" if fits_i32 else "i64"
         names = ", ".join(self._as(x, kind).name for x in operands)
         return self._op(f"{_INTEGER_OPS[op]} {names} : {kind}", kind, values)
 

@@ -43,8 +43,9 @@ def flash_attn_with_kvcache(
         k: [batch, new keys, kv heads, size], of q's type. It is written into k_cache after
             cache_seqlens, and then attended to. Advancing cache_seqlens is up to the caller.
         v: likewise. With MLA, leave it out.
-        rotary_cos: [positions, rotary size / 2]. New key t turns at position cache_seqlens + t. So
-            does query t under a causal mask or a window; otherwise all turn at cache_seqlens.
+        rotary_cos: [positions, rotary size / 2]. New key t gets the rotary embedding of position
+            cache_seqlens + t. So does query t under a causal mask or a window; otherwise every
+            query gets that of cache_seqlens.
         rotary_sin: likewise.
         cache_seqlens: int32 [batch], or one number: the keys in the cache. By default, it is full.
         cache_batch_idx: int32 [batch]: each request's entry in the cache, or in block_table.
@@ -54,9 +55,9 @@ def flash_attn_with_kvcache(
         causal: a request's last query sees its last key, and each earlier query one key fewer.
         window_size: the keys that a query sees before its own, and after it; -1 means all.
         softcap: above 0, a score s becomes softcap * tanh(s / softcap).
-        rotary_interleaved: column 2c turns with 2c + 1, and not c with c + rotary size / 2.
+        rotary_interleaved: rotate column 2c with 2c + 1, and not c with c + rotary size / 2.
         alibi_slopes: float32 [heads] or [batch, heads]. A score falls by slope * distance.
-        num_splits: above 0, the most pieces into which a request's keys are split.
+        num_splits: above 0, the most KV splits of a request.
         return_softmax_lse: return (out, lse), with float32 [batch, heads, queries]. A query that
             sees no key gives zeros, and an LSE of minus infinity.
         cu_seqlens_q: int32 [batch + 1], for requests with unequal numbers of queries. Then q, k, v

@@ -185,7 +185,7 @@ def attention(
         custom = _mods.both(mask.custom, _mods.selected(indices, scores))
         mask = dataclasses.replace(mask, custom=custom, left_pads=None)
     if position_bias is not None:
-        score_mod = _mods.in_turn(score_mod, _mods.added("position_bias", position_bias, scores))
+        score_mod = _mods.composed(score_mod, _mods.added("position_bias", position_bias, scores))
 
     trains = _trains(query, key, value, s_aux, sinks, position_bias, attention_mask)
     settings = scaling, softcap or 0.0, s_aux, dropout, bool(deterministic), trains

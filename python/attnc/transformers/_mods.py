@@ -18,7 +18,7 @@ def both(first: Mod | None, second: Mod | None) -> Mod | None:
     return lambda b, h, i, j: first(b, h, i, j) & second(b, h, i, j)
 
 
-def in_turn(first: Mod | None, second: Mod) -> Mod:
+def composed(first: Mod | None, second: Mod) -> Mod:
     if first is None:
         return second
     return lambda s, b, h, i, j: second(first(s, b, h, i, j), b, h, i, j)

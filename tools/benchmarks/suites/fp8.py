@@ -32,7 +32,7 @@ def _attnc(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Call:
 
 
 @dataclass(frozen=True)
-class Narrow(Dense):
+class EightBit(Dense):
     int8: bool = False
 
     def problem(self, device: str) -> Problem:
@@ -62,8 +62,8 @@ class Narrow(Dense):
         return Problem(in_fp8 + in_bf16, self.flops())
 
 
-CASES = grid(Narrow, (128, 256), (4096, 16384)) | {
-    "int8-d128-full": Narrow(4, 16, 16, 4096, 128, 128, False, int8=True),
-    "int8-d128-causal": Narrow(1, 16, 16, 16384, 128, 128, True, int8=True),
+CASES = grid(EightBit, (128, 256), (4096, 16384)) | {
+    "int8-d128-full": EightBit(4, 16, 16, 4096, 128, 128, False, int8=True),
+    "int8-d128-causal": EightBit(1, 16, 16, 16384, 128, 128, True, int8=True),
 }
 SUITE = Suite(CASES, ("cudnn", "fa3"), own=("attnc", "int8_qk"))

@@ -62,9 +62,9 @@ class _Mod(BaseHOP):
     def __call__(self, subgraph: Any, *operands: Any, **options: Any) -> Any:
         """The operands are those of the `indices` that it uses, and its captures, in any order."""
         places = {id(x): str(n) for n, x in enumerate(options["indices"])}
-        ticket: Any = torch.empty(())
-        ticket.closure = _closure(subgraph, [places.get(id(x), x) for x in operands])
-        return (ticket,)
+        stand_in: Any = torch.empty(())
+        stand_in.closure = _closure(subgraph, [places.get(id(x), x) for x in operands])
+        return (stand_in,)
 
 
 class _Fuse(BaseHOP):

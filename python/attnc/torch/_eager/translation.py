@@ -288,7 +288,7 @@ class Translation:
         cos = self._given.rotary_cos
         if cos is None or self._given.rotary_sin is None or self._given.new_keys is None:
             raise InvalidArgumentError(
-                "rotary_cos and rotary_sin turn q and the new keys; pass both of them, and k"
+                "rotary_cos and rotary_sin rotate q and the new keys; pass both of them, and k"
             )
         self._feed("cos", "rotary_cos", ["positions", "rotary size / 2"], FLOATS)
         self._feed("sin", "rotary_sin", cos.shape, [cos.dtype])

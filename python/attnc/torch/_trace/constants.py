@@ -47,7 +47,7 @@ _captured: set[Buffer] = set()  # for ever, since nothing tells when a graph is 
 
 def _upload(values: Tensor, device: torch.device) -> Tensor:
     """Copies on a stream that no capture includes, as a thread in relaxed mode may during one."""
-    while True:  # PyTorch deals its streams round, so one of them may be the capture's
+    while True:  # PyTorch reuses a pool of streams, so one of them may be the capture's
         with torch.cuda.stream(torch.cuda.Stream(device)):  # type: ignore[no-untyped-call]
             if not torch.cuda.is_current_stream_capturing():
                 mode = ctypes.c_int(_RELAXED_CAPTURE)

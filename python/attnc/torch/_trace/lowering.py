@@ -137,7 +137,7 @@ class Lowering:
         ):
             return None  # one look-up table can serve any number of such reads
         dims = frame.dims_of(axes)
-        rows = whole_rows(view) if frame.piece and "c" in node.free else None
+        rows = whole_rows(view) if frame.is_partial and "c" in node.free else None
         if rows is None or rows[0] == view:
             return self.graph.input(view, dims)
         whole = self.graph.input(rows[0], (*dims[:COLUMN], str(rows[0].shape[COLUMN].attr)))
@@ -150,7 +150,7 @@ class Lowering:
         extent = var.args[0]
         if body.per_score:
             inner = frame.along(COLUMN, extent, self.graph.length(extent, "N"))
-            inner = inner._replace(keys=True, piece=False)
+            inner = inner._replace(keys=True, is_partial=False)
         else:
             inner = frame.with_width(fixed(extent))
         return substitute(body, {var.attr: inner.var(COLUMN)}), inner
@@ -218,7 +218,7 @@ class Lowering:
         """Each span is the start, count and step of some of the columns."""
         parts = []
         for start, count, step in spans:
-            inner = frame.with_width(count, piece=True)
+            inner = frame.with_width(count, is_partial=True)
             position = integers.add(integers.mul(inner.var(COLUMN), step), start)
             parts.append(self.tensor(substitute(node, {"c": position}), inner, node.free))
         if len({part.dims[:COLUMN] for part in parts}) > 1:
@@ -277,7 +277,7 @@ class Lowering:
         values = frame.along(ROW, scores.extents[COLUMN], scores.dims[COLUMN])
         value = substitute(value, {var.attr: values.var(ROW)})
         element = _half_type(precision.attr)
-        b = self._shared(value, values._replace(piece=False), element)
+        b = self._shared(value, values._replace(is_partial=False), element)
         text = f"attn.matmul {a.name}, {b.name} : {a.type}, {b.type}"
         return self.graph.op(text, frame.dims, "f32", node)
 

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from attnc._errors import UnsupportedError
 from attnc.torch._merge import merge_attention
+from attnc.torch.distributed._chunks import ChunkAttention
 from attnc.torch.distributed._peers import Peers
-from attnc.torch.distributed._pieces import Piece
 
-Step = dict[tuple[int, int], Piece]  # by the chunk of our queries, and that of the visiting keys
+Step = dict[
+    tuple[int, int], ChunkAttention
+]  # by the chunk of our queries, and that of the visiting keys
 
 
 class Plan(NamedTuple):
@@ -41,8 +43,8 @@ def _forward(plan: Plan, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     query, key, value, *tables = inputs
     merged: dict[int, tuple[Tensor, Tensor]] = {}  # float32, with the tokens before the heads
     for step, visiting in plan.visits(key, value):
-        for (ours, theirs), piece in step.items():
-            part, lse = piece.run(plan.operands((query, *visiting), ours, theirs), tables)
+        for (ours, theirs), attention in step.items():
+            part, lse = attention.run(plan.operands((query, *visiting), ours, theirs), tables)
             result = part.transpose(1, 2), lse
             if ours in merged:
                 result = merge_attention(*zip(merged[ours], result, strict=True))
@@ -70,9 +72,9 @@ def _backward(
     transfer = None
     for step, visiting in plan.visits(key, value):
         terms = []
-        for (ours, theirs), piece in step.items():
+        for (ours, theirs), attention in step.items():
             operands = plan.operands((query, *visiting), ours, theirs)
-            found = piece.gradients(
+            found = attention.gradients(
                 (*operands, *tables), needed, *(plan.chunk(x, ours) for x in rows)
             )
             for n, term in enumerate(found):

@@ -13,10 +13,10 @@ from attnc.torch._eager.checking import ALWAYS_CHECKS, is_capturing
 from attnc.torch._eager.launcher import constant
 from attnc.torch._eager.prepared import checked_operands
 from attnc.torch.distributed import _mods
+from attnc.torch.distributed._chunks import ChunkAttention, Variant
 from attnc.torch.distributed._mods import Mod
 from attnc.torch.distributed._passes import Plan, RingAttention
 from attnc.torch.distributed._peers import Peers
-from attnc.torch.distributed._pieces import Piece, Variant
 from attnc.torch.distributed._sequence import Layout, chunk_length, chunks_of
 
 _NAMES = "query", "key", "value"
@@ -54,7 +54,9 @@ def _plan(
             hidden = is_causal and column * keys >= (row + 1) * queries
             if not hidden or row == column:  # each chunk of queries needs some result
                 origin = 0, 0, row * queries, column * keys
-                plan.steps[-1][ours, theirs] = Piece(variant, origin, chunks, captured, check)
+                plan.steps[-1][ours, theirs] = ChunkAttention(
+                    variant, origin, chunks, captured, check
+                )
     tables = list(captured.values())
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*operands, *tables)):
         plan.steps[0][0, 0].check_gradients(chunks, tables)

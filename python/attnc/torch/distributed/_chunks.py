@@ -47,7 +47,7 @@ def _tensors_of(captured: dict[int, Tensor], tensors: Sequence[Tensor]) -> list[
     return [list(captured).index(id(tensor)) for tensor in tensors]
 
 
-class Piece:
+class ChunkAttention:
     """Holds no tensor and no mod: by the backward pass, a closure may hold another layer's tables.
 
     It adds the tensors that the mods capture to `captured`, whose values are the `tables` that its
@@ -113,7 +113,7 @@ class Piece:
         lse: Tensor,
         delta: Tensor,
     ) -> list[Tensor | None]:
-        """This piece's terms of the gradients of `inputs`: the operands, and then the tables.
+        """These chunks' terms of the gradients of `inputs`: the operands, and then the tables.
 
         `d_out` and `lse` belong to the whole attention, and delta = d_out . out - d_lse. With
         w = exp(part_lse - lse), out is the sum of w part, and so
