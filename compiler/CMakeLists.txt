@@ -10,7 +10,8 @@ add_custom_command(
 # What needs no MLIR.
 add_library(attnc_targets STATIC
   Condition.cpp Gpu.cpp
-  choose/Choice.cpp choose/Schedule.cpp
+  choose/AmpereSpec.cpp choose/Choice.cpp choose/Fields.cpp choose/HopperSpec.cpp
+  choose/Schedule.cpp choose/Search.cpp choose/Spec.cpp
   cost/CostModel.cpp
   emit/LaunchComment.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/Templates.cpp)

@@ -18,6 +18,7 @@ add_custom_command(
 add_library(attnc_runtime STATIC
   Json.cpp Monitor.cpp Notice.cpp Supply.cpp Target.cpp
   bundle/Bundle.cpp bundle/PlanJson.cpp bundle/Request.cpp bundle/RequestJson.cpp
+  bundle/StoredSchedule.cpp
   cache/Archive.cpp cache/Compile.cpp cache/DiskCache.cpp cache/Privacy.cpp
   cuda/Device.cpp cuda/Driver.cpp cuda/Nvrtc.cpp cuda/NvrtcSearch.cpp cuda/Nvtx.cpp
   launch/Binding.cpp launch/Calculator.cpp launch/Executable.cpp launch/Launcher.cpp

@@ -98,14 +98,16 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
 
 } // namespace
 
-std::optional<ChosenSchedule> readSchedule(Operation* op, Attribute attribute) {
+std::optional<ChosenSchedule> readSchedule(Operation* op, Attribute attribute, int64_t columns) {
   std::string fault = "it isn't a #tile.schedule with every field; run choose-schedule first";
   if (const auto chosen = dyn_cast_if_present<tile::ScheduleAttr>(attribute)) {
     try {
       FixedFields fields;
       fields.parse(chosen.getFields());
-      if (const std::optional<Schedule> schedule = fields.whole())
+      if (std::optional<Schedule> schedule = fields.schedule()) {
+        schedule->columnSplits = columnSplitsFor(columns);
         return ChosenSchedule{*schedule, &findGpu(chosen.getGpu())};
+      }
     } catch (const Error& error) {
       fault = error.what();
     }
@@ -164,7 +166,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
   Problem problem{
       .keySize = static_cast<int>(widthOf(op.getQuery())),
       .valueSize = static_cast<int>(valueSize),
-      .pairSize = op.getPair().empty() ? 0 : static_cast<int>(widthOf(op.getPair()[0])),
+      .dpSize = op.getPair().empty() ? 0 : static_cast<int>(widthOf(op.getPair()[0])),
       .triangular = mask.boundsKeys(),
       .sparse = mask.hasRemainder(),
       .weighted =
@@ -178,7 +180,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .byteValues = op.getValue() && attn::isByte(typeOf(op.getValue()).getElementType()),
       .gradient = op.getGradient(),
       .summedHeads = static_cast<int>(op.getSummedHeads()),
-      .partners = Joint(op).partners(),
+      .fusable = Joint(op).partners(),
       .factored = Joint(op).isFactored(),
   };
   if (invariant) {

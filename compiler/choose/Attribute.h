@@ -1,7 +1,7 @@
 // Schedules and problems as the IR holds them.
 #pragma once
 
-#include "compiler/choose/Schedule.h"
+#include "compiler/choose/Spec.h"
 #include "dialect/tile/Tile.h"
 
 namespace attnc {
@@ -11,8 +11,10 @@ struct ChosenSchedule {
   const Gpu* gpu = nullptr;
 };
 
-/// Reads `attribute`, which must be a #tile.schedule with every field, or reports why not.
-std::optional<ChosenSchedule> readSchedule(mlir::Operation* op, mlir::Attribute attribute);
+/// Reads `attribute`, which must be a #tile.schedule with every field, or reports why not. The
+/// kernel's widest output has `columns`.
+std::optional<ChosenSchedule> readSchedule(mlir::Operation* op, mlir::Attribute attribute,
+                                           std::int64_t columns);
 
 /// The GPU that a kernel is scheduled for, or null after a report.
 const Gpu* gpuOf(tile::KernelOp kernel);

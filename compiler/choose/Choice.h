@@ -1,24 +1,17 @@
 // Lists the schedules that fit a GPU, and ranks them. Pure functions, free of MLIR.
 #pragma once
 
-#include "compiler/choose/Schedule.h"
-
-#include <vector>
+#include "compiler/choose/Spec.h"
 
 namespace attnc {
 
-/// Whether so few queries read each key that memory sets the pace.
-inline bool isThin(const Problem& problem) {
-  return problem.cached && !problem.gradient && problem.queries * problem.group <= 32;
-}
-
-/// The cost model: cycles from launch to finish.
-double estimateCycles(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
-
 struct Candidate {
   Schedule schedule;
-  std::optional<Misfit> misfit;
-  double cycles = 0; ///< by the cost model, if it fits
+  std::optional<Rejection> rejection;
+  double cycles = 0; ///< by the model of time, if it fits
+
+  /// Whether it costs less, or else came closer to fitting.
+  [[nodiscard]] bool beats(const Candidate& other) const;
 };
 
 /// Every schedule that chooseSchedule weighs, in its order.

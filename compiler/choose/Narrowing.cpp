@@ -37,8 +37,7 @@ bool takesByteWeights(attn::AttentionOp op) {
 }
 
 void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fixed) {
-  const bool hopper =
-      gpu.family == Family::Hopper && fixed.get(&Schedule::bandRows).value_or(64) == 64;
+  const bool hopper = gpu.family == Family::Hopper && fixed.allowsHopper();
   const Value queries = codesOf(op.getQuery()), keys = codesOf(op.getKey());
   if (!queries || !keys || op.getGradient() || op.getValue() == op.getKey() ||
       !raggedUsers(op).empty() || (op.getValue() && op.getValue().getDefiningOp<attn::GatherOp>()))

@@ -1,7 +1,7 @@
 // Lets an attention multiply 8-bit codes as they are, where a GPU's tensor cores can.
 #pragma once
 
-#include "compiler/choose/Schedule.h"
+#include "compiler/choose/Fields.h"
 #include "dialect/attn/Attn.h"
 
 namespace attnc {

@@ -1,6 +1,7 @@
 #include "compiler/choose/Shortlist.h"
 
 #include "compiler/choose/PerKernel.h"
+#include "compiler/cost/CostModel.h"
 #include "compiler/explain/Explanation.h"
 
 #include <fmt/format.h>
@@ -11,31 +12,34 @@
 namespace attnc {
 namespace {
 
-using Member = int Schedule::*;
 using Schedules = std::vector<Schedule>;
 
 /// Fields that change where data waits, and not what is computed from it.
-constexpr std::array<Member, 7> kNeutralFields{&Schedule::stages,           &Schedule::spareSlot,
-                                               &Schedule::queryInRegisters, &Schedule::queryBuffers,
-                                               &Schedule::storeColumns,     &Schedule::resident,
-                                               &Schedule::readsOnce};
+constexpr std::array kNeutralFields{&Schedule::stages,           &Schedule::spareSlot,
+                                    &Schedule::queryInRegisters, &Schedule::queryBuffers,
+                                    &Schedule::resident,         &Schedule::storeColumns,
+                                    &Schedule::readsOnce};
 
 bool computesAlike(Schedule one, const Schedule& other) {
-  for (const Member member : kNeutralFields) one.*member = other.*member;
+  for (const auto member : kNeutralFields) one.*member = other.*member;
   return one == other;
 }
 
+struct Departure {
+  const ScheduleField* field;
+  int value;
+};
+
 /// The choice of a schedule sets these by rule, and weighs no other values.
-std::vector<std::pair<Member, int>> departuresFrom(const Schedule& s, const Problem& problem) {
+std::vector<Departure> departuresFrom(const Schedule& s, const Problem& problem) {
   if (problem.gradient) return {};
-  std::vector<std::pair<Member, int>> all{
-      {&Schedule::bandRows, s.family() == Family::Hopper ? 16 : 64}};
+  std::vector<Departure> all{{&fieldOf<&Schedule::bandRows>(), s.bandRows == 64 ? 16 : 64}};
   if (!problem.cached) return all;
-  if (problem.group > 1) all.emplace_back(&Schedule::packedHeads, 1 - s.packedHeads);
-  if (s.readsOnce != 0) all.emplace_back(&Schedule::readsOnce, 0);
+  if (problem.group > 1) all.push_back({&fieldOf<&Schedule::packedHeads>(), 1 - s.packedHeads});
+  if (s.readsOnce != 0) all.push_back({&fieldOf<&Schedule::readsOnce>(), 0});
   if (s.splits == 1) return all;
   // Not splitting at all may win by a little in a large batch, and would ruin the small ones.
-  for (const int fill : {200, 50, 400}) all.emplace_back(&Schedule::splitFill, fill);
+  for (const int fill : {200, 50, 400}) all.push_back({&fieldOf<&Schedule::splitFill>(), fill});
   return all;
 }
 
@@ -43,25 +47,22 @@ std::vector<std::pair<Member, int>> departuresFrom(const Schedule& s, const Prob
 Schedules rankedFor(const AttentionFacts& facts, const Gpu& gpu) {
   std::vector<Candidate> pool = facts.candidates;
   const double least = estimateCycles(facts.problem, facts.schedule, gpu);
-  for (const auto& [member, value] : departuresFrom(facts.schedule, facts.problem)) {
-    if (facts.fixed.get(member)) continue;
+  for (const auto& [field, value] : departuresFrom(facts.schedule, facts.problem)) {
+    if (!facts.fixed.values(*field).empty()) continue;
     FixedFields fixed = facts.fixed;
-    const auto* field = std::ranges::find(kScheduleFields, member, &ScheduleField::member);
-    fixed.parse(fmt::format("{}={}", field->name, value));
+    fixed.fix(*field, value);
     // The model can't tell whether a departure pays, so each gets one place, behind the choice.
-    const std::vector<Candidate> others = candidatesFor(facts.problem, gpu, fixed);
-    Candidate& best = pool.emplace_back(std::ranges::min(others, {}, [](const Candidate& other) {
-      return std::pair(other.misfit.has_value(), other.cycles);
-    }));
+    Candidate& best = pool.emplace_back(
+        std::ranges::min(candidatesFor(facts.problem, gpu, fixed), &Candidate::beats));
     best.cycles = std::max(best.cycles, least);
   }
   std::set<std::tuple<double, std::ptrdiff_t, std::size_t>> order;
   for (std::size_t index = 0; index < pool.size(); ++index) {
     const auto differs = [&](const ScheduleField& field) {
-      return pool[index].schedule.*field.member != facts.schedule.*field.member;
+      return field.get(pool[index].schedule) != field.get(facts.schedule);
     };
-    if (!pool[index].misfit)
-      order.emplace(pool[index].cycles, std::ranges::count_if(kScheduleFields, differs), index);
+    if (!pool[index].rejection)
+      order.emplace(pool[index].cycles, std::ranges::count_if(scheduleFields(), differs), index);
   }
   Schedules ranked;
   for (const auto& [cycles, changes, index] : order) ranked.push_back(pool[index].schedule);
@@ -86,9 +87,10 @@ Schedules spreadOut(const Schedules& ranked, std::size_t count) {
   std::set<std::pair<std::string_view, int>> values;
   for (const Schedule& s : ranked) {
     bool hasNewValue = false;
-    for (const ScheduleField& field : kScheduleFields)
-      hasNewValue |= values.emplace(field.name, s.*field.member).second;
-    const bool hasNewShape = shapes.insert({s.blockM, s.blockN, s.bandRows, s.joins}).second;
+    for (const ScheduleField& field : scheduleFields())
+      hasNewValue |= values.emplace(field.name, field.get(s)).second;
+    const bool hasNewShape =
+        shapes.insert({s.blockM, s.blockN, s.bandRows, fusedGradients(s.loop)}).second;
     (hasNewShape ? byShape : hasNewValue ? byValue : rest).push_back(s);
   }
   Schedules all = inTurns<Schedule>({byShape, byValue});
@@ -131,7 +133,8 @@ Shortlist shortlist(std::string_view text, std::string_view fileName, const Gpu&
     if (result.schedules.size() >= count) break;
     std::vector<std::string> parts = chosenIn(base);
     parts[kernel] = toString(schedule, /*inFull=*/true);
-    if (schedule.joins != base.attentions[kernel].schedule.joins) { // other kernels follow it
+    if (fusedGradients(schedule.loop) !=
+        fusedGradients(base.attentions[kernel].schedule.loop)) { // other kernels follow it
       parts.resize(kernel + 1);
       parts.emplace_back();
       parts = chosenIn(explain(text, fileName, gpu, joinParts(parts)));

@@ -2,6 +2,9 @@
 // The bare constants are fitted to timings of schedules on an H200 and an H100.
 #include "compiler/cost/CostModel.h"
 
+#include "compiler/choose/AmpereSpec.h"
+#include "compiler/choose/HopperSpec.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -14,9 +17,9 @@ constexpr double kExponentialsPerCycle = 16;
 /// Cycles of each of an SM's units for one band and one block of keys.
 struct Work {
   Work(const Problem& problem, const Schedule& s, const Gpu& gpu)
-      : keySize(paddedKeySize(problem, s) * (problem.byteKeys ? 0.5 : 1) + paddedPairSize(problem)),
+      : keySize(paddedKeySize(problem, s) * (problem.byteKeys ? 0.5 : 1) + paddedDpSize(problem)),
         valueSize(paddedValueSize(problem, s) * (problem.byteValues ? 0.5 : 1) / s.columnSplits +
-                  (s.joins > 0 ? paddedPairSize(problem) : 0)),
+                  (fusedGradients(s.loop) > 0 ? paddedDpSize(problem) : 0)),
         products(s.bandRows * s.blockN * (keySize + valueSize) /
                  (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz)),
         fills(2 * s.blockN * (keySize + valueSize) / kSharedBytesPerCycle),
@@ -36,7 +39,7 @@ Rates hopperRates(const Problem& problem, const Work& work, const Schedule& s) {
   if (s.parts > 1)
     alone += 0.87 * work.exponentials -
              0.94 * work.products * work.valueSize / (work.keySize + work.valueSize);
-  if (s.relay != 0) { // nothing overlaps, and the other warpgroup's product comes on top
+  if (s.loop == Loop::SharedP) { // nothing overlaps, and the other warpgroup's product comes on top
     alone += work.products * work.valueSize / (work.keySize + work.valueSize);
     return {s.stages < 2 ? 2 * alone : alone, 5000};
   }
@@ -56,11 +59,13 @@ Rates hopperRates(const Problem& problem, const Work& work, const Schedule& s) {
 /// Shared memory sets a gradient's pace: its heads read both operands there, its values by column
 /// pass through it, and so do the weights of a crossed product.
 Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) {
-  if (s.relay != 0) // two warpgroups share one band's products, and the follower waits for weights
+  if (s.loop == Loop::DkDvSplit) // two warpgroups share one band's products, and the follower waits
+                                 // for weights
     return {0.66 * work.products + 1.4 * work.exponentials + 540 + 4 * s.spareSlot,
             500 + (s.storeColumns == 0 ? 3 : 4) * work.valueSize +
                 (s.queryBuffers == 1 ? 1500 : 0)};
-  const double crossed = s.joins > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;
+  const double crossed =
+      fusedGradients(s.loop) > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;
   const double products = work.products + crossed,
                reads = work.reads + 3 * s.blockN + 2.5 * crossed;
   const double round =
@@ -68,9 +73,12 @@ Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) 
   // The values by column take registers in proportion to a part, and those of 128 keys don't fit.
   const int part = s.blockN / s.parts;
   const bool tight =
-      tileRegisters(problem, s, Family::Hopper) + part / 2 > (problem.cached ? 208 : 224);
+      hopperSpec().tileRegisters(problem, s) + part / 2 > (problem.cached ? 208 : 224);
   // Beside an adder, a bias spills registers.
-  const double relief = s.adder == 0 ? 1 : problem.biased ? 1.13 : s.parts == 1 ? 0.9 : 0.98;
+  const double relief = s.loop != Loop::DkDvDqWarpgroup ? 1
+                        : problem.biased                ? 1.13
+                        : s.parts == 1                  ? 0.9
+                                                        : 0.98;
   const double block = (round + 200 + 30 * s.parts) * relief * (tight ? 1.1 : 1) *
                        (s.blockN < 64 ? 1.2 : 1) * (s.stages < 2 ? 1.03 : 1) *
                        (1 + 0.002 * s.spareSlot);
@@ -80,15 +88,16 @@ Rates inOrderRates(const Problem& problem, const Work& work, const Schedule& s) 
 
 /// Cycles of one SM for each query and key, in the kernels that a gradient's partners then need.
 double leftOver(const Problem& problem, const Schedule& s, const Gpu& gpu) {
-  const double both = problem.keySize + problem.pairSize;
-  const double depth = (s.joins < 1 && problem.partners > 0 ? both : 0) +
-                       (s.joins < 2 && problem.partners > 1 ? both + problem.keySize : 0);
+  const double both = problem.keySize + problem.dpSize;
+  const double depth =
+      (fusedGradients(s.loop) < 1 && problem.fusable > 0 ? both : 0) +
+      (fusedGradients(s.loop) < 2 && problem.fusable > 1 ? both + problem.keySize : 0);
   // A crossed product's sums are cleared, added to and collected, at the speed of memory.
   const double sums =
-      s.joins > 1
+      fusedGradients(s.loop) > 1
           ? 0.55 * problem.keySize / static_cast<double>(std::max<std::int64_t>(problem.queries, 1))
           : 0;
-  return (problem.triangular ? 0.5 : 1) * (s.family() == Family::Hopper ? 1.25 : 2) * depth /
+  return (problem.triangular ? 0.5 : 1) * (s.family == Family::Hopper ? 1.25 : 2) * depth /
              (gpu.teraflops * 1e6 / 2 / gpu.processors / gpu.megahertz) +
          sums;
 }
@@ -139,16 +148,22 @@ double thinCycles(const Problem& problem, Rates rates, const Schedule& s, const 
 
 } // namespace
 
+double peakTeraflops(const Problem& problem, const Gpu& gpu) {
+  const double narrow =
+      (problem.byteKeys ? problem.keySize : 0) + (problem.byteValues ? problem.valueSize : 0);
+  return gpu.teraflops / (1 - narrow / 2 / (problem.keySize + problem.valueSize));
+}
+
 double overlapped(double a, double b, double sharpness) {
   return std::pow(std::pow(a, sharpness) + std::pow(b, sharpness), 1 / sharpness);
 }
 
 Rates ratesOf(const Problem& problem, const Schedule& s, const Gpu& gpu) {
   const Work work(problem, s, gpu);
-  return s.inOrder != 0                 ? inOrderRates(problem, work, s)
-         : s.family() == Family::Hopper ? hopperRates(problem, work, s)
-         : isThin(problem)              ? thinRates(problem, work, s)
-                                        : ampereRates(work, s);
+  return s.family == Family::Hopper && problem.gradient ? inOrderRates(problem, work, s)
+         : s.family == Family::Hopper                   ? hopperRates(problem, work, s)
+         : problem.isMemoryBound()                      ? thinRates(problem, work, s)
+                                                        : ampereRates(work, s);
 }
 
 double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu) {
@@ -163,7 +178,7 @@ double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu)
   const double longest = std::ceil(keys / s.blockN);
   // Of the blocks on the diagonal, Hopper's bands skip some that only other bands see.
   const double diagonal = std::ceil(1.0 * s.blockM / s.blockN);
-  const double skipped = s.family() == Family::Hopper && s.bands() > 2 ? (diagonal - 1) / 4 : 0;
+  const double skipped = s.family == Family::Hopper && s.bands() > 2 ? (diagonal - 1) / 4 : 0;
   const double mean =
       problem.triangular ? std::min(longest, (longest + diagonal) / 2 - skipped) : longest;
   if (s.splits > 1)

@@ -1,7 +1,7 @@
 // The pace of a schedule, from which both its rank and its predicted time follow. Free of MLIR.
 #pragma once
 
-#include "compiler/choose/Choice.h"
+#include "compiler/choose/Schedule.h"
 
 namespace attnc {
 
@@ -14,10 +14,11 @@ struct Rates {
 /// For a thin problem, `block` is a round's latency while the memory keeps up.
 Rates ratesOf(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
 
-/// Whether the schedule is one of small blocks that keep the memory busy.
-inline bool streamsCache(const Problem& problem, const Schedule& schedule) {
-  return isThin(problem) && schedule.family() == Family::Ampere;
-}
+/// Cycles from launch to finish, by the problem's likely sizes.
+double estimateCycles(const Problem& problem, const Schedule& schedule, const Gpu& gpu);
+
+/// The card's peak for the problem's products, of which those of 8 bits take half the time.
+double peakTeraflops(const Problem& problem, const Gpu& gpu);
 
 /// The time of units that work at once, though never perfectly: a smooth maximum.
 double overlapped(double a, double b, double sharpness = 6);

@@ -48,7 +48,8 @@ Pace forwardPace(const AttentionFacts& facts, const Gpu& gpu) {
   problem.scoreCost = 1 + scoring * 2 / std::max(s.instances(), 2); // more consumers hide more
   const Rates rates = ratesOf(problem, s, gpu);
   const bool descends = !facts.tiles.startsAtFirstKey;
-  const double factor = kBlock * (s.relay != 0 ? kRelay : 1) * (problem.byteValues ? kNarrow : 1);
+  const double factor =
+      kBlock * (s.loop == Loop::SharedP ? kRelay : 1) * (problem.byteValues ? kNarrow : 1);
   Pace pace{.block = factor * rates.block + kRound,
             .masked = (descends ? kCutTwice : kCut) * s.blockM * s.blockN,
             .item = kItem * rates.item + s.instances() * problem.valueSize *
@@ -75,16 +76,20 @@ Pace gradientPace(const AttentionFacts& facts) {
 
   const Problem& problem = facts.problem;
   const Schedule& s = facts.schedule;
-  const double depth = paddedKeySize(problem, s) + paddedPairSize(problem);
-  const double width = paddedValueSize(problem, s) + (s.joins > 0 ? paddedPairSize(problem) : 0);
-  const double crossed = s.joins > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;
+  const double depth = paddedKeySize(problem, s) + paddedDpSize(problem);
+  const double width =
+      paddedValueSize(problem, s) + (fusedGradients(s.loop) > 0 ? paddedDpSize(problem) : 0);
+  const double crossed =
+      fusedGradients(s.loop) > 1 ? s.blockN * paddedKeySize(problem, s) / 32.0 : 0;
   const double band =
       kGradientRead * (s.blockN * (depth + width) + s.bandRows * depth) / 64 +
       kGradientCrossed * crossed +
       s.bandRows * s.blockN * (kGradientScore * problem.scoreCost + kGradientOp * facts.scoreOps);
-  const double round = s.relay != 0 ? kGradientRelay * band + kGradientRelayWait
-                                    : std::max<double>(s.instances(), kGradientAlone) * band;
-  return {.block = (round + kGradientRound) * (s.adder != 0 ? kGradientAdder : 1),
+  const double round = s.loop == Loop::DkDvSplit
+                           ? kGradientRelay * band + kGradientRelayWait
+                           : std::max<double>(s.instances(), kGradientAlone) * band;
+  return {.block =
+              (round + kGradientRound) * (s.loop == Loop::DkDvDqWarpgroup ? kGradientAdder : 1),
           .masked = kGradientCut,
           .item = kGradientItem + kGradientOutput * width +
                   (s.queryBuffers == 1 ? kGradientWait * s.blockM / 128 : 0)};
@@ -109,17 +114,17 @@ Pace thinPace(const AttentionFacts& facts, double items, const Gpu& gpu) {
 std::pair<int, int> streamedBytes(const Problem& problem, const Schedule& schedule) {
   const int values = readsKeysOnce(problem, schedule) ? 0 : problem.valueSize;
   return {problem.keySize * (problem.byteKeys ? 1 : 2),
-          std::max(values, problem.pairSize) * (problem.byteValues ? 1 : 2)};
+          std::max(values, problem.dpSize) * (problem.byteValues ? 1 : 2)};
 }
 
 Pace paceOf(const AttentionFacts& facts, double items, const Gpu& gpu) {
   const Schedule& s = facts.schedule;
   if (streamsCache(facts.problem, s)) return thinPace(facts, items, gpu);
-  if (s.family() == Family::Ampere) {
+  if (s.family == Family::Ampere) {
     const Rates rates = ratesOf(facts.problem, s, gpu);
     return {.block = rates.block, .item = rates.item};
   }
-  Pace pace = s.inOrder != 0 ? gradientPace(facts) : forwardPace(facts, gpu);
+  Pace pace = facts.problem.gradient ? gradientPace(facts) : forwardPace(facts, gpu);
   pace.block = overlapped(pace.block, loadCycles(facts, items, gpu));
   return pace;
 }

@@ -80,7 +80,7 @@ bool isUneven(const Problem& problem) { return problem.triangular || problem.spa
 /// Rounds at an item's end that hold nothing for a band, in the mean over its bands.
 double idleRounds(const AttentionFacts& facts, double firstRow, double blocks) {
   const Schedule& s = facts.schedule;
-  if (s.family() != Family::Hopper || s.inOrder != 0 || !facts.tiles.startsAtFirstKey ||
+  if (s.family != Family::Hopper || facts.problem.gradient || !facts.tiles.startsAtFirstKey ||
       (s.bands() <= 2 && s.blockN > s.blockM - s.bandRows))
     return 0;
   const double rows = facts.rows * (s.packedHeads != 0 ? facts.problem.group : 1.0);
@@ -117,7 +117,7 @@ double headsInGroup(const AttentionFacts& facts, double heads, const Gpu& gpu) {
   const auto [first, second] = streamedBytes(problem, facts.schedule);
   const double each = std::max(1.0 * facts.columns * (first + second), 1.0);
   double fitting = std::max(std::floor(std::ldexp(gpu.l2MiB, 20) / 3 / each), 1.0);
-  if (facts.schedule.joins > 0 || problem.summedHeads > 1)
+  if (fusedGradients(facts.schedule.loop) > 0 || problem.summedHeads > 1)
     fitting = std::max(fitting, std::ceil(2.0 * gpu.processors / facts.tiles.lines.size()));
   const double sharing = problem.summedHeads > 1 ? 1 : problem.group;
   const double streams = std::ceil(heads / sharing);
@@ -167,7 +167,7 @@ double helpersOf(const AttentionFacts& facts, const Items& items, double streame
     seconds += kPassStart;
     bytes += 2 * streamed * problem.valueSize;
   }
-  if (s.joins > 1) bytes += kClearedSum * streamed * problem.keySize;
+  if (fusedGradients(s.loop) > 1) bytes += kClearedSum * streamed * problem.keySize;
   return seconds + bytes / (gpu.gigabytesPerSecond * 1e9);
 }
 
@@ -184,7 +184,7 @@ double predictCycles(const AttentionFacts& facts, const Gpu& gpu) {
   if (streamsCache(facts.problem, s))
     return std::max(std::ceil(items.count() / gpu.processors) / s.resident, 1.0) * mean;
   if (!isUneven(facts.problem)) return std::ceil(items.count() / workers) * mean;
-  const double ahead = s.family() == Family::Hopper ? s.stages * pace.block : 0;
+  const double ahead = s.family == Family::Hopper ? s.stages * pace.block : 0;
   const double copies = items.count() / costs.size();
   return finishOf(costs, copies, headsInGroup(facts, copies, gpu), workers, ahead);
 }
@@ -199,7 +199,8 @@ double predictSeconds(const AttentionFacts& facts, const Gpu& gpu) {
   const double helpers = helpersOf(facts, items, streamed, gpu);
   const double busy = facts.cycles / (gpu.megahertz * 1e6);
   const double memory =
-      (facts.bytes + (s.joins > 1 ? kAddedSum * streamed * problem.keySize : 0)) / bandwidth;
+      (facts.bytes + (fusedGradients(s.loop) > 1 ? kAddedSum * streamed * problem.keySize : 0)) /
+      bandwidth;
   if (streamsCache(problem, s))
     return helpers + kThinWave * std::ceil(items.count() / gpu.processors / s.resident) +
            overlapped(busy, memory / kPagesShare, kThinSharpness);

@@ -13,7 +13,7 @@ namespace {
 LogicalResult verifyFits(tile::KernelOp kernel, const Gpu& gpu) {
   const Gpu* scheduled = gpuOf(kernel);
   if (scheduled == nullptr || failed(verifyTarget(kernel, *scheduled, gpu)) ||
-      (!kernel.getSchedule().getFields().empty() && !readSchedule(kernel, kernel.getSchedule())))
+      (!kernel.getSchedule().getFields().empty() && !readSchedule(kernel, kernel.getSchedule(), 0)))
     return failure();
   const std::optional<uint64_t> bytes = kernel.getSharedBytes();
   if (!bytes) return kernel.emitOpError("needs assign-shared-memory to run first");

@@ -196,8 +196,8 @@ private:
     facts.tiles = judgeTiles(op, symbols_, facts);
 
     SmallVector<Operation*> members;
-    double depth = facts.problem.keySize + facts.problem.pairSize;
-    for (attn::AttentionOp member : Joint(op, facts.schedule.joins).members()) {
+    double depth = facts.problem.keySize + facts.problem.dpSize;
+    for (attn::AttentionOp member : Joint(op, fusedGradients(facts.schedule.loop)).members()) {
       members.push_back(member);
       facts.scoreOps =
           std::max(facts.scoreOps, opsByScore(member.getScore()) + opsByScore(member.getWeight()));

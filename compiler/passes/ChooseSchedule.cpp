@@ -1,6 +1,7 @@
 // ChooseSchedule. Needs: fused attentions. Gives: each has a whole schedule that fits the GPU,
 // or is joined to a gradient that has, and takes the codes that the GPU can multiply. Refuses a
 // fixed field that no kernel takes.
+#include "compiler/Refuse.h"
 #include "compiler/analysis/Joint.h"
 #include "compiler/choose/Attribute.h"
 #include "compiler/choose/Choice.h"
@@ -19,40 +20,37 @@ struct Chosen {
   bool hasSoftmax = false;
 };
 
-/// Why a kernel does nothing with a field's value, or null.
-const char* whyUnused(const Chosen& kernel, int Schedule::* member, int value) {
+/// Why a kernel does nothing with what is fixed of a field, or null.
+const char* whyUnused(const Chosen& kernel, const FixedFields& fixed, const ScheduleField& field) {
   const auto& [problem, schedule, hasSoftmax] = kernel;
-  if (schedule.*member != value)
-    return member == &Schedule::splits
-               ? "only a forward softmax of 16-bit queries can have its keys split"
-               : "there aren't so many gradients here that could share a kernel";
-  if (member == &Schedule::lazyMaximum && !hasSoftmax) return "there is no running maximum here";
-  if ((member == &Schedule::stages || member == &Schedule::spareSlot) &&
-      schedule.family() == Family::Ampere && convertsCodes(problem, schedule) &&
-      value != (member == &Schedule::stages ? 1 : 0))
+  const int value = field.get(schedule);
+  const std::string_view name = field.name;
+  if (!fixed.allows(field, value))
+    return name == "splits" ? "only a forward softmax of 16-bit queries can have its keys split"
+           : name != "loop" ? "it contradicts another field"
+           : problem.gradient
+               ? "this is a gradient, with too few others that could share its kernel"
+               : "this is a forward pass";
+  if (fixed.isComplete()) return nullptr;
+  if (name == "lazyMaximum" && !hasSoftmax) return "there is no running maximum here";
+  if (schedule.family == Family::Ampere && convertsCodes(problem, schedule) &&
+      ((name == "stages" && value != 1) || (name == "spareSlot" && value != 0)))
     return "codes that are converted on their way in have one stage";
-  if (value == Schedule().*member) return nullptr; // it asks for nothing
-  if (member == &Schedule::packedHeads && problem.group == 1) return "no heads share their keys";
-  if ((member == &Schedule::splitBlocks || member == &Schedule::splitFill) && schedule.splits == 1)
+  if (value == field.get(Schedule())) return nullptr; // it asks for nothing
+  if (name == "packedHeads" && problem.group == 1) return "no heads share their keys";
+  if ((name == "splitBlocks" || name == "splitFill") && schedule.splits == 1)
     return "the keys aren't split";
   return nullptr;
 }
 
-/// Throws Error unless each of the fields is taken by one of the kernels. A whole schedule, as
+/// Throws Error unless each of the fields is taken by one of the kernels. A complete schedule, as
 /// tuning files and dumps hold them, must name fields that its kernel has no use for.
 void refuseUnused(const FixedFields& fixed, ArrayRef<Chosen> kernels) {
-  for (const ScheduleField& field : kScheduleFields) {
-    const std::optional<int> value = fixed.get(field.member);
-    if (!value) continue;
-    const auto takes = [&](const Chosen& kernel) {
-      return fixed.whole() ? kernel.schedule.*field.member == *value
-                           : whyUnused(kernel, field.member, *value) == nullptr;
-    };
-    if (llvm::any_of(kernels, takes)) continue;
-    throw Error(Error::Kind::InvalidArgument,
-                fmt::format("no kernel takes {}={}: {}; leave it out", field.name, *value,
-                            kernels.empty() ? "the graph has no attention"
-                                            : whyUnused(kernels[0], field.member, *value)));
+  for (const ScheduleField& field : scheduleFields()) {
+    const auto takes = [&](const Chosen& kernel) { return !whyUnused(kernel, fixed, field); };
+    if (fixed.values(field).empty() || llvm::any_of(kernels, takes)) continue;
+    refuse("no kernel takes {}: {}; leave it out", fixed.entryOf(field),
+           kernels.empty() ? "the graph has no attention" : whyUnused(kernels[0], fixed, field));
   }
 }
 
@@ -107,7 +105,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
       kernels.push_back({*problem, schedule, op.getReduction() == attn::Reduction::Softmax});
       if (earlier && options.schedule.empty()) refuseUnused(fixed, kernels.back());
-      done.insert_range(Joint(op, schedule.joins).members());
+      done.insert_range(Joint(op, fusedGradients(schedule.loop)).members());
       op.setScheduleAttr(tile::ScheduleAttr::get(
           op.getContext(), gpu.name,
           toString(schedule, problem->cached || problem->ragged || problem->gradient)));

@@ -12,13 +12,13 @@ namespace {
 /// The schedule's tile sizes are already in the IR, and the two must agree.
 LogicalResult verifyBands(const KernelParts& parts, const Schedule& schedule, Family family) {
   tile::ItemsOp items = parts.items;
-  const bool hopper = schedule.family() == Family::Hopper;
+  const bool hopper = schedule.family == Family::Hopper;
   if (items.getStep() != static_cast<uint64_t>(schedule.blockM) ||
       schedule.blockM % schedule.bandRows != 0 || (hopper && family != Family::Hopper) ||
-      schedule.bandRows == 48 || (hopper && schedule.instances() > 4))
+      (hopper ? schedule.bandRows != 64 || schedule.instances() > 4 : schedule.bandRows > 32))
     return items.emitOpError() << "has " << items.getStep()
-                               << " rows, which the schedule's blockM, "
-                               << "bandRows and columnSplits don't deal out to warps";
+                               << " rows, which the schedule's family, blockM and bandRows don't "
+                                  "share out among warps";
   const WalkResult walk = items.walk([&](Operation* op) -> WalkResult {
     for (const Value result : op->getResults()) {
       const tile::Matrix matrix = tile::matrixOf(result);
@@ -33,6 +33,13 @@ LogicalResult verifyBands(const KernelParts& parts, const Schedule& schedule, Fa
   return failure(walk.wasInterrupted());
 }
 
+int64_t widestSums(const KernelParts& parts) {
+  int64_t columns = 0;
+  for (const Value sums : parts.loop->getResults())
+    columns = std::max(columns, tile::matrixOf(sums).columns);
+  return columns;
+}
+
 LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
   const Gpu* gpu = gpuOf(kernel);
   if (gpu == nullptr || (target != nullptr && failed(verifyTarget(kernel, *gpu, *target))))
@@ -40,24 +47,28 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
   const std::optional<KernelParts> parts = KernelParts::of(kernel);
   if (!parts) return failure();
   const auto rows = static_cast<int>(tile::ItemsOp(parts->items).getStep());
-  const Schedule pointwise{.blockM = rows,
-                           .bandRows = gpu->family == Family::Hopper && rows % 64 == 0 ? 64 : 16};
+  const bool byWarpgroups = gpu->family == Family::Hopper && rows % 64 == 0;
+  const Schedule pointwise{.family = byWarpgroups ? Family::Hopper : Family::Ampere,
+                           .blockM = rows,
+                           .bandRows = byWarpgroups ? 64 : 16};
   const std::optional<ChosenSchedule> chosen =
-      parts->loop ? readSchedule(kernel, kernel.getSchedule()) : ChosenSchedule{pointwise, gpu};
+      parts->loop ? readSchedule(kernel, kernel.getSchedule(), widestSums(*parts))
+                  : ChosenSchedule{pointwise, gpu};
   if (!chosen || failed(verifyBands(*parts, chosen->schedule, gpu->family))) return failure();
 
   if (!parts->crossings.empty() &&
-      (chosen->schedule.inOrder == 0 || chosen->schedule.family() != Family::Hopper))
-    return parts->crossings.front()->emitOpError("can be scheduled only with inOrder=1, on Hopper");
+      (fusedGradients(chosen->schedule.loop) < 2 || chosen->schedule.family != Family::Hopper))
+    return parts->crossings.front()->emitOpError(
+        "can be scheduled only on Hopper, in a loop with dQ");
 
-  if (parts->reserveColumns != 0 && chosen->schedule.family() != Family::Hopper)
+  if (parts->reserveColumns != 0 && chosen->schedule.family != Family::Hopper)
     return kernel.emitOpError("sets sums aside, so it can be scheduled only on Hopper");
 
   Builder b(named("", kernel.getLoc()), kernel);
   const WorkOrder order(b, *parts, *gpu);
   if (!parts->loop)
     schedulePointwise(b, *parts, chosen->schedule, order);
-  else if (chosen->schedule.family() == Family::Ampere)
+  else if (chosen->schedule.family == Family::Ampere)
     scheduleForAmpere(b, *parts, chosen->schedule, order, *gpu);
   else if (failed(scheduleForHopper(b, *parts, chosen->schedule, order)))
     return failure();

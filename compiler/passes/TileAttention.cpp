@@ -37,11 +37,11 @@ private:
   LogicalResult tile(attn::AttentionOp op) {
     const std::optional<Problem> problem = problemOf(op);
     const std::optional<ChosenSchedule> chosen =
-        problem ? readSchedule(op, op.getScheduleAttr()) : std::nullopt;
+        problem ? readSchedule(op, op.getScheduleAttr(), problem->valueSize) : std::nullopt;
     if (!problem || !chosen) return failure();
     gpu_ = chosen->gpu;
-    if (const std::optional<Misfit> misfit = misfitOf(*problem, chosen->schedule, *gpu_))
-      return op.emitError(misfit->reason);
+    if (const std::optional<Rejection> rejection = rejectionOf(*problem, chosen->schedule, *gpu_))
+      return op.emitError(rejection->reason);
     if (op.getGradient())
       tileGradientOp(op, *problem, chosen->schedule, sinks_.lookup(op));
     else

@@ -3,6 +3,7 @@
 // an operand also frees the previous one's slot for the next copy. Codes that are converted on the
 // way can't be copied ahead, so each such copy starts the next one's loads. Where a round holds all
 // its operands to the end, they arrive, and are freed, together.
+#include "compiler/choose/AmpereSpec.h"
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/Families.h"
 #include "compiler/support/Places.h"

@@ -69,7 +69,7 @@ public:
     Values state = recurrence_->start();
     // Ampere's warps are waiting for their first keys now. Hopper's consumers aren't, and will find
     // the tables in the L1 cache after the loop.
-    const bool checksFirst = schedule_.family() == Family::Ampere;
+    const bool checksFirst = schedule_.family == Family::Ampere;
     if (check_ && checksFirst) state[kSoftmaxTotal] = check_->poisonForKeys(state[kSoftmaxTotal]);
     if (op_.getValue())
       state.push_back(

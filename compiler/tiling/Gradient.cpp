@@ -1,6 +1,7 @@
 // Gradients as a kernel: plain sums over blocks of keys, several of which may share their scores.
 // The loop goes over the keys once for each head that is summed.
 #include "compiler/analysis/Joint.h"
+#include "compiler/choose/HopperSpec.h"
 #include "compiler/tiling/Hoisting.h"
 #include "compiler/tiling/KeyBlocks.h"
 
@@ -60,7 +61,7 @@ public:
     streams_.push_back({"keys", loadable(b_, op_.getKey()), paddedKeySize(problem_, schedule_)});
     if (!op_.getPair().empty()) {
       resident.push_back(loadable(b_, op_.getPair()[0]));
-      streams_.push_back({"pairKeys", loadable(b_, op_.getPair()[1]), paddedPairSize(problem_)});
+      streams_.push_back({"pairKeys", loadable(b_, op_.getPair()[1]), paddedDpSize(problem_)});
     } else if (op_.getValue() && op_.getValue() != op_.getKey()) {
       streams_.push_back(
           {"values", loadable(b_, op_.getValue()), paddedValueSize(problem_, schedule_)});
@@ -69,7 +70,7 @@ public:
     kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM);
     if (companion_) kernel_.clear(*companion_);
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, problem_.summedHeads);
-    const bool overQueries = problem_.partners > 0 || (op_.getValue() && op_.getPair().empty());
+    const bool overQueries = problem_.fusable > 0 || (op_.getValue() && op_.getPair().empty());
     if (blocks.favoursFront(overQueries)) kernel_.markFront();
     if (sums_ || sink_.place != nullptr) blocks.hideSpareRows();
     if (llvm::any_of(streams_, [](const Stream& stream) { return isView(stream.source); }))
@@ -141,12 +142,13 @@ private:
     Values others(score_.getArguments().drop_back(4));
     others.push_back(indices_.row);
     byColumn_ = sharedAlong(score_, roots_, indices_.column, others);
-    byColumn_.truncate(std::min<size_t>(byColumn_.size(), kMostColumnValues));
-    if (schedule_.adder != 0) addends_ = takeAddends(score_, byColumn_);
+    byColumn_.truncate(std::min<size_t>(byColumn_.size(), kMostRowStatistics));
+    if (schedule_.loop == Loop::DkDvDqWarpgroup) addends_ = takeAddends(score_, byColumn_);
     if (!addends_.empty()) byColumn_.clear();
     // While the other consumer's heads take all of shared memory's time, this part can still run.
-    if (schedule_.inOrder != 0 && schedule_.parts == 1 && !sums_ && schedule_.relay == 0 &&
-        !byColumn_.empty() && dependsOn(roots_.back(), score_.getArgument(0)))
+    if (schedule_.family == Family::Hopper && schedule_.parts == 1 && !sums_ &&
+        schedule_.loop != Loop::DkDvSplit && !byColumn_.empty() &&
+        dependsOn(roots_.back(), score_.getArgument(0)))
       early_ = narrowestPoint(score_, roots_);
     others.back() = indices_.column;
     if (problem_.summedHeads > 1) others.push_back(indices_.head);
@@ -242,7 +244,7 @@ private:
   }
 
   Values round(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
-    if (schedule_.adder != 0 || schedule_.relay != 0)
+    if (schedule_.loop == Loop::DkDvDqWarpgroup || schedule_.loop == Loop::DkDvSplit)
       return staggeredRound(blocks, key, verdict, std::move(state));
     Values products;
     for (size_t n = 0; n < residents_.size(); ++n) products.push_back(multiply(n, key));
@@ -277,7 +279,7 @@ private:
     const Value scores = multiply(0, key), factor = cofactorOf(roots_[1], roots_[0]);
     auto roundAndKeep = [&](Value exact) {
       const Value part = rounded(exact);
-      if (schedule_.adder == 0) return Values{part, exact};
+      if (schedule_.loop != Loop::DkDvDqWarpgroup) return Values{part, exact};
       const Type type = b_.tileType(schedule_.blockM, partColumns_, b_.getBF16Type());
       return Values{part, b_.make<tile::ResidueOp>("residue", type, exact, part)};
     };
@@ -293,7 +295,7 @@ private:
     for (auto [n, part] : llvm::enumerate(parts)) {
       const int64_t column = static_cast<int64_t>(n) * partColumns_;
       RegionMap what = partAt(b_.add(key, column), factor);
-      if (schedule_.adder != 0)
+      if (schedule_.loop == Loop::DkDvDqWarpgroup)
         kept[n] = b_.make<tile::RestoreOp>("weights", floats(partColumns_), part, kept[n]);
       what.tiles.append({{roots_[0], kept[n]},
                          {score_.getArgument(1), b_.columnsOf(pairScores, column, partColumns_)}});
@@ -345,7 +347,7 @@ private:
 
 void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                     const Sink& sink) {
-  const Joint joint(op, schedule.joins);
+  const Joint joint(op, fusedGradients(schedule.loop));
   if (Operation* last = joint.last(); last != op) op->moveAfter(last);
   if (joint.crossed) joint.crossed->moveAfter(op);
   GradientTiler(joint, problem, schedule, sink).run();

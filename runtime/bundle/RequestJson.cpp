@@ -4,6 +4,7 @@
 #include "runtime/bundle/RequestJson.h"
 
 #include "runtime/bundle/Codec.h"
+#include "runtime/bundle/StoredSchedule.h"
 
 namespace attnc {
 namespace {
@@ -111,7 +112,8 @@ KernelRequest parseRequest(std::string_view text) {
     refuse("a request has just one of 'attention', 'merge' and 'text'");
   if (line.deterministic && line.gradients.empty())
     refuse("'deterministic' is for a backward pass, but there are no 'gradients'");
-  KernelRequest request{line.text.value_or(""), line.gradients, line.deterministic, line.schedule};
+  KernelRequest request{line.text.value_or(""), line.gradients, line.deterministic,
+                        upgradedSchedule(line.schedule)};
   if (line.attention) {
     buildGraph(*line.attention);
     request.graph = *line.attention;

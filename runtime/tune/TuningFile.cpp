@@ -4,6 +4,7 @@
 #include "runtime/Notice.h"
 #include "runtime/bundle/Codec.h"
 #include "runtime/bundle/RequestJson.h"
+#include "runtime/bundle/StoredSchedule.h"
 #include "runtime/cache/DiskCache.h"
 #include "runtime/cache/Privacy.h"
 #include "runtime/tune/LockedFile.h"
@@ -60,6 +61,14 @@ struct Contents {
   llvm::json::Array& winners() { return *json.getArray("winners"); }
 };
 
+void upgradeToFormat2(Object& json) {
+  json["format"] = 2;
+  for (Value& entry : *json.getArray("winners"))
+    if (Object* winner = entry.getAsObject())
+      if (const std::optional<llvm::StringRef> schedule = winner->getString("schedule"))
+        (*winner)["schedule"] = upgradedSchedule(*schedule);
+}
+
 Contents contentsOf(const fs::path& path) {
   using enum Contents::State;
   std::error_code error;
@@ -83,6 +92,7 @@ Contents contentsOf(const fs::path& path) {
                                        format, TuningFile::kFormat)};
     if (format < 1 || json.getArray("winners") == nullptr)
       refuse("it lacks a 'format' or a list of 'winners'");
+    if (format == 1) upgradeToFormat2(json);
     return {.json = std::move(json)};
   } catch (const Error& fault) {
     return {Damaged, fault.what()};

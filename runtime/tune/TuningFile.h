@@ -23,7 +23,7 @@ struct Winner {
 
 class TuningFile {
 public:
-  static constexpr int kFormat = 1;
+  static constexpr int kFormat = 2;
 
   explicit TuningFile(std::filesystem::path path) : path_(std::move(path)) {}
 

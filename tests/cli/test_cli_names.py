@@ -16,7 +16,7 @@ typeid typeof union unix virtual warpSize wchar_t while xor __CUDA_ARCH__ INFINI
 
 GRAPHS = {
     "forward": "--gpu h100 --alibi --score sqrt(abs(s))+exp(s)+log(s*s+1) --mask j%3==0",
-    "backward": "--gpu h100 --backward --lse --schedule joins=2",
+    "backward": "--gpu h100 --backward --lse --schedule loop=dkdvdq|dkdvdq-warpgroup",
     "paged": "--gpu a100 --decode --page-size 16 --append --kv-dtype int8",
     "narrow": "--gpu h100 --fp8",
 }

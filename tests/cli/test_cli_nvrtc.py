@@ -16,7 +16,7 @@ SAMPLE = {
     "forward": "--causal",
     "variants": "--head-dim 64 --softcap 30 --window 99,0 --sinks --mask j%2==0",
     "folded-mask": "--mask j%16<8",
-    "backward-adder": "--backward --lse --causal --schedule adder=1",
+    "backward-adder": "--backward --lse --causal --schedule loop=dkdvdq-warpgroup",
     "backward-whole": "--backward --lse --head-dim 64 --softcap 30",
     "backward-relay": "--backward --lse --head-dim 192",
     "backward-apart": "--backward --lse --head-dim 64 --deterministic",

@@ -53,7 +53,7 @@ def winners():
 
 
 def edit(**changes):
-    Path("tuning.json").write_text(json.dumps({"format": 1, "winners": [winners()[0] | changes]}))
+    Path("tuning.json").write_text(json.dumps({"format": 2, "winners": [winners()[0] | changes]}))
 
 
 def cubin(cli, *flags):
@@ -149,7 +149,7 @@ def test_it_outlives_a_kernel_that_loses_the_gpu(cli, cast, shared_cache, monkey
 def test_a_fault_that_cannot_be_remembered_ends_it(cli, cast, monkeypatch):
     monkeypatch.setenv("ATTNC_CACHE_SIZE", "0")
     cast(1000, "faults")
-    cli.refuses("tune", *THREE, says=["candidate blockM", "it faulted"])
+    cli.refuses("tune", *THREE, says=["candidate family", "it faulted"])
     cast("faults")
     cli.refuses("tune", *THREE, says="default schedule")
 
@@ -216,10 +216,10 @@ def test_a_damaged_file_is_ignored_and_then_moved_aside(cli, cast, text):
 
 
 def test_a_newer_file_is_ignored_and_never_written(cli, cast):
-    Path("tuning.json").write_text('{"format": 2}')
-    assert "format 2, which is newer" in cli("run", *SMALL).stderr
-    cli.refuses("tune", *THREE, says=["format 2", "ATTNC_TUNING"])
-    assert (os.listdir(), Path("tuning.json").read_text()) == (["tuning.json"], '{"format": 2}')
+    Path("tuning.json").write_text('{"format": 3}')
+    assert "format 3, which is newer" in cli("run", *SMALL).stderr
+    cli.refuses("tune", *THREE, says=["format 3", "ATTNC_TUNING"])
+    assert (os.listdir(), Path("tuning.json").read_text()) == (["tuning.json"], '{"format": 3}')
 
 
 def test_what_a_later_release_added_is_kept(cli, cast):
@@ -244,15 +244,17 @@ def test_a_winner_that_no_longer_fits_gives_way(cli, cast, schedule):
     assert winners()[0]["schedule"] != schedule
 
 
-def test_every_winner_of_the_first_formats_sample_is_found(cli, monkeypatch):
-    """attnc 0.1.0 wrote it on the mock driver, and it is never written again."""
-    monkeypatch.setenv("ATTNC_TUNING", str(SAMPLE))
-    entries = json.loads(SAMPLE.read_text())["winners"]
-    Path("list").write_text("".join(json.dumps(entry["request"]) + "\n" for entry in entries))
-    _, notes = cubin(cli, "--from", "list")
-    served = int(re.search(r"serve (\d+) of the kernels", notes)[1])
-    assert served + notes.count("gets its default schedule") == len(entries)
-    assert "ignoring" not in notes
+def test_tuning_into_a_file_of_format_1_migrates_its_winners(cli, cast):
+    shutil.copy(SAMPLE, "tuning.json")
+    old = winners()
+    tune(cli, *THREE)
+    assert json.loads(Path("tuning.json").read_text())["format"] == 2
+    assert len(winners()) == len(old) + 1
+    for before, after in zip(old, winners(), strict=False):
+        assert after | {"schedule": ""} == before | {"schedule": ""}
+    parts = [part for winner in winners()[:-1] for part in winner["schedule"].split(";")]
+    loops = [fields(part)["loop"] for part in parts]
+    assert loops == ["forward", "forward|gradient", "dkdv", "gradient"]
 
 
 def test_the_candidates_for_decoding_differ_in_blocks_and_splits(cli, cast):

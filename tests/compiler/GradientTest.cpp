@@ -170,11 +170,11 @@ TEST_CASE("backward stages agree under each mask", "[gradients]") {
 TEST_CASE("backward stages agree for each size, and however the gradients are joined",
           "[gradients]") {
   using Case = std::tuple<int, int, std::string>;
-  const auto [keySize, valueSize, schedule] =
-      GENERATE(Case{64, 64, "joins=2"}, Case{24, 40, "joins=2"},
-               Case{128, 128, "joins=2,queryBuffers=1,storeColumns=64"}, Case{128, 128, "joins=1"},
-               Case{128, 64, "joins=0,blockM=64"}, Case{72, 72, ""}, Case{192, 128, ""},
-               Case{256, 256, ""}, Case{320, 320, ""});
+  const auto [keySize, valueSize, schedule] = GENERATE(
+      Case{64, 64, "loop=dkdvdq|dkdvdq-warpgroup"}, Case{24, 40, "loop=dkdvdq|dkdvdq-warpgroup"},
+      Case{128, 128, "loop=dkdvdq|dkdvdq-warpgroup,queryBuffers=1,storeColumns=64"},
+      Case{128, 128, "loop=dkdv"}, Case{128, 64, "loop=gradient,blockM=64"}, Case{72, 72, ""},
+      Case{192, 128, ""}, Case{256, 256, ""}, Case{320, 320, ""});
   CAPTURE(keySize, valueSize);
   const Attention attention{
       .keySize = keySize, .valueSize = valueSize, .groups = 2, .mask = maskNamed("bottom-right")};
@@ -184,7 +184,7 @@ TEST_CASE("backward stages agree for each size, and however the gradients are jo
 }
 
 TEST_CASE("backward stages agree with and without an adder", "[gradients]") {
-  const std::string schedule = GENERATE("adder=0", "adder=1");
+  const std::string schedule = GENERATE("loop=dkdvdq", "loop=dkdvdq-warpgroup");
   const auto [size, group] = GENERATE(std::pair{64, 1}, std::pair{128, 4});
   CAPTURE(size, group);
   const Attention attention{.keySize = size,
@@ -200,7 +200,7 @@ TEST_CASE("the matmuls add a row's LSE and delta under any scale", "[gradients]"
   CAPTURE(scale);
   // The first queries see no key.
   const Attention attention{.scale = scale, .mask = maskNamed("bottom-right")};
-  Backward(generated(attention, {200, 140})).checkStages("adder=1", {"h100"});
+  Backward(generated(attention, {200, 140})).checkStages("loop=dkdvdq-warpgroup", {"h100"});
 }
 
 TEST_CASE("backward stages agree where two consumers divide a round", "[gradients]") {
@@ -213,7 +213,7 @@ TEST_CASE("backward stages agree where two consumers divide a round", "[gradient
                             .valueGroup = group,
                             .mask = mask};
   CAPTURE(keySize, mask.name);
-  Backward(generated(attention, {190, 150})).checkStages("relay=1;relay=0", {"h100"});
+  Backward(generated(attention, {190, 150})).checkStages("loop=dkdv-split;", {"h100"});
 }
 
 TEST_CASE("backward stages agree where a size is zero", "[gradients]") {
@@ -225,7 +225,7 @@ TEST_CASE("keys past the last add nothing to dQ, however low the scores are", "[
   Generated low = generated({.keySize = 16, .valueSize = 16, .scale = 4}, {64, 70});
   std::ranges::fill(low.call.inputs["q"], 2);
   for (double& x : low.call.inputs["k"]) x = roundTo(DType::BF16, x / 64 - 2);
-  Backward(low).checkStages("joins=2", {"h100"});
+  Backward(low).checkStages("loop=dkdvdq|dkdvdq-warpgroup", {"h100"});
 }
 
 TEST_CASE("no kernel reads the spare rows of packed sequences, and their gradients are zeros",

@@ -107,7 +107,8 @@ TEST_CASE("latent attention agrees with and without a relay", "[serving]") {
                         .window = 150,
                         .sinks = true,
                         .requests = {{5, 300, 1}, {0, 9, 2}, {1, 0, 3}, {1, 65, 4}}};
-  for (const char* schedule : {"relay=0", "relay=1,splits=1", "relay=1,splits=3,splitBlocks=1"})
+  for (const char* schedule :
+       {"loop=forward", "loop=shared-p,splits=1", "loop=shared-p,splits=3,splitBlocks=1"})
     checkStages(serving, schedule, {"h100"});
 }
 

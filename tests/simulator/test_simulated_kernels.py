@@ -37,14 +37,14 @@ FORWARD = [
 ]
 
 BACKWARD = [
-    ("h100", "--head-dim 128 --causal --schedule joins=2,adder=1"),
-    ("h100", "--head-dim 64 --dtype f16 --schedule joins=2,adder=1"),
-    ("h100", "--head-dim 128 --softcap 30 --schedule joins=2,adder=0"),
-    ("h100", "--head-dim 64 --window 70,0 --dropout 0.1 --schedule joins=2"),
+    ("h100", "--head-dim 128 --causal --schedule loop=dkdvdq-warpgroup"),
+    ("h100", "--head-dim 64 --dtype f16 --schedule loop=dkdvdq-warpgroup"),
+    ("h100", "--head-dim 128 --softcap 30 --schedule loop=dkdvdq"),
+    ("h100", "--head-dim 64 --window 70,0 --dropout 0.1 --schedule loop=dkdvdq|dkdvdq-warpgroup"),
     ("h100", "--head-dim 256 --causal"),
-    ("h100", "--head-dim 128 --causal --schedule relay=1;relay=0"),
+    ("h100", "--head-dim 128 --causal --schedule loop=dkdv-split;"),
     *((gpu, "--head-dim 96 --causal --deterministic") for gpu in FAMILIES),
-    *((gpu, "--head-dim 64 --schedule joins=0") for gpu in FAMILIES),
+    *((gpu, "--head-dim 64 --schedule loop=gradient") for gpu in FAMILIES),
     *((gpu, "--head-dim 64 --varlen --batch 3 --causal") for gpu in FAMILIES),
     *((gpu, "--head-dim 32 --alibi --sinks --gradients q,slopes,sinks") for gpu in FAMILIES),
     ("h100", "--head-dim 32 --alibi --gradients slopes --deterministic"),

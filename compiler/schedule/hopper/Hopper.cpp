@@ -23,9 +23,12 @@ bool isTail(tile::MatmulOp matmul) {
 
 LogicalResult sortMatmuls(HopperPlan& plan) {
   for (tile::MatmulOp matmul : plan.parts.matmuls) {
-    const bool relays = plan.schedule.relay != 0, inOrder = plan.schedule.inOrder != 0;
-    const bool startsAnew = !matmul.getAddend() || (inOrder && plan.schedule.adder != 0 &&
-                                                    tile::matrixOf(matmul.getAddend()).rows == 1);
+    const bool relays =
+                   (plan.schedule.loop == Loop::SharedP || plan.schedule.loop == Loop::DkDvSplit),
+               inOrder = isBackward(plan.schedule.loop);
+    const bool startsAnew =
+        !matmul.getAddend() || (inOrder && plan.schedule.loop == Loop::DkDvDqWarpgroup &&
+                                tile::matrixOf(matmul.getAddend()).rows == 1);
     const bool head = KernelParts::loadOf(matmul.getA()) && startsAnew && plan.tails.empty();
     const tile::LoadOp load = KernelParts::loadOf(matmul.getB());
     auto feeds = [&](const Channel& channel) { return channel.load == load; };
@@ -85,7 +88,7 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
   Value shared;
   const bool gathersLate =
       schedule.spareSlot != 0 && schedule.stages > 1 && isView(plan.early.front().load.getSource());
-  if (schedule.inOrder == 0 && !gathersLate && llvm::all_of(streams, [&](const Channel& c) {
+  if (!isBackward(schedule.loop) && !gathersLate && llvm::all_of(streams, [&](const Channel& c) {
         return c.type.getBytes() == first.getBytes();
       })) {
     const auto count = static_cast<int64_t>(plan.parts.streamed.size());
@@ -103,14 +106,15 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
     const int64_t bytes =
         (plan.addsColumns() ? tile::kAddendBytes : 4 * std::ssize(plan.columnValues)) *
         tile::matrixOf(plan.columnValues.front().getResult()).columns;
-    plan.columnRing = ring("column", kColumnSlots, llvm::divideCeilSigned(bytes, 1024) * 1024, 1,
-                           schedule.instances());
+    plan.columnRing = ring("column", kStatisticsSlots, llvm::divideCeilSigned(bytes, 1024) * 1024,
+                           1, schedule.instances());
   }
   if (!plan.parts.crossings.empty())
-    plan.shareRing =
-        ring("share", kShareSlots, 2 * std::ssize(plan.parts.crossings) * 64 * schedule.bandRows,
-             schedule.instances(), schedule.adder != 0 ? 1 : schedule.instances());
-  if (schedule.inOrder != 0 && schedule.relay != 0) {
+    plan.shareRing = ring(
+        "share", kDsSlots, 2 * std::ssize(plan.parts.crossings) * 64 * schedule.bandRows,
+        schedule.instances(), schedule.loop == Loop::DkDvDqWarpgroup ? 1 : schedule.instances());
+  if (isBackward(schedule.loop) &&
+      (schedule.loop == Loop::SharedP || schedule.loop == Loop::DkDvSplit)) {
     const int64_t bytes = tile::matrixOf(plan.tails.front().getA()).columns * 4 * schedule.bandRows;
     plan.relayRing = ring("relay", 1, bytes, 1, 1);
   }
@@ -161,9 +165,10 @@ DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan) {
 LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Schedule& schedule,
                                 const WorkOrder& order) {
   HopperPlan plan{parts, schedule, order};
-  if (failed(sortMatmuls(plan)) || (schedule.inOrder != 0 && failed(planInOrder(plan))))
+  if (failed(sortMatmuls(plan)) || (isBackward(schedule.loop) && failed(planInOrder(plan))))
     return failure();
-  const bool relays = schedule.relay != 0 && schedule.inOrder == 0;
+  const bool relays = (schedule.loop == Loop::SharedP || schedule.loop == Loop::DkDvSplit) &&
+                      !isBackward(schedule.loop);
   const std::optional<int64_t> relayed = relays ? relayBytes(plan) : 0;
   if (!relayed) return failure();
   describeTensors(b, plan);
@@ -206,15 +211,15 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
     }
     return success();
   }
-  if (schedule.adder != 0 && plan.shareRing) {
-    enterRole("adder", 1, registers.adder, false);
+  if (schedule.loop == Loop::DkDvDqWarpgroup && plan.shareRing) {
+    enterRole("adder", 1, registers.dq, false);
     buildAdder(b, plan);
   }
   const Value instance = enterRole("consumer", schedule.instances(), registers.consumer, false);
-  (schedule.inOrder == 0 ? buildConsumer
-   : schedule.relay != 0 ? buildDivided
-   : schedule.adder != 0 ? buildStaggered
-                         : buildWhole)(b, plan, instance);
+  (!isBackward(schedule.loop)                                             ? buildConsumer
+   : (schedule.loop == Loop::SharedP || schedule.loop == Loop::DkDvSplit) ? buildDivided
+   : schedule.loop == Loop::DkDvDqWarpgroup ? buildStaggered
+                                            : buildWhole)(b, plan, instance);
   kernel.walk([&](Operation* op) {
     if (isa<tile::SetAsideOp, tile::TakeBackOp>(op))
       op->insertOperands(op->getNumOperands(), {plan.scratch, instance});

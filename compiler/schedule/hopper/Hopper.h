@@ -14,6 +14,7 @@
 // With `inOrder` the loop isn't rotated, and all streamed operands count as the heads'.
 #pragma once
 
+#include "compiler/choose/HopperSpec.h"
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/WorkOrder.h"
 #include "compiler/support/Places.h"
@@ -57,7 +58,9 @@ struct HopperPlan {
   /// Whether gathered rows are found a round early. That takes registers which the consumers miss,
   /// so it is left to rows that go one by one, and to a relay, whose ring can't hide a look-up.
   [[nodiscard]] bool findsAhead(const Channel& channel) const {
-    return (schedule.relay != 0 && schedule.inOrder == 0) || isView(channel.source);
+    return ((schedule.loop == Loop::SharedP || schedule.loop == Loop::DkDvSplit) &&
+            !isBackward(schedule.loop)) ||
+           isView(channel.source);
   }
 
   /// Whether an item's resident operands can arrive while the previous item still runs.

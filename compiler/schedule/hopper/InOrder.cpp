@@ -49,13 +49,17 @@ LogicalResult planInOrder(HopperPlan& plan) {
           "can't be scheduled: a round's crossed products must give each of two consumers 64 "
           "rows and up to 64 columns of one buffer");
   }
-  if (schedule.relay != 0) return verifyDivided(plan);
-  return schedule.adder != 0 ? verifyStaggered(plan) : success();
+  if ((schedule.loop == Loop::SharedP || schedule.loop == Loop::DkDvSplit))
+    return verifyDivided(plan);
+  return schedule.loop == Loop::DkDvDqWarpgroup ? verifyStaggered(plan) : success();
 }
 
 InOrder::InOrder(Builder& b, const HopperPlan& plan, Value instance)
     : b_(b), plan_(plan), parts_(plan.parts), loop_(plan.parts.loop), instance_(instance),
-      band_(b, plan.parts, plan.schedule, plan.schedule.relay != 0 ? b.i32(0) : instance),
+      band_(b, plan.parts, plan.schedule,
+            (plan.schedule.loop == Loop::SharedP || plan.schedule.loop == Loop::DkDvSplit)
+                ? b.i32(0)
+                : instance),
       streamPorts_(openStreams(b, plan)) {
   for (const Channel& channel : plan.resident) {
     residents_.push_back(&channel);

@@ -70,7 +70,7 @@ private:
 
   void sendEarly(std::optional<Item> item, Value round, bool continues) {
     const Value zero = b_.i32(0);
-    if (columnPort_ && (item || plan_.schedule.adder != 0))
+    if (columnPort_ && (item || plan_.schedule.loop == Loop::DkDvDqWarpgroup))
       sendColumnValues(item.value_or(Item{zero, zero, zero, zero}), round);
     sendRound(plan_.early, item, round,
               parts_.filter ? Values{round, b_.i32(continues ? 1 : 0), zero, zero} : Values());

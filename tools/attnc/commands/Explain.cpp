@@ -1,6 +1,7 @@
 // `attnc explain`.
 #include "tools/attnc/commands/Explain.h"
 
+#include "compiler/cost/CostModel.h"
 #include "tools/attnc/commands/Commands.h"
 #include "tools/attnc/commands/Compilation.h"
 #include "tools/attnc/inputs/Files.h"
@@ -47,13 +48,6 @@ Findings examine(const GraphSource& source, const ExplainOptions& options, const
   return findings;
 }
 
-/// Less is closer to being chosen.
-auto rankOf(const Candidate& candidate) {
-  const std::optional<Misfit>& misfit = candidate.misfit;
-  return std::tuple(misfit.has_value(), misfit ? -static_cast<int>(misfit->kind) : 0,
-                    misfit ? misfit->excess : candidate.cycles);
-}
-
 } // namespace
 
 std::vector<KernelUsage> usageOf(const Plan& plan, const std::string& log) {
@@ -72,20 +66,20 @@ std::vector<CandidateGroup> groupsOf(const AttentionFacts& facts) {
   for (const Candidate& candidate : facts.candidates) {
     const std::pair blocks(candidate.schedule.blockM, candidate.schedule.blockN);
     CandidateGroup& group = byBlocks.try_emplace(blocks, CandidateGroup{candidate}).first->second;
-    if (rankOf(candidate) < rankOf(group.best)) group.best = candidate;
+    if (candidate.beats(group.best)) group.best = candidate;
     if (candidate.schedule == facts.schedule)
       group.isChosen = true;
     else
-      ++(!candidate.misfit                                      ? group.slower
-         : candidate.misfit->kind == Misfit::Kind::Shape        ? group.misshapen
-         : candidate.misfit->kind == Misfit::Kind::SharedMemory ? group.tooMuchShared
-                                                                : group.tooManyRegisters);
+      ++(!candidate.rejection                                         ? group.slower
+         : candidate.rejection->kind == Rejection::Kind::Shape        ? group.misshapen
+         : candidate.rejection->kind == Rejection::Kind::SharedMemory ? group.tooMuchShared
+                                                                      : group.tooManyRegisters);
   }
   std::vector<CandidateGroup> groups;
   groups.reserve(byBlocks.size());
   for (const auto& entry : byBlocks) groups.push_back(entry.second);
-  std::ranges::sort(groups, {}, [](const CandidateGroup& group) {
-    return std::pair(!group.isChosen, rankOf(group.best));
+  std::ranges::sort(groups, [](const CandidateGroup& a, const CandidateGroup& b) {
+    return a.isChosen != b.isChosen ? a.isChosen : a.best.beats(b.best);
   });
   return groups;
 }

@@ -1,5 +1,6 @@
 #include "tools/attnc/measure/Work.h"
 
+#include "compiler/cost/CostModel.h"
 #include "tools/attnc/commands/Explain.h"
 #include "tools/attnc/measure/Statistics.h"
 #include "tools/attnc/report/Messages.h"

@@ -1,4 +1,5 @@
 // The findings of `attnc explain`, for people.
+#include "compiler/cost/CostModel.h"
 #include "tools/attnc/commands/Explain.h"
 #include "tools/attnc/report/Messages.h"
 
@@ -24,9 +25,9 @@ std::string counted(std::size_t count, std::string_view noun) {
 /// The fields, but for the blocks, in which `schedule` differs from `other`.
 std::string differences(const Schedule& schedule, const Schedule& other) {
   std::vector<std::string> fields;
-  for (const ScheduleField& field : kScheduleFields)
-    if (!field.name.starts_with("block") && schedule.*field.member != other.*field.member)
-      fields.push_back(fmt::format("{}={}", field.name, schedule.*field.member));
+  for (const ScheduleField& field : scheduleFields())
+    if (!field.name.starts_with("block") && field.get(schedule) != field.get(other))
+      fields.push_back(fmt::format("{}={}", field.name, field.spell(field.get(schedule))));
   return listed(fields);
 }
 
@@ -111,13 +112,13 @@ private:
     std::string fields = toString(chosen);
     std::ranges::replace(fields, ',', ' ');
     say("Chosen from {}: {}", counted(facts.candidates.size(), "candidate"), fields);
-    const int shared = sharedBytes(facts.problem, chosen, chosen.family());
+    const int shared = specOf(chosen.family).sharedBytes(facts.problem, chosen);
     const int room = std::min(gpu_.sharedPerBlock, gpu_.sharedPerProcessor / chosen.resident);
     meter("shared memory", shared, room,
           fmt::format("{} of {}, with {} on an SM", formatBytes(shared), formatBytes(room),
                       counted(chosen.resident, "block")));
-    const int registers = tileRegisters(facts.problem, chosen, chosen.family());
-    const int budget = tileRegisterBudget(facts.problem, chosen, gpu_);
+    const int registers = specOf(chosen.family).tileRegisters(facts.problem, chosen);
+    const int budget = specOf(chosen.family).registerBudget(facts.problem, chosen, gpu_);
     meter("registers", registers, budget,
           fmt::format("{} of the {} that a thread has for tiles", registers, budget));
 
@@ -133,8 +134,8 @@ private:
            std::to_string(group.slower), std::to_string(group.tooMuchShared),
            std::to_string(group.tooManyRegisters), std::to_string(group.misshapen),
            group.isChosen ? "chosen"
-           : best.misfit
-               ? best.misfit->reason
+           : best.rejection
+               ? best.rejection->reason
                : fmt::format("{:.1f}% slower{}", 100 * (best.cycles / groups[0].best.cycles - 1),
                              changes == "-" ? "" : ", with " + changes)});
     }

@@ -1,0 +1,90 @@
+#include "compiler/choose/AmpereSpec.h"
+
+#include <bit>
+
+namespace attnc {
+namespace {
+
+using Values = std::vector<int>;
+
+class AmpereSpec : public FamilySpec {
+public:
+  void search(const Problem& problem, Search& search) const override {
+    // Where memory sets the speed, many small CTAs share an SM, and short code matters most.
+    const bool streams = problem.isMemoryBound();
+    search.tries<&Schedule::blockM>(streams ? Values{16, 32} : Values{128, 64, 32, 16});
+    search.tries<&Schedule::blockN>({128, 64, 32, 16});
+    search.tries<&Schedule::stages>(problem.gradient ? Values{2} : Values{1, 2});
+    if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
+    search.tries<&Schedule::bandRows>(streams ? Values{16} : Values{16, 32});
+    search.tries<&Schedule::queryInRegisters>({0, 1});
+    if (!problem.gradient)
+      search.tries<&Schedule::lazyMaximum>(streams || problem.weighted ? Values{0} : Values{1, 0});
+    search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8} : Values{1, 2, 3});
+    search.triesLoops(problem.gradient ? std::vector{Loop::Gradient, Loop::DkDv}
+                                       : std::vector{Loop::Forward});
+
+    const bool hasWholePanels = problem.valueSize <= kMaxProductColumns || problem.valueSize > 384;
+    search.tries<&Schedule::keepsCodes>({streams && problem.plainCodes && hasWholePanels ? 1 : 0});
+    search.tries<&Schedule::readsOnce>({streams ? 1 : 0});
+    search.derivesWorkItems(/*leastKeys=*/64);
+  }
+
+  [[nodiscard]] const char* fault(const Problem& problem, const Schedule& s) const override {
+    if (problem.floatKeys) return "only Hopper multiplies e4m3";
+    if (s.loop != Loop::Forward && s.loop != Loop::Gradient && s.loop != Loop::DkDv)
+      return "that loop needs Hopper's warpgroups";
+    if (problem.gradient && s.stages < 2)
+      return "a gradient holds its keys for an iteration, so it needs two stages";
+    if ((s.keepsCodes != 0 || s.readsOnce != 0) && !problem.cached)
+      return "keepsCodes and readsOnce are for gathered keys";
+    if (s.keepsCodes != 0 &&
+        (!problem.plainCodes || paddedValueSize(problem, s) % (s.columnSplits > 1 ? 256 : 1) != 0))
+      return "keepsCodes=1 needs 8-bit keys and values with no scales by token, whose halves are "
+             "whole panels";
+    if (s.bandRows > 32 || s.blockM % s.bandRows != 0) return "a warp takes 16 or 32 queries";
+    if (s.instances() > 16 || !std::has_single_bit<unsigned>(s.instances()))
+      return "a CTA has 1, 2, 4, 8 or 16 warps";
+    if (s.queryBuffers > 1 || s.storeColumns > 0)
+      return "queryBuffers and storeColumns need Hopper";
+    return nullptr;
+  }
+
+  [[nodiscard]] int sharedBytes(const Problem& problem, const Schedule& s) const override {
+    const OperandBytes bytes(problem, s);
+    const int streams = 1 + (bytes.values != 0 ? 1 : 0) + (bytes.dpKeys != 0 ? 1 : 0);
+    return bytes.query + bytes.dpQuery +
+           lockstepSlots(s, streams, convertsCodes(problem, s)) *
+               std::max({bytes.keys, bytes.values, bytes.dpKeys});
+  }
+
+  [[nodiscard]] int tileRegisters(const Problem& problem, const Schedule& s) const override {
+    if (problem.gradient) return s.bandRows / 16 * (gradientRegisters(problem, s) + s.blockN / 2);
+    // The textbook softmax makes P in place; otherwise the scores outlive it.
+    const int weights = s.lazyMaximum == 0 ? 0 : s.blockN / 4;
+    // Codes of keys and of values wait in registers for an iteration.
+    const int each = s.blockN * paddedKeySize(problem, s) / 128 / s.instances();
+    const int codes = convertsCodes(problem, s) ? 2 * std::min(each, 32) : 0;
+    return s.bandRows / 16 * forwardRegisters(problem, s, weights, codes);
+  }
+
+  // What is left over serves indices, addresses, softmax state and B fragments.
+  [[nodiscard]] int registerBudget(const Problem&, const Schedule& s,
+                                   const Gpu& gpu) const override {
+    const int each = gpu.registersPerProcessor / (32 * s.instances() * s.resident) / 8 * 8;
+    return std::min(each, 256) - 72;
+  }
+};
+
+} // namespace
+
+const FamilySpec& ampereSpec() {
+  static const auto* spec = new AmpereSpec; // a thread may compile during the exit
+  return *spec;
+}
+
+int lockstepSlots(const Schedule& schedule, int streams, bool converts) {
+  return converts ? 2 : std::max(2, streams * schedule.stages + schedule.spareSlot);
+}
+
+} // namespace attnc

@@ -1,0 +1,13 @@
+// The Ampere family's schedules: warps that copy in lockstep, and multiply with mma.sync.
+#pragma once
+
+#include "compiler/choose/Spec.h"
+
+namespace attnc {
+
+const FamilySpec& ampereSpec();
+
+/// Slots in the ring. Codes that are converted wait in registers, and need no more than two.
+int lockstepSlots(const Schedule& schedule, int streams, bool converts);
+
+} // namespace attnc

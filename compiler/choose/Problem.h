@@ -1,0 +1,54 @@
+// What the choice of a schedule depends on. Free of MLIR.
+#pragma once
+
+#include <cstdint>
+
+namespace attnc {
+
+/// Of one accumulator.
+inline constexpr int kMaxProductColumns = 256;
+
+struct Problem {
+  int keySize = 0, valueSize = 0; ///< no values where a pass only finds a statistic
+  int dpSize = 0;                 ///< the depth of a gradient's dP = dO V^T, if it needs that
+  bool triangular = false; ///< a mask bounds each query's keys, so that about half are hidden
+  bool sparse = false;     ///< blocks are tested one by one, and may be skipped
+  bool weighted = false;   ///< weights are multiplied by a factor after the softmax
+  /// Registers that the score function and mask need for each 16 keys of a block, and the epilogue
+  /// for each 16 columns.
+  int scoreRegisters = 0, epilogueRegisters = 0;
+  double scoreCost = 1; ///< of one score, where a plain softmax's is 1
+  /// Likely sizes. `heads` counts those of every batch.
+  std::int64_t heads = 0, queries = 0, keys = 0;
+
+  int group = 1;             ///< query heads that share their keys and values
+  bool sharesValues = false; ///< the values are the keys' leading columns
+  bool cached = false;       ///< the keys are gathered or dequantized
+  bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
+  bool dequantized = false;  ///< keys or values
+  bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own
+  bool scattered = false;    ///< its output goes through a scatter
+  bool ragged = false;       ///< all do, and only the device knows a batch's queries
+  bool mergeable = false;    ///< KV splits can be merged by their LSEs
+  bool invariant = false;    ///< nothing may depend on the other batches
+
+  bool byteKeys = false;   ///< queries and keys are multiplied as 8-bit codes
+  bool floatKeys = false;  ///< which are e4m3
+  bool byteValues = false; ///< so are weights and values
+
+  bool gradient = false;
+  int summedHeads = 1;   ///< of the keys, for each head of the queries
+  int fusable = 0;       ///< other gradients that can share this dK's kernel: dV, and then dQ
+  bool factored = false; ///< dS is P times a factor that doesn't need the scores
+  bool biased = false;   ///< its score takes more than the LSE and delta from tables and indices
+
+  /// Whether so few queries read each key that memory limits the speed.
+  [[nodiscard]] bool isMemoryBound() const { return cached && !gradient && queries * group <= 32; }
+
+  /// Whether two warpgroups can each take half of the output, from one P and one load of the keys.
+  [[nodiscard]] bool canShareP() const {
+    return sharesValues && valueSize > kMaxProductColumns && !sparse && !gradient;
+  }
+};
+
+} // namespace attnc

@@ -1,0 +1,71 @@
+#include "compiler/choose/Search.h"
+
+namespace attnc {
+namespace {
+
+/// Up to this many rows for each head of keys, a batch alone may not fill the GPU.
+constexpr std::int64_t kFewRows = 512;
+
+} // namespace
+
+std::vector<Loop> fixedLoopsFor(const Problem& problem, const FixedFields& fixed) {
+  std::vector<Loop> loops;
+  for (const int value : fixed.values(fieldOf<&Schedule::loop>()))
+    if (const auto loop = static_cast<Loop>(value);
+        isBackward(loop) == problem.gradient && fusedGradients(loop) <= problem.fusable)
+      loops.push_back(loop);
+  std::ranges::sort(loops);
+  return loops;
+}
+
+Search::Search(const Problem& problem, Family family, const FixedFields& fixed)
+    : problem_(problem), fixed_(fixed) {
+  Schedule first;
+  for (const ScheduleField& field : scheduleFields())
+    if (!fixed.values(field).empty()) field.set(first, fixed.values(field).front());
+  first.family = family;
+  first.columnSplits = columnSplitsFor(problem.valueSize);
+  if (!problem.mergeable) first.splits = 1; // which is within any limit
+  candidates_ = {first};
+}
+
+void Search::multiply(const ScheduleField& field, const std::vector<int>& values) {
+  std::vector<Schedule> longer;
+  longer.reserve(candidates_.size() * values.size());
+  for (Schedule candidate : candidates_)
+    for (const int value : values) {
+      field.set(candidate, value);
+      longer.push_back(candidate);
+    }
+  candidates_ = std::move(longer);
+}
+
+void Search::triesLoops(const std::vector<Loop>& usual) {
+  const std::vector<Loop> given = fixedLoopsFor(problem_, fixed_);
+  std::vector<int> values;
+  for (const Loop loop : usual)
+    if (given.empty() ? fusedGradients(loop) <= problem_.fusable
+                      : std::ranges::count(given, loop) != 0)
+      values.push_back(static_cast<int>(loop));
+  if (values.empty()) values = {static_cast<int>(given.front())};
+  multiply(fieldOf<&Schedule::loop>(), values);
+}
+
+void Search::derivesWorkItems(int leastKeys) {
+  const Problem& problem = problem_;
+  if (problem.gradient) return;
+  const bool hasFewRows = problem.cached && problem.queries * problem.group <= kFewRows;
+  // Ragged queries over a cache may be mostly single tokens, whatever the longest is.
+  const bool mayBeMixed = problem.ragged && !problem.packedKeys;
+  const bool packs = problem.group > 1 && !problem.byteKeys && (mayBeMixed || hasFewRows);
+  tries<&Schedule::packedHeads>({packs ? 1 : 0});
+  if (!problem.mergeable) return;
+  tries<&Schedule::splits>({!hasFewRows ? 1 : problem.invariant ? 16 : 128});
+  derives<&Schedule::splitBlocks>([&](const Schedule& s) {
+    return s.splits == 1 ? 1 : std::max(1, (problem.invariant ? 1024 : leastKeys) / s.blockN);
+  });
+  derives<&Schedule::splitFill>(
+      [&](const Schedule& s) { return s.splits == 1 || problem.invariant ? 0 : 100; });
+}
+
+} // namespace attnc

@@ -1,0 +1,113 @@
+// What holds in both families.
+#include "compiler/choose/Spec.h"
+
+#include "compiler/choose/AmpereSpec.h"
+#include "compiler/choose/HopperSpec.h"
+
+#include <fmt/format.h>
+
+namespace attnc {
+namespace {
+
+constexpr int kReservedShared = 1024; // that the driver takes from each CTA
+
+const char* gradientFault(const Problem& problem, const Schedule& s) {
+  if (fusedGradients(s.loop) > problem.fusable) return "there aren't so many gradients to fuse";
+  if (s.packedHeads != 0 || s.keepsCodes != 0 || problem.dequantized)
+    return "a gradient takes no packed heads and no codes";
+  if (s.loop != Loop::Gradient && std::max(problem.keySize, problem.dpSize) > kMaxProductColumns)
+    return "gradients of over 256 columns can't be fused";
+  return nullptr;
+}
+
+const char* splitFault(const Problem& problem, const Schedule& s) {
+  if (!problem.mergeable)
+    return "only a softmax with values, into tensors of its own, can have its keys split";
+  if (s.splitFill != 0 && problem.invariant) return "a batch-invariant graph needs splitFill=0";
+  return nullptr;
+}
+
+const char* shapeFault(const Problem& problem, const Schedule& s, const Gpu& gpu) {
+  if (s.family == Family::Hopper && gpu.family != Family::Hopper)
+    return "only a Hopper GPU has the warpgroups of family=hopper";
+  if (isBackward(s.loop) != problem.gradient)
+    return problem.gradient ? "a gradient needs a backward loop" : "this is no gradient";
+  if (problem.byteKeys && (s.packedHeads != 0 || s.splits > 1))
+    return "8-bit queries take no packed heads and no split keys";
+  if (const char* fault = problem.gradient ? gradientFault(problem, s) : nullptr) return fault;
+  if (const char* fault = s.splits > 1 ? splitFault(problem, s) : nullptr) return fault;
+  if (problem.weighted && s.lazyMaximum != 0) return "work on the weights needs lazyMaximum=0";
+  if (problem.valueSize == 0 && s.parts > 1) return "a pass without values has one part";
+  if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";
+  return specOf(s.family).fault(problem, s);
+}
+
+int outputRegisters(const Problem& problem, const Schedule& s) {
+  const int dv = fusedGradients(s.loop) > 0 ? paddedDpSize(problem) : 0;
+  return (paddedValueSize(problem, s) / s.columnSplits + dv) / 2;
+}
+
+} // namespace
+
+const FamilySpec& specOf(Family family) {
+  return family == Family::Hopper ? hopperSpec() : ampereSpec();
+}
+
+OperandBytes::OperandBytes(const Problem& problem, const Schedule& s) {
+  const int keyPairs = paddedKeySize(problem, s) / (problem.byteKeys ? 2 : 1);
+  const int perPair = s.keepsCodes != 0 ? 2 : 1; // elements in two bytes
+  query = matrixBytes(s.blockM, keyPairs);
+  dpQuery = matrixBytes(s.blockM, problem.dpSize);
+  keys = matrixBytes(s.blockN, keyPairs / perPair);
+  values = readsKeysOnce(problem, s) ? 0
+           : problem.byteValues
+               ? roundUp(matrixBytes(paddedValueSize(problem, s), s.blockN / 2), 1024)
+               : matrixBytes(s.blockN, paddedValueSize(problem, s) / perPair);
+  dpKeys = matrixBytes(s.blockN, problem.dpSize);
+}
+
+int forwardRegisters(const Problem& problem, const Schedule& s, int weights, int codes) {
+  const int output = outputRegisters(problem, s);
+  // Beside the widest accumulator, ptxas has less freedom in placing the rest.
+  const int query = s.queryInRegisters * (paddedKeySize(problem, s) / (problem.byteKeys ? 8 : 4) +
+                                          (output >= 128 ? 8 : 0));
+  // A wider epilogue may spill, which is outside the loop.
+  const int epilogue = problem.epilogueRegisters * std::min(output, 64) / 8;
+  const int work = std::max(problem.scoreRegisters * s.blockN / 16, epilogue - weights);
+  return output + query + s.blockN / 2 + weights + work + codes;
+}
+
+// Its weights take the place of its products.
+int gradientRegisters(const Problem& problem, const Schedule& s) {
+  const int products = problem.dpSize != 0 ? s.blockN : s.blockN / 2;
+  const int query = s.queryInRegisters * (paddedKeySize(problem, s) + paddedDpSize(problem)) / 4;
+  return outputRegisters(problem, s) + products + query + (problem.valueSize == 0 ? s.blockN : 0);
+}
+
+std::optional<Rejection> rejectionOf(const Problem& problem, const Schedule& s, const Gpu& gpu) {
+  auto blocks = [&] {
+    return fmt::format("blocks of {}x{} at head size {}", s.blockM, s.blockN,
+                       std::max(problem.keySize, problem.valueSize));
+  };
+  if (const char* fault = shapeFault(problem, s, gpu))
+    return Rejection{Rejection::Kind::Shape, 0,
+                     fmt::format("{} can't run on the {}: {}", blocks(), gpu.name, fault)};
+  const FamilySpec& spec = specOf(s.family);
+  const int bytes = spec.sharedBytes(problem, s);
+  const int room =
+      std::min(gpu.sharedPerBlock, gpu.sharedPerProcessor / s.resident - kReservedShared);
+  if (bytes > room)
+    return Rejection{Rejection::Kind::SharedMemory, bytes - room,
+                     fmt::format("{} in {} stage{} need {} KiB of shared memory; the {} has {} KiB",
+                                 blocks(), s.stages, s.stages > 1 ? "s" : "",
+                                 roundUp(bytes, 1024) / 1024, gpu.name, room / 1024)};
+  const int registers = spec.tileRegisters(problem, s),
+            budget = spec.registerBudget(problem, s, gpu);
+  if (registers > budget)
+    return Rejection{Rejection::Kind::Registers, registers - budget,
+                     fmt::format("{} need {} registers a thread for tiles; the {} has room for {}",
+                                 blocks(), registers, gpu.name, budget)};
+  return std::nullopt;
+}
+
+} // namespace attnc
