@@ -3,6 +3,7 @@ file(GLOB_RECURSE compiler_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_D
      ${PROJECT_SOURCE_DIR}/compiler/* ${PROJECT_SOURCE_DIR}/dialect/*
      ${PROJECT_SOURCE_DIR}/templates/*)
 set(nvrtc_sources runtime/cache/Archive.cpp runtime/cuda/Nvrtc.cpp runtime/cuda/Nvrtc.h)
+list(APPEND compiler_sources runtime/PlanFields.h)
 set(hashed ${compiler_sources} ${nvrtc_sources})
 list(TRANSFORM hashed PREPEND ${PROJECT_SOURCE_DIR}/)
 set(build_id ${CMAKE_CURRENT_BINARY_DIR}/BuildId.cpp)

@@ -1,9 +1,7 @@
-// Stored plans outlive this release. A field or an enumerator that Plan gains gets a new name here,
-// and a default under which the old plans launch as they did. The structured bindings stop
-// compiling until it has one.
 #include "runtime/bundle/PlanJson.h"
 
 #include "compiler/Condition.h"
+#include "runtime/PlanFields.h"
 #include "runtime/bundle/Codec.h"
 #include "runtime/launch/Calculator.h"
 
@@ -14,12 +12,13 @@ namespace {
 
 using Op = Expression::Op;
 
+// These names are stored, so they never change.
 constexpr std::array<std::string_view, 11> kOps{"constant", "symbol",   "scalar",   "processors",
                                                 "add",      "subtract", "multiply", "floordiv",
                                                 "ceildiv",  "min",      "max"};
 static_assert(kOps.size() == static_cast<std::size_t>(Op::Max) + 1);
 
-struct Schema {
+struct Schema : PlanFields {
   static Names names(DType) { return typeNames(); }
   static Names names(Parameter::Kind) {
     return {"int32", "float32", "view", "tensor_map", "workspace"};
@@ -45,54 +44,6 @@ struct Schema {
         refuse("'{}' is no term that this attnc knows", printable(word));
       expression.terms.push_back(term);
     }
-  }
-
-  static void fields(Extent& extent, const auto& visit) {
-    auto& [factor, symbol] = extent;
-    visit("factor", factor), visit("symbol", symbol);
-  }
-  static void fields(Signature::Symbol& symbol, const auto& visit) {
-    auto& [name, hint] = symbol;
-    visit("name", name), visit("hint", hint);
-  }
-  static void fields(Signature::Tensor& tensor, const auto& visit) {
-    auto& [name, type, shape, isOutput, isUpdated] = tensor;
-    visit("name", name), visit("type", type), visit("shape", shape);
-    visit("output", isOutput), visit("updated", isUpdated);
-  }
-  static void fields(Signature::Scalar& scalar, const auto& visit) {
-    auto& [name, type, defaultValue, positive] = scalar;
-    visit("name", name), visit("type", type), visit("default", defaultValue);
-    visit("positive", positive);
-  }
-  static void fields(Signature& signature, const auto& visit) {
-    auto& [name, symbols, tensors, scalars, conditions] = signature;
-    visit("name", name), visit("symbols", symbols), visit("tensors", tensors);
-    visit("scalars", scalars), visit("conditions", conditions);
-  }
-  static void fields(Parameter& parameter, const auto& visit) {
-    auto& [kind, name, value, tensor, boxRows, offset] = parameter;
-    visit("kind", kind), visit("name", name), visit("value", value), visit("tensor", tensor);
-    visit("box_rows", boxRows), visit("offset", offset);
-  }
-  static void fields(Step& step, const auto& visit) {
-    auto& [kernel, grid, threads, sharedBytes, launchesEarly, parameters] = step;
-    visit("kernel", kernel), visit("grid", grid), visit("threads", threads);
-    visit("shared_bytes", sharedBytes), visit("launches_early", launchesEarly);
-    visit("parameters", parameters);
-  }
-  static void fields(Staging& staging, const auto& visit) {
-    auto& [tensor, kernel] = staging;
-    visit("tensor", tensor), visit("kernel", kernel);
-  }
-  static void fields(Temporary& temporary, const auto& visit) {
-    auto& [type, sizes] = temporary;
-    visit("type", type), visit("sizes", sizes);
-  }
-  static void fields(Plan& plan, const auto& visit) {
-    auto& [signature, steps, stagings, temporaries, workspaceBytes] = plan;
-    visit("signature", signature), visit("steps", steps), visit("stagings", stagings);
-    visit("temporaries", temporaries), visit("workspace_bytes", workspaceBytes);
   }
 };
 

@@ -1,7 +1,9 @@
+// Fields go in order, with no names: a cache is rebuilt when they change. Parsing a bundle's JSON
+// in their place would make a warm start up to a third slower.
 #include "runtime/cache/Archive.h"
 
-#include <concepts>
-#include <cstring>
+#include "runtime/PlanFields.h"
+
 #include <type_traits>
 
 namespace attnc {
@@ -10,30 +12,23 @@ namespace {
 template <typename T>
 concept Plain = std::is_arithmetic_v<T> || std::is_enum_v<T>;
 
-template <typename T, typename... Types>
-concept OneOf = (std::same_as<std::remove_const_t<T>, Types> || ...);
+struct Schema : PlanFields {
+  using PlanFields::fields;
 
-/// Hands a struct's fields to a Writer or a Reader. The structured bindings stop compiling when a
-/// struct gains a field, so none can be left out.
-template <typename T> void visitFields(T& value, auto& visit) {
-  if constexpr (OneOf<T, Expression>) {
-    auto& [a] = value;
-    visit(a);
-  } else if constexpr (OneOf<T, EmittedCode, Expression::Term, Extent, Signature::Symbol, Staging,
-                             Temporary>) {
-    auto& [a, b] = value;
-    visit(a), visit(b);
-  } else if constexpr (OneOf<T, Signature::Scalar>) {
-    auto& [a, b, c, d] = value;
-    visit(a), visit(b), visit(c), visit(d);
-  } else if constexpr (OneOf<T, Binary, Plan, Signature, Signature::Tensor>) {
-    auto& [a, b, c, d, e] = value;
-    visit(a), visit(b), visit(c), visit(d), visit(e);
-  } else {
-    static_assert(OneOf<T, Parameter, Step>);
-    auto& [a, b, c, d, e, f] = value;
-    visit(a), visit(b), visit(c), visit(d), visit(e), visit(f);
+  static void fields(EmittedCode& code, const auto& visit) {
+    auto& [cuda, plan] = code;
+    visit("cuda", cuda), visit("plan", plan);
   }
+  static void fields(Binary& binary, const auto& visit) {
+    auto& [ptx, cubin, log, maker, version] = binary;
+    visit("ptx", ptx), visit("cubin", cubin), visit("log", log), visit("maker", maker);
+    visit("version", version);
+  }
+};
+
+/// Hands a struct's fields to a Writer or a Reader.
+template <typename T> void visitFields(const T& value, auto& visit) {
+  Schema::fields(const_cast<T&>(value), [&](const char*, auto& field) { visit(field); });
 }
 
 struct Writer {
