@@ -2,6 +2,7 @@
 
 #include "compiler/Compiler.h"
 #include "compiler/Refuse.h"
+#include "runtime/OptionTable.h"
 #include "runtime/bundle/RequestJson.h"
 #include "runtime/cache/DiskCache.h"
 
@@ -27,19 +28,38 @@ double scaleOf(const StandardGraph& graph) {
   return graph.scale.value_or(1 / std::sqrt(static_cast<double>(graph.headSize)));
 }
 
+template <typename Value> bool isSet(const Value& value) { return value != Value{}; }
+bool isSet(const CacheFormat& format) { return isSet(format.codes); }
+
+template <typename Value> std::string_view wordOf(const OptionTraits& traits, const Value& value) {
+  return isSet(value) ? traits.word : "";
+}
+std::string_view wordOf(const OptionTraits&, KeyLayout layout) {
+  return std::array{"", "cache", "paged", "varlen"}.at(static_cast<std::size_t>(layout));
+}
+
+/// Calls `visit` with the name and the value of each scalar's default that the graph has.
+void forEachScalar(StandardGraph& graph, const auto& visit) {
+  forEachOption([&](const auto& option) {
+    auto& value = graph.*option.field;
+    if constexpr (requires { *value * 1.0; })
+      if (option.traits.isScalar && value) visit(option.name, *value);
+  });
+}
+
 bool readsPositions(const StandardGraph& graph) {
-  return graph.windowLeft || graph.windowRight || graph.chunkSize || graph.alibi ||
-         graph.rotary != Rotary::None || graph.scoreFormula || graph.maskFormula ||
-         graph.scoreRegion || graph.maskRegion;
+  bool reads = false;
+  forEachOption([&](const auto& option) {
+    reads |= option.traits.readsPositions && isSet(graph.*option.field);
+  });
+  return reads;
 }
 
 /// One spelling for all the options that give the same kernel.
 void canonicalize(StandardGraph& graph) {
-  graph.scale = scaleOf(graph) >= std::numeric_limits<float>::min() ? 1 : 0;
-  for (auto* side : {&graph.windowLeft, &graph.windowRight})
-    if (*side) *side = 0;
-  for (auto* number : {&graph.softCap, &graph.dropout})
-    if (*number) *number = 1;
+  const bool isScalePositive = scaleOf(graph) >= std::numeric_limits<float>::min();
+  forEachScalar(graph, [](std::string_view, auto& value) { value = 1; });
+  graph.scale = isScalePositive ? 1 : 0;
   if (graph.valueSize == graph.headSize) graph.valueSize.reset();
   if (graph.rotarySize == graph.headSize) graph.rotarySize.reset();
   if (graph.valueGroupSize == graph.groupSize) graph.valueGroupSize.reset();
@@ -70,29 +90,11 @@ std::string nameIn(std::string_view text) {
 
 std::string nameOf(const StandardGraph& graph) {
   std::string name = fmt::format("{}_d{}", nameOf(graph.type), graph.headSize);
-  const auto add = [&](const auto& isPresent, std::string_view word) {
-    if (isPresent) name += fmt::format("_{}", word);
-  };
-  add(graph.groupSize != 1, fmt::format("g{}", graph.groupSize));
-  add(graph.causal != Causal::None, "causal");
-  add(graph.windowLeft || graph.windowRight, "window");
-  add(graph.chunkSize, "chunked");
-  add(graph.rotary != Rotary::None, "rope");
-  add(graph.softCap, "softcap");
-  add(graph.alibi, "alibi");
-  add(graph.scoreFormula || graph.scoreRegion, "scored");
-  add(graph.maskFormula || graph.maskRegion, "masked");
-  add(graph.sinks, "sinks");
-  add(graph.dropout, "dropout");
-  add(graph.keyLayout == KeyLayout::Cache, "cache");
-  add(graph.keyLayout == KeyLayout::Paged, "paged");
-  add(graph.keyLayout == KeyLayout::Packed || graph.packsQueries, "varlen");
-  add(graph.keyFormat.codes != CacheFormat::Codes::Plain, "quantized");
-  add(graph.queryFormat.codes != CacheFormat::Codes::Plain, "fp8");
-  add(graph.hasInt8Products, "int8");
-  add(graph.appends, "append");
-  add(graph.isLatent, "latent");
-  add(graph.returnsLse, "lse");
+  if (graph.groupSize != 1) name += fmt::format("_g{}", graph.groupSize);
+  forEachOption([&](const auto& option) {
+    const std::string word = fmt::format("_{}", wordOf(option.traits, graph.*option.field));
+    if (word != "_" && !name.ends_with(word)) name += word;
+  });
   return name;
 }
 
@@ -148,17 +150,13 @@ double hintDistance(const KernelRequest& a, const KernelRequest& b) {
 }
 
 void setDefaults(Signature& signature, const KernelRequest& request) {
-  const StandardGraph* graph = request.standard();
-  if (graph == nullptr) return;
-  const auto set = [&](std::string_view name, std::optional<double> value) {
+  if (request.standard() == nullptr) return;
+  StandardGraph graph = *request.standard();
+  graph.scale = scaleOf(graph);
+  forEachScalar(graph, [&](std::string_view name, double value) {
     for (Signature::Scalar& scalar : signature.scalars)
-      if (value && scalar.name == name) scalar.defaultValue = value;
-  };
-  set("scale", scaleOf(*graph));
-  set("window_left", graph->windowLeft);
-  set("window_right", graph->windowRight);
-  set("softcap", graph->softCap);
-  set("dropout", graph->dropout);
+      if (scalar.name == name) scalar.defaultValue = value;
+  });
 }
 
 std::vector<StandardGraph> atAllLengths(StandardGraph graph) {

@@ -1,8 +1,8 @@
-// Options go by their names in attnc.h. One at its default is left out, so a stored request keeps
-// its meaning when a later release adds an option. The structured bindings stop compiling when a
-// struct gains a field, so none can be left out of a kernel's key.
+// An option at its default is left out, so a stored request keeps its meaning when a later release
+// adds an option.
 #include "runtime/bundle/RequestJson.h"
 
+#include "runtime/OptionTable.h"
 #include "runtime/bundle/Codec.h"
 #include "runtime/bundle/StoredSchedule.h"
 
@@ -20,16 +20,7 @@ struct Line {
 
 struct Schema {
   static Names names(DType) { return typeNames(); }
-  static Names names(Causal) { return {"none", "top-left", "bottom-right"}; }
-  static Names names(Rotary) { return {"none", "half", "interleaved"}; }
-  static Names names(KeyLayout) { return {"dense", "cache", "paged", "packed"}; }
-  static Names names(KeyLengths) { return {"each", "offsets", "same"}; }
-  static Names names(CacheFormat::Codes) {
-    return {"plain", "e4m3", "e5m2", "int8", "int6", "int4"};
-  }
-  static Names names(CacheFormat::Scales) {
-    return {"none", "tensor", "head", "token", "group", "block"};
-  }
+  static Names names(auto choice) { return choicesOf(choice).names; }
 
   static void fields(Line& line, const auto& visit) {
     visit("text", line.text), visit("attention", line.attention), visit("merge", line.merge);
@@ -49,34 +40,7 @@ struct Schema {
   }
 
   static void fields(StandardGraph& graph, const auto& visit) {
-    auto& [name, type, headSize, valueSize, groupSize, valueGroupSize, causal, scale, returnsLse,
-           alignsBottomRight, windowLeft, windowRight, chunkSize, rotary, rotarySize, softCap,
-           alibi, scoreFormula, maskFormula, sinks, dropout, slopesByRequest, sinkType, angleType,
-           extraInputs, scoreRegion, maskRegion, keyLayout, pageSize, keyLengths, hasSlots,
-           hasLeftPads, packsQueries, keyFormat, valueFormat, appends, holdsQueryPositions,
-           isLatent, returnsKeyWeights, isBatchInvariant, queryFormat, hasInt8Products, batchHint,
-           headsHint, queryLengthHint, keyLengthHint] = graph;
-    visit("dtype", type), visit("head_size", headSize), visit("value_size", valueSize);
-    visit("group_size", groupSize), visit("value_group_size", valueGroupSize);
-    visit("causal", causal), visit("scale", scale), visit("return_lse", returnsLse);
-    visit("align_bottom_right", alignsBottomRight), visit("chunk_size", chunkSize);
-    visit("window_left", windowLeft), visit("window_right", windowRight);
-    visit("rotary", rotary), visit("rotary_size", rotarySize), visit("angle_dtype", angleType);
-    visit("softcap", softCap), visit("alibi", alibi), visit("slopes_by_request", slopesByRequest);
-    visit("score_formula", scoreFormula), visit("mask_formula", maskFormula);
-    visit("sinks", sinks), visit("sink_dtype", sinkType), visit("dropout", dropout);
-    visit("extra_inputs", extraInputs);
-    visit("score_region", scoreRegion), visit("mask_region", maskRegion);
-    visit("key_layout", keyLayout), visit("page_size", pageSize), visit("key_lengths", keyLengths);
-    visit("slots", hasSlots), visit("left_pads", hasLeftPads);
-    visit("packed_queries", packsQueries);
-    visit("key_format", keyFormat), visit("value_format", valueFormat);
-    visit("append", appends), visit("hold_query_positions", holdsQueryPositions);
-    visit("latent", isLatent), visit("return_key_weights", returnsKeyWeights);
-    visit("batch_invariant", isBatchInvariant);
-    visit("query_format", queryFormat), visit("int8_products", hasInt8Products);
-    visit("batch_hint", batchHint), visit("heads_hint", headsHint);
-    visit("query_length_hint", queryLengthHint), visit("key_length_hint", keyLengthHint);
+    forEachOption([&](const auto& option) { visit(option.name, graph.*option.field); });
   }
 };
 

@@ -120,6 +120,24 @@ TEST_CASE("the length classes cover every length") {
   }
 }
 
+TEST_CASE("a kernel's name has a word for each feature, once") {
+  CHECK(nameOf(StandardGraph{.scale = 2, .keyFormat = {.scales = CacheFormat::Scales::Tensor}}) ==
+        "bf16_d128");
+  CHECK(nameOf(StandardGraph{.groupSize = 4,
+                             .causal = Causal::TopLeft,
+                             .returnsLse = true,
+                             .windowLeft = 0,
+                             .windowRight = 0,
+                             .softCap = 30,
+                             .keyLayout = KeyLayout::Packed,
+                             .packsQueries = true}) ==
+        "bf16_d128_g4_causal_window_softcap_varlen_lse");
+  CHECK(nameOf(StandardGraph{.keyLayout = KeyLayout::Paged,
+                             .packsQueries = true,
+                             .keyFormat = {CacheFormat::Codes::Int8}}) ==
+        "bf16_d128_paged_varlen_quantized");
+}
+
 TEST_CASE("a bundled kernel gets the defaults that compiling the request would give") {
   const KernelRequest asked{StandardGraph{
       .headSize = 24, .windowLeft = 9, .windowRight = 2, .softCap = 30.1, .dropout = 0.1}};
