@@ -29,8 +29,14 @@ public:
 
   Flags(CLI::App& command, std::string group) : command_(command), group_(std::move(group)) {}
 
+  /// Flags that describe a standard graph. Each adds itself to `graph.given` when it is read.
+  Flags(CLI::App& command, std::string group, GraphOptions& graph, GivenFlag::Kind kind)
+      : command_(command), group_(std::move(group)),
+        onGiven_([&graph, kind](Text flag) { graph.given.push_back({flag, kind}); }) {}
+
   CLI::Option* add(Text flag, Text value, Text help, const std::function<void(Text)>& read) {
-    return command_.add_option_function<std::string>(flag, read, help)
+    const auto take = [=, onGiven = onGiven_](Text given) { onGiven(flag), read(given); };
+    return command_.add_option_function<std::string>(flag, take, help)
         ->type_name(value)
         ->group(group_);
   }
@@ -68,10 +74,8 @@ public:
   }
 
   template <typename T> CLI::Option* toggle(Text flag, T& target, bool value, Text help) {
-    return command_.add_flag_callback(
-                       flag, [&target, value] { target = value; }, help)
-        ->disable_flag_override()
-        ->group(group_);
+    const auto take = [=, &target, onGiven = onGiven_] { onGiven(flag), target = value; };
+    return command_.add_flag_callback(flag, take, help)->disable_flag_override()->group(group_);
   }
 
   /// `--name` and `--no-name`.
@@ -89,35 +93,38 @@ public:
 private:
   CLI::App& command_;
   std::string group_;
+  std::function<void(Text flag)> onGiven_ = [](Text) {};
 };
 
 void addVariantFlags(CLI::App& command, GraphOptions& graph) {
-  Flags flags(command, "Variants of the standard graph");
+  Flags flags(command, "Variants of the standard graph", graph, GivenFlag::Kind::Variant);
   flags.parsed("--window", "L,R", graph.window, parseWindow,
                "Keys seen before a query's own and after it; -1 is all");
   flags.size("--chunk", graph.chunk, "A query sees only its own chunk of this many keys");
-  flags.text("--mask", "FORMULA", graph.mask,
+  flags.text("--mask", "FORMULA", graph.direct.maskFormula,
              "Where a key is visible, over b h i j M N: 'j <= i and i - j < 1024'");
   flags
       .choice("--rope", graph.rope, Rotary::Half, {"half", "interleaved"},
               "Rotary embedding of Q and K, from the inputs cos and sin")
       ->expected(0, 1)
       ->default_str("half");
-  flags.size("--rope-dim", graph.ropeDim, "The leading columns that it turns (as --head-dim)");
+  flags.size("--rope-dim", graph.direct.rotarySize,
+             "The leading columns that it rotates (as --head-dim)");
   flags.parsed("--softcap", "X", graph.softCap, parseNumber,
                "Scores become X * tanh(s / X); 0 is no cap");
-  flags.parsed("--dropout", "P", graph.dropout, parseNumber,
+  flags.parsed("--dropout", "P", graph.direct.dropout, parseUnlessZero,
                "Drop this share of the weights, by the input seed");
   flags.either("alibi", graph.alibi, "Lower scores by distance, times the input slopes",
                "Don't, although --model does");
-  flags.text("--score", "FORMULA", graph.score,
+  flags.text("--score", "FORMULA", graph.direct.scoreFormula,
              "The new score, over s b h i j M N: '30 * tanh(s / 30)'");
   flags.either("sinks", graph.sinks, "Add each head's score from the input sinks to its softmax",
                "Don't, although --model does");
 }
 
-void addServingFlags(CLI::App& command, ServingOptions& serving) {
-  Flags flags(command, "Serving");
+void addServingFlags(CLI::App& command, GraphOptions& graph) {
+  Flags flags(command, "Serving", graph, GivenFlag::Kind::Serving);
+  ServingOptions& serving = graph.serving;
   flags.toggle("--decode", serving.decode, true,
                "The last --seq tokens (1) attend causally to a cache of up to --kv-seq keys");
   flags.size("--page-size", serving.pageSize, "The cache is a pool of pages of this many keys");
@@ -133,31 +140,34 @@ void addServingFlags(CLI::App& command, ServingOptions& serving) {
   flags.either("latent", serving.latent,
                "Absorbed MLA: the values are the first --v-dim (512) of the keys' --head-dim (576)",
                "Don't, although --decode is given and --model has MLA");
-  flags.toggle("--key-weights", serving.keyWeights, true,
+  flags.toggle("--key-weights", graph.direct.returnsKeyWeights, true,
                "Also return each key's attention weight, summed over the queries");
-  flags.toggle("--batch-invariant", serving.batchInvariant, true,
+  flags.toggle("--batch-invariant", graph.direct.isBatchInvariant, true,
                "A request's result has the same bits in any batch");
 }
 
-void addNarrowFlags(CLI::App& command, ServingOptions& serving) {
-  Flags flags(command, "8-bit arithmetic");
+void add8BitFlags(CLI::App& command, GraphOptions& graph) {
+  Flags flags(command, "8-bit arithmetic", graph, GivenFlag::Kind::Serving);
+  ServingOptions& serving = graph.serving;
   flags.toggle("--fp8", serving.fp8, true, "Q, K and V are e4m3, with scales as --kv-scales says");
   flags.size("--scale-block", serving.scaleBlock, "With --fp8, this many tokens share a scale");
-  flags.toggle("--int8-qk", serving.int8Products, true,
+  flags.toggle("--int8-qk", graph.direct.hasInt8Products, true,
                "Quantize Q and K to int8, and multiply those");
 }
 
 void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults) {
-  Flags flags(command, "The standard graph");
+  const std::string group = "The standard graph";
+  Flags flags(command, group, graph, GivenFlag::Kind::Variant);
+  Flags arguments(command, group, graph, GivenFlag::Kind::Argument);
   flags.text("--model", "PATH", graph.model,
              "A Hugging Face config.json, or its folder; other flags override it");
   flags.text("--layer", "N|KIND", graph.layer,
              "One layer of --model, from 0, or one kind such as sliding or full (every kind)");
-  flags.size("--batch", graph.batch, "Batch size (1)");
-  flags.size("--heads", graph.heads, fmt::format("Query heads ({})", defaults.heads));
-  flags.size("--kv-heads", graph.kvHeads, "Key and value heads (as --heads)");
-  flags.size("--seq", graph.seq, fmt::format("Queries; 8k is 8192 ({})", defaults.seq));
-  flags.size("--kv-seq", graph.kvSeq, "Keys (as --seq)");
+  arguments.size("--batch", graph.batch, "Batch size (1)");
+  arguments.size("--heads", graph.heads, fmt::format("Query heads ({})", defaults.heads));
+  arguments.size("--kv-heads", graph.kvHeads, "Key and value heads (as --heads)");
+  arguments.size("--seq", graph.seq, fmt::format("Queries; 8k is 8192 ({})", defaults.seq));
+  arguments.size("--kv-seq", graph.kvSeq, "Keys (as --seq)");
   flags.size("--head-dim", graph.headDim,
              fmt::format("Size of a query or key, up to {} (128)", kMaxHeadSize));
   flags.size("--v-dim", graph.valueDim, "Size of a value (as --head-dim)");
@@ -168,12 +178,12 @@ void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults
   flags.choice("--causal-align", graph.alignment, Causal::TopLeft, {"top-left", "bottom-right"},
                "Where a causal mask's diagonal starts when the lengths differ (top-left; "
                "bottom-right with a cache or --varlen)");
-  flags.parsed("--scale", "X", graph.scale, parseNumber,
-               "Factor on the scores (1 / sqrt(head-dim))");
-  flags.toggle("--lse", graph.lse, true, "Also return each row's log-sum-exp");
+  arguments.parsed("--scale", "X", graph.scale, parseNumber,
+                   "Factor on the scores (1 / sqrt(head-dim))");
+  flags.toggle("--lse", graph.direct.returnsLse, true, "Also return each row's log-sum-exp");
   addVariantFlags(command, graph);
-  addServingFlags(command, graph.serving);
-  addNarrowFlags(command, graph.serving);
+  addServingFlags(command, graph);
+  add8BitFlags(command, graph);
 }
 
 void addKernelFlags(Flags& flags, GraphOptions& graph, CompileOptions& compile) {

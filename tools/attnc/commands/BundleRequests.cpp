@@ -51,7 +51,7 @@ std::vector<StandardGraph> callsOf(const StandardGraph& graph, const GraphOption
     if (layout != KeyLayout::Dense) call.dropout.reset();
   };
   if (!flags.model || graph.causal == Causal::None || flags.alignment ||
-      !flagsGiven(flags.serving).names.empty())
+      std::ranges::count(flags.given, GivenFlag::Kind::Serving, &GivenFlag::kind) != 0)
     return calls;
   add(KeyLayout::Dense, KeyLengths::Each);
   add(KeyLayout::Cache, KeyLengths::Each);
@@ -120,7 +120,7 @@ std::vector<Wanted> wantedBy(const BundleOptions& options) {
   std::vector<Wanted> all;
   for (const std::string& path : options.from)
     for (Wanted& wanted : storedIn(path)) all.push_back(std::move(wanted));
-  if (all.empty() || options.graph.file || !flagsGiven(options.graph, false).names.empty())
+  if (all.empty() || options.graph.file || !options.graph.given.empty())
     addGraphs(all, options);
   else if (options.backward.isWanted() || !options.compile.schedule.empty())
     refuse("requests from --from have their own backward passes and schedules; drop those flags, "

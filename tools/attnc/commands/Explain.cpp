@@ -30,8 +30,8 @@ std::optional<int> fromLog(llvm::StringRef log, const std::string& kernel, const
 
 Findings examine(const GraphSource& source, const ExplainOptions& options, const Target& target) {
   Findings findings{.source = source.name,
-                    .mask = options.graph.mask,
-                    .score = options.graph.score,
+                    .mask = options.graph.direct.maskFormula,
+                    .score = options.graph.direct.scoreFormula,
                     .gpu = target.gpu};
   const std::string schedule = scheduleText(options.compile);
   std::string log;

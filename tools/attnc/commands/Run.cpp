@@ -15,7 +15,7 @@ namespace {
 /// Fusion skips roundings, and a number near a tie then gets the next code.
 std::optional<double> toleranceOf(const RunOptions& options) {
   constexpr double kForInt8 = 2e-2;
-  return options.tolerance || !options.graph.serving.int8Products ? options.tolerance : kForInt8;
+  return options.tolerance || !options.graph.direct.hasInt8Products ? options.tolerance : kForInt8;
 }
 
 bool runsOnGpu(const RunOptions& options) {

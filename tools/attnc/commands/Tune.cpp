@@ -100,7 +100,7 @@ bool tuneCommand(const TuneOptions& options) {
   tuner.check();
   checkBackward(options.backward);
   RunOptions run = options.run;
-  if (options.backward.isWanted() && !run.graph.file) run.graph.lse = true; // as training asks
+  if (options.backward.isWanted()) run.graph.direct.returnsLse = true; // as training asks
   const std::vector<Problem> problems = Problem::allOf(run);
 
   continueInChild();

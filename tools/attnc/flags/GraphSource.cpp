@@ -19,13 +19,9 @@ void setVariants(StandardGraph& graph, const GraphOptions& options) {
   graph.windowLeft = options.window.value_or(Window()).left;
   graph.windowRight = options.window.value_or(Window()).right;
   graph.chunkSize = options.chunk;
-  graph.rotary = options.rope.value_or(options.ropeDim ? Rotary::Half : Rotary::None);
-  graph.rotarySize = options.ropeDim;
+  graph.rotary = options.rope.value_or(graph.rotarySize ? Rotary::Half : Rotary::None);
   if (options.softCap != 0) graph.softCap = options.softCap;
-  if (options.dropout != 0) graph.dropout = options.dropout;
   graph.alibi = options.alibi == true;
-  graph.scoreFormula = options.score;
-  graph.maskFormula = options.mask;
   graph.sinks = options.sinks == true;
 }
 
@@ -63,7 +59,7 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
         "{} query heads can't share {} key and value heads; make --heads a multiple of --kv-heads",
         heads, kvHeads);
 
-  StandardGraph graph;
+  StandardGraph graph = options.direct;
   if (options.kind) graph.name = *options.kind;
   graph.type = options.type.value_or(DType::BF16);
   graph.headSize = options.headDim.value_or(isLatent ? kDefaultLatentDim : kDefaultHeadDim);
@@ -75,7 +71,6 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
   setServing(graph, options.serving);
   setAlignment(graph, options);
   graph.scale = options.scale;
-  graph.returnsLse = options.lse;
   graph.batchHint = options.batch.value_or(1);
   graph.headsHint = heads;
   const bool decodes = options.serving.decode;
@@ -85,43 +80,15 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
   return {buildGraph(graph), "<flags>", options.kind, graph};
 }
 
-GivenFlags flagsGiven(const GraphOptions& options, bool whenRunning) {
-  GivenFlags flags = flagsGiven(options.serving);
-  flags.add("--model", options.model);
-  flags.add("--head-dim", options.headDim);
-  flags.add("--v-dim", options.valueDim);
-  flags.add("--dtype", options.type);
-  flags.add("--causal", "--no-causal", options.causal);
-  flags.add("--causal-align", options.alignment);
-  flags.add("--lse", options.lse);
-  flags.add("--layer", options.layer);
-  flags.add("--window", options.window);
-  flags.add("--chunk", options.chunk);
-  flags.add("--mask", options.mask);
-  flags.add("--rope", options.rope);
-  flags.add("--rope-dim", options.ropeDim);
-  flags.add("--softcap", options.softCap);
-  flags.add("--alibi", "--no-alibi", options.alibi);
-  flags.add("--score", options.score);
-  flags.add("--sinks", "--no-sinks", options.sinks);
-  flags.add("--dropout", options.dropout);
-  if (!whenRunning) {
-    flags.add("--batch", options.batch);
-    flags.add("--heads", options.heads);
-    flags.add("--kv-heads", options.kvHeads);
-    flags.add("--seq", options.seq);
-    flags.add("--kv-seq", options.kvSeq);
-    flags.add("--scale", options.scale);
-  }
-  return flags;
-}
-
 void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning) {
-  if (const GivenFlags flags = flagsGiven(options, whenRunning); !flags.names.empty())
+  std::vector<std::string_view> names;
+  for (const auto& [name, kind] : options.given)
+    if (!whenRunning || kind != GivenFlag::Kind::Argument) names.push_back(name);
+  if (!names.empty())
     refuse(
         "{} can't be used with a graph file, which says that itself; edit {}, or leave it out to "
         "build the graph from flags",
-        fmt::join(flags.names, ", "), displayName(*options.file));
+        fmt::join(names, ", "), displayName(*options.file));
 }
 
 std::vector<GraphSource> sourcesOf(const GraphOptions& options) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "runtime/bundle/Request.h"
-#include "tools/attnc/flags/GivenFlags.h"
 #include "tools/attnc/flags/Options.h"
 
 #include <string>
@@ -37,11 +36,8 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
 /// The graphs to compile: the file's, or one for each kind of layer.
 std::vector<GraphSource> sourcesOf(const GraphOptions& options);
 
-/// The flags that describe a standard graph. Sizes and the scale are arguments of a run, so they
-/// don't count `whenRunning`.
-GivenFlags flagsGiven(const GraphOptions& options, bool whenRunning);
-
-/// A graph file leaves no room for those.
+/// A graph file leaves no room for the flags that describe a standard graph. Sizes and the scale
+/// are arguments of a run, so they don't count `whenRunning`.
 void refuseFlagsBesideFile(const GraphOptions& options, bool whenRunning);
 
 } // namespace attnc::cli

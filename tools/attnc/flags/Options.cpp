@@ -67,6 +67,11 @@ double parseNumber(std::string_view flag, std::string_view text) {
   return value;
 }
 
+std::optional<double> parseUnlessZero(std::string_view flag, std::string_view text) {
+  const double value = parseNumber(flag, text);
+  return value != 0 ? std::optional(value) : std::nullopt;
+}
+
 std::uint64_t parseSeed(std::string_view flag, std::string_view text) {
   std::uint64_t value = 0;
   if (StringRef(text).trim().getAsInteger(10, value))

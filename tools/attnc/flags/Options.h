@@ -32,16 +32,26 @@ struct CacheScales {
 };
 
 struct ServingOptions {
-  bool decode = false, varlen = false, append = false, keyWeights = false, batchInvariant = false;
+  bool decode = false, varlen = false, append = false;
   Size pageSize;
   std::optional<CacheType> type;
   std::optional<CacheScales> scales;
   std::optional<DType> scaleType;
   std::optional<bool> latent;
-  bool fp8 = false, int8Products = false;
+  bool fp8 = false;
   Size scaleBlock;
 
   [[nodiscard]] bool hasCache() const { return decode || append || pageSize; }
+};
+
+struct GivenFlag {
+  enum class Kind : std::uint8_t {
+    Variant,  ///< it is compiled in
+    Serving,  ///< likewise, and it chooses the cache or the arithmetic
+    Argument, ///< a size or the scale, which a run may give to any graph
+  };
+  std::string name;
+  Kind kind = Kind::Variant;
 };
 
 /// A graph file, or the flags that describe a standard graph.
@@ -55,16 +65,14 @@ struct GraphOptions {
   std::optional<bool> causal;
   std::optional<Causal> alignment;
   std::optional<double> scale;
-  bool lse = false;
   std::optional<Window> window;
   Size chunk;
   std::optional<double> softCap; ///< 0 is none
-  std::optional<double> dropout; ///< likewise
   std::optional<bool> alibi, sinks;
   std::optional<Rotary> rope;
-  Size ropeDim;
-  std::optional<std::string> mask, score;
   ServingOptions serving;
+  StandardGraph direct;         ///< the options that a flag sets as they are, and no model does
+  std::vector<GivenFlag> given; ///< of all those that describe a standard graph
 
   /// --causal-align and --decode each imply --causal.
   [[nodiscard]] bool isCausal() const { return causal.value_or(alignment || serving.decode); }
@@ -164,6 +172,7 @@ std::int64_t parseSize(std::string_view flag,
                        std::string_view text);                    ///< 1 to kMaxSize; `8k` is 8192
 double parseNumber(std::string_view flag, std::string_view text); ///< finite in fp32
 std::uint64_t parseSeed(std::string_view flag, std::string_view text);
+std::optional<double> parseUnlessZero(std::string_view flag, std::string_view text);
 Window parseWindow(std::string_view flag, std::string_view text); ///< `1023,0`; -1 is no limit
 DType parseType(std::string_view flag, std::string_view text);
 Assignments<std::string> parseAssignments(std::string_view flag,

@@ -52,29 +52,8 @@ void setServing(StandardGraph& graph, const ServingOptions& options) {
         graph.keyFormat.hasRowScales() ? CacheFormat{.scales = Scales::Tensor} : graph.keyFormat;
     graph.queryFormat.codes = Codes::E4M3;
   }
-  graph.hasInt8Products = options.int8Products;
   graph.appends = options.append;
   graph.isLatent = options.latent == true;
-  graph.returnsKeyWeights = options.keyWeights;
-  graph.isBatchInvariant = options.batchInvariant;
-}
-
-GivenFlags flagsGiven(const ServingOptions& options) {
-  GivenFlags flags;
-  flags.add("--decode", options.decode);
-  flags.add("--page-size", options.pageSize);
-  flags.add("--varlen", options.varlen);
-  flags.add("--append", options.append);
-  flags.add("--kv-dtype", options.type);
-  flags.add("--kv-scales", options.scales);
-  flags.add("--kv-scale-dtype", options.scaleType);
-  flags.add("--latent", "--no-latent", options.latent);
-  flags.add("--key-weights", options.keyWeights);
-  flags.add("--batch-invariant", options.batchInvariant);
-  flags.add("--fp8", options.fp8);
-  flags.add("--scale-block", options.scaleBlock);
-  flags.add("--int8-qk", options.int8Products);
-  return flags;
 }
 
 CacheType parseCacheType(std::string_view flag, std::string_view text) {

@@ -1,16 +1,12 @@
 // What the serving flags mean for the standard graph.
 #pragma once
 
-#include "tools/attnc/flags/GivenFlags.h"
 #include "tools/attnc/flags/Options.h"
 
 namespace attnc::cli {
 
 /// Sets the layouts and the formats, in a graph that has its type and its head sizes.
 void setServing(StandardGraph& graph, const ServingOptions& options);
-
-/// The names of the serving flags that were given.
-GivenFlags flagsGiven(const ServingOptions& options);
 
 // Each of these reads the value of `flag`, or throws Error.
 CacheType parseCacheType(std::string_view flag, std::string_view text);
