@@ -170,6 +170,12 @@ def test_short_configs_that_must_be_served(cli, family, fields):
     assert verdict(cli.program, fields, observe(fields)) == "right"
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_omni", "qwen3_omni_moe"])
+def test_a_bare_thinker_has_its_default_language_model(cli, family):
+    fields = {"model_type": family, "thinker_config": {}}
+    assert verdict_on_omission(cli.program, fields) == "right"
+
+
 @pytest.mark.parametrize(
     ("family", "says"),
     [

@@ -23,6 +23,8 @@ struct LanguageModel {
     enter("");
     while (!family || !family->inner.empty()) {
       const Object* nested = ConfigFields(config).object(kLanguageModel);
+      if (nested == nullptr && family)
+        nested = ConfigFields(family->defaults).object(kLanguageModel);
       if (nested == nullptr && !(family && family->mayBeFlat)) break;
       if (!family && hasHeads(ConfigFields(config)) && !hasHeads(ConfigFields(*nested))) break;
       if (family) doubt(family->doubtAbout(config));
