@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::size_t kMaxParameters = 256;
 constexpr int kCopyBlocksPerProcessor = 8;
-constexpr int kFirstEarlyLaunchCapability = 90;
+constexpr int kFirstPdlCapability = 90; ///< programmatic dependent launch
 
 /// A plan's numbers at one launch.
 class Numbers {
@@ -93,7 +93,7 @@ struct Launch {
   const WorkspaceLayout& layout;
   std::byte* workspace;
   cuda::Stream stream;
-  bool canLaunchEarly;
+  bool hasPdl;
 
   void run() const {
     copyStaged(/*back=*/false);
@@ -155,8 +155,8 @@ struct Launch {
       pack(which, index, values[index]);
       addresses[index] = &values[index];
     }
-    queue(loaded.steps[which], blocks, step.threads, step.sharedBytes,
-          step.launchesEarly && canLaunchEarly, addresses.data());
+    queue(loaded.steps[which], blocks, step.threads, step.sharedBytes, step.launchesEarly && hasPdl,
+          addresses.data());
   }
 
   void copyStaged(bool back) const {
@@ -178,14 +178,14 @@ struct Launch {
   }
 
   void queue(cuda::Function function, unsigned blocks, unsigned threads, unsigned sharedBytes,
-             bool early, void** parameters) const {
-    cuda::LaunchAttribute attribute{.id = cuda::kEarlyLaunch, .value = {1}};
+             bool usesPdl, void** parameters) const {
+    cuda::LaunchAttribute attribute{.id = cuda::kDependentLaunch, .value = {1}};
     const cuda::LaunchConfig config{.grid = {blocks, 1, 1},
                                     .block = {threads, 1, 1},
                                     .sharedBytes = sharedBytes,
                                     .stream = stream,
-                                    .attributes = early ? &attribute : nullptr,
-                                    .attributeCount = early ? 1U : 0U};
+                                    .attributes = usesPdl ? &attribute : nullptr,
+                                    .attributeCount = usesPdl ? 1U : 0U};
     cuda::check(cuda::driver().launchKernelEx(&config, function, parameters, nullptr),
                 "launch the kernel on this stream");
   }
@@ -257,7 +257,7 @@ void Launcher::launch(int device, const Arguments& arguments, void* workspace,
                       .layout = layout,
                       .workspace = static_cast<std::byte*>(workspace),
                       .stream = stream,
-                      .canLaunchEarly = compiled_.target.capability >= kFirstEarlyLaunchCapability};
+                      .hasPdl = compiled_.target.capability >= kFirstPdlCapability};
   launch.run();
 }
 

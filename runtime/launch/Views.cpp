@@ -47,7 +47,7 @@ void encode(const MapKey& key, ParameterBytes& parameter) {
                   &parameter, key.type, kMapRank, key.data, key.sizes.data(), key.strides.data(),
                   box.data(), steps.data(), cuda::kMapNoInterleave, cuda::kMapSwizzle128,
                   cuda::kMapPromote128, cuda::kMapZeroFill),
-              "describe a tensor as a tensor map");
+              "encode a tensor map");
   known = {key, parameter.bytes};
 }
 

@@ -269,7 +269,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
   const auto& kernel = *static_cast<Kernel*>(function);
   if (current() == nullptr) return kInvalidContext;
   if (current() != kernel.device) return kInvalidHandle;
-  const bool early = config->attributeCount == 1 && config->attributes->id == kEarlyLaunch &&
+  const bool early = config->attributeCount == 1 && config->attributes->id == kDependentLaunch &&
                      config->attributes->value[0] == 1;
   if (config->grid[0] == 0 || config->grid[1] * config->grid[2] != 1 || config->block[0] > 1024 ||
       config->block[1] * config->block[2] != 1 || config->sharedBytes > kernel.sharedLimit ||

@@ -94,8 +94,8 @@ enum {
 
 enum {
   ATTNC_ROTARY_NONE = 0,
-  ATTNC_ROTARY_HALF = 1,       /* column c turns with c + rotary_size / 2, as in Llama */
-  ATTNC_ROTARY_INTERLEAVED = 2 /* column 2c turns with 2c + 1, as in GPT-J */
+  ATTNC_ROTARY_HALF = 1,       /* column c pairs with c + rotary_size / 2, as in Llama */
+  ATTNC_ROTARY_INTERLEAVED = 2 /* column 2c pairs with 2c + 1, as in GPT-J */
 };
 
 /* Where a request's keys and values lie. Any strides will do, so a pool whose tokens come before
@@ -195,7 +195,7 @@ typedef struct attnc_attention_options {
   /* ATTNC_ROTARY_*. cos and sin are float32 [positions, rotary_size / 2], with a row for each query
    * and each key; a position past their end reads the last row. */
   int32_t rotary;
-  int32_t rotary_size; /* the leading columns of Q and K that turn; 0 means head_size */
+  int32_t rotary_size; /* leading columns of Q and K to rotate; 0 means head_size */
   /* Python expressions over b, h, i, j, and the lengths M and N; null means none. */
   const char* score_formula; /* of the score s too, after ALiBi: "30 * tanh(s / 30)" */
   const char* mask_formula;  /* true where a key is visible: "j <= i and i - j < 1024" */
@@ -221,8 +221,9 @@ typedef struct attnc_attention_options {
    * queries are. The lengths are the caller's to advance. Scales by tensor or head are read; those
    * by token or group are computed, and written to k_scales and v_scales.
    *
-   * A cache holds keys that have been turned, so `rotary` turns only q and k_new. New key t and
-   * query t are at position length + t; with nothing appended, the last query is at length - 1. */
+   * A cache holds keys that are already rotated, so `rotary` applies only to q and k_new. New key t
+   * and query t are at position length + t; with nothing appended, the last query is at length - 1.
+   */
   int32_t append;
   int32_t hold_query_positions; /* with append and rotary: every query is at position length */
   /* Absorbed MLA: the values are the keys' first value_size columns, and are read with them. There

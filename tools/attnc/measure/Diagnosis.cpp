@@ -23,7 +23,7 @@ Diagnosis boundByImbalance(const Evidence& evidence) {
           fmt::format("The tiles are too few or too uneven: they keep the SMs busy about {:.0f}% "
                       "of the time.",
                       100 * evidence.busy),
-          {evidence.hasCache ? "Cut the keys into more pieces, with --schedule splits=N."
+          {evidence.hasCache ? "Use more KV splits, with --schedule splits=N."
                              : "Make more tiles, with a smaller --block-m.",
            "Raise --batch, with requests of like lengths."}};
 }

@@ -15,13 +15,13 @@ Latency latencyOf(std::vector<double> seconds) {
           std::reduce(seconds.begin(), seconds.end()) / count};
 }
 
-double busyShare(std::vector<Pieces> work, int processors) {
+double busyShare(std::vector<WorkItems> work, int processors) {
   constexpr double kManyWaves = 100; // the last one then hardly shows
-  std::ranges::sort(work, std::greater(), &Pieces::cost);
+  std::ranges::sort(work, std::greater(), &WorkItems::cost);
   double total = 0, count = 0;
-  for (const Pieces& pieces : work) {
-    total += pieces.cost * pieces.count;
-    count += pieces.count;
+  for (const WorkItems& items : work) {
+    total += items.cost * items.count;
+    count += items.count;
   }
   if (total == 0) return 1;
   const double even = total / processors;
@@ -29,9 +29,9 @@ double busyShare(std::vector<Pieces> work, int processors) {
   if (count > kManyWaves * processors) return even / finish;
 
   std::priority_queue ends{std::greater<>(), std::vector<double>(processors)};
-  for (const Pieces& pieces : work) {
-    for (int piece = 0; piece < pieces.count; ++piece) {
-      const double end = ends.top() + pieces.cost;
+  for (const WorkItems& items : work) {
+    for (int item = 0; item < items.count; ++item) {
+      const double end = ends.top() + items.cost;
       ends.pop();
       ends.push(end);
       finish = std::max(finish, end);

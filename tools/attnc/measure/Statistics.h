@@ -1,4 +1,4 @@
-// Arithmetic on timings and on pieces of work. Pure functions.
+// Arithmetic on timings and on work items. Pure functions.
 #pragma once
 
 #include <cstddef>
@@ -15,12 +15,12 @@ struct Latency {
 /// Needs a sample. A percentile is the least sample that so many of them don't exceed.
 Latency latencyOf(std::vector<double> seconds);
 
-/// `count` pieces of work, each of which one SM does alone.
-struct Pieces {
+/// `count` work items, each of which one SM does alone.
+struct WorkItems {
   double cost = 0, count = 0;
 };
 
-/// The share of the time that the processors are busy, if each takes the longest piece left.
-double busyShare(std::vector<Pieces> work, int processors);
+/// The share of the time that the processors are busy, if each takes the longest item left.
+double busyShare(std::vector<WorkItems> work, int processors);
 
 } // namespace attnc::cli
