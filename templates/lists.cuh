@@ -67,16 +67,12 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
     NO_UNROLL for (int first = 0; first < batches; first += blockDim.x) {
       const int batch = first + threadIdx.x, blocks = max(blocksOf(batch), 1);
       const double own = batch < batches ? max(tilesOf(batch), 0) : 0;
-      const int finest = max(min(blocks / Least, Most), 1);
-      const auto piecesFor = [&](int count) {
-        const int share = work > 0 ? int(ceil(double(blocks) * count / work)) : Most;
-        return max(min(finest, share), 1);
+      const int finest = finestSplits(blocks, Least, Most);
+      const auto piecesFor = [&](int aim) {
+        return shareOfSplits(blocks, finest, Most, aim, work);
       };
-      // A piece that would hold up a wave counts as more than the wave has room for.
-      const auto roomFor = [&](int cuts) {
-        const bool lags =
-            2 * tiles > target && cuts < finest && blocks * 2.0 * target > 3 * work * cuts;
-        return own * (cuts + (lags ? target : 0));
+      const auto roomFor = [&](int splits) {
+        return own * roomInWave(splits, blocks, finest, target, tiles, work);
       };
       const int pieces = piecesFor(wanted);
       Counts counts{own * pieces, pieces > 1 ? own : 0};
@@ -102,10 +98,10 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
     }
     if (pass == kWeigh) {
       work = total.first, tiles = int(fmin(total.second, 3.0 * target));
-      wanted = max(target - tiles / 2, target / 2), fewer = max(target - tiles, target / 2);
+      wanted = firstAim(target, tiles), fewer = secondAim(target, tiles);
       if (tiles <= 1) pass = kTry; // its pieces are sure to fit
     } else if (pass == kTry && total.first > target) {
-      wanted = total.second <= target ? fewer : max(6 * target - 3 * tiles, 3 * target / 2);
+      wanted = total.second <= target ? fewer : lastAim(target, tiles);
     }
   }
   if (threadIdx.x != 0) return;

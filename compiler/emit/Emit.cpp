@@ -53,7 +53,10 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::layouts);
     add(templates::gathering);
   }
-  if (hasAny<tile::DealOp, tile::MergeOp>(graph)) add(templates::lists);
+  if (hasAny<tile::DealOp, tile::MergeOp>(graph)) {
+    add(templates::splits);
+    add(templates::lists);
+  }
   if (llvm::any_of(graph.getOps<tile::DealOp>(),
                    [](tile::DealOp op) { return !op.getPacked().empty(); }))
     add(templates::spare);

@@ -1,5 +1,6 @@
 #include "compiler/interpreter/Lists.h"
 
+#include "compiler/KvSplits.h"
 #include "compiler/interpreter/Elementwise.h"
 #include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Parallel.h"
@@ -144,55 +145,22 @@ int64_t lengthOfList(const Tensor& list) {
 void deal(tile::DealOp op, const Scope& scope) {
   const int64_t batches = std::max<int64_t>(scope.integer(op.getBatches()), 0);
   if (batches > kMaxSize) throw Fault("has {} batches; the limit is {}", batches, kMaxSize);
-  auto countsOf = [&](Region& region, int32_t least) {
-    std::vector<uint64_t> counts(batches);
-    if (batches == 0) return counts;
-    const Array given =
-        evaluateRegion(region, Array::iota(0, 1, batches), {1, {}, {batches}}, scope);
-    for (int64_t b = 0; b < batches; ++b) counts[b] = std::max(given.row<int32_t>()[b], least);
-    return counts;
-  };
-  const std::vector<uint64_t> tileCounts = countsOf(op.getTileCount(), 0);
-  const std::vector<uint64_t> blockCounts = countsOf(op.getBlockCount(), 1);
-  if (!op.getPacked().empty()) clearSpareRows(op, batches, scope);
-
-  uint64_t work = 0, allTiles = 0;
-  for (auto [tiles, blocks] : llvm::zip_equal(tileCounts, blockCounts)) {
-    work = llvm::SaturatingMultiplyAdd(tiles, blocks, work);
-    allTiles += tiles;
+  std::vector<RequestTiles> requests(batches);
+  if (batches > 0) {
+    const Array all = Array::iota(0, 1, batches);
+    const Array tiles = evaluateRegion(op.getTileCount(), all, {1, {}, {batches}}, scope),
+                blocks = evaluateRegion(op.getBlockCount(), all, {1, {}, {batches}}, scope);
+    for (int64_t b = 0; b < batches; ++b)
+      requests[b] = {std::max(tiles.row<int32_t>()[b], 0), std::max(blocks.row<int32_t>()[b], 1)};
   }
-  const auto target = static_cast<uint64_t>(std::max<int64_t>(scope.integer(op.getTarget()), 0));
-  auto cutsOf = [&](int64_t b, uint64_t wanted) {
-    uint64_t fitting = blockCounts[b] / op.getLeast();
-    if (target != 0)
-      fitting =
-          std::min(fitting, llvm::divideCeil(blockCounts[b] * wanted, std::max<uint64_t>(work, 1)));
-    return static_cast<int64_t>(std::clamp<uint64_t>(fitting, 1, op.getMost()));
-  };
-  auto fits = [&](uint64_t wanted) {
-    uint64_t all = 0;
-    for (int64_t b = 0; b < batches; ++b) {
-      const uint64_t cuts = cutsOf(b, wanted), blocks = blockCounts[b];
-      const bool lags = 2 * allTiles > target &&
-                        cuts < std::min<uint64_t>(blocks / op.getLeast(), op.getMost()) &&
-                        2.0 * blocks * target > 3.0 * work * cuts;
-      if (lags && tileCounts[b] != 0) return false;
-      all += tileCounts[b] * cuts;
-    }
-    return all <= target;
-  };
-  auto less = [](uint64_t room, uint64_t tiles) {
-    return std::max(room - std::min(room, tiles), room / 2);
-  };
-  uint64_t wanted = less(target, allTiles / 2);
-  if (!fits(wanted)) wanted = less(target, allTiles);
-  if (!fits(wanted))
-    wanted = std::max(6 * target - std::min(6 * target, 3 * allTiles), 3 * target / 2);
+  if (!op.getPacked().empty()) clearSpareRows(op, batches, scope);
+  const std::vector<int64_t> splits = kvSplitsOf(
+      requests, op.getLeast(), op.getMost(), std::max<int64_t>(scope.integer(op.getTarget()), 0));
 
   ListWriter tiles(scope.tensor(op.getTiles())), pieces(scope.tensor(op.getPieces()));
   for (int64_t b = 0; b < batches; ++b) {
-    const int64_t cuts = cutsOf(b, wanted);
-    for (auto tile = static_cast<int64_t>(tileCounts[b]) - 1;
+    const int64_t cuts = splits[b];
+    for (int64_t tile = requests[b].tiles - 1;
          tile >= 0 && (!pieces.isFull() || (cuts > 1 && !tiles.isFull())); --tile) {
       if (cuts > 1) tiles.add({b, tile, pieces.nextRow(), cuts});
       for (int64_t n = 0; n < cuts; ++n) pieces.add({b, tile, n, cuts});

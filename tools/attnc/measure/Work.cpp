@@ -1,5 +1,6 @@
 #include "tools/attnc/measure/Work.h"
 
+#include "compiler/KvSplits.h"
 #include "compiler/cost/CostModel.h"
 #include "tools/attnc/commands/Explain.h"
 #include "tools/attnc/measure/Statistics.h"
@@ -101,12 +102,11 @@ int packedHeads(const AttentionFacts& facts) {
   return facts.schedule.packedHeads != 0 ? facts.problem.group : 1;
 }
 
-/// `count` tiles that each pass over `keys`, cut as finely as the schedule allows.
-Pieces piecesOf(double keys, double count, const Schedule& schedule) {
+/// `count` tiles that each pass over `keys`, in as many KV splits as the schedule allows.
+WorkItems itemsOf(double keys, double count, const Schedule& schedule) {
   const double blocks = std::ceil(keys / schedule.blockN);
-  const double cuts =
-      std::clamp<double>(std::ceil(blocks / schedule.splitBlocks), 1, schedule.splits);
-  return {blocks / cuts, count * cuts};
+  const int finest = splits::finestSplits<int>(blocks, schedule.splitBlocks, schedule.splits);
+  return {blocks / finest, count * finest};
 }
 
 Work countRequests(const Problem& problem, const Call& call, const AttentionFacts& main,
@@ -119,7 +119,7 @@ Work countRequests(const Problem& problem, const Call& call, const AttentionFact
                        "request's length leave visible, and each tensor once, but only the keys "
                        "and values that some query sees."};
   double pairs = 0, keys = 0;
-  std::vector<Pieces> tiles;
+  std::vector<WorkItems> tiles;
   for (const Request request : requestsOf(graph, call.tensors)) {
     const auto spanned = [&](int64_t first, int64_t end) -> double {
       return keysSeen(graph, request, end - 1).second - keysSeen(graph, request, first).first;
@@ -128,8 +128,8 @@ Work countRequests(const Problem& problem, const Call& call, const AttentionFact
     if (request.queries > 0) keys += spanned(0, request.queries);
     for (int64_t row = 0; row < request.queries; ++row) pairs += spanned(row, row + 1);
     for (int64_t row = 0; row < request.queries; row += tileRows)
-      tiles.push_back(piecesOf(spanned(row, std::min(row + tileRows, request.queries)),
-                               heads / packedHeads(main), main.schedule));
+      tiles.push_back(itemsOf(spanned(row, std::min(row + tileRows, request.queries)),
+                              heads / packedHeads(main), main.schedule));
   }
   work.flops = 2 * depthOf(graph, call.request.gradients) * heads * pairs;
   work.bytes = usefulBytes(call.tensors, keys);
@@ -158,7 +158,7 @@ Work countTiles(const Problem& problem, const Explanation& explanation, int proc
   const double keys = main.tiles.visitedShare() * main.columns;
   const double heads = first.size() == 4 ? first[0] * first[1] : main.problem.heads;
   const double tiles = heads / packedHeads(main) * std::ceil(1.0 * main.rows / main.tiles.tileRows);
-  work.busy = busyShare({piecesOf(keys, tiles, main.schedule)}, processors);
+  work.busy = busyShare({itemsOf(keys, tiles, main.schedule)}, processors);
   return work;
 }
 
