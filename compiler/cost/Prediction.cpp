@@ -3,6 +3,7 @@
 // The constants are fitted to timings from `tools/predictions.py` on an H100.
 #include "compiler/cost/Prediction.h"
 
+#include "compiler/KvSplits.h"
 #include "compiler/cost/CostModel.h"
 #include "compiler/cost/Pace.h"
 
@@ -47,32 +48,20 @@ struct Items {
     heads = std::max(facts.heads / group, 1.0);
     tiles = std::max(facts.batch * std::ceil(group * facts.rows / s.blockM), 1.0);
     longest = std::ranges::max(facts.tiles.lines, {}, &TileMap::Line::visited).visited;
-    pieces = std::clamp<double>(std::floor(longest / s.splitBlocks), 1, s.splits);
+    // Equal requests are split as one with all their tiles would be.
+    const RequestTiles all{std::llround(tiles), std::max<std::int64_t>(longest, 1)};
+    pieces = splits::finestSplits<std::int64_t>(all.blocks, s.splitBlocks, s.splits);
     if (s.splitFill == 0) return;
     const double target =
         std::max(std::floor(gpu.processors * s.resident * (s.splitFill / 100.0) / heads), 1.0);
     pieces = facts.batch == 1 ? std::clamp(std::floor(target / tiles), 1.0, pieces)
-                              : dealtPieces(target);
+                              : kvSplitsOf({&all, 1}, s.splitBlocks, s.splits, target)[0];
   }
 
   [[nodiscard]] double count() const { return heads * tiles * pieces; }
 
   double heads, tiles, pieces;
   double longest; ///< blocks of a tile
-
-private:
-  /// What tile.deal makes of equal requests: one wave of `target` if it can, and else several.
-  [[nodiscard]] double dealtPieces(double target) const {
-    const auto cutsFor = [&](double all) {
-      return std::clamp(std::ceil(all / tiles), 1.0, pieces);
-    };
-    for (const double spare : {std::floor(tiles / 2), tiles}) {
-      const double cuts = cutsFor(std::max(target - spare, std::floor(target / 2)));
-      const bool lags = 2 * tiles > target && cuts < pieces && 2 * target > 3 * tiles * cuts;
-      if (cuts * tiles <= target && !lags) return cuts;
-    }
-    return cutsFor(std::max(6 * target - 3 * tiles, 1.5 * target));
-  }
 };
 
 bool isUneven(const Problem& problem) { return problem.triangular || problem.sparse; }
