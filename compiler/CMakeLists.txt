@@ -42,9 +42,10 @@ add_library(attnc_compiler STATIC
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Band.cpp schedule/KernelParts.cpp schedule/Pointwise.cpp
   schedule/WorkOrder.cpp
-  schedule/hopper/Adder.cpp schedule/hopper/Consumer.cpp schedule/hopper/Divided.cpp
-  schedule/hopper/Hopper.cpp schedule/hopper/InOrder.cpp schedule/hopper/Producer.cpp
-  schedule/hopper/Relay.cpp schedule/hopper/Staggered.cpp schedule/hopper/Whole.cpp
+  schedule/hopper/Backward.cpp schedule/hopper/BesideDq.cpp schedule/hopper/Consumer.cpp
+  schedule/hopper/DkDvSplit.cpp schedule/hopper/DqWarpgroup.cpp schedule/hopper/Forward.cpp
+  schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Producer.cpp
+  schedule/hopper/SharedP.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
   support/Text.cpp
   tiling/Attention.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp tiling/Hoisting.cpp

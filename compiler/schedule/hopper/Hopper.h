@@ -1,17 +1,18 @@
 // What the producer and the consumers of a Hopper kernel agree on.
 //
-// The loop's matmuls are of two kinds. A *head* multiplies a resident operand by a streamed one,
-// and starts a round. A *tail* adds to an accumulator, and ends it. The consumers rotate the loop,
-// so that each round's tails are issued with the next round's heads:
+// An iteration of the main loop has first GEMMs, which multiply a stationary operand by a streamed
+// one (Q K^T), then the softmax, and then second GEMMs, which add to accumulators (P V).
+// Loop::Forward is software-pipelined, so that each iteration's second GEMMs are issued with the
+// next one's first:
 //
-//     heads(0)  middle(0) | tails(0) heads(1)  middle(1) | ... | tails(last) heads(next item)
+//     QK(0)  softmax(0) | PV(0) QK(1)  softmax(1) | ... | PV(last) QK(next item)
 //
-// So each ring carries the heads' operands for round 0, then, in turn, the tails' for a round and
-// the heads' for the next. The item's number travels with its first resident operand. After the
-// last item come empty slots, whose product is discarded. Where rounds are filtered, the producer
-// finds them, and the first operand of each says which it is, and whether it continues an item.
+// So the rings carry the `early` operands of iteration 0 and then, in turn, the `late` ones of an
+// iteration and the early ones of the next. In the other loops all streamed operands are early.
 //
-// With `inOrder` the loop isn't rotated, and all streamed operands count as the heads'.
+// An item's place travels with its first stationary operand. After the last item come empty slots,
+// whose product is discarded. Where iterations are filtered, the producer finds them, and the first
+// operand of each says which it is, and whether it continues an item.
 #pragma once
 
 #include "compiler/choose/HopperSpec.h"
@@ -25,7 +26,7 @@ namespace attnc {
 struct Channel {
   tile::LoadOp load;
   tile::SharedType type; ///< of what one slot holds
-  Value source;          ///< a descriptor, or a gather whose rows the copy engine can't take
+  Value source;          ///< a tensor map, or a gather whose rows TMA can't take
   Value ring;
 
   [[nodiscard]] std::string name(llvm::StringRef suffix = "") const {
@@ -37,34 +38,36 @@ struct HopperPlan {
   const KernelParts& parts;
   const Schedule& schedule;
   const WorkOrder& order;
-  llvm::SmallVector<tile::MatmulOp> heads, tails;
-  llvm::SmallVector<Channel> resident, early, late; ///< `early` feed heads, and `late` tails
-  Value grid, counter;                              ///< no counter where the items are equal
-  Value scratch, relayRing;
-  llvm::DenseMap<Value, Value> storeDescriptors{0}; ///< by tensor
-  /// With `inOrder`: maps over a block's columns, which the producer works out, and their ring.
-  llvm::SmallVector<tile::MapOp> columnValues;
-  Value columnRing, shareRing;
+  llvm::SmallVector<tile::MatmulOp> firstGemms, secondGemms;
+  llvm::SmallVector<Channel> stationary, early, late;
+  Value grid, counter; ///< no counter where the items are equal
+  Value scratch;
+  llvm::DenseMap<Value, Value> storeMaps{0}; ///< by tensor
+  /// A gradient's LSE, delta and the like: maps over a block's columns, which the producer works
+  /// out.
+  llvm::SmallVector<tile::MapOp> rowStatistics;
+  Value statisticsRing;
+  Value pRing, dsRing; ///< from one consumer to the other, and to whoever multiplies for dQ
 
-  /// Whether the heads add the values by column to their products, so that no thread reads them.
-  [[nodiscard]] bool addsColumns() const {
-    return llvm::any_of(heads, [](tile::MatmulOp head) { return head.getAddend(); });
+  /// Whether the first GEMMs add the row statistics to their products, so that no thread reads
+  /// them.
+  [[nodiscard]] bool addsStatistics() const {
+    return llvm::any_of(firstGemms, [](tile::MatmulOp gemm) { return gemm.getAddend(); });
   }
 
-  /// Whether resident operands are released by the last heads that read them, which only a counted
-  /// loop knows in time.
-  [[nodiscard]] bool releasesAtLastHeads() const { return !residentsComeEarly() && !parts.filter; }
+  /// Whether stationary operands are released by the last GEMMs that read them, which only a
+  /// counted loop knows in time.
+  [[nodiscard]] bool releasesAtLastUse() const { return !stationaryComeEarly() && !parts.filter; }
 
-  /// Whether gathered rows are found a round early. That takes registers which the consumers miss,
-  /// so it is left to rows that go one by one, and to a relay, whose ring can't hide a look-up.
+  /// Whether gathered rows are found an iteration early. That takes registers which the consumers
+  /// miss, so it is left to rows that go one by one, and to Loop::SharedP, whose ring can't hide a
+  /// look-up.
   [[nodiscard]] bool findsAhead(const Channel& channel) const {
-    return ((schedule.loop == Loop::SharedP || schedule.loop == Loop::DkDvSplit) &&
-            !isBackward(schedule.loop)) ||
-           isView(channel.source);
+    return schedule.loop == Loop::SharedP || isView(channel.source);
   }
 
-  /// Whether an item's resident operands can arrive while the previous item still runs.
-  [[nodiscard]] bool residentsComeEarly() const {
+  /// Whether an item's stationary operands can arrive while the previous item still runs.
+  [[nodiscard]] bool stationaryComeEarly() const {
     return schedule.queryInRegisters != 0 || schedule.queryBuffers > 1;
   }
 };
@@ -72,28 +75,24 @@ struct HopperPlan {
 /// One port for each of the streamed operands' rings, by ring.
 llvm::DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan);
 
-/// Clones the ops after the loop, with stores by the copy engine where the schedule has them.
-/// Leaves out what takes the loop's result `foreign`.
-void cloneEnding(Builder& b, const HopperPlan& plan, Band& band, Value instance,
-                 Value foreign = {});
-
 /// These fill the body of a role, where `b` stands.
 void buildProducer(Builder& b, const HopperPlan& plan);
-void buildConsumer(Builder& b, const HopperPlan& plan, Value instance);
-/// With `inOrder`: alone, with `relay`, and with `adder`, its two roles.
-void buildWhole(Builder& b, const HopperPlan& plan, Value instance);
-void buildDivided(Builder& b, const HopperPlan& plan, Value instance);
-void buildStaggered(Builder& b, const HopperPlan& plan, Value instance);
-void buildAdder(Builder& b, const HopperPlan& plan);
-/// With `relay`, for the instance that has the output's first columns, and then for the other.
-void buildRelay(Builder& b, const HopperPlan& plan, bool leads);
+void buildForward(Builder& b, const HopperPlan& plan, Value instance);
+/// For the instance that has the output's first columns, and then for the other.
+void buildSharedP(Builder& b, const HopperPlan& plan, Value instance, bool leads);
+/// Loop::Gradient, DkDv and DkDvDq.
+void buildGradients(Builder& b, const HopperPlan& plan, Value instance);
+void buildDkDvSplit(Builder& b, const HopperPlan& plan, Value instance);
+/// The two roles of Loop::DkDvDqWarpgroup.
+void buildBesideDq(Builder& b, const HopperPlan& plan, Value instance);
+void buildDqWarpgroup(Builder& b, const HopperPlan& plan);
 
-/// For `inOrder`, finds the values by column, and reports crossings that two consumers can't share.
-mlir::LogicalResult planInOrder(HopperPlan& plan);
-mlir::LogicalResult verifyStaggered(const HopperPlan& plan);
-mlir::LogicalResult verifyDivided(const HopperPlan& plan);
+/// Finds the row statistics, and reports a kernel that its backward loop can't take.
+mlir::LogicalResult planBackward(HopperPlan& plan);
+mlir::LogicalResult verifyBesideDq(const HopperPlan& plan);
+mlir::LogicalResult verifyDkDvSplit(const HopperPlan& plan);
 
-/// Reports a kernel whose consumers can't relay. Otherwise gives the bytes that they pass at once.
-std::optional<int64_t> relayBytes(const HopperPlan& plan);
+/// Reports a kernel that Loop::SharedP can't take. Otherwise gives the bytes passed on at once.
+std::optional<int64_t> sharedPBytes(const HopperPlan& plan);
 
 } // namespace attnc

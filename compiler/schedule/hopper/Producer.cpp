@@ -14,11 +14,11 @@ public:
   Producer(Builder& b, const HopperPlan& plan)
       : b_(b), plan_(plan), parts_(plan.parts), streamPorts_(openStreams(b, plan)) {
     for (int band = 0; band < plan.schedule.bands(); ++band)
-      for (const Channel& channel : plan.resident)
+      for (const Channel& channel : plan.stationary)
         residentPorts_.push_back(
             b_.make<tile::OpenOp>(channel.name("Port"), channel.ring, b_.i32(band)));
-    if (plan.columnRing)
-      columnPort_ = b_.make<tile::OpenOp>("columnPort", plan.columnRing, b_.i32(0));
+    if (plan.statisticsRing)
+      columnPort_ = b_.make<tile::OpenOp>("columnPort", plan.statisticsRing, b_.i32(0));
   }
 
   void run() {
@@ -54,7 +54,7 @@ private:
 
   void sendColumnValues(Item item, Value round) {
     const Value slot = b_.make<tile::AcquireOp>("slot", columnPort_);
-    for (auto [index, original] : llvm::enumerate(plan_.columnValues)) {
+    for (auto [index, original] : llvm::enumerate(plan_.rowStatistics)) {
       tile::MapOp map = original;
       auto own = [&](Value value) { return parts_.recompute(b_, value, parts_.at(item, round)); };
       IRMapping mapping;
@@ -86,21 +86,21 @@ private:
         item ? Values{item->batch, item->head, item->row, b_.i32(1)} : Values(4, b_.i32(0));
     const Value* port = residentPorts_.begin();
     for (int band = 0; band < plan_.schedule.bands(); ++band)
-      for (const Channel& channel : plan_.resident)
+      for (const Channel& channel : plan_.stationary)
         send(*port++, channel, item ? residentPlace(channel, *item, band) : Values(),
-             &channel == plan_.resident.begin() ? message : Values());
+             &channel == plan_.stationary.begin() ? message : Values());
   }
 
   /// Sends what the first heads of an item need; with no item, the signal to stop.
   void start(std::optional<Item> item, Value round) {
-    if (plan_.residentsComeEarly()) {
+    if (plan_.stationaryComeEarly()) {
       sendResidents(item);
       sendEarly(item, round, /*continues=*/false);
       return;
     }
     // The previous item's are in use until its last round, so have the next ones near.
     for (int band = 0; item && band < plan_.schedule.bands(); ++band)
-      for (const Channel& channel : plan_.resident) {
+      for (const Channel& channel : plan_.stationary) {
         const Values place = residentPlace(channel, *item, band);
         if (place.size() == 3)
           tile::PrefetchOp::create(b_, channel.source, place[0], place[1], place[2]);

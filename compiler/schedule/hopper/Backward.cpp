@@ -1,0 +1,91 @@
+#include "compiler/schedule/hopper/Backward.h"
+
+#include <llvm/ADT/SetVector.h>
+#include <mlir/Transforms/RegionUtils.h>
+
+using namespace mlir;
+
+namespace attnc {
+namespace {
+
+bool isRowStatistic(const KernelParts& parts, tile::MapOp map) {
+  const tile::Matrix row = tile::matrixOf(map.getResult());
+  auto columns = map.getInputs()[0].getDefiningOp<tile::IotaOp>();
+  if (row.rows != 1 || map.getInputs().size() != 1 || !columns ||
+      !(row.elementType.isF32() || row.elementType.isInteger(32)))
+    return false;
+  llvm::SetVector<Value> scalars;
+  scalars.insert(columns.getFirst());
+  getUsedValuesDefinedAbove(map.getBodyRegion(), scalars);
+  return llvm::all_of(scalars, [&](Value x) { return parts.isPlainScalar(x); });
+}
+
+} // namespace
+
+LogicalResult planBackward(HopperPlan& plan) {
+  const KernelParts& parts = plan.parts;
+  const Schedule& schedule = plan.schedule;
+  if (schedule.queryInRegisters != 0 || schedule.columnSplits > 1 ||
+      schedule.stages + schedule.spareSlot < 2)
+    return parts.kernel->emitOpError("can't be scheduled in a backward loop: that takes two "
+                                     "stages, queries in shared memory, and at most 256 columns");
+  auto widthOf = [](tile::MapOp map) { return tile::matrixOf(map.getResult()).columns; };
+  for (const tile::MapOp map : scf::ForOp(parts.loop).getOps<tile::MapOp>())
+    if (isRowStatistic(parts, map) &&
+        (plan.rowStatistics.empty() || widthOf(map) == widthOf(plan.rowStatistics[0])))
+      plan.rowStatistics.push_back(map);
+  for (tile::AddProductOp op : parts.crossings) {
+    tile::AddProductOp first = parts.crossings.front();
+    const int64_t columns = op.getB().getType().getColumns();
+    if (schedule.instances() != 2 || plan.secondGemms.empty() || op->getParentOp() != parts.loop ||
+        !op.getB().getDefiningOp<tile::LoadOp>() || KernelParts::loadOf(op.getA()) ||
+        !llvm::equal(op->getOperands().slice(1, 4), first->getOperands().slice(1, 4)) ||
+        !(parts.crossings.size() == 1 ? columns == 2 * kDqSquare
+                                      : parts.crossings.size() == 2 && columns <= kDqSquare))
+      return op.emitOpError("can't be scheduled: an iteration's dQ must give each of two "
+                            "consumers 64 rows and up to 64 columns of one buffer");
+  }
+  if (schedule.loop == Loop::DkDvSplit) return verifyDkDvSplit(plan);
+  return schedule.loop == Loop::DkDvDqWarpgroup ? verifyBesideDq(plan) : success();
+}
+
+Value dqOperand(Builder& b, Value matrix, Value first) {
+  return sharedColumns(b, matrix, first, std::min(tile::matrixOf(matrix).columns, kDqSquare));
+}
+
+Value startDq(Builder& b, Value ds, Value keys, Value addend) {
+  return startGemm(b, "crossed", ds, keys, /*transposeB=*/false, addend, /*transposeA=*/true);
+}
+
+void Backward::run() {
+  awaitFirst();
+  forEachItem([&] { runItem(); });
+  finishStores();
+}
+
+void Backward::runItem() {
+  awaitStationary();
+  nameItem();
+  const Item item = currentItem();
+  begin_ = firstIndex(item);
+  band_.begin(item, ownBand(item));
+  const Values ahead = beginItem();
+  auto andAhead = [&](ValueRange own) {
+    Values all(own);
+    all.append(ahead);
+    return all;
+  };
+  forEachIteration(begin_, parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item)),
+                   /*isFirst=*/true,
+                   {andAhead(loop_.getInitArgs()), andAhead(loop_.getRegionIterArgs()),
+                    andAhead(loop_.getYieldedValues()), andAhead(loop_.getResults())},
+                   {}, [&](Value index) {
+                     takeNext();
+                     iteration(index);
+                   });
+  endItem();
+  releaseStationary();
+  cloneEpilogue(foreignResult());
+}
+
+} // namespace attnc
