@@ -105,12 +105,6 @@ INLINE Tile<float, 64, Columns> restored(const Tile<T, 64, Columns>& rounded,
 
 INLINE void fenceForMatmuls() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <bool Fences, class Ring> INLINE void publishWritten(Ring& ring, Slot slot) {
-  if constexpr (Fences) fenceForMatmuls();
-  __syncwarp();
-  ring.publish(slot);
-}
-
 // In a tiled buffer, each 16 rows hold their 8 columns at a time as a warp's registers do: four
 // floats for each lane. So one instruction covers 512 bytes in a row.
 INLINE float* tiledAddress(const View<float, 4>& sums, int batch, int head, int row, int column) {

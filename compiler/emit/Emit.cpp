@@ -40,7 +40,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
   if (hasAny<tile::ClearOp, tile::DepositOp, tile::SettleOp>(graph)) add(templates::sums);
-  if (warps > 1 && hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::AddOp,
+  if (warps > 1 && hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::FenceOp, tile::AddOp,
                           tile::CollectOp, tile::ResidueOp>(graph))
     add(templates::sharing);
   if (narrow || hasAny<attn::GatherOp>(graph)) {

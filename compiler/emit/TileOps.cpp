@@ -16,19 +16,6 @@ std::string matrixArguments(Type type) {
   return fmt::format("{}, {}, {}", cppType(matrix.elementType), matrix.rows, matrix.columns);
 }
 
-bool writesMatrices(Operation* open) {
-  return llvm::any_of(open->getUsers(), llvm::IsaPred<WriteOp>);
-}
-
-/// What threads store in shared memory must pass a fence before the tensor cores read it, and a
-/// writer's fence waits for its stores. So where the readers are another role, they have the fence.
-bool readersFence(Value port) {
-  const auto opens = ringOf(port)->getUsers();
-  return llvm::any_of(opens, writesMatrices) && llvm::any_of(opens, [&](Operation* open) {
-           return open->getParentOp() != port.getDefiningOp()->getParentOp();
-         });
-}
-
 class TileEmitter {
 public:
   TileEmitter(Source& out, Operation* op) : out_(out), op_(op) {}
@@ -157,27 +144,19 @@ public:
   void emit(OpenOp op) {
     out_.line("{} {}{{{}}};", out_[op.getRing()], out_.declare(op, "port"), out_[op.getBank()]);
   }
-  void emit(AcquireOp) { define("{}", method("acquire")); }
+  void emit(AcquireOp op) { define("{}", method(op.getDeferred() ? "upcoming" : "acquire")); }
   void emit(PublishOp op) {
-    if (writesMatrices(op.getPort().getDefiningOp()) || carriesAddends(op.getPort()))
-      out_.line("publishWritten<{}>({});", !readersFence(op.getPort()), operands());
-    else
-      out_.line("{};", method("publish"));
+    if (op.getConverged()) out_.line("__syncwarp();");
+    out_.line("{};", method("publish"));
   }
+  void emit(FenceOp) { out_.line("fenceForMatmuls();"); }
   void emit(ReleaseOp op) {
-    // Crossed products leave a kernel no register to spare.
-    const bool tight = op->getParentOfType<KernelOp>()
-                           .walk([](AddOp) { return WalkResult::interrupt(); })
-                           .wasInterrupted();
-    out_.line("{};", method(tight ? "releaseByElection" : "release"));
+    out_.line("{};", method(op.getElect() ? "releaseByElection" : "release"));
   }
   void emit(PostOp) { out_.line("{};", method("post")); }
   void emit(AwaitOp op) {
     const bool lockstep = ringOf(op.getPort()).getLockstep();
     define("{}", method(lockstep ? fmt::format("await<{}>", op.getLeaving()) : "await"));
-    auto next = dyn_cast_if_present<AwaitOp>(op->getNextNode());
-    if (readersFence(op.getPort()) && !(next && readersFence(next.getPort())))
-      out_.line("fenceForMatmuls();");
   }
   void emit(FetchOp op) {
     const std::string message = out_.fresh(nameOf(op.getFirst()));
@@ -259,10 +238,10 @@ void emitTileOp(Source& out, Operation* op) {
   llvm::TypeSwitch<Operation*>(op)
       .Case<FillOp, IotaOp, ResidueOp, RestoreOp, RowMaxOp, RowSumOp, AnyOp, MostOp, MapOp,
             KeepColumnsOp, SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp,
-            TurnsOp, TakeTurnOp, PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, ReleaseOp,
-            PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp, CopyOp,
-            PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp, attn::LookupOp,
-            RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
+            TurnsOp, TakeTurnOp, PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, FenceOp,
+            ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp,
+            CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
+            attn::LookupOp, RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

@@ -55,7 +55,8 @@ void Instance::perform(Operation* any) {
           word = scope_.integer(value);
         portOf(op).post(slotOf(op), message);
       })
-      .Case([&](tile::PublishOp op) { portOf(op).publish(slotOf(op)); })
+      .Case([&](tile::PublishOp op) { portOf(op).publish(slotOf(op), op.getConverged()); })
+      .Case([&](tile::FenceOp) { llvm::for_each(ports_, std::mem_fn(&Port::fence)); })
       .Case([&](tile::FetchOp op) {
         for (auto [word, value] : llvm::zip_equal(portOf(op).fetch(slotOf(op)), op.getResults()))
           scope_.bind(value, Array::ofInteger(word));
@@ -159,6 +160,7 @@ void Instance::write(tile::WriteOp op) {
     columns.to += columns.count;
   }
   portOf(op).copy(slotOf(op), {.type = type}, [&] { return whole; });
+  portOf(op).writeByThreads(slotOf(op));
 }
 
 void Instance::tabulate(tile::TabulateOp op) {
@@ -167,6 +169,7 @@ void Instance::tabulate(tile::TabulateOp op) {
   const size_t index = portOf(op).put(
       slotOf(op), type,
       evaluateRegion(op.getBodyRegion(), columns, {2, {}, {1, type.columns}}, scope_));
+  portOf(op).writeByThreads(slotOf(op));
   if (index != op.getIndex())
     throw Fault("gives row {} of its slot, where row {} is next", op.getIndex(), index);
 }
@@ -201,6 +204,7 @@ void Instance::startMatmul(tile::MatmulAsyncOp op) {
       matmul.slots.push_back(view->slot);
     else if (auto row = operand.getDefiningOp<tile::RowOp>())
       matmul.slots.push_back(slotOf(row));
+  for (const Slot slot : matmul.slots) slot.port->checkVisible(slot);
   inFlight_.push_back(std::move(matmul));
   scope_.bind(op, PendingProduct{std::move(product), matmuls_++});
 }

@@ -53,8 +53,29 @@ size_t Port::put(Slot slot, MatrixType type, const Array& tile) {
   return tiles.size() - 1;
 }
 
-void Port::publish(Slot slot) {
+void Port::writeByThreads(Slot slot) {
+  acquired(slot).lacksFence = acquired(slot).lacksConvergence = true;
+}
+
+void Port::fence() {
+  for (int64_t slot = published_; slot < acquired_; ++slot) bufferOf(slot).lacksFence = false;
+  fenced_ = held_;
+}
+
+void Port::checkVisible(Slot slot) const {
+  const Bank::Buffer& buffer = held(slot, "reads");
+  if (buffer.lacksFence && !fenced_.contains(slot.number))
+    throw Fault("reads {}, which threads wrote, with no tile.fence before its publishing or after "
+                "its awaiting",
+                describe(slot.number));
+  if (buffer.lacksConvergence)
+    throw Fault("reads {}, which threads wrote and which wasn't published as converged",
+                describe(slot.number));
+}
+
+void Port::publish(Slot slot, bool converged) {
   acquired(slot).published = true;
+  if (converged) acquired(slot).lacksConvergence = false;
   if (slot.number != published_)
     throw Fault("publishes {} before slot {}; slots are published in the order of acquiring",
                 describe(slot.number), published_);

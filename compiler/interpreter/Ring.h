@@ -38,6 +38,8 @@ struct Bank {
   struct Buffer {
     std::int64_t slot = -1;
     bool published = false;
+    /// Threads wrote it, and since then the writer has had no fence, or its lanes haven't met.
+    bool lacksFence = false, lacksConvergence = false;
     std::int64_t copies = 0, awaits = 0, releases = 0;
     std::int64_t releasedAfter = 0; ///< the most barriers that a reader had passed on releasing
     Copy copy;
@@ -82,7 +84,14 @@ public:
   void post(Slot slot, const Message& message);
   /// Gives the tile's index in the slot.
   std::size_t put(Slot slot, MatrixType type, const Array& tile);
-  void publish(Slot slot);
+  /// Notes that threads, and no copy, wrote to the slot.
+  void writeByThreads(Slot slot);
+  void publish(Slot slot, bool converged);
+
+  /// A proxy fence, for the slots that the instance is writing or holds.
+  void fence();
+  /// Throws Fault unless an asynchronous matmul would see what was written.
+  void checkVisible(Slot slot) const;
 
   /// Does what precedes the barrier of a lockstep await.
   void completeCopies(std::int64_t leaving);
@@ -107,7 +116,7 @@ private:
   Bank& bank_;
   Progress& progress_;
   std::int64_t acquired_ = 0, published_ = 0, awaited_ = 0;
-  std::set<std::int64_t> held_;
+  std::set<std::int64_t> held_, fenced_;
   /// For each buffer of a lockstep ring, its slot's place among all that the instance published.
   std::vector<std::int64_t> places_;
 };

@@ -1,5 +1,5 @@
-// ScheduleKernels. Needs: stage 3 kernels. Gives: kernels with a grid, roles and rings, in the
-// family of the GPU that their schedule names.
+// ScheduleKernels. Needs: stage 3 kernels. Gives: kernels with a grid, roles, rings and fences, in
+// the family that their schedule names, whose ops each have one way to run.
 #include "compiler/choose/Attribute.h"
 #include "compiler/passes/Passes.h"
 #include "compiler/schedule/Families.h"
@@ -83,6 +83,7 @@ LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& option
   for (tile::KernelOp kernel : llvm::make_early_inc_range(graph.getOps<tile::KernelOp>()))
     if (!kernel.getGrid() && failed(scheduleKernel(kernel, options.gpu))) return failure();
   simplify(graph);
+  llvm::for_each(graph.getOps<tile::KernelOp>(), selectInstructions);
   return success();
 }
 

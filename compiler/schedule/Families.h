@@ -16,4 +16,7 @@ void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& sch
 void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order);
 
+/// Sets the attributes that choose among the ways to store, copy and release.
+void selectInstructions(tile::KernelOp kernel);
+
 } // namespace attnc

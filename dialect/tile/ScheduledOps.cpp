@@ -179,6 +179,23 @@ LogicalResult RowOp::verify() { return verifyRow(*this, getType(), getIndex()); 
 
 LogicalResult ViewOp::verify() { return verifyFitsSlot(*this, getPort(), getType()); }
 
+LogicalResult AcquireOp::verify() {
+  auto copy = dyn_cast_if_present<CopyOp>((*this)->getNextNode());
+  if (!getDeferred() || (copy && copy.getSlot() == getSlot() && copy.copiesRuns()))
+    return success();
+  return emitOpError("is deferred, so a copy of gathered runs into its slot must come next");
+}
+
+LogicalResult ReleaseOp::verify() {
+  return getElect() ? verifyHasBarriers(*this, getPort()) : success();
+}
+
+LogicalResult FenceOp::verify() {
+  auto role = (*this)->getParentOfType<RoleOp>();
+  return role && role.getWarps() == kWarpgroup ? success()
+                                               : emitOpError("needs a role of warpgroups");
+}
+
 LogicalResult CopyOp::verify() {
   Matrix matrix = matrixOf(getMatrix());
   if (failed(verifyFitsSlot(*this, getPort(), getMatrix()))) return failure();
@@ -193,6 +210,7 @@ LogicalResult CopyOp::verify() {
                        "a gather into any other");
   if (getOnce() && !(lockstep && gathers))
     return emitOpError("has `once` only for a gather into a lockstep ring");
+  if (getKeeps() != 0 && !copiesRuns()) return emitOpError("has `keeps` only for gathered runs");
   if (lockstep && matrix.elementType == plainCodesOf(tensor))
     matrix.elementType = cast<attn::TensorType>(tensor.getType()).getElementType();
   if (!describe) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);

@@ -143,18 +143,42 @@ class Tile_PortOp<string mnemonic> : Tile_OrderedOp<mnemonic, [Tile_UsesPort]>;
 
 def Tile_AcquireOp : Tile_PortOp<"acquire"> {
   let summary = "The next slot to write, once every reader has released it";
-  let arguments = (ins Tile_Port:$port);
+  let description = [{
+    With `deferred`, the waiting is left to the next op, a `tile.copy` of gathered runs into the slot,
+    which first looks its rows up.
+  }];
+  let arguments = (ins Tile_Port:$port, UnitAttr:$deferred);
   let results = (outs Tile_Slot:$slot);
-  let assemblyFormat = "$port attr-dict";
+  let assemblyFormat = "$port (`deferred` $deferred^)? attr-dict";
+  let hasVerifier = 1;
 }
 
 def Tile_PublishOp : Tile_PortOp<"publish"> {
   let summary = "Hands a slot to its readers, who get it when the copies into it have landed";
   let description = [{
-    Slots are published in the order of acquiring. One that no copy filled holds garbage.
+    Slots are published in the order of acquiring. One that no copy filled holds garbage. One lane
+    publishes for each warp. With `converged` it first waits for the other lanes, as it must where they
+    have written something for a matmul to read.
   }];
-  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
-  let assemblyFormat = "$port `[` $slot `]` attr-dict";
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, UnitAttr:$converged);
+  let assemblyFormat = "$port `[` $slot `]` (`converged` $converged^)? attr-dict";
+}
+
+def Tile_FenceOp : Tile_OrderedOp<"fence"> {
+  let summary = "Lets asynchronous matmuls see what threads have written to shared memory";
+  let description = [{
+    A proxy fence. Between a `tile.write` or `tile.tabulate` and a matmul that reads that slot, there must
+    be one: the writer's before it publishes, or the reader's after it awaits. The writer's waits for its
+    stores to land. Copies need none.
+
+    ```mlir
+    tile.write %port[%slot](%ds) : !tile.tile<64x64xbf16>
+    tile.fence
+    tile.publish %port[%slot] converged
+    ```
+  }];
+  let assemblyFormat = "attr-dict";
+  let hasVerifier = 1;
 }
 
 def Tile_AwaitOp : Tile_PortOp<"await"> {
@@ -171,8 +195,12 @@ def Tile_AwaitOp : Tile_PortOp<"await"> {
 
 def Tile_ReleaseOp : Tile_PortOp<"release"> {
   let summary = "Gives a slot back; no matmul in flight may still read it";
-  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot);
-  let assemblyFormat = "$port `[` $slot `]` attr-dict";
+  let description = [{
+    One lane acts for each warp: the first, or with `elect` any, which takes no register.
+  }];
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, UnitAttr:$elect);
+  let assemblyFormat = "$port `[` $slot `]` (`elect` $elect^)? attr-dict";
+  let hasVerifier = 1;
 }
 
 def Tile_PostOp : Tile_PortOp<"post"> {
@@ -257,7 +285,8 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
     share the work.
 
     A gather of 8-bit codes with no scales may go into a lockstep ring as it is. With `once`, a gather's
-    rows are the first to leave the L2 cache.
+    rows are the first to leave the L2 cache. For runs, `keeps` has a bit for each of a place's batch, head and
+    row that is looked up for 32 runs at once, and kept for the copies that follow.
 
     ```mlir
     tile.copy %keys[%batch, %head, %row] to %port[%slot] as !tile.shared<128x128xbf16>
@@ -267,10 +296,15 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot,
                        AnyTypeOf<[Tile_Descriptor, Attn_Tensor]>:$source, I32:$batch, I32:$head,
                        I32:$row, Variadic<I32>:$bounds, TypeAttrOf<Tile_Shared>:$matrix,
-                       UnitAttr:$once);
+                       UnitAttr:$once, DefaultValuedAttr<Tile_Count<0, 7>, "0">:$keeps);
   let assemblyFormat = [{
     $source `[` $batch `,` $head `,` $row `]` (`within` ` ` `[` $bounds^ `]`)?
-    `to` $port `[` $slot `]` `as` $matrix (`once` $once^)? attr-dict `:` type($source)
+    `to` $port `[` $slot `]` `as` $matrix (`once` $once^)? (`keeps` $keeps^)? attr-dict
+    `:` type($source)
+  }];
+  let extraClassDeclaration = [{
+    /// Whether it copies gathered rows by TMA, a run at a time.
+    bool copiesRuns() { return !getBounds().empty() && mlir::isa<DescriptorType>(getSource().getType()); }
   }];
   let hasVerifier = 1;
 }

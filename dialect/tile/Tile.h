@@ -21,6 +21,7 @@ template <typename Op> struct UsesPort : mlir::OpTrait::TraitBase<Op, UsesPort> 
 } // namespace attnc::tile
 
 #include "dialect/tile/TileDialect.h.inc"
+#include "dialect/tile/TileEnums.h.inc"
 #define GET_ATTRDEF_CLASSES
 #include "dialect/tile/TileAttributes.h.inc"
 #define GET_TYPEDEF_CLASSES

@@ -2,6 +2,7 @@
 #define ATTNC_TILE_TD
 
 include "dialect/attn/Attn.td"
+include "dialect/tile/Enums.td"
 
 def Tile_Dialect : Dialect {
   let name = "tile";
@@ -10,8 +11,9 @@ def Tile_Dialect : Dialect {
   let description = [{
     The IR of stages 3 and 4. It is internal: it may change in any release.
 
-    Stage 3 has loops over tiles and no GPU detail. Stage 4 adds roles, rings of buffers in shared
-    memory, and asynchronous copies and matmuls. Scalars are `arith` and `math` ops, and control
+    Stage 3 has loops over tiles, whose sizes and register layouts suit the schedule.
+    Stage 4 adds roles, rings of buffers in shared
+    memory, fences, and asynchronous copies and matmuls. Scalars are `arith` and `math` ops, and control
     flow is `scf`. In the graph's body, outside any kernel, the ops are the host's launch plan.
   }];
   let useDefaultTypePrinterParser = 1;

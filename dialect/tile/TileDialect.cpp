@@ -47,6 +47,7 @@ bool isMatrixSize(int64_t size) { return size >= 16 && size <= 1024 && size % 16
 } // namespace
 
 #include "dialect/tile/TileDialect.cpp.inc"
+#include "dialect/tile/TileEnums.cpp.inc"
 #define GET_ATTRDEF_CLASSES
 #include "dialect/tile/TileAttributes.cpp.inc"
 #define GET_TYPEDEF_CLASSES

@@ -215,11 +215,24 @@ LogicalResult LoadOp::verify() {
   return verifyAccess(*this, getSource().getType(), matrixOf(getType()));
 }
 
+static bool canTakeItsWay(StoreOp op) {
+  const attn::TensorType target = op.getTarget().getType();
+  if (!op.getTarget().getDefiningOp<attn::GatherOp>() || target.getRank() == 3) return !op.getWay();
+  const bool isBuffer = !isa<BlockArgument>(storageOf(op.getTarget()));
+  const bool isByte = attn::isByte(target.getElementType());
+  if (!op.getWay()) return !op->getParentOfType<RoleOp>() || (isBuffer && !isByte);
+  if (op.getWay() == StoreWay::Codes) return isBuffer && isByte && op.getWide();
+  return op.getWay() == StoreWay::Elements ||
+         (isBuffer && attn::isHalf(target.getElementType()) && !op.getWide() &&
+          matrixOf(op.getValue()).columns % 32 == 0);
+}
+
 LogicalResult StoreOp::verify() {
   auto gather = getTarget().getDefiningOp<attn::GatherOp>();
   const Value storage = gather ? gather.getSource() : getTarget();
   if (!storage.getDefiningOp<BufferOp>() && !(gather && isa<BlockArgument>(storage)))
     return emitOpError("must store into a tile.buffer");
+  if (!canTakeItsWay(*this)) return emitOpError("needs a `by` that suits its tile and its target");
   const Matrix value = matrixOf(getValue());
   attn::TensorType target = getTarget().getType();
   if (attn::isByte(target.getElementType()))

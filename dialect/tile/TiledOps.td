@@ -212,16 +212,30 @@ def Tile_StoreOp : Tile_DeviceOp<"store", [MemoryEffects<[MemWrite]>]> {
     A target may be an `attn.gather` of a buffer or an input. Each row then goes to its place, or
     nowhere if that is outside, and is rounded as by `attn.scatter`. The gather's own sizes don't count.
 
+    At stage 4, `by` says how a matrix goes through a gather. Without it, each thread stores its own
+    runs of columns, which takes a buffer of 16 or 32 bits.
+
+    | `by` | stores | into |
+    | --- | --- | --- |
+    | `elements` | one element at a time | an input, which may have any strides, or a buffer |
+    | `codes` | eight codes at a time, from a `wide` tile | a buffer of 8 bits |
+    | `shuffled` | 16 bytes at a time, once lanes have exchanged them | a buffer of 16 bits |
+
     ```mlir
     tile.store %o, %out[%batch, %head, %row, %c0] : <128x64xbf16>, [B, H, M, 64] bf16
     ```
   }];
   let arguments = (ins Tile_Tile:$value, Attn_Tensor:$target, I32:$batch, I32:$head, I32:$row,
-                       I32:$column, UnitAttr:$wide);
+                       I32:$column, UnitAttr:$wide, OptionalAttr<Tile_StoreWay>:$way);
   let assemblyFormat = [{
-    $value `,` $target `[` $batch `,` $head `,` $row `,` $column `]` (`wide` $wide^)? attr-dict
-    `:` type($value) `,` type($target)
+    $value `,` $target `[` $batch `,` $head `,` $row `,` $column `]` (`wide` $wide^)?
+    (`by` $way^)? attr-dict `:` type($value) `,` type($target)
   }];
+  let builders = [OpBuilder<(ins "mlir::Value":$value, "mlir::Value":$target, "mlir::Value":$batch,
+                                 "mlir::Value":$head, "mlir::Value":$row, "mlir::Value":$column,
+                                 "bool":$wide), [{
+    build($_builder, $_state, value, target, batch, head, row, column, wide, StoreWayAttr());
+  }]>];
   let hasVerifier = 1;
 }
 

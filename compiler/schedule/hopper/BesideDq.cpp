@@ -125,9 +125,10 @@ private:
     }
   }
 
+  /// The fence is the reader's, since ours would wait for the stores.
   void publishDs(Value slot, const Values& message) {
     tile::PostOp::create(b_, dsPort_, slot, message);
-    tile::PublishOp::create(b_, dsPort_, slot);
+    tile::PublishOp::create(b_, dsPort_, slot, /*converged=*/true);
   }
 
   SmallVector<Phase> phases_;        ///< the first one's GEMM is issued an iteration early,

@@ -36,6 +36,7 @@ private:
   Values receive(StringRef name, ValueRange ports) {
     Values held = llvm::map_to_vector(
         ports, [&](Value port) -> Value { return b_.make<tile::AwaitOp>("slot", port, 0); });
+    if (ports.front() == dsPorts_.front()) tile::FenceOp::create(b_);
     held.append(fetchMessage(b_, name, "found", ports[0], held[0]));
     return held;
   }

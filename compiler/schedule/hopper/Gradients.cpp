@@ -55,7 +55,10 @@ protected:
     if (plan_.secondGemms.empty()) return awaitFirst();
 
     tile::WriteOp ds = dsPort_ ? writeDs(b_.make<tile::AcquireOp>("slot", dsPort_)) : nullptr;
-    if (ds) tile::PublishOp::create(b_, dsPort_, ds.getSlot());
+    if (ds) {
+      tile::FenceOp::create(b_);
+      tile::PublishOp::create(b_, dsPort_, ds.getSlot(), /*converged=*/true);
+    }
     awaitOperands(plan_.secondGemms);
     Value dq;
     pingPong([&] {

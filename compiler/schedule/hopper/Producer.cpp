@@ -65,7 +65,8 @@ private:
           index, map.getResult().getType());
       map.getBodyRegion().cloneInto(&op.getBodyRegion(), mapping);
     }
-    tile::PublishOp::create(b_, columnPort_, slot);
+    if (plan_.addsStatistics()) tile::FenceOp::create(b_);
+    tile::PublishOp::create(b_, columnPort_, slot, /*converged=*/plan_.addsStatistics());
   }
 
   void sendEarly(std::optional<Item> item, Value round, bool continues) {
