@@ -28,7 +28,7 @@ target_link_libraries(attnc_frontend PUBLIC attnc_targets PRIVATE attnc_llvm)
 
 add_library(attnc_compiler STATIC
   Program.cpp
-  analysis/Intervals.cpp analysis/Joint.cpp analysis/MaskBounds.cpp
+  analysis/FusedGradients.cpp analysis/Intervals.cpp analysis/MaskBounds.cpp
   choose/Attribute.cpp choose/Narrowing.cpp choose/Shortlist.cpp
   cost/Pace.cpp cost/Prediction.cpp
   emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/NarrowOps.cpp
@@ -50,7 +50,7 @@ add_library(attnc_compiler STATIC
   support/Text.cpp
   tiling/Attention.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp tiling/Hoisting.cpp
   tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
-  tiling/LazySoftmax.cpp tiling/Recurrence.cpp tiling/Reserve.cpp tiling/Rows.cpp
+  tiling/LazySoftmax.cpp tiling/OuterAccumulator.cpp tiling/Recurrence.cpp tiling/Rows.cpp
   tiling/Softmax.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets

@@ -189,7 +189,7 @@ const Gpu& withLimits(const Gpu& like, const Gpu& own) {
   }
   // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is a listed GPU
   if (limits.empty()) return like;
-  gpu.sharedPerProcessor = gpu.sharedPerBlock + kKiB; // the driver keeps 1 KiB for each block
+  gpu.sharedPerProcessor = gpu.sharedPerBlock + kKiB; // the driver keeps 1 KiB for each CTA
   const double share = static_cast<double>(gpu.processors) / like.processors;
   gpu.teraflops = std::max(1, static_cast<int>(std::lround(like.teraflops * share)));
   const bool standsForAll = &like == &gpuOfArchitecture(like.capability);

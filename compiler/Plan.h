@@ -62,12 +62,12 @@ struct Parameter {
 /// One kernel launch. It is skipped where the grid is empty.
 struct Step {
   std::string kernel;
-  Expression grid; ///< blocks, in one dimension
+  Expression grid; ///< CTAs, in one dimension
   int threads = 0;
   int sharedBytes = 0; ///< all dynamic
   /// The kernel itself waits for the work before it in the stream, so it is launched with
   /// programmatic stream serialization.
-  bool launchesEarly = false;
+  bool isDependentLaunch = false;
   std::vector<Parameter> parameters;
 };
 

@@ -47,9 +47,9 @@ struct PlanFields {
     visit("box_rows", boxRows), visit("offset", offset);
   }
   static void fields(Step& step, const auto& visit) {
-    auto& [kernel, grid, threads, sharedBytes, launchesEarly, parameters] = step;
+    auto& [kernel, grid, threads, sharedBytes, isDependentLaunch, parameters] = step;
     visit("kernel", kernel), visit("grid", grid), visit("threads", threads);
-    visit("shared_bytes", sharedBytes), visit("launches_early", launchesEarly);
+    visit("shared_bytes", sharedBytes), visit("launches_early", isDependentLaunch);
     visit("parameters", parameters);
   }
   static void fields(Staging& staging, const auto& visit) {

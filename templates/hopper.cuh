@@ -15,17 +15,17 @@ template <int N> INLINE void shrinkRegisters() {
 }
 
 // Warpgroup n waits on named barrier n + 1, at which the one before it arrives.
-template <int Count> struct Turns {
+template <int Count> struct PingPong {
   int instance;
 
-  INLINE explicit Turns(int instance) : instance(instance) {
-    if (instance == Count - 1) pass();
+  INLINE explicit PingPong(int instance) : instance(instance) {
+    if (instance == Count - 1) signal();
   }
-  INLINE ~Turns() {
-    if (instance == 0) take(); // absorbs the last pass
+  INLINE ~PingPong() {
+    if (instance == 0) wait(); // absorbs the last signal
   }
-  INLINE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(instance + 1) : "memory"); }
-  INLINE void pass() const {
+  INLINE void wait() const { asm volatile("bar.sync %0, 256;" ::"r"(instance + 1) : "memory"); }
+  INLINE void signal() const {
     asm volatile("bar.arrive %0, 256;" ::"r"(instance == Count - 1 ? 1 : instance + 2) : "memory");
   }
 };
@@ -47,11 +47,11 @@ INLINE u64 swapAsWarp(u64* word, u64 from, u64 to) {
   return __shfl_sync(~0u, from, 0);
 }
 
-// Tickets 0 to total - 1, from a word that may hold anything at launch. While a launch runs, the
-// word counts down from kKey + total to kKey. Any other value means that no block has set it up,
+// Work indices 0 to total - 1, from a word that may hold anything at launch. While a launch runs,
+// the word counts down from kKey + total to kKey. Any other value means that no CTA has set it up,
 // and that is also how a launch leaves it. Garbage passes for a count by a chance of total / 2^64.
 // For ptxas's proof, the loops have a bound, which is never reached.
-INLINE int claimTicket(u64* word, int total) {
+INLINE int nextWorkIndex(u64* word, int total) {
   constexpr u64 kKey = 0x9e37'79b9'7f4a'7c15;
   constexpr u32 kMostTries = 1u << 30;
   for (u32 tries = 0; ++tries < kMostTries;) {
@@ -67,18 +67,18 @@ INLINE int claimTicket(u64* word, int total) {
   return 0;
 }
 
-// For a warpgroup. Its first warp spells the ticket out, five bits at a time, in a barrier's count.
-INLINE int claimTogether(u64* word, int total) {
-  const int own = uniform(warpInRole()) == 0 ? claimTicket(word, total) : 0;
-  int ticket = 0;
+// For a warpgroup. Its first warp spells the index out, five bits at a time, in a barrier's count.
+INLINE int nextWorkIndexTogether(u64* word, int total) {
+  const int own = uniform(warpInRole()) == 0 ? nextWorkIndex(word, total) : 0;
+  int workIndex = 0;
   NO_UNROLL for (int shift = 0; shift < 31 && total >> shift != 0; shift += 5) {
     int digit;
     asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; bar.red.popc.u32 %0, 15, 128, p; }"
                  : "=r"(digit)
                  : "r"(laneIndex()), "r"(own >> shift & 31));
-    ticket |= digit << shift;
+    workIndex |= digit << shift;
   }
-  return uniform(ticket);
+  return uniform(workIndex);
 }
 
 // ---- Rings with barriers, and TMA ---------------------------------------------------------------
@@ -244,16 +244,16 @@ INLINE void storeFragment(u32 address, const u32* x) {
 
 INLINE void finishStores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Each warp stages and stores its own 16 rows, so the warpgroup needs no barrier. A warp's rows
+// Each warp writes and stores its own 16 rows, so the warpgroup needs no barrier. A warp's rows
 // have the same place in the scratch area whatever the tile's width.
 template <class T, int Columns>
 INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int column,
                        const Tile<T, 64, Columns>& in, u32 scratch) {
-  const Shared<T, 64, Columns> staged{scratch};
+  const Shared<T, 64, Columns> copy{scratch};
   finishStores();
   __syncwarp();
   UNROLL for (int k = 0; k < Columns / 16; ++k)
-    storeFragment(staged.fragmentAddress(0, k), in.x + 4 * k);
+    storeFragment(copy.fragmentAddress(0, k), in.x + 4 * k);
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncwarp();
   const int own = uniform(warpInRole()) * 16;

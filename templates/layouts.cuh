@@ -72,13 +72,13 @@ INLINE Tile<T, Rows, Columns> inWideRuns(Tile<T, Rows, Columns> tile) {
 // Stores a tile in such runs. A wide one goes by parts, since trading it whole takes more
 // registers.
 template <int Width, int Done = 0, class Target, class T, int Rows, int Columns>
-INLINE void storeTraded(const Target& target, int batch, int head, int row, int column,
-                        const Tile<T, Rows, Columns>& tile) {
+INLINE void storeShuffled(const Target& target, int batch, int head, int row, int column,
+                          const Tile<T, Rows, Columns>& tile) {
   constexpr int kStep = Columns > 128 ? 32 : Columns;
   storeWide<Width>(target, batch, head, row, column + Done,
                    inWideRuns(columnsOf<Tile<T, Rows, kStep>, Done>(tile)));
   if constexpr (Done + kStep < Columns)
-    storeTraded<Width, Done + kStep>(target, batch, head, row, column, tile);
+    storeShuffled<Width, Done + kStep>(target, batch, head, row, column, tile);
 }
 
 // As `store`, with any strides and into any type, for threads with runs of Run columns.

@@ -1,4 +1,4 @@
-// ---- Listing work, by one block of 256 threads --------------------------------------------------
+// ---- The tile scheduler: one CTA of 256 threads -------------------------------------------------
 
 // Doubles hold every count that a list has room for, and overflow with none.
 struct Counts {
@@ -38,24 +38,24 @@ INLINE int rowIn(const View<int, 2>& list, double count) {
 
 // What one batch adds to the two lists.
 struct Share {
-  int batch, tiles, pieces, firstTile, firstPiece;
+  int batch, tiles, splits, firstTile, firstSplit;
 
-  INLINE void write(const View<int, 2>& tileList, const View<int, 2>& pieceList, u32 first,
+  INLINE void write(const View<int, 2>& tileList, const View<int, 2>& splitList, u32 first,
                     u32 step) const {
-    const u32 count = min(i64(tiles) * pieces, i64(pieceList.sizes[0] - firstPiece));
+    const u32 count = min(i64(tiles) * splits, i64(splitList.sizes[0] - firstSplit));
     NO_UNROLL for (u32 n = first; n < count; n += step) {
-      const int done = n / pieces, piece = n - done * pieces, tile = tiles - 1 - done;
-      entryOf(pieceList, firstPiece + n) = {batch, tile, piece, pieces};
-      if (pieces > 1 && piece == 0 && firstTile + done < tileList.sizes[0])
-        entryOf(tileList, firstTile + done) = {batch, tile, int(firstPiece + n), pieces};
+      const int done = n / splits, split = n - done * splits, tile = tiles - 1 - done;
+      entryOf(splitList, firstSplit + n) = {batch, tile, split, splits};
+      if (splits > 1 && split == 0 && firstTile + done < tileList.sizes[0])
+        entryOf(tileList, firstTile + done) = {batch, tile, int(firstSplit + n), splits};
     }
   }
 };
 
 // It runs once, so its time goes into fetching its code. The three passes therefore share theirs.
 template <int Least, int Most, class Tiles, class Blocks>
-INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int, 2>& pieceList,
-                       int target, Tiles tilesOf, Blocks blocksOf) {
+INLINE void scheduleTiles(int batches, const View<int, 2>& tileList, const View<int, 2>& splitList,
+                          int target, Tiles tilesOf, Blocks blocksOf) {
   enum Pass { kWeigh, kTry, kWrite };
   const int warps = min(max((batches + 31) / 32, 1), 8);
   if (threadIdx.x >= 32 * warps) return;
@@ -68,48 +68,48 @@ INLINE void dealPieces(int batches, const View<int, 2>& tileList, const View<int
       const int batch = first + threadIdx.x, blocks = max(blocksOf(batch), 1);
       const double own = batch < batches ? max(tilesOf(batch), 0) : 0;
       const int finest = finestSplits(blocks, Least, Most);
-      const auto piecesFor = [&](int aim) {
+      const auto splitsFor = [&](int aim) {
         return shareOfSplits(blocks, finest, Most, aim, work);
       };
       const auto roomFor = [&](int splits) {
         return own * roomInWave(splits, blocks, finest, target, tiles, work);
       };
-      const int pieces = piecesFor(wanted);
-      Counts counts{own * pieces, pieces > 1 ? own : 0};
+      const int splits = splitsFor(wanted);
+      Counts counts{own * splits, splits > 1 ? own : 0};
       if (pass == kWeigh) counts = {own * blocks, own};
-      if (pass == kTry) counts = {roomFor(pieces), roomFor(piecesFor(fewer))};
+      if (pass == kTry) counts = {roomFor(splits), roomFor(splitsFor(fewer))};
       const Counts before = sumBefore(counts, total, warps);
       if (pass != kWrite) continue;
 
-      const Share share{batch, int(own), pieces, rowIn(tileList, before.second),
-                        rowIn(pieceList, before.first)};
+      const Share share{batch, int(own), splits, rowIn(tileList, before.second),
+                        rowIn(splitList, before.first)};
       // A thread writes a few entries itself, and has its warp write more.
       constexpr int kFew = 8;
       u32 left = __ballot_sync(~0u, counts.first > kFew);
       NO_UNROLL for (bool alone = true; alone || left != 0; alone = false) {
         const int lane = alone ? laneIndex() : __ffs(left) - 1;
         const auto of = [&](int x) { return __shfl_sync(~0u, x, lane); };
-        const Share taken{of(share.batch), of(share.tiles), of(share.pieces), of(share.firstTile),
-                          of(share.firstPiece)};
+        const Share taken{of(share.batch), of(share.tiles), of(share.splits), of(share.firstTile),
+                          of(share.firstSplit)};
         if (!alone || counts.first <= kFew)
-          taken.write(tileList, pieceList, alone ? 0 : laneIndex(), alone ? 1 : 32);
+          taken.write(tileList, splitList, alone ? 0 : laneIndex(), alone ? 1 : 32);
         if (!alone) left &= left - 1;
       }
     }
     if (pass == kWeigh) {
       work = total.first, tiles = int(fmin(total.second, 3.0 * target));
       wanted = firstAim(target, tiles), fewer = secondAim(target, tiles);
-      if (tiles <= 1) pass = kTry; // its pieces are sure to fit
+      if (tiles <= 1) pass = kTry; // its splits are sure to fit
     } else if (pass == kTry && total.first > target) {
       wanted = total.second <= target ? fewer : lastAim(target, tiles);
     }
   }
   if (threadIdx.x != 0) return;
   entryOf(tileList, 0).x = rowIn(tileList, total.second) - 1;
-  entryOf(pieceList, 0).x = rowIn(pieceList, total.first) - 1;
+  entryOf(splitList, 0).x = rowIn(splitList, total.first) - 1;
 }
 
-// ---- Merging pieces -----------------------------------------------------------------------------
+// ---- Merging KV splits --------------------------------------------------------------------------
 
 // Four columns of a row: a sum of outputs, each weighted by exp(its shift - top) times its total,
 // and of the weights.
@@ -123,7 +123,7 @@ struct Mixture {
       sum[c] *= shrink;
   }
 
-  // Adds every `step`-th piece from `first` on, eight at a time. Past the last, it takes that again
+  // Adds every `step`-th split from `first` on, eight at a time. Past the last, it takes that again
   // with no weight: a branch around each load would double the code, which is most of the time.
   INLINE void add(const float* outputs, u32 outputStride, const float* shifts, const float* totals,
                   u32 sumStride, int first, int step, int end) {
@@ -132,9 +132,9 @@ struct Mixture {
       float4 x[kAtOnce];
       float shift[kAtOnce], own[kAtOnce], higher = top;
       UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        const u64 piece = u32(min(first + step * n, end - 1));
-        x[n] = *reinterpret_cast<const float4*>(outputs + piece * outputStride);
-        shift[n] = shifts[piece * sumStride], own[n] = totals[piece * sumStride];
+        const u64 split = u32(min(first + step * n, end - 1));
+        x[n] = *reinterpret_cast<const float4*>(outputs + split * outputStride);
+        shift[n] = shifts[split * sumStride], own[n] = totals[split * sumStride];
       }
       UNROLL for (int n = 0; n < kAtOnce; ++n)
         higher = fmaxf(higher, shift[n]);
@@ -167,10 +167,10 @@ INLINE void storeMerged(const Gathered<View<T, Rank>, Find>& target, Place at, i
     *row = logSum;
 }
 
-// A warp takes 32 columns of one row at a time, and each of its quarters every fourth piece. Where
-// pieces are few, the warps of a block take turns in doing all of its columns instead.
+// A warp takes 32 columns of one row at a time, and each of its quarters every fourth split. Where
+// splits are few, the warps of a CTA take turns in doing all of its columns instead.
 template <int Step, int Width, class Epilogue, class... Targets>
-INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& shifts,
+INLINE void mergeSplits(const View<float, 4>& outputs, const View<float, 3>& shifts,
                         const View<float, 3>& totals, const View<int, 2>& tileList, int rows,
                         int even, Epilogue epilogue, const Targets&... targets) {
   constexpr u32 kParts = (Width + 31) / 32, kTogether = kParts % 4 == 0 ? 4 : 2 - kParts % 2;
@@ -183,8 +183,8 @@ INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& shi
     int4 entry{0, int(index - 1), int((index - 1) * even + 1), even};
     if (even <= 0) entry = entryOf(tileList, min(index, u32(tileList.sizes[0] - 1)));
     if (even <= 0 ? index > entryOf(tileList, 0).x : index * even > outputs.sizes[0]) return;
-    const int pieces = min(entry.w, outputs.sizes[0] - (entry.z - 1));
-    const bool few = pieces <= 8;
+    const int splits = min(entry.w, outputs.sizes[0] - (entry.z - 1));
+    const bool few = splits <= 8;
     if (few && (part + turn) % kTogether != 0) continue;
     const int column =
         few ? part / kTogether * kTogether * 32 + laneIndex() * 4 : part * 32 + laneIndex() % 8 * 4;
@@ -193,7 +193,7 @@ INLINE void mergePieces(const View<float, 4>& outputs, const View<float, 3>& shi
     mixed.add(outputs.rowAt(entry.z - 1, head, r) + (column < Width ? column : 0),
               outputs.strides[0], shifts.rowAt(entry.z - 1, head, r),
               totals.rowAt(entry.z - 1, head, r), shifts.strides[0], few ? 0 : laneIndex() / 8,
-              few ? 1 : 4, pieces);
+              few ? 1 : 4, splits);
     NO_UNROLL for (int lanes = few ? 32 : 8; lanes < 32; lanes *= 2)
       mixed.shareAmong(lanes);
     if (laneIndex() >= (few ? 8 * kTogether : 8)) continue;

@@ -173,7 +173,7 @@ INLINE Tile<T, Rows, Columns> toRegisters(Shared<T, Rows, Columns, Pitch> in) {
 
 // On Hopper: publishes the rings' barriers, waits until the stream's previous kernel has finished
 // and its writes are visible, and lets the next one begin its own set-up.
-INLINE void startBlock() {
+INLINE void startCta() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -32,7 +32,7 @@ INLINE u32 takeDigit(u64& number, u32 base) {
   return digit;
 }
 
-// A thread turns 16 rows of 8 columns, and a warp covers whole sectors on both sides. Row r of
+// A thread transposes 16 rows of 8 columns, and a warp covers whole sectors on both sides. Row r of
 // those goes to the place of a thread's column r in a word.
 template <int Width, int Block>
 INLINE void transposeBlocks(const View<e4m3, 4>& from, const View<e4m3, 4>& to) {

@@ -12,9 +12,9 @@ template <class T, int Rank> INLINE void clearRow(const View<T, Rank>& tensor, i
   }
 }
 
-// By the blocks of a deal after its first. They take turns with runs of 32 rows, 256 runs at a
-// time, and each marks the rows that any batch covers. Batches that overlap may not all get their
-// work listed, so then no row counts as covered.
+// By the CTAs of a tile scheduler after its first. They take turns with runs of 32 rows, 256 runs
+// at a time, and each marks the rows that any batch covers. Batches that overlap may not all get
+// their work listed, so then no row counts as covered.
 template <class First, class Count, class... Tensors>
 INLINE void clearSpareRows(int batches, int rows, First firstOf, Count countOf,
                            const Tensors&... tensors) {

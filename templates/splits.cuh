@@ -1,8 +1,8 @@
 // ---- The split-KV rule --------------------------------------------------------------------------
 
-// How many KV splits each tile gets, as `tile.deal` specifies. A request has some tiles of rows,
-// each of which reads `blocks` blocks of keys. The host compiles this too, in compiler/KvSplits.h,
-// so it uses only INLINE, min, max and ceil.
+// How many KV splits each tile gets, as `tile.scheduler` specifies. A request has some tiles of
+// rows, each of which reads `blocks` blocks of keys. The host compiles this too, in
+// compiler/KvSplits.h, so it uses only INLINE, min, max and ceil.
 
 // The most splits of a tile, where each has at least `least` blocks.
 template <class Int> INLINE Int finestSplits(Int blocks, Int least, Int most) {

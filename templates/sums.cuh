@@ -1,4 +1,4 @@
-// ---- Sums that many blocks add to ---------------------------------------------------------------
+// ---- Sums that many CTAs add to -----------------------------------------------------------------
 
 template <class T, int Rank> INLINE i64 elementCount(const View<T, Rank>& tensor) {
   i64 count = 1;
@@ -33,7 +33,7 @@ template <class T, int Rank> INLINE void clearElements(const View<T, Rank>& tens
 // Adds up what goes to one place before it calls `add`: down a warp's rows where they share their
 // places, and else along a thread's rows, and then across the warp. Its order is fixed.
 template <class In, class Places, class Add>
-INLINE void depositWith(const In& values, const Places& places, Add add) {
+INLINE void addTermsWith(const In& values, const Places& places, Add add) {
   auto across = [](float sum, int least) {
     UNROLL for (int lanes = 16; lanes >= least; lanes /= 2)
       sum += __shfl_xor_sync(~0u, sum, lanes);
@@ -78,26 +78,26 @@ INLINE double scaleUnder(const View<int, 1>& largest) {
 }
 
 template <class In, class Places, int Rank>
-INLINE void deposit(const In& values, const Places& places, const View<float, Rank>& sums) {
-  depositWith(values, places, [&](i64 place, float x) {
+INLINE void scatterAdd(const In& values, const Places& places, const View<float, Rank>& sums) {
+  addTermsWith(values, places, [&](i64 place, float x) {
     if (u64(place) < elementCount(sums)) atomicAdd(addressOfPlace(sums, place), x);
   });
 }
 
 template <class In, class Places>
-INLINE void deposit(const In& values, const Places& places, const View<int, 1>& largest) {
+INLINE void scatterAdd(const In& values, const Places& places, const View<int, 1>& largest) {
   int bits = 0;
-  depositWith(values, places,
-              [&](i64, float x) { bits = max(bits, __float_as_int(x) & 0x7fffffff); });
+  addTermsWith(values, places,
+               [&](i64, float x) { bits = max(bits, __float_as_int(x) & 0x7fffffff); });
   bits = __reduce_max_sync(~0u, bits);
   if (laneIndex() == 0 && bits > *(volatile int*)largest.data) atomicMax(largest.data, bits);
 }
 
 template <class In, class Places, int Rank>
-INLINE void deposit(const In& values, const Places& places, const View<i64, Rank>& sums,
-                    const View<int, 1>& largest) {
+INLINE void scatterAdd(const In& values, const Places& places, const View<i64, Rank>& sums,
+                       const View<int, 1>& largest) {
   const double scale = scaleUnder(largest);
-  depositWith(values, places, [&](i64 place, float x) {
+  addTermsWith(values, places, [&](i64 place, float x) {
     if (u64(place) < elementCount(sums))
       atomicAdd(reinterpret_cast<u64*>(addressOfPlace(sums, place)),
                 u64(__double2ll_rn(x * scale)));
@@ -112,13 +112,13 @@ template <class T> INLINE auto roundTo(float x) {
 }
 
 template <class T, int Rank>
-INLINE void settle(const View<T, Rank>& target, const View<float, Rank>& sums) {
+INLINE void convertSums(const View<T, Rank>& target, const View<float, Rank>& sums) {
   setElements(target, [&](i64 n) { return roundTo<T>(*addressOfPlace(sums, n)); });
 }
 
 template <class T, int Rank>
-INLINE void settle(const View<T, Rank>& target, const View<i64, Rank>& sums,
-                   const View<int, 1>& largest) {
+INLINE void convertSums(const View<T, Rank>& target, const View<i64, Rank>& sums,
+                        const View<int, 1>& largest) {
   const double unit = *largest.data < 0x7f800000 ? 1 / scaleUnder(largest) : infinity() * 0;
   setElements(target, [&](i64 n) { return roundTo<T>(*addressOfPlace(sums, n) * unit); });
 }

@@ -1,7 +1,8 @@
 // ---- Tables -------------------------------------------------------------------------------------
 
 // A table doesn't change while a kernel runs, so these loads may be merged and moved. They must
-// not use the read-only cache, though: an early launch overlaps the kernel that writes the table.
+// not use the read-only cache, though: a dependent launch overlaps the kernel that writes the
+// table.
 INLINE bool loadGlobal(const bool* address) {
   u32 x;
   asm("ld.global.u8 %0, [%1];" : "=r"(x) : "l"(address));

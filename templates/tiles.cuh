@@ -149,7 +149,7 @@ PAIRED_FORMAT(bf16)
 INLINE int rowOf(int r) {
   return r / 2 * 16 * kRoleWarps + warpInRole() * 16 + r % 2 * 8 + laneIndex() / 4;
 }
-// Add firstColumn(), which differs from lane to lane. A kernel with no matmul may deal its columns
+// Add firstColumn(), which differs from lane to lane. A kernel with no matmul may share its columns
 // out in longer runs.
 template <int Run = 2> INLINE int columnOf(int c) { return c / Run * 4 * Run + c % Run; }
 template <int Run = 2> INLINE int firstColumn() { return laneIndex() % 4 * Run; }

@@ -2,7 +2,7 @@
 
 #include "compiler/choose/Narrowing.h"
 
-#include "compiler/analysis/Joint.h"
+#include "compiler/analysis/FusedGradients.h"
 
 #include "compiler/Error.h"
 #include "compiler/Signature.h"
@@ -166,7 +166,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
   Problem problem{
       .keySize = static_cast<int>(widthOf(op.getQuery())),
       .valueSize = static_cast<int>(valueSize),
-      .dpSize = op.getPair().empty() ? 0 : static_cast<int>(widthOf(op.getPair()[0])),
+      .dpSize = op.getDp().empty() ? 0 : static_cast<int>(widthOf(op.getDp()[0])),
       .triangular = mask.boundsKeys(),
       .sparse = mask.hasRemainder(),
       .weighted =
@@ -180,8 +180,8 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .byteValues = op.getValue() && attn::isByte(typeOf(op.getValue()).getElementType()),
       .gradient = op.getGradient(),
       .summedHeads = static_cast<int>(op.getSummedHeads()),
-      .fusable = Joint(op).partners(),
-      .factored = Joint(op).isFactored(),
+      .fusable = FusedGradients(op).fusable(),
+      .factored = FusedGradients(op).isFactored(),
   };
   if (invariant) {
     problem.heads = batch * kLikelyHeads;

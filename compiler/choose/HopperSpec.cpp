@@ -58,6 +58,7 @@ const char* forwardFault(const Problem& problem, const Schedule& s) {
 }
 
 const char* gradientFault(const Problem& problem, const Schedule& s) {
+  // These two make dS as P times a factor, and the hidden rows of packed sequences may hold NaN.
   if ((s.loop == Loop::DkDvDqWarpgroup || s.loop == Loop::DkDvSplit) &&
       (!problem.factored || problem.cached))
     return "that loop needs unpacked sequences, groups of up to 8 heads under one mask, and a "

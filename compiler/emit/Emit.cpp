@@ -39,7 +39,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::tables);
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
-  if (hasAny<tile::ClearOp, tile::DepositOp, tile::SettleOp>(graph)) add(templates::sums);
+  if (hasAny<tile::ClearOp, tile::AtomicAddOp, tile::ConvertOp>(graph)) add(templates::sums);
   if (warps > 1 && hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::FenceOp, tile::AddOp,
                           tile::CollectOp, tile::ResidueOp>(graph))
     add(templates::sharing);
@@ -48,17 +48,17 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::codes);
   }
   if (narrow) add(templates::narrow);
-  if (warps > 1 && hasAny<tile::SetAsideOp, tile::TakeBackOp>(graph)) add(templates::reserve);
+  if (warps > 1 && hasAny<tile::PromoteOp, tile::AddOuterOp>(graph)) add(templates::accumulation);
   if (hasAny<attn::GatherOp>(graph)) {
     add(templates::layouts);
     add(templates::gathering);
   }
-  if (hasAny<tile::DealOp, tile::MergeOp>(graph)) {
+  if (hasAny<tile::SchedulerOp, tile::MergeOp>(graph)) {
     add(templates::splits);
     add(templates::lists);
   }
-  if (llvm::any_of(graph.getOps<tile::DealOp>(),
-                   [](tile::DealOp op) { return !op.getPacked().empty(); }))
+  if (llvm::any_of(graph.getOps<tile::SchedulerOp>(),
+                   [](tile::SchedulerOp op) { return !op.getPacked().empty(); }))
     add(templates::spare);
   add(fmt::format("// ---- {:-<92}\n", "The kernels "));
   add(kernels.text());
@@ -66,7 +66,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
 }
 
 bool isKernel(Operation& op) {
-  return isa<tile::KernelOp, tile::DealOp, tile::MergeOp, tile::ClearOp, tile::SettleOp,
+  return isa<tile::KernelOp, tile::SchedulerOp, tile::MergeOp, tile::ClearOp, tile::ConvertOp,
              tile::WidenOp, tile::TransposeOp>(op);
 }
 
@@ -75,7 +75,7 @@ std::optional<Source::Vocabulary> vocabularyOf(attn::GraphOp graph, const Gpu& g
   Planner planner(graph);
   Source draft;
   for (const tile::SummaryOp summary : graph.getOps<tile::SummaryOp>())
-    if (isComputed(summary)) planner.addStep(summary, "", /*launchesEarly=*/false);
+    if (isComputed(summary)) planner.addStep(summary, "", /*isDependentLaunch=*/false);
   for (Operation& op : *graph.getBody())
     if (isKernel(op) && failed(emitKernel(draft, planner, &op, "", gpu))) return std::nullopt;
   Source::Vocabulary vocabulary;

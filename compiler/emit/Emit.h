@@ -1,5 +1,5 @@
-// Turns a scheduled graph into CUDA C++ and a launch plan. It decides nothing: each op becomes one
-// call to a primitive of templates/.
+// Turns a scheduled graph into CUDA C++ and a launch plan. Each op becomes the primitive of
+// templates/ that its types and attributes name.
 #pragma once
 
 #include "compiler/Compiler.h"

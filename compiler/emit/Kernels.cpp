@@ -29,7 +29,7 @@ LogicalResult verifyFits(tile::KernelOp kernel, const Gpu& gpu) {
     if ((ring && ring.getLockstep() != (warps == 1)) || (role && role.getWarps() != warps) ||
         (!hopper && isa<tile::StartOp>(op)) ||
         (warps == 1 && ((role && role.getSolo()) ||
-                        isa<tile::ClaimOp, tile::PrefetchOp, tile::FinishStoresOp>(op))))
+                        isa<tile::NextWorkOp, tile::PrefetchOp, tile::FinishStoresOp>(op))))
       return op->emitOpError() << "can't run in this form on the " << StringRef(gpu.name);
     return success();
   });
@@ -37,7 +37,7 @@ LogicalResult verifyFits(tile::KernelOp kernel, const Gpu& gpu) {
 }
 
 std::string parameterType(Value value) {
-  if (isa<tile::DescriptorType>(value.getType())) return "const __grid_constant__ TensorMap";
+  if (isa<tile::TensorMapType>(value.getType())) return "const __grid_constant__ TensorMap";
   if (isa<tile::CounterType>(value.getType())) return "u64* const";
   if (auto summary = value.getDefiningOp<tile::SummaryOp>()) {
     const attn::TensorType table = summary.getTable().getType();
@@ -54,7 +54,7 @@ void emitRoles(Source& out, tile::KernelOp kernel) {
   const SmallVector<tile::RoleOp> roles(kernel.getOps<tile::RoleOp>());
   const int64_t launched =
       65536 / static_cast<int64_t>(kernel.getResident()) / kernel.getThreads() / 8 * 8;
-  const std::string warp = out.fresh("blockWarp");
+  const std::string warp = out.fresh("ctaWarp");
   out.line("const int {} = uniform(threadIdx.x / 32);", warp);
   uint64_t first = 0;
   for (auto [n, op] : llvm::enumerate(roles)) {
@@ -114,12 +114,12 @@ LogicalResult emitKernel(Source& out, Planner& planner, Operation* op, const std
   out.open("{}({}) {{", name, fmt::join(declarations, ", "));
   out.adopt(names);
   for (const Value value : captures.parameters)
-    if (isa<tile::DescriptorType>(value.getType())) out.line("prefetchMap({});", out[value]);
+    if (isa<tile::TensorMapType>(value.getType())) out.line("prefetchMap({});", out[value]);
   for (Operation* outer : captures.recomputed) emitOp(out, outer);
   if (kernel) {
     emitBody(out, kernel);
   } else {
-    if (step.launchesEarly) out.line("startBlock();");
+    if (step.isDependentLaunch) out.line("startCta();");
     emitOp(out, op);
   }
   out.close();
@@ -133,7 +133,7 @@ void emitSummaryKernel(Source& out, Planner& planner, tile::SummaryOp summary,
   planner.addStep(summary, name, early);
   out.open("extern \"C\" __global__ void {}({} table, {} summary) {{", name,
            parameterType(summary.getTable()), parameterType(summary));
-  if (early) out.line("startBlock();");
+  if (early) out.line("startCta();");
   out.line("summarize<{}>(table, summary);", fmt::join(summary.getCell(), ", "));
   out.close();
   out.line("");

@@ -9,7 +9,7 @@ namespace attnc {
 /// The warps that share each tile of a kernel.
 uint64_t roleWarps(tile::KernelOp kernel);
 
-/// For a tile.kernel, tile.deal or tile.merge. Reports what can't run on `gpu`.
+/// For a tile.kernel, tile.scheduler or tile.merge. Reports what can't run on `gpu`.
 mlir::LogicalResult emitKernel(Source& out, Planner& planner, mlir::Operation* op,
                                const std::string& name, const Gpu& gpu);
 

@@ -38,9 +38,9 @@ bool emit(Source& out, tile::CopyOp op) {
                                         matrix.rows, matrix.columns, widthOf(op.getSource()));
   const std::string operands = out.list(op->getOperands());
   auto acquire = dyn_cast_if_present<tile::AcquireOp>(op->getPrevNode());
-  if (auto describe = op.getSource().getDefiningOp<tile::DescribeOp>())
-    out.line("copyInRuns<{}, {}, {}, {:#05b}, {}>({}, {});", shape, copiers(op), describe.getRows(),
-             op.getKeeps(), acquire && acquire.getDeferred(), operands, out[describe.getTensor()]);
+  if (auto map = op.getSource().getDefiningOp<tile::TensorMapOp>())
+    out.line("copyInRuns<{}, {}, {}, {:#05b}, {}>({}, {});", shape, copiers(op), map.getRows(),
+             op.getKeeps(), acquire && acquire.getDeferred(), operands, out[map.getTensor()]);
   else if (tile::ringOf(op.getPort()).getLockstep())
     out.line("copyTogether<{}, {}, {}>({});", shape, copiers(op), op.getOnce(), operands);
   else
@@ -62,12 +62,12 @@ bool emit(Source& out, tile::StoreOp op) {
       way == tile::StoreWay::Elements
           ? fmt::format("storeElements<{}, {}>", width, op.getWide() ? 8 : 2)
       : way == tile::StoreWay::Codes ? fmt::format("storeCodes<{}>", width)
-                                     : fmt::format("storeTraded<{}>", width);
+                                     : fmt::format("storeShuffled<{}>", width);
   out.line("{}({}, {});", function, out.list(op->getOperands().drop_front()), out[op.getValue()]);
   return true;
 }
 
-bool emit(Source& out, tile::DealOp op) {
+bool emit(Source& out, tile::SchedulerOp op) {
   if (!op.getPacked().empty()) {
     const std::string first = out.fresh("firstOf"), count = out.fresh("countOf");
     out.open("if (blockIdx.x != 0) {{");
@@ -80,7 +80,7 @@ bool emit(Source& out, tile::DealOp op) {
   const std::string tiles = out.fresh("tilesOf"), blocks = out.fresh("blocksOf");
   emitLambda(out, fmt::format("const auto {} = ", tiles), op.getTileCount().front(), ";");
   emitLambda(out, fmt::format("const auto {} = ", blocks), op.getBlockCount().front(), ";");
-  out.line("dealPieces<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
+  out.line("scheduleTiles<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
            out.list(op->getOperands().take_front(4)), tiles, blocks);
   return true;
 }
@@ -88,7 +88,7 @@ bool emit(Source& out, tile::DealOp op) {
 bool emit(Source& out, tile::MergeOp op) {
   const std::string epilogue = out.fresh("epilogue");
   emitLambda(out, fmt::format("const auto {} = ", epilogue), op.getEpilogue().front(), ";");
-  out.line("mergePieces<{}, {}>({}, {}{}{});", op.getOutputs().getType().getDim(attn::kRow).factor,
+  out.line("mergeSplits<{}, {}>({}, {}{}{});", op.getOutputs().getType().getDim(attn::kRow).factor,
            widthOf(op.getOutputs()), out.list(op->getOperands().take_front(6)), epilogue,
            op.getTargets().empty() ? "" : ", ", out.list(op.getTargets()));
   return true;
@@ -99,7 +99,7 @@ bool emit(Source& out, tile::MergeOp op) {
 bool emitLayoutOp(Source& out, Operation* op) {
   return llvm::TypeSwitch<Operation*, bool>(op)
       .Case<attn::DequantizeOp, attn::GatherOp, tile::CopyOp, tile::PrefetchRowsOp, tile::StoreOp,
-            tile::DealOp, tile::MergeOp>([&](auto typed) { return emit(out, typed); })
+            tile::SchedulerOp, tile::MergeOp>([&](auto typed) { return emit(out, typed); })
       .Default(false);
 }
 

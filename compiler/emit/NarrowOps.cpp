@@ -8,7 +8,7 @@ using namespace mlir;
 namespace attnc {
 
 bool emitNarrowOp(Source& out, Operation* any) {
-  auto withReserve = [&](std::string_view name, ValueRange place) {
+  auto withOuter = [&](std::string_view name, ValueRange place) {
     const std::string arguments = out.list(any->getOperands().drop_back(place.size()));
     out.line("const auto {} = {}({}, {} + {} * {});", out.declare(any->getResult(0), "sums"), name,
              arguments, out[place[0]], out.operand(place[1]),
@@ -25,8 +25,8 @@ bool emitNarrowOp(Source& out, Operation* any) {
                  out.list(op->getOperands()));
         return true;
       })
-      .Case([&](tile::SetAsideOp op) { return withReserve("setAside", op.getPlace()); })
-      .Case([&](tile::TakeBackOp op) { return withReserve("takeBack", op.getPlace()); })
+      .Case([&](tile::PromoteOp op) { return withOuter("promote", op.getPlace()); })
+      .Case([&](tile::AddOuterOp op) { return withOuter("addOuter", op.getPlace()); })
       .Default(false);
 }
 

@@ -12,14 +12,14 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
-constexpr int64_t kClearingBlocks = 32; // beside a deal
+constexpr int64_t kClearingCtas = 32; // beside a tile scheduler
 using Op = Expression::Op;
 using Kind = attn::ScalarKind;
 
 constexpr size_t kMaxTerms = 512;
 constexpr int64_t kCounterBytes = 16;
 // As templates/lists.cuh has them. In a merge, a warp takes some columns of one row.
-constexpr int kDealThreads = 256, kMergeThreads = 128, kMergeColumns = 32;
+constexpr int kSchedulerThreads = 256, kMergeThreads = 128, kMergeColumns = 32;
 constexpr int kMergeBlocksPerProcessor = 4; // which fit beside the kernel before it
 constexpr int kFillBlocksPerProcessor = 4;
 constexpr int64_t kTiledSize = 64; // a tiled buffer's rows and columns are padded to multiples
@@ -31,7 +31,7 @@ bool isMovedInRuns(Value tensor, bool isBuffer) {
     if (auto lookup = dyn_cast<attn::LookupOp>(user)) return lookup.getRun() > 1;
     if (isa<attn::GatherOp, attn::DequantizeOp>(user))
       return use.getOperandNumber() == 0 && isMovedInRuns(user->getResult(0), isBuffer);
-    return isa<tile::DescribeOp, tile::CopyOp, tile::WidenOp, tile::TransposeOp>(user) ||
+    return isa<tile::TensorMapOp, tile::CopyOp, tile::WidenOp, tile::TransposeOp>(user) ||
            (isBuffer && isa<tile::StoreOp>(user));
   });
 }
@@ -133,9 +133,8 @@ Captures Planner::capturesOf(Operation* kernel) const {
       value.getDefiningOp()->walk<WalkOrder::PreOrder>(note);
     } else if (!attn::isScalar(value.getType())) {
       captures.parameters.push_back(value);
-      if (auto describe = value.getDefiningOp<tile::DescribeOp>();
-          describe && isView(describe.getTensor()))
-        used.insert(describe.getTensor());
+      if (auto map = value.getDefiningOp<tile::TensorMapOp>(); map && isView(map.getTensor()))
+        used.insert(map.getTensor());
     } else if (expressionOf(value)) {
       scalars.push_back(value);
     } else {
@@ -221,10 +220,10 @@ int Planner::tensorIndex(Value tensor) {
 }
 
 Parameter Planner::parameterOf(Value value) {
-  if (auto describe = value.getDefiningOp<tile::DescribeOp>())
+  if (auto map = value.getDefiningOp<tile::TensorMapOp>())
     return {.kind = Parameter::Kind::TensorMap,
-            .tensor = tensorIndex(tile::storageOf(describe)),
-            .boxRows = static_cast<int>(describe.getRows())};
+            .tensor = tensorIndex(tile::storageOf(map)),
+            .boxRows = static_cast<int>(map.getRows())};
   if (isa<attn::TensorType, tile::SummaryType>(value.getType()))
     return {.kind = Parameter::Kind::View, .tensor = tensorIndex(value)};
   if (isa<tile::CounterType>(value.getType())) {
@@ -236,11 +235,11 @@ Parameter Planner::parameterOf(Value value) {
           .value = expressionOf(value).value_or(Expression())};
 }
 
-void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool launchesEarly) {
+void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool isDependentLaunch) {
   Step step{.kernel = name,
             .grid = sizeOf({1}),
             .threads = kSummaryThreads,
-            .launchesEarly = launchesEarly,
+            .isDependentLaunch = isDependentLaunch,
             .parameters = {parameterOf(summary.getTable()), parameterOf(summary)}};
   step.parameters[0].name = "table";
   step.parameters[1].name = "summary";
@@ -280,23 +279,26 @@ std::optional<Expression> Planner::gridOf(tile::MergeOp merge) const {
 
 LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu& gpu,
                                ArrayRef<Value> parameters, ArrayRef<std::string> parameterNames) {
-  Step step{.kernel = name, .threads = kDealThreads, .launchesEarly = gpu.family == Family::Hopper};
+  Step step{.kernel = name,
+            .threads = kSchedulerThreads,
+            .isDependentLaunch = gpu.family == Family::Hopper};
   std::optional<Expression> grid = sizeOf({1});
   if (auto merge = dyn_cast<tile::MergeOp>(op)) {
     grid = gridOf(merge);
     step.threads = kMergeThreads;
-  } else if (auto deal = dyn_cast<tile::DealOp>(op); deal && !deal.getPacked().empty()) {
-    grid = sizeOf({1 + kClearingBlocks});
-  } else if (deal) {
-    llvm::append_range(grid->terms, firstSizeOf(deal.getPieces()).terms);
+  } else if (auto scheduler = dyn_cast<tile::SchedulerOp>(op);
+             scheduler && !scheduler.getPacked().empty()) {
+    grid = sizeOf({1 + kClearingCtas});
+  } else if (scheduler) {
+    llvm::append_range(grid->terms, firstSizeOf(scheduler.getSplits()).terms);
     grid->terms.push_back({Op::Min});
-  } else if (isa<tile::ClearOp, tile::SettleOp, tile::WidenOp, tile::TransposeOp>(op)) {
+  } else if (isa<tile::ClearOp, tile::ConvertOp, tile::WidenOp, tile::TransposeOp>(op)) {
     grid = Expression{{{Op::Processors}, {Op::Constant, kFillBlocksPerProcessor}, {Op::Multiply}}};
   } else if (auto kernel = dyn_cast<tile::KernelOp>(op)) {
     grid = expressionOf(kernel.getGrid());
     step.threads = static_cast<int>(kernel.getThreads());
     step.sharedBytes = static_cast<int>(kernel.getSharedBytes().value_or(0));
-    step.launchesEarly = !kernel.getOps<tile::StartOp>().empty();
+    step.isDependentLaunch = !kernel.getOps<tile::StartOp>().empty();
   }
   if (!grid)
     return op->emitOpError("has a grid that a plan can't express: use +, -, *, /, min and max");

@@ -30,7 +30,7 @@ public:
   /// Reports an output that isn't a buffer of its own, and temporaries that a plan can't hold.
   mlir::LogicalResult verifyOutputs() const;
 
-  /// These two take a tile.kernel, tile.deal or tile.merge.
+  /// These two take a tile.kernel, tile.scheduler or tile.merge.
   [[nodiscard]] Captures capturesOf(mlir::Operation* kernel) const;
   /// Reports a grid or a size that the host can't compute.
   mlir::LogicalResult addStep(mlir::Operation* op, const std::string& name, const Gpu& gpu,
@@ -38,7 +38,7 @@ public:
                               llvm::ArrayRef<std::string> parameterNames);
 
   /// Adds the step that fills a summary, whose kernel takes the table and the summary.
-  void addStep(tile::SummaryOp summary, const std::string& name, bool launchesEarly);
+  void addStep(tile::SummaryOp summary, const std::string& name, bool isDependentLaunch);
 
   Plan& plan() { return plan_; }
 

@@ -15,8 +15,8 @@ bool emitSumOp(Source& out, Operation* any) {
   return llvm::TypeSwitch<Operation*, bool>(any)
       .Case([&](tile::ClearOp) { return call("clearElements"); })
       .Case([&](tile::AddOp) { return call("addToTiled"); })
-      .Case([&](tile::DepositOp) { return call("deposit"); })
-      .Case([&](tile::SettleOp) { return call("settle"); })
+      .Case([&](tile::AtomicAddOp) { return call("scatterAdd"); })
+      .Case([&](tile::ConvertOp) { return call("convertSums"); })
       .Case([&](tile::CollectOp op) {
         out.line("const auto {} = collectTiled<{}>({});", out.declare(op, "sums"),
                  op.getType().getColumns(), out.list(op->getOperands()));

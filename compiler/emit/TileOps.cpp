@@ -104,21 +104,21 @@ public:
   }
   void emit(WaitOp op) { define("waitFor<{}>({})", op.getLeaving(), operands()); }
 
-  // ---- Blocks and turns ----
+  // ---- CTAs and the ping-pong ----
 
-  void emit(BlockOp) { define("int(blockIdx.x)"); }
-  void emit(ClaimOp op) {
+  void emit(CtaOp) { define("int(blockIdx.x)"); }
+  void emit(NextWorkOp op) {
     auto role = op->getParentOfType<RoleOp>();
-    define("claim{}({})", role && !role.getSolo() ? "Together" : "Ticket", operands());
+    define("nextWorkIndex{}({})", role && !role.getSolo() ? "Together" : "", operands());
   }
-  void emit(StartOp) { out_.line("startBlock();"); }
-  void emit(TurnsOp op) {
+  void emit(StartOp) { out_.line("startCta();"); }
+  void emit(PingPongOp op) {
     auto role = op->getParentOfType<RoleOp>();
-    out_.line("const Turns<{}> {}({});", role.getCount(), out_.declare(op, "turns"),
+    out_.line("const PingPong<{}> {}({});", role.getCount(), out_.declare(op, "pingPong"),
               out_[role.getBody()->getArgument(0)]);
   }
-  void emit(TakeTurnOp) { out_.line("{}.take();", operands()); }
-  void emit(PassTurnOp) { out_.line("{}.pass();", operands()); }
+  void emit(PingPongWaitOp) { out_.line("{}.wait();", operands()); }
+  void emit(PingPongSignalOp) { out_.line("{}.signal();", operands()); }
 
   // ---- Rings ----
 
@@ -167,7 +167,7 @@ public:
   void emit(PutOp) { out_.line("{};", method("put")); }
   void emit(GetOp op) {
     for (const Value tile : op.getTiles())
-      out_.line("{} {};", cppType(tile.getType()), out_.declare(tile, "relayed"));
+      out_.line("{} {};", cppType(tile.getType()), out_.declare(tile, "passed"));
     out_.line("{}.get({}, {});", out_[op.getPort()], out_[op.getSlot()], out_.list(op.getTiles()));
   }
   void emit(WriteOp) { out_.line("writeTiles({});", operands()); }
@@ -237,10 +237,10 @@ private:
 void emitTileOp(Source& out, Operation* op) {
   llvm::TypeSwitch<Operation*>(op)
       .Case<FillOp, IotaOp, ResidueOp, RestoreOp, RowMaxOp, RowSumOp, AnyOp, MostOp, MapOp,
-            KeepColumnsOp, SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, BlockOp, ClaimOp, StartOp,
-            TurnsOp, TakeTurnOp, PassTurnOp, RingOp, OpenOp, AcquireOp, PublishOp, FenceOp,
-            ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp, ViewOp,
-            CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
+            KeepColumnsOp, SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, CtaOp, NextWorkOp, StartOp,
+            PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
+            FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp,
+            ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
             attn::LookupOp, RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 

@@ -28,11 +28,11 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
     return fmt::format("\"+{}\"(d[{}])", whole ? 'r' : 'f', n);
   });
   // The hardware takes b along its columns, so a plain b is the one that it must transpose.
-  const std::string turns = fmt::format(", {}{}",
-                                        inRegisters ? ""
-                                        : flipsA    ? "1, "
-                                                    : "0, ",
-                                        transposed ? 0 : 1);
+  const std::string transposes = fmt::format(", {}{}",
+                                             inRegisters ? ""
+                                             : flipsA    ? "1, "
+                                                         : "0, ",
+                                             transposed ? 0 : 1);
   const std::string a =
       inRegisters ? fmt::format("{{%{}, %{}, %{}, %{}}}", d + 2, d + 3, d + 4, d + 5) : "a";
   return fmt::format(
@@ -59,7 +59,7 @@ std::string wrapper(const std::string& type, int64_t columns, bool inRegisters, 
                      : fmt::format("k{0}.f32.{1}.{1}", narrow ? 32 : 16, addend ? "bf16" : type)),
       fmt::arg("flags", whole    ? ""
                         : narrow ? ", 1, 1"
-                                 : ", 1, 1" + turns),
+                                 : ", 1, 1" + transposes),
       fmt::arg("bindings", bindings),
       fmt::arg("bindA",
                inRegisters ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("r"(a))"));

@@ -2,7 +2,7 @@
 
 #include "compiler/choose/Narrowing.h"
 
-#include "compiler/analysis/Joint.h"
+#include "compiler/analysis/FusedGradients.h"
 #include "compiler/choose/Attribute.h"
 #include "compiler/choose/PerKernel.h"
 #include "compiler/cost/Prediction.h"
@@ -57,9 +57,9 @@ public:
     const OwningOpRef<ModuleOp> module = parse(ir);
     attn::GraphOp graph = graphOf(*module);
     setSizes(graph);
-    // In choose-schedule's order, since an op's partners are those that have no schedule yet.
+    // In choose-schedule's order, since an op is fused only with those that have no schedule yet.
     auto ops = llvm::filter_to_vector(graph.getOps<attn::AttentionOp>(), [](attn::AttentionOp op) {
-      return Joint(op).partners() > 0;
+      return FusedGradients(op).fusable() > 0;
     });
     llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
     DenseSet<Operation*> done;
@@ -153,7 +153,7 @@ private:
       auto scatter = dyn_cast<attn::ScatterOp>(op);
       if (scatter)
         reads.insert(scatter.getInput());
-      else if (!isa<attn::TallyOp>(op))
+      else if (!isa<attn::ScatterAddOp>(op))
         reads.insert_range(llvm::make_filter_range(op->getOperands(), isTensor));
       op->walk([&](attn::LookupOp lookup) {
         reads.insert(lookup.getTable());
@@ -162,7 +162,7 @@ private:
       });
       for (const Value result : op->getResults()) {
         traffic.writes.push_back(labelOf(result));
-        if (llvm::any_of(result.getUsers(), llvm::IsaPred<attn::TallyOp>)) continue;
+        if (llvm::any_of(result.getUsers(), llvm::IsaPred<attn::ScatterAddOp>)) continue;
         traffic.bytes += bytesOf(result) * (scatter ? elementsOf(scatter.getInput(), 3) /
                                                           std::max(elementsOf(result, 3), 1.0)
                                                     : 1);
@@ -197,7 +197,8 @@ private:
 
     SmallVector<Operation*> members;
     double depth = facts.problem.keySize + facts.problem.dpSize;
-    for (attn::AttentionOp member : Joint(op, fusedGradients(facts.schedule.loop)).members()) {
+    for (attn::AttentionOp member :
+         FusedGradients(op, fusedGradients(facts.schedule.loop)).members()) {
       members.push_back(member);
       facts.scoreOps =
           std::max(facts.scoreOps, opsByScore(member.getScore()) + opsByScore(member.getWeight()));

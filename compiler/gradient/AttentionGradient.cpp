@@ -32,7 +32,7 @@ attn::AttentionOp plainCopy(Builder& host, attn::AttentionOp op, Value value) {
     results.insert(results.begin(), typeOf(op.getOut()).withElementType(host.getF32Type()));
   auto copy =
       host.make<attn::AttentionOp>("recomputed", results, op.getReduction(), op.getQuery(),
-                                   op.getKey(), op.getPair(), value, op.getRank(), Attribute());
+                                   op.getKey(), op.getDp(), value, op.getRank(), Attribute());
   IRMapping mapping;
   op.getScore().cloneInto(&copy.getScore(), mapping);
   op.getMask().cloneInto(&copy.getMask(), mapping);
@@ -71,7 +71,7 @@ public:
                       : slopes_.results.pack(host_, plainCopy(host_, op, Value()).getStatistic());
     if (mayHideByBias(op.getScore())) {
       Pass pass = overKeys("totals", rowsOf(domain_), std::bind_front(&Slopes::share, slopes_));
-      pass.pair.clear();
+      pass.dp.clear();
       pass.dropsSpareRows = true;
       slopes_.totals = slopes_.results.pack(host_, build(pass));
     }
@@ -110,7 +110,7 @@ private:
     StringRef name;
     Type type;
     Value rows, columns;
-    Values pair;
+    Values dp;
     Value values;
     Element term, factor;
     bool isTransposed = false;
@@ -139,7 +139,7 @@ private:
     pass.type = type == typeOf(target) ? type : type.withElementType(host_.getF32Type());
     pass.rows = forEachHead(op_.getKey());
     pass.columns = op_.getQuery();
-    if (pass.factor && dOut_) pass.pair = {forEachHead(op_.getValue()), dOut_};
+    if (pass.factor && dOut_) pass.dp = {forEachHead(op_.getValue()), dOut_};
     pass.isTransposed = true;
     pass.dropsSpareRows = static_cast<bool>(keys);
     tape_.add(Sequences::stored(target), keys.pack(host_, build(pass)));
@@ -197,15 +197,15 @@ private:
 
   Value build(const Pass& pass) {
     auto op = host_.make<attn::AttentionOp>(pass.name, TypeRange(pass.type), Reduction::Sum,
-                                            pass.rows, pass.columns, pass.pair, pass.values,
-                                            Value(), Attribute(), /*gradient=*/true);
+                                            pass.rows, pass.columns, pass.dp, pass.values, Value(),
+                                            Attribute(), /*gradient=*/true);
     auto original = [&](ValueRange x) {
       Values arguments(x);
       if (pass.isTransposed) std::swap(arguments.end()[-1], arguments.end()[-2]);
       return arguments;
     };
     const Location at = op.getLoc();
-    fill(op.getScore(), at, pass.pair.empty() ? 1 : 2,
+    fill(op.getScore(), at, pass.dp.empty() ? 1 : 2,
          [&](Builder& b, ValueRange x) { return pass.term(b, original(x)); });
     fill(op.getMask(), at, 0,
          [&](Builder& b, ValueRange x) { return isVisible(b, pass, original(x)); });

@@ -1,6 +1,6 @@
 // The gradient of attn.rows. Where y[c] reads x[f(c)], the gradient of x[k] is the sum of
 // dy[c] y'[c] over the c with f(c) = k. Those are found by trying every column. A table that
-// other rows read too gets its terms by a tally.
+// other rows read too gets its terms by a scatter-add.
 #include "compiler/gradient/Sequences.h"
 
 #include <mlir/IR/Matchers.h>

@@ -20,8 +20,8 @@ class Score {
 public:
   Score(const Slopes& slopes, Builder& b, ValueRange x)
       : slopes_(slopes), b_(b), x_(x), at_(x.take_back(4)), op_(slopes.op),
-        score_(b, op_.getScore(), withoutPair(), /*checks=*/!slopes.lse),
-        weight_(b, op_.getWeight(), withoutPair()) {}
+        score_(b, op_.getScore(), withoutDp(), /*checks=*/!slopes.lse),
+        weight_(b, op_.getWeight(), withoutDp()) {}
 
   /// P. The floor keeps a row with no visible key at zero. A scaled score takes one fused
   /// multiplication, which rounds otherwise than the LSE did: with a bias of -1e9, that would show.
@@ -61,7 +61,7 @@ public:
   }
 
 private:
-  [[nodiscard]] Values withoutPair() const {
+  [[nodiscard]] Values withoutDp() const {
     Values arguments{x_.front()};
     llvm::append_range(arguments, at_);
     return arguments;

@@ -47,7 +47,7 @@ Value zeros(Builder& host, attn::TensorType type) {
   if (fitsRows(type)) return rows(host, "zeros", type, zero);
   const auto one =
       attn::TensorType::get(host.getContext(), SmallVector<attn::Dim>(3, {1}), host.getF32Type());
-  auto op = host.make<attn::TallyOp>("zeros", type, rows(host, "terms", one, zero), 1);
+  auto op = host.make<attn::ScatterAddOp>("zeros", type, rows(host, "terms", one, zero), 1);
   fill(op.getPlaces()[0], op.getLoc(), 0,
        [](Builder& b, ValueRange) { return b.integer(0, b.getI64Type()); });
   return op;
@@ -93,13 +93,13 @@ void Tape::addByPlace(attn::LookupOp lookup, Value terms) {
   placed_[lookup.getTable()].emplace_back(lookup, terms);
 }
 
-Value Tape::tally(Value table, Type element) {
+Value Tape::scatterAdd(Value table, Type element) {
   const auto lookups = std::exchange(placed_[table], {});
   placed_.erase(table);
   const attn::TensorType type = typeOf(table);
-  auto op = host.make<attn::TallyOp>("gradient", type.withElementType(element),
-                                     llvm::to_vector_of<Value>(llvm::make_second_range(lookups)),
-                                     lookups.size());
+  auto op = host.make<attn::ScatterAddOp>(
+      "gradient", type.withElementType(element),
+      llvm::to_vector_of<Value>(llvm::make_second_range(lookups)), lookups.size());
   for (auto [source, place] : llvm::zip(llvm::make_first_range(lookups), op.getPlaces())) {
     attn::LookupOp lookup = source;
     fill(place, op.getLoc(), 0, [&](Builder& b, ValueRange at) {
@@ -123,7 +123,7 @@ Value Tape::tally(Value table, Type element) {
 Value Tape::gradient(Value tensor, Type element) {
   if (!hasGradient(tensor)) return {};
   if (placed_.contains(tensor)) {
-    const Value total = tally(tensor, terms_.contains(tensor) ? host.getF32Type() : element);
+    const Value total = scatterAdd(tensor, terms_.contains(tensor) ? host.getF32Type() : element);
     if (!terms_.contains(tensor)) return total;
     add(tensor, total);
   }

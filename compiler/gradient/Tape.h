@@ -52,7 +52,7 @@ private:
     Value stored;
   };
 
-  Value tally(Value table, mlir::Type element);
+  Value scatterAdd(Value table, mlir::Type element);
 
   attn::GraphOp graph_;
   llvm::DenseSet<Value> active_;

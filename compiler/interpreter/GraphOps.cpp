@@ -112,7 +112,7 @@ Boxes attentionBoxes(attn::AttentionOp op, const Box& box, const Scope& scope) {
         .with(kRow, 0, scope.boxOf(operand).sizes[kRow]);
   };
   Boxes boxes{query, allKeys(query, op.getKey())};
-  if (const ValueRange pair = op.getPair(); !pair.empty()) {
+  if (const ValueRange pair = op.getDp(); !pair.empty()) {
     const Box rows = withWholeRows(box, scope.boxOf(pair[0]));
     boxes.append({rows, allKeys(rows, pair[1])});
   }
@@ -153,9 +153,9 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
   const Array visible = evaluateWithIndices(op.getMask(), {}, pairs, scope);
   const bool isSum = op.getReduction() == attn::Reduction::Sum;
   SmallVector<Array> leading{products};
-  if (!op.getPair().empty())
+  if (!op.getDp().empty())
     leading.push_back(multiply(forEachHead(operands[2]), operands[3], true, pairs,
-                               groupOf(op.getQuery(), op.getPair()[1])));
+                               groupOf(op.getQuery(), op.getDp()[1])));
   Array weights = hide(evaluateWithIndices(op.getScore(), leading, pairs, scope), visible,
                        isSum ? 0 : -kInfinity);
   if (!op.getCheck().empty()) {

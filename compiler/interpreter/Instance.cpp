@@ -18,20 +18,20 @@ MatrixType matrixTypeOf(Type type) {
 
 } // namespace
 
-Instance::Instance(tile::KernelOp kernel, BlockState& block, const Scope& outer)
-    : TileTask(*kernel.getBody(), outer, {}, fmt::format("block {}", block.index)), block_(block) {}
+Instance::Instance(tile::KernelOp kernel, CtaState& cta, const Scope& outer)
+    : TileTask(*kernel.getBody(), outer, {}, fmt::format("CTA {}", cta.index)), cta_(cta) {}
 
-Instance::Instance(tile::RoleOp role, int64_t number, BlockState& block, const Scope& outer)
+Instance::Instance(tile::RoleOp role, int64_t number, CtaState& cta, const Scope& outer)
     : TileTask(*role.getBody(), outer, number,
-               fmt::format("role \"{}\", instance {} of block {},", role.getName().str(), number,
-                           block.index)),
-      block_(block), role_(role), number_(number) {}
+               fmt::format("role \"{}\", instance {} of CTA {},", role.getName().str(), number,
+                           cta.index)),
+      cta_(cta), role_(role), number_(number) {}
 
 bool Instance::execute(Operation* op) {
   if (isa<tile::RoleOp>(op)) return false;
   if (isa<tile::AcquireOp>(op)) return receive(op, portOf(op).acquire());
   if (auto arrival = dyn_cast<tile::AwaitOp>(op)) return await(arrival);
-  if (isa<tile::TakeTurnOp>(op)) return takeTurn();
+  if (isa<tile::PingPongWaitOp>(op)) return waitForPingPong();
   perform(op);
   return true;
 }
@@ -41,8 +41,8 @@ void Instance::perform(Operation* any) {
   llvm::TypeSwitch<Operation*>(any)
       .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp, tile::PrefetchRowsOp>(
           [](auto) {})
-      .Case([&](tile::BlockOp op) { scope_.bind(op, Array::ofInteger(block_.index)); })
-      .Case([&](tile::ClaimOp op) { claim(op); })
+      .Case([&](tile::CtaOp op) { scope_.bind(op, Array::ofInteger(cta_.index)); })
+      .Case([&](tile::NextWorkOp op) { nextWork(op); })
       .Case([&](tile::OpenOp op) { open(op); })
       .Case([&](tile::CopyOp op) {
         const Copy copy{op.getSource().getAsOpaquePointer(), cornerOf(op), boundsOf(op.getBounds()),
@@ -91,8 +91,8 @@ void Instance::perform(Operation* any) {
       .Case([&](tile::FinishStoresOp) { unfinishedStore_ = nullptr; })
       .Case([&](tile::MatmulAsyncOp op) { startMatmul(op); })
       .Case([&](tile::WaitOp op) { wait(op); })
-      .Case([&](tile::TurnsOp) { takesTurns_ = true; })
-      .Case([&](tile::PassTurnOp) { passTurn(); })
+      .Case([&](tile::PingPongOp) { playsPingPong_ = true; })
+      .Case([&](tile::PingPongSignalOp) { signalPingPong(); })
       .Default([&](Operation* op) { TileTask::execute(op); });
 }
 
@@ -105,14 +105,14 @@ int64_t Instance::bankOf(Value bank, uint64_t banks) const {
 
 int64_t Instance::peers() const { return static_cast<int64_t>(tile::RoleOp(role_).getCount()); }
 
-void Instance::claim(tile::ClaimOp op) {
-  Tickets& tickets = block_.tickets[op.getCounter()];
+void Instance::nextWork(tile::NextWorkOp op) {
+  WorkCounter& taken = cta_.counters[op.getCounter()];
   const int64_t total = scope_.integer(op.getTotal());
-  if (tickets.claim && total != tickets.total)
-    throw Fault("gives a total of {}, but an earlier claim gave {}", total, tickets.total);
-  if (tickets.claimed >= total) throw Fault("claims more than the total of {} tickets", total);
-  scope_.bind(op, Array::ofInteger(tickets.claimed));
-  tickets = {op, tickets.claimed + 1, total};
+  if (taken.latest && total != taken.total)
+    throw Fault("gives a total of {}, but an earlier tile.next_work gave {}", total, taken.total);
+  if (taken.count >= total) throw Fault("takes more than the total of {} work indices", total);
+  scope_.bind(op, Array::ofInteger(taken.count));
+  taken = {op, taken.count + 1, total};
 }
 
 // ---- Rings -------------------------------------------------------------------------------------
@@ -120,7 +120,7 @@ void Instance::claim(tile::ClaimOp op) {
 void Instance::open(tile::OpenOp op) {
   tile::RingOp ring = tile::ringOf(op);
   const int64_t index = bankOf(op.getBank(), ring.getBanks());
-  Bank& bank = block_.banks[{ring, index}];
+  Bank& bank = cta_.banks[{ring, index}];
   if (bank.buffers.empty()) {
     const auto readers = static_cast<int64_t>(ring.getReaders());
     bank = {.name = fmt::format("bank {} of the ring at {}", index, placeOf(ring)),
@@ -143,7 +143,7 @@ bool Instance::await(tile::AwaitOp op) {
       port.completeCopies(static_cast<int64_t>(op.getLeaving()));
       ++progress_.barriers;
     }
-    atBarrier_ = llvm::any_of(block_.instances, [&](const std::unique_ptr<Instance>& other) {
+    atBarrier_ = llvm::any_of(cta_.instances, [&](const std::unique_ptr<Instance>& other) {
       return other->progress_.barriers < progress_.barriers;
     });
     if (atBarrier_) return false;
@@ -189,7 +189,7 @@ void Instance::release(tile::ReleaseOp op) {
 void Instance::storeAsync(tile::StoreAsyncOp op) {
   auto scratch = op.getScratch().getDefiningOp<tile::ScratchOp>();
   const int64_t bank = bankOf(op.getBank(), scratch.getBanks());
-  const Instance* owner = block_.scratchOwners.try_emplace({scratch, bank}, this).first->second;
+  const Instance* owner = cta_.scratchOwners.try_emplace({scratch, bank}, this).first->second;
   if (owner != this) throw Fault("uses scratch bank {}, which {} also uses", bank, owner->who());
   store(op);
   unfinishedStore_ = op;
@@ -218,19 +218,19 @@ void Instance::wait(tile::WaitOp op) {
   scope_.bind(op, pending.value);
 }
 
-// ---- Turns -------------------------------------------------------------------------------------
+// ---- Ping-pong ---------------------------------------------------------------------------------
 
-bool Instance::takeTurn() {
-  if (hasTurn_) throw Fault("takes a turn before it has passed on its last one");
-  hasTurn_ = block_.turnsPassed % peers() == number_;
-  return hasTurn_;
+bool Instance::waitForPingPong() {
+  if (isIssuing_) throw Fault("waits in the ping-pong again before it has signalled");
+  isIssuing_ = cta_.signals % peers() == number_;
+  return isIssuing_;
 }
 
-void Instance::passTurn() {
-  if (!hasTurn_) throw Fault("passes a turn that it hasn't taken");
-  hasTurn_ = false;
-  ++turns_;
-  ++block_.turnsPassed;
+void Instance::signalPingPong() {
+  if (!isIssuing_) throw Fault("signals in the ping-pong without having waited");
+  isIssuing_ = false;
+  ++signalled_;
+  ++cta_.signals;
 }
 
 // ---- Reports -----------------------------------------------------------------------------------
@@ -240,12 +240,12 @@ std::string Instance::describeWait() const {
   if (isa<tile::AwaitOp>(next()))
     return atBarrier_ ? "waits for the other instances at a barrier"
                       : portOf(next()).describeAwait();
-  const int64_t holder = block_.turnsPassed % peers();
-  const bool gone = llvm::any_of(block_.instances, [&](const std::unique_ptr<Instance>& other) {
+  const int64_t holder = cta_.signals % peers();
+  const bool gone = llvm::any_of(cta_.instances, [&](const std::unique_ptr<Instance>& other) {
     return other->role_ == role_ && other->number_ == holder && !other->next();
   });
-  return fmt::format("waits for instance {} to pass the turn{}", holder,
-                     gone ? ", but that has ended; all must take the same number of turns" : "");
+  return fmt::format("waits for instance {} to signal in the ping-pong{}", holder,
+                     gone ? ", but that has ended; all must wait equally often" : "");
 }
 
 void Instance::checkEnd() const {
@@ -253,12 +253,13 @@ void Instance::checkEnd() const {
     throw errorAt(inFlight_.front().op, "is still in flight when the role ends", who());
   if (unfinishedStore_)
     throw errorAt(unfinishedStore_, "has no tile.finish_stores before the role ends", who());
-  if (hasTurn_) throw errorAt(role_, "ends without passing on its turn", who());
-  if (takesTurns_ && turns_ * peers() != block_.turnsPassed)
+  if (isIssuing_) throw errorAt(role_, "ends without its last signal in the ping-pong", who());
+  if (playsPingPong_ && signalled_ * peers() != cta_.signals)
     throw errorAt(
         role_,
-        fmt::format("takes {} of the {} turns; all {} instances must take the same number of turns",
-                    turns_, block_.turnsPassed, peers()),
+        fmt::format(
+            "gives {} of the ping-pong's {} signals; all {} instances must wait equally often",
+            signalled_, cta_.signals, peers()),
         who());
 }
 

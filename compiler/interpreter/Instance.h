@@ -10,32 +10,32 @@ namespace attnc::interpreter {
 
 class Instance;
 
-/// The tickets of one counter, over a launch.
-struct Tickets {
-  tile::ClaimOp claim; ///< the latest
-  std::int64_t claimed = 0, total = 0;
+/// The work indices of one counter, over a launch.
+struct WorkCounter {
+  tile::NextWorkOp latest;
+  std::int64_t count = 0, total = 0;
 };
 
-/// What the instances of a block share.
-struct BlockState {
+/// What the instances of a CTA share.
+struct CtaState {
   std::int64_t index = 0;
-  llvm::DenseMap<mlir::Value, Tickets>& tickets;
+  llvm::DenseMap<mlir::Value, WorkCounter>& counters;
   std::vector<std::unique_ptr<Instance>> instances;
   // By the op that declares the ring or scratch area, and the bank.
   std::map<std::pair<mlir::Operation*, std::int64_t>, Bank> banks;
   std::map<std::pair<mlir::Operation*, std::int64_t>, const Instance*> scratchOwners;
-  std::int64_t turnsPassed = 0;
+  std::int64_t signals = 0;
 };
 
 class Instance : public TileTask {
 public:
-  /// The whole block, which runs the ops before the first role and waits there.
-  Instance(tile::KernelOp kernel, BlockState& block, const Scope& outer);
-  Instance(tile::RoleOp role, std::int64_t number, BlockState& block, const Scope& outer);
+  /// The whole CTA, which runs the ops before the first role and waits there.
+  Instance(tile::KernelOp kernel, CtaState& cta, const Scope& outer);
+  Instance(tile::RoleOp role, std::int64_t number, CtaState& cta, const Scope& outer);
 
   /// Why the instance can't get past `next()`.
   [[nodiscard]] std::string describeWait() const;
-  /// Throws Error if the instance has left something unfinished. Needs the whole block to have
+  /// Throws Error if the instance has left something unfinished. Needs the whole CTA to have
   /// ended.
   void checkEnd() const;
 
@@ -61,9 +61,9 @@ private:
   void perform(mlir::Operation* op);
   bool receive(mlir::Operation* op, std::optional<Slot> slot);
   bool await(tile::AwaitOp op);
-  bool takeTurn();
-  void passTurn();
-  void claim(tile::ClaimOp op);
+  bool waitForPingPong();
+  void signalPingPong();
+  void nextWork(tile::NextWorkOp op);
   void open(tile::OpenOp op);
   void write(tile::WriteOp op);
   void tabulate(tile::TabulateOp op);
@@ -72,7 +72,7 @@ private:
   void startMatmul(tile::MatmulAsyncOp op);
   void wait(tile::WaitOp op);
 
-  BlockState& block_;
+  CtaState& cta_;
   tile::RoleOp role_;
   std::int64_t number_ = 0;
   std::deque<Port> ports_;
@@ -81,8 +81,8 @@ private:
   std::deque<MatmulInFlight> inFlight_;
   std::int64_t matmuls_ = 0;
   mlir::Operation* unfinishedStore_ = nullptr;
-  bool takesTurns_ = false, hasTurn_ = false;
-  std::int64_t turns_ = 0;
+  bool playsPingPong_ = false, isIssuing_ = false;
+  std::int64_t signalled_ = 0;
 };
 
 } // namespace attnc::interpreter

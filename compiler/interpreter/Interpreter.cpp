@@ -44,23 +44,23 @@ private:
       launch(kernel, scope_);
     else if (auto buffer = dyn_cast<tile::BufferOp>(op))
       scope_.bind(buffer, storageFor(buffer));
-    else if (auto lists = dyn_cast<tile::DealOp>(op))
-      deal(lists, scope_);
-    else if (auto pieces = dyn_cast<tile::MergeOp>(op))
-      merge(pieces, scope_);
+    else if (auto lists = dyn_cast<tile::SchedulerOp>(op))
+      scheduleTiles(lists, scope_);
+    else if (auto splits = dyn_cast<tile::MergeOp>(op))
+      merge(splits, scope_);
     else if (auto move = dyn_cast<attn::ScatterOp>(op))
       scatter(move);
     else if (auto zeros = dyn_cast<tile::ClearOp>(op))
       clear(scope_.tensor(zeros.getBuffer()));
     else if (auto codes = dyn_cast<tile::WidenOp>(op))
       copyTensor(scope_.tensor(codes.getSource()), scope_.tensor(codes.getTarget()));
-    else if (auto turn = dyn_cast<tile::TransposeOp>(op))
-      transposeBlocks(scope_.tensor(turn.getSource()), scope_.tensor(turn.getTarget()));
-    else if (auto sums = dyn_cast<tile::SettleOp>(op))
-      settle(scope_.tensor(sums.getTarget()), scope_.tensor(sums.getSums()),
-             sums.getLargest() ? &scope_.tensor(sums.getLargest()) : nullptr);
-    else if (auto terms = dyn_cast<attn::TallyOp>(op))
-      tally(terms);
+    else if (auto transpose = dyn_cast<tile::TransposeOp>(op))
+      transposeBlocks(scope_.tensor(transpose.getSource()), scope_.tensor(transpose.getTarget()));
+    else if (auto sums = dyn_cast<tile::ConvertOp>(op))
+      convertSums(scope_.tensor(sums.getTarget()), scope_.tensor(sums.getSums()),
+                  sums.getLargest() ? &scope_.tensor(sums.getLargest()) : nullptr);
+    else if (auto terms = dyn_cast<attn::ScatterAddOp>(op))
+      scatterAdd(terms);
     else if (auto summary = dyn_cast<tile::SummaryOp>(op))
       scope_.bind(summary,
                   &summaries_.emplace_back(scope_.tensor(summary.getTable()), summary.getCell()));
@@ -70,14 +70,14 @@ private:
       evaluateTensors(graph_, outputs_, scope_);
     else if (isa<attn::AttnDialect>(op->getDialect()))
       evaluateIfNeededWhole(op);
-    else if (!isa<tile::CounterOp, tile::DescribeOp>(op))
+    else if (!isa<tile::CounterOp, tile::TensorMapOp>(op))
       throw Fault("can't be interpreted in a graph's body");
     return true;
   }
 
-  void tally(attn::TallyOp op) {
+  void scatterAdd(attn::ScatterAddOp op) {
     const Tensor* target = storageFor(op);
-    evaluateTally(op, *target, scope_);
+    evaluateScatterAdd(op, *target, scope_);
     scope_.bind(op, target);
   }
 

@@ -63,7 +63,7 @@ private:
   int64_t count_ = 0;
 };
 
-void clearSpareRows(tile::DealOp op, int64_t batches, const Scope& scope) {
+void clearSpareRows(tile::SchedulerOp op, int64_t batches, const Scope& scope) {
   const int64_t rows = scope.tensor(op.getPacked().front()).view.sizes[attn::kRow];
   llvm::BitVector spare(rows, true);
   if (batches > 0) {
@@ -89,25 +89,25 @@ void clearSpareRows(tile::DealOp op, int64_t batches, const Scope& scope) {
 }
 
 void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& scope) {
-  const auto [batch, tile, firstRow, pieces] = entry;
+  const auto [batch, tile, firstRow, splits] = entry;
   const Tensor &outputs = scope.tensor(op.getOutputs()), &shifts = scope.tensor(op.getShifts()),
                &totals = scope.tensor(op.getTotals());
   const int64_t height = outputs.view.sizes[attn::kRow], width = outputs.view.sizes[attn::kColumn];
   const int64_t rows = std::min(scope.integer(op.getRows()), height);
   const int64_t room =
       std::min({outputs.view.sizes[0], shifts.view.sizes[0], totals.view.sizes[0]});
-  if (pieces < 1 || rows <= 0 || firstRow < 1 || firstRow - 1 + pieces > room) return;
+  if (splits < 1 || rows <= 0 || firstRow < 1 || firstRow - 1 + splits > room) return;
 
-  auto ofPieces = [&](const Tensor& tensor) {
-    Array all(DType::F32, rows, pieces);
-    for (int64_t n = 0; n < pieces; ++n)
+  auto ofSplits = [&](const Tensor& tensor) {
+    Array all(DType::F32, rows, splits);
+    for (int64_t n = 0; n < splits; ++n)
       all.copyColumns(tensor.load({firstRow - 1 + n, head}, rows, 1), {.count = 1, .to = n});
     return all;
   };
-  Array logs = ofPieces(shifts), tops(DType::F32, rows, 1);
-  const Array sums = ofPieces(totals);
+  Array logs = ofSplits(shifts), tops(DType::F32, rows, 1);
+  const Array sums = ofSplits(totals);
   for (int64_t r = 0; r < rows; ++r) {
-    const MutableArrayRef own(logs.row<float>(r), pieces);
+    const MutableArrayRef own(logs.row<float>(r), splits);
     const float top = *tops.row<float>(r) = std::max(*llvm::max_element(own), -FLT_MAX);
     for (auto [n, log] : llvm::enumerate(own)) log = log - top + std::log(sums.row<float>(r)[n]);
   }
@@ -116,7 +116,7 @@ void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& 
                                      std::array{&std::as_const(tops), &rest});
   Array mixed(DType::F32, rows, width);
   std::fill_n(mixed.row<float>(), mixed.size(), 0.0F);
-  for (int64_t n = 0; n < pieces; ++n) {
+  for (int64_t n = 0; n < splits; ++n) {
     const Array part = outputs.load({firstRow - 1 + n, head}, rows, width);
     for (int64_t r = 0; r < rows; ++r)
       if (const float share = shares.row<float>(r)[n]; share != 0)
@@ -142,7 +142,7 @@ int64_t lengthOfList(const Tensor& list) {
   return capacity == 0 ? 0 : std::clamp<int64_t>(readEntry(list, 0)[0], 0, capacity);
 }
 
-void deal(tile::DealOp op, const Scope& scope) {
+void scheduleTiles(tile::SchedulerOp op, const Scope& scope) {
   const int64_t batches = std::max<int64_t>(scope.integer(op.getBatches()), 0);
   if (batches > kMaxSize) throw Fault("has {} batches; the limit is {}", batches, kMaxSize);
   std::vector<RequestTiles> requests(batches);
@@ -157,17 +157,17 @@ void deal(tile::DealOp op, const Scope& scope) {
   const std::vector<int64_t> splits = kvSplitsOf(
       requests, op.getLeast(), op.getMost(), std::max<int64_t>(scope.integer(op.getTarget()), 0));
 
-  ListWriter tiles(scope.tensor(op.getTiles())), pieces(scope.tensor(op.getPieces()));
+  ListWriter tiles(scope.tensor(op.getTiles())), splitList(scope.tensor(op.getSplits()));
   for (int64_t b = 0; b < batches; ++b) {
     const int64_t cuts = splits[b];
     for (int64_t tile = requests[b].tiles - 1;
-         tile >= 0 && (!pieces.isFull() || (cuts > 1 && !tiles.isFull())); --tile) {
-      if (cuts > 1) tiles.add({b, tile, pieces.nextRow(), cuts});
-      for (int64_t n = 0; n < cuts; ++n) pieces.add({b, tile, n, cuts});
+         tile >= 0 && (!splitList.isFull() || (cuts > 1 && !tiles.isFull())); --tile) {
+      if (cuts > 1) tiles.add({b, tile, splitList.nextRow(), cuts});
+      for (int64_t n = 0; n < cuts; ++n) splitList.add({b, tile, n, cuts});
     }
   }
   tiles.finish();
-  pieces.finish();
+  splitList.finish();
 }
 
 void merge(tile::MergeOp op, const Scope& scope) {

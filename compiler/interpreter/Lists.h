@@ -1,4 +1,4 @@
-// Lists of work, and the merging of its pieces.
+// Lists of work, and the merging of its splits.
 #pragma once
 
 #include "compiler/interpreter/Scope.h"
@@ -8,9 +8,9 @@ namespace attnc::interpreter {
 /// The rows after its first that a list says it has, as far as it can hold them.
 std::int64_t lengthOfList(const Tensor& list);
 
-void deal(tile::DealOp op, const Scope& scope);
+void scheduleTiles(tile::SchedulerOp op, const Scope& scope);
 
-/// Leaves out a tile whose pieces didn't all fit in the buffers.
+/// Leaves out a tile whose splits didn't all fit in the buffers.
 void merge(tile::MergeOp op, const Scope& scope);
 
 } // namespace attnc::interpreter

@@ -196,7 +196,7 @@ void evaluateScatter(attn::ScatterOp op, const Tensor& target, const Scope& scop
   });
 }
 
-void evaluateTally(attn::TallyOp op, const Tensor& target, const Scope& scope) {
+void evaluateScatterAdd(attn::ScatterAddOp op, const Tensor& target, const Scope& scope) {
   auto graph = op->getParentOfType<attn::GraphOp>();
   const Box whole = scope.boxOf(op);
   std::vector<float> memory(checkFits(op, whole, DType::F32) / sizeof(float));
@@ -215,11 +215,11 @@ void evaluateTally(attn::TallyOp op, const Tensor& target, const Scope& scope) {
       if (std::exchange(box.rank, 4) == 3) box = box.with(attn::kColumn, 0, 1);
       const std::array indices{box.positions(0), box.positions(1), box.positions(2),
                                box.positions(3)};
-      deposit(values.reshaped(box.rows(), box.columns()),
-              evaluateRegion(place, indices, box, scope), sums, nullptr);
+      scatterAdd(values.reshaped(box.rows(), box.columns()),
+                 evaluateRegion(place, indices, box, scope), sums, nullptr);
     }
   }
-  settle(target, sums, nullptr);
+  convertSums(target, sums, nullptr);
 }
 
 } // namespace attnc::interpreter

@@ -17,8 +17,8 @@ void evaluateTensors(attn::GraphOp graph, llvm::ArrayRef<Output> outputs, const 
 /// Evaluates the rows that a scatter keeps, and writes them to their places in `target`.
 void evaluateScatter(attn::ScatterOp op, const Tensor& target, const Scope& scope);
 
-/// Adds up a tally's terms, one band after another, into `target`.
-void evaluateTally(attn::TallyOp op, const Tensor& target, const Scope& scope);
+/// Adds up a scatter-add's terms, one band after another, into `target`.
+void evaluateScatterAdd(attn::ScatterAddOp op, const Tensor& target, const Scope& scope);
 
 /// The bytes that `box` takes as elements of `type`. Throws Error, naming `op`, unless they fit in
 /// half of the machine's memory beside `held` others.

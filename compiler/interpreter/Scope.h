@@ -23,7 +23,7 @@ struct PendingProduct {
   std::int64_t number = 0; ///< among its instance's matmuls
 };
 
-/// Descriptors, gathers, rings, counters and the like are known by their ops.
+/// Tensor maps, gathers, rings, counters and the like are known by their ops.
 using Item =
     std::variant<Array, const Tensor*, const Summary*, Port*, Slot, SharedView, PendingProduct>;
 

@@ -44,7 +44,8 @@ void addTile(const Tensor& sums, Tensor::Corner corner, const Array& tile) {
   sums.store(corner, total);
 }
 
-void deposit(const Array& values, const Array& places, const Tensor& sums, const Tensor* largest) {
+void scatterAdd(const Array& values, const Array& places, const Tensor& sums,
+                const Tensor* largest) {
   const Array all = places.broadcast(values.rows(), values.columns());
   const std::int64_t count = boxOf(sums).rows() * boxOf(sums).columns();
   const std::scoped_lock lock(adding());
@@ -62,7 +63,7 @@ void deposit(const Array& values, const Array& places, const Tensor& sums, const
   }
 }
 
-void settle(const Tensor& target, const Tensor& sums, const Tensor* largest) {
+void convertSums(const Tensor& target, const Tensor& sums, const Tensor* largest) {
   const Box box = boxOf(sums);
   if (box.rows() == 0 || box.columns() == 0) return;
   Array values = largest != nullptr ? Array(DType::F32, box.rows(), box.columns()) : sums.read(box);

@@ -10,8 +10,9 @@ void clear(const Tensor& tensor);
 /// Drops what lies past the last row and column.
 void addTile(const Tensor& sums, Tensor::Corner corner, const Array& tile);
 
-/// As tile.deposit and tile.settle. `sums` is compact, and `largest` may be null.
-void deposit(const Array& values, const Array& places, const Tensor& sums, const Tensor* largest);
-void settle(const Tensor& target, const Tensor& sums, const Tensor* largest);
+/// As tile.atomic_add and tile.convert. `sums` is compact, and `largest` may be null.
+void scatterAdd(const Array& values, const Array& places, const Tensor& sums,
+                const Tensor* largest);
+void convertSums(const Tensor& target, const Tensor& sums, const Tensor* largest);
 
 } // namespace attnc::interpreter

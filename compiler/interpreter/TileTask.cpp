@@ -19,8 +19,8 @@ namespace attnc::interpreter {
 namespace {
 
 Value tensorBehind(Value source) {
-  auto describe = source.getDefiningOp<tile::DescribeOp>();
-  return describe ? describe.getTensor() : source;
+  auto map = source.getDefiningOp<tile::TensorMapOp>();
+  return map ? map.getTensor() : source;
 }
 
 Box rowsAt(Tensor::Corner corner, int64_t count) {
@@ -36,15 +36,15 @@ bool TileTask::execute(Operation* op) {
     map(pointwise);
   else if (auto write = dyn_cast<tile::StoreOp>(op))
     store(write);
-  else if (auto crossing = dyn_cast<tile::AddProductOp>(op))
-    addTile(scope_.tensor(crossing.getSums()), cornerOf(crossing),
-            multiply(crossing.getA(), crossing.getB(), false, Value(), /*transposeA=*/true));
-  else if (auto terms = dyn_cast<tile::DepositOp>(op))
-    deposit(scope_.array(terms.getValues()), scope_.array(terms.getPlaces()),
-            scope_.tensor(terms.getSums()),
-            terms.getLargest() ? &scope_.tensor(terms.getLargest()) : nullptr);
-  else if (auto aside = dyn_cast<tile::SetAsideOp>(op))
-    setAside(aside);
+  else if (auto dqProduct = dyn_cast<tile::AddProductOp>(op))
+    addTile(scope_.tensor(dqProduct.getSums()), cornerOf(dqProduct),
+            multiply(dqProduct.getA(), dqProduct.getB(), false, Value(), /*transposeA=*/true));
+  else if (auto terms = dyn_cast<tile::AtomicAddOp>(op))
+    scatterAdd(scope_.array(terms.getValues()), scope_.array(terms.getPlaces()),
+               scope_.tensor(terms.getSums()),
+               terms.getLargest() ? &scope_.tensor(terms.getLargest()) : nullptr);
+  else if (auto aside = dyn_cast<tile::PromoteOp>(op))
+    promote(aside);
   else if (auto search = dyn_cast<tile::SeekOp>(op))
     scope_.bind(search, Array::ofInteger(seek(search)));
   else if (op->getNumResults() == 1)
@@ -95,7 +95,7 @@ Item TileTask::compute(Operation* any) const {
         return keepColumns(scope_.array(op.getInput()), optional(op.getBegin()),
                            optional(op.getEnd()), op.getZeros() ? 0 : -kInfinity);
       })
-      .Case([&](tile::TakeBackOp op) { return withReserve(op.getInput(), op.getWorth()); })
+      .Case([&](tile::AddOuterOp op) { return withOuter(op.getInput(), op.getWorth()); })
       .Case([&](tile::SliceOp op) { return slice(op); })
       .Case([&](tile::ReadOp op) { return read(op.getInput()); })
       .Case([&](tile::MatmulOp op) {
@@ -117,8 +117,8 @@ Array TileTask::load(Value source, Tensor::Corner corner, ValueRange bounds,
   const Places places(gather, rowsAt(corner, shape.rows), scope_);
   const auto [low, high] = boundsOf(bounds);
   const int64_t begin = low - corner.row, end = std::min(high - corner.row, shape.rows);
-  if (auto describe = source.getDefiningOp<tile::DescribeOp>()) {
-    const auto run = static_cast<int64_t>(describe.getRows());
+  if (auto map = source.getDefiningOp<tile::TensorMapOp>()) {
+    const auto run = static_cast<int64_t>(map.getRows());
     for (int64_t first = 0; first + run <= end; first += run)
       if (first >= begin) places.checkTogether(first, run);
   }
@@ -201,20 +201,19 @@ void TileTask::map(tile::MapOp op) {
   if (op.getSums()) scope_.bind(op.getSums(), addPartialSums(exact, scope_.array(op.getAddend())));
 }
 
-Array TileTask::withReserve(Value input, Value worth) const {
+Array TileTask::withOuter(Value input, Value worth) const {
   const Array& sums = scope_.array(input);
-  if (reserve_.rows() != sums.rows() || reserve_.columns() != sums.columns())
-    throw Fault("reads a reserve that no tile.set_aside of this shape has filled");
-  return addScaledRows(scope_.array(worth), reserve_, sums);
+  if (outer_.rows() != sums.rows() || outer_.columns() != sums.columns())
+    throw Fault("reads an outer accumulator that no tile.promote of this shape has filled");
+  return addScaledRows(scope_.array(worth), outer_, sums);
 }
 
-void TileTask::setAside(tile::SetAsideOp op) {
-  const Array whole = scope_.integer(op.getFilled()) != 0
-                          ? withReserve(op.getInput(), op.getWorth())
-                          : scope_.array(op.getInput());
+void TileTask::promote(tile::PromoteOp op) {
+  const Array whole = scope_.integer(op.getFilled()) != 0 ? withOuter(op.getInput(), op.getWorth())
+                                                          : scope_.array(op.getInput());
   const Array zeros = Array::ofFloat(0).broadcast(whole.rows(), whole.columns());
-  reserve_ = addScaledRows(scope_.array(op.getGain()), whole, zeros).rounded(DType::F16);
-  scope_.bind(op, addScaledRows(scope_.array(op.getNewWorth()), reserve_, whole, -1));
+  outer_ = addScaledRows(scope_.array(op.getGain()), whole, zeros).rounded(DType::F16);
+  scope_.bind(op, addScaledRows(scope_.array(op.getNewWorth()), outer_, whole, -1));
 }
 
 void TileTask::runItems(tile::ItemsOp op) const {

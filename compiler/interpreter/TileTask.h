@@ -41,11 +41,11 @@ private:
   [[nodiscard]] Item slice(tile::SliceOp op) const;
   [[nodiscard]] std::int64_t seek(tile::SeekOp op) const;
   void map(tile::MapOp op);
-  [[nodiscard]] Array withReserve(mlir::Value input, mlir::Value worth) const;
-  void setAside(tile::SetAsideOp op);
+  [[nodiscard]] Array withOuter(mlir::Value input, mlir::Value worth) const;
+  void promote(tile::PromoteOp op);
   void runItems(tile::ItemsOp op) const;
 
-  Array reserve_;
+  Array outer_;
 };
 
 } // namespace attnc::interpreter

@@ -2,7 +2,7 @@
 // or is joined to a gradient that has, and takes the codes that the GPU can multiply. Refuses a
 // fixed field that no kernel takes.
 #include "compiler/Refuse.h"
-#include "compiler/analysis/Joint.h"
+#include "compiler/analysis/FusedGradients.h"
 #include "compiler/choose/Attribute.h"
 #include "compiler/choose/Choice.h"
 #include "compiler/choose/Narrowing.h"
@@ -83,8 +83,9 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
   if (options.gpu == nullptr) return graph.emitError("choosing a schedule needs a GPU's name");
   const Gpu& gpu = *options.gpu;
   // An op that may lead others chooses before them.
-  auto ops = llvm::filter_to_vector(graph.getOps<attn::AttentionOp>(),
-                                    [](attn::AttentionOp op) { return Joint(op).partners() > 0; });
+  auto ops = llvm::filter_to_vector(graph.getOps<attn::AttentionOp>(), [](attn::AttentionOp op) {
+    return FusedGradients(op).fusable() > 0;
+  });
   llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
   DenseSet<Operation*> done;
   SmallVector<Chosen> kernels;
@@ -105,7 +106,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
       kernels.push_back({*problem, schedule, op.getReduction() == attn::Reduction::Softmax});
       if (earlier && options.schedule.empty()) refuseUnused(fixed, kernels.back());
-      done.insert_range(Joint(op, fusedGradients(schedule.loop)).members());
+      done.insert_range(FusedGradients(op, fusedGradients(schedule.loop)).members());
       op.setScheduleAttr(tile::ScheduleAttr::get(
           op.getContext(), gpu.name,
           toString(schedule, problem->cached || problem->ragged || problem->gradient)));

@@ -28,7 +28,7 @@ void prepare(attn::GraphOp graph) {
     auto attention = dyn_cast<attn::AttentionOp>(op);
     if (isa<attn::DequantizeOp>(op) || (scatter && scatter.getTarget()))
       throw Refusal{op->getLoc(), "gradients through a cache, FP8 or INT8 aren't supported"};
-    if (isa<attn::TallyOp>(op) || (attention && attention.getGradient()))
+    if (isa<attn::ScatterAddOp>(op) || (attention && attention.getGradient()))
       throw Refusal{op->getLoc(), "this is a backward pass; second derivatives aren't supported"};
     if (scatter) scatter.setZeros(true); // since a table's gradient sums over all rows
     if (auto rows = dyn_cast<attn::RowsOp>(op)) gradient::separateReductions(rows);
@@ -66,11 +66,12 @@ void copyRepeatedOutputs(attn::GraphOp graph) {
     if (isFirst) continue;
     const Value source = entry->second;
     Operation* op = source.getDefiningOp();
-    entry->second = isa<attn::TallyOp>(op) ? host.clone(*op)->getResult(0)
-                                           : gradient::rows(host, "copy", typeOf(source),
-                                                            [&](Builder& b, ValueRange at) {
-                                                              return gradient::read(b, source, at);
-                                                            });
+    entry->second =
+        isa<attn::ScatterAddOp>(op)
+            ? host.clone(*op)->getResult(0)
+            : gradient::rows(host, "copy", typeOf(source), [&](Builder& b, ValueRange at) {
+                return gradient::read(b, source, at);
+              });
     output.set(entry->second);
   }
 }

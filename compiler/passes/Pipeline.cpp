@@ -31,11 +31,12 @@ constexpr std::array<Pass, 6> kPasses{{
      "Turns each attention into a kernel that loops over blocks of keys with an online softmax. "
      "The mask becomes loop bounds, and is applied only in blocks that it cuts. Where the schedule "
      "says so, it packs heads, lists the work on the device, splits the keys and merges the "
-     "pieces. Gradients that share their scores become one kernel, and a tally becomes atomic "
+     "splits. Gradients that share their scores become one kernel, and a scatter-add becomes "
+     "atomic "
      "additions.",
      Stage::Tiled, isAt<Stage::Fused>, tileAttention},
     {"schedule-kernels",
-     "Deals each kernel's work items to a grid, and its rows to warps, and turns its loads into "
+     "Gives each kernel's work items to a grid, and its rows to warps, and turns its loads into "
      "asynchronous copies through rings, in the Hopper or the Ampere way.",
      Stage::Scheduled, isAt<Stage::Tiled>, scheduleKernels},
     {"assign-shared-memory", "Gives every ring and scratch area its offset in shared memory.",
@@ -50,7 +51,7 @@ Stage stageOf(attn::GraphOp graph) {
   auto onTensors = [](Operation& op) {
     return isa<attn::AttnDialect>(op.getDialect()) &&
            !isa<attn::DimOp, attn::RemainderOp, attn::RandomOp, attn::NanIfOp, attn::DetachOp,
-                attn::ReturnOp, attn::AttentionOp, attn::RowsOp, attn::TallyOp, attn::GatherOp,
+                attn::ReturnOp, attn::AttentionOp, attn::RowsOp, attn::ScatterAddOp, attn::GatherOp,
                 attn::ScatterOp, attn::DequantizeOp>(op);
   };
   const bool fused = llvm::any_of(*graph.getBody(), llvm::IsaPred<attn::AttentionOp, attn::RowsOp>);

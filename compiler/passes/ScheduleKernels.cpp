@@ -56,12 +56,12 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
                   : ChosenSchedule{pointwise, gpu};
   if (!chosen || failed(verifyBands(*parts, chosen->schedule, gpu->family))) return failure();
 
-  if (!parts->crossings.empty() &&
+  if (!parts->dqProducts.empty() &&
       (fusedGradients(chosen->schedule.loop) < 2 || chosen->schedule.family != Family::Hopper))
-    return parts->crossings.front()->emitOpError(
+    return parts->dqProducts.front()->emitOpError(
         "can be scheduled only on Hopper, in a loop with dQ");
 
-  if (parts->reserveColumns != 0 && chosen->schedule.family != Family::Hopper)
+  if (parts->outerColumns != 0 && chosen->schedule.family != Family::Hopper)
     return kernel.emitOpError("sets sums aside, so it can be scheduled only on Hopper");
 
   Builder b(named("", kernel.getLoc()), kernel);

@@ -17,8 +17,8 @@ public:
   Tiling(attn::GraphOp graph, const Gpu* gpu) : graph_(graph), gpu_(gpu) {}
 
   LogicalResult run() {
-    const SmallVector<attn::TallyOp> tallies(graph_.getOps<attn::TallyOp>());
-    for (const attn::TallyOp op : tallies) expand(op);
+    const SmallVector<attn::ScatterAddOp> scatterAdds(graph_.getOps<attn::ScatterAddOp>());
+    for (const attn::ScatterAddOp op : scatterAdds) expand(op);
     // Tiling an op erases those that are joined to it.
     for (attn::AttentionOp op :
          llvm::filter_to_vector(graph_.getOps<attn::AttentionOp>(),
@@ -29,7 +29,7 @@ public:
       if (gpu_ == nullptr) return op.emitError("tiling needs a GPU's name");
       tileRowsOp(op, gpu_->name, sinks_.lookup(op));
     }
-    for (attn::TallyOp op : tallies) op.erase();
+    for (attn::ScatterAddOp op : scatterAdds) op.erase();
     return success();
   }
 
@@ -49,9 +49,10 @@ private:
     return success();
   }
 
-  /// Puts buffers in a tally's place, and copies of the ops that give its terms, each with a sink.
-  /// To add integers, whose order doesn't matter, a first round of them finds the largest term.
-  void expand(attn::TallyOp op) {
+  /// Puts buffers in a scatter-add's place, and copies of the ops that give its terms, each with a
+  /// sink. To add integers, whose order doesn't matter, a first round of them finds the largest
+  /// term.
+  void expand(attn::ScatterAddOp op) {
     Builder host(named("", op.getLoc()), op);
     auto cleared = [&](StringRef name, attn::TensorType type) -> Value {
       auto buffer = host.make<tile::BufferOp>(name, type, Value());
@@ -72,7 +73,7 @@ private:
                                            largest ? Type(host.getI64Type()) : host.getF32Type()));
     addAll(sums, largest);
     const Value result = newBuffer(host, op);
-    tile::SettleOp::create(host, result, sums, largest);
+    tile::ConvertOp::create(host, result, sums, largest);
     op.replaceAllUsesWith(result);
     const llvm::SmallSetVector<Value, 4> originals(op->operand_begin(), op->operand_end());
     op->setOperands({});

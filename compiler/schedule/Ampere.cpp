@@ -1,8 +1,8 @@
-// The Ampere family. A block takes one work item, and each of its warps a band. The warps fill one
+// The Ampere family. A CTA takes one work item, and each of its warps a band. The warps fill one
 // ring together, with the streamed operands in turn, and run in lockstep: the barrier that brings
 // an operand also frees the previous one's slot for the next copy. Codes that are converted on the
-// way can't be copied ahead, so each such copy starts the next one's loads. Where a round holds all
-// its operands to the end, they arrive, and are freed, together.
+// way can't be copied ahead, so each such copy starts the next one's loads. Where an iteration
+// holds all its operands to the end, they arrive, and are freed, together.
 #include "compiler/choose/AmpereSpec.h"
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/Families.h"
@@ -25,18 +25,18 @@ public:
                                                  return converts(load);
                                                })))) {}
 
-  void run(const WorkOrder& order, bool launchesEarly) {
+  void run(const WorkOrder& order, bool isDependentLaunch) {
     auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
                                          order.total(), schedule_.resident, IntegerAttr());
     b_.enter(kernel.getBodyRegion());
     Values rings;
-    for (tile::LoadOp load : parts_.resident)
+    for (tile::LoadOp load : parts_.stationary)
       rings.push_back(ring(nameOf(load), 1, sharedTypeOf(load).getBytes()));
     int64_t slotBytes = 0;
     for (const tile::LoadOp load : parts_.streamed)
       slotBytes = std::max(slotBytes, slotTypeOf(load).getBytes());
     rings.push_back(ring("block", depth_, slotBytes));
-    if (launchesEarly) tile::StartOp::create(b_);
+    if (isDependentLaunch) tile::StartOp::create(b_);
 
     auto role = tile::RoleOp::create(b_, "warp", schedule_.instances(), 1, IntegerAttr(), false);
     Band band(b_, parts_, schedule_, b_.enter(role.getBodyRegion(), {"warp"})->getArgument(0));
@@ -51,19 +51,21 @@ public:
 
 private:
   void runItem(Band& band, const WorkOrder& order, ValueRange ports) {
-    item_ = order.item(b_, b_.make<tile::BlockOp>("ticket"));
+    item_ = order.item(b_, b_.make<tile::CtaOp>("workIndex"));
     end_ = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item_));
-    begin_ = parts_.firstRound(b_, item_, end_);
+    begin_ = parts_.firstIteration(b_, item_, end_);
 
-    for (auto [load, port] : llvm::zip(parts_.resident, ports))
+    for (auto [load, port] : llvm::zip(parts_.stationary, ports))
       fill(port, load, Value(), b_.boolean(true));
-    const Values rounds = roundsFrom({begin_});
-    for (int64_t position = 0; position < depth_ - held_; ++position) fillStream(rounds, position);
+    const Values iterations = iterationsFrom({begin_});
+    for (int64_t position = 0; position < depth_ - held_; ++position)
+      fillStream(iterations, position);
     band.begin(item_, order.rowsFrom(b_, item_.batch, item_.head,
                                      b_.add(item_.row, band.rowOffset()), schedule_.bandRows));
-    for (auto [load, port] : llvm::zip(parts_.resident, ports)) receiveResident(band, load, port);
+    for (auto [load, port] : llvm::zip(parts_.stationary, ports))
+      receiveStationary(band, load, port);
 
-    band.map(loop_.getResults(), runRounds(band, rounds));
+    band.map(loop_.getResults(), runIterations(band, iterations));
     for (Operation* op = loop_->getNextNode(); op != nullptr; op = op->getNextNode())
       band.clone(*op);
   }
@@ -86,48 +88,48 @@ private:
   }
 
   /// A slot is published even when empty, so that each await has as many copies behind it.
-  void fill(Value port, tile::LoadOp load, Value round, Value wanted) {
+  void fill(Value port, tile::LoadOp load, Value iteration, Value wanted) {
     const Value slot = b_.make<tile::AcquireOp>("slot", port);
     b_.when(wanted, [&] {
-      const Values place = parts_.coordinates(b_, load, parts_.at(item_, round));
+      const Values place = parts_.coordinates(b_, load, parts_.at(item_, iteration));
       tile::CopyOp::create(b_, port, slot, load.getSource(), place[0], place[1], place[2],
                            ValueRange(place).drop_front(3), slotTypeOf(load),
-                           round && place.size() > 3 && schedule_.readsOnce != 0);
+                           iteration && place.size() > 3 && schedule_.readsOnce != 0);
     });
     tile::PublishOp::create(b_, port, slot);
-    if (round && converts(load)) parts_.prepareAfter(b_, load, item_, round, end_);
+    if (iteration && converts(load)) parts_.prepareAfter(b_, load, item_, iteration, end_);
   }
 
-  /// Extends `rounds` to all those for which the first of them starts copies.
-  Values roundsFrom(Values rounds) {
-    while (static_cast<int64_t>(rounds.size()) <= (streams_ - 1 + depth_ - held_) / streams_) {
-      const Value next = b_.add(rounds.back(), 1);
-      rounds.push_back(parts_.filter ? parts_.seek(b_, item_, next, end_) : next);
+  /// Extends `iterations` to all those for which the first of them starts copies.
+  Values iterationsFrom(Values iterations) {
+    while (static_cast<int64_t>(iterations.size()) <= (streams_ - 1 + depth_ - held_) / streams_) {
+      const Value next = b_.add(iterations.back(), 1);
+      iterations.push_back(parts_.filter ? parts_.seek(b_, item_, next, end_) : next);
     }
-    return rounds;
+    return iterations;
   }
 
-  /// Starts the copy that lies `position` operands after the first of the first round.
-  void fillStream(ValueRange rounds, int64_t position) {
-    const Value round = rounds[position / streams_];
-    fill(port_, parts_.streamed[position % streams_], round,
-         position < streams_ ? b_.boolean(true) : b_.less(round, end_));
+  /// Starts the copy that lies `position` operands after the first of the first iteration.
+  void fillStream(ValueRange iterations, int64_t position) {
+    const Value iteration = iterations[position / streams_];
+    fill(port_, parts_.streamed[position % streams_], iteration,
+         position < streams_ ? b_.boolean(true) : b_.less(iteration, end_));
   }
 
-  Values runRounds(Band& band, const Values& first) {
+  Values runIterations(Band& band, const Values& first) {
     Values state = band.lookup(loop_.getInitArgs());
     const size_t carried = state.size();
     if (!parts_.filter)
-      return b_.loop("block", begin_, end_, state, [&](Value round, ValueRange values) {
-        return body(band, roundsFrom({round}), values);
+      return b_.loop("block", begin_, end_, state, [&](Value iteration, ValueRange values) {
+        return body(band, iterationsFrom({iteration}), values);
       });
-    // Finding a round takes work, so those that are known go round the loop too.
+    // Finding an iteration takes work, so those that are known go round the loop too.
     state.append(first);
     state = b_.repeat(state, [&](ValueRange values) {
-      const ValueRange rounds = values.drop_front(carried);
-      Values later(rounds);
-      later.push_back(parts_.seek(b_, item_, b_.add(rounds.back(), 1), end_));
-      Values next = body(band, rounds, values.take_front(carried));
+      const ValueRange iterations = values.drop_front(carried);
+      Values later(iterations);
+      later.push_back(parts_.seek(b_, item_, b_.add(iterations.back(), 1), end_));
+      Values next = body(band, iterations, values.take_front(carried));
       next.append(later.begin() + 1, later.end());
       next.push_back(b_.less(later[1], end_));
       return next;
@@ -136,7 +138,7 @@ private:
     return state;
   }
 
-  void receiveResident(Band& band, tile::LoadOp load, Value port) {
+  void receiveStationary(Band& band, tile::LoadOp load, Value port) {
     const Value slot = b_.make<tile::AwaitOp>("slot", port, depth_ - held_);
     const Value whole = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port, slot);
     Value rows = b_.make<tile::SliceOp>(nameOf(load), sharedTypeOf(load, schedule_.bandRows), whole,
@@ -145,9 +147,9 @@ private:
     band.map(load.getResult(), rows);
   }
 
-  Values body(Band& band, ValueRange rounds, ValueRange carried) {
-    const Value round = rounds.front();
-    band.map(loop_.getInductionVar(), round);
+  Values body(Band& band, ValueRange iterations, ValueRange carried) {
+    const Value iteration = iterations.front();
+    band.map(loop_.getInductionVar(), iteration);
     band.map(loop_.getRegionIterArgs(), carried);
     Values slots;
     DenseMap<Operation*, Value> blocks;
@@ -164,7 +166,7 @@ private:
           slots.push_back(b_.make<tile::AwaitOp>((nameOf(load) + "Slot").str(), port_,
                                                  depth_ - held_ - 1 - std::ssize(slots)));
         for (auto [load, slot] : llvm::zip(arriving, slots)) {
-          fillStream(rounds, position++ + depth_ - held_);
+          fillStream(iterations, position++ + depth_ - held_);
           blocks[load] =
               b_.make<tile::ViewOp>(nameOf(load->getResult(0)), slotTypeOf(load), port_, slot);
         }
@@ -173,7 +175,7 @@ private:
                  band.streamedOperand(matmul, blocks[KernelParts::loadOf(matmul.getB())]));
         band.clone(op);
       } else if (parts_.testsForFirst(op)) {
-        band.map(op.getResult(0), setName(b_.equal(round, begin_), "isFirst"));
+        band.map(op.getResult(0), setName(b_.equal(iteration, begin_), "isFirst"));
       } else if (!isa<tile::SliceOp>(op) || !KernelParts::loadOf(op.getResult(0))) {
         band.clone(op);
       }
@@ -195,7 +197,8 @@ private:
 
 void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order, const Gpu& gpu) {
-  AmpereScheduler(b, parts, schedule).run(order, /*launchesEarly=*/gpu.family == Family::Hopper);
+  AmpereScheduler(b, parts, schedule)
+      .run(order, /*isDependentLaunch=*/gpu.family == Family::Hopper);
 }
 
 } // namespace attnc

@@ -19,7 +19,7 @@ Band::Band(Builder& builder, const KernelParts& parts, const Schedule& schedule,
 // Only an output of over 256 columns is split, and no block has as many keys.
 bool Band::isSplit(int64_t columns) const { return schedule_.columnSplits > 1 && isWide(columns); }
 
-Type Band::narrowed(Type type) const {
+Type Band::ownPart(Type type) const {
   const auto tile = dyn_cast<tile::TileType>(type);
   if (!tile) return type;
   const int64_t columns = tile.getColumns();
@@ -29,10 +29,10 @@ Type Band::narrowed(Type type) const {
 }
 
 void Band::narrow(Operation* op) {
-  for (OpResult result : op->getResults()) result.setType(narrowed(result.getType()));
+  for (OpResult result : op->getResults()) result.setType(ownPart(result.getType()));
   for (Region& region : op->getRegions())
     for (BlockArgument argument : region.getArguments())
-      argument.setType(narrowed(argument.getType()));
+      argument.setType(ownPart(argument.getType()));
 }
 
 void Band::begin(Item item, Item band) {

@@ -28,7 +28,7 @@ public:
   void clone(mlir::Operation& op);
 
   /// The type that a tile in registers has here.
-  [[nodiscard]] mlir::Type narrowed(mlir::Type type) const;
+  [[nodiscard]] mlir::Type ownPart(mlir::Type type) const;
 
   /// Whether a tile of so many columns is shared out.
   [[nodiscard]] static bool isWide(int64_t columns) { return columns > 256; }

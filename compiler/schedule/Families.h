@@ -12,7 +12,7 @@ mlir::LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts,
 void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order, const Gpu& gpu);
 
-/// A kernel with no loop: a block takes one work item, and its warps keep to themselves.
+/// A kernel with no loop: a CTA takes one work item, and its warps keep to themselves.
 void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order);
 

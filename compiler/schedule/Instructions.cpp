@@ -24,9 +24,9 @@ std::optional<tile::StoreWay> wayOf(tile::StoreOp op) {
 /// Whether the kernel also copies other shapes of matrix or of run from the same rows.
 bool sharesRows(tile::CopyOp copy, Value rows) {
   auto differs = [&](tile::CopyOp other) {
-    auto describe = other.getSource().getDefiningOp<tile::DescribeOp>();
+    auto map = other.getSource().getDefiningOp<tile::TensorMapOp>();
     return WalkResult(
-        failure((describe ? describe.getTensor() : other.getSource()) == rows &&
+        failure((map ? map.getTensor() : other.getSource()) == rows &&
                 (other.getSource() != copy.getSource() || other.getMatrix() != copy.getMatrix())));
   };
   return copy->getParentOfType<tile::KernelOp>().walk(differs).wasInterrupted();
@@ -49,7 +49,7 @@ int64_t lookedUpAxes(tile::CopyOp copy, attn::GatherOp gather) {
 // and the consumers would wait for their keys.
 void selectForRuns(tile::CopyOp op) {
   if (!op.copiesRuns()) return;
-  const Value tensor = op.getSource().getDefiningOp<tile::DescribeOp>().getTensor();
+  const Value tensor = op.getSource().getDefiningOp<tile::TensorMapOp>().getTensor();
   if (auto gather = tensor.getDefiningOp<attn::GatherOp>()) op.setKeeps(lookedUpAxes(op, gather));
   auto acquire = op.getSlot().getDefiningOp<tile::AcquireOp>();
   if (acquire && acquire == op->getPrevNode()) acquire.setDeferred(true);

@@ -16,7 +16,7 @@ LogicalResult refuse(Operation* op, StringRef rule) {
   return op->emitOpError("can't be scheduled: ") << rule;
 }
 
-/// A round that stands in an scf.if, which otherwise passes the carried values on, loses that.
+/// An iteration that stands in an scf.if, which otherwise passes the carried values on, loses that.
 void extractFilter(KernelParts& parts) {
   Operation* end = parts.loop.getBody()->getTerminator();
   auto branch = dyn_cast_if_present<scf::IfOp>(end->getPrevNode());
@@ -25,17 +25,18 @@ void extractFilter(KernelParts& parts) {
       !parts.isPlainScalar(branch.getCondition()))
     return;
   // Folding swaps the sides of a branch on a negation.
-  Block *round = branch.thenBlock(), *idle = branch.elseBlock();
-  const bool swapped = llvm::hasSingleElement(*round);
-  if (swapped) std::swap(round, idle);
+  Block *iteration = branch.thenBlock(), *idle = branch.elseBlock();
+  const bool swapped = llvm::hasSingleElement(*iteration);
+  if (swapped) std::swap(iteration, idle);
   if (!llvm::hasSingleElement(*idle) ||
       !llvm::equal(idle->back().getOperands(), parts.loop.getRegionIterArgs()) ||
-      round->getOps<tile::LoadOp>().empty())
+      iteration->getOps<tile::LoadOp>().empty())
     return;
   parts.filter = swapped ? Builder(branch.getLoc(), branch).negate(branch.getCondition())
                          : branch.getCondition();
-  end->setOperands(round->back().getOperands());
-  for (Operation& op : llvm::make_early_inc_range(round->without_terminator())) op.moveBefore(end);
+  end->setOperands(iteration->back().getOperands());
+  for (Operation& op : llvm::make_early_inc_range(iteration->without_terminator()))
+    op.moveBefore(end);
   branch.erase();
 }
 
@@ -89,7 +90,7 @@ LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
         return isMultiplied(use) || isSlicedForThat(use.getOwner());
       }))
     return refuse(load, "what is loaded goes only to matmuls: as `a` before the loop, `b` in it");
-  (streams ? parts.streamed : parts.resident).push_back(load);
+  (streams ? parts.streamed : parts.stationary).push_back(load);
   return success();
 }
 
@@ -115,10 +116,9 @@ std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
   extractFilter(parts);
   const WalkResult walk = parts.items.walk([&](Operation* op) -> WalkResult {
     if (auto load = dyn_cast<tile::LoadOp>(op)) return sortLoad(parts, load);
-    if (auto crossing = dyn_cast<tile::AddProductOp>(op)) parts.crossings.push_back(crossing);
-    if (isa<tile::SetAsideOp, tile::TakeBackOp>(op))
-      parts.reserveColumns =
-          std::max(parts.reserveColumns, tile::matrixOf(op->getResult(0)).columns);
+    if (auto dqProduct = dyn_cast<tile::AddProductOp>(op)) parts.dqProducts.push_back(dqProduct);
+    if (isa<tile::PromoteOp, tile::AddOuterOp>(op))
+      parts.outerColumns = std::max(parts.outerColumns, tile::matrixOf(op->getResult(0)).columns);
     auto matmul = dyn_cast<tile::MatmulOp>(op);
     if (!matmul) return success();
     if (op->getBlock() != parts.loop.getBody() ||
@@ -129,7 +129,7 @@ std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
     return success();
   });
   if (walk.wasInterrupted()) return std::nullopt;
-  if (!parts.resident.empty() && !parts.streamed.empty()) return parts;
+  if (!parts.stationary.empty() && !parts.streamed.empty()) return parts;
   (void)refuse(kernel, "it must load an operand before its loop, and another in it");
   return std::nullopt;
 }
@@ -141,9 +141,10 @@ tile::LoadOp KernelParts::loadOf(Value matrix) {
 
 bool KernelParts::testsForFirst(Operation& op) const {
   auto test = dyn_cast<arith::CmpIOp>(op);
-  scf::ForOp rounds = loop;
+  scf::ForOp iterations = loop;
   return test && test.getPredicate() == arith::CmpIPredicate::eq &&
-         test.getLhs() == rounds.getInductionVar() && test.getRhs() == rounds.getLowerBound();
+         test.getLhs() == iterations.getInductionVar() &&
+         test.getRhs() == iterations.getLowerBound();
 }
 
 bool KernelParts::isPlainScalar(Value value) const {
@@ -163,12 +164,12 @@ bool KernelParts::isPlainScalar(Value value) const {
 Value KernelParts::seek(Builder& b, Item item, Value from, Value end) const {
   auto op = b.make<tile::SeekOp>("nextBlock", b.getI32Type(), from, end);
   const Builder::Guard guard(b);
-  const Value round = b.enter(op.getBodyRegion(), {"block"})->getArgument(0);
-  tile::YieldOp::create(b, recompute(b, filter, at(item, round)));
+  const Value iteration = b.enter(op.getBodyRegion(), {"block"})->getArgument(0);
+  tile::YieldOp::create(b, recompute(b, filter, at(item, iteration)));
   return op;
 }
 
-Value KernelParts::firstRound(Builder& b, Item item, Value end) const {
+Value KernelParts::firstIteration(Builder& b, Item item, Value end) const {
   const Value begin = recompute(b, scf::ForOp(loop).getLowerBound(), at(item));
   return filter ? setName(seek(b, item, begin, end), "firstBlock") : begin;
 }
@@ -181,17 +182,17 @@ Value KernelParts::recompute(Builder& b, Value value, IRMapping mapping) const {
   return b.cloneSlice(value, loop->getRegion(0).front(), mapping);
 }
 
-IRMapping KernelParts::at(Item item, Value round) const {
+IRMapping KernelParts::at(Item item, Value iteration) const {
   IRMapping mapping;
   mapping.map(loop->getBlock()->getArguments(), item.values());
-  if (round) mapping.map(loop->getRegion(0).getArgument(0), round);
+  if (iteration) mapping.map(loop->getRegion(0).getArgument(0), iteration);
   return mapping;
 }
 
-void KernelParts::prepareAfter(Builder& b, tile::LoadOp load, Item item, Value round,
+void KernelParts::prepareAfter(Builder& b, tile::LoadOp load, Item item, Value iteration,
                                Value end) const {
   if (filter || load.getBounds().empty() || !isSlowToFind(load.getSource())) return;
-  const Value next = b.add(round, 1);
+  const Value next = b.add(iteration, 1);
   b.when(b.less(next, end), [&] {
     const Values x = coordinates(b, load, at(item, next));
     tile::PrefetchRowsOp::create(b, load.getSource(), x[0], x[1], x[2], x[3], x[4],

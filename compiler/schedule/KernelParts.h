@@ -16,43 +16,44 @@ struct KernelParts {
   tile::KernelOp kernel;
   tile::ItemsOp items;
   mlir::scf::ForOp loop; ///< runs at least once; null for a kernel of pointwise work
-  llvm::SmallVector<tile::LoadOp> resident;  ///< loaded before the loop
-  llvm::SmallVector<tile::LoadOp> streamed;  ///< loaded in it
-  llvm::SmallVector<tile::MatmulOp> matmuls; ///< in it; each `b` is streamed
-  llvm::SmallVector<tile::AddProductOp> crossings;
-  int64_t reserveColumns = 0; ///< of any tile.set_aside
-  bool holdsBlocks = false;   ///< a matmul reads a streamed operand after the next is loaded
+  llvm::SmallVector<tile::LoadOp> stationary; ///< loaded before the loop
+  llvm::SmallVector<tile::LoadOp> streamed;   ///< loaded in it
+  llvm::SmallVector<tile::MatmulOp> matmuls;  ///< in it; each `b` is streamed
+  llvm::SmallVector<tile::AddProductOp> dqProducts;
+  int64_t outerColumns = 0; ///< of any tile.promote
+  bool holdsBlocks = false; ///< a matmul reads a streamed operand after the next is loaded
 
-  /// Whether a round does anything; null if all do. Where none does, the round at the loop's upper
-  /// bound runs instead, and must change nothing.
+  /// Whether an iteration does anything; null if all do. Where none does, the iteration at the
+  /// loop's upper bound runs instead, and must change nothing.
   Value filter;
   /// Values from before the loop that depend on the item's rows and say where to stream from. Every
   /// band must use the whole item's.
   Values placing;
 
-  /// Reports a kernel that has another shape. Takes a filtered round out of its scf.if.
+  /// Reports a kernel that has another shape. Takes a filtered iteration out of its scf.if.
   static std::optional<KernelParts> of(tile::KernelOp kernel);
 
   /// The load that `matrix` is, or is a slice of.
   static tile::LoadOp loadOf(Value matrix);
 
-  /// Whether `op` is the loop's test for its first round.
+  /// Whether `op` is the loop's test for its first iteration.
   [[nodiscard]] bool testsForFirst(mlir::Operation& op) const;
 
   /// Whether `value` is plain arithmetic and look-ups on the item's arguments and the loop's index.
   [[nodiscard]] bool isPlainScalar(Value value) const;
 
-  /// The first round from `from` on that passes the filter, or else `end`.
+  /// The first iteration from `from` on that passes the filter, or else `end`.
   Value seek(Builder& b, Item item, Value from, Value end) const;
-  /// The round with which an item starts.
-  Value firstRound(Builder& b, Item item, Value end) const;
+  /// The iteration with which an item starts.
+  Value firstIteration(Builder& b, Item item, Value end) const;
 
   /// Clones the scalar that `value` is in the original, for the arguments in `mapping`.
   Value recompute(Builder& b, Value value, mlir::IRMapping mapping) const;
-  /// A mapping for `recompute`, to one item and, if given, one round of the loop.
-  [[nodiscard]] mlir::IRMapping at(Item item, Value round = {}) const;
-  /// For a streamed gather, prefetches the rows of the round after `round`, if that surely comes.
-  void prepareAfter(Builder& b, tile::LoadOp load, Item item, Value round, Value end) const;
+  /// A mapping for `recompute`, to one item and, if given, one iteration of the loop.
+  [[nodiscard]] mlir::IRMapping at(Item item, Value iteration = {}) const;
+  /// For a streamed gather, prefetches the rows of the iteration after `iteration`, if that surely
+  /// comes.
+  void prepareAfter(Builder& b, tile::LoadOp load, Item item, Value iteration, Value end) const;
   /// The batch, head and row of a load, and any bounds.
   Values coordinates(Builder& b, tile::LoadOp load, const mlir::IRMapping& mapping) const;
 };

@@ -13,11 +13,11 @@ void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& sch
   auto kernel = tile::KernelOp::create(b, tile::KernelOp(parts.kernel).getSchedule(), order.total(),
                                        1, IntegerAttr());
   b.enter(kernel.getBodyRegion());
-  if (warps > 1) tile::StartOp::create(b); // only Hopper has warpgroups, and early launches
+  if (warps > 1) tile::StartOp::create(b); // only Hopper has warpgroups, and dependent launches
   auto role = tile::RoleOp::create(b, "rows", schedule.bands(), warps, IntegerAttr(), false);
   Band band(b, parts, schedule, b.enter(role.getBodyRegion(), {"band"})->getArgument(0));
   order.whenBusy(b, [&] {
-    const Item item = order.item(b, b.make<tile::BlockOp>("ticket"));
+    const Item item = order.item(b, b.make<tile::CtaOp>("workIndex"));
     band.begin(item, order.rowsFrom(b, item.batch, item.head, b.add(item.row, band.rowOffset()),
                                     schedule.bandRows));
   });

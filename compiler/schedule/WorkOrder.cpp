@@ -7,11 +7,12 @@ namespace {
 
 Value ceilDiv(Builder& host, Value a, Value b) { return host.fold<arith::CeilDivSIOp>(a, b); }
 
-/// A block that was turned over has its keys as columns.
+/// A block that was transposed has its keys as columns.
 int64_t bytesOfKey(tile::LoadOp load) {
   const attn::TensorType type = load.getSource().getType();
-  const bool isTurned = llvm::any_of(load.getSource().getUsers(), llvm::IsaPred<tile::TransposeOp>);
-  return type.getDim(isTurned ? attn::kRow : attn::kColumn).factor *
+  const bool isTransposed =
+      llvm::any_of(load.getSource().getUsers(), llvm::IsaPred<tile::TransposeOp>);
+  return type.getDim(isTransposed ? attn::kRow : attn::kColumn).factor *
          type.getElementType().getIntOrFloatBitWidth() / 8;
 }
 
@@ -22,9 +23,9 @@ Value headsInGroup(Builder& host, const KernelParts& parts, const Gpu& gpu, Valu
   int64_t rowBytes = 0;
   for (tile::LoadOp load : parts.streamed) rowBytes += bytesOfKey(load);
   const attn::TensorType streamed = tile::LoadOp(parts.streamed.front()).getSource().getType();
-  const attn::TensorType resident = tile::LoadOp(parts.resident.front()).getSource().getType();
+  const attn::TensorType stationary = tile::LoadOp(parts.stationary.front()).getSource().getType();
   const Value one = host.i32(1);
-  const Value sharing = host.i32(std::max<int64_t>(1, resident.getDim(attn::kHead).factor /
+  const Value sharing = host.i32(std::max<int64_t>(1, stationary.getDim(attn::kHead).factor /
                                                           streamed.getDim(attn::kHead).factor));
 
   const Value length = host.max(host.size(streamed.getDim(attn::kRow)), one);
@@ -70,20 +71,20 @@ Value WorkOrder::count(Builder& b) const {
 }
 
 void WorkOrder::whenBusy(Builder& b, function_ref<void()> body) const {
-  b.when(list_ ? b.less(b.make<tile::BlockOp>("ticket"), count(b)) : b.boolean(true), body);
+  b.when(list_ ? b.less(b.make<tile::CtaOp>("workIndex"), count(b)) : b.boolean(true), body);
 }
 
-Item WorkOrder::item(Builder& b, Value ticket) const {
+Item WorkOrder::item(Builder& b, Value workIndex) const {
   Value head, tile;
   if (groupHeads_) {
-    const Value firstHead = setName(b.mul(b.div(ticket, groupItems_), groupHeads_), "firstHead");
+    const Value firstHead = setName(b.mul(b.div(workIndex, groupItems_), groupHeads_), "firstHead");
     const Value heads = b.min(groupHeads_, b.sub(allHeads_, firstHead));
-    const Value rank = setName(b.sub(ticket, b.mul(firstHead, tiles_)), "rank");
+    const Value rank = setName(b.sub(workIndex, b.mul(firstHead, tiles_)), "rank");
     head = b.add(firstHead, b.rem(rank, heads));
     tile = front_ ? b.div(rank, heads) : b.sub(b.add(tiles_, -1), b.div(rank, heads));
   } else {
-    head = b.div(ticket, tiles_);
-    tile = b.rem(ticket, tiles_);
+    head = b.div(workIndex, tiles_);
+    tile = b.rem(workIndex, tiles_);
   }
   return rowsFrom(b, setName(b.div(head, heads_), "batch"), setName(b.rem(head, heads_), "head"),
                   setName(b.mul(tile, step_), "row"), step_);

@@ -22,11 +22,11 @@ public:
 
   /// The number of items, in a kernel.
   Value count(Builder& b) const;
-  /// Builds `body` for the blocks that have an item to start on.
+  /// Builds `body` for the CTAs that have an item to start on.
   void whenBusy(Builder& b, llvm::function_ref<void()> body) const;
 
-  /// Item number `ticket`.
-  Item item(Builder& b, Value ticket) const;
+  /// Item number `workIndex`.
+  Item item(Builder& b, Value workIndex) const;
   /// The item, or the band, that has `rows` rows from `row` on.
   Item rowsFrom(Builder& b, Value batch, Value head, Value row, int64_t rows) const;
 

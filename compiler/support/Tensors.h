@@ -28,9 +28,9 @@ inline int64_t widthOf(attn::TensorType type) {
   return type.getRank() < 4 ? 1 : type.getDim(attn::kColumn).factor;
 }
 
-/// Of a tensor, or of a descriptor's.
+/// Of a tensor, or of a tensor map's.
 inline int64_t widthOf(mlir::Value tensor) {
-  if (auto describe = tensor.getDefiningOp<tile::DescribeOp>()) tensor = describe.getTensor();
+  if (auto map = tensor.getDefiningOp<tile::TensorMapOp>()) tensor = map.getTensor();
   return widthOf(typeOf(tensor));
 }
 

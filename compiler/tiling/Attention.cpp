@@ -77,13 +77,13 @@ public:
     state =
         b_.loop("block", blocks.begin(), blocks.end(), state, [&](Value index, ValueRange carried) {
           const Value key = blocks.keyOf(index);
-          const Round round = blocks.roundOf(index);
+          const Iteration iteration = blocks.iterationOf(index);
           const KeyBlocks::Verdict verdict = blocks.judge(key);
           return b_.branch(verdict.visited, carried, [&] {
             const Value products = multiplyKeys(key);
             const Value scores = applyOddFactor(applyScore(products, key));
             return accumulate(carried, products, blocks.applyMask({scores}, key, verdict)[0], key,
-                              round);
+                              iteration);
           });
         });
     if (check_) {
@@ -142,7 +142,7 @@ private:
     return b_.select(isUsual, both, scale);
   }
 
-  /// Beside 8-bit keys, values come from a pass that turns their blocks over, or widens them.
+  /// Beside 8-bit keys, values come from a pass that transposes their blocks, or widens them.
   Value prepareValues() {
     const Value values = op_.getValue();
     if (problem_.sharesValues) return keySource_;
@@ -157,16 +157,17 @@ private:
         b_.fold<arith::CeilDivSIOp>(b_.size(type.getDim(attn::kRow)), b_.i32(schedule_.blockN)),
         "valueBlocks");
     valueBlocks_ = b_.max(valueBlocks_, b_.i32(1));
-    const Value turned = b_.make<tile::BufferOp>("turnedValues",
-                                                 attn::TensorType::get(b_.getContext(),
-                                                                       {type.getDim(attn::kBatch),
-                                                                        type.getDim(attn::kHead),
-                                                                        type.getDim(attn::kColumn),
-                                                                        {schedule_.blockN}},
-                                                                       weightType_),
-                                                 valueBlocks_);
-    tile::TransposeOp::create(b_, values, turned);
-    return turned;
+    const Value transposed =
+        b_.make<tile::BufferOp>("transposedValues",
+                                attn::TensorType::get(b_.getContext(),
+                                                      {type.getDim(attn::kBatch),
+                                                       type.getDim(attn::kHead),
+                                                       type.getDim(attn::kColumn),
+                                                       {schedule_.blockN}},
+                                                      weightType_),
+                                valueBlocks_);
+    tile::TransposeOp::create(b_, values, transposed);
+    return transposed;
   }
 
   tile::TileType floats(int64_t columns) {
@@ -183,7 +184,7 @@ private:
                   .mostBlocks = ceilDiv(keys, b_.i32(schedule_.blockN))};
     if (schedule_.splitFill != 0) {
       const int64_t workers = int64_t{gpu.processors} * schedule_.resident * schedule_.splitFill;
-      // Rounded down: one piece too many would take a wave of its own.
+      // Rounded down: one split too many would take a wave of its own.
       const Value one = b_.i32(1);
       how.target = setName(
           b_.max(b_.div(b_.i32(workers / 100), b_.max(b_.size(heads()), one)), one), "target");
@@ -208,7 +209,7 @@ private:
   }
 
   /// Past the last key, it reads past a block's last row, which gives zeros.
-  Value loadTurned(Value key, int64_t columns) {
+  Value loadTransposed(Value key, int64_t columns) {
     const Value exists = b_.less(key, b_.size(typeOf(op_.getKey()).getDim(attn::kRow)));
     const Value block = b_.select(exists, b_.div(key, b_.i32(schedule_.blockN)), b_.i32(0));
     return load("values", valueSource_, b_.select(exists, b_.i32(0), b_.i32(columns)), columns,
@@ -291,28 +292,29 @@ private:
     return b_.map("weights", {part, factors}, product, weightType_).getResult();
   }
 
-  Values accumulate(Values state, Value products, Value scores, Value key, const Round& round) {
+  Values accumulate(Values state, Value products, Value scores, Value key,
+                    const Iteration& iteration) {
     Value output = op_.getValue() ? state.pop_back_val() : Value();
-    Values weights = recurrence_->advance(state, output, scores, round);
+    Values weights = recurrence_->advance(state, output, scores, iteration);
     if (!output) return state;
     const int64_t rows = schedule_.blockN / schedule_.parts,
                   columns = tile::matrixOf(output).columns;
     if (problem_.weighted)
       for (auto [n, part] : llvm::enumerate(weights))
         part = applyWeight(part, products, key, static_cast<int64_t>(n) * rows);
-    const bool turned = problem_.byteValues;
+    const bool transposed = problem_.byteValues;
     const Value values = readsKeysOnce_ ? keys_
-                         : turned
-                             ? loadTurned(key, columns)
+                         : transposed
+                             ? loadTransposed(key, columns)
                              : load("values", valueSource_, key, schedule_.blockN, columns, reach_);
     for (auto [n, part] : llvm::enumerate(weights)) {
       const Value first = b_.i32(static_cast<int64_t>(n) * rows), zero = b_.i32(0);
       const Value own =
-          turned ? b_.make<tile::SliceOp>("values", b_.tileType(columns, rows, weightType_), values,
-                                          zero, first)
-                 : b_.make<tile::SliceOp>("values", b_.tileType(rows, columns, weightType_), values,
-                                          first, zero);
-      output = b_.make<tile::MatmulOp>("output", output.getType(), part, own, turned, output);
+          transposed ? b_.make<tile::SliceOp>("values", b_.tileType(columns, rows, weightType_),
+                                              values, zero, first)
+                     : b_.make<tile::SliceOp>("values", b_.tileType(rows, columns, weightType_),
+                                              values, first, zero);
+      output = b_.make<tile::MatmulOp>("output", output.getType(), part, own, transposed, output);
     }
     state.push_back(output);
     return state;
@@ -329,7 +331,7 @@ private:
       const auto type = cast<attn::TensorType>(op_.getOut().getType());
       const Type element = type.getElementType();
       if (schedule_.splits > 1)
-        kernel_.storePiece(output, ending.shift, ending.total, type.getDim(attn::kColumn).factor,
+        kernel_.storeSplit(output, ending.shift, ending.total, type.getDim(attn::kColumn).factor,
                            region);
       kernel_.store(kernel_.map("result", {yielded(region),
                                            indicesOf(region),

@@ -1,7 +1,7 @@
 // A softmax whose weights are e4m3, which spans 18 powers of two. Behind one dominant key,
 // thousands of weights that round to zero would be much of a row. So m also comes down, to a
 // block's own largest score.
-#include "compiler/tiling/Reserve.h"
+#include "compiler/tiling/OuterAccumulator.h"
 #include "compiler/tiling/Softmax.h"
 
 #include <cfloat>
@@ -23,7 +23,7 @@ public:
     return state;
   }
 
-  Values advance(Values& state, Value& output, Value scores, const Round& round) override {
+  Values advance(Values& state, Value& output, Value scores, const Iteration& iteration) override {
     const Value largest = b_.make<tile::RowMaxOp>("largest", scores), earlier = state[0];
     const Value shift = shiftOf(earlier);
     const Value moves = anyRow("moves", {earlier, largest, shift}, [&](ValueRange x) {
@@ -32,14 +32,14 @@ public:
     const Values scaled{state[kSoftmaxTotal], output, state[kWorth]};
     Values now{scores, shift, earlier, state[kPeak], b_.boolean(false)};
     now.append(scaled);
-    now = b_.branch(b_.either(round.isFirst, moves), now, [&] {
+    now = b_.branch(b_.either(iteration.isFirst, moves), now, [&] {
       const Value peak = combine<arith::MaxNumFOp>("peak", state[kPeak], largest);
       const Value maximum = maximumFor(earlier, largest, peak);
       Values results = scoresAndShift(scores, maximum);
       results.append({maximum, peak, anyRow("leaps", {peak, state[kPeak]}, [&](ValueRange x) {
                         return exceeds(gap(x[0], x[1]), b_.f32(kLeap));
                       })});
-      results.append(b_.branch(b_.negate(round.isFirst), scaled,
+      results.append(b_.branch(b_.negate(iteration.isFirst), scaled,
                                [&] { return moved(scaled, earlier, maximum); }));
       return results;
     });
@@ -49,13 +49,13 @@ public:
     state[kSoftmaxTotal] = weights.pop_back_val();
 
     const Value blocks = state[kBlocks];
-    const Value isDue = b_.both(b_.equal(blocks, state[kDue]), b_.negate(round.isFirst));
+    const Value isDue = b_.both(b_.equal(blocks, state[kDue]), b_.negate(iteration.isFirst));
     others.append({state[kLast], state[kDue]});
     others = b_.branch(setName(isDue, "isDue"), others, [&] {
-      Reserve reserve{others[1], others[2], others[3]};
+      OuterAccumulator outer{others[1], others[2], others[3]};
       const Value total = b_.make<tile::RowSumOp>("rowTotal", state[kSoftmaxTotal]);
-      const Value rest = reserve.fill(b_, schedule_, others[0], total, blocks);
-      return Values{rest, reserve.worth, reserve.last, reserve.due};
+      const Value rest = outer.fill(b_, schedule_, others[0], total, blocks);
+      return Values{rest, outer.worth, outer.last, outer.due};
     });
     output = others[0];
     state[kWorth] = others[1], state[kLast] = others[2];
@@ -65,11 +65,11 @@ public:
   }
 
   Value complete(ValueRange state, Value output) override {
-    return Reserve{state[kWorth], state[kLast], state[kDue]}.restore(b_, output);
+    return OuterAccumulator{state[kWorth], state[kLast], state[kDue]}.restore(b_, output);
   }
 
 private:
-  /// The rest of the state: the true maximum, a Reserve, and the blocks so far.
+  /// The rest of the state: the true maximum, an OuterAccumulator, and the blocks so far.
   enum : std::uint8_t { kPeak = 2, kWorth, kLast, kDue, kBlocks };
 
   // In powers of two: how far a block's largest weight may lie under that of m; how far m may come

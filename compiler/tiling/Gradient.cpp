@@ -1,6 +1,6 @@
 // Gradients as a kernel: plain sums over blocks of keys, several of which may share their scores.
 // The loop goes over the keys once for each head that is summed.
-#include "compiler/analysis/Joint.h"
+#include "compiler/analysis/FusedGradients.h"
 #include "compiler/choose/HopperSpec.h"
 #include "compiler/tiling/Hoisting.h"
 #include "compiler/tiling/KeyBlocks.h"
@@ -22,7 +22,7 @@ Value applyEpilogue(ItemKernel& kernel, attn::AttentionOp op, Value sums) {
                                typeOf(op.getOut()).getElementType()});
 }
 
-/// Replaces a crossed op by a kernel that finishes its `sums`.
+/// Replaces the op for dQ by a kernel that finishes its `sums`.
 void collect(attn::AttentionOp op, Value sums, int64_t columns, StringRef gpu) {
   ItemKernel kernel(op, {}, /*asGathers=*/true);
   Builder& b = kernel.b;
@@ -36,48 +36,51 @@ void collect(attn::AttentionOp op, Value sums, int64_t columns, StringRef gpu) {
 
 class GradientTiler {
 public:
-  GradientTiler(const Joint& joint, const Problem& problem, const Schedule& schedule, Sink sink)
-      : joint_(joint), op_(joint.leader), problem_(problem), schedule_(schedule), sink_(sink),
+  GradientTiler(const FusedGradients& fused, const Problem& problem, const Schedule& schedule,
+                Sink sink)
+      : fused_(fused), op_(fused.leader), problem_(problem), schedule_(schedule), sink_(sink),
         kernel_(op_, {}, /*asGathers=*/schedule.storeColumns == 0), b_(kernel_.b),
         score_(op_.getScore()), indices_(indicesOf(score_)),
         half_(op_.getQuery().getType().getElementType()),
         partColumns_(schedule.blockN / schedule.parts) {
-    if (joint_.companion) {
-      companion_.emplace(b_, joint_.companion, Packing(), /*asGathers=*/schedule.storeColumns == 0);
-      roots_.push_back(mergeInto(score_, joint_.companion.getScore()));
+    if (fused_.dv) {
+      dv_.emplace(b_, fused_.dv, Packing(), /*asGathers=*/schedule.storeColumns == 0);
+      roots_.push_back(mergeInto(score_, fused_.dv.getScore()));
     }
     roots_.push_back(yielded(score_));
   }
 
   void run() {
     const auto attribute = cast<tile::ScheduleAttr>(op_.getScheduleAttr());
-    if (joint_.crossed) {
+    if (fused_.dq) {
       sums_ = b_.make<tile::BufferOp>(
-          "sums", typeOf(joint_.crossed.getOut()).withElementType(b_.getF32Type()), Value(),
+          "sums", typeOf(fused_.dq.getOut()).withElementType(b_.getF32Type()), Value(),
           /*tiled=*/true);
       tile::ClearOp::create(b_, sums_);
     }
-    Values resident{loadable(b_, op_.getQuery())};
+    Values stationary{loadable(b_, op_.getQuery())};
     streams_.push_back({"keys", loadable(b_, op_.getKey()), paddedKeySize(problem_, schedule_)});
-    if (!op_.getPair().empty()) {
-      resident.push_back(loadable(b_, op_.getPair()[0]));
-      streams_.push_back({"pairKeys", loadable(b_, op_.getPair()[1]), paddedDpSize(problem_)});
+    if (!op_.getDp().empty()) {
+      stationary.push_back(loadable(b_, op_.getDp()[0]));
+      streams_.push_back({"dpKeys", loadable(b_, op_.getDp()[1]), paddedDpSize(problem_)});
     } else if (op_.getValue() && op_.getValue() != op_.getKey()) {
       streams_.push_back(
           {"values", loadable(b_, op_.getValue()), paddedValueSize(problem_, schedule_)});
     }
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
     kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM);
-    if (companion_) kernel_.clear(*companion_);
+    if (dv_) kernel_.clear(*dv_);
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, problem_.summedHeads);
-    const bool overQueries = problem_.fusable > 0 || (op_.getValue() && op_.getPair().empty());
+    const bool overQueries = problem_.fusable > 0 || (op_.getValue() && op_.getDp().empty());
+    // A window's items then follow each other through the L2 too. From the last keys, grouped heads
+    // take up to a quarter longer.
     if (blocks.favoursFront(overQueries)) kernel_.markFront();
     if (sums_ || sink_.place != nullptr) blocks.hideSpareRows();
     if (llvm::any_of(streams_, [](const Stream& stream) { return isView(stream.source); }))
       reach_ = blocks.reachOfBatch();
-    for (auto [tensor, stream] : llvm::zip(resident, streams_))
-      residents_.push_back(load(
-          {residents_.empty() ? "query" : "pairQuery", tensor, stream.columns}, kernel_.rows.head,
+    for (auto [tensor, stream] : llvm::zip(stationary, streams_))
+      stationary_.push_back(load(
+          {stationary_.empty() ? "query" : "dpQuery", tensor, stream.columns}, kernel_.rows.head,
           op_.getQuery(), kernel_.rows.first, schedule_.blockM, {b_.i32(0), kernel_.length}));
     hoistLookups();
 
@@ -86,14 +89,14 @@ public:
           const Value key = blocks.keyOf(index);
           if (const int heads = problem_.summedHeads; heads > 1)
             head_ = setName(b_.add(b_.mul(kernel_.rows.head, heads),
-                                   b_.min(blocks.roundOf(index).sweep, b_.i32(heads - 1))),
+                                   b_.min(blocks.iterationOf(index).sweep, b_.i32(heads - 1))),
                             "keyHead");
           const KeyBlocks::Verdict verdict = blocks.judge(key);
           return b_.branch(verdict.visited, carried,
-                           [&] { return round(blocks, key, verdict, carried); });
+                           [&] { return iteration(blocks, key, verdict, carried); });
         });
     finish(state);
-    if (sums_) collect(joint_.crossed, sums_, streams_[0].columns, attribute.getGpu());
+    if (sums_) collect(fused_.dq, sums_, streams_[0].columns, attribute.getGpu());
   }
 
 private:
@@ -128,7 +131,7 @@ private:
   }
 
   /// An accumulator for each root. With no values, partial sums, which also give a pass that only
-  /// deposits something to carry.
+  /// adds to a table something to carry.
   Values start() {
     Values state;
     for (size_t n = 0; n < roots_.size(); ++n)
@@ -141,13 +144,13 @@ private:
   void hoistLookups() {
     Values others(score_.getArguments().drop_back(4));
     others.push_back(indices_.row);
-    byColumn_ = sharedAlong(score_, roots_, indices_.column, others);
-    byColumn_.truncate(std::min<size_t>(byColumn_.size(), kMostRowStatistics));
-    if (schedule_.loop == Loop::DkDvDqWarpgroup) addends_ = takeAddends(score_, byColumn_);
-    if (!addends_.empty()) byColumn_.clear();
-    // While the other consumer's heads take all of shared memory's time, this part can still run.
+    rowStatistics_ = sharedAlong(score_, roots_, indices_.column, others);
+    rowStatistics_.truncate(std::min<size_t>(rowStatistics_.size(), kMostRowStatistics));
+    if (schedule_.loop == Loop::DkDvDqWarpgroup) addends_ = takeAddends(score_, rowStatistics_);
+    if (!addends_.empty()) rowStatistics_.clear();
+    // While the other consumer's GEMMs take all of shared memory's time, this part can still run.
     if (schedule_.family == Family::Hopper && schedule_.parts == 1 && !sums_ &&
-        schedule_.loop != Loop::DkDvSplit && !byColumn_.empty() &&
+        schedule_.loop != Loop::DkDvSplit && !rowStatistics_.empty() &&
         dependsOn(roots_.back(), score_.getArgument(0)))
       early_ = narrowestPoint(score_, roots_);
     others.back() = indices_.column;
@@ -165,7 +168,7 @@ private:
                    .head = head_,
                    .oneRow = true};
     auto tiles = byRow_;
-    for (const Value value : byColumn_) {
+    for (const Value value : rowStatistics_) {
       what.value = value;
       if (llvm::any_of(roots, [&](Value root) { return dependsOn(root, value); }))
         tiles.emplace_back(value, kernel_.map("byColumn", what));
@@ -180,7 +183,7 @@ private:
   }
 
   /// Each of `roots` for one part, as `element`, or what `finish` makes of it. That is done on both
-  /// sides of the branch on the mask, or ptxas would put it off until the next turn has begun.
+  /// sides of the branch on the mask, or ptxas would put it off until the next GEMMs have begun.
   Values weigh(KeyBlocks& blocks, ValueRange roots, ValueRange products, Value key,
                const KeyBlocks::Verdict& verdict, Type element,
                function_ref<Values(Value)> finish = nullptr) {
@@ -213,7 +216,7 @@ private:
                      [&] { return finished(evaluate(element)); });
   }
 
-  /// The `n`-th resident operand times its stream's block.
+  /// The `n`-th stationary operand times its stream's block.
   Value multiply(size_t n, Value key) {
     const Value addend = addends_.empty() ? Value()
                                           : kernel_.map("addend", {.value = addends_[n],
@@ -223,8 +226,8 @@ private:
                                                                    .head = head_,
                                                                    .oneRow = true});
     loaded_.push_back(loadBlock(n, key));
-    return b_.make<tile::MatmulOp>(n == 0 ? "scores" : "pairScores", floats(schedule_.blockN),
-                                   residents_[n], loaded_.back(), /*transposeB=*/true, addend);
+    return b_.make<tile::MatmulOp>(n == 0 ? "scores" : "dp", floats(schedule_.blockN),
+                                   stationary_[n], loaded_.back(), /*transposeB=*/true, addend);
   }
 
   /// Adds the parts of the `n`-th root's weights to its accumulator.
@@ -238,16 +241,16 @@ private:
     }
     for (auto [part, weights] : llvm::enumerate(parts))
       if (sums_ && n + 1 == roots_.size())
-        tile::AddProductOp::create(b_, weights, residents_[0], sums_, kernel_.rows.batch,
+        tile::AddProductOp::create(b_, weights, stationary_[0], sums_, kernel_.rows.batch,
                                    head_ ? head_ : kernel_.rows.head,
                                    b_.add(key, static_cast<int64_t>(part) * partColumns_));
   }
 
-  Values round(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
+  Values iteration(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
     if (schedule_.loop == Loop::DkDvDqWarpgroup || schedule_.loop == Loop::DkDvSplit)
-      return staggeredRound(blocks, key, verdict, std::move(state));
+      return factoredIteration(blocks, key, verdict, std::move(state));
     Values products;
-    for (size_t n = 0; n < residents_.size(); ++n) products.push_back(multiply(n, key));
+    for (size_t n = 0; n < stationary_.size(); ++n) products.push_back(multiply(n, key));
     SmallVector<Values> weights(roots_.size());
     for (int64_t column = 0; column < schedule_.blockN; column += partColumns_) {
       const Values own = llvm::map_to_vector(
@@ -258,7 +261,7 @@ private:
            llvm::zip(weights, weigh(blocks, roots_, own, first, verdict, element)))
         parts.push_back(part);
       const Value last = weights.back().back();
-      if (sink_.place != nullptr) kernel_.deposit(last, sink_, first);
+      if (sink_.place != nullptr) kernel_.scatterAdd(last, sink_, first);
       if (!op_.getValue())
         state[0] =
             b_.map("weights", last, [](ValueRange x) { return x[0]; }, {}, state[0]).getSums();
@@ -270,12 +273,12 @@ private:
     return state;
   }
 
-  /// The leader's weights are the companion's times a factor from the second product, so the two
-  /// products never take registers at once. They can't be made from the companion's as those are
-  /// rounded, which would add a quarter to the error of dQ and dK. Beside an adder, ptxas has no
-  /// room for them in f32, but it has for what the rounding took off.
-  Values staggeredRound(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict,
-                        Values state) {
+  /// The leader's weights are dV's times a factor from the second product, so the two
+  /// products never take registers at once. They can't be made from dV's as those are
+  /// rounded, which would add a quarter to the error of dQ and dK. Beside a dQ warpgroup, ptxas has
+  /// no room for them in f32, but it has for what the rounding took off.
+  Values factoredIteration(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict,
+                           Values state) {
     const Value scores = multiply(0, key), factor = cofactorOf(roots_[1], roots_[0]);
     auto roundAndKeep = [&](Value exact) {
       const Value part = rounded(exact);
@@ -290,15 +293,15 @@ private:
       parts.push_back(both[0]);
       kept.push_back(both[1]);
     }
-    const Value pairScores = multiply(1, key);
+    const Value dp = multiply(1, key);
     accumulate(state, 0, parts, key);
     for (auto [n, part] : llvm::enumerate(parts)) {
       const int64_t column = static_cast<int64_t>(n) * partColumns_;
       RegionMap what = partAt(b_.add(key, column), factor);
       if (schedule_.loop == Loop::DkDvDqWarpgroup)
         kept[n] = b_.make<tile::RestoreOp>("weights", floats(partColumns_), part, kept[n]);
-      what.tiles.append({{roots_[0], kept[n]},
-                         {score_.getArgument(1), b_.columnsOf(pairScores, column, partColumns_)}});
+      what.tiles.append(
+          {{roots_[0], kept[n]}, {score_.getArgument(1), b_.columnsOf(dp, column, partColumns_)}});
       what.value = roots_[1];
       what.element = half_;
       part = kernel_.map("weights", what);
@@ -308,12 +311,12 @@ private:
   }
 
   void finish(ValueRange state) {
-    if (companion_) {
-      const Value result = applyEpilogue(kernel_, joint_.companion, state.front());
-      for (const Value target : companion_->targetsOf(0))
+    if (dv_) {
+      const Value result = applyEpilogue(kernel_, fused_.dv, state.front());
+      for (const Value target : dv_->targetsOf(0))
         tile::StoreOp::create(b_, result, target, kernel_.rows.batch, kernel_.rows.head,
                               kernel_.rows.first, b_.i32(0), false);
-      companion_->replace();
+      dv_->replace();
     }
     if (op_.getValue()) kernel_.store(applyEpilogue(kernel_, op_, state.back()), 0, b_.i32(0));
     if (op_.getStatistic())
@@ -321,7 +324,7 @@ private:
     kernel_.finish();
   }
 
-  Joint joint_;
+  FusedGradients fused_;
   attn::AttentionOp op_;
   Problem problem_;
   Schedule schedule_;
@@ -332,25 +335,25 @@ private:
   RegionIndices indices_;
   Type half_;
   int64_t partColumns_;
-  std::optional<Destinations> companion_;
-  Values roots_; ///< the companion's score, and the leader's
+  std::optional<Destinations> dv_;
+  Values roots_; ///< dV's score, and the leader's
   SmallVector<Stream, 2> streams_;
-  Values residents_, loaded_, reach_, byColumn_;
+  Values stationary_, loaded_, reach_, rowStatistics_;
   Values addends_; ///< of the score region: what the matmuls add to its products, by column
   SmallVector<std::pair<Value, Value>> byRow_;
   Value early_; ///< of the score region, and worked out before any branch on the mask
-  Value sums_;  ///< of the crossed op
-  Value head_;  ///< of the keys in this round, where heads are summed
+  Value sums_;  ///< of dQ
+  Value head_;  ///< of the keys in this iteration, where heads are summed
 };
 
 } // namespace
 
 void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                     const Sink& sink) {
-  const Joint joint(op, fusedGradients(schedule.loop));
-  if (Operation* last = joint.last(); last != op) op->moveAfter(last);
-  if (joint.crossed) joint.crossed->moveAfter(op);
-  GradientTiler(joint, problem, schedule, sink).run();
+  const FusedGradients fused(op, fusedGradients(schedule.loop));
+  if (Operation* last = fused.last(); last != op) op->moveAfter(last);
+  if (fused.dq) fused.dq->moveAfter(op);
+  GradientTiler(fused, problem, schedule, sink).run();
 }
 
 } // namespace attnc

@@ -32,7 +32,7 @@ void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64
   Value tileSize = list_ ? Builder(b.getLoc(), kernel_).i32(step) : Value();
   b.enter(kernel_.getBodyRegion());
   auto items =
-      list_ ? tile::ItemsOp::create(b, list_->mostPieces, heads, tileSize, step, list_->pieces)
+      list_ ? tile::ItemsOp::create(b, list_->mostSplits, heads, tileSize, step, list_->splits)
             : tile::ItemsOp::create(b, batches, heads, all, step, Value());
   item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
   const ValueRange at = item_->getArguments();
@@ -50,8 +50,8 @@ void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64
           before(b.min(b.add(first, at[3]), length)), step};
   if (splitting.most == 1) return;
   tileRows = {entry.batch, at[1], first, before(b.min(b.add(first, step), length)), step};
-  piece = entry.piece;
-  pieces = entry.pieces;
+  split = entry.split;
+  splits = entry.splits;
 }
 
 void ItemKernel::clear(Destinations& others) {
@@ -119,32 +119,32 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
 
 void ItemKernel::store(Value tile, size_t result, Value column, bool wide) {
   const Value row =
-      pieces ? b.select(b.equal(pieces, b.i32(1)), rows.first, b.size(type_.getDim(attn::kRow)))
+      splits ? b.select(b.equal(splits, b.i32(1)), rows.first, b.size(type_.getDim(attn::kRow)))
              : rows.first;
   for (const Value target : destinations_.targetsOf(result))
     tile::StoreOp::create(b, tile, target, rows.batch, rows.head, row, column, wide);
 }
 
-void ItemKernel::deposit(Value terms, const Sink& sink, Value column, bool wide) {
+void ItemKernel::scatterAdd(Value terms, const Sink& sink, Value column, bool wide) {
   RegionMap places{yielded(*sink.place),          indicesOf(*sink.place), {},  column,
                    tile::matrixOf(terms).columns, b.getI64Type(),         wide};
   places.oneRow = places.columns > 1 && dependsOn(places.value, places.indices.column) &&
                   !dependsOn(places.value, places.indices.row);
-  tile::DepositOp::create(b, terms, map("places", places), sink.sums, sink.largest);
+  tile::AtomicAddOp::create(b, terms, map("places", places), sink.sums, sink.largest);
 }
 
-void ItemKernel::storePiece(Value output, Value shift, Value total, int64_t width,
+void ItemKernel::storeSplit(Value output, Value shift, Value total, int64_t width,
                             Region& epilogue) {
   if (!list_) return;
   Builder host(b.getLoc(), kernel_);
   const Value used =
       setName(host.min(host.size(type_.getDim(attn::kRow)), host.i32(step_)), "rowsInTile");
-  const Value row = b.select(b.equal(pieces, b.i32(1)), b.i32(step_), item_->getArgument(2));
+  const Value row = b.select(b.equal(splits, b.i32(1)), b.i32(step_), item_->getArgument(2));
   auto leave = [&](StringRef name, Value tile, ArrayRef<attn::Dim> columns) {
     SmallVector<attn::Dim> shape{{1}, type_.getDim(attn::kHead), {step_}};
     llvm::append_range(shape, columns);
     const auto type = attn::TensorType::get(b.getContext(), shape, b.getF32Type());
-    const Value buffer = host.make<tile::BufferOp>(name, type, list_->mostPieces);
+    const Value buffer = host.make<tile::BufferOp>(name, type, list_->mostSplits);
     const Value target = makeGather(host, (name + "Rows").str(), buffer, type, [&](Place at) {
       return onlyIf(host, host.less(at.row, used), at);
     });

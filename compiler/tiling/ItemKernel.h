@@ -35,7 +35,8 @@ struct RegionMap {
   bool oneRow = false; ///< for a value that all rows share
 };
 
-/// Where an op's results go, if they are terms of an attn.tally: the operands of a tile.deposit.
+/// Where an op's results go, if they are terms of an attn.scatter_add: the operands of a
+/// tile.atomic_add.
 struct Sink {
   mlir::Region* place = nullptr;
   Value sums, largest;
@@ -57,11 +58,11 @@ public:
 
   Value rowIndices();
   Value map(llvm::StringRef name, const RegionMap& what);
-  /// Does nothing in an item that has only a piece of its keys.
+  /// Does nothing in an item that has only a split of its keys.
   void store(Value tile, size_t result, Value column, bool wide = false);
-  void deposit(Value terms, const Sink& sink, Value column, bool wide = false);
+  void scatterAdd(Value terms, const Sink& sink, Value column, bool wide = false);
   /// Leaves such an item's output and LSE for a merge after the kernel, which ends in `epilogue`.
-  void storePiece(Value output, Value shift, Value total, int64_t width, mlir::Region& epilogue);
+  void storeSplit(Value output, Value shift, Value total, int64_t width, mlir::Region& epilogue);
 
   /// Puts the buffers in the fused op's place.
   void finish();
@@ -70,9 +71,9 @@ public:
   RowRange rows;
   Value length; ///< the rows of the item's batch
   /// Where keys are split: the rows of the whole item, as no band narrows them, and which of how
-  /// many pieces it has.
+  /// many splits it has.
   RowRange tileRows;
-  Value piece, pieces;
+  Value split, splits;
 
 private:
   mlir::Operation* op_;

@@ -15,7 +15,7 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
       hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
       maySkip_(op.getReduction() != attn::Reduction::Kth) {
   MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
-  if (kernel.pieces) reach.some = ownPiece(reach.some);
+  if (kernel.splits) reach.some = ownSplit(reach.some);
   visible_ = reach.all;
   // With no key in reach, the loop's one block is the one outside.
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
@@ -23,12 +23,12 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   const Value any = b_.less(first, reach.some.end);
   outside_ = setName(b_.add(b_.div(keys, size), 1), "outside");
   begin_ = setName(b_.select(any, b_.div(first, size), outside_), "firstBlock");
-  roundsEnd_ =
+  iterationsEnd_ =
       setName(b_.select(any, b_.ceilDiv(reach.some.end, size), b_.add(outside_, 1)), "endBlock");
-  const Value count = b_.sub(roundsEnd_, begin_), last = b_.add(roundsEnd_, -1);
+  const Value count = b_.sub(iterationsEnd_, begin_), last = b_.add(iterationsEnd_, -1);
   if (sweeps > 1) {
     period_ = setName(count, "blocks");
-    roundsEnd_ = b_.add(begin_, b_.mul(count, sweeps));
+    iterationsEnd_ = b_.add(begin_, b_.mul(count, sweeps));
     return;
   }
 
@@ -50,17 +50,17 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
 }
 
 /// The part of `some` in this item's share of the blocks that its whole tile reaches.
-KeyRange KeyBlocks::ownPiece(KeyRange some) {
+KeyRange KeyBlocks::ownSplit(KeyRange some) {
   const KeyRange all = mask_.reach(b_, kernel_.tileRows, keys_).some;
   const Value size = b_.i32(blockSize_), first = all.begin ? b_.div(all.begin, size) : b_.i32(0);
   const Value count = b_.max(b_.sub(b_.ceilDiv(all.end, size), first), b_.i32(0));
-  const Value each = b_.div(count, kernel_.pieces);
-  const Value longer = b_.sub(count, b_.mul(each, kernel_.pieces));
-  auto startOf = [&](Value piece) {
-    return b_.mul(b_.add(b_.add(b_.mul(piece, each), b_.min(piece, longer)), first), size);
+  const Value each = b_.div(count, kernel_.splits);
+  const Value longer = b_.sub(count, b_.mul(each, kernel_.splits));
+  auto startOf = [&](Value split) {
+    return b_.mul(b_.add(b_.add(b_.mul(split, each), b_.min(split, longer)), first), size);
   };
-  const Value begin = setName(startOf(kernel_.piece), "pieceBegin");
-  const Value end = setName(startOf(b_.add(kernel_.piece, 1)), "pieceEnd");
+  const Value begin = setName(startOf(kernel_.split), "splitBegin");
+  const Value end = setName(startOf(b_.add(kernel_.split, 1)), "splitEnd");
   return {some.begin ? b_.max(some.begin, begin) : begin, b_.min(some.end, end)};
 }
 
@@ -85,18 +85,18 @@ Value KeyBlocks::keyOf(Value index) {
   if (period_) block = b_.add(begin_, b_.rem(b_.sub(index, begin_), period_));
   if (mirror_) block = b_.sub(mirror_, index);
   if (wrap_) block = b_.select(b_.less(block, begin_), b_.add(block, wrap_), block);
-  // A schedule runs the round after the last where it finds none to visit.
-  if (mask_.hasRemainder()) block = b_.select(b_.less(index, roundsEnd_), block, outside_);
+  // A schedule runs the iteration after the last where it finds none to visit.
+  if (mask_.hasRemainder()) block = b_.select(b_.less(index, iterationsEnd_), block, outside_);
   return b_.make<arith::MulIOp>("key", block, b_.i32(blockSize_));
 }
 
-Round KeyBlocks::roundOf(Value index) {
-  Round round{setName(b_.equal(index, begin_), "isFirst")};
-  if (!period_) return round;
+Iteration KeyBlocks::iterationOf(Value index) {
+  Iteration iteration{setName(b_.equal(index, begin_), "isFirst")};
+  if (!period_) return iteration;
   const Value done = b_.sub(index, begin_);
-  round.sweep = setName(b_.div(done, period_), "sweep");
-  round.endsSweep = setName(b_.equal(b_.add(b_.rem(done, period_), 1), period_), "endsSweep");
-  return round;
+  iteration.sweep = setName(b_.div(done, period_), "sweep");
+  iteration.endsSweep = setName(b_.equal(b_.add(b_.rem(done, period_), 1), period_), "endsSweep");
+  return iteration;
 }
 
 KeyBlocks::Verdict KeyBlocks::judge(Value key) {

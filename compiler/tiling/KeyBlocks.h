@@ -13,24 +13,24 @@ public:
   KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize, int sweeps);
 
   [[nodiscard]] Value begin() const { return begin_; }
-  [[nodiscard]] Value end() const { return roundsEnd_; }
+  [[nodiscard]] Value end() const { return iterationsEnd_; }
 
   /// Makes the mask hide the item's rows past the last too, for what isn't just stored row by row.
   void hideSpareRows();
   /// Whether the first rows see the most keys. A window is taken to look back, so it is cut short
-  /// at the first rows, or with `turned`, where the rows are the forward's keys, at the last.
-  [[nodiscard]] bool favoursFront(bool turned) const {
-    return mask_.hasBegin() && (turned || !mask_.endFollowsRow());
+  /// at the first rows, or with `transposed`, where the rows are the forward's keys, at the last.
+  [[nodiscard]] bool favoursFront(bool transposed) const {
+    return mask_.hasBegin() && (transposed || !mask_.endFollowsRow());
   }
 
-  /// By the mask's bounds, the keys that any row of the item sees, within its piece.
+  /// By the mask's bounds, the keys that any row of the item sees, within its split.
   [[nodiscard]] KeyRange reach() const { return reach_; }
   /// By the mask's bounds, the keys that any row of the item's batch and head sees.
   Values reachOfBatch();
 
-  /// The first key of the block that round `index` visits.
+  /// The first key of the block that iteration `index` visits.
   Value keyOf(Value index);
-  Round roundOf(Value index);
+  Iteration iterationOf(Value index);
 
   /// By the terms of the mask that aren't bounds: whether the block can't be skipped, and for each
   /// whether it holds all over the block.
@@ -52,7 +52,7 @@ public:
   Value applyWholeMask(Value scores, Value key);
 
 private:
-  KeyRange ownPiece(KeyRange some);
+  KeyRange ownSplit(KeyRange some);
   Value isCut(Value key, int64_t count);
   Value applyBounds(Value scores, Value key);
   Value applyTerms(Value scores, Value key, size_t first, size_t end);
@@ -64,7 +64,7 @@ private:
   int64_t blockSize_;
   bool hidesWithZeros_, maySkip_, hidesSpareRows_ = false;
   KeyRange reach_, visible_;
-  Value begin_, roundsEnd_;
+  Value begin_, iterationsEnd_;
   Value outside_; ///< a block past the tensor's end, which loads as zeros and is hidden
   Value mirror_, wrap_, period_; ///< each null unless the order needs it
 };

@@ -26,9 +26,9 @@ public:
     return state;
   }
 
-  Values advance(Values& state, Value& output, Value scores, const Round& round) override {
+  Values advance(Values& state, Value& output, Value scores, const Iteration& iteration) override {
     const Value earlier = state[0];
-    const Value seeks = setName(b_.either(round.isFirst, state[kSeeks]), "seeks");
+    const Value seeks = setName(b_.either(iteration.isFirst, state[kSeeks]), "seeks");
     const Values begun = b_.branch(seeks, {scores, shiftOf(earlier), earlier, earlier}, [&] {
       const Value largest = b_.make<tile::RowMaxOp>("largest", scores);
       const Value maximum = combine<arith::MaxNumFOp>("maximum", earlier, largest);
@@ -51,7 +51,7 @@ public:
       });
       const Value rose = anyRow("anyRose", {own.state[0], earlier},
                                 [&](ValueRange x) { return exceeds(x[0], x[1]); });
-      when(b_.both(rose, b_.negate(round.isFirst)), own, [&](Block& x) { shrink(x, earlier); });
+      when(b_.both(rose, b_.negate(iteration.isFirst)), own, [&](Block& x) { shrink(x, earlier); });
       const Value total = b_.make<tile::RowSumOp>("blockTotal", own.sums());
       own.state[kLimit] = raisedLimit(own.state, total);
       own.state[kSeeks] = setName(

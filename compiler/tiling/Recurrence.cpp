@@ -13,7 +13,7 @@ public:
 
   Values start() override { return {fill("total", 0, tile::kPartialSums)}; }
 
-  Values advance(Values& state, Value&, Value scores, const Round&) override {
+  Values advance(Values& state, Value&, Value scores, const Iteration&) override {
     Values weights = weigh(scores, {}, state[0], weightType_, [](ValueRange x) { return x[0]; });
     state[0] = weights.pop_back_val();
     return weights;
@@ -33,7 +33,7 @@ public:
 
   Values start() override { return {fill("maximum", -INFINITY, 1)}; }
 
-  Values advance(Values& state, Value&, Value scores, const Round&) override {
+  Values advance(Values& state, Value&, Value scores, const Iteration&) override {
     state[0] = combine<arith::MaximumFOp>(
         "maximum", state[0], b_.make<tile::RowMaxOp>("largest", scores, /*propagateNan=*/true));
     return {};
@@ -57,8 +57,8 @@ public:
     return {found, fill("counts", 0, tile::kPartialSums)};
   }
 
-  Values advance(Values& state, Value&, Value scores, const Round& round) override {
-    const Value bit = b_.fold<arith::ShRUIOp>(b_.i32(INT32_MIN), round.sweep);
+  Values advance(Values& state, Value&, Value scores, const Iteration& iteration) override {
+    const Value bit = b_.fold<arith::ShRUIOp>(b_.i32(INT32_MIN), iteration.sweep);
     auto withBit = [&](Value found) { return b_.fold<arith::OrIOp>(found, bit); };
     const Value candidate = b_.map("candidate", state[0], [&](ValueRange x) {
                                 return floatOf(withBit(x[0]));
@@ -66,7 +66,7 @@ public:
     state[1] = weigh(scores, candidate, state[1], b_.getF32Type(), [&](ValueRange x) {
                  return b_.select(atLeast(x[0], x[1]), b_.f32(1), b_.f32(0));
                }).back();
-    state = b_.branch(round.endsSweep, state, [&] {
+    state = b_.branch(iteration.endsSweep, state, [&] {
       auto decide = [&](ValueRange x) {
         const Value rank = b_.fold<arith::SIToFPOp>(b_.getF32Type(), b_.max(rank_, b_.i32(1)));
         return b_.select(atLeast(x[1], rank), withBit(x[0]), x[0]);

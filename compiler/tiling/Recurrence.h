@@ -9,7 +9,7 @@
 namespace attnc {
 
 /// Where a block stands in the loop.
-struct Round {
+struct Iteration {
   Value isFirst;
   Value sweep, endsSweep; ///< for a recurrence that goes over the keys several times
 };
@@ -29,7 +29,8 @@ public:
 
   /// Takes a block's scores into `state`, and gives the weights of the block's values, in the
   /// schedule's parts. It may rescale `output`, which is null where there are no values.
-  virtual Values advance(Values& state, Value& output, Value scores, const Round& round) = 0;
+  virtual Values advance(Values& state, Value& output, Value scores,
+                         const Iteration& iteration) = 0;
 
   struct Ending {
     Value factor; ///< for each row of the output; null for 1

@@ -1,5 +1,8 @@
 // attn.rows as a kernel. It is bound by memory, so each thread takes its columns in wide runs, one
-// run at a time, which keeps the kernel small and many of its blocks on an SM.
+// run at a time, which keeps the kernel small and many of its CTAs on an SM.
+//
+// Work on Q is one too, and doesn't join the attention: a consumer takes in its next Q while it
+// holds the output, the weights and a product in flight, which leaves no registers for more.
 #include "compiler/tiling/ItemKernel.h"
 
 using namespace mlir;
@@ -43,7 +46,7 @@ private:
       const Value inRow = wide ? b_.less(x[2], b_.i32(widthOf(op_))) : b_.boolean(true);
       return b_.select(b_.both(b_.less(x[1], kernel_.length), inRow), x[0], b_.f32(0));
     };
-    kernel_.deposit(b_.map("terms", inputs, onlyInside).getResult(), sink_, column, wide);
+    kernel_.scatterAdd(b_.map("terms", inputs, onlyInside).getResult(), sink_, column, wide);
   }
 
   Values overColumns(int64_t width, ValueRange initial,

@@ -13,7 +13,8 @@ Values Softmax::start() {
   return {fill("maximum", -FLT_MAX, 1), fill("total", -0.0F, tile::kPartialSums)};
 }
 
-Values Softmax::advance(Values& state, Value& output, Value scores, const Round& /*round*/) {
+Values Softmax::advance(Values& state, Value& output, Value scores,
+                        const Iteration& /*iteration*/) {
   const Value earlier = state[0], maximum = state[0] = raised(earlier, scores);
   const Values shifted = scoresAndShift(scores, maximum);
   Values weights =

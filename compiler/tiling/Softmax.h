@@ -19,7 +19,7 @@ public:
       : Recurrence(b, schedule), options_(options), lift_(lift) {}
 
   Values start() override;
-  Values advance(Values& state, Value& output, Value scores, const Round& round) override;
+  Values advance(Values& state, Value& output, Value scores, const Iteration& iteration) override;
   Ending finish(mlir::ValueRange state) override;
 
 protected:

@@ -1,6 +1,6 @@
 #include "compiler/tiling/WorkList.h"
 
-#include "compiler/analysis/Joint.h"
+#include "compiler/analysis/FusedGradients.h"
 #include "compiler/support/Places.h"
 
 using namespace mlir;
@@ -14,11 +14,11 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
   const Value mostTiles = ragged ? host.add(each, batches) : host.mul(each, batches);
   const Value zero = host.i32(0), one = host.i32(1);
   Value mostSplit = zero, mostCuts = one;
-  mostPieces = mostTiles;
+  mostSplits = mostTiles;
   if (splitting.most > 1) {
     const Value cuts = host.max(host.div(splitting.mostBlocks, host.i32(splitting.least)), one);
     mostCuts = host.min(cuts, host.i32(splitting.most));
-    mostPieces = host.mul(mostTiles, mostCuts);
+    mostSplits = host.mul(mostTiles, mostCuts);
     mostSplit = mostTiles;
   }
   if (splitting.most > 1 && splitting.target) {
@@ -26,10 +26,10 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
     const Value half = host.add(host.div(splitting.target, host.i32(2)), 1);
     const Value isCrowded = host.min(host.div(mostTiles, half), one);
     const Value waves = host.mul(host.mul(isCrowded, splitting.target), 5);
-    mostPieces = host.min(mostPieces, host.max(splitting.target, host.add(mostTiles, waves)));
-    mostSplit = host.min(mostSplit, mostPieces);
+    mostSplits = host.min(mostSplits, host.max(splitting.target, host.add(mostTiles, waves)));
+    mostSplit = host.min(mostSplit, mostSplits);
   }
-  Value tileRows = host.add(mostSplit, 1), pieceRows = host.add(mostPieces, 1);
+  Value tileRows = host.add(mostSplit, 1), splitRows = host.add(mostSplits, 1);
   mergedEvenly = zero;
   if (splitting.most > 1 && splitting.target && !ragged) {
     const Value listed = host.min(host.max(host.add(batches, -1), zero), one);
@@ -38,22 +38,22 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
         host.max(host.min(mostCuts, host.div(splitting.target, host.max(each, one))), one);
     evenCuts_ = setName(host.mul(unlisted, cuts), "evenCuts");
     mergedEvenly = setName(host.mul(evenCuts_, host.min(host.add(cuts, -1), one)), "mergedEvenly");
-    mostPieces = host.add(host.mul(listed, mostPieces), host.mul(evenCuts_, mostTiles));
+    mostSplits = host.add(host.mul(listed, mostSplits), host.mul(evenCuts_, mostTiles));
     tileRows = host.mul(listed, tileRows);
-    pieceRows = setName(host.mul(listed, pieceRows), "listRows");
+    splitRows = setName(host.mul(listed, splitRows), "listRows");
   }
   const auto type =
       attn::TensorType::get(host.getContext(), {{1}, {tile::kListColumns}}, host.getI32Type());
   tiles = host.make<tile::BufferOp>("tiles", type, tileRows);
-  pieces = host.make<tile::BufferOp>("pieces", type, pieceRows);
-  deal_ =
-      tile::DealOp::create(host, batches, tiles, pieces, splitting.target ? splitting.target : zero,
-                           splitting.least, splitting.most, ValueRange());
+  splits = host.make<tile::BufferOp>("splits", type, splitRows);
+  scheduler_ = tile::SchedulerOp::create(host, batches, tiles, splits,
+                                         splitting.target ? splitting.target : zero,
+                                         splitting.least, splitting.most, ValueRange());
 
   const Builder::Guard guard(host);
-  Value batch = host.enter(deal_.getTileCount(), {"batch"})->getArgument(0);
+  Value batch = host.enter(scheduler_.getTileCount(), {"batch"})->getArgument(0);
   tile::YieldOp::create(host, host.ceilDiv(lengthOf(batch), host.i32(step)));
-  batch = host.enter(deal_.getBlockCount(), {"batch"})->getArgument(0);
+  batch = host.enter(scheduler_.getBlockCount(), {"batch"})->getArgument(0);
   tile::YieldOp::create(host, splitting.most > 1 ? splitting.blocksOf(batch, lengthOf(batch))
                                                  : host.i32(1));
 }
@@ -64,31 +64,31 @@ bool WorkList::clearsAround(attn::ScatterOp scatter, Value buffer) {
     return false;
   if (!packer_) {
     packer_ = scatter;
-    Builder b(deal_.getLoc(), deal_);
-    Value batch = b.enter(deal_.getFirstRow(), {"batch"})->getArgument(0);
+    Builder b(scheduler_.getLoc(), scheduler_);
+    Value batch = b.enter(scheduler_.getFirstRow(), {"batch"})->getArgument(0);
     tile::YieldOp::create(b, placeIn(b, scatter, {batch, b.i32(0), b.i32(0)}).row);
-    batch = b.enter(deal_.getRowCount(), {"batch"})->getArgument(0);
+    batch = b.enter(scheduler_.getRowCount(), {"batch"})->getArgument(0);
     tile::YieldOp::create(b, lengthIn(b, scatter, batch));
   }
   if (!areAlike(scatter.getBodyRegion(), packer_.getBodyRegion()) ||
       scatter.getType().getDim(attn::kRow) != packer_.getType().getDim(attn::kRow))
     return false;
-  deal_.getPackedMutable().append(buffer);
+  scheduler_.getPackedMutable().append(buffer);
   return true;
 }
 
 WorkList::Entry WorkList::entry(Builder& b, Value index) const {
   auto field = [&](StringRef name, int64_t column) -> Value {
-    return b.make<attn::LookupOp>(name, pieces, Values{b.add(index, 1), b.i32(column)}, 1);
+    return b.make<attn::LookupOp>(name, splits, Values{b.add(index, 1), b.i32(column)}, 1);
   };
-  Entry entry{field("request", 0), field("tile", 1), field("piece", 2), field("pieceCount", 3)};
+  Entry entry{field("request", 0), field("tile", 1), field("split", 2), field("splitCount", 3)};
   if (!evenCuts_) return entry;
   // An empty list gives zeros.
   const Value isEven = setName(b.less(b.i32(0), evenCuts_), "isEven");
   const Value cuts = b.max(evenCuts_, b.i32(1));
   return {entry.batch, setName(b.select(isEven, b.div(index, cuts), entry.tile), "tile"),
-          setName(b.select(isEven, b.rem(index, cuts), entry.piece), "piece"),
-          setName(b.add(entry.pieces, evenCuts_), "pieceCount")};
+          setName(b.select(isEven, b.rem(index, cuts), entry.split), "split"),
+          setName(b.add(entry.splits, evenCuts_), "splitCount")};
 }
 
 } // namespace attnc

@@ -12,7 +12,7 @@ class Attn_TensorOp<string mnemonic, list<Trait> traits = []>
 include "dialect/attn/GraphOp.td"
 
 def Attn_YieldOp : Attn_Op<"yield", [
-    Pure, Terminator, ParentOneOf<["MapOp", "MaskOp", "AttentionOp", "RowsOp", "TallyOp"]>]> {
+    Pure, Terminator, ParentOneOf<["MapOp", "MaskOp", "AttentionOp", "RowsOp", "ScatterAddOp"]>]> {
   let summary = "Gives a region's value for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
@@ -343,14 +343,14 @@ def Attn_AttentionOp : Attn_Op<"attention", [
 
     A `sum` that is marked `gradient` belongs to a backward pass. It gives one result, and can do more:
 
-    - It may have a `pair`: second queries and keys, of another width. Its `score` then takes
-      `t[j] = pair[0][i] . pair[1][j]` after `s[j]`, and any `value` is `key`.
+    - It may have a `dp`: second queries and keys, of another width. Its `score` then takes
+      `t[j] = dp[0][i] . dp[1][j]` after `s[j]`, and any `value` is `key`.
     - `key` and `value` may have more heads than `query`. The sum then runs over each group of them
       too. `score` gets their `h`, and `mask` can't use it.
-    - With no `value`, its result may be all the `p[j]`, for an `attn.tally`.
+    - With no `value`, its result may be all the `p[j]`, for an `attn.scatter_add`.
   }];
   let arguments = (ins Attn_ReductionAttr:$reduction, Attn_Tensor:$query, Attn_Tensor:$key,
-                       Variadic<Attn_Tensor>:$pair, Optional<Attn_Tensor>:$value,
+                       Variadic<Attn_Tensor>:$dp, Optional<Attn_Tensor>:$value,
                        Optional<I32>:$rank, OptionalAttr<AnyAttr>:$schedule,
                        UnitAttr:$gradient);
   let results = (outs Variadic<Attn_Tensor>:$outputs);
@@ -361,7 +361,7 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
     `:` type($query) `,` type($key) `` custom<OptionalTensor>(type($value))
     `->` custom<TensorTypes>(type($outputs))
-    (`\n` `pair` $pair^ `:` custom<TensorTypes>(type($pair)))? (`\n` `schedule` $schedule^)?
+    (`\n` `dp` $dp^ `:` custom<TensorTypes>(type($dp)))? (`\n` `schedule` $schedule^)?
     `\n` `score` custom<Body>($score) `mask` custom<Body>($mask)
     `weight` custom<Body>($weight) `epilogue` custom<Body>($epilogue)
     (`check` custom<Body>($check)^)?
@@ -397,7 +397,7 @@ def Attn_RowsOp : Attn_Op<"rows", [Pure, HasParent<"GraphOp">]> {
   let hasVerifier = 1;
 }
 
-def Attn_TallyOp : Attn_Op<"tally", [Pure, HasParent<"GraphOp">]> {
+def Attn_ScatterAddOp : Attn_Op<"scatter_add", [Pure, HasParent<"GraphOp">]> {
   let summary = "Adds up terms by their places in a table: the gradient of look-ups (internal)";
   let description = [{
     Each operand is all that an `attn.rows` or an `attn.attention` gives, and is never stored. Its region

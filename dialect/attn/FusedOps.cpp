@@ -29,15 +29,15 @@ LogicalResult verifyOperands(AttentionOp op) {
   return success();
 }
 
-LogicalResult verifyPair(AttentionOp op) {
-  if (op.getPair().empty()) return success();
-  if (op.getPair().size() != 2 || !op.getGradient() ||
+LogicalResult verifyDp(AttentionOp op) {
+  if (op.getDp().empty()) return success();
+  if (op.getDp().size() != 2 || !op.getGradient() ||
       (op.getValue() && op.getValue() != op.getKey()))
     return op.emitOpError(
-        "takes a pair of two tensors only for a gradient, whose values are its keys");
+        "takes two operands of dP only for a gradient, whose values are its keys");
   const TensorType query = op.getQuery().getType(), key = op.getKey().getType();
-  const auto rows = cast<TensorType>(op.getPair()[0].getType()),
-             keys = cast<TensorType>(op.getPair()[1].getType());
+  const auto rows = cast<TensorType>(op.getDp()[0].getType()),
+             keys = cast<TensorType>(op.getDp()[1].getType());
   if (rows.getShape().drop_back() == query.getShape().drop_back() && keys.getRank() == 4 &&
       keys.getDim(kBatch) == key.getDim(kBatch) && keys.getDim(kRow) == key.getDim(kRow) &&
       keys.getDim(kColumn) == rows.getDim(kColumn) &&
@@ -45,7 +45,8 @@ LogicalResult verifyPair(AttentionOp op) {
       (op.getSummedHeads() > 1 ? keys.getDim(kHead) == key.getDim(kHead)
                                : rows.getDim(kHead).factor % keys.getDim(kHead).factor == 0))
     return success();
-  return op.emitOpError("needs a pair of one width, with a row for each query and for each key");
+  return op.emitOpError(
+      "needs operands of dP of one width, with a row for each query and for each key");
 }
 
 LogicalResult verifyGradient(AttentionOp op) {
@@ -86,7 +87,7 @@ LogicalResult verifyResults(AttentionOp op) {
   if (!op.getValue()) {
     shape.push_back(op.getKey().getType().getDim(kRow));
     if (op.getStatistic() ||
-        (op.getGradient() && llvm::all_of(op->getUsers(), llvm::IsaPred<TallyOp>) &&
+        (op.getGradient() && llvm::all_of(op->getUsers(), llvm::IsaPred<ScatterAddOp>) &&
          op.getResult(0).getType() ==
              TensorType::get(op.getContext(), shape, Float32Type::get(op.getContext()))))
       return success();
@@ -108,9 +109,9 @@ LogicalResult verifyResults(AttentionOp op) {
 LogicalResult AttentionOp::verify() {
   MLIRContext* context = getContext();
   const Type f32 = Float32Type::get(context), i1 = IntegerType::get(context, 1);
-  const SmallVector<Type> products(getPair().empty() ? 1 : 2, f32);
+  const SmallVector<Type> products(getDp().empty() ? 1 : 2, f32);
   return success(
-      succeeded(verifyOperands(*this)) && succeeded(verifyPair(*this)) &&
+      succeeded(verifyOperands(*this)) && succeeded(verifyDp(*this)) &&
       succeeded(verifyResults(*this)) &&
       succeeded(verifyScalarRegion(getScore(), "score", withIndices(context, products), f32)) &&
       succeeded(verifyScalarRegion(getMask(), "mask", withIndices(context), i1)) &&
@@ -120,7 +121,7 @@ LogicalResult AttentionOp::verify() {
       succeeded(verifyGradient(*this)) && succeeded(verifyCheck(*this)));
 }
 
-LogicalResult TallyOp::verify() {
+LogicalResult ScatterAddOp::verify() {
   const Type element = getType().getElementType();
   if (getTerms().empty() || getPlaces().size() != getTerms().size() ||
       !(isHalf(element) || element.isF32()))

@@ -36,8 +36,8 @@ LogicalResult BufferOp::verify() {
   return success();
 }
 
-LogicalResult DealOp::verify() {
-  if (!isList(getTiles()) || !isList(getPieces()) || getTiles() == getPieces())
+LogicalResult SchedulerOp::verify() {
+  if (!isList(getTiles()) || !isList(getSplits()) || getTiles() == getSplits())
     return emitOpError("fills two buffers of four i32 a row");
   const Type i32 = getTarget().getType();
   auto rowsOf = [](Value x) { return cast<attn::TensorType>(x.getType()).getDim(attn::kRow); };

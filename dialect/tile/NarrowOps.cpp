@@ -6,7 +6,7 @@ using namespace mlir;
 namespace attnc::tile {
 namespace {
 
-LogicalResult verifyReserve(Operation* op, ValueRange byRow, ValueRange place) {
+LogicalResult verifyOuter(Operation* op, ValueRange byRow, ValueRange place) {
   const Matrix sums = matrixOf(op->getOperand(0));
   const Matrix column{sums.rows, 1, sums.elementType};
   if (!sums.elementType.isF32() || sums.rows == 1 || sums.columns % 16 != 0 ||
@@ -47,13 +47,13 @@ LogicalResult TransposeOp::verify() {
       llvm::all_of(target.getShape().take_back(2),
                    [](attn::Dim dim) { return dim.isStatic() && dim.factor % 16 == 0; }))
     return success();
-  return emitOpError("turns e4m3 of rank 4 into a buffer of blocks, in multiples of 16");
+  return emitOpError("transposes e4m3 of rank 4 into a buffer of blocks, in multiples of 16");
 }
 
-LogicalResult SetAsideOp::verify() {
-  return verifyReserve(*this, {getWorth(), getGain(), getNewWorth()}, getPlace());
+LogicalResult PromoteOp::verify() {
+  return verifyOuter(*this, {getWorth(), getGain(), getNewWorth()}, getPlace());
 }
 
-LogicalResult TakeBackOp::verify() { return verifyReserve(*this, getWorth(), getPlace()); }
+LogicalResult AddOuterOp::verify() { return verifyOuter(*this, getWorth(), getPlace()); }
 
 } // namespace attnc::tile

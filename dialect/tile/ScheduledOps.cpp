@@ -27,22 +27,22 @@ LogicalResult verifyBank(Operation* op, Value bank, uint64_t banks) {
   return op->emitOpError() << "uses bank " << index << " of " << banks;
 }
 
-/// The copy engine moves `rows` rows of `matrix` at a time.
-LogicalResult verifyDescriptor(Operation* op, Value descriptor, Matrix matrix, int64_t rows) {
-  auto describe = descriptor.getDefiningOp<DescribeOp>();
-  if (!describe || static_cast<int64_t>(describe.getRows()) != rows)
-    return op->emitOpError() << "needs a tile.describe of " << rows << " rows";
-  return verifyAccess(op, describe.getTensor().getType(), matrix);
+/// TMA moves `rows` rows of `matrix` at a time.
+LogicalResult verifyTensorMap(Operation* op, Value source, Matrix matrix, int64_t rows) {
+  auto map = source.getDefiningOp<TensorMapOp>();
+  if (!map || static_cast<int64_t>(map.getRows()) != rows)
+    return op->emitOpError() << "needs a tile.tensor_map of " << rows << " rows";
+  return verifyAccess(op, map.getTensor().getType(), matrix);
 }
 
-LogicalResult verifyRelay(Operation* op, TypeRange tiles) {
+LogicalResult verifyHandOver(Operation* op, TypeRange tiles) {
   const Value port = op->getOperand(0);
   if (failed(verifyInWarpgroup(op)) || failed(verifyHasBarriers(op, port))) return failure();
   const bool inWords = llvm::all_of(tiles, [](Type type) {
     return matrixOf(type).rows == 64 && !attn::isByte(matrixOf(type).elementType) &&
            !matrixOf(type).elementType.isInteger(1) && !matrixOf(type).elementType.isInteger(64);
   });
-  if (inWords && relayedBytes(tiles) <= static_cast<int64_t>(ringOf(port).getBytes()))
+  if (inWords && handedBytes(tiles) <= static_cast<int64_t>(ringOf(port).getBytes()))
     return success();
   return op->emitOpError("needs tiles of 64 rows of floats or i32, which fit a slot together");
 }
@@ -70,7 +70,7 @@ LogicalResult verifyInWarpgroup(Operation* op) {
   return op->emitOpError("needs a role of whole warpgroups (4 warps)");
 }
 
-int64_t relayedBytes(TypeRange tiles) {
+int64_t handedBytes(TypeRange tiles) {
   int64_t bytes = 0;
   for (const Type type : tiles) {
     const Matrix tile = matrixOf(type); // four lanes have a copy of a single column
@@ -94,7 +94,7 @@ LogicalResult verifyUsesPort(Operation* op) {
   return op->emitOpError("needs a port straight from a tile.open of a tile.ring");
 }
 
-LogicalResult DescribeOp::verify() {
+LogicalResult TensorMapOp::verify() {
   const attn::TensorType tensor = getTensor().getType();
   if (tensor.getRank() == 4 && attn::isMultipliable(tensor.getElementType()) &&
       tensor.getDim(attn::kColumn).isStatic() &&
@@ -148,9 +148,9 @@ LogicalResult PostOp::verify() {
 
 LogicalResult FetchOp::verify() { return verifyHasBarriers(*this, getPort()); }
 
-LogicalResult PutOp::verify() { return verifyRelay(*this, getTiles().getTypes()); }
+LogicalResult PutOp::verify() { return verifyHandOver(*this, getTiles().getTypes()); }
 
-LogicalResult GetOp::verify() { return verifyRelay(*this, getResultTypes()); }
+LogicalResult GetOp::verify() { return verifyHandOver(*this, getResultTypes()); }
 
 SharedType WriteOp::getMatrix() {
   const Matrix part = matrixOf(getTiles().front());
@@ -199,35 +199,34 @@ LogicalResult FenceOp::verify() {
 LogicalResult CopyOp::verify() {
   Matrix matrix = matrixOf(getMatrix());
   if (failed(verifyFitsSlot(*this, getPort(), getMatrix()))) return failure();
-  auto describe = getSource().getDefiningOp<DescribeOp>();
-  const Value tensor = describe ? describe.getTensor() : getSource();
-  if (!isa<attn::TensorType>(tensor.getType())) return emitOpError("needs a tile.describe");
+  auto map = getSource().getDefiningOp<TensorMapOp>();
+  const Value tensor = map ? map.getTensor() : getSource();
+  if (!isa<attn::TensorType>(tensor.getType())) return emitOpError("needs a tile.tensor_map");
   if (failed(verifyRowBounds(*this, tensor, getBounds().size()))) return failure();
   const bool lockstep = ringOf(getPort()).getLockstep(), gathers = !getBounds().empty();
-  if ((describe ? lockstep : !lockstep && !gathers) ||
+  if ((map ? lockstep : !lockstep && !gathers) ||
       (lockstep && (*this)->getParentOfType<RoleOp>().getSolo()))
-    return emitOpError("copies a tensor into a lockstep ring, by all its warps, or a descriptor or "
+    return emitOpError("copies a tensor into a lockstep ring, by all its warps, or a tensor map or "
                        "a gather into any other");
   if (getOnce() && !(lockstep && gathers))
     return emitOpError("has `once` only for a gather into a lockstep ring");
   if (getKeeps() != 0 && !copiesRuns()) return emitOpError("has `keeps` only for gathered runs");
   if (lockstep && matrix.elementType == plainCodesOf(tensor))
     matrix.elementType = cast<attn::TensorType>(tensor.getType()).getElementType();
-  if (!describe) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);
-  const auto run = static_cast<int64_t>(describe.getRows());
+  if (!map) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);
+  const auto run = static_cast<int64_t>(map.getRows());
   auto role = (*this)->getParentOfType<RoleOp>();
   const int64_t each = matrix.rows / static_cast<int64_t>(role.getSolo() ? 1 : role.getWarps());
   if (gathers && (run % 8 != 0 || 32 % run != 0 || each % run != 0))
-    return emitOpError("needs a tile.describe of 8, 16 or 32 rows, which divide each warp's");
-  return verifyDescriptor(*this, getSource(), matrix, gathers ? run : matrix.rows);
+    return emitOpError("needs a tile.tensor_map of 8, 16 or 32 rows, which divide each warp's");
+  return verifyTensorMap(*this, getSource(), matrix, gathers ? run : matrix.rows);
 }
 
 LogicalResult PrefetchRowsOp::verify() { return verifyRowBounds(*this, getSource(), 2); }
 
 LogicalResult PrefetchOp::verify() {
-  auto describe = getSource().getDefiningOp<DescribeOp>();
-  return describe ? verifyRowBounds(*this, describe.getTensor(), 0)
-                  : emitOpError("needs a tile.describe");
+  auto map = getSource().getDefiningOp<TensorMapOp>();
+  return map ? verifyRowBounds(*this, map.getTensor(), 0) : emitOpError("needs a tile.tensor_map");
 }
 
 LogicalResult ReadOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at, Adaptor op,
@@ -243,9 +242,9 @@ LogicalResult ReadOp::inferReturnTypes(MLIRContext* context, std::optional<Locat
 LogicalResult StoreAsyncOp::verify() {
   const Matrix value = matrixOf(getValue());
   if (failed(verifyInWarpgroup(*this)) ||
-      failed(verifyDescriptor(*this, getTarget(), value, kWarpRows)))
+      failed(verifyTensorMap(*this, getTarget(), value, kWarpRows)))
     return failure();
-  const Value tensor = getTarget().getDefiningOp<DescribeOp>().getTensor();
+  const Value tensor = getTarget().getDefiningOp<TensorMapOp>().getTensor();
   if (!tensor.getDefiningOp<BufferOp>()) return emitOpError("must store into a tile.buffer");
   const int64_t width = cast<attn::TensorType>(tensor.getType()).getDim(attn::kColumn).factor;
   if (value.columns % kPanelColumns != 0 &&
@@ -283,12 +282,12 @@ LogicalResult WaitOp::inferReturnTypes(MLIRContext* context, std::optional<Locat
   return success();
 }
 
-LogicalResult TurnsOp::verify() {
+LogicalResult PingPongOp::verify() {
   auto role = (*this)->getParentOfType<RoleOp>();
   if (role.getCount() < 2) return emitOpError("needs a role of several instances");
-  int64_t rounds = 0;
-  role->getParentOp()->walk([&](TurnsOp) { ++rounds; });
-  if (rounds > 1) return emitOpError("can be in a kernel only once");
+  int64_t count = 0;
+  role->getParentOp()->walk([&](PingPongOp) { ++count; });
+  if (count > 1) return emitOpError("can be in a kernel only once");
   return verifyInWarpgroup(*this);
 }
 

@@ -8,31 +8,31 @@ def Tile_ProcessorsOp : Tile_HostOp<"processors", [Pure]> {
   let assemblyFormat = "attr-dict";
 }
 
-def Tile_DescribeOp : Tile_HostOp<"describe", [Pure]> {
-  let summary = "Describes a tensor to the copy engine, which moves `rows` rows at a time";
+def Tile_TensorMapOp : Tile_HostOp<"tensor_map", [Pure]> {
+  let summary = "The tensor map by which TMA moves `rows` rows at a time";
   let arguments = (ins Attn_Tensor:$tensor, Tile_Count<8, 256>:$rows);
-  let results = (outs Tile_Descriptor:$result);
+  let results = (outs Tile_TensorMap:$result);
   let assemblyFormat = "$tensor `rows` $rows attr-dict `:` type($tensor)";
   let hasVerifier = 1;
 }
 
 def Tile_CounterOp : Tile_HostOp<"counter", [MemoryEffects<[MemAlloc]>]> {
-  let summary = "Eight bytes of workspace for `tile.claim`, which need no clearing";
+  let summary = "Eight bytes of workspace for `tile.next_work`, which need no clearing";
   let results = (outs Tile_Counter:$result);
   let assemblyFormat = "attr-dict";
 }
 
-// ---- Blocks and roles --------------------------------------------------------------------------
+// ---- CTAs and roles ----------------------------------------------------------------------------
 
-def Tile_BlockOp : Tile_DeviceOp<"block", [Pure]> {
-  let summary = "This block's index in the grid";
+def Tile_CtaOp : Tile_DeviceOp<"cta", [Pure]> {
+  let summary = "This CTA's index in the grid";
   let results = (outs I32:$result);
   let assemblyFormat = "attr-dict";
 }
 
-def Tile_ClaimOp : Tile_OrderedOp<"claim"> {
-  let summary = "The next of the tickets `0` to `total - 1`, which all blocks share";
-  let description = [{ A launch must claim exactly `total` of them, or none. }];
+def Tile_NextWorkOp : Tile_OrderedOp<"next_work"> {
+  let summary = "The next of the work indices `0` to `total - 1`, which all CTAs share";
+  let description = [{ A launch must take exactly `total` of them, or none. }];
   let arguments = (ins Tile_Counter:$counter, I32:$total);
   let results = (outs I32:$result);
   let assemblyFormat = "$counter `of` $total attr-dict";
@@ -279,8 +279,8 @@ def Tile_ViewOp : Tile_DeviceOp<"view", [Pure, Tile_UsesPort]> {
 def Tile_CopyOp : Tile_PortOp<"copy"> {
   let summary = "Starts to fill an acquired slot with a matrix, as `tile.load` would read it";
   let description = [{
-    The source is a descriptor (TMA) or, for a lockstep ring, a tensor (`cp.async`). A gathered
-    tensor can be the source for any ring. Its descriptor may have fewer rows than the matrix, if
+    The source is a tensor map (TMA) or, for a lockstep ring, a tensor (`cp.async`). A gathered
+    tensor can be the source for any ring. Its tensor map may have fewer rows than the matrix, if
     each aligned run of that many rows lies together. All the warps of a role that isn't `solo`
     share the work.
 
@@ -290,11 +290,11 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
 
     ```mlir
     tile.copy %keys[%batch, %head, %row] to %port[%slot] as !tile.shared<128x128xbf16>
-        : !tile.descriptor
+        : !tile.tensor_map
     ```
   }];
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot,
-                       AnyTypeOf<[Tile_Descriptor, Attn_Tensor]>:$source, I32:$batch, I32:$head,
+                       AnyTypeOf<[Tile_TensorMap, Attn_Tensor]>:$source, I32:$batch, I32:$head,
                        I32:$row, Variadic<I32>:$bounds, TypeAttrOf<Tile_Shared>:$matrix,
                        UnitAttr:$once, DefaultValuedAttr<Tile_Count<0, 7>, "0">:$keeps);
   let assemblyFormat = [{
@@ -304,14 +304,14 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
   }];
   let extraClassDeclaration = [{
     /// Whether it copies gathered rows by TMA, a run at a time.
-    bool copiesRuns() { return !getBounds().empty() && mlir::isa<DescriptorType>(getSource().getType()); }
+    bool copiesRuns() { return !getBounds().empty() && mlir::isa<TensorMapType>(getSource().getType()); }
   }];
   let hasVerifier = 1;
 }
 
 def Tile_PrefetchOp : Tile_OrderedOp<"prefetch"> {
   let summary = "Asks for rows to be brought into the L2 cache; it changes no result";
-  let arguments = (ins Tile_Descriptor:$source, I32:$batch, I32:$head, I32:$row);
+  let arguments = (ins Tile_TensorMap:$source, I32:$batch, I32:$head, I32:$row);
   let assemblyFormat = "$source `[` $batch `,` $head `,` $row `]` attr-dict";
   let hasVerifier = 1;
 }
@@ -338,7 +338,7 @@ def Tile_ReadOp : Tile_DeviceOp<"read", [MemoryEffects<[MemRead]>, InferTypeOpAd
 }
 
 def Tile_ScratchOp : Tile_OrderedOp<"scratch", [HasParent<"KernelOp">]> {
-  let summary = "Shared memory for `tile.store_async` and `tile.set_aside`: `bytes` for each of `banks` instances";
+  let summary = "Shared memory for `tile.store_async` and `tile.promote`: `bytes` for each of `banks` instances";
   let arguments = (ins Tile_Count<1024, 1048576>:$bytes, Tile_Count<1, 8>:$banks,
                        OptionalAttr<Tile_Count<0, 1073741824>>:$offset);
   let results = (outs Tile_Scratch:$result);
@@ -347,12 +347,12 @@ def Tile_ScratchOp : Tile_OrderedOp<"scratch", [HasParent<"KernelOp">]> {
 }
 
 def Tile_StoreAsyncOp : Tile_OrderedOp<"store_async"> {
-  let summary = "A `tile.store` by the copy engine, through this instance's bank of a scratch area";
+  let summary = "A `tile.store` by TMA, through this instance's bank of a scratch area";
   let description = [{
     It first waits until the previous such store has left shared memory. The tile's width is a
     multiple of 64, or reaches the tensor's last column.
   }];
-  let arguments = (ins Tile_Tile:$value, Tile_Descriptor:$target, I32:$batch, I32:$head, I32:$row,
+  let arguments = (ins Tile_Tile:$value, Tile_TensorMap:$target, I32:$batch, I32:$head, I32:$row,
                        I32:$column, Tile_Scratch:$scratch, I32:$bank);
   let assemblyFormat = [{
     $value `,` $target `[` $batch `,` $head `,` $row `,` $column `]` `via` $scratch `[` $bank `]`
@@ -401,24 +401,24 @@ def Tile_WaitOp : Tile_OrderedOp<"wait", [InferTypeOpAdaptor]> {
   let assemblyFormat = "$input `leaving` $leaving attr-dict `:` type($input)";
 }
 
-// ---- Turns -------------------------------------------------------------------------------------
+// ---- Ping-pong ---------------------------------------------------------------------------------
 
-def Tile_TurnsOp : Tile_OrderedOp<"turns", [HasParent<"RoleOp">]> {
-  let summary = "Joins the round in which a role's instances take turns, from instance 0 up";
-  let description = [{ Every instance must take the same number of turns. }];
-  let results = (outs Tile_Turns:$result);
+def Tile_PingPongOp : Tile_OrderedOp<"ping_pong", [HasParent<"RoleOp">]> {
+  let summary = "Enters the ping-pong, in which a role's instances issue matmuls one after another";
+  let description = [{ Instance 0 goes first. Every instance must wait equally often. }];
+  let results = (outs Tile_PingPong:$result);
   let assemblyFormat = "attr-dict";
   let hasVerifier = 1;
 }
 
-def Tile_TakeTurnOp : Tile_OrderedOp<"take_turn"> {
-  let summary = "Waits for this instance's turn";
-  let arguments = (ins Tile_Turns:$turns);
-  let assemblyFormat = "$turns attr-dict";
+def Tile_PingPongWaitOp : Tile_OrderedOp<"ping_pong_wait"> {
+  let summary = "Waits for the signal of the instance before this one";
+  let arguments = (ins Tile_PingPong:$pingPong);
+  let assemblyFormat = "$pingPong attr-dict";
 }
 
-def Tile_PassTurnOp : Tile_OrderedOp<"pass_turn"> {
-  let summary = "Gives the turn to the next instance";
-  let arguments = (ins Tile_Turns:$turns);
-  let assemblyFormat = "$turns attr-dict";
+def Tile_PingPongSignalOp : Tile_OrderedOp<"ping_pong_signal"> {
+  let summary = "Lets the next instance go on";
+  let arguments = (ins Tile_PingPong:$pingPong);
+  let assemblyFormat = "$pingPong attr-dict";
 }

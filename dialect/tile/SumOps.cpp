@@ -92,7 +92,7 @@ LogicalResult RestoreOp::verify() {
   return verifyRounding(*this, getResult(), getRounded(), getResidue());
 }
 
-LogicalResult DepositOp::verify() {
+LogicalResult AtomicAddOp::verify() {
   const Matrix values = matrixOf(getValues()), places = matrixOf(getPlaces());
   if (!values.elementType.isF32() || values.rows == 1 || values.columns == kPartialSums ||
       !places.elementType.isInteger(64) || places.columns != values.columns ||
@@ -103,14 +103,14 @@ LogicalResult DepositOp::verify() {
   return emitOpError("adds to a buffer of f32, to one i32, or under that to a buffer of i64");
 }
 
-LogicalResult SettleOp::verify() {
+LogicalResult ConvertOp::verify() {
   const attn::TensorType target = getTarget().getType();
   auto buffer = getTarget().getDefiningOp<BufferOp>();
   if (holdsSums(getSums(), getLargest()) && buffer && !buffer.getTimes() &&
       getTarget() != getSums() && target.getShape() == getSums().getType().getShape() &&
       (attn::isHalf(target.getElementType()) || target.getElementType().isF32()))
     return success();
-  return emitOpError("rounds what was deposited into a buffer of floats of the same sizes");
+  return emitOpError("rounds what was added up into a buffer of floats of the same sizes");
 }
 
 } // namespace attnc::tile

@@ -68,10 +68,10 @@ def Tile_RestoreOp : Tile_DeviceOp<"restore", [Pure]> {
   let hasVerifier = 1;
 }
 
-def Tile_DepositOp : Tile_DeviceOp<"deposit", [MemoryEffects<[MemRead, MemWrite]>]> {
+def Tile_AtomicAddOp : Tile_DeviceOp<"atomic_add", [MemoryEffects<[MemRead, MemWrite]>]> {
   let summary = "Adds each value to the element of a buffer that its place names, atomically";
   let description = [{
-    `places` broadcast to the values, and count elements in row-major order; only `tile.settle` reads such
+    `places` broadcast to the values, and count elements in row-major order; only `tile.convert` reads such
     a buffer. Values for one place may be added together first. The buffer's type says how they are added:
 
     | `sums` | becomes |
@@ -89,8 +89,8 @@ def Tile_DepositOp : Tile_DeviceOp<"deposit", [MemoryEffects<[MemRead, MemWrite]
   let hasVerifier = 1;
 }
 
-def Tile_SettleOp : Tile_HostOp<"settle", [MemoryEffects<[MemRead, MemWrite]>]> {
-  let summary = "Rounds what `tile.deposit` has added up, into a buffer of the same sizes";
+def Tile_ConvertOp : Tile_HostOp<"convert", [MemoryEffects<[MemRead, MemWrite]>]> {
+  let summary = "Rounds what `tile.atomic_add` has added up, into a buffer of the same sizes";
   let description = [{ Where `largest` isn't finite, every element is NaN. }];
   let arguments = (ins Attn_Tensor:$target, Attn_Tensor:$sums, Optional<Attn_Tensor>:$largest);
   let assemblyFormat = [{

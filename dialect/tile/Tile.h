@@ -57,15 +57,15 @@ inline RingOp ringOf(mlir::Value port) {
 bool carriesAddends(mlir::Value port);
 inline constexpr int64_t kAddendBytes = 16;
 
-inline constexpr int64_t kListColumns = 4; ///< of what a tile.deal fills
+inline constexpr int64_t kListColumns = 4; ///< of what a tile.scheduler fills
 
 /// What a tile.put of such tiles takes of a slot.
-int64_t relayedBytes(mlir::TypeRange tiles);
+int64_t handedBytes(mlir::TypeRange tiles);
 
 /// The type of the codes that a view reads, if each is a byte and has no scale.
 mlir::Type plainCodesOf(mlir::Value tensor);
 
-/// The tensor in memory behind a descriptor, a gather or a dequantization.
+/// The tensor in memory behind a tensor map, a gather or a dequantization.
 mlir::Value storageOf(mlir::Value tensor);
 
 /// Makes the dialects of every stage available.

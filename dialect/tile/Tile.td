@@ -66,12 +66,12 @@ def Tile_Pending : Tile_MatrixType<"Pending", "pending"> {
 def Tile_Ring : Tile_Type<"Ring", "ring"> { let summary = "ring of buffers in shared memory"; }
 def Tile_Port : Tile_Type<"Port", "port"> { let summary = "role's position in a ring"; }
 def Tile_Slot : Tile_Type<"Slot", "slot"> { let summary = "buffer of a ring, while it is held"; }
-def Tile_Scratch : Tile_Type<"Scratch", "scratch"> { let summary = "staging area for stores"; }
-def Tile_Turns : Tile_Type<"Turns", "turns"> { let summary = "place in a round of turns"; }
+def Tile_Scratch : Tile_Type<"Scratch", "scratch"> { let summary = "shared memory for stores"; }
+def Tile_PingPong : Tile_Type<"PingPong", "ping_pong"> { let summary = "place in the ping-pong"; }
 def Tile_Counter : Tile_Type<"Counter", "counter"> { let summary = "counter in the workspace"; }
 def Tile_Summary : Tile_Type<"Summary", "summary"> { let summary = "bounds on a table's parts"; }
-def Tile_Descriptor : Tile_Type<"Descriptor", "descriptor"> {
-  let summary = "tensor as the copy engine sees it";
+def Tile_TensorMap : Tile_Type<"TensorMap", "tensor_map"> {
+  let summary = "tensor as TMA sees it";
 }
 
 def Tile_ScheduleAttr : AttrDef<Tile_Dialect, "Schedule"> {

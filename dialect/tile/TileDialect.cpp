@@ -119,7 +119,7 @@ Type plainCodesOf(Value tensor) {
 }
 
 Value storageOf(Value tensor) {
-  while (isa_and_present<DescribeOp, attn::GatherOp, attn::DequantizeOp>(tensor.getDefiningOp()))
+  while (isa_and_present<TensorMapOp, attn::GatherOp, attn::DequantizeOp>(tensor.getDefiningOp()))
     tensor = tensor.getDefiningOp()->getOperand(0);
   return tensor;
 }

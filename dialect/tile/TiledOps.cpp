@@ -36,7 +36,7 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
     return op->emitOpError("can't be in a kernel");
   }
   if (!kernel.getGrid()) {
-    if (isa<RoleOp, RingOp, ScratchOp, StartOp, BlockOp, ClaimOp>(op))
+    if (isa<RoleOp, RingOp, ScratchOp, StartOp, CtaOp, NextWorkOp>(op))
       return op->emitOpError("needs a kernel with a grid");
     return success();
   }
@@ -148,7 +148,7 @@ LogicalResult KernelOp::verifyRegions() {
     if (failed(verifySharedLayout(*this, *total))) return failure();
 
   if (getThreads() == 0 || getThreads() > kMaxThreads)
-    return emitOpError() << "has roles with " << getThreads() << " threads; a block has 32 to "
+    return emitOpError() << "has roles with " << getThreads() << " threads; a CTA has 32 to "
                          << kMaxThreads;
   bool started = false, needsStart = false, inRoles = false;
   int64_t registers = 0, budgeted = 0, threads = 0;
@@ -175,10 +175,10 @@ LogicalResult KernelOp::verifyRegions() {
   if (needsStart && !started) return emitOpError("needs a tile.start after its rings");
   if (budgeted != 0 && budgeted != threads)
     return emitOpError("needs a register budget for every role, or for none");
-  // Roles trade the registers that the block was launched with, in eights.
+  // Roles trade the registers that the CTA was launched with, in eights.
   const int64_t launched = kRegisterFile / static_cast<int64_t>(getResident()) / threads / 8 * 8;
   if (registers > launched * threads)
-    return emitOpError() << "has roles that take " << registers << " registers; a block of "
+    return emitOpError() << "has roles that take " << registers << " registers; a CTA of "
                          << threads << " threads has " << launched * threads;
   return success();
 }

@@ -17,18 +17,18 @@ def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
   let hasVerifier = 1;
 }
 
-def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
+def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrite]>]> {
   let summary = "Lists the work that each batch has, from lengths that only the device knows";
   let description = [{
     For each batch `b`, the regions give its tiles of rows, `t[b]`, at least 0, and the blocks of
-    keys that one of them reads, `n[b]`, at least 1. Each tile is cut into `s[b]` pieces:
+    keys that one of them reads, `n[b]`, at least 1. Each tile gets `s[b]` KV splits:
 
         s[b] = clamp(min(n[b] / least, ceil(n[b] w / sum(t n))), 1, most)
 
     With `less(x, y) = max(x - y, x / 2)`, `w` is the first of `less(target, sum(t) / 2)` and
-    `less(target, sum(t))` that gives at most `target` pieces, which then run as one wave. Or else it
+    `less(target, sum(t))` that gives at most `target` splits, which then run as one wave. Or else it
     is `max(6 target - 3 sum(t), 3 target / 2)`, for enough waves that the last matters little.
-    With over `target / 2` tiles, one wave is also turned down if it would wait for a piece that
+    With over `target / 2` tiles, one wave is also turned down if it would wait for a split that
     could be cut further, and has over `1.5 sum(t n) / target` blocks. A target of 0 drops the term
     with `w`.
 
@@ -37,15 +37,15 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
 
     | list | a row for each | holds |
     | --- | --- | --- |
-    | `tiles` | tile of several pieces | `b`, the tile, the row of its first piece, `s[b]` |
-    | `pieces` | piece | `b`, the tile, which of its pieces this is, `s[b]` |
+    | `tiles` | tile of several splits | `b`, the tile, the row of its first split, `s[b]` |
+    | `splits` | split | `b`, the tile, which of its splits this is, `s[b]` |
 
     Meanwhile it `clears` the rows of packed buffers that belong to no batch, where two more regions
     give each batch's first row and its count of rows. If those add up to more than there are, it
     clears all.
 
     ```mlir
-    tile.deal %B to %tiles, %pieces target %target least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+    tile.scheduler %B to %tiles, %splits target %target least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
     ^bb0(%b: i32):
       tile.yield %c1 : i32
     } blocks {
@@ -55,14 +55,14 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
     }
     ```
   }];
-  let arguments = (ins I32:$batches, Attn_Tensor:$tiles, Attn_Tensor:$pieces, I32:$target,
+  let arguments = (ins I32:$batches, Attn_Tensor:$tiles, Attn_Tensor:$splits, I32:$target,
                        Tile_Count<1, 1048576>:$least, Tile_Count<1, 256>:$most,
                        Variadic<Attn_Tensor>:$packed);
   let regions = (region SizedRegion<1>:$tileCount, SizedRegion<1>:$blockCount,
                         MaxSizedRegion<1>:$firstRow, MaxSizedRegion<1>:$rowCount);
   let assemblyFormat = [{
-    $batches `to` $tiles `,` $pieces `target` $target `least` $least `most` $most attr-dict
-    `:` type($tiles) `,` type($pieces)
+    $batches `to` $tiles `,` $splits `target` $target `least` $least `most` $most attr-dict
+    `:` type($tiles) `,` type($splits)
     `tiles` custom<Body>($tileCount) `blocks` custom<Body>($blockCount)
     (`clears` $packed^ `:` custom<TensorTypes>(type($packed))
      `but` custom<Body>($firstRow) `for` custom<Body>($rowCount))?
@@ -72,9 +72,9 @@ def Tile_DealOp : Tile_HostOp<"deal", [MemoryEffects<[MemRead, MemWrite]>]> {
 
 def Tile_MergeOp : Tile_HostOp<"merge", [
     MemoryEffects<[MemRead, MemWrite]>, AllTypesMatch<["shifts", "totals"]>]> {
-  let summary = "Joins the pieces of each tile that has several, by their weights";
+  let summary = "Joins the splits of each tile that has several, by their weights";
   let description = [{
-    `tiles` comes from a `tile.deal`. The piece in row `x` of its other list has left its output in
+    `tiles` comes from a `tile.scheduler`. The split in row `x` of its other list has left its output in
     `outputs[x - 1]`, and its LSE in two parts, since one near -1e9 has no bits left for a count of
     keys. For each tile in the list, each
     head `h`, and each of the tile's first `rows` rows, which is row `i` of batch `b`:
@@ -85,7 +85,7 @@ def Tile_MergeOp : Tile_HostOp<"merge", [
     the row at `(b, h, i)` as in `tile.store`. One of rank 3 gets `lse`, and one of rank 4 what the
     region gives for `(o, lse, b, h, i, column)`.
 
-    Where `even` is positive, the list isn't read: `outputs` holds that many pieces of tile 0 of
+    Where `even` is positive, the list isn't read: `outputs` holds that many splits of tile 0 of
     batch 0, then as many of tile 1, and so on.
   }];
   let arguments = (ins Attn_Tensor:$outputs, Attn_Tensor:$shifts, Attn_Tensor:$totals,
@@ -138,7 +138,7 @@ def Tile_KernelOp : Tile_HostOp<"kernel", [
 
     At stage 3 there is no grid, and the body runs once. At stage 4 each block of the grid runs it:
     first, together, the ops before the first `tile.role`, and then all the roles at once.
-    `resident` blocks must fit on an SM together.
+    `resident` CTAs must fit on an SM together.
   }];
   let arguments = (ins Tile_ScheduleAttr:$schedule, Optional<I32>:$grid,
                        DefaultValuedAttr<Tile_Count<1, 32>, "1">:$resident,
@@ -150,7 +150,7 @@ def Tile_KernelOp : Tile_HostOp<"kernel", [
   }];
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
-    /// Threads in a block: those of all the roles.
+    /// Threads in a CTA: those of all the roles.
     int64_t getThreads();
   }];
 }
@@ -163,8 +163,8 @@ def Tile_ItemsOp : Tile_Op<"items", [
     gets the batch, the head, the first row, and `min(first + step, rows)`. The rows of every tile
     that depends on the first row are independent, so a schedule may cut an item into bands.
 
-    With a list from `tile.deal`, only as many batches run as it has rows after its first; all do if
-    it lacks even that one, and then the deal isn't launched. `front` says that a head's first rows
+    With a list from `tile.scheduler`, only as many batches run as it has rows after its first; all do if
+    it lacks even that one, and then the tile scheduler isn't launched. `front` says that a head's first rows
     take longest, not its last; it changes no result.
 
     ```mlir
@@ -293,7 +293,7 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
 }
 
 def Tile_YieldOp : Tile_Op<"yield", [
-    Pure, Terminator, ParentOneOf<["DealOp", "MapOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
+    Pure, Terminator, ParentOneOf<["SchedulerOp", "MapOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
   let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";

@@ -19,7 +19,7 @@ mlir::LogicalResult verifyInWarpgroup(mlir::Operation* op);
 
 mlir::LogicalResult verifyTiledBuffer(BufferOp buffer);
 
-/// Whether `tensor` is a buffer that a tile.deal can fill.
+/// Whether `tensor` is a buffer that a tile.scheduler can fill.
 bool isList(mlir::Value tensor);
 
 } // namespace attnc::tile

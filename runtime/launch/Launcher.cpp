@@ -155,8 +155,8 @@ struct Launch {
       pack(which, index, values[index]);
       addresses[index] = &values[index];
     }
-    queue(loaded.steps[which], blocks, step.threads, step.sharedBytes, step.launchesEarly && hasPdl,
-          addresses.data());
+    queue(loaded.steps[which], blocks, step.threads, step.sharedBytes,
+          step.isDependentLaunch && hasPdl, addresses.data());
   }
 
   void copyStaged(bool back) const {

@@ -64,7 +64,7 @@ def test_dumps_go_back_in(cli, flags, tmp_path):
     ],
 )
 def test_check_passes(cli, device, flags):
-    sizes = "--seq", 70, "--kv-seq", 900  # enough keys for the reserve
+    sizes = "--seq", 70, "--kv-seq", 900  # enough keys for two-level accumulation
     result = cli("run", "--check", "--device", device, *SMALL, *sizes, *flags.split())
     assert "check passed" in result.stdout
 

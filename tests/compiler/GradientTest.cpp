@@ -183,7 +183,7 @@ TEST_CASE("backward stages agree for each size, and however the gradients are jo
                                                   : std::vector<std::string>{"h100"});
 }
 
-TEST_CASE("backward stages agree with and without an adder", "[gradients]") {
+TEST_CASE("backward stages agree with and without a dQ warpgroup", "[gradients]") {
   const std::string schedule = GENERATE("loop=dkdvdq", "loop=dkdvdq-warpgroup");
   const auto [size, group] = GENERATE(std::pair{64, 1}, std::pair{128, 4});
   CAPTURE(size, group);
@@ -257,7 +257,7 @@ TEST_CASE("only a deterministic backward pass does without floating-point atomic
   program.differentiate(std::vector<std::string>{"q", "k", "v", "slopes"}, deterministic);
   program.lower(Stage::Tiled, {&findGpu("h100")});
   CHECK((countOf(program.print(), "tile.add_product") == 0) == deterministic);
-  CHECK(countOf(program.print(), "tile.deposit.* under ") == (deterministic ? 1 : 0));
+  CHECK(countOf(program.print(), "tile.atomic_add.* under ") == (deterministic ? 1 : 0));
 }
 
 TEST_CASE("NVRTC compiles the backward passes of random graphs", "[nvrtc]") {

@@ -26,7 +26,7 @@ Values storedAs(DType type, const Values& numbers) {
       .at("cache");
 }
 
-/// Both lists of a tile.deal, as `tiles` and `pieces`. Each has room for `room` rows.
+/// Both lists of a tile.scheduler, as `tiles` and `splits`. Each has room for `room` rows.
 NamedValues dealt(const Values& tiles, const Values& blocks, double target, int room) {
   auto copy = [&](std::string_view list) {
     return fmt::format(R"(
@@ -39,12 +39,12 @@ NamedValues dealt(const Values& tiles, const Values& blocks, double target, int 
                        list, room + 1);
   };
   return run(fmt::format(R"(
-    attn.graph @deal(%t: [B] i32, %n: [B] i32, %target: i32) -> (tiles, pieces) {{
+    attn.graph @scheduler(%t: [B] i32, %n: [B] i32, %target: i32) -> (tiles, splits) {{
       %B = attn.dim "B"
       %rows = arith.constant {0} : i32
       %tiles_list = tile.buffer times %rows : [1, 4] i32
-      %pieces_list = tile.buffer times %rows : [1, 4] i32
-      tile.deal %B to %tiles_list, %pieces_list target %target least 2 most 3
+      %splits_list = tile.buffer times %rows : [1, 4] i32
+      tile.scheduler %B to %tiles_list, %splits_list target %target least 2 most 3
           : [1, 4] i32, [1, 4] i32 tiles {{
       ^bb0(%b: i32):
         %count = attn.lookup %t[%b] : [B] i32
@@ -55,9 +55,9 @@ NamedValues dealt(const Values& tiles, const Values& blocks, double target, int 
         tile.yield %count : i32
       }}
       {1} {2}
-      attn.return %tiles, %pieces : [{0}, 4] i32, [{0}, 4] i32
+      attn.return %tiles, %splits : [{0}, 4] i32, [{0}, 4] i32
     }})",
-                         room + 1, copy("tiles"), copy("pieces")),
+                         room + 1, copy("tiles"), copy("splits")),
              {{{"B", std::ssize(tiles)}}, {{"t", tiles}, {"n", blocks}, {"target", {target}}}});
 }
 
@@ -77,7 +77,7 @@ void copyInRuns(const Values& rows, double end) {
         %row = attn.lookup %rows[%j] : [16] i32
         attn.place %b, %h, %row
       }
-      %map = tile.describe %some rows 8 : [1, 1, 16, 16] f16
+      %map = tile.tensor_map %some rows 8 : [1, 1, 16, 16] f16
       tile.kernel <"h100", ""> grid %c1 {
         %ring = tile.ring depth 1 bytes 2048 banks 1 readers 1
         tile.start
@@ -86,7 +86,7 @@ void copyInRuns(const Values& rows, double end) {
           %port = tile.open %ring[%c0]
           %slot = tile.acquire %port
           tile.copy %map[%c0, %c0, %c0] within [%c0, %end] to %port[%slot]
-              as !tile.shared<16x16xf16> : !tile.descriptor
+              as !tile.shared<16x16xf16> : !tile.tensor_map
         }
       }
       attn.return %x : [1, 1, 64, 16] f16
@@ -161,10 +161,10 @@ TEST_CASE("a descriptor copies only runs that lie together, or that a bound cuts
   CHECK_THROWS_WITH(copyInRuns(broken, 16), says("copies 8 rows at once that don't lie together"));
 }
 
-TEST_CASE("a deal cuts each tile by its share of all the work") {
+TEST_CASE("the tile scheduler cuts each tile by its share of all the work") {
   const NamedValues lists = dealt({2, -1, 1}, {6, 50, 20}, 8, 10);
   CHECK(entriesOf(lists.at("tiles")) == Values{0, 1, 1, 2, 0, 0, 3, 2, 2, 0, 5, 3});
-  CHECK(entriesOf(lists.at("pieces")) ==
+  CHECK(entriesOf(lists.at("splits")) ==
         Values{0, 1, 0, 2, 0, 1, 1, 2, 0, 0, 0, 2, 0, 0, 1, 2, 2, 0, 0, 3, 2, 0, 1, 3, 2, 0, 2, 3});
   // It cuts less where that keeps to one wave, and more where nothing does.
   CHECK(entriesOf(dealt({2, -1, 1}, {10, 50, 12}, 3, 10).at("tiles")).empty());
@@ -172,13 +172,13 @@ TEST_CASE("a deal cuts each tile by its share of all the work") {
   CHECK(entriesOf(dealt({1, 1}, {0, 4}, 0, 10).at("tiles")) == Values{1, 0, 2, 2});
 }
 
-TEST_CASE("a deal takes more waves where one would wait for its longest piece") {
+TEST_CASE("the tile scheduler takes more waves where one would wait for its longest KV split") {
   CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 3, 10).at("tiles")) ==
         Values{0, 1, 1, 2, 0, 0, 3, 2, 2, 0, 5, 3});
 }
 
-TEST_CASE("a deal of absurd counts stops where its lists are full") {
+TEST_CASE("the tile scheduler stops where absurd counts fill its lists") {
   const Values most(9, INT32_MAX);
-  CHECK(entriesOf(dealt(most, most, 1, 2).at("pieces")) ==
+  CHECK(entriesOf(dealt(most, most, 1, 2).at("splits")) ==
         Values{0, INT32_MAX - 1, 0, 1, 0, INT32_MAX - 2, 0, 1});
 }

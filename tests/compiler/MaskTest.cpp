@@ -105,7 +105,8 @@ TEST_CASE("a random mask shows exactly its visible keys", "[masks]") {
                       random.pick({"", "blockN=32", "blockM=64,blockN=32", "blockM=64,blockN=64"}));
 }
 
-TEST_CASE("a random mask shows exactly its visible keys to packed heads, in pieces", "[pieces]") {
+TEST_CASE("a random mask shows exactly its visible keys to packed heads, in KV splits",
+          "[splits]") {
   const int seed = GENERATE(range(firstSeed(), endSeed(16)));
   CAPTURE(seed);
   Random random(seed);

@@ -221,7 +221,7 @@ private:
     const auto [q, k] = operands(topK || isSharp_);
     Node s = scale(graph_.matmul(q, graph_.repeatHeads(k, group_), true), isSharp_ ? 64 : 1);
     for (int64_t n = topK ? 0 : random_.pick({0, 0, 1, 1, 2}); n > 0; --n) s = modify(s);
-    // Pieces of keys merge by their LSEs, which beside a huge score can't hold how many keys have
+    // KV splits merge by their LSEs, which beside a huge score can't hold how many keys have
     // it.
     const std::string_view hidden =
         cached_ ? "" : choose({"", "", "", "", "", "minus-1e9", "lowest-float"});

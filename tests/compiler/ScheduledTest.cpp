@@ -23,7 +23,7 @@ const Kernel kProducerAndConsumers = R"(
   tile.role "consumer" count 2 warps 4 {
   ^bb0(%instance: i32):
     %port = tile.open %ring[%c0] // open
-    %turns = tile.turns
+    %pingPong = tile.ping_pong
     %row = arith.muli %instance, %c64 : i32 // row
     %zero = arith.constant 0.0 : f32
     %zeros = tile.fill %zero : <64x16xf32>
@@ -33,28 +33,28 @@ const Kernel kProducerAndConsumers = R"(
       %all = tile.view %port[%slot] : <128x16xf16>
       %a = tile.slice %all[%row, %c0] : !tile.shared<128x16xf16> -> !tile.shared<64x16xf16>
       %b = tile.slice %all[%c0, %c0] : !tile.shared<128x16xf16> -> !tile.shared<16x16xf16>
-      tile.take_turn %turns // take
+      tile.ping_pong_wait %pingPong // take
       %pending = tile.matmul_async %a, %b transpose_b plus %old : !tile.tile<64x16xf32>
           : !tile.shared<64x16xf16>, <16x16xf16> -> <64x16xf32>
-      tile.pass_turn %turns // pass
+      tile.ping_pong_signal %pingPong // pass
       %new = tile.wait %pending leaving 0 : <64x16xf32> // wait
       tile.release %port[%slot] // release
       scf.yield %new : !tile.tile<64x16xf32>
     }
-    %rounded = tile.map %sum : !tile.tile<64x16xf32> -> <64x16xf16> {
+    %iterationed = tile.map %sum : !tile.tile<64x16xf32> -> <64x16xf16> {
     ^bb0(%e: f32):
       tile.yield %e : f32
     }
-    tile.store_async %rounded, %target[%c0, %c0, %row, %c0] via %scratch[%instance] : <64x16xf16> // store
+    tile.store_async %iterationed, %target[%c0, %c0, %row, %c0] via %scratch[%instance] : <64x16xf16> // store
     tile.finish_stores // finish
   }
   tile.role "producer" count 1 warps 1 solo {
   ^bb0(%instance: i32):
     %port = tile.open %ring[%c0]
-    scf.for %round = %c0 to %c3 step %c1 : i32 { // rounds
-      %n = tile.claim %counter of %c3 // claim
+    scf.for %iteration = %c0 to %c3 step %c1 : i32 { // iterations
+      %n = tile.next_work %counter of %c3 // claim
       %slot = tile.acquire %port
-      tile.copy %source[%c0, %c0, %c0] to %port[%slot] as !tile.shared<128x16xf16> : !tile.descriptor // copy
+      tile.copy %source[%c0, %c0, %c0] to %port[%slot] as !tile.shared<128x16xf16> : !tile.tensor_map // copy
       tile.post %port[%slot](%c1, %c1, %n, %c1) // post
       tile.publish %port[%slot] // publish
     }
@@ -86,11 +86,11 @@ const Kernel kLockstep = R"(
       tile.release %port[%slot] // release
       scf.yield %new : !tile.tile<64x16xf32>
     }
-    %rounded = tile.map %sum : !tile.tile<64x16xf32> -> <64x16xf16> {
+    %iterationed = tile.map %sum : !tile.tile<64x16xf32> -> <64x16xf16> {
     ^bb0(%e: f32):
       tile.yield %e : f32
     }
-    tile.store %rounded, %out[%c0, %c0, %row, %c0] : <64x16xf16>, [1, 1, 128, 16] f16 // store
+    tile.store %iterationed, %out[%c0, %c0, %row, %c0] : <64x16xf16>, [1, 1, 128, 16] f16 // store
   })";
 
 /// Replaces a labelled line. In `text`, `{}` stands for the line as it was.
@@ -119,8 +119,8 @@ Values runKernel(const Kernel& kernel) {
       %c3 = arith.constant 3 : i32
       %c64 = arith.constant 64 : i32
       %out = tile.buffer : [1, 1, 128, 16] f16
-      %source = tile.describe %x rows 128 : [1, 1, 128, 16] f16
-      %target = tile.describe %out rows 16 : [1, 1, 128, 16] f16
+      %source = tile.tensor_map %x rows 128 : [1, 1, 128, 16] f16
+      %target = tile.tensor_map %out rows 16 : [1, 1, 128, 16] f16
       %counter = tile.counter
       tile.kernel <"h100", ""> grid %c1 shared 49216 {{ {}
       }}
@@ -156,9 +156,9 @@ TEST_CASE("a deadlock says what each instance waits for") {
   CHECK_THROWS_WITH(
       runKernel(hopperWith("release", "")),
       says("error: 'tile.kernel' reaches a deadlock") &&
-          says("'tile.await' in role \"consumer\", instance 0 of block 0, waits for slot 2") &&
+          says("'tile.await' in role \"consumer\", instance 0 of CTA 0, waits for slot 2") &&
           says("'tile.await' in role \"consumer\", instance 1") &&
-          says("'tile.acquire' in role \"producer\", instance 0 of block 0, waits for 2 of 2 "
+          says("'tile.acquire' in role \"producer\", instance 0 of CTA 0, waits for 2 of 2 "
                "readers to release slot 0"));
   CHECK_THROWS_WITH(
       runKernel(with(kLockstep, "store", onlyInFirstInstance("%last = tile.await %port"))),
@@ -214,16 +214,16 @@ TEST_CASE("matmuls and stores must complete") {
       says("'tile.wait'") && says("it can leave at most 0"));
   CHECK_THROWS_WITH(runKernel(hopperWith("finish", "")),
                     says("'tile.store_async'") && says("no tile.finish_stores"));
-  const Kernel abandoning =
-      with(hopperWith("rounds",
-                      "%c4 = arith.constant 4 : i32\nscf.for %round = %c0 to %c4 step %c1 : i32 {"),
-           "claim", "%n = arith.addi %round, %c0 : i32");
+  const Kernel abandoning = with(
+      hopperWith("iterations",
+                 "%c4 = arith.constant 4 : i32\nscf.for %iteration = %c0 to %c4 step %c1 : i32 {"),
+      "claim", "%n = arith.addi %iteration, %c0 : i32");
   CHECK_NOTHROW(runKernel(abandoning));
   CHECK_THROWS_WITH(runKernel(with(abandoning, "finish", R"({}
       %last = tile.await %port
       %square = tile.view %port[%last] : <128x16xf16>
       %b = tile.slice %square[%c0, %c0] : !tile.shared<128x16xf16> -> !tile.shared<16x16xf16>
-      %lost = tile.matmul_async %rounded, %b : !tile.tile<64x16xf16>, <16x16xf16> -> <64x16xf32>
+      %lost = tile.matmul_async %iterationed, %b : !tile.tile<64x16xf16>, <16x16xf16> -> <64x16xf32>
       %never = arith.constant false
       scf.if %never {
         %found = tile.wait %lost leaving 0 : <64x16xf32>
@@ -231,21 +231,20 @@ TEST_CASE("matmuls and stores must complete") {
                     says("'tile.matmul_async'") && says("still in flight when the role ends"));
 }
 
-TEST_CASE("instances take the same number of turns") {
-  const std::string turn = "tile.take_turn %turns\ntile.pass_turn %turns\n";
-  CHECK_THROWS_WITH(runKernel(hopperWith("finish", "{}\n" + onlyInFirstInstance(turn))),
-                    says("takes 4 of the 7 turns") && says("same number of turns"));
-  CHECK_THROWS_WITH(runKernel(hopperWith("finish", "{}\n" + onlyInFirstInstance(turn + turn))),
-                    says("deadlock") && says("same number of turns"));
-  CHECK_THROWS_WITH(runKernel(hopperWith("take", "")), says("a turn that it hasn't taken"));
-  CHECK_THROWS_WITH(runKernel(hopperWith("pass", "")),
-                    says("before it has passed on its last one"));
+TEST_CASE("instances wait equally often in the ping-pong") {
+  const std::string again = "tile.ping_pong_wait %pingPong\ntile.ping_pong_signal %pingPong\n";
+  CHECK_THROWS_WITH(runKernel(hopperWith("finish", "{}\n" + onlyInFirstInstance(again))),
+                    says("gives 4 of the ping-pong's 7 signals") && says("wait equally often"));
+  CHECK_THROWS_WITH(runKernel(hopperWith("finish", "{}\n" + onlyInFirstInstance(again + again))),
+                    says("deadlock") && says("wait equally often"));
+  CHECK_THROWS_WITH(runKernel(hopperWith("take", "")), says("without having waited"));
+  CHECK_THROWS_WITH(runKernel(hopperWith("pass", "")), says("again before it has signalled"));
 }
 
-TEST_CASE("a launch claims all of its tickets") {
-  CHECK_THROWS_WITH(runKernel(hopperWith("claim", "%n = tile.claim %counter of %c64")),
-                    says("claims 3 of 64 tickets"));
-  CHECK_THROWS_WITH(runKernel(hopperWith("claim", "%n = tile.claim %counter of %c1")),
+TEST_CASE("a launch takes all of its work indices") {
+  CHECK_THROWS_WITH(runKernel(hopperWith("claim", "%n = tile.next_work %counter of %c64")),
+                    says("takes 3 of 64 work indices"));
+  CHECK_THROWS_WITH(runKernel(hopperWith("claim", "%n = tile.next_work %counter of %c1")),
                     says("more than the total of 1"));
 }
 
@@ -255,9 +254,10 @@ TEST_CASE("banks and slices are in range") {
   CHECK_THROWS_WITH(
       runKernel(hopperWith("scratch", "%scratch = tile.scratch bytes 8192 banks 1 at 32768")),
       says("'tile.store_async'") && says("out of range"));
-  CHECK_THROWS_WITH(runKernel(hopperWith("store", "tile.store_async %rounded, %target[%c0, %c0, "
-                                                  "%row, %c0] via %scratch[%c0] : <64x16xf16>")),
-                    says("also uses"));
+  CHECK_THROWS_WITH(
+      runKernel(hopperWith("store", "tile.store_async %iterationed, %target[%c0, %c0, "
+                                    "%row, %c0] via %scratch[%c0] : <64x16xf16>")),
+      says("also uses"));
   CHECK_THROWS_WITH(runKernel(hopperWith("row", "%row = arith.addi %c64, %c64 : i32")),
                     says("'tile.slice'") && says("out of range"));
   CHECK_THROWS_WITH(runKernel(hopperWith("row", "%row = arith.addi %c1, %c1 : i32")),

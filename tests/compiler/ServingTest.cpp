@@ -95,7 +95,7 @@ TEST_CASE("latent keys of 576 give values of 512", "[serving]") {
                .requests = {{1, 200, 1}, {1, 3, 2}}});
 }
 
-TEST_CASE("latent attention agrees with and without a relay", "[serving]") {
+TEST_CASE("latent attention agrees with and without sharing P", "[serving]") {
   const bool isQuantized = GENERATE(false, true);
   const Serving serving{.keySize = 576,
                         .valueSize = 512,

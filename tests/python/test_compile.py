@@ -235,7 +235,7 @@ def test_make_fx_records_the_call_or_refuses(function):
 
 
 def test_opcheck():
-    from attnc.torch._compile.staging import staged
+    from attnc.torch._compile.op_calls import as_op
 
     calls = {}
 
@@ -250,8 +250,8 @@ def test_opcheck():
     given = q, *randn("cpu", 2, 2, 16, 4, 32), k, v, None, None, 3, *[None] * 6
     settings = "kvcache", None, True, (-1, -1), 0.0, True, 0, None, None, True
     with Recorder():
-        staged("sdpa", swapped(q, k, v), options, {})[0].sum().backward()
-        staged("flash", (given, settings, 0.0, False), {}, {})
+        as_op("sdpa", swapped(q, k, v), options, {})[0].sum().backward()
+        as_op("flash", (given, settings, 0.0, False), {}, {})
     assert len(calls) == 3
     for tensor in calls[torch.ops.attnc.attention.default][1]:
         tensor.requires_grad_()

@@ -73,7 +73,7 @@ TEST_CASE("a plan comes back from its archive") {
   CHECK(declarationOf(code.plan.signature, 2) == "[B, 2*H, N, 20] bf16");
   CHECK(code.plan.signature.symbols[0].hint == 4);
   CHECK(!code.plan.signature.symbols[1].hint);
-  CHECK(code.plan.steps.at(0).launchesEarly);
+  CHECK(code.plan.steps.at(0).isDependentLaunch);
   CHECK(code.plan.steps.at(0).parameters.at(2).boxRows == 128);
 }
 

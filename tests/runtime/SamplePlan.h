@@ -29,7 +29,7 @@ inline Plan samplePlan() {
       .grid = {{{Op::Symbol, 0}, {Op::Processors}, {Op::Min}}},
       .threads = 384,
       .sharedBytes = 90 * 1024,
-      .launchesEarly = true,
+      .isDependentLaunch = true,
       .parameters = {{Kind::Int32, "rows", {{{Op::Symbol, 0}, {Op::Symbol, 2}, {Op::Multiply}}}},
                      {Kind::Float32, "scale", {{{Op::Scalar, 0}}}},
                      {.kind = Kind::TensorMap, .name = "x", .tensor = 0, .boxRows = 128},

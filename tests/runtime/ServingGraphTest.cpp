@@ -82,10 +82,10 @@ TEST_CASE("serving options that don't go together are refused") {
   CHECK_REFUSED(buildGraph({.headSize = 72, .keyFormat = {Codes::Int8}}), "multiple of 16");
   CHECK_REFUSED(buildGraph({.valueFormat = {Codes::Int4, Scales::Group, 48}}), "divides 128");
   CHECK_REFUSED(buildGraph({.keyFormat = {Codes::Int4, Scales::Token, 32}}), "no scales by group");
-  CHECK_REFUSED(buildGraph({.rotary = Rotary::Half, .keyFormat = {Codes::E4M3}}), "be turned");
+  CHECK_REFUSED(buildGraph({.rotary = Rotary::Half, .keyFormat = {Codes::E4M3}}), "be rotated");
   CHECK_REFUSED(buildGraph({.headSize = 576, .valueSize = 512, .keyLayout = kCache}), "to 512");
   CHECK_REFUSED(buildGraph({.valueSize = 256, .isLatent = true}), "the keys have 128");
   CHECK_REFUSED(buildGraph({.keyFormat = {Codes::E4M3}, .isLatent = true}), "and format");
-  CHECK_REFUSED(buildGraph({.rotary = Rotary::Half, .isLatent = true}), "turn the values");
+  CHECK_REFUSED(buildGraph({.rotary = Rotary::Half, .isLatent = true}), "rotate the values");
   CHECK_REFUSED(buildMerge({.type = DType::I32}), "merging i32");
 }

@@ -57,11 +57,13 @@ void checkRotary(const StandardGraph& graph) {
   if (graph.holdsQueryPositions && !graph.appends)
     refuse("the queries are held at the first new key's position, but nothing is appended");
   if (graph.isLatent)
-    refuse("the rotary embedding would turn the values, which are the keys' first columns; turn "
-           "the last columns before the call");
+    refuse(
+        "the rotary embedding would rotate the values, which are the keys' first columns; rotate "
+        "the last columns before the call");
   if (!graph.hasCache() && graph.keyFormat.codes != Codes::Plain)
-    refuse("quantized keys can't be turned as they are read; append them to a cache, or turn them "
-           "before quantizing");
+    refuse(
+        "quantized keys can't be rotated as they are read; append them to a cache, or rotate them "
+        "before quantizing");
 }
 
 void checkLayout(const StandardGraph& graph) {
@@ -112,7 +114,7 @@ void checkNarrow(const Text& out) {
     refuse("queries are 16-bit or e4m3, with scales by tensor, head or block");
   checkFormat(out.queries, "queries");
   if (format.codes != Codes::Plain && graph.rotary != Rotary::None)
-    refuse("e4m3 queries can't be turned as they are read; turn them before quantizing");
+    refuse("e4m3 queries can't be rotated as they are read; rotate them before quantizing");
   const bool isDense =
       graph.keyLayout == KeyLayout::Dense && !graph.packsQueries && !graph.isLatent;
   for (const Operand& x : {out.queries, out.keys, out.values})

@@ -84,7 +84,7 @@ Tensor writeAppended(Text& out, const Tensor& input, const Tensor& cache) {
   return updated;
 }
 
-/// Turns packed rows, and packs them again, so that the result is no larger.
+/// Rotates packed rows, and packs them again, so that the result is no larger.
 Tensor writePackedRotary(Text& out, const Tensor& packed, Rows rows) {
   if (out.graph.rotary == Rotary::None) return packed;
   const Tensor unpacked = writeUnpacked(out, packed, packed.name + "Given", rows);
@@ -129,25 +129,25 @@ Tensor writeQueries(Text& out) {
 
 Tensor writePool(Text& out, const Operand& operand) {
   const StandardGraph& graph = out.graph;
-  const bool turns = &operand == &out.keys;
+  const bool areKeys = &operand == &out.keys;
   Quantized pool{out.stored(operand)};
   if (operand.format.hasRowScales()) pool.scales = out.rowScales(operand);
-  if (turns && graph.keyLayout == KeyLayout::Dense)
+  if (areKeys && graph.keyLayout == KeyLayout::Dense)
     pool.codes = writeRotary(out, pool.codes, Rows::Keys);
-  if (!turns && operand.format.scales == CacheFormat::Scales::Block)
+  if (!areKeys && operand.format.scales == CacheFormat::Scales::Block)
     pool.scales = writeScalesByRow(out, operand);
-  if (turns && graph.keyLayout == KeyLayout::Packed)
+  if (areKeys && graph.keyLayout == KeyLayout::Packed)
     pool.codes = writePackedRotary(out, pool.codes, Rows::Keys);
   if (graph.appends) {
     Tensor fresh = out.fresh(operand);
     if (graph.packsQueries) fresh = writeUnpacked(out, fresh, operand.name("Fresh"), Rows::Queries);
-    if (turns && graph.rotary != Rotary::None &&
+    if (areKeys && graph.rotary != Rotary::None &&
         operand.format.codes != CacheFormat::Codes::Plain) {
       // Keys are rounded once, to their codes.
       out.line("  %kExact = attn.cast {} : {} to f32", fresh.name, fresh.type());
       fresh = fresh.with({.name = "%kExact", .element = "f32"});
     }
-    if (turns) fresh = writeRotary(out, fresh, Rows::Keys);
+    if (areKeys) fresh = writeRotary(out, fresh, Rows::Keys);
     const auto [codes, scales] = writeQuantized(out, fresh, operand);
     pool.codes = writeAppended(out, codes, pool.codes);
     if (scales) pool.scales = writeAppended(out, *scales, out.rowScales(operand));

@@ -72,8 +72,8 @@ std::string buildMerge(const MergeGraph& graph) {
   %lse = attn.map {lses} : {lseTypes} -> f32 {{
   ^bb0({owns}):
 {shares}    %log = math.log %total{last} : f32
-    %joint = arith.addf %top{last}, %log : f32
-    attn.yield %joint : f32
+    %fused = arith.addf %top{last}, %log : f32
+    attn.yield %fused : f32
   }}
   attn.return %out, %lse : {values}, {rows}
 }}

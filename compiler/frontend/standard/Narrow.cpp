@@ -69,8 +69,8 @@ Centred writeCentred(Text& out, const Tensor& keys, const Tensor& pivot) {
     out.yield("%y");
   };
   openMap(out, result.keys, {{"%x", keys}, {"%pivot", pivot}, {"%gain", gain}});
-  out.line("    %turned = arith.subf %pivot, %x : f32");
-  choose("%turned", "%x");
+  out.line("    %negated = arith.subf %pivot, %x : f32");
+  choose("%negated", "%x");
   openMap(out, result.signs, {{"%gain", gain}});
   out.line("    %minus = arith.constant -1.0 : f32");
   out.line("    %plus = arith.constant 1.0 : f32");

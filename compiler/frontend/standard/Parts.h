@@ -34,10 +34,10 @@ std::string writePage(const Text& out, Region& region);
 Tensor writeByRequest(Text& out, const Tensor& input, std::string name, Rows rows,
                       const std::function<Tensor(const Tensor&, std::string)>& work);
 
-/// The queries, turned, with a batch for each request.
+/// The queries, rotated, with a batch for each request.
 Tensor writeQueries(Text& out);
 
-/// Keys or values in the caller's layout: turned, appended to and dequantized.
+/// Keys or values in the caller's layout: rotated, appended to and dequantized.
 Tensor writePool(Text& out, const Operand& operand);
 
 /// A pool's rows, with a batch for each request.

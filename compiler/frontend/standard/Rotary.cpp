@@ -30,8 +30,8 @@ Tensor writeHalf(Text& out, std::string name, const Tensor& x, const Tensor& y, 
     out.line("    {} = attn.lookup {}[{}, %pair] : {}", entry, table, position, out.angleTable());
   out.line("    %along = arith.mulf {}, %cosine : f32", isFirst ? "%x" : "%y");
   out.line("    %across = arith.mulf {}, %sine : f32", isFirst ? "%y" : "%x");
-  out.line("    %turned = arith.{} %along, %across : f32", isFirst ? "subf" : "addf");
-  out.yield("%turned");
+  out.line("    %rotated = arith.{} %along, %across : f32", isFirst ? "subf" : "addf");
+  out.yield("%rotated");
   return half;
 }
 
@@ -44,13 +44,13 @@ Tensor writeRotary(Text& out, const Tensor& input, Rows rows) {
   const std::string stem = rows == Rows::Queries ? "%q" : "%k";
   const Tensor x = writeSlice(out, input, stem + "X", 0, pairs, step);
   const Tensor y = writeSlice(out, input, stem + "Y", interleaved ? 1 : pairs, pairs, step);
-  Tensor turned = writeConcat(out,
-                              {writeHalf(out, stem + "First", x, y, rows, /*isFirst=*/true),
-                               writeHalf(out, stem + "Second", x, y, rows, /*isFirst=*/false)},
-                              stem + "Turned", interleaved);
-  if (size == input.width()) return turned;
+  Tensor rotated = writeConcat(out,
+                               {writeHalf(out, stem + "First", x, y, rows, /*isFirst=*/true),
+                                writeHalf(out, stem + "Second", x, y, rows, /*isFirst=*/false)},
+                               stem + "Rotated", interleaved);
+  if (size == input.width()) return rotated;
   return writeConcat(out,
-                     {turned, writeSlice(out, input, stem + "Rest", size, input.width() - size)},
+                     {rotated, writeSlice(out, input, stem + "Rest", size, input.width() - size)},
                      stem + "Whole");
 }
 

@@ -173,8 +173,8 @@ Tensor writeWithSinks(Text& out, const Tensor& ofKeys, std::string name,
   out.line("    %sum = math.exp %gap : f32");
   out.line("    %total = arith.addf %sum, %share : f32");
   out.line("    %log = math.log %total : f32");
-  out.line("    %joint = arith.addf %top, %log : f32");
-  out.yield("%joint");
+  out.line("    %fused = arith.addf %top, %log : f32");
+  out.yield("%fused");
   return lse;
 }
 

@@ -11,7 +11,7 @@ namespace attnc {
 
 enum class Causal : std::uint8_t { None, TopLeft, BottomRight };
 
-/// Which columns of a head turn together: c with c + size / 2, or 2c with 2c + 1.
+/// Which columns of a head rotate together: c with c + size / 2, or 2c with 2c + 1.
 enum class Rotary : std::uint8_t { None, Half, Interleaved };
 
 /// Where a request's keys and values lie.
@@ -74,7 +74,7 @@ struct StandardGraph {
   std::optional<std::int64_t> windowRight; ///< and after it
   std::optional<std::int64_t> chunkSize;   ///< a query sees only its own chunk of keys
   Rotary rotary = Rotary::None;
-  std::optional<std::int64_t> rotarySize; ///< the leading columns that turn; else headSize
+  std::optional<std::int64_t> rotarySize; ///< the leading columns that rotate; else headSize
   // After the scale, in this order:
   std::optional<double> softCap;
   bool alibi = false;
@@ -102,7 +102,7 @@ struct StandardGraph {
   CacheFormat keyFormat;
   CacheFormat valueFormat;
   bool appends = false; ///< k_new and v_new go into the cache first, after each request's length
-  bool holdsQueryPositions = false; ///< with appends, every query turns as the first new key does
+  bool holdsQueryPositions = false; ///< with appends, every query rotates as the first new key does
   bool isLatent = false;            ///< MLA: the values are the keys' first valueSize columns
   bool returnsKeyWeights = false;
   bool isBatchInvariant = false;

@@ -34,14 +34,14 @@ LogicalResult planBackward(HopperPlan& plan) {
     if (isRowStatistic(parts, map) &&
         (plan.rowStatistics.empty() || widthOf(map) == widthOf(plan.rowStatistics[0])))
       plan.rowStatistics.push_back(map);
-  for (tile::AddProductOp op : parts.crossings) {
-    tile::AddProductOp first = parts.crossings.front();
+  for (tile::AddProductOp op : parts.dqProducts) {
+    tile::AddProductOp first = parts.dqProducts.front();
     const int64_t columns = op.getB().getType().getColumns();
     if (schedule.instances() != 2 || plan.secondGemms.empty() || op->getParentOp() != parts.loop ||
         !op.getB().getDefiningOp<tile::LoadOp>() || KernelParts::loadOf(op.getA()) ||
         !llvm::equal(op->getOperands().slice(1, 4), first->getOperands().slice(1, 4)) ||
-        !(parts.crossings.size() == 1 ? columns == 2 * kDqSquare
-                                      : parts.crossings.size() == 2 && columns <= kDqSquare))
+        !(parts.dqProducts.size() == 1 ? columns == 2 * kDqSquare
+                                       : parts.dqProducts.size() == 2 && columns <= kDqSquare))
       return op.emitOpError("can't be scheduled: an iteration's dQ must give each of two "
                             "consumers 64 rows and up to 64 columns of one buffer");
   }
@@ -54,7 +54,7 @@ Value dqOperand(Builder& b, Value matrix, Value first) {
 }
 
 Value startDq(Builder& b, Value ds, Value keys, Value addend) {
-  return startGemm(b, "crossed", ds, keys, /*transposeB=*/false, addend, /*transposeA=*/true);
+  return startGemm(b, "dq", ds, keys, /*transposeB=*/false, addend, /*transposeA=*/true);
 }
 
 void Backward::run() {

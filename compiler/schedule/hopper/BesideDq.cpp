@@ -41,7 +41,7 @@ public:
 protected:
   void awaitFirst() override {
     Backward::awaitFirst();
-    if (statisticsPort_) next_.statistics = {await("columnSlot", statisticsPort_)};
+    if (statisticsPort_) next_.statistics = {await("statisticsSlot", statisticsPort_)};
   }
 
   Values beginItem() override {
@@ -73,7 +73,7 @@ protected:
     // Before the GEMMs, or ptxas would put off finishing dS until they have begun.
     acquireDs();
     writeDs(dsSlot);
-    tile::AddProductOp one = parts_.crossings.front(), other = parts_.crossings.back();
+    tile::AddProductOp one = parts_.dqProducts.front(), other = parts_.dqProducts.back();
     publishDs(dsSlot, {band_.lookup(one.getRow()), band_.lookup(other.getRow()),
                        band_.lookup(one.getHead()), b_.i32(1)});
 
@@ -147,8 +147,8 @@ LogicalResult verifyBesideDq(const HopperPlan& plan) {
                                 plan.rowStatistics.size() != plan.firstGemms.size()))
     return parts.kernel->emitOpError(
         "can't be scheduled: each first GEMM must add one row statistic, or none may");
-  if (parts.crossings.empty() ||
-      KernelParts::loadOf(tile::AddProductOp(parts.crossings.front()).getB()) !=
+  if (parts.dqProducts.empty() ||
+      KernelParts::loadOf(tile::AddProductOp(parts.dqProducts.front()).getB()) !=
           plan.stationary.front().load)
     return parts.kernel->emitOpError(
         "can't be scheduled with a dQ warpgroup: it has no dQ from its first stationary operand");

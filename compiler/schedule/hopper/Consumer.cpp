@@ -62,11 +62,11 @@ Consumer::Consumer(Builder& b, const HopperPlan& plan, Value instance, Value own
     stationary_.push_back(&channel);
     stationaryPorts_.push_back(open(channel.name("Port"), channel.ring, band_.index()));
   }
-  statisticsPort_ = open("columnPort", plan.statisticsRing, b.i32(0));
-  dsPort_ = open("sharePort", plan.dsRing, instance);
+  statisticsPort_ = open("statisticsPort", plan.statisticsRing, b.i32(0));
+  dsPort_ = open("dsPort", plan.dsRing, instance);
   if (cast<tile::RoleOp>(instance.getParentRegion()->getParentOp()).getCount() > 1)
-    pingPong_ = b.make<tile::TurnsOp>("turns");
-  pPort_ = open("relayPort", plan.pRing, b.i32(0));
+    pingPong_ = b.make<tile::PingPongOp>("pingPong");
+  pPort_ = open("pPort", plan.pRing, b.i32(0));
 }
 
 Values Consumer::flatten(const State& state) {
@@ -243,13 +243,13 @@ Value Consumer::blockOf(tile::MatmulOp gemm) {
 // ---- GEMMs -------------------------------------------------------------------------------------
 
 void Consumer::pingPong(function_ref<void()> issue) {
-  if (pingPong_) tile::TakeTurnOp::create(b_, pingPong_);
+  if (pingPong_) tile::PingPongWaitOp::create(b_, pingPong_);
   issue();
-  if (pingPong_) tile::PassTurnOp::create(b_, pingPong_);
+  if (pingPong_) tile::PingPongSignalOp::create(b_, pingPong_);
 }
 
 size_t Consumer::stationaryOf(Value matrix) const {
-  return llvm::find(parts_.resident, KernelParts::loadOf(matrix)) - parts_.resident.begin();
+  return llvm::find(parts_.stationary, KernelParts::loadOf(matrix)) - parts_.stationary.begin();
 }
 
 Value Consumer::stationaryView(size_t n) {
@@ -292,14 +292,14 @@ void Consumer::handOver(bool sends, ValueRange originals) {
   }
   const Value slot = await("slot", pPort_);
   const auto types =
-      llvm::map_to_vector(originals.getTypes(), [&](Type type) { return band_.narrowed(type); });
-  band_.map(originals, b_.make<tile::GetOp>("relayed", types, pPort_, slot).getTiles());
+      llvm::map_to_vector(originals.getTypes(), [&](Type type) { return band_.ownPart(type); });
+  band_.map(originals, b_.make<tile::GetOp>("passed", types, pPort_, slot).getTiles());
   tile::ReleaseOp::create(b_, pPort_, slot);
 }
 
 tile::WriteOp Consumer::writeDs(Value slot) {
   auto dsOf = [&](tile::AddProductOp op) { return band_.lookup(op.getA()); };
-  return tile::WriteOp::create(b_, dsPort_, slot, llvm::map_to_vector(parts_.crossings, dsOf));
+  return tile::WriteOp::create(b_, dsPort_, slot, llvm::map_to_vector(parts_.dqProducts, dsOf));
 }
 
 tile::RowOp Consumer::readStatistic(tile::MapOp original, Value slot) {

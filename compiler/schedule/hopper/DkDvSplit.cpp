@@ -63,7 +63,7 @@ protected:
 
   void iteration(Value index) override {
     awaitOperands(first_);
-    const Value statistics = statisticsPort_ ? await("columnSlot", statisticsPort_) : Value();
+    const Value statistics = statisticsPort_ ? await("statisticsSlot", statisticsPort_) : Value();
     pingPong([&] { held_ ? issueFromHeld() : issue(first_); });
     cloneScalarsAt(index);
     for (const tile::MapOp value : plan_.rowStatistics)
@@ -128,7 +128,7 @@ LogicalResult verifyDkDvSplit(const HopperPlan& plan) {
     return llvm::all_of(parts.loop->getResults(),
                         [&](Value sums) { return dependsOn(store.getValue(), sums); });
   };
-  if (plan.schedule.bands() == 1 && parts.crossings.empty() && plan.firstGemms.size() == 2 &&
+  if (plan.schedule.bands() == 1 && parts.dqProducts.empty() && plan.firstGemms.size() == 2 &&
       plan.secondGemms.size() == 2 && plan.early.size() == 2 && parts.loop->getNumResults() == 2 &&
       !plan.addsStatistics() && exactP(plan) && standsAlone(plan, 0) && standsAlone(plan, 1) &&
       llvm::none_of(parts.loop->getBlock()->getOps<tile::StoreOp>(), takesBoth))

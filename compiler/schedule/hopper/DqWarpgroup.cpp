@@ -15,7 +15,7 @@ public:
       : b_(b), plan_(plan), keys_(plan.stationary.front()) {
     for (int band = 0; band < plan.schedule.bands(); ++band) {
       keyPorts_.push_back(b_.make<tile::OpenOp>(keys_.name("Port"), keys_.ring, b_.i32(band)));
-      dsPorts_.push_back(b_.make<tile::OpenOp>("sharePort", plan.dsRing, b_.i32(band)));
+      dsPorts_.push_back(b_.make<tile::OpenOp>("dsPort", plan.dsRing, b_.i32(band)));
     }
   }
 
@@ -48,7 +48,7 @@ private:
   /// Two squares: one for each dQ product, or else for each half of its columns.
   void addDq(ValueRange item, ValueRange ds) {
     const size_t bands = dsPorts_.size();
-    const bool byRows = plan_.parts.crossings.size() > 1;
+    const bool byRows = plan_.parts.dqProducts.size() > 1;
     const auto type =
         tile::SharedType::get(b_.getContext(), plan_.schedule.bandRows,
                               (byRows ? 2 : 1) * kDqSquare, keys_.type.getElementType());
@@ -62,9 +62,9 @@ private:
             b_.make<tile::ViewOp>(keys_.name(), keys_.type, keyPorts_[band], item[band]);
         product = startDq(b_, weights, dqOperand(b_, keys, b_.i32(column)), product);
       }
-      const Value sums = b_.make<tile::WaitOp>("crossed", product, 0);
+      const Value sums = b_.make<tile::WaitOp>("dq", product, 0);
       if (square == 1) release(dsPorts_, ds);
-      tile::AddOp::create(b_, sums, tile::AddProductOp(plan_.parts.crossings.front()).getSums(),
+      tile::AddOp::create(b_, sums, tile::AddProductOp(plan_.parts.dqProducts.front()).getSums(),
                           item[bands], ds[bands + 2], ds[bands + (byRows ? square : 0)],
                           b_.i32(column));
     }

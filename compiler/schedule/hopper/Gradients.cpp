@@ -35,10 +35,11 @@ public:
       : Backward(b, plan, instance, instance) {
     if (!dsPort_) return;
     const Value other = setName(b_.sub(b_.i32(1), instance), "other");
-    keys_ = {stationaryOf(tile::AddProductOp(parts_.crossings.front()).getB()), stationary_.size()};
+    keys_ = {stationaryOf(tile::AddProductOp(parts_.dqProducts.front()).getB()),
+             stationary_.size()};
     stationary_.push_back(stationary_[keys_[0]]);
     stationaryPorts_.push_back(b_.make<tile::OpenOp>("otherPort", stationary_.back()->ring, other));
-    dsPorts_ = {dsPort_, b_.make<tile::OpenOp>("otherSharePort", plan.dsRing, other)};
+    dsPorts_ = {dsPort_, b_.make<tile::OpenOp>("otherDsPort", plan.dsRing, other)};
   }
 
 protected:
@@ -46,12 +47,12 @@ protected:
     // A GEMM on two shared operands takes all of shared memory's time, so these loads go first.
     Value statistics;
     if (llvm::any_of(plan_.rowStatistics, isUsedEarly))
-      statistics = await("columnSlot", statisticsPort_);
+      statistics = await("statisticsSlot", statisticsPort_);
     for (const tile::MapOp value : plan_.rowStatistics)
       if (isUsedEarly(value)) readStatistic(value, statistics);
     pingPong([&] { issue(plan_.firstGemms); });
     cloneScalarsAt(index);
-    softmax(statisticsPort_ && !statistics ? await("columnSlot", statisticsPort_) : statistics);
+    softmax(statisticsPort_ && !statistics ? await("statisticsSlot", statisticsPort_) : statistics);
     if (plan_.secondGemms.empty()) return awaitFirst();
 
     tile::WriteOp ds = dsPort_ ? writeDs(b_.make<tile::AcquireOp>("slot", dsPort_)) : nullptr;
@@ -109,11 +110,11 @@ private:
 
   /// With two parts each consumer takes one, and else half of the columns.
   Value squareColumn(bool ofDs) {
-    return (parts_.crossings.size() > 1) == ofDs ? b_.mul(instance_, kDqSquare) : b_.i32(0);
+    return (parts_.dqProducts.size() > 1) == ofDs ? b_.mul(instance_, kDqSquare) : b_.i32(0);
   }
 
   Value issueDq(tile::SharedType type) {
-    dsSlots_ = llvm::map_to_vector(dsPorts_, [&](Value port) { return await("shareSlot", port); });
+    dsSlots_ = llvm::map_to_vector(dsPorts_, [&](Value port) { return await("dsSlot", port); });
     auto operand = [&](Value whole, bool isDs) { return dqOperand(b_, whole, squareColumn(isDs)); };
     Value product;
     for (auto [port, slot, keys] : llvm::zip(dsPorts_, dsSlots_, keys_)) {
@@ -126,7 +127,7 @@ private:
   void addDq(Value product) {
     const Value sums = finish(product, 0);
     for (auto [port, slot] : llvm::zip(dsPorts_, dsSlots_)) tile::ReleaseOp::create(b_, port, slot);
-    tile::AddProductOp first = parts_.crossings.front(), last = parts_.crossings.back();
+    tile::AddProductOp first = parts_.dqProducts.front(), last = parts_.dqProducts.back();
     const Value row = b_.select(b_.equal(instance_, b_.i32(0)), band_.lookup(first.getRow()),
                                 band_.lookup(last.getRow()));
     tile::AddOp::create(b_, sums, first.getSums(), band_.lookup(first.getBatch()),

@@ -1,5 +1,5 @@
-// The Hopper family. Each SM runs one persistent block: a producer thread picks work items and
-// feeds shared memory through TMA, and consumer warpgroups take turns on the tensor cores.
+// The Hopper family. Each SM runs one persistent CTA: a producer thread picks work items and
+// feeds shared memory through TMA, and consumer warpgroups ping-pong on the tensor cores.
 #include "compiler/schedule/hopper/Hopper.h"
 
 #include "compiler/schedule/Families.h"
@@ -33,7 +33,7 @@ LogicalResult sortMatmuls(HopperPlan& plan) {
     const bool rereads = llvm::any_of(plan.early, feeds);
     if (!isFirst &&
         (!isSecondGemm(matmul) || (!isBackward(loop) && rereads != (loop == Loop::SharedP))))
-      return matmul.emitOpError("can't be scheduled: on Hopper a loop first multiplies resident "
+      return matmul.emitOpError("can't be scheduled: on Hopper a loop first multiplies stationary "
                                 "operands, and then accumulates over other loads");
     (isFirst ? plan.firstGemms : plan.secondGemms).push_back(matmul);
     SmallVector<Channel>& channels = isFirst || loop != Loop::Forward ? plan.early : plan.late;
@@ -41,31 +41,32 @@ LogicalResult sortMatmuls(HopperPlan& plan) {
   }
   if (plan.firstGemms.empty())
     return plan.parts.kernel->emitOpError(
-        "can't be scheduled: on Hopper it must multiply a resident operand");
-  for (const tile::LoadOp load : plan.parts.resident)
+        "can't be scheduled: on Hopper it must multiply a stationary operand");
+  for (const tile::LoadOp load : plan.parts.stationary)
     plan.stationary.push_back({load, sharedTypeOf(load, plan.schedule.bandRows)});
   return success();
 }
 
-Value describe(Builder& host, Value tensor, int64_t rows) {
-  return host.make<tile::DescribeOp>((nameOf(tensor) + "Map").str(), tensor, rows);
+Value tensorMapOf(Builder& host, Value tensor, int64_t rows) {
+  return host.make<tile::TensorMapOp>((nameOf(tensor) + "Map").str(), tensor, rows);
 }
 
 Value sourceOf(Builder& host, Value tensor, int64_t rows) {
   constexpr int64_t kSwizzleRows = 8, kWarps = 4, kLanes = 32;
   auto gather = tensor.getDefiningOp<attn::GatherOp>();
   const int64_t run = gather ? runOf(gather, std::gcd(rows / kWarps, kLanes)) : rows;
-  return run % kSwizzleRows == 0 && !isDequantized(tensor) ? describe(host, tensor, run) : tensor;
+  return run % kSwizzleRows == 0 && !isDequantized(tensor) ? tensorMapOf(host, tensor, run)
+                                                           : tensor;
 }
 
-void describeTensors(Builder& host, HopperPlan& plan) {
+void makeTensorMaps(Builder& host, HopperPlan& plan) {
   for (Channel& channel : llvm::concat<Channel>(plan.stationary, plan.early, plan.late))
     channel.source = sourceOf(host, channel.load.getSource(), channel.type.getRows());
   if (plan.schedule.storeColumns == 0) return;
   for (Operation* op = plan.parts.loop; op != nullptr; op = op->getNextNode())
     if (auto store = dyn_cast<tile::StoreOp>(op))
       if (attn::isHalf(store.getValue().getType().getElementType()) && !isView(store.getTarget()))
-        plan.storeMaps[store.getTarget()] = describe(host, store.getTarget(), tile::kWarpRows);
+        plan.storeMaps[store.getTarget()] = tensorMapOf(host, store.getTarget(), tile::kWarpRows);
 }
 
 void declareSharedMemory(Builder& b, HopperPlan& plan) {
@@ -75,9 +76,9 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
                                 /*lockstep=*/false, IntegerAttr(), IntegerAttr());
   };
   for (Channel& channel : plan.stationary) {
-    const bool crossed = llvm::any_of(channel.load->getUsers(), llvm::IsaPred<tile::AddProductOp>);
+    const bool dq = llvm::any_of(channel.load->getUsers(), llvm::IsaPred<tile::AddProductOp>);
     channel.ring = ring(channel.name(), schedule.queryBuffers, channel.type.getBytes(),
-                        schedule.bands(), schedule.instances() / (crossed ? 1 : schedule.bands()));
+                        schedule.bands(), schedule.instances() / (dq ? 1 : schedule.bands()));
   }
 
   // Operands of one size share a ring, in which a spare slot serves them all. But an early operand
@@ -105,23 +106,23 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
     const int64_t bytes =
         (plan.addsStatistics() ? tile::kAddendBytes : 4 * std::ssize(plan.rowStatistics)) *
         tile::matrixOf(plan.rowStatistics.front().getResult()).columns;
-    plan.statisticsRing = ring("column", kStatisticsSlots,
+    plan.statisticsRing = ring("statistics", kStatisticsSlots,
                                llvm::divideCeilSigned(bytes, 1024) * 1024, 1, schedule.instances());
   }
-  if (!plan.parts.crossings.empty())
+  if (!plan.parts.dqProducts.empty())
     plan.dsRing = ring(
-        "share", kDsSlots, 2 * std::ssize(plan.parts.crossings) * 64 * schedule.bandRows,
+        "share", kDsSlots, 2 * std::ssize(plan.parts.dqProducts) * 64 * schedule.bandRows,
         schedule.instances(), schedule.loop == Loop::DkDvDqWarpgroup ? 1 : schedule.instances());
   if (schedule.loop == Loop::DkDvSplit) {
     const int64_t bytes =
         tile::matrixOf(plan.secondGemms.front().getA()).columns * 4 * schedule.bandRows;
-    plan.pRing = ring("relay", 1, bytes, 1, 1);
+    plan.pRing = ring("p", 1, bytes, 1, 1);
   }
   const auto columns = std::max<int64_t>(
       plan.storeMaps.empty() ? 0 : schedule.storeColumns,
-      llvm::divideCeilSigned(plan.parts.reserveColumns, tile::kPanelColumns) * tile::kPanelColumns);
+      llvm::divideCeilSigned(plan.parts.outerColumns, tile::kPanelColumns) * tile::kPanelColumns);
   if (columns != 0)
-    plan.scratch = b.make<tile::ScratchOp>("staging", 2 * columns * schedule.bandRows,
+    plan.scratch = b.make<tile::ScratchOp>("scratch", 2 * columns * schedule.bandRows,
                                            schedule.instances(), IntegerAttr());
 }
 
@@ -145,8 +146,8 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   const bool sharesP = schedule.loop == Loop::SharedP;
   const std::optional<int64_t> passed = sharesP ? sharedPBytes(plan) : 0;
   if (!passed) return failure();
-  describeTensors(b, plan);
-  plan.grid = setName(b.min(order.total(), b.make<tile::ProcessorsOp>("processors")), "blocks");
+  makeTensorMaps(b, plan);
+  plan.grid = setName(b.min(order.total(), b.make<tile::ProcessorsOp>("processors")), "ctas");
   if (order.isUneven()) plan.counter = b.make<tile::CounterOp>("counter");
 
   auto kernel = tile::KernelOp::create(b, tile::KernelOp(parts.kernel).getSchedule(), plan.grid, 1,
@@ -154,7 +155,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   Block* body = b.enter(kernel.getBodyRegion());
   declareSharedMemory(b, plan);
   if (sharesP)
-    plan.pRing = b.make<tile::RingOp>("relayRing", 1, llvm::alignTo(*passed, 1024), 1, 1,
+    plan.pRing = b.make<tile::RingOp>("pRing", 1, llvm::alignTo(*passed, 1024), 1, 1,
                                       /*lockstep=*/false, IntegerAttr(), IntegerAttr());
   tile::StartOp::create(b);
 
@@ -173,9 +174,9 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
         return isView(channel.load.getSource()) && plan.findsAhead(channel);
       });
   const RoleRegisters registers = roleRegisters(
-      schedule, keepsRows                                               ? Needs::ForProducer
-                : parts.reserveColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers
-                                                                        : Needs::Usual);
+      schedule, keepsRows                                             ? Needs::ForProducer
+                : parts.outerColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers
+                                                                      : Needs::Usual);
   enterRole("producer", 1, registers.producer, /*solo=*/!gathers);
   buildProducer(b, plan);
   if (sharesP) {
@@ -185,7 +186,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
     return success();
   }
   if (schedule.loop == Loop::DkDvDqWarpgroup) {
-    enterRole("adder", 1, registers.dq, false);
+    enterRole("dq", 1, registers.dq, false);
     buildDqWarpgroup(b, plan);
   }
   const Value instance = enterRole("consumer", schedule.instances(), registers.consumer, false);
@@ -194,7 +195,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
    : schedule.loop == Loop::DkDvDqWarpgroup ? buildBesideDq
                                             : buildGradients)(b, plan, instance);
   kernel.walk([&](Operation* op) {
-    if (isa<tile::SetAsideOp, tile::TakeBackOp>(op))
+    if (isa<tile::PromoteOp, tile::AddOuterOp>(op))
       op->insertOperands(op->getNumOperands(), {plan.scratch, instance});
   });
   return success();

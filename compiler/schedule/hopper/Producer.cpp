@@ -15,16 +15,16 @@ public:
       : b_(b), plan_(plan), parts_(plan.parts), streamPorts_(openStreams(b, plan)) {
     for (int band = 0; band < plan.schedule.bands(); ++band)
       for (const Channel& channel : plan.stationary)
-        residentPorts_.push_back(
+        stationaryPorts_.push_back(
             b_.make<tile::OpenOp>(channel.name("Port"), channel.ring, b_.i32(band)));
     if (plan.statisticsRing)
-      columnPort_ = b_.make<tile::OpenOp>("columnPort", plan.statisticsRing, b_.i32(0));
+      statisticsPort_ = b_.make<tile::OpenOp>("statisticsPort", plan.statisticsRing, b_.i32(0));
   }
 
   void run() {
     total_ = plan_.order.count(b_);
-    b_.repeat(Values{b_.make<tile::BlockOp>("ticket")}, [&](ValueRange ticket) {
-      const Value next = feed(ticket.front());
+    b_.repeat(Values{b_.make<tile::CtaOp>("workIndex")}, [&](ValueRange workIndex) {
+      const Value next = feed(workIndex.front());
       return Values{next, b_.less(next, total_)};
     });
     start(std::nullopt, b_.i32(0));
@@ -41,128 +41,132 @@ private:
     tile::PublishOp::create(b_, port, slot);
   }
 
-  void sendRound(ArrayRef<Channel> channels, std::optional<Item> item, Value round,
-                 ValueRange message = {}) {
+  void sendBlocks(ArrayRef<Channel> channels, std::optional<Item> item, Value iteration,
+                  ValueRange message = {}) {
     for (const Channel& channel : channels) {
       send(streamPorts_[channel.ring], channel,
-           item ? parts_.coordinates(b_, channel.load, parts_.at(*item, round)) : Values(),
+           item ? parts_.coordinates(b_, channel.load, parts_.at(*item, iteration)) : Values(),
            std::exchange(message, {}));
       if (item && plan_.findsAhead(channel) && !isDequantized(channel.source))
-        parts_.prepareAfter(b_, channel.load, *item, round, end_);
+        parts_.prepareAfter(b_, channel.load, *item, iteration, end_);
     }
   }
 
-  void sendColumnValues(Item item, Value round) {
-    const Value slot = b_.make<tile::AcquireOp>("slot", columnPort_);
+  void sendRowStatistics(Item item, Value iteration) {
+    const Value slot = b_.make<tile::AcquireOp>("slot", statisticsPort_);
     for (auto [index, original] : llvm::enumerate(plan_.rowStatistics)) {
       tile::MapOp map = original;
-      auto own = [&](Value value) { return parts_.recompute(b_, value, parts_.at(item, round)); };
+      auto own = [&](Value value) {
+        return parts_.recompute(b_, value, parts_.at(item, iteration));
+      };
       IRMapping mapping;
       visitUsedValuesDefinedAbove(
           map.getBodyRegion(), [&](OpOperand* use) { mapping.map(use->get(), own(use->get())); });
-      auto op = tile::TabulateOp::create(
-          b_, columnPort_, slot, own(map.getInputs()[0].getDefiningOp<tile::IotaOp>().getFirst()),
-          index, map.getResult().getType());
+      auto op =
+          tile::TabulateOp::create(b_, statisticsPort_, slot,
+                                   own(map.getInputs()[0].getDefiningOp<tile::IotaOp>().getFirst()),
+                                   index, map.getResult().getType());
       map.getBodyRegion().cloneInto(&op.getBodyRegion(), mapping);
     }
     if (plan_.addsStatistics()) tile::FenceOp::create(b_);
-    tile::PublishOp::create(b_, columnPort_, slot, /*converged=*/plan_.addsStatistics());
+    tile::PublishOp::create(b_, statisticsPort_, slot, /*converged=*/plan_.addsStatistics());
   }
 
-  void sendEarly(std::optional<Item> item, Value round, bool continues) {
+  void sendEarly(std::optional<Item> item, Value iteration, bool continues) {
     const Value zero = b_.i32(0);
-    if (columnPort_ && (item || plan_.schedule.loop == Loop::DkDvDqWarpgroup))
-      sendColumnValues(item.value_or(Item{zero, zero, zero, zero}), round);
-    sendRound(plan_.early, item, round,
-              parts_.filter ? Values{round, b_.i32(continues ? 1 : 0), zero, zero} : Values());
+    if (statisticsPort_ && (item || plan_.schedule.loop == Loop::DkDvDqWarpgroup))
+      sendRowStatistics(item.value_or(Item{zero, zero, zero, zero}), iteration);
+    sendBlocks(plan_.early, item, iteration,
+               parts_.filter ? Values{iteration, b_.i32(continues ? 1 : 0), zero, zero} : Values());
   }
 
-  Values residentPlace(const Channel& channel, Item item, int64_t band) {
+  Values stationaryPlace(const Channel& channel, Item item, int64_t band) {
     item.row = b_.add(item.row, band * plan_.schedule.bandRows);
     return parts_.coordinates(b_, channel.load, parts_.at(item));
   }
 
-  void sendResidents(std::optional<Item> item) {
+  void sendStationary(std::optional<Item> item) {
     const Values message =
         item ? Values{item->batch, item->head, item->row, b_.i32(1)} : Values(4, b_.i32(0));
-    const Value* port = residentPorts_.begin();
+    const Value* port = stationaryPorts_.begin();
     for (int band = 0; band < plan_.schedule.bands(); ++band)
       for (const Channel& channel : plan_.stationary)
-        send(*port++, channel, item ? residentPlace(channel, *item, band) : Values(),
+        send(*port++, channel, item ? stationaryPlace(channel, *item, band) : Values(),
              &channel == plan_.stationary.begin() ? message : Values());
   }
 
-  /// Sends what the first heads of an item need; with no item, the signal to stop.
-  void start(std::optional<Item> item, Value round) {
+  /// Sends what the first GEMMs of an item need; with no item, the signal to stop.
+  void start(std::optional<Item> item, Value iteration) {
     if (plan_.stationaryComeEarly()) {
-      sendResidents(item);
-      sendEarly(item, round, /*continues=*/false);
+      sendStationary(item);
+      sendEarly(item, iteration, /*continues=*/false);
       return;
     }
-    // The previous item's are in use until its last round, so have the next ones near.
+    // The previous item's are in use until its last iteration, so have the next ones near.
     for (int band = 0; item && band < plan_.schedule.bands(); ++band)
       for (const Channel& channel : plan_.stationary) {
-        const Values place = residentPlace(channel, *item, band);
+        const Values place = stationaryPlace(channel, *item, band);
         if (place.size() == 3)
           tile::PrefetchOp::create(b_, channel.source, place[0], place[1], place[2]);
       }
-    sendEarly(item, round, /*continues=*/false);
-    sendResidents(item);
+    sendEarly(item, iteration, /*continues=*/false);
+    sendStationary(item);
   }
 
-  /// Each block starts on the item of its own number. Unequal items are then claimed, one for each
-  /// that is done, and equal ones dealt round.
-  Value nextTicket(Value ticket) {
-    if (!plan_.counter) return b_.add(ticket, plan_.grid);
-    const Value claimed = b_.branch(b_.less(plan_.grid, total_), b_.i32(0), [&] {
-      return Values{b_.make<tile::ClaimOp>("claimed", plan_.counter, total_)};
+  /// Each CTA starts on the item of its own number. Equal items then go round robin, and unequal
+  /// ones come from a counter, one for each that is done.
+  Value nextIndex(Value workIndex) {
+    if (!plan_.counter) return b_.add(workIndex, plan_.grid);
+    const Value counted = b_.branch(b_.less(plan_.grid, total_), b_.i32(0), [&] {
+      return Values{b_.make<tile::NextWorkOp>("counted", plan_.counter, total_)};
     })[0];
-    return b_.add(claimed, plan_.grid);
+    return b_.add(counted, plan_.grid);
   }
 
-  /// Sends each round after the first, with the tails' operands of the one before. Gives the last.
-  Value sendLaterRounds(Item item, Value first, Value end) {
-    auto send = [&](Value previous, Value round) {
-      sendRound(plan_.late, item, previous);
-      sendEarly(item, round, /*continues=*/true);
+  /// Sends each iteration after the first, with the late operands of the one before. Gives the
+  /// last.
+  Value sendLaterIterations(Item item, Value first, Value end) {
+    auto send = [&](Value previous, Value iteration) {
+      sendBlocks(plan_.late, item, previous);
+      sendEarly(item, iteration, /*continues=*/true);
     };
     if (!parts_.filter) {
-      b_.loop("block", b_.add(first, 1), end, {}, [&](Value round, ValueRange) {
-        send(b_.add(round, -1), round);
+      b_.loop("block", b_.add(first, 1), end, {}, [&](Value iteration, ValueRange) {
+        send(b_.add(iteration, -1), iteration);
         return Values();
       });
       return b_.add(end, -1);
     }
-    auto after = [&](Value round) {
-      const Value next = parts_.seek(b_, item, b_.add(round, 1), end);
-      return Values{round, next, setName(b_.less(next, end), "found")};
+    auto after = [&](Value iteration) {
+      const Value next = parts_.seek(b_, item, b_.add(iteration, 1), end);
+      return Values{iteration, next, setName(b_.less(next, end), "found")};
     };
-    return b_.loopWhile(after(first), [&](ValueRange rounds) {
-      send(rounds[0], rounds[1]);
-      return after(rounds[1]);
+    return b_.loopWhile(after(first), [&](ValueRange iterations) {
+      send(iterations[0], iterations[1]);
+      return after(iterations[1]);
     })[0];
   }
 
-  Value feed(Value ticket) {
-    const Item item = plan_.order.item(b_, ticket);
+  Value feed(Value workIndex) {
+    const Item item = plan_.order.item(b_, workIndex);
     const Value end =
         parts_.recompute(b_, scf::ForOp(parts_.loop).getUpperBound(), parts_.at(item));
     end_ = end;
-    const Value first = parts_.firstRound(b_, item, end);
+    const Value first = parts_.firstIteration(b_, item, end);
     start(item, first);
-    const Value last = sendLaterRounds(item, first, end);
-    const Value next = nextTicket(ticket); // before the last copy, which waits for a slot anyway
-    sendRound(plan_.late, item, last);
-    return setName(next, "nextTicket");
+    const Value last = sendLaterIterations(item, first, end);
+    const Value next = nextIndex(workIndex); // before the last copy, which waits for a slot anyway
+    sendBlocks(plan_.late, item, last);
+    return setName(next, "nextIndex");
   }
 
   Builder& b_;
   const HopperPlan& plan_;
   const KernelParts& parts_;
   DenseMap<Value, Value> streamPorts_;
-  Values residentPorts_; ///< band by band
-  Value columnPort_;
-  Value total_, end_; ///< of the items, and of this one's rounds
+  Values stationaryPorts_; ///< band by band
+  Value statisticsPort_;
+  Value total_, end_; ///< of the items, and of this one's iterations
 };
 
 } // namespace

@@ -101,8 +101,7 @@ std::optional<int64_t> sharedPBytes(const HopperPlan& plan) {
   for (const Stretch& stretch : iterationAndEpilogue(plan.parts.loop)) {
     for (Operation* op : stretch.wide)
       fits &= !isa<scf::SCFDialect>(op->getDialect()) && llvm::all_of(op->getResults(), isWide);
-    bytes =
-        std::max(bytes, tile::relayedBytes(ValueRange(stretch.passed.getArrayRef()).getTypes()));
+    bytes = std::max(bytes, tile::handedBytes(ValueRange(stretch.passed.getArrayRef()).getTypes()));
   }
   if (fits) return bytes;
   plan.parts.kernel->emitOpError(

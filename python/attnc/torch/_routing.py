@@ -68,9 +68,9 @@ def rerouted(
                 "Transformers model's mask may become; use torch.compile, or export with "
                 "PyTorch's own attention"
             )
-        from attnc.torch._compile.staging import staged
+        from attnc.torch._compile.op_calls import as_op
 
-        results = staged(name, args, options, {})
+        results = as_op(name, args, options, {})
         return results if name == "flash" else results[0] if len(results) == 1 else tuple(results)
     refuse_wrapper("an argument", next(filter(is_wrapper, items)))
     return None

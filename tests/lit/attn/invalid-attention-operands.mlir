@@ -45,7 +45,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
   // expected-error @below {{a row for each query and for each key}}
   %t = attn.attention sum gradient %q, %k
       : [B, H, M, 64] f16, [B, H, N, 64] f16 -> [B, H, M] f32
-      pair %k, %q : [B, H, N, 64] f16, [B, H, M, 64] f16
+      dp %k, %q : [B, H, N, 64] f16, [B, H, M, 64] f16
       score { ^bb0: } mask { ^bb0: } weight { ^bb0: } epilogue { ^bb0: }
   attn.return %q : [B, H, M, 64] f16
 }
@@ -55,7 +55,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
 attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
   // expected-error @below {{only for a gradient}}
   %t = attn.attention max %q, %k : [B, H, M, 64] f16, [B, H, N, 64] f16 -> [B, H, M] f32
-      pair %q, %k : [B, H, M, 64] f16, [B, H, N, 64] f16
+      dp %q, %k : [B, H, M, 64] f16, [B, H, N, 64] f16
       score { ^bb0: } mask { ^bb0: } weight { ^bb0: } epilogue { ^bb0: }
   attn.return %q : [B, H, M, 64] f16
 }

@@ -32,7 +32,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
 
 attn.graph @g(%terms: [B, H, M] f32) {
   // expected-error @below {{adds up the f32 of an attn.rows}}
-  %t = attn.tally %terms : [B, H, M] f32 -> [H] f32 {
+  %t = attn.scatter_add %terms : [B, H, M] f32 -> [H] f32 {
   ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
     %place = arith.extsi %h : i32 to i64
     attn.yield %place : i64
@@ -44,7 +44,7 @@ attn.graph @g(%terms: [B, H, M] f32) {
 
 attn.graph @g(%terms: [B, H, M] f32) {
   // expected-error @below {{gives f16, bf16 or f32}}
-  %t = attn.tally %terms : [B, H, M] f32 -> [H] i32 {
+  %t = attn.scatter_add %terms : [B, H, M] f32 -> [H] i32 {
   ^bb0(%b: i32, %h: i32, %i: i32, %j: i32):
     %place = arith.extsi %h : i32 to i64
     attn.yield %place : i64

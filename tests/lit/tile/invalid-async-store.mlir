@@ -2,7 +2,7 @@
 // An asynchronous store goes to a buffer, through a scratch area that holds the tile.
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
-  %map = tile.describe %q rows 16 : [B, H, M, 64] f16
+  %map = tile.tensor_map %q rows 16 : [B, H, M, 64] f16
   tile.kernel <"h100", ""> grid %n {
     %ring = tile.ring depth 2 bytes 8192 banks 1 readers 1
     %staging = tile.scratch bytes 4096 banks 1
@@ -24,7 +24,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   %out = tile.buffer : [B, H, M, 64] f16
-  %map = tile.describe %out rows 16 : [B, H, M, 64] f16
+  %map = tile.tensor_map %out rows 16 : [B, H, M, 64] f16
   tile.kernel <"h100", ""> grid %n {
     %ring = tile.ring depth 2 bytes 8192 banks 1 readers 1
     %staging = tile.scratch bytes 4096 banks 1

@@ -20,9 +20,9 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   %tiles = tile.buffer times %n : [1, 4] i32
-  %pieces = tile.buffer times %n : [1, 4] i32
+  %splits = tile.buffer times %n : [1, 4] i32
   // expected-error @below {{fills two buffers of four i32 a row}}
-  tile.deal %n to %tiles, %tiles target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
+  tile.scheduler %n to %tiles, %tiles target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
   ^bb0(%b: i32):
     tile.yield %n : i32
   } blocks {
@@ -36,9 +36,9 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16, %given: [1, 4] i32, %n: i32) {
   %tiles = tile.buffer times %n : [1, 4] i32
-  %pieces = tile.buffer times %n : [1, 4] i32
+  %splits = tile.buffer times %n : [1, 4] i32
   // expected-error @below {{fills two buffers of four i32 a row}}
-  tile.deal %n to %given, %pieces target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
+  tile.scheduler %n to %given, %splits target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
   ^bb0(%b: i32):
     tile.yield %n : i32
   } blocks {
@@ -52,9 +52,9 @@ attn.graph @g(%q: [B, H, M, 64] f16, %given: [1, 4] i32, %n: i32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32, %f: f32) {
   %tiles = tile.buffer times %n : [1, 4] i32
-  %pieces = tile.buffer times %n : [1, 4] i32
+  %splits = tile.buffer times %n : [1, 4] i32
   // expected-error @below {{needs its tiles to yield one 'i32'}}
-  tile.deal %n to %tiles, %pieces target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
+  tile.scheduler %n to %tiles, %splits target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
   ^bb0(%b: i32):
     tile.yield %f : f32
   } blocks {

@@ -1,5 +1,5 @@
 // RUN: attnc-opt %s %{verify}
-// A merge reads f32 pieces of one size, and stores through gathers of buffers.
+// A merge reads f32 splits of one size, and stores through gathers of buffers.
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   %tiles = tile.buffer times %n : [1, 4] i32

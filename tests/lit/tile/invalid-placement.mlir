@@ -12,7 +12,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %f: f32) {
 attn.graph @g(%q: [B, H, M, 64] f16) {
   tile.kernel <"h100", ""> {
     // expected-error @below {{needs a kernel with a grid}}
-    %block = tile.block
+    %block = tile.cta
   }
   attn.return %q : [B, H, M, 64] f16
 }

@@ -29,7 +29,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
 // -----
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
-  // expected-error @below {{has roles that take 67584 registers; a block of 384 threads has 64512}}
+  // expected-error @below {{has roles that take 67584 registers; a CTA of 384 threads has 64512}}
   tile.kernel <"h100", ""> grid %n {
     tile.role "r" count 3 warps 4 registers 176 {
     ^bb0(%me: i32):

@@ -26,7 +26,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
 // -----
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
-  // expected-error @below {{has roles with 1152 threads; a block has 32 to 1024}}
+  // expected-error @below {{has roles with 1152 threads; a CTA has 32 to 1024}}
   tile.kernel <"h100", ""> grid %n {
     tile.role "r" count 9 warps 4 {
     ^bb0(%me: i32):

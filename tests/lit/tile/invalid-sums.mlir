@@ -14,7 +14,7 @@ attn.graph @g(%q: [B, H, M, 64] f16) {
   %sums = tile.buffer : [H] i64
   %out = tile.buffer : [B] f32
   // expected-error @below {{into a buffer of floats of the same sizes}}
-  tile.settle %sums to %out under %largest : [1] i32 : [H] i64, [B] f32
+  tile.convert %sums to %out under %largest : [1] i32 : [H] i64, [B] f32
   attn.return %out : [B] f32
 }
 
@@ -24,7 +24,7 @@ attn.graph @g(%q: [B, H, M, 64] f16) {
   %sums = tile.buffer : [H] i64
   %out = tile.buffer : [H] f32
   // Integers mean nothing without the largest term, which sets their scale.
-  // expected-error @below {{rounds what was deposited}}
-  tile.settle %sums to %out : [H] i64, [H] f32
+  // expected-error @below {{rounds what was added up}}
+  tile.convert %sums to %out : [H] i64, [H] f32
   attn.return %out : [H] f32
 }

@@ -1,14 +1,14 @@
 // RUN: attnc-opt %s | attnc-opt | FileCheck %s
 // RUN: attnc-opt %s --mlir-print-op-generic | attnc-opt | FileCheck %s
-// Work that is listed on the device, done in pieces and merged.
+// Work that is listed on the device, done in splits and merged.
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   // CHECK: tile.buffer times %{{.+}} : [1, 4] i32
   %tiles = tile.buffer times %n : [1, 4] i32
-  %pieces = tile.buffer times %n : [1, 4] i32
-  // CHECK: tile.deal {{.+}} target %{{.+}} least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+  %splits = tile.buffer times %n : [1, 4] i32
+  // CHECK: tile.scheduler {{.+}} target %{{.+}} least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
   // CHECK: } blocks {
-  tile.deal %n to %tiles, %pieces target %n least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+  tile.scheduler %n to %tiles, %splits target %n least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
   ^bb0(%b: i32):
     tile.yield %n : i32
   } blocks {
@@ -18,7 +18,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   %packed = tile.buffer : [1, H, M, 64] f16
   // CHECK: } clears %{{.+}} : [1, H, M, 64] f16 but {
   // CHECK: } for {
-  tile.deal %n to %tiles, %pieces target %n least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
+  tile.scheduler %n to %tiles, %splits target %n least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
   ^bb0(%b: i32):
     tile.yield %n : i32
   } blocks {
@@ -33,7 +33,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   }
   tile.kernel <"h100", ""> {
     // CHECK: tile.items {{.+}} step 16 listed %{{.+}} : [1, 4] i32 {
-    tile.items %n, %n, %n step 16 listed %pieces : [1, 4] i32 {
+    tile.items %n, %n, %n step 16 listed %splits : [1, 4] i32 {
     ^bb0(%b: i32, %h: i32, %row: i32, %end: i32):
     }
   }

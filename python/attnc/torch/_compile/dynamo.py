@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from attnc.torch._compile import staging
+from attnc.torch._compile import op_calls
 from attnc.torch._eager.block_mask import FULL, as_mask_mod, blocks_of, row_entry
 from attnc.torch._eager.subclasses import is_ordinary
 from attnc.torch._flex import schedule_of
@@ -63,16 +63,16 @@ def _lifted(mod: Callable[..., Any], takes_score: bool, device: torch.device) ->
 
     dtypes = [torch.float32] * takes_score + [torch.int64] * 4
     arguments = [torch.empty((), dtype=dtype, device=device) for dtype in dtypes]
-    return staging.mod(body, *arguments, indices=tuple(arguments))[0]
+    return op_calls.mod(body, *arguments, indices=tuple(arguments))[0]
 
 
-def _staged(name: str, args: Any, options: dict[str, Any], device: torch.device) -> list[Tensor]:
+def _call_op(name: str, args: Any, options: dict[str, Any], device: torch.device) -> list[Tensor]:
     mods = {}
     for key in "score_mod", "mask_mod":
         mod = options.pop(key, None)
         if mod is not None:
             mods[key] = _lifted(mod, key == "score_mod", device)
-    return staging.staged(name, args, options, mods)
+    return op_calls.as_op(name, args, options, mods)
 
 
 def _with_blocks(score_mod: Any, mask_mod: Any, block_mask: Any, query: Tensor, key: Tensor) -> Any:
@@ -101,7 +101,7 @@ def _flex(args: Any, options: dict[str, Any]) -> Any:
     options["return_max"] = aux is not None and bool(aux.max_scores)
     if aux is not None:
         options["return_lse"] = aux.lse
-    out, *others = _staged("flex", args, options, args[0].device)
+    out, *others = _call_op("flex", args, options, args[0].device)
     if aux is None:
         return (out, others[0]) if others else out
     return out, sys.modules[type(aux).__module__].AuxOutput(
@@ -116,7 +116,7 @@ def _fuse(fused: Any, args: Any, options: dict[str, Any]) -> Any:
         return tree_unflatten([x if x is None else x.contiguous() for x in leaves], structure)
 
     _state["fusing"] = True
-    results = staging.fuse(body, schedule=fused._schedule, deterministic=fused._deterministic)
+    results = op_calls.fuse(body, schedule=fused._schedule, deterministic=fused._deterministic)
     _state["fusing"] = False
     return results
 
@@ -138,7 +138,7 @@ def traced(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
         return _fuse(function, args, options)
     if name == "flex":
         return _flex(args, options)
-    results = _staged(name, args, options, given[0].device)
+    results = _call_op(name, args, options, given[0].device)
     if name == "flash":
         return results
     return results[0] if len(results) == 1 else tuple(results)

@@ -1,12 +1,12 @@
-// ---- Hopper: the reserve of an accumulator that 8-bit floats add to -----------------------------
+// ---- Hopper: two-level accumulation of 8-bit floats ---------------------------------------------
 
 // A thread's four words for the k-th 16 columns. They lie where its warp stages rows for
 // `storeAsync`, so no barrier is needed.
-INLINE u32 reserveAddress(u32 scratch, int k) {
+INLINE u32 outerAddress(u32 scratch, int k) {
   return scratch + warpInRole() * 16 * 128 + laneIndex() * 16 + (k % 4 * 512 + k / 4 * 64 * 128);
 }
 
-INLINE void loadReserve(u32* x, u32 address) {
+INLINE void loadOuter(u32* x, u32 address) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                : "r"(address)
@@ -14,14 +14,14 @@ INLINE void loadReserve(u32* x, u32 address) {
 }
 
 template <int Columns, class Rows>
-INLINE Tile<float, 64, Columns> setAside(Tile<float, 64, Columns> sums, const Rows& worth,
-                                         const Rows& gain, const Rows& newWorth, bool filled,
-                                         u32 scratch) {
+INLINE Tile<float, 64, Columns> promote(Tile<float, 64, Columns> sums, const Rows& worth,
+                                        const Rows& gain, const Rows& newWorth, bool filled,
+                                        u32 scratch) {
   finishStores();
   __syncwarp();
   UNROLL for (int k = 0; k < Columns / 16; ++k) {
     u32 words[4]{};
-    if (filled) loadReserve(words, reserveAddress(scratch, k));
+    if (filled) loadOuter(words, outerAddress(scratch, k));
     UNROLL for (int i = 0; i < 4; ++i) {
       float* const x = sums.x + 8 * k + 2 * i;
       UNROLL for (int n = 0; n < 2; ++n)
@@ -30,17 +30,17 @@ INLINE Tile<float, 64, Columns> setAside(Tile<float, 64, Columns> sums, const Ro
       UNROLL for (int n = 0; n < 2; ++n)
         x[n] = fmaf(-newWorth.x[i % 2], Format<f16>::unpack(words[i], n), x[n]);
     }
-    storeShared(reserveAddress(scratch, k), words);
+    storeShared(outerAddress(scratch, k), words);
   }
   return sums;
 }
 
 template <int Columns, class Rows>
-INLINE Tile<float, 64, Columns> takeBack(Tile<float, 64, Columns> sums, const Rows& worth,
+INLINE Tile<float, 64, Columns> addOuter(Tile<float, 64, Columns> sums, const Rows& worth,
                                          u32 scratch) {
   UNROLL for (int k = 0; k < Columns / 16; ++k) {
     u32 words[4];
-    loadReserve(words, reserveAddress(scratch, k));
+    loadOuter(words, outerAddress(scratch, k));
     UNROLL for (int i = 0; i < 8; ++i)
       sums.x[8 * k + i] =
           fmaf(worth.x[i / 2 % 2], Format<f16>::unpack(words[i / 2], i % 2), sums.x[8 * k + i]);

@@ -57,7 +57,7 @@ def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trai
 
 
 class _Mod(BaseHOP):
-    """Gives a stand-in for a mod's result, which carries the mod to `staged`."""
+    """Gives a stand-in for a mod's result, which carries the mod to `as_op`."""
 
     def __call__(self, subgraph: Any, *operands: Any, **options: Any) -> Any:
         """The operands are those of the `indices` that it uses, and its captures, in any order."""
@@ -78,7 +78,7 @@ class _Fuse(BaseHOP):
 mod, fuse = _Mod("attnc_mod"), _Fuse("attnc_fuse")
 
 
-def staged(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor]) -> list[Tensor]:
+def as_op(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor]) -> list[Tensor]:
     """The results of one of the calls that `described` knows, where `mods` are from `mod`."""
     # Dynamo's own pass has only the stand-ins, which say whether a gradient flows.
     options = options | {key: getattr(x, "closure", x) for key, x in mods.items()}
@@ -104,4 +104,4 @@ def staged(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor
     return results
 
 
-torch.compiler.allow_in_graph(staged)  # type: ignore[no-untyped-call]
+torch.compiler.allow_in_graph(as_op)  # type: ignore[no-untyped-call]

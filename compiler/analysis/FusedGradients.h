@@ -16,24 +16,25 @@ Value mergeInto(mlir::Region& region, mlir::Region& other);
 /// The other operand, if `product` multiplies `factor` by one.
 Value cofactorOf(Value product, Value factor);
 
-struct Joint {
-  /// Looks for at most `most` partners of a pass with a pair, among the ops with no schedule.
-  explicit Joint(attn::AttentionOp pass, int most = 2);
+struct FusedGradients {
+  /// Looks for at most `most` gradients to fuse with a pass that has dP, among the ops with no
+  /// schedule.
+  explicit FusedGradients(attn::AttentionOp pass, int most = 2);
 
-  [[nodiscard]] int partners() const { return (companion ? 1 : 0) + (crossed ? 1 : 0); }
+  [[nodiscard]] int fusable() const { return (dv ? 1 : 0) + (dq ? 1 : 0); }
   /// The ops that there are, in this order.
   [[nodiscard]] llvm::SmallVector<attn::AttentionOp, 3> members() const;
-  /// Whether the leader's score is the companion's times something free of the first product.
+  /// Whether the leader's score is dV's times something free of the first product.
   [[nodiscard]] bool isFactored() const;
   /// The one that stands last in the graph.
   [[nodiscard]] mlir::Operation* last() const;
 
   attn::AttentionOp leader;
   /// Has the leader's rows, keys and mask, and weighs its second keys: dV beside dK.
-  attn::AttentionOp companion;
+  attn::AttentionOp dv;
   /// Is the leader transposed, and weighs the leader's rows: dQ beside dK. Its sums run across work
-  /// items, in any order. Only with a companion.
-  attn::AttentionOp crossed;
+  /// items, in any order. Only with dV.
+  attn::AttentionOp dq;
 };
 
 } // namespace attnc

@@ -1,12 +1,12 @@
 // RUN: attnc-opt %s %{verify}
-// A kernel has one round of turns, among several warpgroups.
+// A kernel has one ping-pong, among several warpgroups.
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   tile.kernel <"h100", ""> grid %n {
     tile.role "r" count 1 warps 4 {
     ^bb0(%me: i32):
       // expected-error @below {{needs a role of several instances}}
-      %turns = tile.turns
+      %turns = tile.ping_pong
     }
   }
   attn.return %q : [B, H, M, 64] f16
@@ -19,8 +19,8 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     tile.role "r" count 2 warps 4 {
     ^bb0(%me: i32):
       // expected-error @below {{can be in a kernel only once}}
-      %turns = tile.turns
-      %again = tile.turns
+      %turns = tile.ping_pong
+      %again = tile.ping_pong
     }
   }
   attn.return %q : [B, H, M, 64] f16

@@ -1,4 +1,4 @@
-#include "compiler/analysis/Joint.h"
+#include "compiler/analysis/FusedGradients.h"
 
 #include "compiler/support/Places.h"
 
@@ -14,15 +14,15 @@ bool haveSameRows(attn::AttentionOp first, attn::AttentionOp second) {
          (one.empty() || areAlike(one[0].getBodyRegion(), other[0].getBodyRegion()));
 }
 
-bool isCompanion(attn::AttentionOp leader, attn::AttentionOp op) {
+bool isDv(attn::AttentionOp leader, attn::AttentionOp op) {
   return op.getQuery() == leader.getQuery() && op.getKey() == leader.getKey() &&
-         op.getPair().empty() && op.getValue() == leader.getPair()[1] &&
+         op.getDp().empty() && op.getValue() == leader.getDp()[1] &&
          areAlike(leader.getMask(), op.getMask()) && haveSameRows(leader, op);
 }
 
-bool isCrossed(attn::AttentionOp leader, attn::AttentionOp op) {
+bool isDq(attn::AttentionOp leader, attn::AttentionOp op) {
   return op.getQuery() == leader.getKey() && op.getKey() == leader.getQuery() &&
-         llvm::equal(op.getPair(), llvm::reverse(leader.getPair())) && op.getValue() &&
+         llvm::equal(op.getDp(), llvm::reverse(leader.getDp())) && op.getValue() &&
          typeOf(op.getOut()).getShape() == op.getQuery().getType().getShape() &&
          op.getQuery().getType().getDim(attn::kHead).factor ==
              leader.getSummedHeads() * leader.getQuery().getType().getDim(attn::kHead).factor &&
@@ -32,12 +32,12 @@ bool isCrossed(attn::AttentionOp leader, attn::AttentionOp op) {
 }
 
 /// Whether the ops can all run where the last of them stands. A scatter goes along with its op.
-bool canMeet(const Joint& joint) {
-  Operation* last = joint.last();
+bool canMeet(const FusedGradients& fused) {
+  Operation* last = fused.last();
   auto comesLater = [&](Operation* user) {
     return last->isBeforeInBlock(last->getBlock()->findAncestorOpInBlock(*user));
   };
-  return llvm::all_of(joint.members(), [&](Operation* op) {
+  return llvm::all_of(fused.members(), [&](Operation* op) {
     return llvm::all_of(op->getUsers(), [&](Operation* user) {
       auto scatter = dyn_cast<attn::ScatterOp>(user);
       return scatter ? !scatter.getTarget() && llvm::all_of(user->getUsers(), comesLater)
@@ -64,28 +64,28 @@ bool areAlike(Region& first, Region& second, bool swapped) {
   });
 }
 
-Joint::Joint(attn::AttentionOp pass, int most) : leader(pass) {
-  if (leader.getPair().empty() || !leader.getValue()) return;
-  auto find = [&](attn::AttentionOp& partner, auto fits) {
+FusedGradients::FusedGradients(attn::AttentionOp pass, int most) : leader(pass) {
+  if (leader.getDp().empty() || !leader.getValue()) return;
+  auto find = [&](attn::AttentionOp& other, auto fits) {
     for (attn::AttentionOp op : leader->getBlock()->getOps<attn::AttentionOp>()) {
       if (op == leader || !op.getGradient() || op.getScheduleAttr() || !fits(leader, op)) continue;
-      partner = op;
+      other = op;
       if (canMeet(*this)) return;
-      partner = nullptr;
+      other = nullptr;
     }
   };
-  if (most > 0) find(companion, isCompanion);
-  if (most > 1 && companion && !leader->getParentOfType<attn::GraphOp>().getDeterministic())
-    find(crossed, isCrossed);
+  if (most > 0) find(dv, isDv);
+  if (most > 1 && dv && !leader->getParentOfType<attn::GraphOp>().getDeterministic())
+    find(dq, isDq);
 }
 
-SmallVector<attn::AttentionOp, 3> Joint::members() const {
-  SmallVector<attn::AttentionOp, 3> ops{leader, companion, crossed};
+SmallVector<attn::AttentionOp, 3> FusedGradients::members() const {
+  SmallVector<attn::AttentionOp, 3> ops{leader, dv, dq};
   llvm::erase(ops, nullptr);
   return ops;
 }
 
-Operation* Joint::last() const {
+Operation* FusedGradients::last() const {
   const auto ops = members();
   return *llvm::max_element(ops, [](Operation* a, Operation* b) { return a->isBeforeInBlock(b); });
 }
@@ -115,13 +115,12 @@ Value cofactorOf(Value product, Value factor) {
   return op.getLhs() == factor ? op.getRhs() : op.getLhs();
 }
 
-bool Joint::isFactored() const {
-  if (!companion) return false;
+bool FusedGradients::isFactored() const {
+  if (!dv) return false;
   Region both;
   IRMapping mapping;
   attn::AttentionOp(leader).getScore().cloneInto(&both, mapping);
-  const Value rest =
-      cofactorOf(yielded(both), mergeInto(both, attn::AttentionOp(companion).getScore()));
+  const Value rest = cofactorOf(yielded(both), mergeInto(both, attn::AttentionOp(dv).getScore()));
   return rest && dependsOn(rest, both.getArgument(1)) && !dependsOn(rest, both.getArgument(0));
 }
 

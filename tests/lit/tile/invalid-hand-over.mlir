@@ -1,5 +1,5 @@
 // RUN: attnc-opt %s %{verify}
-// Only a warpgroup's tiles are relayed, and they fit their slot.
+// Only a warpgroup's tiles are handed over, and they fit their slot.
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   tile.kernel <"h100", ""> grid %n {

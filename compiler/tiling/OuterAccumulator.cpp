@@ -1,4 +1,4 @@
-#include "compiler/tiling/Reserve.h"
+#include "compiler/tiling/OuterAccumulator.h"
 
 using namespace mlir;
 
@@ -10,7 +10,8 @@ constexpr int kKeysAtOnce = 768;
 
 } // namespace
 
-Value Reserve::fill(Builder& b, const Schedule& schedule, Value output, Value total, Value blocks) {
+Value OuterAccumulator::fill(Builder& b, const Schedule& schedule, Value output, Value total,
+                             Value blocks) {
   const Value period = b.i32(kKeysAtOnce / schedule.blockN);
   // Ahead by half of what the last period added, the accumulator starts as far below zero as it
   // will end above. A period that a dominant key cut short says nothing of the next.
@@ -23,16 +24,16 @@ Value Reserve::fill(Builder& b, const Schedule& schedule, Value output, Value to
     return b.select(none, b.f32(0), b.fold<arith::MulFOp>(lead, inverse));
   };
   const Value gain = b.map("gain", {total, worth}, gainOf).getResult();
-  output = b.make<tile::SetAsideOp>("output", output.getType(), output, worth, gain, total,
-                                    b.less(b.i32(0), last), ValueRange());
+  output = b.make<tile::PromoteOp>("output", output.getType(), output, worth, gain, total,
+                                   b.less(b.i32(0), last), ValueRange());
   *this = {total, blocks, setName(b.add(blocks, period), "due")};
   return output;
 }
 
-Value Reserve::restore(Builder& b, Value output) const {
+Value OuterAccumulator::restore(Builder& b, Value output) const {
   return b.branch(b.less(b.i32(0), last), output, [&] {
     return Values{
-        b.make<tile::TakeBackOp>("output", output.getType(), output, worth, ValueRange())};
+        b.make<tile::AddOuterOp>("output", output.getType(), output, worth, ValueRange())};
   })[0];
 }
 

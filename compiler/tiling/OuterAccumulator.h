@@ -1,5 +1,6 @@
 // Tensor cores add 8-bit floats up in 14 bits, and cut the rest off. So every few blocks the bulk
-// of a softmax's output moves to a reserve, which holds it as a share of the row's total.
+// of a softmax's output moves to an outer accumulator, which holds it as a share of the row's
+// total.
 #pragma once
 
 #include "compiler/choose/Schedule.h"
@@ -9,8 +10,8 @@ namespace attnc {
 
 /// What the loop carries for it. Times are counts of the blocks whose products the output has
 /// taken.
-struct Reserve {
-  Value worth; ///< by row: the reserve's unit, which shrinks as the output does
+struct OuterAccumulator {
+  Value worth; ///< by row: its unit, which shrinks as the output does
   Value last;  ///< when it was last filled, or 0
   Value due;   ///< when it is to be filled next
 
