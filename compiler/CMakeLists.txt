@@ -30,7 +30,7 @@ add_library(attnc_compiler STATIC
   Program.cpp
   analysis/Intervals.cpp analysis/Joint.cpp analysis/MaskBounds.cpp
   choose/Attribute.cpp choose/Narrowing.cpp choose/Shortlist.cpp
-  cost/Pace.cpp cost/Prediction.cpp
+  cost/Prediction.cpp cost/WorkItems.cpp
   emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/NarrowOps.cpp
   emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp emit/TileOps.cpp emit/Wgmma.cpp
   explain/Explanation.cpp explain/Tiles.cpp

@@ -1,4 +1,4 @@
-foreach(tool attnc attnc-opt)
+foreach(tool attnc attnc-opt benchmarks)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${tool}/CMakeLists.txt)
     add_subdirectory(${tool})
   endif()

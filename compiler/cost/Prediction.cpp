@@ -1,223 +1,158 @@
-// The cost model ranks schedules from hints, at one clock. Here the sizes are exact, so each work
-// item is costed and dealt to an SM, and the clock, the memory and the other kernels come on top.
-// The constants are fitted to timings from `tools/predictions.py` on an H100.
+// cyclesOf gives an iteration and a work item. What needs exact sizes comes on top here: the tiles
+// that the mask cuts, the order of the items, the memory, the clock's sag and the helper kernels.
 #include "compiler/cost/Prediction.h"
 
 #include "compiler/cost/CostModel.h"
-#include "compiler/cost/Pace.h"
+#include "compiler/cost/WorkItems.h"
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <numeric>
-#include <queue>
 
 namespace attnc {
 namespace {
 
-/// Seconds that a kernel adds to a stream, whatever its work.
-constexpr double kAttentionStart = 3.8e-6, kPassStart = 4.1e-6;
-/// Seconds to set up the counter of unequal items, to list the work, and to start a wave of the
-/// small blocks that stream a cache.
-constexpr double kCounterSetup = 1.1e-6, kDeal = 6.1e-6, kThinWave = 9.9e-7;
+constexpr int kLineBytes = 128, kSectorBytes = 32;
+constexpr double kMicrosecond = 1e-6;
 
-/// Hopper's clock sags with the power that products draw: by this share of their time at the peak.
-constexpr double kSag = 0.26, kGradientSag = 0.16;
-
-/// How sharply the time turns from the SMs' to the memory's.
-constexpr double kSharpness = 3.2, kThinSharpness = 3.3;
-/// Of the peak bandwidth, what gathered pages reach, and row kernels.
-constexpr double kPagesShare = 0.917, kRowsShare = 0.49;
-/// The share of an item's rows and a block's that moves before or after all the products.
-constexpr double kExposed = 0.46;
-/// Cycles of an SM for each look-up in a row kernel.
-constexpr double kLookup = 0.061;
-
-/// Bytes, as the peak bandwidth would move them. An f32 sum of a crossed product is added to within
-/// the attention, and is cleared and collected outside it. A piece's output is stored and merged.
-constexpr double kAddedSum = 14, kClearedSum = 8, kMergedOutput = 13;
-/// Seconds of the merge for each piece of a row.
-constexpr double kMergedPiece = 2.9e-8;
-
-/// A kernel's work items: each of `heads` has `tiles` of rows, and each of those `pieces` of keys.
-struct Items {
-  Items(const AttentionFacts& facts, const Gpu& gpu) {
-    const Schedule& s = facts.schedule;
-    const double group = s.packedHeads != 0 ? facts.problem.group : 1;
-    heads = std::max(facts.heads / group, 1.0);
-    tiles = std::max(facts.batch * std::ceil(group * facts.rows / s.blockM), 1.0);
-    longest = std::ranges::max(facts.tiles.lines, {}, &TileMap::Line::visited).visited;
-    pieces = std::clamp<double>(std::floor(longest / s.splitBlocks), 1, s.splits);
-    if (s.splitFill == 0) return;
-    const double target =
-        std::max(std::floor(gpu.processors * s.resident * (s.splitFill / 100.0) / heads), 1.0);
-    pieces = facts.batch == 1 ? std::clamp(std::floor(target / tiles), 1.0, pieces)
-                              : dealtPieces(target);
-  }
-
-  [[nodiscard]] double count() const { return heads * tiles * pieces; }
-
-  double heads, tiles, pieces;
-  double longest; ///< blocks of a tile
-
-private:
-  /// What tile.deal makes of equal requests: one wave of `target` if it can, and else several.
-  [[nodiscard]] double dealtPieces(double target) const {
-    const auto cutsFor = [&](double all) {
-      return std::clamp(std::ceil(all / tiles), 1.0, pieces);
-    };
-    for (const double spare : {std::floor(tiles / 2), tiles}) {
-      const double cuts = cutsFor(std::max(target - spare, std::floor(target / 2)));
-      const bool lags = 2 * tiles > target && cuts < pieces && 2 * target > 3 * tiles * cuts;
-      if (cuts * tiles <= target && !lags) return cuts;
-    }
-    return cutsFor(std::max(6 * target - 3 * tiles, 1.5 * target));
-  }
-};
-
-bool isUneven(const Problem& problem) { return problem.triangular || problem.sparse; }
-
-/// Rounds at an item's end that hold nothing for a band, in the mean over its bands.
-double idleRounds(const AttentionFacts& facts, double firstRow, double blocks) {
+/// The factor that cyclesOf leaves open.
+double scaleOf(const AttentionFacts& facts, const Constants& constants) {
+  const auto& k = constants.scale;
+  const Problem& problem = facts.problem;
   const Schedule& s = facts.schedule;
-  if (s.family != Family::Hopper || facts.problem.gradient || !facts.tiles.startsAtFirstKey ||
-      (s.bands() <= 2 && s.blockN > s.blockM - s.bandRows))
-    return 0;
-  const double rows = facts.rows * (s.packedHeads != 0 ? facts.problem.group : 1.0);
-  const bool isCausal = facts.problem.triangular && !facts.problem.cached;
-  double idle = 0;
-  for (int band = 0; band < s.bands(); ++band) {
-    const double row = firstRow + band * s.bandRows;
-    const double own = row >= rows ? 1
-                       : isCausal  ? std::ceil((row + s.bandRows) / s.blockN)
-                                   : blocks;
-    idle += std::clamp(blocks - own, 0.0, s.stages - 1.0);
-  }
-  return idle / s.bands();
+  if (s.family == Family::Ampere) return streamsCache(problem, s) ? k.memoryBound : k.ampere;
+  const double ops = std::max(facts.scoreOps - 1, 0) * 64.0 / problem.keySize;
+  if (problem.gradient)
+    return k.backward * (problem.biased ? k.biased : 1) * (1 + k.backwardOp * ops);
+  if (s.loop == Loop::SharedP) return k.sharedP;
+  if (problem.byteKeys) return k.forward * (problem.floatKeys ? k.fp8 : k.int8);
+  return k.forward * (1 + k.forwardOp * ops);
 }
 
-/// Cycles for an item in each line of tiles.
-std::vector<double> costsOf(const AttentionFacts& facts, const Items& items, const Pace& pace) {
-  std::vector<double> costs;
-  for (const TileMap::Line& line : facts.tiles.lines) {
-    const double blocks = std::max(std::ceil(line.visited / items.pieces), 1.0);
-    const double firstRow = 1.0 * costs.size() * facts.tiles.step * facts.schedule.blockM;
-    const double idle = idleRounds(facts, firstRow, blocks);
-    const double masked = std::max(line.masked / items.pieces - idle, 0.0);
-    costs.push_back(pace.item + facts.problem.summedHeads *
-                                    ((blocks - idle) * pace.block + masked * pace.masked));
-  }
+/// Cycles in which the L2 cache gives an SM one block.
+double loadCycles(const AttentionFacts& facts, const WorkItems& items, const Gpu& gpu,
+                  const Constants& constants) {
+  const auto& k = constants.memory;
+  const auto linesOf = [&](int bytes) {
+    const double boxes = std::ceil(1.0 * bytes / kLineBytes);
+    return (boxes + (bytes - boxes * std::gcd(bytes, kLineBytes)) / kLineBytes) *
+           (bytes % kSectorBytes != 0 ? k.unaligned : 1);
+  };
+  const auto [first, second] = streamedBytes(facts.problem, facts.schedule);
+  return k.line * (facts.problem.cached ? k.gathered : 1) * facts.schedule.blockN *
+         (linesOf(first) + linesOf(second)) * std::min(items.count() / gpu.processors, 1.0);
+}
+
+/// Cycles in which an SM decodes one block of a quantized cache for each CTA that it holds.
+double codeCycles(const AttentionFacts& facts, const WorkItems& items, const Gpu& gpu,
+                  const Constants& constants) {
+  const auto& k = constants.memory;
+  const Problem& problem = facts.problem;
+  const Schedule& s = facts.schedule;
+  if (!problem.dequantized) return 0;
+  const double ctas = std::min<double>(std::ceil(items.count() / gpu.processors), s.resident);
+  return (convertsCodes(problem, s) ? k.convertedCode : k.widenedCode) * ctas * s.bands() *
+         s.blockN * (problem.keySize + problem.valueSize);
+}
+
+ItemCosts costsOf(const AttentionFacts& facts, const WorkItems& items, const Gpu& gpu,
+                  const Constants& constants) {
+  const Problem& problem = facts.problem;
+  const Schedule& s = facts.schedule;
+  const Cycles cycles = cyclesOf(problem, s, gpu, constants);
+  const double scale = scaleOf(facts, constants);
+  ItemCosts costs{.iteration = scale * cycles.iteration, .item = scale * cycles.item};
+  if (streamsCache(problem, s))
+    costs.iteration = overlapped(costs.iteration, codeCycles(facts, items, gpu, constants));
+  if (s.family == Family::Ampere) return costs;
+
+  const auto& k = constants.mask;
+  const bool descends = !problem.gradient && !facts.tiles.startsAtFirstKey;
+  costs.masked = (problem.gradient ? k.backward
+                  : descends       ? k.twoBounds
+                                   : k.oneBound) *
+                 s.blockM * s.blockN;
+  if (descends && problem.triangular)
+    costs.item += k.redone * costs.iteration * std::max(s.blockM / s.blockN - 1, 0);
+  costs.iteration = overlapped(costs.iteration, loadCycles(facts, items, gpu, constants));
   return costs;
 }
 
-/// Of all `heads`, those that WorkOrder puts in one group, whose keys and values fit in the L2.
-double headsInGroup(const AttentionFacts& facts, double heads, const Gpu& gpu) {
+/// Rows of the tensors that the main loop goes over.
+double streamedRows(const AttentionFacts& facts) {
   const Problem& problem = facts.problem;
-  if (problem.cached) return heads;
-  const auto [first, second] = streamedBytes(problem, facts.schedule);
-  const double each = std::max(1.0 * facts.columns * (first + second), 1.0);
-  double fitting = std::max(std::floor(std::ldexp(gpu.l2MiB, 20) / 3 / each), 1.0);
-  if (fusedGradients(facts.schedule.loop) > 0 || problem.summedHeads > 1)
-    fitting = std::max(fitting, std::ceil(2.0 * gpu.processors / facts.tiles.lines.size()));
-  const double sharing = problem.summedHeads > 1 ? 1 : problem.group;
-  const double streams = std::ceil(heads / sharing);
-  return std::ceil(streams / std::ceil(streams / fitting)) * sharing;
+  return 1.0 * facts.batch * facts.heads * problem.summedHeads / problem.group * facts.columns;
 }
 
-/// When `workers` finish `copies` of each cost: `together` at a time, and those longest first. Each
-/// claims an item `ahead` of the end of its last. All but the last waves spread evenly.
-double finishOf(std::vector<double> costs, double copies, double together, int workers,
-                double ahead) {
-  constexpr int kLastWaves = 12;
-  const double most = kLastWaves * workers;
-  std::ranges::sort(costs);
-  std::vector<double> last; // from the end backward
-  for (int group = 0; group * together < copies && last.size() < most; ++group)
-    for (const double cost : costs) {
-      const double count = std::min({together, copies - group * together, most - last.size()});
-      last.insert(last.end(), static_cast<std::size_t>(std::ceil(count)), cost);
-    }
-  const double earlier =
-      copies * std::reduce(costs.begin(), costs.end()) - std::reduce(last.begin(), last.end());
-
-  using Claim = std::tuple<double, std::size_t, double>; // its time, its turn, and the item's start
-  std::priority_queue claims{std::greater<>(), std::vector<Claim>(workers)};
-  double finish = 0;
-  for (std::size_t turn = 1; turn <= last.size(); ++turn) {
-    const double start = std::get<2>(claims.top()), end = start + last[last.size() - turn];
-    claims.pop();
-    claims.emplace(std::max(start, end - ahead), turn, end);
-    finish = std::max(finish, end);
-  }
-  return std::max(finish + earlier / workers, costs.back());
-}
-
-/// Seconds for the kernels that list an attention's work, prepare its values or finish its results.
-double helpersOf(const AttentionFacts& facts, const Items& items, double streamed, const Gpu& gpu) {
+/// For the kernels that list an attention's work, prepare its values or finish its results.
+double helperSeconds(const AttentionFacts& facts, const WorkItems& items, const Gpu& gpu,
+                     const Constants& constants) {
+  const auto& k = constants.launch;
   const Problem& problem = facts.problem;
   const Schedule& s = facts.schedule;
-  double seconds = 0, bytes = 0;
-  if (problem.ragged || (s.splits > 1 && (facts.batch > 1 || s.splitFill == 0))) seconds += kDeal;
-  if (items.pieces > 1) {
-    seconds += kPassStart + kMergedPiece * items.pieces;
-    bytes +=
-        kMergedOutput * items.pieces * facts.batch * facts.heads * facts.rows * problem.valueSize;
+  double microseconds = 0, bytes = 0;
+  if (problem.ragged || (s.splits > 1 && (facts.batch > 1 || s.splitFill == 0)))
+    microseconds += k.workList;
+  if (items.splits > 1) {
+    microseconds += k.helper + k.mergedSplit * items.splits;
+    bytes += constants.memory.mergedOutput * items.splits * facts.batch * facts.heads * facts.rows *
+             problem.valueSize;
   }
   if (problem.byteValues) {
-    seconds += kPassStart;
-    bytes += 2 * streamed * problem.valueSize;
+    microseconds += k.helper;
+    bytes += 2 * streamedRows(facts) * problem.valueSize;
   }
-  if (fusedGradients(s.loop) > 1) bytes += kClearedSum * streamed * problem.keySize;
-  return seconds + bytes / (gpu.gigabytesPerSecond * 1e9);
+  if (fusedGradients(s.loop) > 1)
+    bytes += constants.memory.clearedSum * streamedRows(facts) * problem.keySize;
+  return microseconds * kMicrosecond + bytes / (gpu.gigabytesPerSecond * 1e9);
+}
+
+/// Needs `facts.cycles`.
+double attentionSeconds(const AttentionFacts& facts, const WorkItems& items, const Gpu& gpu,
+                        const Constants& constants) {
+  const auto& k = constants.memory;
+  const auto& launch = constants.launch;
+  const Problem& problem = facts.problem;
+  const Schedule& s = facts.schedule;
+  const double bandwidth = gpu.gigabytesPerSecond * 1e9;
+  const double busy = facts.cycles / (gpu.megahertz * 1e6);
+  const double sums = fusedGradients(s.loop) > 1 ? streamedRows(facts) * problem.keySize : 0;
+  const double memory = (facts.bytes + k.addedSum * sums) / bandwidth;
+  if (streamsCache(problem, s))
+    return launch.wave * kMicrosecond * std::ceil(items.count() / gpu.processors / s.resident) +
+           overlapped(busy, memory / k.pagesShare, k.decodingSharpness);
+
+  const double arithmetic = facts.flops / (peakTeraflops(problem, gpu) * 1e12);
+  const double sag = gpu.family != Family::Hopper ? 0
+                     : problem.gradient           ? constants.sag.backward
+                                                  : constants.sag.forward;
+  const double exposed = k.exposed * std::min<double>(items.count(), gpu.processors) *
+                         (s.blockM + 1.0 * s.blockN / problem.group) *
+                         (problem.keySize * (problem.byteKeys ? 1 : 2) + 2 * problem.valueSize);
+  const bool counts = isUneven(problem) && items.count() > gpu.processors;
+  return (launch.attention + (counts ? launch.counter : 0)) * kMicrosecond + exposed / bandwidth +
+         overlapped(std::max(busy + sag * arithmetic, arithmetic), memory, k.sharpness);
+}
+
+double rowKernelSeconds(const Traffic& traffic, const Gpu& gpu, const Constants& constants) {
+  return constants.launch.helper * kMicrosecond +
+         traffic.bytes / (constants.memory.rowsShare * gpu.gigabytesPerSecond * 1e9) +
+         constants.launch.lookup * traffic.lookups / (gpu.processors * 1e6 * gpu.megahertz);
 }
 
 } // namespace
 
-double predictCycles(const AttentionFacts& facts, const Gpu& gpu) {
-  const Items items(facts, gpu);
-  const Schedule& s = facts.schedule;
-  const int workers = gpu.processors * s.resident;
-  const Pace pace = paceOf(facts, items.count(), gpu);
-  const std::vector<double> costs = costsOf(facts, items, pace);
-  const double mean = std::reduce(costs.begin(), costs.end()) / costs.size();
-  // Small blocks drift apart, so they come in no waves.
-  if (streamsCache(facts.problem, s))
-    return std::max(std::ceil(items.count() / gpu.processors) / s.resident, 1.0) * mean;
-  if (!isUneven(facts.problem)) return std::ceil(items.count() / workers) * mean;
-  const double ahead = s.family == Family::Hopper ? s.stages * pace.block : 0;
-  const double copies = items.count() / costs.size();
-  return finishOf(costs, copies, headsInGroup(facts, copies, gpu), workers, ahead);
-}
-
-double predictSeconds(const AttentionFacts& facts, const Gpu& gpu) {
-  const Problem& problem = facts.problem;
-  const Schedule& s = facts.schedule;
-  const Items items(facts, gpu);
-  const double bandwidth = gpu.gigabytesPerSecond * 1e9;
-  const double streamed =
-      1.0 * facts.batch * facts.heads * problem.summedHeads / problem.group * facts.columns;
-  const double helpers = helpersOf(facts, items, streamed, gpu);
-  const double busy = facts.cycles / (gpu.megahertz * 1e6);
-  const double memory =
-      (facts.bytes + (fusedGradients(s.loop) > 1 ? kAddedSum * streamed * problem.keySize : 0)) /
-      bandwidth;
-  if (streamsCache(problem, s))
-    return helpers + kThinWave * std::ceil(items.count() / gpu.processors / s.resident) +
-           overlapped(busy, memory / kPagesShare, kThinSharpness);
-
-  const double arithmetic = facts.flops / (peakTeraflops(problem, gpu) * 1e12);
-  const double sag = gpu.family != Family::Hopper ? 0 : problem.gradient ? kGradientSag : kSag;
-  const double exposed = kExposed * std::min<double>(items.count(), gpu.processors) *
-                         (s.blockM + 1.0 * s.blockN / problem.group) *
-                         (problem.keySize * (problem.byteKeys ? 1 : 2) + 2 * problem.valueSize);
-  const bool counts = isUneven(problem) && items.count() > gpu.processors;
-  return helpers + kAttentionStart + (counts ? kCounterSetup : 0) + exposed / bandwidth +
-         overlapped(std::max(busy + sag * arithmetic, arithmetic), memory, kSharpness);
-}
-
-double predictPass(const Traffic& traffic, const Gpu& gpu) {
-  return kPassStart + traffic.bytes / (kRowsShare * gpu.gigabytesPerSecond * 1e9) +
-         kLookup * traffic.lookups / (gpu.processors * 1e6 * gpu.megahertz);
+void predictTime(Explanation& explanation, const Gpu& gpu, const Constants& constants) {
+  explanation.seconds = 0;
+  for (AttentionFacts& facts : explanation.attentions) {
+    const WorkItems items(facts, gpu);
+    facts.cycles = finishOf(facts, items, costsOf(facts, items, gpu, constants), gpu);
+    facts.seconds = helperSeconds(facts, items, gpu, constants) +
+                    attentionSeconds(facts, items, gpu, constants);
+    explanation.seconds += facts.seconds;
+  }
+  for (const Traffic& traffic : explanation.rowKernels)
+    explanation.seconds += rowKernelSeconds(traffic, gpu, constants);
 }
 
 } // namespace attnc

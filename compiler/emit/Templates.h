@@ -6,6 +6,6 @@
 namespace attnc::templates {
 
 extern const std::string_view tiles, memory, tables, ampere, hopper, codes, layouts, gathering,
-    lists, spare, sums, sharing, narrow, reserve;
+    splits, lists, spare, sums, sharing, narrow, reserve;
 
 } // namespace attnc::templates

@@ -74,9 +74,10 @@ public:
       } else if (!done.contains(&op) && movesData(op)) {
         result_.fused.push_back(trafficOf(&op));
         if (!scatter || !scatter.getInput().getDefiningOp<attn::RowsOp>()) // else that one's store
-          result_.seconds += predictPass(result_.fused.back(), gpu_);
+          result_.rowKernels.push_back(result_.fused.back());
       }
     }
+    predictTime(result_, gpu_);
   }
 
   /// After readFused, which settles the sizes.
@@ -214,9 +215,6 @@ private:
     const double visited = facts.tiles.visitedShare() * static_cast<double>(facts.columns);
     facts.flops =
         2 * depth * visited * facts.batch * facts.heads * facts.problem.summedHeads * facts.rows;
-    facts.cycles = predictCycles(facts, gpu_);
-    facts.seconds = predictSeconds(facts, gpu_);
-    result_.seconds += facts.seconds;
     result_.attentions.push_back(std::move(facts));
     return traffic;
   }
@@ -247,6 +245,13 @@ Explanation explain(std::string_view text, std::string_view fileName, const Gpu&
   Explainer explainer(result, gpu);
   if (given <= Stage::Fused) explainer.readFused(fused, schedule);
   if (given == Stage::Graph) explainer.readUnfused(result.passes.front().ir);
+  return result;
+}
+
+Explanation explainTime(Program program, const Gpu& gpu, const std::string& schedule) {
+  program.lower(Stage::Fused, {&gpu, schedule});
+  Explanation result;
+  Explainer(result, gpu).readFused(program.print(), schedule);
   return result;
 }
 

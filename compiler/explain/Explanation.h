@@ -66,6 +66,7 @@ struct Explanation {
   std::map<std::string, std::int64_t> sizes; ///< of the symbols
   std::vector<std::string> assumed;          ///< the symbols with no hint
   std::vector<Traffic> unfused, fused;       ///< each is empty for IR that is past that stage
+  std::vector<Traffic> rowKernels;           ///< of the fused ops, those that pass once over rows
   std::vector<AttentionFacts> attentions;
   std::vector<PassFacts> passes; ///< first the input
   double seconds = 0;            ///< predicted for all the fused ops
@@ -74,5 +75,8 @@ struct Explanation {
 /// Takes IR of any stage. Throws Error as Program::lower does.
 Explanation explain(std::string_view text, std::string_view fileName, const Gpu& gpu,
                     const std::string& schedule);
+
+/// Only the fused ops and their time, which is much quicker. Takes IR up to Stage::Fused.
+Explanation explainTime(Program program, const Gpu& gpu, const std::string& schedule);
 
 } // namespace attnc

@@ -2,6 +2,9 @@
 
 import argparse
 import importlib
+import sys
+
+from benchmarks.program import RefusedError
 
 # For each command, its module and its help. A module has `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
@@ -18,6 +21,13 @@ COMMANDS = {
     "chart": ("chart", "draw the speeds that those suites wrote with --json"),
     "training-memory": ("memory", "the memory of a training step at 128k tokens"),
     "startup": ("startup", "first result, new length, host time"),
+    "predicted": (
+        "predictions",
+        "the time that `attnc explain` predicts, against the measured one",
+    ),
+    "tuned": ("predictions", "the default schedule's time, against that of the tuner's winner"),
+    "record": ("recording", "record the timings that the model of time is fitted to"),
+    "fit": ("fitting", "fit the model's constants to those timings; needs no GPU"),
     "models": ("models", "whole Transformers models"),
     "accuracy": ("accuracy", "the error on a pretrained model's Q, K and V"),
     "perplexity": ("perplexity", "a pretrained model's perplexity with each format of the cache"),
@@ -35,4 +45,7 @@ def main(argv: list[str]) -> int:
             command.set_defaults(command=name, run=module.run, error=command.error)
             module.add_arguments(command)
     args = parser.parse_args(argv)
-    return int(args.run(args) or 0)
+    try:
+        return int(args.run(args) or 0)
+    except RefusedError as error:
+        sys.exit(str(error))

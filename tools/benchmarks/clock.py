@@ -52,13 +52,13 @@ def _burst(call: Call, host: float, count: int) -> float:
     return start.elapsed_time(stop) / 1e3 / count
 
 
-def race(calls: Mapping[Key, Call]) -> dict[Key, float]:
+def race(calls: Mapping[Key, Call], burst_seconds: float = BURST_SECONDS) -> dict[Key, float]:
     """Median seconds a call. The order rotates, since a card slows as it draws power."""
     bursts = {}
     for name, call in calls.items():
         call()  # which may compile
         burst = partial(_burst, call, host_seconds(call))
-        bursts[name] = partial(burst, max(3, min(64, int(BURST_SECONDS / burst(2)))))
+        bursts[name] = partial(burst, max(3, min(64, int(burst_seconds / burst(2)))))
     names = list(calls)
     times: dict[Key, list[float]] = {name: [] for name in names}
     for first in range(ROUNDS):

@@ -9,6 +9,7 @@ KV_HEADS = (1, 2, 4, 6, 8, 8, 12, 16, 20, 32)
 GROUPS = (1, 1, 1, 2, 4, 4, 7, 8)
 USUAL_SIZES = (64, 128, 128, 256)
 HEAD_SIZES = (*USUAL_SIZES, *USUAL_SIZES, 72, 80, 96, 112, 160, 192)
+LATENT_SIZE, LATENT_HEADS = 576, (16, 32, 64, 128)
 MOST_HEADS, MOST_BATCH = 128, 256
 LEAST_FLOPS, MOST_FLOPS = 4e9, 2e12  # of a forward pass with no mask
 LEAST_CACHE_BYTES, MOST_CACHE_BYTES = 8e6, 2e9
@@ -72,20 +73,35 @@ class _Drawer:
     def fp8(self) -> str:
         return self._sizes(USUAL_SIZES) + self._mask(full=2, causal=2, window=1) + " --fp8"
 
-    def decode(self) -> str:
-        size, tokens = self._random.choice(USUAL_SIZES), self._random.choice((1, 1, 1, 2, 4))
-        page = self._random.choice((16, 16, 64, 256))
-        codes, width = self._random.choices((("bf16", 2), ("fp8", 1)), (3, 1))[0]
+    def prepared(self) -> str:
+        first = self._random.choice((" --rope half", " --int8-qk"))
+        return self._sizes(USUAL_SIZES) + self._mask(full=1, causal=2, window=0) + first
+
+    def _step(self, codes: str, is_latent: bool = False) -> str:
+        size = LATENT_SIZE if is_latent else self._random.choice(USUAL_SIZES)
+        tokens, page = self._random.choice((1, 1, 1, 2, 4)), self._random.choice((16, 16, 64, 256))
+        width = 2 if codes == "bf16" else 1
         while True:
-            (heads, kv_heads), keys = self._heads(), self._length(512, 131072)
-            each = 2 * kv_heads * keys * size
+            heads, kv_heads = (self._random.choice(LATENT_HEADS), 1) if is_latent else self._heads()
+            keys = self._length(512, 131072)
+            each = (1 if is_latent else 2) * kv_heads * keys * size
             batch = round(self._between(LEAST_CACHE_BYTES, MOST_CACHE_BYTES) / (each * width))
             if 1 <= batch <= MOST_BATCH and batch * each <= 16 * self._most_elements:
                 return (
                     f"--batch {batch} --heads {heads} --kv-heads {kv_heads} --seq {tokens} "
                     f"--kv-seq {keys} --head-dim {size} --decode --page-size {page} "
-                    f"--kv-dtype {codes}"
+                    f"--kv-dtype {codes}{' --latent' if is_latent else ''}"
                 )
+
+    def decode(self) -> str:
+        return self._step(self._random.choices(("bf16", "fp8"), (3, 1))[0])
+
+    def serving(self) -> str:
+        form = self._random.choice(("latent", "int8", "prefill"))
+        if form == "prefill":
+            page = self._random.choice((16, 64, 256))
+            return f"{self._sizes(USUAL_SIZES)} --decode --page-size {page}"
+        return self._step("bf16", is_latent=True) if form == "latent" else self._step("int8")
 
     def backward(self) -> str:
         variant = self._mask(full=2, causal=3, window=1)
@@ -99,15 +115,17 @@ KINDS: dict[str, Callable[[_Drawer], str]] = {
     "masked": _Drawer.masked,
     "scored": _Drawer.scored,
     "fp8": _Drawer.fp8,
+    "prepared": _Drawer.prepared,
     "decode": _Drawer.decode,
+    "serving": _Drawer.serving,
     "backward": _Drawer.backward,
 }
 
 
-def draw(seed: int, kinds: list[str], count: int, most_elements: float) -> list[Shape]:
-    """`count` of each kind. No tensor but a cache has over `most_elements`."""
+def draw(seed: int, kinds: list[str], count: int, most_elements: float = 2**26) -> list[Shape]:
+    """`count` of each kind, the kinds in turns. No tensor but a cache has over `most_elements`."""
     return [
         Shape(kind, KINDS[kind](_Drawer(f"{seed} {kind} {index}", most_elements)))
-        for kind in kinds
         for index in range(count)
+        for kind in kinds
     ]
