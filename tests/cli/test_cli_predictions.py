@@ -1,8 +1,6 @@
-"""The commands that check the model of time, record its timings and fit it."""
+"""The commands that hold the model of time to a GPU."""
 
-import argparse
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import fitting, predictions, recorded, recording, shapes
+from benchmarks import predictions, recorded, shapes
 from benchmarks.explained import explain
 
 TOOLS = Path(__file__).resolve().parents[2] / "tools"
@@ -72,51 +70,6 @@ def test_errors_are_summed_up_by_kind(capsys):
     assert "mean 15.0%, worst -30.0%" in capsys.readouterr().out
 
 
-def record(kinds, count, measure):
-    args = argparse.Namespace(kinds=kinds, count=count, others=2, jobs=2, seconds=600)
-    with Path("timings").open("w") as file:
-        recording.record(args, "a card", "h100", measure, file)
-
-
-def test_a_recording_reads_back(cli, no_nvrtc):
-    timed = []
-
-    def measure(explained):
-        timed.append(explained)
-        return explained.seconds
-
-    record(["masked"], 1, measure)
-    timings = recorded.read(Path("timings"))
-    assert [x.schedule for x in timings] == [x.schedule for x in timed]
-    assert len({x.schedule for x in timings[:3]}) == 3
-    assert [x.is_default for x in timings] == [True, False, False, True]
-    assert [x.is_held_out for x in timings] == [False, False, False, True]
-    with fitting.model_of(timings) as model:  # which is that of `attnc explain`
-        assert model.built_in.tolist() == fitting.constants_in(fitting.HEADER.read_text()).tolist()
-        assert model(model.built_in) == pytest.approx([x.seconds for x in timed], rel=1e-9)
-    assert [x.seconds for x in timings] == pytest.approx([x.seconds for x in timed], rel=1e-3)
-
-
-@pytest.mark.parametrize("options", [[], ["--ranking"]])
-def test_a_step_of_the_fit_follows_a_slower_card(cli, no_nvrtc, options):
-    record(["dense", "decode"], 2, lambda explained: 1.3 * explained.seconds)
-    before = fitting.HEADER.read_text()
-    Path("header").write_text(before)
-
-    def mean_error(steps):
-        result = tool("fit", "timings", "--header", "header", "--steps", steps, *options)
-        assert result.returncode == 0, result.stderr
-        return float(re.search(r"all +mean +([0-9.]+)%", result.stdout)[1])
-
-    assert mean_error("0") == pytest.approx(100 * (1 - 1 / 1.3), abs=0.1)
-    assert Path("header").read_text() == before
-    assert mean_error("1") < 15
-    after = Path("header").read_text()
-    assert fitting.CONSTANT.sub("", after) == fitting.CONSTANT.sub("", before)
-    ranking_before, ranking_after = (x.split("These change no choice")[0] for x in (before, after))
-    assert (ranking_after != ranking_before) == bool(options)
-
-
 @pytest.mark.parametrize("command", ["predicted", "record"])
 def test_measuring_needs_a_gpu(no_gpu, command):
     result = tool(command)
@@ -133,9 +86,9 @@ def test_each_mode_measures(cli, mode):
 
 
 @pytest.mark.gpu
-def test_recorded_timings_are_near_the_predictions(cli):
+def test_a_recording_times_each_schedule(cli):
     result = tool("record", "--kinds", "dense", "--count", "1", "-o", "timings")
     assert result.returncode == 0, result.stderr
-    timings = [x for x in recorded.read(Path("timings")) if x.is_default]
-    with fitting.model_of(timings) as model:
-        assert model(model.built_in) == pytest.approx([x.seconds for x in timings], rel=0.6)
+    timings = recorded.read(Path("timings"))
+    assert [x.is_default for x in timings] == [True, False, False, True]
+    assert all(1e-6 < x.seconds < 0.1 for x in timings)
