@@ -1,15 +1,14 @@
-"""The tool that checks the cost model."""
+"""The commands that hold the model of time to a GPU."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-import predictions
 import pytest
 import torch
 
-from benchmarks import shapes
+from benchmarks import predictions, recorded, shapes
 from benchmarks.explained import explain
 
 TOOLS = Path(__file__).resolve().parents[2] / "tools"
@@ -17,7 +16,7 @@ SMALL = "--gpu h100 --batch 2 --heads 4 --kv-heads 2 --head-dim 32 "
 
 
 def tool(*args):
-    command = [sys.executable, TOOLS / "predictions.py", *args]
+    command = [sys.executable, TOOLS / "bench.py", *args]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -61,7 +60,7 @@ def test_requests_fill_pages_of_their_own(cli, no_nvrtc):
 def test_errors_are_summed_up_by_kind(capsys):
     times = [("dense", 1.1), ("dense", 0.7), ("decode", 1.05)]
     rows = (predictions.Row(shapes.Shape(kind, "--causal"), t * 1e-3, 1e-3) for kind, t in times)
-    figures = predictions.report(predictions.MODES["times"], rows)
+    figures = predictions.report(predictions.MODES["predicted"], rows)
     assert figures["errors"] == {
         "dense": pytest.approx({"mean": 0.2, "worst": -0.3}),
         "decode": pytest.approx({"mean": 0.05, "worst": 0.05}),
@@ -71,15 +70,25 @@ def test_errors_are_summed_up_by_kind(capsys):
     assert "mean 15.0%, worst -30.0%" in capsys.readouterr().out
 
 
-def test_measuring_needs_a_gpu(no_gpu):
-    result = tool("times")
+@pytest.mark.parametrize("command", ["predicted", "record"])
+def test_measuring_needs_a_gpu(no_gpu, command):
+    result = tool(command)
     assert result.returncode == 1
     assert "needs an NVIDIA GPU" in result.stderr
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["times", "tuned"])
+@pytest.mark.parametrize("mode", ["predicted", "tuned"])
 def test_each_mode_measures(cli, mode):
     result = tool(mode, "--seed", "7", "--kinds", "dense", "--count", "1", "--json", "j")
     assert result.returncode == 0, result.stderr
     assert json.loads(Path("j").read_text())["errors"]["dense"]["mean"] < 1
+
+
+@pytest.mark.gpu
+def test_a_recording_times_each_schedule(cli):
+    result = tool("record", "--kinds", "dense", "--count", "1", "-o", "timings")
+    assert result.returncode == 0, result.stderr
+    timings = recorded.read(Path("timings"))
+    assert [x.is_default for x in timings] == [True, False, False, True]
+    assert all(1e-6 < x.seconds < 0.1 for x in timings)
