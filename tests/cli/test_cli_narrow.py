@@ -103,7 +103,7 @@ def test_int8_is_near_the_exact_result(cli):
         ("--fp8 --scale-block 0", "--scale-block is '0'"),
         ("--fp8 --scale-block 64 --varlen", "scales by block are for whole sequences"),
         ("--fp8 --head-dim 72", "multiple of 16"),
-        ("--fp8 --rope", "turn them before quantizing"),
+        ("--fp8 --rope", "rotate them before quantizing"),
         ("--fp8 --backward", "can't derive the backward pass"),
         ("--int8-qk --fp8", "16-bit queries and keys"),
         ("--int8-qk --decode", "whole sequences"),
