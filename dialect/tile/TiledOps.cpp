@@ -295,13 +295,14 @@ LogicalResult RowSumOp::inferReturnTypes(MLIRContext*, std::optional<Location> a
   return inferRowReduction(at, op.getInput(), results);
 }
 
-LogicalResult AnyOp::verify() {
-  return matrixOf(getInput()).elementType.isInteger(1) ? success() : emitOpError("needs i1");
+static LogicalResult verifyFlags(Operation* op) {
+  return matrixOf(op->getOperand(0)).elementType.isInteger(1) ? success()
+                                                              : op->emitOpError("needs i1");
 }
 
-LogicalResult MostOp::verify() {
-  return matrixOf(getInput()).elementType.isInteger(1) ? success() : emitOpError("needs i1");
-}
+LogicalResult AnyOp::verify() { return verifyFlags(*this); }
+
+LogicalResult MostOp::verify() { return verifyFlags(*this); }
 
 LogicalResult KeepColumnsOp::verify() {
   const Matrix input = matrixOf(getInput());

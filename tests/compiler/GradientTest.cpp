@@ -75,19 +75,20 @@ struct Backward : Generated {
     }
   }
 
+  void check(const Program& program) const {
+    constexpr double kTolerance = 0.02;
+    if (program.stage() == Stage::Fused) return;
+    for (const auto& [output, values] : run(program, call)) {
+      CAPTURE(output);
+      const Values miss = plusTimes(values, -1, expected.at(output));
+      REQUIRE(std::sqrt(dot(miss, miss)) <= kTolerance * sizeOf(expected.at(output)));
+    }
+  }
+
   void checkStages(const std::string& schedule = "",
                    const std::vector<std::string>& gpus = {"h100", "a100", "l4"}) const {
-    constexpr double kTolerance = 0.02;
     save();
-    auto check = [&](const Program& program) {
-      if (program.stage() == Stage::Fused) return;
-      for (const auto& [output, values] : run(program, call)) {
-        CAPTURE(output);
-        const Values miss = plusTimes(values, -1, expected.at(output));
-        REQUIRE(std::sqrt(dot(miss, miss)) <= kTolerance * sizeOf(expected.at(output)));
-      }
-    };
-    forEachStage(check, schedule, gpus);
+    forEachStage([&](const Program& program) { check(program); }, schedule, gpus);
   }
 
   /// A gradient that is small by cancellation still has the errors of the terms that it sums.
@@ -193,6 +194,21 @@ TEST_CASE("backward stages agree with and without a dQ warpgroup", "[gradients]"
                             .valueGroup = group,
                             .mask = maskNamed("bottom-right")};
   Backward(generated(attention, {150, 270})).checkStages(schedule, {"h100"});
+}
+
+TEST_CASE("a dQ warpgroup serves a loop that has its GEMMs in another order", "[gradients]") {
+  const int size = GENERATE(64, 128);
+  const Backward backward(
+      generated(Attention{.keySize = size, .valueSize = size, .mask = maskNamed("bottom-right")},
+                {150, 270}));
+  Program tiled = Program::parse(backward.graph, "backward.mlir");
+  tiled.lower(Stage::Tiled, {&findGpu("h100"), "loop=dkdvdq"});
+  Program edited = Program::parse(
+      std::regex_replace(tiled.print(), std::regex("loop=dkdvdq,"), "loop=dkdvdq-warpgroup,"),
+      "edited.mlir");
+  edited.lower(Stage::Scheduled, {&findGpu("h100")});
+  REQUIRE_THAT(edited.print(), Catch::Matchers::ContainsSubstring("tile.role \"dq\""));
+  backward.check(edited);
 }
 
 TEST_CASE("the matmuls add a row's LSE and delta under any scale", "[gradients]") {

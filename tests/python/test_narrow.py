@@ -58,7 +58,7 @@ def test_fp8_under_any_mask_and_score(device, sizes, options):
 
 
 @pytest.mark.parametrize(
-    "schedule", ["lazyMaximum=0", "blockM=128,blockN=128,parts=2", "blockN=192", "blockN=32"]
+    "schedule", [None, "blockM=128,blockN=128,parts=2", "blockN=192", "blockN=32"]
 )
 def test_fp8_schedules_with_scores_that_rise_and_fall(device, schedule):
     if device == "cuda" and os.environ["ATTNC_GPU"] != "h100":

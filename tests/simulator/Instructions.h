@@ -42,7 +42,7 @@ u32 permute(u32 low, u32 high, u32 selector);
 
 /// Where dynamic shared memory begins.
 inline constexpr u32 kSharedBase = 1024;
-/// The block's own copy of a `__shared__` variable.
+/// The CTA's own copy of a `__shared__` variable.
 void* sharedVariable(const char* name, u64 bytes);
 void loadShared(Registers to, u32 address);
 void storeShared(u32 address, Registers from);
@@ -63,7 +63,7 @@ void mma(Type type, Registers d, Registers a, Registers b, Registers c);
 
 // ---- Barriers ----
 
-/// With 0 threads, all that are left in the block. Gives how many of them voted.
+/// With 0 threads, all that are left in the CTA. Gives how many of them voted.
 u32 barrierSync(u32 name, u32 threads, bool vote = false);
 void barrierArrive(u32 name, u32 threads);
 void mbarrierInit(u32 address, u32 count);

@@ -114,7 +114,7 @@ public:
   Thread* running = nullptr;
 
 private:
-  /// Starts further blocks where others have ended.
+  /// Starts further CTAs where others have ended.
   std::vector<Warp*> liveWarps() {
     std::vector<Warp*> warps;
     for (u32 slot = 0; slot < kBlocksAtOnce; ++slot) {
@@ -148,7 +148,7 @@ private:
     }
   }
 
-  /// Its shared memory goes to the next block.
+  /// Its shared memory goes to the next CTA.
   void finish(Block& block) {
     for (Warp& warp : block.warps)
       for (Thread& lane : warp.lanes) {
@@ -213,7 +213,7 @@ private:
 
   void* const* parameters_;
   std::minstd_rand random_;
-  std::vector<u32> order_; ///< of the blocks that haven't started
+  std::vector<u32> order_; ///< of the CTAs that haven't started
   std::array<std::unique_ptr<Block>, kBlocksAtOnce> blocks_;
   std::vector<Fiber> fibers_;
   Fiber scheduler_;

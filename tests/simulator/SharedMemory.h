@@ -1,4 +1,4 @@
-// A block's dynamic shared memory. It starts as NaN, and knows what asynchronous work is using it.
+// A CTA's dynamic shared memory. It starts as NaN, and knows what asynchronous work is using it.
 #pragma once
 
 #include "tests/simulator/Instructions.h"

@@ -111,7 +111,7 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
   }
   if (!plan.parts.dqProducts.empty())
     plan.dsRing = ring(
-        "share", kDsSlots, 2 * std::ssize(plan.parts.dqProducts) * 64 * schedule.bandRows,
+        "ds", kDsSlots, 2 * std::ssize(plan.parts.dqProducts) * 64 * schedule.bandRows,
         schedule.instances(), schedule.loop == Loop::DkDvDqWarpgroup ? 1 : schedule.instances());
   if (schedule.loop == Loop::DkDvSplit) {
     const int64_t bytes =
