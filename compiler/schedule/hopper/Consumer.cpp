@@ -151,7 +151,7 @@ void Consumer::finishStores() {
 // ---- Iterations --------------------------------------------------------------------------------
 
 void Consumer::forEachIteration(Value begin, Value end, bool isFirst, const Carried& carried,
-                                State more, function_ref<void(Value)> body) {
+                                const State& more, function_ref<void(Value)> body) {
   Values own = band_.lookup(carried.initial);
   State state{&own};
   state.append(more);

@@ -55,8 +55,8 @@ protected:
   };
   /// From `begin` to `end`, or as long as the producer's messages say. `isFirst` means that the
   /// item has had no iteration yet. `next_` goes round too, after `more`.
-  void forEachIteration(Value begin, Value end, bool isFirst, const Carried& carried, State more,
-                        llvm::function_ref<void(Value)> body);
+  void forEachIteration(Value begin, Value end, bool isFirst, const Carried& carried,
+                        const State& more, llvm::function_ref<void(Value)> body);
   /// The index with which an item's iterations begin.
   Value firstIndex(Item item);
   /// Clones what an iteration can work out without its products, so that look-ups run under those.
