@@ -32,8 +32,7 @@ public:
 
   [[nodiscard]] const char* fault(const Problem& problem, const Schedule& s) const override {
     if (problem.floatKeys) return "only Hopper multiplies e4m3";
-    if (s.loop != Loop::Forward && s.loop != Loop::Gradient && s.loop != Loop::DkDv)
-      return "that loop needs Hopper's warpgroups";
+    if (needsWarpgroups(s.loop)) return "that loop needs Hopper's warpgroups";
     if (problem.gradient && s.stages < 2)
       return "a gradient holds its keys for an iteration, so it needs two stages";
     if ((s.keepsCodes != 0 || s.readsOnce != 0) && !problem.cached)

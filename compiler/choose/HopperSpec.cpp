@@ -58,6 +58,9 @@ const char* forwardFault(const Problem& problem, const Schedule& s) {
 }
 
 const char* gradientFault(const Problem& problem, const Schedule& s) {
+  const int width = paddedKeySize(problem, s);
+  if (fusedGradients(s.loop) > 1 && width != 128 && width > 64)
+    return "dQ is fused only at head size 128, and up to 64";
   // These two make dS as P times a factor, and the hidden rows of packed sequences may hold NaN.
   if ((s.loop == Loop::DkDvDqWarpgroup || s.loop == Loop::DkDvSplit) &&
       (!problem.factored || problem.cached))
@@ -69,7 +72,6 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
     return "a gradient holds its keys for an iteration, so it needs two stages";
   if (s.queryInRegisters != 0 || s.columnSplits > 1)
     return "a gradient on Hopper has its queries in shared memory, and at most 256 columns";
-  const int width = paddedKeySize(problem, s);
   if (fusedGradients(s.loop) > 1 &&
       (s.blockM != 128 || s.blockN != 64 * s.parts || (s.parts == 1 ? width != 128 : width > 64)))
     return "a fused dQ comes as two sums of 64x64: 64 keys at size 128, or 128 in two parts up to "

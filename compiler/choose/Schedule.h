@@ -6,7 +6,7 @@
 
 namespace attnc {
 
-/// The form of a kernel's main loop. The Ampere family has Forward, Gradient and DkDv.
+/// The form of a kernel's main loop.
 enum class Loop : std::uint8_t {
   Forward,         ///< on Hopper, software-pipelined
   SharedP,         ///< one warpgroup passes P to another, and each has half of the output (MLA)
@@ -18,6 +18,11 @@ enum class Loop : std::uint8_t {
 };
 
 constexpr bool isBackward(Loop loop) { return loop != Loop::Forward && loop != Loop::SharedP; }
+
+/// Whether the loop gives warpgroups different work, or shares work between them.
+constexpr bool needsWarpgroups(Loop loop) {
+  return loop != Loop::Forward && loop != Loop::Gradient && loop != Loop::DkDv;
+}
 
 /// Other gradients in dK's kernel, as Problem::fusable counts them.
 constexpr int fusedGradients(Loop loop) {

@@ -25,12 +25,14 @@ const char* whyUnused(const Chosen& kernel, const FixedFields& fixed, const Sche
   const auto& [problem, schedule, hasSoftmax] = kernel;
   const int value = field.get(schedule);
   const std::string_view name = field.name;
-  if (!fixed.allows(field, value))
-    return name == "splits" ? "only a forward softmax of 16-bit queries can have its keys split"
-           : name != "loop" ? "it contradicts another field"
-           : problem.gradient
-               ? "this is a gradient, with too few others that could share its kernel"
-               : "this is a forward pass";
+  if (!fixed.allows(field, value)) {
+    if (name == "splits") return "only a forward softmax of 16-bit queries can have its keys split";
+    if (name != "loop") return "it contradicts another field";
+    if (!problem.gradient) return "this is a forward pass";
+    return isBackward(static_cast<Loop>(fixed.values(field).back()))
+               ? "too few gradients here can share a kernel; a deterministic dQ never does"
+               : "this is a backward pass";
+  }
   if (fixed.isComplete()) return nullptr;
   if (name == "lazyMaximum" && !hasSoftmax) return "there is no running maximum here";
   if (schedule.family == Family::Ampere && convertsCodes(problem, schedule) &&
@@ -61,7 +63,9 @@ LogicalResult verifyAllUsed(attn::GraphOp graph, const LoweringOptions& options,
     if (StringRef(parts[part]).trim().empty()) continue;
     if (part >= std::max<size_t>(kernels.size(), 1))
       return graph.emitError() << "the schedule has a part " << part + 1 << ", but only "
-                               << kernels.size() << " kernels take one; drop it";
+                               << kernels.size()
+                               << (kernels.size() == 1 ? " kernel takes" : " kernels take")
+                               << " one; drop it";
     if (options.skipsUnusedFields) continue;
     try {
       FixedFields fixed;

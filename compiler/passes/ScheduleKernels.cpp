@@ -13,6 +13,8 @@ namespace {
 LogicalResult verifyBands(const KernelParts& parts, const Schedule& schedule, Family family) {
   tile::ItemsOp items = parts.items;
   const bool hopper = schedule.family == Family::Hopper;
+  if (!hopper && needsWarpgroups(schedule.loop))
+    return items.emitOpError("can't be scheduled: its loop needs family=hopper");
   if (items.getStep() != static_cast<uint64_t>(schedule.blockM) ||
       schedule.blockM % schedule.bandRows != 0 || (hopper && family != Family::Hopper) ||
       (hopper ? schedule.bandRows != 64 || schedule.instances() > 4 : schedule.bandRows > 32))

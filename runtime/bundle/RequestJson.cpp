@@ -76,8 +76,10 @@ KernelRequest parseRequest(std::string_view text) {
     refuse("a request has just one of 'attention', 'merge' and 'text'");
   if (line.deterministic && line.gradients.empty())
     refuse("'deterministic' is for a backward pass, but there are no 'gradients'");
+  const bool isKnown = !line.text || !line.gradients.empty(); // a text may be of either direction
+  const auto isBackward = isKnown ? std::optional(!line.gradients.empty()) : std::nullopt;
   KernelRequest request{line.text.value_or(""), line.gradients, line.deterministic,
-                        upgradedSchedule(line.schedule)};
+                        upgradedSchedule(line.schedule, isBackward)};
   if (line.attention) {
     buildGraph(*line.attention);
     request.graph = *line.attention;

@@ -26,7 +26,7 @@ bool matches(Loop loop, const llvm::StringMap<int>& given) {
          (given.lookup("bandRows") != 64 || agrees("inOrder", 1));
 }
 
-std::string upgradedPart(const std::string& part) {
+std::string upgradedPart(const std::string& part, std::optional<bool> backward) {
   llvm::StringMap<int> given;
   std::vector<std::string> kept;
   for (const StringRef entry : llvm::split(part, ',')) {
@@ -43,7 +43,9 @@ std::string upgradedPart(const std::string& part) {
   const ScheduleField& field = fieldOf<&Schedule::loop>();
   std::vector<std::string> loops;
   for (int value = field.least; value <= field.most; ++value)
-    if (matches(static_cast<Loop>(value), given)) loops.push_back(field.spell(value));
+    if (const auto loop = static_cast<Loop>(value);
+        matches(loop, given) && backward != !isBackward(loop))
+      loops.push_back(field.spell(value));
   if (!loops.empty() && llvm::any_of(llvm::ArrayRef(kRetired).take_front(3), isGiven))
     kept.insert(kept.begin(), "loop=" + llvm::join(loops, "|"));
   return llvm::join(kept, ",");
@@ -51,9 +53,9 @@ std::string upgradedPart(const std::string& part) {
 
 } // namespace
 
-std::string upgradedSchedule(std::string_view stored) {
+std::string upgradedSchedule(std::string_view stored, std::optional<bool> isBackward) {
   std::vector<std::string> parts = partsOf(stored);
-  std::ranges::transform(parts, parts.begin(), upgradedPart);
+  for (std::string& part : parts) part = upgradedPart(part, isBackward);
   return joinParts(parts);
 }
 

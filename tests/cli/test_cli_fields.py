@@ -128,3 +128,15 @@ def test_the_cheapest_of_several_loops_is_taken(cli):
 )
 def test_a_family_or_loop_that_cannot_be_had(cli, gpu, schedule, says):
     cli.refuses("emit", "--gpu", gpu, "--schedule", schedule, says=says)
+
+
+@pytest.mark.parametrize(
+    ("flags", "schedule", "says"),
+    [
+        ("--head-dim 96", "loop=dkdvdq", "only at head size 128"),
+        ("--deterministic", "loop=dkdvdq", "deterministic"),
+        ("", "loop=forward", "this is a backward pass"),
+    ],
+)
+def test_the_reason_that_a_backward_pass_refuses_a_loop(cli, flags, schedule, says):
+    cli.refuses(*emit(f"--lse --backward {flags}", schedule), says=says)

@@ -22,7 +22,8 @@ def listed_schedule(cli, bundle):
         ("joins=1;blockN=64", "loop=dkdv|dkdv-split;blockN=64"),
         ("joins=2, adder=0", "loop=dkdvdq"),
         ("adder=1,stages=2", "loop=dkdvdq-warpgroup,stages=2"),
-        ("relay=1,inOrder=1", "loop=dkdv-split"),
+        ("relay=1", "loop=dkdv-split"),
+        ("relay=0,inOrder=1,joins=1", "loop=dkdv"),
         ("columnSplits=1,blockN=64", "blockN=64"),
         ("blockN=64,bandRows=16", "blockN=64,bandRows=16"),
     ],
@@ -36,7 +37,7 @@ def test_a_recorded_list(cli, stored, upgraded):
 def test_a_bundle(cli):
     """It was made with `--schedule relay=0,columnSplits=1,blockN=32`."""
     old = SAMPLES / "format1-schedule.bundle"
-    upgraded = "loop=forward|gradient|dkdv|dkdvdq|dkdvdq-warpgroup,blockN=32"
+    upgraded = "loop=forward,blockN=32"
     assert listed_schedule(cli, old) == upgraded
     cli("bundle", "--from", old, "--gpu", "a100", "-o", "new")
     assert listed_schedule(cli, "new") == upgraded

@@ -120,8 +120,8 @@ def test_wrong_offsets_spoil_their_request_and_its_gradients(device, queries, ke
 
 def test_offsets_that_fall_spoil_the_request_that_starts_there(device):
     (q, k, v), starts = randn(device, 3, 60, 2, 64), ints(device, [0, 30, 20, 60])
-    rows = spoiled(at.flash_attn_varlen_func(q, k, v, starts, starts, 60, 60))
-    assert rows[30:].all() and not rows[:20].any()
+    out = at.flash_attn_varlen_func(q, k, v, starts, starts, 60, 60)
+    assert spoiled(out[30:]).all() and not spoiled(out[:20]).any()  # two requests write the rest
 
 
 @pytest.mark.parametrize("sinks", [False, True])

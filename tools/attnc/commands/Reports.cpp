@@ -1,4 +1,5 @@
 // `attnc gpus`, `attnc cache` and `attnc doctor`.
+#include "compiler/choose/Fields.h"
 #include "runtime/Target.h"
 #include "runtime/cache/DiskCache.h"
 #include "runtime/cuda/Device.h"
@@ -16,7 +17,7 @@ namespace attnc::cli {
 namespace {
 
 std::string_view familyName(const Gpu& gpu) {
-  return gpu.family == Family::Hopper ? "hopper" : "ampere";
+  return fieldOf<&Schedule::family>().words[static_cast<int>(gpu.family)];
 }
 
 std::string entryCount(std::size_t count) {
