@@ -67,10 +67,6 @@ public:
     if (!op_.getCheck().empty()) check_.emplace(kernel_, op_, blocks);
 
     Values state = recurrence_->start();
-    // Ampere's warps are waiting for their first keys now. Hopper's consumers aren't, and will find
-    // the tables in the L1 cache after the loop.
-    const bool checksFirst = schedule_.family == Family::Ampere;
-    if (check_ && checksFirst) state[kSoftmaxTotal] = check_->poisonForKeys(state[kSoftmaxTotal]);
     if (op_.getValue())
       state.push_back(
           b_.make<tile::FillOp>("output", floats(paddedValueSize(problem_, schedule_)), b_.f32(0)));
@@ -86,10 +82,8 @@ public:
                               iteration);
           });
         });
-    if (check_) {
-      Value& total = state[kSoftmaxTotal];
-      total = check_->poisonForRequest(checksFirst ? total : check_->poisonForKeys(total));
-    }
+    // After the loop, the check finds its tables in the L1 cache.
+    if (check_) state[kSoftmaxTotal] = check_->poison(state[kSoftmaxTotal]);
     storeResults(state);
     kernel_.finish();
   }

@@ -44,8 +44,8 @@ Value KeyCheck::holdsAt(ValueRange terms, Value key) {
   return all;
 }
 
-// Each lane has a stretch of the runs, and its first look-ups are spread over that. They bring the
-// table into the L1 cache for the rest, which would otherwise each queue behind the keys' loads.
+// Each lane has a stretch of the runs, and its first look-ups are spread over that. They bring what
+// the L1 cache has lost of the table back for the rest, so that only one step waits for memory.
 Value KeyCheck::allKeysPass() {
   const KeyRange reach = blocks_.reach();
   const auto [length, hasOffset] = runOf(indicesOf(op_.getCheck()).column);

@@ -12,12 +12,13 @@ public:
   /// Tests what holds for all of a request's keys alike, at the kernel's position.
   KeyCheck(ItemKernel& kernel, attn::AttentionOp op, KeyBlocks& blocks);
 
-  /// A softmax's `total`, with NaN in the rows that see a key that fails.
-  Value poisonForKeys(Value total);
-  /// Its final `total`, with NaN in the rows that saw any key, if the request fails.
-  Value poisonForRequest(Value total);
+  /// A softmax's final `total`, with NaN in the rows that saw a key that fails.
+  Value poison(Value total) { return poisonForRequest(poisonForKeys(total)); }
 
 private:
+  Value poisonForKeys(Value total);
+  /// All of a request's keys fail with it, so this needn't go over the mask.
+  Value poisonForRequest(Value total);
   /// Of those in the item's reach.
   Value allKeysPass();
   Value holdsAt(mlir::ValueRange terms, Value key);
