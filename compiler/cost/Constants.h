@@ -103,56 +103,56 @@ struct Constants {
   /// Factors on the cycles above that all the candidates for one problem share.
   struct {
     /// Hopper's forward loops: usually, for Loop::SharedP, and further with e4m3 and INT8.
-    double forward = 0.74, sharedP = 0.543, fp8 = 1.51, int8 = 1.1;
+    double forward = 0.75, sharedP = 0.526, fp8 = 1.59, int8 = 1.6;
     /// Hopper's backward loops: usually, and further with a bias.
-    double backward = 0.498, biased = 1.29;
+    double backward = 0.448, biased = 1.24;
     /// The share that each op on a score adds in either, at head size 64.
-    double forwardOp = 0.0691, backwardOp = 0.00356;
+    double forwardOp = 0.0664, backwardOp = 0.00348;
     /// The Ampere family: usually, and where it is memory-bound.
-    double ampere = 1, memoryBound = 0.736;
+    double ampere = 1.06, memoryBound = 0.787;
   } scale;
 
   /// Tiles that the mask cuts, on Hopper.
   struct {
     /// Cycles for each score: against one bound, against more, and in a backward pass.
-    double oneBound = 0.0379, twoBounds = 0.0601, backward = 0.00859;
+    double oneBound = 0.0364, twoBounds = 0.0601, backward = 0.00856;
     /// Rows that see nothing in their first block do this share of a later one again.
-    double redone = 0.123;
+    double redone = 0.128;
   } mask;
 
   struct {
     /// Cycles of the L2 cache, while all SMs load, for each line of 128 bytes that a row touches.
-    double line = 1.97;
+    double line = 1.94;
     /// Factors on those for rows that start within a sector, and for gathered ones.
-    double unaligned = 1.75, gathered = 2;
+    double unaligned = 1.75, gathered = 1.64;
     /// Cycles of an SM to widen a code of a cache in registers, and to convert one as it arrives.
-    double widenedCode = 0.0538, convertedCode = 0.077;
+    double widenedCode = 0.0476, convertedCode = 0.0559;
     /// Of the peak bandwidth, what gathered pages reach, and row kernels.
-    double pagesShare = 0.917, rowsShare = 0.493;
+    double pagesShare = 0.906, rowsShare = 1.05;
     /// The share of the first wave's tiles that moves before or after all the GEMMs.
-    double exposed = 0.328;
+    double exposed = 0.322;
     /// How sharply the time turns from the SMs' to the memory's: usually, and in decoding.
-    double sharpness = 2.37, decodingSharpness = 3.3;
+    double sharpness = 1.85, decodingSharpness = 3.12;
     /// Bytes for each f32 sum of a fused dQ: to add to it, and to clear and convert it.
-    double addedSum = 2.12, clearedSum = 18.3;
+    double addedSum = 2.12, clearedSum = 25.6;
     /// Bytes to store and merge each output of a KV split.
-    double mergedOutput = 13.3;
+    double mergedOutput = 9.64;
   } memory;
 
   /// Hopper's clock sags with the power that GEMMs draw, by this share of their time at the peak.
   struct {
-    double forward = 0.275, backward = 0.589;
+    double forward = 0.27, backward = 0.669;
   } sag;
 
   struct {
     /// Microseconds that a kernel adds to a stream, whatever its work: an attention, and another.
-    double attention = 4.85, helper = 4.21;
+    double attention = 4.82, helper = 3.88;
     /// Microseconds to set up a tile scheduler's counter, and to list the work items.
-    double counter = 0.843, workList = 6.12;
+    double counter = 0.971, workList = 6.72;
     /// Microseconds to start a wave of memory-bound CTAs, and to merge each KV split of a row.
-    double wave = 0.862, mergedSplit = 0.029;
+    double wave = 0.859, mergedSplit = 0.0282;
     /// Cycles of an SM for each look-up in a row kernel.
-    double lookup = 0.0597;
+    double lookup = 0.135;
   } launch;
 };
 

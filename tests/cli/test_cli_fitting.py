@@ -58,3 +58,12 @@ def test_a_step_of_the_fit_follows_a_slower_card(cli, no_nvrtc, options):
     assert fitting.CONSTANT.sub("", after) == fitting.CONSTANT.sub("", before)
     ranking_before, ranking_after = (x.split("These change no choice")[0] for x in (before, after))
     assert (ranking_after != ranking_before) == bool(options)
+
+
+def test_the_constants_fit_the_timings(cli):
+    timings = [x for x in recorded.read(recorded.TIMINGS) if x.is_default]
+    with fitting.model_of(timings) as model:
+        errors = fitting.errors_of(timings, model(model.built_in))
+    for group, mean, worst in ("held out", 0.07, 0.21), ("default", 0.05, 0.15):
+        assert errors[group]["all"]["mean"] < mean
+        assert abs(errors[group]["all"]["worst"]) < worst

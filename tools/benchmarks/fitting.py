@@ -29,7 +29,8 @@ CONSTANT = re.compile(r"(?<= = )[0-9.e+-]+(?=[,;])")
 
 OTHERS_WEIGHT = 0.25  # of a schedule that isn't the default, while the ranking is held
 TYPICAL_ERROR = 0.05  # larger errors count by their size, and no longer by its square
-STIFFNESS = 0.03  # the error that a factor of e on a constant is worth; it holds the unused ones
+# The error that a factor of e on a constant is worth. Four-fold cross-validation chose it.
+STIFFNESS = 0.2
 FIRST_STEP = 0.3  # the most that it moves the logarithms of the constants
 
 

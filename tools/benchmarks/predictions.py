@@ -42,7 +42,8 @@ def default_and_tuned(shapes: list[Shape]) -> Iterator[Row]:
     """A first tuning of all at once only fills the cache, since they disturb each other."""
     on_all_cores(lambda flags: report_of("tune", f"{flags} --dry-run --seconds 0.001"), shapes)
     for shape, explained in zip(shapes, on_all_cores(explain, shapes), strict=True):
-        call = explained.call("cuda", cold_bytes=1)  # the tuner makes its own copies
+        # The tuner passes over a fixed schedule, and makes its own copies of the inputs.
+        call = explained._replace(schedule="").call("cuda", cold_bytes=1)
         with attnc.tuning(seconds_per_candidate=SECONDS_PER_CANDIDATE, dry_run=True) as results:
             call()
         (result,) = results
