@@ -36,7 +36,7 @@ add_library(attnc_compiler STATIC
   explain/Explanation.cpp explain/Tiles.cpp
   fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Streaming.cpp fusion/Writer.cpp
   gradient/AttentionGradient.cpp gradient/Derivative.cpp gradient/RowsGradient.cpp
-  gradient/Sequences.cpp gradient/Slopes.cpp gradient/Tape.cpp
+  gradient/Sequences.cpp gradient/Sink.cpp gradient/Slopes.cpp gradient/Tape.cpp
   passes/AssignSharedMemory.cpp passes/Canonicalize.cpp passes/ChooseSchedule.cpp
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp

@@ -1,6 +1,7 @@
 // The gradient of attn.attention, as more attentions that compute its scores again: dQ = ds K is a
 // pass over the keys, and dK = ds^T Q and dV = p^T dO are passes over the queries. A schedule may
-// join them in one kernel. Slopes.h says what ds is.
+// fuse them in one kernel. Slopes.h says what ds is.
+#include "compiler/gradient/Sink.h"
 #include "compiler/gradient/Slopes.h"
 #include "compiler/support/Places.h"
 
@@ -19,10 +20,6 @@ constexpr int64_t kMostSummedHeads = 8;
 
 bool hasEpilogue(attn::AttentionOp op) {
   return op.getValue() && yielded(op.getEpilogue()) != op.getEpilogue().getArgument(0);
-}
-
-bool isReturned(Value tensor) {
-  return tensor && llvm::any_of(tensor.getUsers(), llvm::IsaPred<attn::ReturnOp>);
 }
 
 /// Like `op`, with no epilogue. It gives the statistic, and with a `value` its product in f32.
@@ -57,9 +54,12 @@ class AttentionGradient {
 public:
   AttentionGradient(Tape& tape, attn::AttentionOp op)
       : tape_(tape), host_(tape.host), op_(op), domain_(op.getQuery().getType()),
-        keyLimit_(keyLimitOf(op.getMask())), slopes_{op, Sequences::ofResults(op)} {
+        keyLimit_(keyLimitOf(op.getMask())), slopes_{op, Sequences::ofResults(op)},
+        sink_(SinkKey::of(op)) {
+    if (hasEpilogue(op) && !sink_) throw Refusal{op.getLoc(), "its epilogue wasn't taken apart"};
+    const attn::RowsOp total = sink_ ? sink_->returnedTotal() : nullptr;
     const Value out = Sequences::stored(op.getOut()),
-                statistic = Sequences::stored(op.getStatistic());
+                statistic = Sequences::stored(total ? total->getResult(0) : op.getStatistic());
     const Value upstream = out ? tape.gradient(out, domain_.getElementType()) : Value();
     dOut_ = slopes_.results.spread(host_, upstream);
     slopes_.offset = statistic ? tape.gradient(statistic, host_.getF32Type()) : Value();
@@ -69,6 +69,7 @@ public:
     slopes_.lse = isKnown
                       ? statistic
                       : slopes_.results.pack(host_, plainCopy(host_, op, Value()).getStatistic());
+    if (sink_ && !total) slopes_.lse = sink_->totalFrom(host_, slopes_.lse);
     if (mayHideByBias(op.getScore())) {
       Pass pass = overKeys("totals", rowsOf(domain_), std::bind_front(&Slopes::share, slopes_));
       pass.dp.clear();
@@ -102,6 +103,7 @@ public:
           value);
     for (Region* region : {&op_.getScore(), &op_.getWeight()})
       for (const attn::LookupOp lookup : region->getOps<attn::LookupOp>()) addFor(lookup);
+    if (sink_) sink_->addGradients(tape_, slopes_.lse, slopes_.offset);
   }
 
 private:
@@ -222,13 +224,14 @@ private:
   attn::TensorType domain_;
   arith::CmpIOp keyLimit_;
   Slopes slopes_;
+  std::optional<SinkKey> sink_;
   Value dOut_; ///< spread
 };
 
 } // namespace
 
 void separateEpilogue(attn::AttentionOp op) {
-  if (!hasEpilogue(op)) return;
+  if (!hasEpilogue(op) || SinkKey::of(op)) return;
   const Sequences results = Sequences::ofResults(op);
   const ValueRange indices = op.getEpilogue().getArguments().take_back(4);
   if (results && !(indices[attn::kBatch].use_empty() && indices[attn::kRow].use_empty()))

@@ -176,7 +176,7 @@ Inlined::Inlined(Builder& b, Region& region, ValueRange arguments, bool checks)
   }
 }
 
-Value Inlined::derivative(Value variable) {
+Value Inlined::derivative(Value variable, Value of) {
   DenseMap<Value, Value> known{{variable, b_.f32(1)}}, rates;
   for (Operation& op : block_.without_terminator()) {
     const Values slopes =
@@ -195,7 +195,7 @@ Value Inlined::derivative(Value variable) {
     known[result] = chain(b_, kind, (*this)[result], operands, slopes, given);
     rates[result] = rateOf(b_, kind, (*this)[result], operands, slopes, given);
   }
-  return known.lookup(block_.back().getOperand(0));
+  return known.lookup(of ? of : block_.back().getOperand(0));
 }
 
 } // namespace attnc::gradient

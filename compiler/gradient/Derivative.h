@@ -31,9 +31,9 @@ public:
   Value operator[](Value original) const { return mapping_.lookupOrDefault(original); }
   [[nodiscard]] Value result() const { return (*this)[block_.back().getOperand(0)]; }
 
-  /// Of the result, by an argument or a look-up of the region. It goes forward from the variable,
-  /// so a branch that isn't taken adds no NaN.
-  Value derivative(Value variable);
+  /// Of the result, or `of` another value, by an argument or a look-up of the region. It goes
+  /// forward from the variable, so a branch that isn't taken adds no NaN.
+  Value derivative(Value variable, Value of = {});
 
 private:
   Builder& b_;

@@ -60,6 +60,10 @@ private:
   llvm::DenseMap<Value, llvm::SmallVector<std::pair<attn::LookupOp, Value>, 1>> placed_;
 };
 
+inline bool isReturned(Value tensor) {
+  return tensor && llvm::any_of(tensor.getUsers(), llvm::IsaPred<attn::ReturnOp>);
+}
+
 /// Whether an attn.rows can give this type.
 bool fitsRows(attn::TensorType type);
 /// Whether `build`, in a region that is then dropped, gives anything but zero.
@@ -74,7 +78,8 @@ Value rowSums(Builder& host, llvm::StringRef name, attn::TensorType type, int64_
               const Element& term, Value offset = {});
 
 /// Each leaves ops of the simplest form, for which the gradients below are written: an attention
-/// with no epilogue, and rows with at most one reduction, which then is their result.
+/// with no epilogue but a SinkKey's, and rows with at most one reduction, which then is their
+/// result.
 void separateEpilogue(attn::AttentionOp op);
 void separateReductions(attn::RowsOp op);
 

@@ -1,6 +1,6 @@
 // Differentiate. Needs: a fused graph. Gives: its backward pass, as a fused graph that keeps of the
 // forward's ops only those whose results it needs and isn't given.
-#include "compiler/gradient/Sequences.h"
+#include "compiler/gradient/Sink.h"
 #include "compiler/passes/Passes.h"
 
 using namespace mlir;
@@ -32,8 +32,10 @@ void prepare(attn::GraphOp graph) {
       throw Refusal{op->getLoc(), "this is a backward pass; second derivatives aren't supported"};
     if (scatter) scatter.setZeros(true); // since a table's gradient sums over all rows
     if (auto rows = dyn_cast<attn::RowsOp>(op)) gradient::separateReductions(rows);
-    if (attention) gradient::separateEpilogue(attention);
   }
+  simplify(graph);
+  for (const attn::AttentionOp op : llvm::to_vector(graph.getOps<attn::AttentionOp>()))
+    gradient::separateEpilogue(op);
   simplify(graph);
 }
 
@@ -88,6 +90,10 @@ void sweep(attn::GraphOp graph, std::span<const std::string> names) {
   const Values outputs(end->getOperands());
   const SmallVector<StringRef> outputNames(graph.getOutputNames().getAsValueRange<StringAttr>());
   const auto forward = llvm::to_vector(llvm::make_pointer_range(*graph.getBody()));
+  DenseSet<Operation*> totals; // whose gradients their attentions take
+  for (const attn::AttentionOp op : graph.getOps<attn::AttentionOp>())
+    if (const std::optional<gradient::SinkKey> sink = gradient::SinkKey::of(op))
+      totals.insert(sink->returnedTotal());
   Tape tape(graph, wanted.getArrayRef());
   Values saved;
   for (auto [output, name] : llvm::zip(outputs, outputNames))
@@ -99,7 +105,7 @@ void sweep(attn::GraphOp graph, std::span<const std::string> names) {
 
   for (Operation* op : llvm::reverse(forward)) {
     auto attention = dyn_cast<attn::AttentionOp>(op);
-    if (llvm::none_of(op->getResults(), [&](Value x) {
+    if (totals.contains(op) || llvm::none_of(op->getResults(), [&](Value x) {
           return tape.hasGradient(isa<attn::GatherOp>(op) ? x : gradient::Sequences::stored(x));
         }))
       continue;

@@ -171,7 +171,7 @@ private:
     for (const Value value : rowStatistics_) {
       what.value = value;
       if (llvm::any_of(roots, [&](Value root) { return dependsOn(root, value); }))
-        tiles.emplace_back(value, kernel_.map("byColumn", what));
+        tiles.emplace_back(value, kernel_.map("rowStatistic", what));
     }
     what.tiles = tiles;
     what.oneRow = false;

@@ -256,6 +256,24 @@ TEST_CASE("no kernel reads the spare rows of packed sequences, and their gradien
   backward.checkStages();
 }
 
+TEST_CASE("a sink's gradient takes no pass over the scores", "[gradients]") {
+  const Backward backward(
+      packed({.causal = Causal::BottomRight, .returnsLse = true, .sinks = true}));
+  CHECK(countOf(backward.graph, "attn.attention") == 3);
+  backward.checkSlopes();
+  backward.checkStages();
+}
+
+TEST_CASE("an LSE with another sink than the weights' is no shortcut", "[gradients]") {
+  Generated other = packed({.causal = Causal::BottomRight, .returnsLse = true, .sinks = true});
+  const std::string own = "%sink = attn.lookup %sinks[%h]";
+  other.graph.replace(other.graph.rfind(own), own.size(),
+                      "%first = arith.constant 0 : i32\n%sink = attn.lookup %sinks[%first]");
+  const Backward backward(other);
+  CHECK(countOf(backward.graph, "attn.attention") > 3);
+  backward.checkSlopes();
+}
+
 TEST_CASE("packed sequences have the graph's slopes, under rotary embedding too", "[gradients]") {
   Generated rotary = packed({.causal = Causal::BottomRight, .rotary = Rotary::Half});
   rotary.call.symbols["P"] = 200;

@@ -91,6 +91,27 @@ def test_few_queries_and_many_keys(name):
     )
 
 
+@pytest.mark.parametrize("sink", [-math.inf, -1e9, -20.0, 0.0, 6.0, 200.0])
+def test_a_sink_of_any_size_beside_rows_that_see_no_key(device, sink):
+    q, k, v = (randn(device, 1, n, 2, 16).requires_grad_() for n in (40, 25, 25))
+    sinks = torch.tensor([sink, 1.0], device=device, requires_grad=True)
+    out, lse, _ = at.flash_attn_func(q, k, v, causal=True, sinks=sinks, return_attn_probs=True)
+    upstream = torch.randn_like(out), torch.randn_like(lse).where(lse.isfinite(), math.nan)
+    got = torch.autograd.grad((out, lse), (q, k, v, sinks), upstream)
+
+    exact = [x.detach().double().requires_grad_() for x in (q, k, v, sinks.clamp(min=-1e30))]
+    scores = torch.einsum("bihd,bjhd->bhij", exact[0], exact[1]) / 4
+    hidden = torch.ones(40, 25, device=device).triu(-14).bool()
+    column = exact[3].view(1, 2, 1, 1).expand(1, 2, 40, 1)
+    scores = torch.cat((scores.masked_fill(hidden, -math.inf), column), -1)
+    wanted = torch.einsum("bhij,bjhd->bihd", scores.softmax(-1)[..., :-1], exact[2])
+    d_out, d_lse = (x.double().nan_to_num() for x in upstream)
+    want = torch.autograd.grad((wanted, scores.logsumexp(-1)), exact, (d_out, d_lse))
+    for x, y in zip(got[:3], want[:3], strict=True):
+        assert (x - y).norm() < 0.01 * y.norm()
+    torch.testing.assert_close(got[3].double(), want[3], rtol=0.01, atol=0.02)  # its terms cancel
+
+
 def test_spare_rows_pass_nothing_back_to_the_sinks():
     q, starts = randn("cpu", 12, 2, 16), offsets("cpu", [4, 5])
     sinks = torch.randn(2, requires_grad=True)
