@@ -63,4 +63,5 @@ class Simulator:
         """PyTorch's own kernels, streams and graphs can't run here."""
         import torch
 
-        monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.skip("needs a real GPU"))
+        for name in "_lazy_init", "CUDAGraph":
+            monkeypatch.setattr(torch.cuda, name, lambda: pytest.skip("needs a real GPU"))
