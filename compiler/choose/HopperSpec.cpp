@@ -22,8 +22,9 @@ void searchForward(const Problem& problem, Search& search) {
   search.tries<&Schedule::queryBuffers>({1, 2});
   search.tries<&Schedule::storeColumns>({0, 64, 128});
 
-  const bool isPlain = fixedLoopsFor(problem, search.fixed()) == std::vector{Loop::Forward};
-  const bool isShared = fixedLoopsFor(problem, search.fixed()) == std::vector{Loop::SharedP};
+  const std::vector<Loop> loops = fixedLoopsFor(problem, search.fixed());
+  const bool isPlain = loops == std::vector{Loop::Forward};
+  const bool isShared = loops == std::vector{Loop::SharedP};
   const bool sharesP = isShared || (problem.canShareP() && !isPlain);
   search.triesLoops({sharesP ? Loop::SharedP : Loop::Forward});
   search.tries<&Schedule::lazyMaximum>({problem.weighted || sharesP ? 0 : 1});

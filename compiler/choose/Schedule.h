@@ -62,6 +62,11 @@ struct Schedule {
   [[nodiscard]] int instances() const {
     return bands() * (loop == Loop::DkDvSplit ? 2 : columnSplits);
   }
+  /// Whether the Hopper forward loop has a band skip an item's last blocks, where they hold nothing
+  /// for it.
+  [[nodiscard]] bool skipsIdleBlocks() const {
+    return stages >= 2 && (bands() > 2 || blockN <= blockM - bandRows);
+  }
   [[nodiscard]] int slots() const { return 2 * stages + spareSlot; }
   bool operator==(const Schedule&) const = default;
 };

@@ -15,7 +15,7 @@ namespace {
 double idleIterations(const AttentionFacts& facts, double firstRow, double blocks) {
   const Schedule& s = facts.schedule;
   if (s.family != Family::Hopper || facts.problem.gradient || !facts.tiles.startsAtFirstKey ||
-      (s.bands() <= 2 && s.blockN > s.blockM - s.bandRows))
+      !s.skipsIdleBlocks())
     return 0;
   const double rows = facts.rows * (s.packedHeads != 0 ? facts.problem.group : 1.0);
   const bool isCausal = facts.problem.triangular && !facts.problem.cached;

@@ -7,8 +7,6 @@
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
 #include <mlir/IR/Matchers.h>
 
-#include <cfloat>
-
 using namespace mlir;
 
 namespace attnc::gradient {
@@ -129,8 +127,6 @@ bool isTotal(attn::RowsOp op, Value stored, Value sink) {
     return total && total->shift == sum->getOperand(1 - side) && isSame(total->sink, sink);
   });
 }
-
-Value floored(Builder& b, Value lse) { return b.fold<arith::MaxNumFOp>(lse, b.f32(-FLT_MAX)); }
 
 Value shareOf(Builder& b, Value score, Value shift) {
   return b.fold<math::ExpOp>(b.fold<arith::SubFOp>(score, shift));

@@ -26,12 +26,11 @@ public:
   /// P. The floor keeps a row with no visible key at zero. A scaled score takes one fused
   /// multiplication, which rounds otherwise than the LSE did: with a bias of -1e9, that would show.
   Value share() {
-    auto floored = [&](Value lse) { return b_.fold<arith::MaxNumFOp>(lse, b_.f32(-FLT_MAX)); };
     const Factors factors(b_, score_.result(), x_);
     if (!factors.varying || (factors.varying != x_.front() && !isBounded(factors.varying, x_)))
-      return b_.fold<math::ExpOp>(minus(b_, score_.result(), floored(ofRow(slopes_.lse))));
+      return b_.fold<math::ExpOp>(minus(b_, score_.result(), floored(b_, ofRow(slopes_.lse))));
     const Value log2e = b_.f32(std::numbers::log2e_v<float>);
-    const Value shift = minus(b_, Value(), floored(times(b_, ofRow(slopes_.lse), log2e)));
+    const Value shift = minus(b_, Value(), floored(b_, times(b_, ofRow(slopes_.lse), log2e)));
     return b_.fold<math::Exp2Op>(
         b_.fold<math::FmaOp>(factors.varying, times(b_, orOne(factors.uniform), log2e), shift));
   }
@@ -150,6 +149,8 @@ bool mayHideByBias(Region& score) {
   }
   return false;
 }
+
+Value floored(Builder& b, Value lse) { return b.fold<arith::MaxNumFOp>(lse, b.f32(-FLT_MAX)); }
 
 Value Slopes::share(Builder& b, ValueRange x) const { return Score(*this, b, x).share(); }
 

@@ -29,6 +29,9 @@ struct Slopes {
   Value factor(Builder& b, mlir::ValueRange x) const;
 };
 
+/// `lse`, made finite where a row has no visible key.
+Value floored(Builder& b, Value lse);
+
 /// Whether all of a row's scores may be so low, as under a bias of -1e9, that its LSE has no bits
 /// left for the count of its keys. Its P then doesn't add up to 1.
 bool mayHideByBias(mlir::Region& score);

@@ -32,8 +32,7 @@ constexpr std::array<Pass, 6> kPasses{{
      "The mask becomes loop bounds, and is applied only in blocks that it cuts. Where the schedule "
      "says so, it packs heads, lists the work on the device, splits the keys and merges the "
      "splits. Gradients that share their scores become one kernel, and a scatter-add becomes "
-     "atomic "
-     "additions.",
+     "atomic additions.",
      Stage::Tiled, isAt<Stage::Fused>, tileAttention},
     {"schedule-kernels",
      "Gives each kernel's work items to a grid, and its rows to warps, and turns its loads into "

@@ -27,7 +27,8 @@ LogicalResult verifyBands(const KernelParts& parts, const Schedule& schedule, Fa
       if (matrix.rows <= 1 || KernelParts::loadOf(result)) continue;
       if (matrix.rows != schedule.blockM)
         return op->emitOpError("can't be scheduled: a tile in registers has the item's rows");
-      if (matrix.columns > 256 && matrix.columns % (64 * int64_t{schedule.columnSplits}) != 0)
+      if (matrix.columns > kMaxProductColumns &&
+          matrix.columns % (64 * int64_t{schedule.columnSplits}) != 0)
         return op->emitOpError("can't be scheduled: its columns don't split into panels of 64");
     }
     return success();

@@ -31,7 +31,7 @@ public:
   [[nodiscard]] mlir::Type ownPart(mlir::Type type) const;
 
   /// Whether a tile of so many columns is shared out.
-  [[nodiscard]] static bool isWide(int64_t columns) { return columns > 256; }
+  [[nodiscard]] static bool isWide(int64_t columns) { return columns > kMaxProductColumns; }
 
   /// What this instance reads as the `b` of `matmul`, out of the whole block in shared memory.
   Value streamedOperand(tile::MatmulOp matmul, Value block);

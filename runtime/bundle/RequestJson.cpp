@@ -77,9 +77,9 @@ KernelRequest parseRequest(std::string_view text) {
   if (line.deterministic && line.gradients.empty())
     refuse("'deterministic' is for a backward pass, but there are no 'gradients'");
   const bool isKnown = !line.text || !line.gradients.empty(); // a text may be of either direction
-  const auto isBackward = isKnown ? std::optional(!line.gradients.empty()) : std::nullopt;
+  const auto backward = isKnown ? std::optional(!line.gradients.empty()) : std::nullopt;
   KernelRequest request{line.text.value_or(""), line.gradients, line.deterministic,
-                        upgradedSchedule(line.schedule, isBackward)};
+                        upgradedSchedule(line.schedule, backward)};
   if (line.attention) {
     buildGraph(*line.attention);
     request.graph = *line.attention;

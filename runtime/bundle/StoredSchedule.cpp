@@ -44,7 +44,7 @@ std::string upgradedPart(const std::string& part, std::optional<bool> backward) 
   std::vector<std::string> loops;
   for (int value = field.least; value <= field.most; ++value)
     if (const auto loop = static_cast<Loop>(value);
-        matches(loop, given) && backward != !isBackward(loop))
+        matches(loop, given) && (!backward || *backward == isBackward(loop)))
       loops.push_back(field.spell(value));
   if (!loops.empty() && llvm::any_of(llvm::ArrayRef(kRetired).take_front(3), isGiven))
     kept.insert(kept.begin(), "loop=" + llvm::join(loops, "|"));
@@ -53,9 +53,9 @@ std::string upgradedPart(const std::string& part, std::optional<bool> backward) 
 
 } // namespace
 
-std::string upgradedSchedule(std::string_view stored, std::optional<bool> isBackward) {
+std::string upgradedSchedule(std::string_view stored, std::optional<bool> backward) {
   std::vector<std::string> parts = partsOf(stored);
-  for (std::string& part : parts) part = upgradedPart(part, isBackward);
+  for (std::string& part : parts) part = upgradedPart(part, backward);
   return joinParts(parts);
 }
 

@@ -8,8 +8,8 @@
 namespace attnc {
 
 /// Replaces `joins`, `adder`, `relay` and `inOrder` by the loops that they allow, and drops
-/// `columnSplits`. Any other text stays as it is. Where it is known whether the graph `isBackward`,
-/// loops of the other direction are left out.
-std::string upgradedSchedule(std::string_view stored, std::optional<bool> isBackward = {});
+/// `columnSplits`. Any other text stays as it is. Where it is known whether the graph is
+/// `backward`, loops of the other direction are left out.
+std::string upgradedSchedule(std::string_view stored, std::optional<bool> backward = {});
 
 } // namespace attnc

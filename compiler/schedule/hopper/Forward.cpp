@@ -130,9 +130,7 @@ private:
   /// Iterations at the item's end that hold nothing for this band are skipped, as far as the rings
   /// allow while it holds the operands of its last second GEMMs.
   Value lastUsefulIteration(Item band, Value end) {
-    if (schedule_.stages < 2 || parts_.filter || !parts_.placing.empty() ||
-        (schedule_.bands() <= 2 && schedule_.blockN > schedule_.blockM - schedule_.bandRows))
-      return end;
+    if (!schedule_.skipsIdleBlocks() || parts_.filter || !parts_.placing.empty()) return end;
     const Value own =
         b_.select(b_.less(band.row, band.rowEnd), band_.lookup(loop_.getUpperBound()), b_.i32(0));
     const Value least = b_.max(b_.add(begin_, 1), b_.add(end, 1 - schedule_.stages));

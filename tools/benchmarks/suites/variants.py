@@ -33,7 +33,7 @@ def heads_check(wanted: Callable[[int, int], Tensor]) -> Callable[..., bool]:
 
 
 def plain_attnc(q: Tensor, k: Tensor, v: Tensor) -> Contender:
-    """attnc's causal attention with nothing traced, as a yardstick."""
+    """attnc's causal attention with nothing traced, for comparison."""
     grouped = q.shape[1] != k.shape[1]
     call = partial(scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=grouped)
     is_right = partial(is_attention, q, k, v, True, tolerance=TOLERANCE)
