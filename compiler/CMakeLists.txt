@@ -40,18 +40,18 @@ add_library(attnc_compiler STATIC
   passes/AssignSharedMemory.cpp passes/Canonicalize.cpp passes/ChooseSchedule.cpp
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
-  schedule/Ampere.cpp schedule/Band.cpp schedule/Instructions.cpp schedule/KernelParts.cpp
-  schedule/Pointwise.cpp schedule/WorkOrder.cpp
+  schedule/Ampere.cpp schedule/Band.cpp schedule/Counters.cpp schedule/Instructions.cpp
+  schedule/KernelParts.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   schedule/hopper/Backward.cpp schedule/hopper/BesideDq.cpp schedule/hopper/Consumer.cpp
   schedule/hopper/DkDvSplit.cpp schedule/hopper/DqWarpgroup.cpp schedule/hopper/Forward.cpp
   schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Producer.cpp
   schedule/hopper/SharedP.cpp
-  support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/Places.cpp
-  support/Text.cpp
+  support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/PackedRows.cpp
+  support/Places.cpp support/Text.cpp
   tiling/Attention.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp tiling/Hoisting.cpp
   tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
-  tiling/LazySoftmax.cpp tiling/OuterAccumulator.cpp tiling/Recurrence.cpp tiling/Rows.cpp
-  tiling/Softmax.cpp tiling/WorkList.cpp)
+  tiling/LazySoftmax.cpp tiling/OuterAccumulator.cpp tiling/PartialSums.cpp tiling/Recurrence.cpp
+  tiling/Rows.cpp tiling/Softmax.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets
   PRIVATE attnc_dialect attnc_interpreter MLIRAsmParser MLIRTransforms)

@@ -16,6 +16,7 @@ struct Expression {
     Constant,   ///< pushes `value`
     Symbol,     ///< pushes Arguments::symbols[value]
     Scalar,     ///< pushes Arguments::scalars[value]
+    Again,      ///< pushes what the term `value` places before this one gave
     Processors, ///< pushes the SM count of the device in use
     // Each of these pops b, then a, and pushes the result. Division by zero gives zero.
     Add,
@@ -48,8 +49,15 @@ struct Parameter {
     /// fill. An empty tensor is described with sizes of 1: kernels then read only outside it.
     TensorMap,
     Workspace, ///< a pointer `offset` bytes into the workspace
+    /// As TensorMap, of a tensor with one batch, in five dimensions: its columns, kFarRow rows, its
+    /// heads, an end, and a correction. Row r of a sequence that ends at row e is at
+    /// (kFarRow - e + r, e, kFarRow) in the second, fourth and fifth, so that later rows lie outside.
+    /// The first two of those have the rows' stride, and the last what that lacks of a multiple of
+    /// 2^34. So kFarRow drops out of a 64-bit address.
+    PackedMap,
   };
   static constexpr int kBoxBytes = 128;
+  static constexpr std::uint64_t kFarRow = 1 << 30;
 
   Kind kind = Kind::Int32;
   std::string name;

@@ -1,12 +1,5 @@
 // ---- Hopper: roles ------------------------------------------------------------------------------
 
-INLINE bool electOne() {
-  u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
-               : "=r"(elected));
-  return elected;
-}
-
 template <int N> INLINE void growRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
 }
@@ -81,24 +74,7 @@ INLINE int nextWorkIndexTogether(u64* word, int total) {
   return uniform(workIndex);
 }
 
-// ---- Rings with barriers, and TMA ---------------------------------------------------------------
-
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
-
-INLINE void prefetchMap(const TensorMap& map) {
-  if (threadIdx.x == 32) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-template <class T, int Columns>
-INLINE void prefetchRows(const TensorMap& map, int batch, int head, int row) {
-  if (!electOne()) return;
-  UNROLL for (int column = 0; column < Columns; column += kPanel<T>)
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(column), "r"(row), "r"(head), "r"(batch)
-                 : "memory");
-}
+// ---- Rings with barriers ------------------------------------------------------------------------
 
 // Each slot has 32 bytes of control: a barrier for "full", one for "empty", and a message.
 template <int Slots, int Control, int Readers, int WritingWarps = 1> INLINE void setUpRing() {
@@ -166,24 +142,20 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   INLINE bool leads() const { return warp == 0; }
   INLINE Slot acquire() { return advance(writing, empty(writing.slot)); }
   INLINE Slot upcoming() const { return writing.slot; } // what that will give
-  template <class T, int Rows, int Columns>
-  INLINE void copy(Slot slot, const TensorMap& map, int batch, int head, int row) {
+  template <class T, int Rows, int Columns, class Map>
+  INLINE void copy(Slot slot, const Map& map, int batch, int head, int row) {
     const Place at[]{{batch, head, row}};
     if (leads()) copyBoxes<Rows, Columns, Rows, kPanel<T>>(slot, 0, map, at);
   }
   // BoxRows rows from each place, to a matrix's rows from `first` on.
-  template <int Rows, int Columns, int BoxRows, int Panel = 64, int Boxes>
-  INLINE void copyBoxes(Slot slot, int first, const TensorMap& map, const Place (&at)[Boxes]) {
+  template <int Rows, int Columns, int BoxRows, int Panel = 64, int Boxes, class Map>
+  INLINE void copyBoxes(Slot slot, int first, const Map& map, const Place (&at)[Boxes]) {
     copied += Boxes * ((Columns + Panel - 1) / Panel) * BoxRows * 128;
     if (!electOne()) return;
     UNROLL for (int n = 0; n < Boxes; ++n) {
       const u32 to = this->first + slot * Bytes + (first + n * BoxRows) * 128;
       UNROLL for (int column = 0; column < Columns; column += Panel)
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                     " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to + column / Panel * 128 * Rows),
-                     "l"(&map), "r"(column), "r"(at[n].row), "r"(at[n].head), "r"(at[n].batch),
-                     "r"(full(slot))
-                     : "memory");
+        loadBox(to + column / Panel * 128 * Rows, map, at[n], column, full(slot));
     }
   }
   INLINE void post(Slot slot, int a, int b, int c, int d) const {
@@ -246,8 +218,8 @@ INLINE void finishStores() { asm volatile("cp.async.bulk.wait_group.read 0;" :::
 
 // Each warp writes and stores its own 16 rows, so the warpgroup needs no barrier. A warp's rows
 // have the same place in the scratch area whatever the tile's width.
-template <class T, int Columns>
-INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int column,
+template <class T, int Columns, class Map>
+INLINE void storeAsync(const Map& map, int batch, int head, int row, int column,
                        const Tile<T, 64, Columns>& in, u32 scratch) {
   const Shared<T, 64, Columns> copy{scratch};
   finishStores();
@@ -259,11 +231,7 @@ INLINE void storeAsync(const TensorMap& map, int batch, int head, int row, int c
   const int own = uniform(warpInRole()) * 16;
   if (electOne()) {
     UNROLL for (int panel = 0; panel < Columns; panel += 64)
-      asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
-                   " [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
-                   "r"(scratch + (panel + own) * 128), "r"(column + panel), "r"(row + own),
-                   "r"(head), "r"(batch)
-                   : "memory");
+      storeBox(map, {batch, head, row + own}, column + panel, scratch + (panel + own) * 128);
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 }

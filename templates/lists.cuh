@@ -52,6 +52,31 @@ struct Share {
   }
 };
 
+// With no splits. The longest items go first, or the last of them would leave most SMs idle.
+template <bool Front, class Tiles, class Blocks>
+INLINE void listTiles(int batches, const View<int, 2>& tileList, const View<int, 2>& list,
+                      Tiles tilesOf, Blocks blocksOf) {
+  __shared__ int tiles[256];
+  __shared__ int blocks[256];
+  const int capacity = list.sizes[0] - 1, thread = threadIdx.x;
+  i64 total = 0;
+  NO_UNROLL for (int first = 0; first < batches; first += 256) {
+    const int count = min(batches - first, 256), batch = first + thread;
+    const int own = thread < count ? max(tilesOf(batch), 0) : 0, longest = max(blocksOf(batch), 1);
+    __syncthreads();
+    tiles[thread] = own, blocks[thread] = longest;
+    __syncthreads();
+    i64 before = total;
+    _Pragma("unroll 4") for (int n = 0; n < count; ++n) {
+      total += tiles[n];
+      before += blocks[n] > longest - (n < thread) ? tiles[n] : 0;
+    }
+    NO_UNROLL for (int n = 0; n < own && before + n < capacity; ++n)
+      entryOf(list, before + n + 1) = {batch, Front ? n : own - 1 - n, n, own};
+  }
+  if (thread == 0) entryOf(tileList, 0).x = 0, entryOf(list, 0).x = min(total, i64(capacity));
+}
+
 // It runs once, so its time goes into fetching its code. The three passes therefore share theirs.
 template <int Least, int Most, class Tiles, class Blocks>
 INLINE void scheduleTiles(int batches, const View<int, 2>& tileList, const View<int, 2>& splitList,
@@ -62,7 +87,7 @@ INLINE void scheduleTiles(int batches, const View<int, 2>& tileList, const View<
   double work = 0;
   int tiles = 0, wanted = 0, fewer = 0;
   Counts total;
-  NO_UNROLL for (int pass = Most > 1 && target > 0 ? kWeigh : kWrite; pass <= kWrite; ++pass) {
+  NO_UNROLL for (int pass = target > 0 ? kWeigh : kWrite; pass <= kWrite; ++pass) {
     total = {0, 0};
     NO_UNROLL for (int first = 0; first < batches; first += blockDim.x) {
       const int batch = first + threadIdx.x, blocks = max(blocksOf(batch), 1);
@@ -107,104 +132,4 @@ INLINE void scheduleTiles(int batches, const View<int, 2>& tileList, const View<
   if (threadIdx.x != 0) return;
   entryOf(tileList, 0).x = rowIn(tileList, total.second) - 1;
   entryOf(splitList, 0).x = rowIn(splitList, total.first) - 1;
-}
-
-// ---- Merging KV splits --------------------------------------------------------------------------
-
-// Four columns of a row: a sum of outputs, each weighted by exp(its shift - top) times its total,
-// and of the weights.
-struct Mixture {
-  float top = -0x1.fffffep127f, total = 0, sum[4]{};
-
-  INLINE void raiseTo(float higher) {
-    const float shrink = fastExp(top - higher);
-    top = higher, total *= shrink;
-    UNROLL for (int c = 0; c < 4; ++c)
-      sum[c] *= shrink;
-  }
-
-  // Adds every `step`-th split from `first` on, eight at a time. Past the last, it takes that again
-  // with no weight: a branch around each load would double the code, which is most of the time.
-  INLINE void add(const float* outputs, u32 outputStride, const float* shifts, const float* totals,
-                  u32 sumStride, int first, int step, int end) {
-    constexpr int kAtOnce = 8;
-    NO_UNROLL for (; first < end; first += step * kAtOnce) {
-      float4 x[kAtOnce];
-      float shift[kAtOnce], own[kAtOnce], higher = top;
-      UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        const u64 split = u32(min(first + step * n, end - 1));
-        x[n] = *reinterpret_cast<const float4*>(outputs + split * outputStride);
-        shift[n] = shifts[split * sumStride], own[n] = totals[split * sumStride];
-      }
-      UNROLL for (int n = 0; n < kAtOnce; ++n)
-        higher = fmaxf(higher, shift[n]);
-      raiseTo(higher);
-      UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        const float weight = fastExp(shift[n] - top) * (first + step * n < end ? own[n] : 0);
-        total += weight;
-        sum[0] += weight * x[n].x, sum[1] += weight * x[n].y;
-        sum[2] += weight * x[n].z, sum[3] += weight * x[n].w;
-      }
-    }
-  }
-
-  INLINE void shareAmong(int lanes) {
-    raiseTo(fmaxf(top, __shfl_xor_sync(~0u, top, lanes)));
-    total += __shfl_xor_sync(~0u, total, lanes);
-    UNROLL for (int c = 0; c < 4; ++c)
-      sum[c] += __shfl_xor_sync(~0u, sum[c], lanes);
-  }
-};
-
-template <class T, int Rank, class Find>
-INLINE void storeMerged(const Gathered<View<T, Rank>, Find>& target, Place at, int column, float x,
-                        float logSum) {
-  if (!target.holds(at.batch, at.head, at.row)) return;
-  auto* const row = target.rowAt(at.batch, at.head, at.row);
-  if constexpr (Rank == 4)
-    row[column * target.source.strides[3]] = encode<T>(x);
-  else if (column == 0)
-    *row = logSum;
-}
-
-// A warp takes 32 columns of one row at a time, and each of its quarters every fourth split. Where
-// splits are few, the warps of a CTA take turns in doing all of its columns instead.
-template <int Step, int Width, class Epilogue, class... Targets>
-INLINE void mergeSplits(const View<float, 4>& outputs, const View<float, 3>& shifts,
-                        const View<float, 3>& totals, const View<int, 2>& tileList, int rows,
-                        int even, Epilogue epilogue, const Targets&... targets) {
-  constexpr u32 kParts = (Width + 31) / 32, kTogether = kParts % 4 == 0 ? 4 : 2 - kParts % 2;
-  const u32 heads = outputs.sizes[1], warps = blockDim.x / 32;
-  if (heads == 0 || rows <= 0) return;
-  NO_UNROLL for (u32 turn = 0;; ++turn) {
-    const u32 n = (turn * gridDim.x + blockIdx.x) * warps + threadIdx.x / 32, part = n % kParts;
-    const u32 line = n / kParts, r = line % rows, head = line / rows % heads;
-    const u32 index = line / rows / heads + 1;
-    int4 entry{0, int(index - 1), int((index - 1) * even + 1), even};
-    if (even <= 0) entry = entryOf(tileList, min(index, u32(tileList.sizes[0] - 1)));
-    if (even <= 0 ? index > entryOf(tileList, 0).x : index * even > outputs.sizes[0]) return;
-    const int splits = min(entry.w, outputs.sizes[0] - (entry.z - 1));
-    const bool few = splits <= 8;
-    if (few && (part + turn) % kTogether != 0) continue;
-    const int column =
-        few ? part / kTogether * kTogether * 32 + laneIndex() * 4 : part * 32 + laneIndex() % 8 * 4;
-
-    Mixture mixed;
-    mixed.add(outputs.rowAt(entry.z - 1, head, r) + (column < Width ? column : 0),
-              outputs.strides[0], shifts.rowAt(entry.z - 1, head, r),
-              totals.rowAt(entry.z - 1, head, r), shifts.strides[0], few ? 0 : laneIndex() / 8,
-              few ? 1 : 4, splits);
-    NO_UNROLL for (int lanes = few ? 32 : 8; lanes < 32; lanes *= 2)
-      mixed.shareAmong(lanes);
-    if (laneIndex() >= (few ? 8 * kTogether : 8)) continue;
-    const Place at{entry.x, int(head), int(entry.y * Step + r)};
-    const float logSum = mixed.top + fastLog(mixed.total),
-                factor = mixed.total == 0 ? 0 : fastReciprocal(mixed.total);
-    UNROLL for (int c = 0; c < 4; ++c) {
-      if (column + c >= Width) break;
-      const float result =
-          epilogue(mixed.sum[c] * factor, logSum, at.batch, at.head, at.row, column + c);
-      (storeMerged(targets, at, column + c, result, logSum), ...);
-    }
-  }
 }

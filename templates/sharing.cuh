@@ -105,34 +105,39 @@ INLINE Tile<float, 64, Columns> restored(const Tile<T, 64, Columns>& rounded,
 
 INLINE void fenceForMatmuls() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// In a tiled buffer, each 16 rows hold their 8 columns at a time as a warp's registers do: four
-// floats for each lane. So one instruction covers 512 bytes in a row.
+// In a tiled buffer, each 8 rows hold their 16 columns at a time as a warp's registers do: four
+// floats for each lane. So one instruction covers 512 bytes in two stretches, from any first row.
+// This is where a thread's own row `row` begins; its other lies 8 rows on.
 INLINE float* tiledAddress(const View<float, 4>& sums, int batch, int head, int row, int column) {
-  View<float, 4> own = sums;
-  own.data += 16 * warpInRole() * sums.strides[2] + 4 * laneIndex();
-  asm("" : "+l"(own.data)); // so that it is worked out once, before any loop
-  return own.rowAt(batch, head, row) + 16 * column;
+  return sums.rowAt(batch, head, row & ~7) + ((row & 7) * 16 + laneIndex() % 4 * 4 + column * 8);
 }
 
 template <int Columns>
 INLINE void addToTiled(const Tile<float, 64, Columns>& in, const View<float, 4>& sums, int batch,
-                       int head, int row, int column) {
+                       int head, int row, int column, int end) {
+  row += rowOf(0);
   float* const first = tiledAddress(sums, batch, head, row, column);
-  if (row >= sums.sizes[2]) return;
-  UNROLL for (int i = 0; i < in.kWords; i += 4)
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + 32 * i),
-                 "f"(in.x[i]), "f"(in.x[i + 1]), "f"(in.x[i + 2]), "f"(in.x[i + 3])
-                 : "memory");
+  UNROLL for (int r = 0; r < 2; ++r) {
+    float* const own = first + 8 * r * sums.strides[2];
+    UNROLL for (int k = 0; k < Columns / 16; ++k) {
+      const float* const x = in.x + 8 * k + 2 * r;
+      asm volatile("{ .reg .pred p; setp.lt.s32 p, %5, %6;"
+                   "  @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(own + 128 * k),
+                   "f"(x[0]), "f"(x[1]), "f"(x[4]), "f"(x[5]), "r"(row + 8 * r), "r"(end)
+                   : "memory");
+    }
+  }
 }
 
 template <int Columns>
 INLINE Tile<float, 64, Columns> collectTiled(const View<float, 4>& sums, int batch, int head,
                                              int row) {
   Tile<float, 64, Columns> out;
-  const float* const first = tiledAddress(sums, batch, head, row, 0);
-  UNROLL for (int i = 0; i < out.kWords; i += 4)
+  UNROLL for (int i = 0; i < Columns / 8; ++i) {
+    float* const x = out.x + i / 2 * 8 + i % 2 * 2;
     asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(out.x[i]), "=f"(out.x[i + 1]), "=f"(out.x[i + 2]), "=f"(out.x[i + 3])
-                 : "l"(first + 32 * i));
+                 : "=f"(x[0]), "=f"(x[1]), "=f"(x[4]), "=f"(x[5])
+                 : "l"(tiledAddress(sums, batch, head, row + rowOf(i % 2), 0) + i / 2 * 128));
+  }
   return out;
 }

@@ -1,6 +1,8 @@
 #include "compiler/analysis/FusedGradients.h"
 
-#include "compiler/support/Places.h"
+#include "compiler/support/PackedRows.h"
+
+#include <mlir/IR/Matchers.h>
 
 using namespace mlir;
 
@@ -20,14 +22,69 @@ bool isDv(attn::AttentionOp leader, attn::AttentionOp op) {
          areAlike(leader.getMask(), op.getMask()) && haveSameRows(leader, op);
 }
 
+/// Compares scalars of different regions by how they are computed.
+class Likeness {
+public:
+  /// Makes `a` and `b` count as one value.
+  void equate(Value a, Value b) { known_[{a, b}] = true; }
+
+  bool operator()(Value a, Value b) {
+    if (const auto found = known_.find({a, b}); found != known_.end()) return found->second;
+    Operation *one = a.getDefiningOp(), *other = b.getDefiningOp();
+    const bool alike =
+        a == b || (one != nullptr && other != nullptr && a.getType().isIntOrFloat() &&
+                   OperationEquivalence::isEquivalentTo(
+                       one, other, [&](Value x, Value y) { return success((*this)(x, y)); },
+                       nullptr, OperationEquivalence::IgnoreLocations));
+    return known_[{a, b}] = alike;
+  }
+
+private:
+  DenseMap<std::pair<Value, Value>, bool> known_;
+};
+
+/// Whether all that `of` sees is seen by `by`, which has rows and keys swapped. An op with ragged
+/// rows has them hidden past its length, and leaves that term out of its mask.
+bool seesNoMore(attn::AttentionOp of, attn::AttentionOp by) {
+  const ValueRange own = of.getMask().getArguments(), other = by.getMask().getArguments();
+  Likeness alike;
+  for (auto [n, twin] : llvm::enumerate(std::array{0, 1, 3, 2})) alike.equate(other[n], own[twin]);
+  auto isLimit = [&](Value term) {
+    auto less = term.getDefiningOp<arith::CmpIOp>();
+    return less && less.getPredicate() == arith::CmpIPredicate::slt &&
+           less.getLhs() == other[attn::kColumn] &&
+           llvm::any_of(raggedUsers(of), [&](attn::ScatterOp scatter) {
+             alike.equate(other[attn::kBatch], scatter.getBody()->getArgument(attn::kBatch));
+             return alike(less.getRhs(), attn::placeOf(scatter).getLength());
+           });
+  };
+  const Values terms = termsOf(of.getMask()), wanted = termsOf(by.getMask());
+  return (raggedUsers(of).empty() || llvm::any_of(wanted, isLimit)) &&
+         llvm::all_of(wanted, [&](Value term) {
+           return matchPattern(term, m_One()) || isLimit(term) ||
+                  llvm::any_of(terms, [&](Value x) { return alike(term, x); });
+         });
+}
+
+/// Whether its sums can lie as its result is stored, and be finished there.
+bool hasPlainRows(attn::AttentionOp op) {
+  if (llvm::any_of(op.getOperands(), [](Value x) { return isView(x) && !PackedRows::of(x); }))
+    return false;
+  if (llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>)) return true;
+  auto scatter = dyn_cast<attn::ScatterOp>(*op->user_begin());
+  Region& epilogue = op.getEpilogue();
+  return op->hasOneUse() && !scatter.getTarget() && PackedRows::of(scatter) &&
+         packs(scatter, scatter.getType()) && isLinear(op) &&
+         !dependsOn(yielded(epilogue), epilogue.getArguments().take_back(4).drop_back());
+}
+
 bool isDq(attn::AttentionOp leader, attn::AttentionOp op) {
   return op.getQuery() == leader.getKey() && op.getKey() == leader.getQuery() &&
          llvm::equal(op.getDp(), llvm::reverse(leader.getDp())) && op.getValue() &&
          typeOf(op.getOut()).getShape() == op.getQuery().getType().getShape() &&
          op.getQuery().getType().getDim(attn::kHead).factor ==
              leader.getSummedHeads() * leader.getQuery().getType().getDim(attn::kHead).factor &&
-         !isView(op.getQuery()) && !isView(op.getKey()) && raggedUsers(op).empty() &&
-         raggedUsers(leader).empty() && areAlike(leader.getMask(), op.getMask(), true) &&
+         hasPlainRows(op) && seesNoMore(leader, op) && seesNoMore(op, leader) &&
          areAlike(leader.getScore(), op.getScore(), true);
 }
 
@@ -47,6 +104,11 @@ bool canMeet(const FusedGradients& fused) {
 }
 
 } // namespace
+
+bool isLinear(attn::AttentionOp op) {
+  const Value sums = op.getEpilogue().getArgument(0), result = yielded(op.getEpilogue());
+  return op.getValue() && sums.hasOneUse() && (result == sums || cofactorOf(result, sums));
+}
 
 bool areAlike(Region& first, Region& second, bool swapped) {
   Values arguments(second.getArguments());

@@ -16,6 +16,9 @@ Value mergeInto(mlir::Region& region, mlir::Region& other);
 /// The other operand, if `product` multiplies `factor` by one.
 Value cofactorOf(Value product, Value factor);
 
+/// Whether an op has values, and an epilogue that is at most a factor.
+bool isLinear(attn::AttentionOp op);
+
 struct FusedGradients {
   /// Looks for at most `most` gradients to fuse with a pass that has dP, among the ops with no
   /// schedule.

@@ -7,7 +7,7 @@
 #include "compiler/Error.h"
 #include "compiler/Signature.h"
 #include "compiler/analysis/MaskBounds.h"
-#include "compiler/support/Places.h"
+#include "compiler/support/PackedRows.h"
 
 #include <mlir/IR/Matchers.h>
 
@@ -53,8 +53,12 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
       problem.weighted)
     problem.scoreRegisters = kMostRegisters;
   if (problem.weighted && !op.getWeight().getArgument(0).use_empty()) problem.scoreRegisters += 8;
+  auto isByScore = [](attn::LookupOp lookup) {
+    return isa<FloatType>(lookup.getType()) ||
+           dependsOn(lookup, lookup->getBlock()->getArguments().take_back(2));
+  };
   problem.biased =
-      problem.gradient && (llvm::range_size(op.getScore().getOps<attn::LookupOp>()) > 2 ||
+      problem.gradient && (llvm::count_if(op.getScore().getOps<attn::LookupOp>(), isByScore) > 2 ||
                            !op.getScore().getArguments().drop_back().back().use_empty());
   if (readsTables(op.getEpilogue())) problem.epilogueRegisters = kMostRegisters;
 }
@@ -84,6 +88,9 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
   problem.sharesValues = op.getValue() == op.getKey();
   problem.cached = isView(op.getKey()) || (problem.gradient && isView(op.getQuery()));
+  problem.gathered = llvm::any_of(op.getOperands(), [](Value operand) {
+    return isView(operand) && !PackedRows::of(operand);
+  });
   problem.packedKeys =
       cast<attn::TensorType>(tile::storageOf(op.getKey()).getType()).getDim(attn::kBatch).isOne();
   problem.ragged = !raggedUsers(op).empty();
@@ -91,7 +98,8 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
       op.getValue() && !problem.byteKeys && op.getReduction() == attn::Reduction::Softmax;
   for (Operation* user : op->getUsers())
     if (auto scatter = dyn_cast<attn::ScatterOp>(user)) {
-      problem.scattered |= scatter.getInput() != op.getStatistic();
+      problem.scattered |= scatter.getInput() != op.getStatistic() &&
+                           (scatter.getTarget() || !PackedRows::of(scatter));
       problem.mergeable &= !scatter.getTarget();
     }
 }

@@ -10,7 +10,7 @@ constexpr int kControlBytes = 32; // for each slot of a ring with barriers
 void searchForward(const Problem& problem, Search& search) {
   // Beside three consumers, a producer lacks the registers to gather. Tables and sparse patterns
   // mostly come in blocks of 64 or 128.
-  const bool staysSmall = problem.cached || problem.ragged || problem.sparse;
+  const bool staysSmall = problem.gathered || problem.sparse;
   search.tries<&Schedule::blockM>(staysSmall ? Values{128, 64} : Values{128, 64, 192, 256});
   search.tries<&Schedule::blockN>(!problem.byteValues ? Values{128, 64, 32, 16}
                                   : problem.sparse    ? Values{128, 64, 32}
@@ -60,13 +60,14 @@ const char* forwardFault(const Problem& problem, const Schedule& s) {
 
 const char* gradientFault(const Problem& problem, const Schedule& s) {
   const int width = paddedKeySize(problem, s);
-  if (fusedGradients(s.loop) > 1 && width != 128 && width > 64)
-    return "dQ is fused only at head size 128, and up to 64";
-  // These two make dS as P times a factor, and the hidden rows of packed sequences may hold NaN.
+  if (fusedGradients(s.loop) > 1 && width > 128) return "dQ is fused only up to head size 128";
+  if (s.loop == Loop::DkDvDq && width != 128 && width > 64)
+    return "loop=dkdvdq shares dQ out evenly, so it needs a head size of 128, or up to 64";
+  // These two make dS as P times a factor.
   if ((s.loop == Loop::DkDvDqWarpgroup || s.loop == Loop::DkDvSplit) &&
-      (!problem.factored || problem.cached))
-    return "that loop needs unpacked sequences, groups of up to 8 heads under one mask, and a "
-           "score that only adds to the products";
+      (!problem.factored || problem.gathered))
+    return "that loop needs one mask for each group of heads, and a score that only adds to the "
+           "products";
   if (s.loop == Loop::DkDvSplit && (s.blockM != 64 || s.parts > 1 || s.stages < 2))
     return "loop=dkdv-split takes 64 rows, one part and two stages";
   if (s.stages + s.spareSlot < 2)
@@ -74,9 +75,9 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
   if (s.queryInRegisters != 0 || s.columnSplits > 1)
     return "a gradient on Hopper has its queries in shared memory, and at most 256 columns";
   if (fusedGradients(s.loop) > 1 &&
-      (s.blockM != 128 || s.blockN != 64 * s.parts || (s.parts == 1 ? width != 128 : width > 64)))
-    return "a fused dQ comes as two sums of 64x64: 64 keys at size 128, or 128 in two parts up to "
-           "size 64";
+      (s.blockM != 128 || s.blockN != 64 * s.parts || ((s.parts == 1) != (width > 64))))
+    return "a fused dQ comes as two sums of 64 rows: 64 keys above head size 64, and else 128 in "
+           "two parts";
   return nullptr;
 }
 

@@ -25,10 +25,11 @@ struct Problem {
   bool sharesValues = false; ///< the values are the keys' leading columns
   bool cached = false;       ///< the keys are gathered or dequantized
   bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
+  bool gathered = false;     ///< TMA can't load whole tiles of some operand
   bool dequantized = false;  ///< keys or values
   bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own
-  bool scattered = false;    ///< its output goes through a scatter
-  bool ragged = false;       ///< all do, and only the device knows a batch's queries
+  bool scattered = false;    ///< its output goes through a scatter that TMA can't follow
+  bool ragged = false;       ///< only the device knows how many queries a batch has
   bool mergeable = false;    ///< KV splits can be merged by their LSEs
   bool invariant = false;    ///< nothing may depend on the other batches
 

@@ -2,6 +2,7 @@
 // they take. Free of MLIR.
 #pragma once
 
+#include "compiler/HeadSplits.h"
 #include "compiler/choose/Search.h"
 
 namespace attnc {
@@ -49,5 +50,10 @@ struct Rejection {
   std::string reason;
 };
 std::optional<Rejection> rejectionOf(const Problem& problem, const Schedule& s, const Gpu& gpu);
+
+inline HeadSplitRule headSplitRule(const Problem& problem, const Schedule& s, const Gpu& gpu) {
+  return {problem.invariant ? 1 : problem.summedHeads, s.blockM, gpu.processors * s.resident,
+          problem.triangular, problem.ragged};
+}
 
 } // namespace attnc

@@ -54,7 +54,7 @@ Cycles forwardCycles(const Problem& problem, const Work& work, const Schedule& s
   double iteration = overlapped(units, chain) + k.fills * work.fills + k.ringWait / (s.slots() - 1);
   // A short block's overheads hide only under a costly score.
   const bool isShort = s.blockN < 64 && problem.scoreCost < 2 && !problem.weighted;
-  if (!problem.cached)
+  if (!problem.gathered)
     iteration *= (s.instances() == 1 ? k.oneConsumer : 1) * (isShort ? k.shortBlock : 1);
 
   const double stored = s.storeColumns == 0
@@ -86,7 +86,7 @@ Cycles backwardCycles(const Problem& problem, const Work& work, const Schedule& 
   // The LSE and delta take registers in proportion to a part, and those of 128 rows don't fit.
   const int part = s.blockN / s.parts;
   const bool spills =
-      hopperSpec().tileRegisters(problem, s) + part / 2 > (problem.cached ? 208 : 224);
+      hopperSpec().tileRegisters(problem, s) + part / 2 > (problem.gathered ? 208 : 224);
   const double relief = s.loop != Loop::DkDvDqWarpgroup ? 1
                         : problem.biased                ? k.dqBiased
                         : s.parts == 1                  ? k.dqOnePart
@@ -186,11 +186,14 @@ Cycles cyclesOf(const Problem& problem, const Schedule& s, const Gpu& gpu,
 double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
                       const Constants& constants) {
   auto [iteration, item] = cyclesOf(problem, s, gpu, constants);
-  iteration *= problem.summedHeads;
+  const std::int64_t batches = problem.ragged ? problem.heads : 1;
+  const auto splits = static_cast<double>(headSplitRule(problem, s, gpu).splitsFor<std::int64_t>(
+      {batches, problem.heads / std::max<std::int64_t>(batches, 1), batches * problem.queries, batches * problem.keys}));
+  iteration *= problem.summedHeads / splits;
   const double group = s.packedHeads != 0 ? problem.group : 1;
   const auto queries = group * static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   const auto keys = static_cast<double>(std::max<std::int64_t>(problem.keys, 1));
-  const double items = static_cast<double>(problem.heads) / group * std::ceil(queries / s.blockM);
+  const double items = splits * static_cast<double>(problem.heads) / group * std::ceil(queries / s.blockM);
   if (streamsCache(problem, s))
     return items * keys * cyclesPerKey(problem, iteration, s, gpu, constants) / gpu.processors;
   const double longest = std::ceil(keys / s.blockN);

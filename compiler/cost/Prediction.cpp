@@ -39,7 +39,7 @@ double loadCycles(const AttentionFacts& facts, const WorkItems& items, const Gpu
            (bytes % kSectorBytes != 0 ? k.unaligned : 1);
   };
   const auto [first, second] = streamedBytes(facts.problem, facts.schedule);
-  return k.line * (facts.problem.cached ? k.gathered : 1) * facts.schedule.blockN *
+  return k.line * (facts.problem.gathered ? k.gathered : 1) * facts.schedule.blockN *
          (linesOf(first) + linesOf(second)) * std::min(items.count() / gpu.processors, 1.0);
 }
 

@@ -37,6 +37,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   const bool narrow = multipliesBytes(graph) || hasAny<tile::WidenOp, tile::TransposeOp>(graph);
   if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, attn::GatherOp>(graph))
     add(templates::tables);
+  if (warps > 1) add(templates::tma);
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
   if (hasAny<tile::ClearOp, tile::AtomicAddOp, tile::ConvertOp>(graph)) add(templates::sums);
@@ -57,6 +58,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::splits);
     add(templates::lists);
   }
+  if (hasAny<tile::MergeOp>(graph)) add(templates::merging);
   if (llvm::any_of(graph.getOps<tile::SchedulerOp>(),
                    [](tile::SchedulerOp op) { return !op.getPacked().empty(); }))
     add(templates::spare);

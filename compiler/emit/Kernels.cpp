@@ -37,7 +37,10 @@ LogicalResult verifyFits(tile::KernelOp kernel, const Gpu& gpu) {
 }
 
 std::string parameterType(Value value) {
-  if (isa<tile::TensorMapType>(value.getType())) return "const __grid_constant__ TensorMap";
+  if (isa<tile::TensorMapType>(value.getType())) {
+    auto map = value.getDefiningOp<tile::TensorMapOp>();
+    return fmt::format("const __grid_constant__ {}Map", map && map.getPacked() ? "Packed" : "Tensor");
+  }
   if (isa<tile::CounterType>(value.getType())) return "u64* const";
   if (auto summary = value.getDefiningOp<tile::SummaryOp>()) {
     const attn::TensorType table = summary.getTable().getType();

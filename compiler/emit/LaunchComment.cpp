@@ -23,7 +23,7 @@ std::string tame(std::string_view name) {
 /// Long subexpressions go into `terms`, and are written t1, t2 and so on.
 std::string textOf(const Expression& expression, const Signature& signature, Terms& terms) {
   using Op = Expression::Op;
-  std::vector<std::string> stack;
+  std::vector<std::string> stack, results;
   auto bare = [](const std::string& text) {
     return text.starts_with('(') ? text.substr(1, text.size() - 2) : text;
   };
@@ -38,7 +38,8 @@ std::string textOf(const Expression& expression, const Signature& signature, Ter
     if (index == std::ssize(terms)) terms.push_back(term);
     stack.back() = fmt::format("t{}", index + 1);
   };
-  for (const auto& [op, value] : expression.terms) switch (op) {
+  for (const auto& [op, value] : expression.terms) {
+    switch (op) {
     case Op::Constant: stack.push_back(fmt::format("{:.10g}", value)); break;
     case Op::Symbol:
       stack.push_back(tame(signature.symbols[static_cast<size_t>(value)].name));
@@ -46,6 +47,7 @@ std::string textOf(const Expression& expression, const Signature& signature, Ter
     case Op::Scalar:
       stack.push_back(tame(signature.scalars[static_cast<size_t>(value)].name));
       break;
+    case Op::Again: stack.push_back(results[results.size() - static_cast<size_t>(value)]); break;
     case Op::Processors: stack.emplace_back("SMs"); break;
     case Op::Add: combine("({} + {})", false); break;
     case Op::Subtract: combine("({} - {})", false); break;
@@ -55,6 +57,8 @@ std::string textOf(const Expression& expression, const Signature& signature, Ter
     case Op::Min: combine("min({}, {})", true); break;
     case Op::Max: combine("max({}, {})", true); break;
     }
+    results.push_back(stack.back());
+  }
   return bare(stack.back());
 }
 
@@ -83,6 +87,11 @@ std::string textOf(const Parameter& parameter, const Signature& signature, Terms
   case Parameter::Kind::TensorMap:
     return fmt::format("a tensor map of {}, with boxes of {} bytes by {} rows", tensor(),
                        Parameter::kBoxBytes, parameter.boxRows);
+  case Parameter::Kind::PackedMap:
+    return fmt::format("a tensor map of {} in 5 dimensions, with boxes of {} bytes by {} rows. Its "
+                       "sizes are the columns, 2^30, the heads, 2^31 - 1 and 2^31 - 1. With s for "
+                       "a row's stride in bytes, its strides are s, a head's, s, and -s modulo 2^34",
+                       tensor(), Parameter::kBoxBytes, parameter.boxRows);
   case Parameter::Kind::Workspace:
     return "8 aligned bytes of device memory, holding anything, that no overlapping launch uses";
   }
@@ -165,7 +174,7 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
   say("");
   say("Skip a launch of no blocks. An empty tensor has a null address, and strides of zero.");
   if (gpu.family == Family::Hopper)
-    say("Make tensor maps with cuTensorMapEncodeTiled: 4 dimensions, innermost first, no "
+    say("Make tensor maps with cuTensorMapEncodeTiled: 4 dimensions unless said, innermost first, no "
         "interleave, "
         "128-byte swizzle and zero fill. Programmatic stream serialization is safe, and saves "
         "time.");

@@ -80,8 +80,12 @@ bool emit(Source& out, tile::SchedulerOp op) {
   const std::string tiles = out.fresh("tilesOf"), blocks = out.fresh("blocksOf");
   emitLambda(out, fmt::format("const auto {} = ", tiles), op.getTileCount().front(), ";");
   emitLambda(out, fmt::format("const auto {} = ", blocks), op.getBlockCount().front(), ";");
-  out.line("scheduleTiles<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
-           out.list(op->getOperands().take_front(4)), tiles, blocks);
+  if (op.getMost() == 1)
+    out.line("listTiles<{}>({}, {}, {});", op.getFront(), out.list(op->getOperands().take_front(3)),
+             tiles, blocks);
+  else
+    out.line("scheduleTiles<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
+             out.list(op->getOperands().take_front(4)), tiles, blocks);
   return true;
 }
 

@@ -16,13 +16,15 @@ constexpr int64_t kClearingCtas = 32; // beside a tile scheduler
 using Op = Expression::Op;
 using Kind = attn::ScalarKind;
 
-constexpr size_t kMaxTerms = 512;
+constexpr size_t kMaxTerms = 1024;
+constexpr int kMaxNesting = 128;
+constexpr int kMaxHeld = Expression::kMaxDepth - 4; // which leaves some for a grid around it
 constexpr int64_t kCounterBytes = 16;
-// As templates/lists.cuh has them. In a merge, a warp takes some columns of one row.
+// As templates/ has them. In a merge, a warp takes some columns of one row.
 constexpr int kSchedulerThreads = 256, kMergeThreads = 128, kMergeColumns = 32;
 constexpr int kMergeBlocksPerProcessor = 4; // which fit beside the kernel before it
 constexpr int kFillBlocksPerProcessor = 4;
-constexpr int64_t kTiledSize = 64; // a tiled buffer's rows and columns are padded to multiples
+constexpr double kTiledRows = 64, kTiledColumns = 16; // to which a tiled buffer is padded
 
 /// Whether a kernel moves a tensor's rows in aligned runs.
 bool isMovedInRuns(Value tensor, bool isBuffer) {
@@ -79,12 +81,14 @@ LogicalResult Planner::verifyOutputs() const {
   return success();
 }
 
-bool Planner::append(Value value, Expression& expression, int depth) const {
-  if (depth >= Expression::kMaxDepth || expression.terms.size() > kMaxTerms) return false;
+bool Planner::append(Value value, Expression& expression, Ends& ends, int depth) const {
+  std::vector<Expression::Term>& terms = expression.terms;
+  if (depth >= kMaxNesting || terms.size() > kMaxTerms) return false;
   auto push = [&](Op op, double number = 0) {
-    expression.terms.push_back({op, number});
+    terms.push_back({op, number});
     return true;
   };
+  if (ends.contains(value)) return push(Op::Again, static_cast<double>(terms.size() - ends[value]));
   if (auto input = dyn_cast<BlockArgument>(value)) return push(Op::Scalar, signatureIndexOf(input));
   if (APFloat real(0.0F); matchPattern(value, m_ConstantFloat(&real)))
     return real.isFinite() && push(Op::Constant, real.convertToFloat());
@@ -98,13 +102,21 @@ bool Planner::append(Value value, Expression& expression, int depth) const {
                 static_cast<double>(llvm::find(symbols, dim.getSymbolAttr()) - symbols.begin()));
   }
   const std::optional<Op> binary = hostOp(op);
-  return binary && append(op->getOperand(0), expression, depth + 1) &&
-         append(op->getOperand(1), expression, depth + 1) && push(*binary);
+  if (!binary || !append(op->getOperand(0), expression, ends, depth + 1) ||
+      !append(op->getOperand(1), expression, ends, depth + 1))
+    return false;
+  ends[value] = terms.size();
+  return push(*binary);
 }
 
 std::optional<Expression> Planner::expressionOf(Value value) const {
   Expression expression;
-  return append(value, expression, 0) ? std::optional(expression) : std::nullopt;
+  Ends ends;
+  if (!append(value, expression, ends, 0)) return std::nullopt;
+  int held = 0;
+  for (const Expression::Term term : expression.terms)
+    if ((held += term.op >= Op::Add ? -1 : 1) > kMaxHeld) return std::nullopt;
+  return expression;
 }
 
 Captures Planner::capturesOf(Operation* kernel) const {
@@ -184,11 +196,10 @@ int Planner::addTemporary(Value value) {
   for (auto [axis, dim] : llvm::enumerate(type.getShape())) {
     Expression& size = temporary.sizes.emplace_back(sizeOf(dim));
     if (auto buffer = value.getDefiningOp<tile::BufferOp>();
-        buffer && buffer.getTiled() && axis >= attn::kRow)
-      size.terms.insert(size.terms.end(), {{Op::Constant, kTiledSize},
-                                           {Op::CeilDivide},
-                                           {Op::Constant, kTiledSize},
-                                           {Op::Multiply}});
+        buffer && buffer.getTiled() && axis >= attn::kRow) {
+      const Expression::Term step{Op::Constant, axis == attn::kRow ? kTiledRows : kTiledColumns};
+      size.terms.insert(size.terms.end(), {step, {Op::CeilDivide}, step, {Op::Multiply}});
+    }
     if (summary && summary.getCell()[axis] > 1)
       size.terms.insert(
           size.terms.end(),
@@ -221,7 +232,7 @@ int Planner::tensorIndex(Value tensor) {
 
 Parameter Planner::parameterOf(Value value) {
   if (auto map = value.getDefiningOp<tile::TensorMapOp>())
-    return {.kind = Parameter::Kind::TensorMap,
+    return {.kind = map.getPacked() ? Parameter::Kind::PackedMap : Parameter::Kind::TensorMap,
             .tensor = tensorIndex(tile::storageOf(map)),
             .boxRows = static_cast<int>(map.getRows())};
   if (isa<attn::TensorType, tile::SummaryType>(value.getType()))

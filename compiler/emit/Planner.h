@@ -44,7 +44,9 @@ public:
 
 private:
   [[nodiscard]] std::optional<Expression> expressionOf(mlir::Value value) const;
-  bool append(mlir::Value value, Expression& expression, int depth) const;
+  /// For each value that an expression has worked out, the term that gives it.
+  using Ends = llvm::DenseMap<mlir::Value, size_t>;
+  bool append(mlir::Value value, Expression& expression, Ends& ends, int depth) const;
   [[nodiscard]] Expression firstSizeOf(mlir::Value buffer) const;
   [[nodiscard]] std::optional<Expression> gridOf(tile::MergeOp merge) const;
   Parameter parameterOf(mlir::Value value);

@@ -14,10 +14,6 @@ namespace {
 
 using attn::Reduction;
 
-/// Query heads that one work item of dK and dV goes through. With more, there would be too few
-/// items.
-constexpr int64_t kMostSummedHeads = 8;
-
 bool hasEpilogue(attn::AttentionOp op) {
   return op.getValue() && yielded(op.getEpilogue()) != op.getEpilogue().getArgument(0);
 }
@@ -152,9 +148,7 @@ private:
     int64_t group = op_.getMask().getArgument(attn::kHead).use_empty() ? heads.factor : 1;
     for (const Value shared : {Value(op_.getKey()), Value(op_.getValue())})
       if (shared) group = std::gcd(group, heads.factor / typeOf(shared).getDim(attn::kHead).factor);
-    int64_t summed = std::min(group, kMostSummedHeads);
-    while (group % summed != 0) --summed;
-    heads.factor /= summed;
+    heads.factor /= group;
     return heads;
   }
 

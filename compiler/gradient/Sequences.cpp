@@ -78,7 +78,8 @@ Value Sequences::read(Builder& b, Value packed, ValueRange at) const {
   if (mover_ == nullptr || !packed) return gradient::read(b, packed, at);
   Values place = placeIn(b, mover_, {at[0], at[1], at[2]}).values();
   place.push_back(at[3]);
-  return gradient::read(b, packed, place);
+  return b.select(b.less(at[attn::kRow], length_(b, at[attn::kBatch])),
+                  gradient::read(b, packed, place), b.f32(0));
 }
 
 } // namespace attnc::gradient

@@ -29,7 +29,8 @@ public:
   [[nodiscard]] Value spread(Builder& host, Value packed) const;
   [[nodiscard]] Value pack(Builder& host, Value spread) const;
 
-  /// The element of a packed tensor, by spread indices.
+  /// The element of a packed tensor, by spread indices. Past a sequence's end it is zero, since
+  /// a neighbour's may be NaN.
   [[nodiscard]] Value read(Builder& b, Value packed, mlir::ValueRange at) const;
 
 private:

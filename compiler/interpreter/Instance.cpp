@@ -77,10 +77,9 @@ void Instance::perform(Operation* any) {
       .Case([&](tile::AddOp op) {
         Tensor::Corner corner = cornerOf(op);
         corner.column = scope_.integer(op.getColumn());
-        if (corner.row % tile::kPanelColumns != 0 || corner.column % tile::kPanelColumns != 0)
-          throw Fault("is misaligned: row {} and column {} must be multiples of 64", corner.row,
-                      corner.column);
-        addTile(scope_.tensor(op.getSums()), corner, scope_.array(op.getValue()));
+        if (corner.column % 16 != 0)
+          throw Fault("is misaligned: column {} must be a multiple of 16", corner.column);
+        addTile(scope_.tensor(op.getSums()), corner, scope_.integer(op.getEnd()), scope_.array(op.getValue()));
       })
       .Case([&](tile::ViewOp op) {
         portOf(op).checkOwn(slotOf(op));

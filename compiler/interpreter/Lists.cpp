@@ -63,6 +63,17 @@ private:
   int64_t count_ = 0;
 };
 
+void listTiles(ArrayRef<RequestTiles> requests, bool front, ListWriter& list) {
+  constexpr int64_t kSortedTogether = 256;
+  auto order = llvm::to_vector(llvm::seq<int64_t>(std::ssize(requests)));
+  std::ranges::sort(order, {}, [&](int64_t b) {
+    return std::tuple(b / kSortedTogether, -requests[b].blocks, b);
+  });
+  for (const int64_t b : order)
+    for (int64_t n = 0, tiles = requests[b].tiles; n < tiles && !list.isFull(); ++n)
+      list.add({b, front ? n : tiles - 1 - n, n, tiles});
+}
+
 void clearSpareRows(tile::SchedulerOp op, int64_t batches, const Scope& scope) {
   const int64_t rows = scope.tensor(op.getPacked().front()).view.sizes[attn::kRow];
   llvm::BitVector spare(rows, true);
@@ -158,7 +169,8 @@ void scheduleTiles(tile::SchedulerOp op, const Scope& scope) {
       requests, op.getLeast(), op.getMost(), std::max<int64_t>(scope.integer(op.getTarget()), 0));
 
   ListWriter tiles(scope.tensor(op.getTiles())), splitList(scope.tensor(op.getSplits()));
-  for (int64_t b = 0; b < batches; ++b) {
+  if (op.getMost() == 1) listTiles(requests, op.getFront(), splitList);
+  for (int64_t b = 0; op.getMost() > 1 && b < batches; ++b) {
     const int64_t cuts = splits[b];
     for (int64_t tile = requests[b].tiles - 1;
          tile >= 0 && (!splitList.isFull() || (cuts > 1 && !tiles.isFull())); --tile) {

@@ -1,5 +1,6 @@
 #include "compiler/interpreter/Sums.h"
 
+#include "compiler/interpreter/Fault.h"
 #include "compiler/interpreter/Floats.h"
 
 #include <bit>
@@ -29,6 +30,14 @@ double unitUnder(const Tensor& largest) {
 
 } // namespace
 
+Tensor rowsBefore(Tensor tensor, std::int64_t row, std::int64_t end) {
+  std::int64_t& rows = tensor.view.sizes[2];
+  if (row < 0 || end < 0 || end > rows)
+    throw Fault("is out of range: it goes from row {} to an end of {}, among {}", row, end, rows);
+  rows = end;
+  return tensor;
+}
+
 void clear(const Tensor& tensor) {
   const Box box = boxOf(tensor);
   if (box.rows() == 0 || box.columns() == 0) return;
@@ -37,7 +46,8 @@ void clear(const Tensor& tensor) {
                         .broadcast(box.rows(), box.columns()));
 }
 
-void addTile(const Tensor& sums, Tensor::Corner corner, const Array& tile) {
+void addTile(Tensor sums, Tensor::Corner corner, std::int64_t end, const Array& tile) {
+  sums = rowsBefore(sums, corner.row, end);
   const std::scoped_lock lock(adding());
   Array total = sums.load(corner, tile.rows(), tile.columns());
   for (std::int64_t n = 0; n < tile.size(); ++n) total.row<float>()[n] += tile.row<float>()[n];

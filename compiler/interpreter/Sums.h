@@ -5,10 +5,13 @@
 
 namespace attnc::interpreter {
 
+/// Cuts a tensor off at row `end`, for an access from `row` on that nothing else keeps inside it.
+Tensor rowsBefore(Tensor tensor, std::int64_t row, std::int64_t end);
+
 void clear(const Tensor& tensor);
 
 /// Drops what lies past the last row and column.
-void addTile(const Tensor& sums, Tensor::Corner corner, const Array& tile);
+void addTile(Tensor sums, Tensor::Corner corner, std::int64_t end, const Array& tile);
 
 /// As tile.atomic_add and tile.convert. `sums` is compact, and `largest` may be null.
 void scatterAdd(const Array& values, const Array& places, const Tensor& sums,

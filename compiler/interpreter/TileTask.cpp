@@ -23,6 +23,14 @@ Value tensorBehind(Value source) {
   return map ? map.getTensor() : source;
 }
 
+/// What an access at `corner` can reach. A packed map takes an end in the batch's place.
+Tensor reach(Value source, const Scope& scope, Tensor::Corner& corner) {
+  const Tensor& whole = scope.tensor(tensorBehind(source));
+  auto map = source.getDefiningOp<tile::TensorMapOp>();
+  return map && map.getPacked() ? rowsBefore(whole, corner.row, std::exchange(corner.batch, 0))
+                                : whole;
+}
+
 Box rowsAt(Tensor::Corner corner, int64_t count) {
   return {3, {corner.batch, corner.head, corner.row}, {1, 1, count}};
 }
@@ -37,7 +45,7 @@ bool TileTask::execute(Operation* op) {
   else if (auto write = dyn_cast<tile::StoreOp>(op))
     store(write);
   else if (auto dqProduct = dyn_cast<tile::AddProductOp>(op))
-    addTile(scope_.tensor(dqProduct.getSums()), cornerOf(dqProduct),
+    addTile(scope_.tensor(dqProduct.getSums()), cornerOf(dqProduct), scope_.integer(dqProduct.getEnd()),
             multiply(dqProduct.getA(), dqProduct.getB(), false, Value(), /*transposeA=*/true));
   else if (auto terms = dyn_cast<tile::AtomicAddOp>(op))
     scatterAdd(scope_.array(terms.getValues()), scope_.array(terms.getPlaces()),
@@ -113,7 +121,10 @@ Array TileTask::load(Value source, Tensor::Corner corner, ValueRange bounds,
                      tile::Matrix shape) const {
   const Value tensor = tensorBehind(source);
   auto gather = tensor.getDefiningOp<attn::GatherOp>();
-  if (!gather) return scope_.tensor(tensor).load(corner, shape.rows, shape.columns);
+  if (!gather) {
+    const Tensor rows = reach(source, scope_, corner);
+    return rows.load(corner, shape.rows, shape.columns);
+  }
   const Places places(gather, rowsAt(corner, shape.rows), scope_);
   const auto [low, high] = boundsOf(bounds);
   const int64_t begin = low - corner.row, end = std::min(high - corner.row, shape.rows);
@@ -128,10 +139,10 @@ Array TileTask::load(Value source, Tensor::Corner corner, ValueRange bounds,
 void TileTask::store(Value target, Tensor::Corner corner, const Array& tile) const {
   const Value tensor = tensorBehind(target);
   if (auto gather = tensor.getDefiningOp<attn::GatherOp>())
-    Places(gather, rowsAt(corner, tile.rows()), scope_)
+    return Places(gather, rowsAt(corner, tile.rows()), scope_)
         .write(tile, scope_.tensor(gather.getSource()), corner.column);
-  else
-    scope_.tensor(tensor).store(corner, tile);
+  const Tensor rows = reach(target, scope_, corner);
+  rows.store(corner, tile);
 }
 
 Array TileTask::read(Value matrix) const {

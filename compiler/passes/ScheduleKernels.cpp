@@ -86,6 +86,8 @@ LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& option
   for (tile::KernelOp kernel : llvm::make_early_inc_range(graph.getOps<tile::KernelOp>()))
     if (!kernel.getGrid() && failed(scheduleKernel(kernel, options.gpu))) return failure();
   simplify(graph);
+  llvm::for_each(graph.getOps<tile::KernelOp>(), countSweeps);
+  simplify(graph);
   llvm::for_each(graph.getOps<tile::KernelOp>(), selectInstructions);
   return success();
 }

@@ -43,7 +43,7 @@ private:
     if (const std::optional<Rejection> rejection = rejectionOf(*problem, chosen->schedule, *gpu_))
       return op.emitError(rejection->reason);
     if (op.getGradient())
-      tileGradientOp(op, *problem, chosen->schedule, sinks_.lookup(op));
+      tileGradientOp(op, *problem, chosen->schedule, *gpu_, sinks_.lookup(op));
     else
       tileAttentionOp(op, *problem, chosen->schedule, *gpu_);
     return success();

@@ -19,4 +19,7 @@ void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& sch
 /// Sets the attributes that choose among the ways to store, copy and release.
 void selectInstructions(tile::KernelOp kernel);
 
+/// Has each loop count what it would divide its index for. Leaves unused ops.
+void countSweeps(tile::KernelOp kernel);
+
 } // namespace attnc

@@ -182,6 +182,13 @@ Value KernelParts::recompute(Builder& b, Value value, IRMapping mapping) const {
   return b.cloneSlice(value, loop->getRegion(0).front(), mapping);
 }
 
+IRMapping KernelParts::scalarsOf(Builder& b, Item item) const {
+  IRMapping mapping = at(item);
+  for (Operation& op : llvm::make_range(loop->getBlock()->begin(), loop->getIterator()))
+    if (op.getNumResults() > 0 && isPlainScalar(op.getResult(0))) b.clone(op, mapping);
+  return mapping;
+}
+
 IRMapping KernelParts::at(Item item, Value iteration) const {
   IRMapping mapping;
   mapping.map(loop->getBlock()->getArguments(), item.values());

@@ -49,6 +49,8 @@ struct KernelParts {
 
   /// Clones the scalar that `value` is in the original, for the arguments in `mapping`.
   Value recompute(Builder& b, Value value, mlir::IRMapping mapping) const;
+  /// Clones all the scalars from before the loop, for one item.
+  mlir::IRMapping scalarsOf(Builder& b, Item item) const;
   /// A mapping for `recompute`, to one item and, if given, one iteration of the loop.
   [[nodiscard]] mlir::IRMapping at(Item item, Value iteration = {}) const;
   /// For a streamed gather, prefetches the rows of the iteration after `iteration`, if that surely

@@ -59,12 +59,14 @@ public:
     kernel_.enter(cast<tile::ScheduleAttr>(op_.getScheduleAttr()), op_.getQuery().getType(),
                   schedule_.blockM, splitting(keys, gpu));
     if (problem_.byteKeys) recurrence_ = makeRecurrence(); // its scale may be the item's own
-    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, recurrence_->sweeps());
+    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, b_.i32(recurrence_->sweeps()));
     if (isView(keySource_) || (valueSource_ && isView(valueSource_)))
-      reach_ = blocks.reachOfBatch();
+      reach_ = blocks.boundsFor(isView(keySource_) ? keySource_ : valueSource_);
     query_ = load("query", queries, kernel_.rows.first, schedule_.blockM,
                   paddedKeySize(problem_, schedule_), {b_.i32(0), kernel_.length});
     if (!op_.getCheck().empty()) check_.emplace(kernel_, op_, blocks);
+    // Ampere's warps wait for their first keys here, and a short item has no other time to spare.
+    if (check_ && schedule_.family == Family::Ampere) check_->tryAtOnce();
 
     Values state = recurrence_->start();
     if (op_.getValue())
@@ -171,12 +173,10 @@ private:
   attn::Dim heads() { return packing_.packed(op_.getQuery().getType()).getDim(attn::kHead); }
 
   Splitting splitting(Value keys, const Gpu& gpu) {
-    if (schedule_.splits == 1) return {};
-    auto ceilDiv = [&](Value a, Value c) { return b_.fold<arith::CeilDivSIOp>(a, c); };
     Splitting how{.least = schedule_.splitBlocks,
                   .most = schedule_.splits,
-                  .mostBlocks = ceilDiv(keys, b_.i32(schedule_.blockN))};
-    if (schedule_.splitFill != 0) {
+                  .mostBlocks = b_.fold<arith::CeilDivSIOp>(keys, b_.i32(schedule_.blockN))};
+    if (schedule_.splits > 1 && schedule_.splitFill != 0) {
       const int64_t workers = int64_t{gpu.processors} * schedule_.resident * schedule_.splitFill;
       // Rounded down: one split too many would take a wave of its own.
       const Value one = b_.i32(1);

@@ -2,8 +2,10 @@
 // The loop goes over the keys once for each head that is summed.
 #include "compiler/analysis/FusedGradients.h"
 #include "compiler/choose/HopperSpec.h"
+#include "compiler/support/PackedRows.h"
 #include "compiler/tiling/Hoisting.h"
 #include "compiler/tiling/KeyBlocks.h"
+#include "compiler/tiling/PartialSums.h"
 
 using namespace mlir;
 
@@ -12,25 +14,31 @@ namespace {
 
 constexpr int64_t kTiledRows = 64;
 
-Value applyEpilogue(ItemKernel& kernel, attn::AttentionOp op, Value sums) {
+Value applyEpilogue(ItemKernel& kernel, attn::AttentionOp op, Value sums, Type element) {
   Region& region = op.getEpilogue();
   return kernel.map("result", {yielded(region),
                                indicesOf(region),
                                {{region.getArgument(0), sums}},
                                kernel.b.i32(0),
                                tile::matrixOf(sums).columns,
-                               typeOf(op.getOut()).getElementType()});
+                               element});
 }
 
 /// Replaces the op for dQ by a kernel that finishes its `sums`.
 void collect(attn::AttentionOp op, Value sums, int64_t columns, StringRef gpu) {
+  // Packed sums are finished where they lie, with the spare rows, which are zeros.
+  if (auto scatter = dyn_cast<attn::ScatterOp>(*op->user_begin())) {
+    op.getOut().setType(scatter.getType());
+    scatter.replaceAllUsesWith(op.getOut());
+    scatter.erase();
+  }
   ItemKernel kernel(op, {}, /*asGathers=*/true);
   Builder& b = kernel.b;
   kernel.enter(tile::ScheduleAttr::get(op.getContext(), gpu, ""), typeOf(sums), kTiledRows);
   const Value tile =
       b.make<tile::CollectOp>("sums", b.tileType(kTiledRows, columns, b.getF32Type()), sums,
                               kernel.rows.batch, kernel.rows.head, kernel.rows.first);
-  kernel.store(applyEpilogue(kernel, op, tile), 0, b.i32(0));
+  kernel.store(applyEpilogue(kernel, op, tile, typeOf(op.getOut()).getElementType()), 0, b.i32(0));
   kernel.finish();
 }
 
@@ -50,12 +58,14 @@ public:
     roots_.push_back(yielded(score_));
   }
 
-  void run() {
+  void run(const Gpu& gpu) {
     const auto attribute = cast<tile::ScheduleAttr>(op_.getScheduleAttr());
+    std::optional<PackedRows> packedDq;
     if (fused_.dq) {
-      sums_ = b_.make<tile::BufferOp>(
-          "sums", typeOf(fused_.dq.getOut()).withElementType(b_.getF32Type()), Value(),
-          /*tiled=*/true);
+      for (const attn::ScatterOp scatter : raggedUsers(fused_.dq)) packedDq = PackedRows::of(scatter->getResult(0));
+      const attn::TensorType type = typeOf(packedDq ? packedDq->stored() : fused_.dq.getOut());
+      sums_ = b_.make<tile::BufferOp>("sums", type.withElementType(b_.getF32Type()), Value(),
+                                      /*tiled=*/true);
       tile::ClearOp::create(b_, sums_);
     }
     Values stationary{loadable(b_, op_.getQuery())};
@@ -68,16 +78,23 @@ public:
           {"values", loadable(b_, op_.getValue()), paddedValueSize(problem_, schedule_)});
     }
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
-    kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM);
+    PartialSums partials(kernel_, ArrayRef(fused_.members()).take_front(dv_ ? 2 : 1), problem_, schedule_, gpu);
+    kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM, {}, partials.splits());
     if (dv_) kernel_.clear(*dv_);
-    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, problem_.summedHeads);
+    const PartialSums::Heads heads = partials.ownHeads();
+    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, heads.count);
+    dqRows_ = {kernel_.rows.batch, b_.i32(0), keys};
+    if (packedDq) {
+      const PackedRows::Span span = packedDq->spanOf(b_, {kernel_.rows.batch, heads.first, b_.i32(0)});
+      dqRows_ = {b_.i32(0), span.row, span.end};
+    }
     const bool overQueries = problem_.fusable > 0 || (op_.getValue() && op_.getDp().empty());
     // A window's items then follow each other through the L2 too. From the last keys, grouped heads
     // take up to a quarter longer.
     if (blocks.favoursFront(overQueries)) kernel_.markFront();
     if (sums_ || sink_.place != nullptr) blocks.hideSpareRows();
-    if (llvm::any_of(streams_, [](const Stream& stream) { return isView(stream.source); }))
-      reach_ = blocks.reachOfBatch();
+    for (Stream& stream : streams_)
+      if (isView(stream.source)) stream.bounds = blocks.boundsFor(stream.source);
     for (auto [tensor, stream] : llvm::zip(stationary, streams_))
       stationary_.push_back(load(
           {stationary_.empty() ? "query" : "dpQuery", tensor, stream.columns}, kernel_.rows.head,
@@ -87,15 +104,19 @@ public:
     const Values state = b_.loop(
         "block", blocks.begin(), blocks.end(), start(), [&](Value index, ValueRange carried) {
           const Value key = blocks.keyOf(index);
-          if (const int heads = problem_.summedHeads; heads > 1)
-            head_ = setName(b_.add(b_.mul(kernel_.rows.head, heads),
-                                   b_.min(blocks.iterationOf(index).sweep, b_.i32(heads - 1))),
-                            "keyHead");
+          if (problem_.summedHeads > 1) {
+            Value sweep = blocks.iterationOf(index).sweep;
+            if (problem_.sparse) sweep = b_.min(sweep, b_.add(heads.count, -1)); // past the last
+            head_ = setName(b_.add(heads.first, sweep), "keyHead");
+          }
           const KeyBlocks::Verdict verdict = blocks.judge(key);
           return b_.branch(verdict.visited, carried,
                            [&] { return iteration(blocks, key, verdict, carried); });
         });
-    finish(state);
+    finish(state, partials);
+    partials.addUp(attribute.getGpu());
+    if (dv_) dv_->replace();
+    kernel_.finish();
     if (sums_) collect(fused_.dq, sums_, streams_[0].columns, attribute.getGpu());
   }
 
@@ -104,6 +125,7 @@ private:
     StringRef name;
     Value source;
     int64_t columns = 0;
+    Values bounds;
   };
 
   tile::TileType floats(int64_t columns) {
@@ -122,7 +144,7 @@ private:
 
   Value loadBlock(size_t stream, Value key) {
     return load(streams_[stream], head_ ? head_ : kernel_.rows.head,
-                head_ ? op_.getKey() : op_.getQuery(), key, schedule_.blockN, reach_);
+                head_ ? op_.getKey() : op_.getQuery(), key, schedule_.blockN, streams_[stream].bounds);
   }
 
   /// The stream that the `n`-th root weighs.
@@ -241,9 +263,9 @@ private:
     }
     for (auto [part, weights] : llvm::enumerate(parts))
       if (sums_ && n + 1 == roots_.size())
-        tile::AddProductOp::create(b_, weights, stationary_[0], sums_, kernel_.rows.batch,
+        tile::AddProductOp::create(b_, weights, stationary_[0], sums_, dqRows_.batch,
                                    head_ ? head_ : kernel_.rows.head,
-                                   b_.add(key, static_cast<int64_t>(part) * partColumns_));
+                                   b_.add(b_.add(dqRows_.first, key), static_cast<int64_t>(part) * partColumns_), dqRows_.end);
   }
 
   Values iteration(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
@@ -310,18 +332,13 @@ private:
     return state;
   }
 
-  void finish(ValueRange state) {
-    if (dv_) {
-      const Value result = applyEpilogue(kernel_, fused_.dv, state.front());
-      for (const Value target : dv_->targetsOf(0))
-        tile::StoreOp::create(b_, result, target, kernel_.rows.batch, kernel_.rows.head,
-                              kernel_.rows.first, b_.i32(0), false);
-      dv_->replace();
-    }
-    if (op_.getValue()) kernel_.store(applyEpilogue(kernel_, op_, state.back()), 0, b_.i32(0));
+  void finish(ValueRange state, PartialSums& partials) {
+    const Type f32 = b_.getF32Type();
+    if (dv_) partials.store(applyEpilogue(kernel_, fused_.dv, state.front(), f32), dv_->targetsOf(0));
+    if (op_.getValue())
+      partials.store(applyEpilogue(kernel_, op_, state.back(), f32), kernel_.targetsOf(0));
     if (op_.getStatistic())
       kernel_.store(b_.make<tile::RowSumOp>("rowTotal", state[0]), 0, b_.i32(0));
-    kernel_.finish();
   }
 
   FusedGradients fused_;
@@ -338,22 +355,26 @@ private:
   std::optional<Destinations> dv_;
   Values roots_; ///< dV's score, and the leader's
   SmallVector<Stream, 2> streams_;
-  Values stationary_, loaded_, reach_, rowStatistics_;
+  Values stationary_, loaded_, rowStatistics_;
   Values addends_; ///< of the score region: what the matmuls add to its products, by column
   SmallVector<std::pair<Value, Value>> byRow_;
   Value early_; ///< of the score region, and worked out before any branch on the mask
   Value sums_;  ///< of dQ
+  /// Where the item's queries lie in those.
+  struct {
+    Value batch, first, end;
+  } dqRows_;
   Value head_;  ///< of the keys in this iteration, where heads are summed
 };
 
 } // namespace
 
 void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
-                    const Sink& sink) {
+                    const Gpu& gpu, const Sink& sink) {
   const FusedGradients fused(op, fusedGradients(schedule.loop));
   if (Operation* last = fused.last(); last != op) op->moveAfter(last);
   if (fused.dq) fused.dq->moveAfter(op);
-  GradientTiler(fused, problem, schedule, sink).run();
+  GradientTiler(fused, problem, schedule, sink).run(gpu);
 }
 
 } // namespace attnc

@@ -8,55 +8,74 @@ ItemKernel::ItemKernel(Operation* op, Packing packing, bool asGathers)
     : b(named("", op->getLoc()), op), op_(op), packing_(packing),
       destinations_(b, op, packing, asGathers) {}
 
+Value ItemKernel::lengthOf(Value batch) {
+  Value longest;
+  for (const attn::ScatterOp scatter : raggedUsers(op_)) {
+    const Value own = b.mul(lengthIn(b, scatter, batch), packing_.group);
+    longest = longest ? b.max(longest, own) : own;
+  }
+  return longest ? longest : b.size(type_.getDim(attn::kRow));
+}
+
 void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step,
-                       const Splitting& splitting) {
+                       const Splitting& splitting, Value headSplits) {
   type_ = packing_.packed(type);
   step_ = step;
-  const Value batches = b.size(type_.getDim(attn::kBatch));
-  const Value heads = setName(b.size(type_.getDim(attn::kHead)), "heads");
-  const Value all = b.size(type_.getDim(attn::kRow));
-  const SmallVector<attn::ScatterOp> ragged = raggedUsers(op_);
-  auto lengthOf = [&](Value batch) {
-    Value longest;
-    for (const attn::ScatterOp scatter : ragged) {
-      const Value own = b.mul(lengthIn(b, scatter, batch), packing_.group);
-      longest = longest ? b.max(longest, own) : own;
-    }
-    return longest ? longest : all;
-  };
-  if (!ragged.empty() || splitting.most > 1)
-    list_.emplace(b, batches, all, !ragged.empty(), step, lengthOf, splitting);
+  splitsKeys_ = splitting.most > 1;
+  if (const bool ragged = !raggedUsers(op_).empty(); ragged || splitsKeys_)
+    list_.emplace(
+        b, b.size(type_.getDim(attn::kBatch)), b.size(type_.getDim(attn::kRow)), ragged, step,
+        [&](Value batch) { return lengthOf(batch); }, splitting);
   destinations_.clear(b, list_ ? &*list_ : nullptr);
+  const Value heads = b.size(type_.getDim(attn::kHead));
+  open(schedule, headSplits ? b.mul(heads, headSplits) : heads, headSplits);
+}
 
+void ItemKernel::enterAgain(tile::ScheduleAttr schedule, Value wanted) {
+  b.setInsertionPointAfter(kernel_);
+  open(schedule, b.mul(b.size(type_.getDim(attn::kHead)), wanted), Value());
+}
+
+void ItemKernel::open(tile::ScheduleAttr schedule, Value heads, Value headSplits) {
+  setName(heads, "heads");
+  const Value batches = list_ ? list_->mostSplits : b.size(type_.getDim(attn::kBatch));
+  const Value all = list_ ? b.i32(step_) : b.size(type_.getDim(attn::kRow));
   kernel_ = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
-  Value tileSize = list_ ? Builder(b.getLoc(), kernel_).i32(step) : Value();
   b.enter(kernel_.getBodyRegion());
-  auto items =
-      list_ ? tile::ItemsOp::create(b, list_->mostSplits, heads, tileSize, step, list_->splits)
-            : tile::ItemsOp::create(b, batches, heads, all, step, Value());
+  auto items = tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->splits : Value());
   item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
   const ValueRange at = item_->getArguments();
+  Value head = at[1];
+  if (headSplits) {
+    head = setName(b.div(at[1], headSplits), "ownHead");
+    headSplit = setName(b.sub(at[1], b.mul(head, headSplits)), "headSplit");
+  }
   auto before = [&](Value end) { return b.make<arith::SubIOp>("lastRow", end, b.i32(1)); };
+  const WorkList::Entry entry = list_ ? list_->entry(b, at[0]) : WorkList::Entry();
+  begun_ = item_->empty() ? nullptr : &item_->back();
   if (!list_) {
     length = all;
-    rows = {at[0], at[1], at[2], before(at[3]), step};
+    rows = {at[0], head, at[2], before(at[3]), step_};
     return;
   }
-  const WorkList::Entry entry = list_->entry(b, at[0]);
-  begun_ = &item_->back();
   length = lengthOf(entry.batch);
-  const Value first = setName(b.mul(entry.tile, step), "tileRow");
-  rows = {entry.batch, at[1], setName(b.add(first, at[2]), "firstRow"),
-          before(b.min(b.add(first, at[3]), length)), step};
-  if (splitting.most == 1) return;
-  tileRows = {entry.batch, at[1], first, before(b.min(b.add(first, step), length)), step};
+  const Value first = setName(b.mul(entry.tile, step_), "tileRow");
+  rows = {entry.batch, head, setName(b.add(first, at[2]), "firstRow"),
+          before(b.min(b.add(first, at[3]), length)), step_};
+  if (!splitsKeys_) return;
+  tileRows = {entry.batch, head, first, before(b.min(b.add(first, step_), length)), step_};
   split = entry.split;
   splits = entry.splits;
 }
 
+void ItemKernel::markFront() {
+  cast<tile::ItemsOp>(item_->getParentOp()).setFront(true);
+  if (list_) list_->markFront();
+}
+
 void ItemKernel::clear(Destinations& others) {
-  Builder host(b.getLoc(), kernel_);
-  others.clear(host, list_ ? &*list_ : nullptr);
+  Builder before = host();
+  others.clear(before, list_ ? &*list_ : nullptr);
 }
 
 Value ItemKernel::rowIndices() {
@@ -136,7 +155,7 @@ void ItemKernel::scatterAdd(Value terms, const Sink& sink, Value column, bool wi
 void ItemKernel::storeSplit(Value output, Value shift, Value total, int64_t width,
                             Region& epilogue) {
   if (!list_) return;
-  Builder host(b.getLoc(), kernel_);
+  Builder host = this->host();
   const Value used =
       setName(host.min(host.size(type_.getDim(attn::kRow)), host.i32(step_)), "rowsInTile");
   const Value row = b.select(b.equal(splits, b.i32(1)), b.i32(step_), item_->getArgument(2));

@@ -47,14 +47,22 @@ public:
   /// Stands before `op`, with a place for each of its results. For `asGathers`, see Destinations.
   explicit ItemKernel(mlir::Operation* op, Packing packing = {}, bool asGathers = false);
 
-  /// Opens the kernel, over the rows of a tensor like `type`, and stands in its work item.
+  /// Opens the kernel, over the rows of a tensor like `type`, and stands in its work item. With
+  /// `headSplits`, there are so many items for each head.
   void enter(tile::ScheduleAttr schedule, attn::TensorType type, int64_t step,
-             const Splitting& splitting = {});
+             const Splitting& splitting = {}, Value headSplits = {});
+  /// Opens a further kernel over the same rows, which has no work unless `wanted` is 1.
+  void enterAgain(tile::ScheduleAttr schedule, Value wanted);
+  /// Stands before the kernel.
+  Builder host() { return {b.getLoc(), kernel_}; }
 
   /// Zeroes what needs it of another op that this kernel stores.
   void clear(Destinations& others);
 
-  void markFront() { llvm::cast<tile::ItemsOp>(item_->getParentOp()).setFront(true); }
+  /// Has the first rows' items go first.
+  void markFront();
+
+  [[nodiscard]] mlir::ValueRange targetsOf(size_t result) const { return destinations_.targetsOf(result); }
 
   Value rowIndices();
   Value map(llvm::StringRef name, const RegionMap& what);
@@ -74,14 +82,19 @@ public:
   /// many splits it has.
   RowRange tileRows;
   Value split, splits;
+  Value headSplit; ///< which of its head's items this is
 
 private:
+  void open(tile::ScheduleAttr schedule, Value heads, Value headSplits);
+  Value lengthOf(Value batch);
+
   mlir::Operation* op_;
   Packing packing_;
   Destinations destinations_;
   std::optional<WorkList> list_;
   attn::TensorType type_; ///< packed
   int64_t step_ = 0;
+  bool splitsKeys_ = false;
   tile::KernelOp kernel_;
   mlir::Block* item_ = nullptr;
   mlir::Operation* begun_ = nullptr; ///< after it, the item's batch is known
@@ -91,7 +104,7 @@ private:
 void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                      const Gpu& gpu);
 void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
-                    const Sink& sink);
+                    const Gpu& gpu, const Sink& sink);
 void tileRowsOp(attn::RowsOp op, llvm::StringRef gpu, const Sink& sink = {});
 
 } // namespace attnc

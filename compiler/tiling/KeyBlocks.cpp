@@ -1,5 +1,9 @@
 #include "compiler/tiling/KeyBlocks.h"
 
+#include "compiler/support/PackedRows.h"
+
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
 using namespace mlir;
 
 namespace attnc {
@@ -10,7 +14,7 @@ constexpr size_t kMostTests = 3;
 } // namespace
 
 KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
-                     int sweeps)
+                     Value sweeps)
     : kernel_(kernel), b_(kernel.b), mask_(op.getMask()), keys_(keys), blockSize_(blockSize),
       hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
       maySkip_(op.getReduction() != attn::Reduction::Kth) {
@@ -26,7 +30,7 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   iterationsEnd_ =
       setName(b_.select(any, b_.ceilDiv(reach.some.end, size), b_.add(outside_, 1)), "endBlock");
   const Value count = b_.sub(iterationsEnd_, begin_), last = b_.add(iterationsEnd_, -1);
-  if (sweeps > 1) {
+  if (!isOneInteger(sweeps)) {
     period_ = setName(count, "blocks");
     iterationsEnd_ = b_.add(begin_, b_.mul(count, sweeps));
     return;
@@ -72,12 +76,12 @@ void KeyBlocks::hideSpareRows() {
   hidesSpareRows_ = true;
 }
 
-Values KeyBlocks::reachOfBatch() {
+Values KeyBlocks::boundsFor(Value source) {
   RowRange rows = kernel_.rows;
   rows.first = b_.i32(0);
   rows.last = b_.add(kernel_.length, -1);
   const KeyRange some = mask_.reach(b_, rows, keys_).some;
-  return {some.begin ? some.begin : b_.i32(0), some.end};
+  return {some.begin && !PackedRows::of(source) ? some.begin : b_.i32(0), some.end};
 }
 
 Value KeyBlocks::keyOf(Value index) {

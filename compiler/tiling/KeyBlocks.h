@@ -10,7 +10,7 @@ class KeyBlocks {
 public:
   /// Emits the loop's bounds at the kernel's position. `keys` is their number. The loop runs at
   /// least once, and goes over the blocks `sweeps` times.
-  KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize, int sweeps);
+  KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize, Value sweeps);
 
   [[nodiscard]] Value begin() const { return begin_; }
   [[nodiscard]] Value end() const { return iterationsEnd_; }
@@ -25,8 +25,9 @@ public:
 
   /// By the mask's bounds, the keys that any row of the item sees, within its split.
   [[nodiscard]] KeyRange reach() const { return reach_; }
-  /// By the mask's bounds, the keys that any row of the item's batch and head sees.
-  Values reachOfBatch();
+  /// The bounds of a load from the view `source`: the keys that any row of the item's batch and head
+  /// sees by the mask's bounds. A packed sequence is read from its start, as a dense one is.
+  Values boundsFor(Value source);
 
   /// The first key of the block that iteration `index` visits.
   Value keyOf(Value index);

@@ -70,6 +70,22 @@ Value KeyCheck::allKeysPass() {
   return b_.equal(failed, tests);
 }
 
+void KeyCheck::tryAtOnce() {
+  if (byKey_.empty()) return;
+  const KeyRange reach = blocks_.reach();
+  const int64_t length = runOf(indicesOf(op_.getCheck()).column).length;
+  const Value lanes = b_.i32(kLanes), last = b_.add(reach.end, -1);
+  auto failed = b_.make<tile::SeekOp>("failed", b_.getI32Type(), b_.i32(0), lanes);
+  {
+    const Builder::Guard guard(b_);
+    const Value lane = b_.enter(failed.getBodyRegion(), {"lane"})->getArgument(0);
+    const Value key = b_.min(b_.add(reach.begin, b_.mul(lane, length)), last);
+    tile::YieldOp::create(b_, b_.negate(holdsAt(byKey_, key)));
+  }
+  const Value isShort = b_.less(b_.sub(last, reach.begin), b_.i32((kLanes - 1) * length + 1));
+  isOpen_ = setName(b_.negate(b_.both(isShort, b_.equal(failed, lanes))), "isOpen");
+}
+
 Value KeyCheck::failuresAmong(Value key) {
   Region& score = op_.getScore();
   const Value keys = b_.make<tile::IotaOp>("keys", b_.tileType(1, kFewKeys, b_.getI32Type()), key);
@@ -108,10 +124,12 @@ Value KeyCheck::poisonForKeys(Value total) {
       return Values{b_.map(nameOf(total), {carried[0], failuresAmong(key)}, spoil).getResult()};
     });
   };
-  return b_.branch(setName(b_.negate(allKeysPass()), "isSuspect"), total, [&] {
-    const KeyRange reach = blocks_.reach();
-    const Value few = b_.i32(kFewKeys), end = b_.max(reach.end, b_.i32(0));
-    return b_.loop("part", b_.div(reach.begin, few), b_.ceilDiv(end, few), total, step);
+  return b_.branch(isOpen_ ? isOpen_ : b_.boolean(true), total, [&] {
+    return b_.branch(setName(b_.negate(allKeysPass()), "isSuspect"), total, [&] {
+      const KeyRange reach = blocks_.reach();
+      const Value few = b_.i32(kFewKeys), end = b_.max(reach.end, b_.i32(0));
+      return b_.loop("part", b_.div(reach.begin, few), b_.ceilDiv(end, few), total, step);
+    });
   })[0];
 }
 

@@ -12,6 +12,9 @@ public:
   /// Tests what holds for all of a request's keys alike, at the kernel's position.
   KeyCheck(ItemKernel& kernel, attn::AttentionOp op, KeyBlocks& blocks);
 
+  /// Tests the keys of a short reach now, with one look-up for each lane, so that `poison` needn't.
+  void tryAtOnce();
+
   /// A softmax's final `total`, with NaN in the rows that saw a key that fails.
   Value poison(Value total) { return poisonForRequest(poisonForKeys(total)); }
 
@@ -32,6 +35,7 @@ private:
   KeyBlocks& blocks_;
   Values byRequest_, byKey_; ///< the terms
   Value isSound_;
+  Value isOpen_; ///< whether the keys are still to be tested; null if they always are
 };
 
 } // namespace attnc

@@ -54,8 +54,8 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
   Value batch = host.enter(scheduler_.getTileCount(), {"batch"})->getArgument(0);
   tile::YieldOp::create(host, host.ceilDiv(lengthOf(batch), host.i32(step)));
   batch = host.enter(scheduler_.getBlockCount(), {"batch"})->getArgument(0);
-  tile::YieldOp::create(host, splitting.most > 1 ? splitting.blocksOf(batch, lengthOf(batch))
-                                                 : host.i32(1));
+  tile::YieldOp::create(host, splitting.blocksOf ? splitting.blocksOf(batch, lengthOf(batch))
+                                                 : lengthOf(batch));
 }
 
 bool WorkList::clearsAround(attn::ScatterOp scatter, Value buffer) {

@@ -10,7 +10,8 @@
 
 namespace attnc {
 
-/// As tile.scheduler takes them. With `most` 1 nothing is split, and the rest go unused.
+/// As tile.scheduler takes them. With `most` 1 nothing is split, and `blocksOf`, if there is one,
+/// only orders the batches.
 struct Splitting {
   int64_t least = 1, most = 1;
   Value target;     ///< null for splits of `least` blocks
@@ -28,6 +29,8 @@ public:
   /// Has the tile scheduler zero the rows of `buffer` that a scatter with a length leaves out, if
   /// it can. That costs no launch, and no pass over the other rows.
   bool clearsAround(attn::ScatterOp scatter, Value buffer);
+
+  void markFront() { scheduler_.setFront(true); }
 
   struct Entry {
     Value batch, tile, split, splits;

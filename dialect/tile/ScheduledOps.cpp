@@ -96,6 +96,9 @@ LogicalResult verifyUsesPort(Operation* op) {
 
 LogicalResult TensorMapOp::verify() {
   const attn::TensorType tensor = getTensor().getType();
+  if (getPacked() && (storageOf(getTensor()) != getTensor() || tensor.getRank() != 4 ||
+                      !tensor.getDim(attn::kBatch).isOne()))
+    return emitOpError("is packed, so it needs a stored tensor of one batch");
   if (tensor.getRank() == 4 && attn::isMultipliable(tensor.getElementType()) &&
       tensor.getDim(attn::kColumn).isStatic() &&
       cast<attn::TensorType>(storageOf(getTensor()).getType()).getElementType() ==

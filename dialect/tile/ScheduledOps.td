@@ -10,9 +10,14 @@ def Tile_ProcessorsOp : Tile_HostOp<"processors", [Pure]> {
 
 def Tile_TensorMapOp : Tile_HostOp<"tensor_map", [Pure]> {
   let summary = "The tensor map by which TMA moves `rows` rows at a time";
-  let arguments = (ins Attn_Tensor:$tensor, Tile_Count<8, 256>:$rows);
+  let description = [{
+    A `packed` map is of a tensor with one batch. An op that uses it gives, in the batch's place, the row at
+    which its sequence ends: later rows read as zeros, and aren't written. That end lies within the tensor,
+    and the op's own row isn't negative.
+  }];
+  let arguments = (ins Attn_Tensor:$tensor, Tile_Count<8, 256>:$rows, UnitAttr:$packed);
   let results = (outs Tile_TensorMap:$result);
-  let assemblyFormat = "$tensor `rows` $rows attr-dict `:` type($tensor)";
+  let assemblyFormat = "$tensor `rows` $rows (`packed` $packed^)? attr-dict `:` type($tensor)";
   let hasVerifier = 1;
 }
 

@@ -11,11 +11,9 @@ constexpr int64_t kRows = 64;
 LogicalResult verifyTiled(Operation* op, Value sums, int64_t rows, int64_t columns) {
   auto buffer = sums.getDefiningOp<BufferOp>();
   if (!buffer || !buffer.getTiled()) return op->emitOpError("needs a tiled buffer");
-  const int64_t room =
-      llvm::divideCeilSigned(buffer.getType().getDim(attn::kColumn).factor, kPanelColumns) *
-      kPanelColumns;
-  if (rows != kRows || columns % 16 != 0 || columns > room)
-    return op->emitOpError("needs 64 rows, no wider than the buffer's panels");
+  if (rows != kRows || columns % 16 != 0 ||
+      columns >= buffer.getType().getDim(attn::kColumn).factor + 16)
+    return op->emitOpError("needs 64 rows, no wider than the buffer's in steps of 16");
   return op->getParentOfType<RoleOp>() ? verifyInWarpgroup(op) : success();
 }
 

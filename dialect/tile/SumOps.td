@@ -10,13 +10,13 @@ def Tile_ClearOp : Tile_HostOp<"clear", [MemoryEffects<[MemWrite]>]> {
 def Tile_AddProductOp : Tile_DeviceOp<"add_product", [MemoryEffects<[MemRead, MemWrite]>]> {
   let summary = "Adds `transpose(a) * b` to 64 rows of a tiled buffer, in any order with other items";
   let description = [{
-    `row` is a multiple of 64. What lies past the buffer's last row and column is dropped. The product
-    runs down the item's rows, so a schedule's bands must share it.
+    Rows from `end` on are dropped, and so is what lies past the last column. `row` isn't negative, and
+    `end` lies within the buffer. The product runs down the item's rows, so a schedule's bands must share it.
   }];
   let arguments = (ins Tile_Tile:$a, Tile_Tile:$b, Attn_Tensor:$sums, I32:$batch, I32:$head,
-                       I32:$row);
+                       I32:$row, I32:$end);
   let assemblyFormat = [{
-    $a `,` $b `to` $sums `[` $batch `,` $head `,` $row `]` attr-dict
+    $a `,` $b `to` $sums `[` $batch `,` $head `,` $row `]` `before` $end attr-dict
     `:` type($a) `,` type($b) `,` type($sums)
   }];
   let hasVerifier = 1;
@@ -24,18 +24,18 @@ def Tile_AddProductOp : Tile_DeviceOp<"add_product", [MemoryEffects<[MemRead, Me
 
 def Tile_AddOp : Tile_OrderedOp<"add"> {
   let summary = "Adds a warpgroup's tile to a tiled buffer, atomically";
-  let description = [{ `row` and `column` are multiples of 64, and it has at most 64 columns. }];
+  let description = [{ Its rows are as `tile.add_product` takes them, and `column` is a multiple of 16. }];
   let arguments = (ins Tile_Tile:$value, Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row,
-                       I32:$column);
+                       I32:$column, I32:$end);
   let assemblyFormat = [{
-    $value `to` $sums `[` $batch `,` $head `,` $row `,` $column `]` attr-dict
+    $value `to` $sums `[` $batch `,` $head `,` $row `,` $column `]` `before` $end attr-dict
     `:` type($value) `,` type($sums)
   }];
   let hasVerifier = 1;
 }
 
 def Tile_CollectOp : Tile_DeviceOp<"collect", [MemoryEffects<[MemRead]>]> {
-  let summary = "Reads 64 rows of a tiled buffer, from a multiple of 64";
+  let summary = "Reads 64 rows of a tiled buffer";
   let arguments = (ins Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = [{

@@ -33,12 +33,14 @@ def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrit
     with `w`.
 
     It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
-    fit. Batches come in order, and within a batch the last tile comes first.
+    fit. Batches come in order, except that with `most` 1, each 256 are sorted by falling `n[b]`.
+    Within a batch the last tile comes first, or with `front` the first.
 
     | list | a row for each | holds |
     | --- | --- | --- |
     | `tiles` | tile of several splits | `b`, the tile, the row of its first split, `s[b]` |
     | `splits` | split | `b`, the tile, which of its splits this is, `s[b]` |
+    | with `most` 1 | tile | `b`, the tile, how many of the batch's come before it, `t[b]` |
 
     Meanwhile it `clears` the rows of packed buffers that belong to no batch, where two more regions
     give each batch's first row and its count of rows. If those add up to more than there are, it
@@ -57,12 +59,12 @@ def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrit
   }];
   let arguments = (ins I32:$batches, Attn_Tensor:$tiles, Attn_Tensor:$splits, I32:$target,
                        Tile_Count<1, 1048576>:$least, Tile_Count<1, 256>:$most,
-                       Variadic<Attn_Tensor>:$packed);
+                       Variadic<Attn_Tensor>:$packed, UnitAttr:$front);
   let regions = (region SizedRegion<1>:$tileCount, SizedRegion<1>:$blockCount,
                         MaxSizedRegion<1>:$firstRow, MaxSizedRegion<1>:$rowCount);
   let assemblyFormat = [{
-    $batches `to` $tiles `,` $splits `target` $target `least` $least `most` $most attr-dict
-    `:` type($tiles) `,` type($splits)
+    $batches `to` $tiles `,` $splits `target` $target `least` $least `most` $most (`front` $front^)?
+    attr-dict `:` type($tiles) `,` type($splits)
     `tiles` custom<Body>($tileCount) `blocks` custom<Body>($blockCount)
     (`clears` $packed^ `:` custom<TensorTypes>(type($packed))
      `but` custom<Body>($firstRow) `for` custom<Body>($rowCount))?

@@ -13,7 +13,7 @@ namespace {
 using Op = Expression::Op;
 
 // These names are stored, so they never change.
-constexpr std::array<std::string_view, 11> kOps{"constant", "symbol",   "scalar",   "processors",
+constexpr std::array<std::string_view, 12> kOps{"constant", "symbol",   "scalar", "again",  "processors",
                                                 "add",      "subtract", "multiply", "floordiv",
                                                 "ceildiv",  "min",      "max"};
 static_assert(kOps.size() == static_cast<std::size_t>(Op::Max) + 1);
@@ -21,7 +21,7 @@ static_assert(kOps.size() == static_cast<std::size_t>(Op::Max) + 1);
 struct Schema : PlanFields {
   static Names names(DType) { return typeNames(); }
   static Names names(Parameter::Kind) {
-    return {"int32", "float32", "view", "tensor_map", "workspace"};
+    return {"int32", "float32", "view", "tensor_map", "workspace", "packed_map"};
   }
 
   /// Postfix: `symbol:2 constant:128 ceildiv`.
@@ -85,6 +85,7 @@ void check(const Parameter& parameter, const Plan& plan) {
   case Parameter::Kind::Float32: return check(parameter.value, plan.signature);
   case Parameter::Kind::View:
   case Parameter::Kind::TensorMap:
+  case Parameter::Kind::PackedMap:
     return require(
         isIndex(parameter.tensor, plan.signature.tensors.size() + plan.temporaries.size()),
         "a parameter's tensor");

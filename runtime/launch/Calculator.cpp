@@ -35,7 +35,7 @@ double combine(Op op, double a, double b) {
 } // namespace
 
 int Calculator::add(const Expression& expression) {
-  std::vector<int> stack;
+  std::vector<int> stack, results;
   for (const auto [op, operand] : expression.terms) {
     Instruction instruction{op, operand, -1, -1};
     if (op >= Op::Add) {
@@ -44,9 +44,15 @@ int Calculator::add(const Expression& expression) {
       stack.resize(stack.size() - 2);
     }
     if (stack.size() == Expression::kMaxDepth || std::isnan(operand)) malformed();
-    const auto [place, isNew] = places_.try_emplace(instruction, program_.size());
-    if (isNew) program_.push_back(instruction);
-    stack.push_back(place->second);
+    if (op == Op::Again) {
+      stack.push_back(static_cast<int>(
+          element<int>(results, static_cast<double>(results.size()) - std::floor(operand))));
+    } else {
+      const auto [place, isNew] = places_.try_emplace(instruction, program_.size());
+      if (isNew) program_.push_back(instruction);
+      stack.push_back(place->second);
+    }
+    results.push_back(stack.back());
   }
   if (stack.size() != 1) malformed();
   return stack.front();

@@ -139,7 +139,8 @@ struct Launch {
     case Parameter::Kind::View:
       return packView(kindOf(parameter.tensor), viewOf(parameter.tensor), bytes);
     case Parameter::Kind::TensorMap:
-      return packTensorMap(kindOf(parameter.tensor), viewOf(parameter.tensor), parameter.boxRows,
+    case Parameter::Kind::PackedMap:
+      return packTensorMap(kindOf(parameter.tensor), viewOf(parameter.tensor), parameter,
                            spareAddress(), bytes);
     case Parameter::Kind::Workspace: return put(workspace + parameter.offset);
     }

@@ -16,8 +16,8 @@ constexpr std::uintptr_t kAlignment = Staging::kAlignment;
 /// All that a tensor map depends on.
 struct MapKey {
   void* data = nullptr;
-  std::array<std::uint64_t, kMapRank> sizes{};
-  std::array<std::uint64_t, kMapRank - 1> strides{};
+  std::array<std::uint64_t, kMapRank + 1> sizes{}; ///< the last is 0 unless the map is packed
+  std::array<std::uint64_t, kMapRank> strides{};
   int type = 0;
   std::uint32_t boxRows = 0;
 
@@ -40,11 +40,12 @@ void encode(const MapKey& key, ParameterBytes& parameter) {
     parameter.bytes = known.map;
     return;
   }
-  const std::array<std::uint32_t, kMapRank> box{
-      Parameter::kBoxBytes / (key.type == cuda::kMapBytes ? 1U : 2U), key.boxRows, 1, 1};
-  const std::array<std::uint32_t, kMapRank> steps{1, 1, 1, 1};
+  const std::array<std::uint32_t, kMapRank + 1> box{
+      Parameter::kBoxBytes / (key.type == cuda::kMapBytes ? 1U : 2U), key.boxRows, 1, 1, 1};
+  const std::array<std::uint32_t, kMapRank + 1> steps{1, 1, 1, 1, 1};
+  const std::uint32_t rank = kMapRank + (key.sizes.back() != 0 ? 1 : 0);
   cuda::check(cuda::driver().tensorMapEncodeTiled(
-                  &parameter, key.type, kMapRank, key.data, key.sizes.data(), key.strides.data(),
+                  &parameter, key.type, rank, key.data, key.sizes.data(), key.strides.data(),
                   box.data(), steps.data(), cuda::kMapNoInterleave, cuda::kMapSwizzle128,
                   cuda::kMapPromote128, cuda::kMapZeroFill),
               "encode a tensor map");
@@ -107,7 +108,7 @@ void packView(TensorKind tensor, const TensorView& view, ParameterBytes& paramet
   put(std::int32_t{0});
 }
 
-void packTensorMap(TensorKind tensor, const TensorView& view, int boxRows, void* spare,
+void packTensorMap(TensorKind tensor, const TensorView& view, const Parameter& map, void* spare,
                    ParameterBytes& parameter) {
   const bool isEmpty = elementCount(tensor, view) == 0;
   const std::uint64_t elementBytes = byteSize(tensor.type);
@@ -115,12 +116,17 @@ void packTensorMap(TensorKind tensor, const TensorView& view, int boxRows, void*
              .type = elementBytes == 1           ? cuda::kMapBytes
                      : tensor.type == DType::F16 ? cuda::kMapFloat16
                                                  : cuda::kMapBFloat16,
-             .boxRows = static_cast<std::uint32_t>(boxRows)};
+             .boxRows = static_cast<std::uint32_t>(map.boxRows)};
   for (int d = 0; d < kMapRank; ++d) key.sizes[d] = isEmpty ? 1 : view.sizes[kMapRank - 1 - d];
   const std::uint64_t rowBytes = llvm::alignTo(key.sizes[0] * elementBytes, kAlignment);
   for (int d = 1; d < kMapRank; ++d)
     key.strides[d - 1] =
         key.sizes[d] == 1 ? rowBytes : view.strides[kMapRank - 1 - d] * elementBytes;
+  if (map.kind == Parameter::Kind::PackedMap) {
+    constexpr std::uint64_t kWraps = std::uint64_t{1} << 34; // times kFarRow
+    key.sizes = {key.sizes[0], Parameter::kFarRow, key.sizes[2], INT32_MAX, INT32_MAX};
+    key.strides = {key.strides[0], key.strides[1], key.strides[0], -key.strides[0] % kWraps};
+  }
   if (isEmpty)
     key.data = reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(spare) & ~(kAlignment - 1));
   encode(key, parameter);

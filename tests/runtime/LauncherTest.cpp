@@ -73,9 +73,9 @@ TEST_CASE_METHOD(Sample, "a launch passes what the plan says") {
   const auto map = main.parameter<mock::TensorMap>(2);
   CHECK(map.data == fakeAddress(0));
   CHECK(map.type == cuda::kMapBFloat16);
-  CHECK(map.sizes == std::array<std::uint64_t, 4>{20, 10, 4, 200});
-  CHECK(map.byteStrides == std::array<std::uint64_t, 3>{48, 480, 1920});
-  CHECK(map.box == std::array<std::uint32_t, 4>{64, 128, 1, 1});
+  CHECK(map.sizes == std::array<std::uint64_t, 5>{20, 10, 4, 200});
+  CHECK(map.byteStrides == std::array<std::uint64_t, 4>{48, 480, 1920});
+  CHECK(map.box == std::array<std::uint32_t, 5>{64, 128, 1, 1});
   const auto view = main.parameter<View>(3);
   CHECK(view.data == fakeAddress(1));
   CHECK(view.strides == Strides{480, 240, 24, 1});
@@ -145,7 +145,7 @@ TEST_CASE_METHOD(Sample, "an empty tensor's map has sizes of 1, and an empty gri
   launch();
   REQUIRE(driver.launches.size() == 1);
   CHECK(driver.launches[0].parameter<mock::TensorMap>(2).sizes ==
-        std::array<std::uint64_t, 4>{1, 1, 1, 1});
+        std::array<std::uint64_t, 5>{1, 1, 1, 1});
   tensors = sampleTensors(0, 2, 10);
   launch();
   CHECK(driver.launches.size() == 1);

@@ -29,7 +29,9 @@ std::vector<Transfer> unitsOfBox(u64 address, std::initializer_list<u32> coordin
   if (map.box[0] * element != kRowBytes || map.box[2] * map.box[3] != 1)
     fail("a TMA box other than rows of 128 bytes isn't modelled");
   if (shared % kRowBytes != 0) fail("a TMA box isn't aligned to 128 bytes in shared memory");
-  std::array<long, 4> at{};
+  std::array<long, 5> at{};
+  const auto rank = static_cast<size_t>(std::ranges::count_if(map.sizes, std::identity()));
+  if (coordinates.size() != rank) fail("a TMA box has another rank than its tensor map");
   std::ranges::transform(coordinates, at.begin(), [](u32 x) { return static_cast<int>(x); });
   if (at[0] * element % kUnit != 0) fail("a TMA box isn't aligned to 16 bytes in global memory");
 
@@ -37,7 +39,7 @@ std::vector<Transfer> unitsOfBox(u64 address, std::initializer_list<u32> coordin
   for (u32 r = 0; r < map.box[1]; ++r, ++at[1]) {
     auto row = reinterpret_cast<u64>(map.data);
     long width = static_cast<long>(map.sizes[0]) * element;
-    for (int axis = 1; axis < 4; ++axis) {
+    for (size_t axis = 1; axis < rank; ++axis) {
       row += at[axis] * map.byteStrides[axis - 1];
       if (static_cast<u64>(at[axis]) >= map.sizes[axis]) width = 0;
     }

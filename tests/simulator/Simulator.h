@@ -13,9 +13,9 @@ namespace sim {
 /// What the mock writes for a CUtensorMap. Each has the 128-byte swizzle, and zeros outside.
 struct TensorMap {
   void* data;
-  std::array<std::uint64_t, 4> sizes;
-  std::array<std::uint64_t, 3> byteStrides;
-  std::array<std::uint32_t, 4> box;
+  std::array<std::uint64_t, 5> sizes; ///< zero past its rank
+  std::array<std::uint64_t, 4> byteStrides;
+  std::array<std::uint32_t, 5> box;
   int type;
 };
 

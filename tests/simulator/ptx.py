@@ -71,10 +71,10 @@ _MODELS = {
     r"cp\.async\.commit_group": "sim::commitCopies()",
     r"cp\.async\.wait_group": "sim::waitForCopies({0})",
     r"cp\.async\.mbarrier\.arrive\.shared::cta\.b64": "sim::arriveAfterCopies({0})",
-    r"cp\.async\.bulk\.tensor\.4d\.shared::cluster\.global\.mbarrier::complete_tx::bytes": (
+    r"cp\.async\.bulk\.tensor\.[45]d\.shared::cluster\.global\.mbarrier::complete_tx::bytes": (
         "sim::loadBox({0}, {1}, {{{2}}}, {3})"
     ),
-    r"cp\.async\.bulk\.tensor\.4d\.global\.shared::cta\.bulk_group": (
+    r"cp\.async\.bulk\.tensor\.[45]d\.global\.shared::cta\.bulk_group": (
         "sim::storeBox({0}, {{{1}}}, {2})"
     ),
     r"cp\.async\.bulk\.commit_group": "sim::commitBoxes()",
@@ -86,7 +86,7 @@ _MODELS = {
     # There are no caches, proxies or register files here, and one launch ends before the next.
     r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "__syncwarp()",
     r"createpolicy\.fractional\.L2::evict_first\.b64": "{0} = 0",
-    r"prefetch\.tensormap|cp\.async\.bulk\.prefetch\.tensor\.4d\.L2\.global": "",
+    r"prefetch\.tensormap|cp\.async\.bulk\.prefetch\.tensor\.[45]d\.L2\.global": "",
     r"fence\.proxy\.async\.shared::cta|fence\.mbarrier_init\.release\.cluster": "",
     r"griddepcontrol\.(?:wait|launch_dependents)": "",
 }

@@ -19,6 +19,7 @@ FORWARD = [
     "--head-dim 36 --seq 300 --mask i//70==j//70 --alibi --dropout 0.1",
     "--head-dim 64 --seq 700 --scale 0.5",
     "--varlen --batch 3 --seq 200 --causal --lse",
+    "--varlen --batch 5 --seq 600 --window 100,20 --head-dim 40",
     "--page-size 16 --batch 2 --seq 150 --kv-seq 400 --causal",
     "--page-size 3 --varlen --batch 3 --seq 100 --kv-seq 200 --causal --head-dim 64",
     "--decode --page-size 16 --batch 3 --kv-seq 1500 --append --rope",
@@ -48,6 +49,14 @@ BACKWARD = [
     *((gpu, "--head-dim 64 --varlen --batch 3 --causal") for gpu in FAMILIES),
     *((gpu, "--head-dim 32 --alibi --sinks --gradients q,slopes,sinks") for gpu in FAMILIES),
     ("h100", "--head-dim 32 --alibi --gradients slopes --deterministic"),
+    *(("h100", f"--head-dim {d} --causal --schedule loop=dkdvdq-warpgroup") for d in (72, 96, 112)),
+    *(
+        ("h100", f"--head-dim {d} --varlen --batch 3 --window 90,0 --schedule loop={loop}")
+        for d, loop in ((128, "dkdvdq-warpgroup"), (40, "dkdvdq"), (192, "dkdv-split"))
+    ),
+    ("h100", "--head-dim 80 --varlen --batch 4 --heads 2 --schedule storeColumns=64"),
+    *((gpu, "--head-dim 64 --heads 11 --kv-heads 1 --causal") for gpu in FAMILIES),
+    ("h100", "--head-dim 20 --heads 7 --kv-heads 1 --varlen --batch 2 --mask i//70==j//70"),
 ]
 
 

@@ -1,6 +1,7 @@
 #include "compiler/schedule/hopper/Backward.h"
 
 #include <llvm/ADT/SetVector.h>
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
 #include <mlir/Transforms/RegionUtils.h>
 
 using namespace mlir;
@@ -34,13 +35,16 @@ LogicalResult planBackward(HopperPlan& plan) {
     if (isRowStatistic(parts, map) &&
         (plan.rowStatistics.empty() || widthOf(map) == widthOf(plan.rowStatistics[0])))
       plan.rowStatistics.push_back(map);
+  auto isPlain = [&](Value x) { return parts.isPlainScalar(x); };
+  const int64_t leastColumns = schedule.loop == Loop::DkDvDqWarpgroup ? kDqSquare + 1 : 2 * kDqSquare;
   for (tile::AddProductOp op : parts.dqProducts) {
     tile::AddProductOp first = parts.dqProducts.front();
     const int64_t columns = op.getB().getType().getColumns();
     if (schedule.instances() != 2 || plan.secondGemms.empty() || op->getParentOp() != parts.loop ||
         !op.getB().getDefiningOp<tile::LoadOp>() || KernelParts::loadOf(op.getA()) ||
         !llvm::equal(op->getOperands().slice(1, 4), first->getOperands().slice(1, 4)) ||
-        !(parts.dqProducts.size() == 1 ? columns == 2 * kDqSquare
+        op.getEnd() != first.getEnd() || !llvm::all_of(op->getOperands().drop_front(3), isPlain) ||
+        !(parts.dqProducts.size() == 1 ? columns <= 2 * kDqSquare && columns >= leastColumns
                                        : parts.dqProducts.size() == 2 && columns <= kDqSquare))
       return op.emitOpError("can't be scheduled: an iteration's dQ must give each of two "
                             "consumers 64 rows and up to 64 columns of one buffer");
@@ -50,7 +54,8 @@ LogicalResult planBackward(HopperPlan& plan) {
 }
 
 Value dqOperand(Builder& b, Value matrix, Value first) {
-  return sharedColumns(b, matrix, first, std::min(tile::matrixOf(matrix).columns, kDqSquare));
+  const int64_t rest = tile::matrixOf(matrix).columns - getConstantIntValue(first).value_or(0);
+  return sharedColumns(b, matrix, first, std::min(rest, kDqSquare));
 }
 
 Value startDq(Builder& b, Value ds, Value keys, Value addend) {

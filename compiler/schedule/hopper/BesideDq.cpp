@@ -73,9 +73,7 @@ protected:
     // Before the GEMMs, or ptxas would put off finishing dS until they have begun.
     acquireDs();
     writeDs(dsSlot);
-    tile::AddProductOp one = parts_.dqProducts.front(), other = parts_.dqProducts.back();
-    publishDs(dsSlot, {band_.lookup(one.getRow()), band_.lookup(other.getRow()),
-                       band_.lookup(one.getHead()), b_.i32(1)});
+    publishDs(dsSlot, {index, b_.i32(0), b_.i32(0), b_.i32(1)});
 
     awaitOperands(last_);
     const Values inUse = early_;

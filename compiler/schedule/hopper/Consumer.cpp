@@ -9,10 +9,15 @@ void storeByTma(Builder& b, const HopperPlan& plan, tile::StoreOp store, Value i
   const Value map = plan.storeMaps.lookup(store.getTarget());
   if (!map) return;
   const tile::Matrix whole = tile::matrixOf(store.getValue());
+  Place at{store.getBatch(), store.getHead(), store.getRow()};
+  if (const std::optional<PackedRows> packed = PackedRows::of(store.getTarget())) {
+    const PackedRows::Span span = packed->spanOf(b, at);
+    at = {span.end, span.head, span.row};
+  }
   for (int64_t column = 0; column < whole.columns; column += plan.schedule.storeColumns) {
     const int64_t columns = std::min<int64_t>(plan.schedule.storeColumns, whole.columns - column);
     const Value part = b.columnsOf(store.getValue(), column, columns);
-    tile::StoreAsyncOp::create(b, part, map, store.getBatch(), store.getHead(), store.getRow(),
+    tile::StoreAsyncOp::create(b, part, map, at.batch, at.head, at.row,
                                b.add(store.getColumn(), column), plan.scratch, instance);
   }
   store.erase();

@@ -1,5 +1,5 @@
 // The warpgroup that takes dQ off the consumers. dQ runs down the rows of both bands, so the
-// consumers leave their dS in shared memory, with the rows and the head that it is for, and end
+// consumers leave their dS in shared memory, with the iteration that it is of, and end
 // each item with an empty slot. This warpgroup's GEMMs fill the gaps between theirs, and it alone
 // waits while the atomic adds drain.
 #include "compiler/schedule/hopper/Backward.h"
@@ -21,9 +21,12 @@ public:
 
   void run() {
     b_.loopWhile(receive("item", keyPorts_), [&](ValueRange item) {
-      const Values last = b_.loopWhile(receive("rows", dsPorts_), [&](ValueRange ds) {
+      const ValueRange place = item.drop_front(keyPorts_.size());
+      scalars_ = plan_.parts.scalarsOf(
+          b_, plan_.order.rowsFrom(b_, place[0], place[1], place[2], plan_.schedule.blockM));
+      const Values last = b_.loopWhile(receive("block", dsPorts_), [&](ValueRange ds) {
         addDq(item, ds);
-        return receive("rows", dsPorts_);
+        return receive("block", dsPorts_);
       });
       release(dsPorts_, last);
       release(keyPorts_, item);
@@ -45,13 +48,17 @@ private:
     for (auto [port, slot] : llvm::zip(ports, held)) tile::ReleaseOp::create(b_, port, slot);
   }
 
-  /// Two squares: one for each dQ product, or else for each half of its columns.
+  /// Two squares: one for each dQ product, or else for each panel of its columns.
   void addDq(ValueRange item, ValueRange ds) {
     const size_t bands = dsPorts_.size();
     const bool byRows = plan_.parts.dqProducts.size() > 1;
     const auto type =
         tile::SharedType::get(b_.getContext(), plan_.schedule.bandRows,
                               (byRows ? 2 : 1) * kDqSquare, keys_.type.getElementType());
+    scf::ForOp loop = plan_.parts.loop;
+    IRMapping at = scalars_;
+    at.map(loop.getInductionVar(), ds[bands]);
+    auto own = [&](Value scalar) { return b_.cloneSlice(scalar, *loop.getBody(), at); };
     for (const int64_t square : {0, 1}) {
       const int64_t column = byRows ? 0 : square * kDqSquare;
       Value product;
@@ -62,11 +69,11 @@ private:
             b_.make<tile::ViewOp>(keys_.name(), keys_.type, keyPorts_[band], item[band]);
         product = startDq(b_, weights, dqOperand(b_, keys, b_.i32(column)), product);
       }
+      tile::AddProductOp op = plan_.parts.dqProducts[byRows ? square : 0];
+      const Values place{own(op.getBatch()), own(op.getHead()), own(op.getRow()), own(op.getEnd())};
       const Value sums = b_.make<tile::WaitOp>("dq", product, 0);
       if (square == 1) release(dsPorts_, ds);
-      tile::AddOp::create(b_, sums, tile::AddProductOp(plan_.parts.dqProducts.front()).getSums(),
-                          item[bands], ds[bands + 2], ds[bands + (byRows ? square : 0)],
-                          b_.i32(column));
+      tile::AddOp::create(b_, sums, op.getSums(), place[0], place[1], place[2], b_.i32(column), place[3]);
     }
   }
 
@@ -74,6 +81,7 @@ private:
   const HopperPlan& plan_;
   const Channel& keys_;
   Values keyPorts_, dsPorts_;
+  IRMapping scalars_; ///< of the item
 };
 
 } // namespace

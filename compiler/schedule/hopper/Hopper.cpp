@@ -5,6 +5,8 @@
 #include "compiler/schedule/Families.h"
 #include "compiler/support/Places.h"
 
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
 #include <numeric>
 
 using namespace mlir;
@@ -47,8 +49,8 @@ LogicalResult sortMatmuls(HopperPlan& plan) {
   return success();
 }
 
-Value tensorMapOf(Builder& host, Value tensor, int64_t rows) {
-  return host.make<tile::TensorMapOp>((nameOf(tensor) + "Map").str(), tensor, rows);
+Value tensorMapOf(Builder& host, Value tensor, int64_t rows, bool packed = false) {
+  return host.make<tile::TensorMapOp>((nameOf(tensor) + "Map").str(), tensor, rows, packed);
 }
 
 Value sourceOf(Builder& host, Value tensor, int64_t rows) {
@@ -60,13 +62,22 @@ Value sourceOf(Builder& host, Value tensor, int64_t rows) {
 }
 
 void makeTensorMaps(Builder& host, HopperPlan& plan) {
-  for (Channel& channel : llvm::concat<Channel>(plan.stationary, plan.early, plan.late))
-    channel.source = sourceOf(host, channel.load.getSource(), channel.type.getRows());
+  for (Channel& channel : llvm::concat<Channel>(plan.stationary, plan.early, plan.late)) {
+    const Value tensor = channel.load.getSource();
+    if (isView(tensor) && isZeroInteger(channel.load.getBounds().front()))
+      channel.packed = PackedRows::of(tensor);
+    const int64_t rows = channel.type.getRows();
+    channel.source = channel.packed ? tensorMapOf(host, channel.packed->stored(), rows, true)
+                                    : sourceOf(host, tensor, rows);
+  }
   if (plan.schedule.storeColumns == 0) return;
-  for (Operation* op = plan.parts.loop; op != nullptr; op = op->getNextNode())
-    if (auto store = dyn_cast<tile::StoreOp>(op))
-      if (attn::isHalf(store.getValue().getType().getElementType()) && !isView(store.getTarget()))
-        plan.storeMaps[store.getTarget()] = tensorMapOf(host, store.getTarget(), tile::kWarpRows);
+  for (Operation* op = plan.parts.loop; op != nullptr; op = op->getNextNode()) {
+    auto store = dyn_cast<tile::StoreOp>(op);
+    if (!store || !attn::isHalf(store.getValue().getType().getElementType())) continue;
+    const Value target = store.getTarget(), stored = tile::storageOf(target);
+    if (!isView(target) || (PackedRows::of(target) && stored.getDefiningOp<tile::BufferOp>()))
+      plan.storeMaps[target] = tensorMapOf(host, stored, tile::kWarpRows, isView(target));
+  }
 }
 
 void declareSharedMemory(Builder& b, HopperPlan& plan) {
@@ -87,7 +98,7 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
   const tile::SharedType first = plan.early.front().type;
   Value shared;
   const bool gathersLate =
-      schedule.spareSlot != 0 && schedule.stages > 1 && isView(plan.early.front().load.getSource());
+      schedule.spareSlot != 0 && schedule.stages > 1 && plan.early.front().gathers();
   if (!isBackward(schedule.loop) && !gathersLate && llvm::all_of(streams, [&](const Channel& c) {
         return c.type.getBytes() == first.getBytes();
       })) {
@@ -168,10 +179,10 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   // One warp can't start all the copies that gathered rows take.
   const bool gathers =
       llvm::any_of(llvm::concat<Channel>(plan.stationary, plan.early, plan.late),
-                   [](Channel& channel) { return isView(channel.load.getSource()); });
+                   std::mem_fn(&Channel::gathers));
   const bool keepsRows =
       llvm::any_of(llvm::concat<Channel>(plan.early, plan.late), [&](Channel& channel) {
-        return isView(channel.load.getSource()) && plan.findsAhead(channel);
+        return channel.gathers() && plan.findsAhead(channel);
       });
   const RoleRegisters registers = roleRegisters(
       schedule, keepsRows                                             ? Needs::ForProducer

@@ -18,7 +18,7 @@
 #include "compiler/choose/HopperSpec.h"
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/WorkOrder.h"
-#include "compiler/support/Places.h"
+#include "compiler/support/PackedRows.h"
 
 namespace attnc {
 
@@ -28,7 +28,10 @@ struct Channel {
   tile::SharedType type; ///< of what one slot holds
   Value source;          ///< a tensor map, or a gather whose rows TMA can't take
   Value ring;
+  std::optional<PackedRows> packed; ///< where the map is of whole sequences
 
+  /// Whether the producer finds its rows, a few at a time.
+  [[nodiscard]] bool gathers() const { return !packed && isView(tile::LoadOp(load).getSource()); }
   [[nodiscard]] std::string name(llvm::StringRef suffix = "") const {
     return (nameOf(load->getResult(0)) + suffix).str();
   }

@@ -31,6 +31,14 @@ public:
   }
 
 private:
+  /// As tile.copy takes it.
+  Values placeOf(const Channel& channel, const IRMapping& at) {
+    const Values x = parts_.coordinates(b_, channel.load, at);
+    if (!channel.packed) return x;
+    const PackedRows::Span span = channel.packed->spanOf(b_, {x[0], x[1], x[2]}, x[4]);
+    return {span.end, span.head, span.row};
+  }
+
   /// Fills the next slot of `port`, or, with no place to copy from, publishes it empty.
   void send(Value port, const Channel& channel, ValueRange place, ValueRange message = {}) {
     const Value slot = b_.make<tile::AcquireOp>("slot", port);
@@ -45,7 +53,7 @@ private:
                   ValueRange message = {}) {
     for (const Channel& channel : channels) {
       send(streamPorts_[channel.ring], channel,
-           item ? parts_.coordinates(b_, channel.load, parts_.at(*item, iteration)) : Values(),
+           item ? placeOf(channel, parts_.at(*item, iteration)) : Values(),
            std::exchange(message, {}));
       if (item && plan_.findsAhead(channel) && !isDequantized(channel.source))
         parts_.prepareAfter(b_, channel.load, *item, iteration, end_);
@@ -82,7 +90,7 @@ private:
 
   Values stationaryPlace(const Channel& channel, Item item, int64_t band) {
     item.row = b_.add(item.row, band * plan_.schedule.bandRows);
-    return parts_.coordinates(b_, channel.load, parts_.at(item));
+    return placeOf(channel, parts_.at(item));
   }
 
   void sendStationary(std::optional<Item> item) {
