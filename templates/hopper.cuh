@@ -115,6 +115,7 @@ struct Message {
 
 template <int Depth, int Bytes, int Offset, int Control, int WritingWarps = 1>
 struct Port : Buffers<Depth, Bytes, Offset> {
+  static constexpr int kWritingWarps = WritingWarps;
   struct Position {
     u32 slot, phase;
   };

@@ -52,29 +52,49 @@ struct Share {
   }
 };
 
-// With no splits. The longest items go first, or the last of them would leave most SMs idle.
-template <bool Front, class Tiles, class Blocks>
+// With no splits. The longest items go first, or the last of them would leave most SMs idle. So a
+// first pass counts the tiles in each class of length, and a second gives each batch its place.
+template <bool Front, class Tiles, class Blocks, class... Facts>
 INLINE void listTiles(int batches, const View<int, 2>& tileList, const View<int, 2>& list,
-                      Tiles tilesOf, Blocks blocksOf) {
-  __shared__ int tiles[256];
-  __shared__ int blocks[256];
-  const int capacity = list.sizes[0] - 1, thread = threadIdx.x;
-  i64 total = 0;
-  NO_UNROLL for (int first = 0; first < batches; first += 256) {
-    const int count = min(batches - first, 256), batch = first + thread;
-    const int own = thread < count ? max(tilesOf(batch), 0) : 0, longest = max(blocksOf(batch), 1);
-    __syncthreads();
-    tiles[thread] = own, blocks[thread] = longest;
-    __syncthreads();
-    i64 before = total;
-    _Pragma("unroll 4") for (int n = 0; n < count; ++n) {
-      total += tiles[n];
-      before += blocks[n] > longest - (n < thread) ? tiles[n] : 0;
+                      Tiles tilesOf, Blocks blocksOf, Facts... factsOf) {
+  constexpr int kClasses = 64, kWords = (7 + sizeof...(Facts)) / 4 * 4;
+  __shared__ u32 places[kClasses];
+  const u32 capacity = list.sizes[0] - 1;
+  // Lengths that pass the host's bounds by so much that a count could wrap get no work at all.
+  constexpr u32 kTooMany = 1u << 31;
+  __shared__ u32 total;
+  if (threadIdx.x < kClasses) places[threadIdx.x] = 0, total = 0;
+  __syncthreads();
+  NO_UNROLL for (bool counts = true;; counts = false) {
+    NO_UNROLL for (int batch = threadIdx.x; batch < batches; batch += blockDim.x) {
+      const u32 own = max(tilesOf(batch), 0);
+      const int rank = kClasses - 1 - ((__float_as_int(max(blocksOf(batch), 1)) >> 22) - 254);
+      int words[kWords]{batch, 0, 0, int(own), factsOf(batch)...};
+      const u32 first = atomicAdd(places + rank, own);
+      if (counts && first + own >= kTooMany) total = kTooMany;
+      NO_UNROLL for (u32 n = 0; !counts && n < own && first + n < capacity; ++n) {
+        words[1] = Front ? n : own - 1 - n, words[2] = n;
+        int4* const entry = reinterpret_cast<int4*>(list.data + (first + n + 1) * list.strides[0]);
+        UNROLL for (int i = 0; i < kWords; i += 4)
+          entry[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+      }
     }
-    NO_UNROLL for (int n = 0; n < own && before + n < capacity; ++n)
-      entryOf(list, before + n + 1) = {batch, Front ? n : own - 1 - n, n, own};
+    if (!counts) return;
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      const u32 one = places[2 * laneIndex()], other = places[2 * laneIndex() + 1];
+      u64 upTo = u64(one) + other;
+      UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+        if (const u64 earlier = __shfl_up_sync(~0u, upTo, lanes); laneIndex() >= lanes)
+          upTo += earlier;
+      places[2 * laneIndex()] = upTo - other - one, places[2 * laneIndex() + 1] = upTo - other;
+      if (laneIndex() == 31) {
+        entryOf(tileList, 0).x = 0;
+        entryOf(list, 0).x = upTo + total >= kTooMany ? 0 : min(u32(upTo), capacity);
+      }
+    }
+    __syncthreads();
   }
-  if (thread == 0) entryOf(tileList, 0).x = 0, entryOf(list, 0).x = min(total, i64(capacity));
 }
 
 // It runs once, so its time goes into fetching its code. The three passes therefore share theirs.

@@ -1,9 +1,15 @@
 // ---- Hopper: what a gradient's roles pass to each other -----------------------------------------
 
+// Where the producer has four warps, the first starts the copies, and each row falls to another. So
+// all wait for memory at the same time.
+template <int Index, class Ring> INLINE bool tabulates(const Ring& ring) {
+  return Ring::kWritingWarps == 1 || ring.warp == 1 + Index % 3;
+}
+
 // A row's columns lie so that each thread finds its own in runs of four.
 template <int Columns, int Index, class Ring, class F>
 INLINE void tabulate(const Ring& ring, Slot slot, int first, F f) {
-  if (!ring.leads()) return;
+  if (!tabulates<Index>(ring)) return;
   UNROLL for (int n = 0; n < Columns; n += 32) {
     const int column = Columns % 32 == 0 ? n + laneIndex() : min(n + laneIndex(), Columns - 1);
     const int place = column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
@@ -31,21 +37,17 @@ template <class Out, int Index, class Ring> INLINE Out tabulated(const Ring& rin
 // together, and the first step brings them all into the L1 cache. Their order spreads the banks.
 template <int Columns, int Index, class Ring, class F>
 INLINE void tabulateAddend(const Ring& ring, Slot slot, int first, F f) {
-  if (!ring.leads()) return;
+  if (!tabulates<Index>(ring)) return;
   constexpr int kSteps = Columns / 32, kOrders = kSteps & -kSteps;
   UNROLL for (int n = 0; n < kSteps; ++n) {
     const auto rest = [](float x) { return x - __uint_as_float(__float_as_uint(x) & 0xffff0000); };
     const int column = laneIndex() * kSteps + (n ^ laneIndex() * kSteps / 8 % kOrders);
     const float x = f(first + column);
     const u32 words[]{__byte_perm(__float_as_uint(x), __float_as_uint(rest(x)), 0x7632),
-                      __float_as_uint(rest(rest(x))) >> 16, 0, 0};
-    const u32 address = ring.addressOf(slot) + 16 * column;
-    if constexpr (Index == 0)
-      storeShared(address, words);
-    else
-      asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address + 8), "r"(words[0]),
-                   "r"(words[1])
-                   : "memory");
+                      __float_as_uint(rest(rest(x))) >> 16};
+    asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(ring.addressOf(slot) + 16 * column + 8 * Index),
+                 "r"(words[0]), "r"(words[1])
+                 : "memory");
   }
 }
 

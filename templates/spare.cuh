@@ -35,7 +35,9 @@ INLINE void clearSpareRows(int batches, int rows, First firstOf, Count countOf,
         if (low < high) atomicOr(covered + run, ~0u >> (32 - (high - low)) << low);
       }
     }
-    if (own != 0) atomicAdd(&total, own);
+    UNROLL for (int lanes = 16; lanes > 0; lanes /= 2) // this atomic is a loop, so few may try it
+      own += __shfl_xor_sync(~0u, own, lanes);
+    if (laneIndex() == 0 && own != 0) atomicAdd(&total, own);
     __syncthreads();
     NO_UNROLL for (int run = 0; run < 256 && base + run * stride < rows; ++run) {
       const u32 spare = total > rows ? ~0u : ~covered[run];

@@ -7,6 +7,15 @@ template <class T, int Rank> INLINE i64 elementCount(const View<T, Rank>& tensor
   return count;
 }
 
+// Whether its elements lie in row-major order, with no gaps.
+template <class T, int Rank> INLINE bool isDense(const View<T, Rank>& tensor) {
+  bool dense = true;
+  i64 stride = 1;
+  UNROLL for (int axis = Rank - 1; axis >= 0; stride *= tensor.sizes[axis--])
+    dense &= tensor.sizes[axis] == 1 || tensor.strides[axis] == stride;
+  return dense;
+}
+
 // By the whole grid, with each element's number in row-major order.
 template <class T, int Rank, class F> INLINE void setElements(const View<T, Rank>& tensor, F f) {
   NO_UNROLL for (i64 n = blockIdx.x * blockDim.x + threadIdx.x; n < elementCount(tensor);
@@ -47,6 +56,10 @@ INLINE void addTermsWith(const In& values, const Places& places, Add add) {
       sum = across(sum, 4);
       if (laneIndex() < 4 && sum != 0) add(places.at(0, c), sum);
     }
+  } else if constexpr (Places::C < In::C) {
+    UNROLL for (int i = 0; i < In::R * In::C; ++i)
+      if (const int r = i / In::C, c = i % In::C; values.at(r, c) != 0)
+        add(places.at(r, 0) + firstColumn() + columnOf(c), values.at(r, c));
   } else {
     i64 place = places.at(0, 0);
     float sum = 0;
@@ -77,8 +90,32 @@ INLINE double scaleUnder(const View<int, 1>& largest) {
   return __longlong_as_double(i64(1023 + 126 + 34 - (*largest.data >> 23)) << 52);
 }
 
+// An atomic costs the SM the same for one float and for four. So neighbouring lanes trade pairs, and
+// each adds four columns of one row.
+template <class In, class Places, int Rank>
+INLINE void addRuns(const In& values, const Places& places, const View<float, Rank>& sums) {
+  const bool isOdd = laneIndex() % 2 != 0;
+  UNROLL for (int r = 0; r < In::R; r += 2) {
+    const i64 place = isOdd ? places.at(r + 1, 0) : places.at(r, 0);
+    float* const row = addressOfPlace(sums, place) + laneIndex() % 4 / 2 * 4;
+    UNROLL for (int c = 0; c < In::C; c += 2) {
+      float x[4];
+      UNROLL for (int n = 0; n < 2; ++n) {
+        const float upper = values.at(r, c + n), lower = values.at(r + 1, c + n);
+        const float other = __shfl_xor_sync(~0u, isOdd ? upper : lower, 1);
+        x[n] = isOdd ? other : upper, x[n + 2] = isOdd ? lower : other;
+      }
+      if ((x[0] != 0 | x[1] != 0 | x[2] != 0 | x[3] != 0) && u64(place) < elementCount(sums))
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(row + 4 * c), "f"(x[0]),
+                     "f"(x[1]), "f"(x[2]), "f"(x[3])
+                     : "memory");
+    }
+  }
+}
+
 template <class In, class Places, int Rank>
 INLINE void scatterAdd(const In& values, const Places& places, const View<float, Rank>& sums) {
+  if constexpr (__CUDA_ARCH__ >= 900 && Places::C < In::C) return addRuns(values, places, sums);
   addTermsWith(values, places, [&](i64 place, float x) {
     if (u64(place) < elementCount(sums)) atomicAdd(addressOfPlace(sums, place), x);
   });
@@ -113,6 +150,16 @@ template <class T> INLINE auto roundTo(float x) {
 
 template <class T, int Rank>
 INLINE void convertSums(const View<T, Rank>& target, const View<float, Rank>& sums) {
+  if (isDense(target) && isDense(sums)) { // finding an element's indices takes most of the time
+    for (i64 n = blockIdx.x * blockDim.x + threadIdx.x; n < elementCount(sums) / 4;
+         n += gridDim.x * blockDim.x) {
+      const float4 x = reinterpret_cast<const float4*>(sums.data)[n];
+      auto* const out = target.data + 4 * n;
+      out[0] = roundTo<T>(x.x), out[1] = roundTo<T>(x.y);
+      out[2] = roundTo<T>(x.z), out[3] = roundTo<T>(x.w);
+    }
+    if (elementCount(sums) % 4 == 0) return;
+  }
   setElements(target, [&](i64 n) { return roundTo<T>(*addressOfPlace(sums, n)); });
 }
 

@@ -70,7 +70,7 @@ INLINE float lookUpInRun(const View<T, 4>& table, int batch, int head, int row, 
 
 // ---- Summaries of tables ------------------------------------------------------------------------
 // A summary has an axis for each of its table's, counting cells, and a last one for the least and
-// the greatest value in the cell. Where every cell is one element, the table is its own summary.
+// the greatest value in the cell. Where every cell is one integer, the table is its own summary.
 
 template <class T> struct Bounds {
   T low, high;
@@ -85,34 +85,71 @@ template <class T> struct Bounds {
   }
 };
 
-// Each warp takes a cell.
-template <int... Cell, class T, int Rank>
-INLINE void summarize(const View<T, Rank>& table, const View<T, Rank + 1>& summary) {
-  constexpr int kCell[]{Cell...};
-  i64 cell = (blockIdx.x * i64(blockDim.x) + threadIdx.x) / 32;
-  T* target = summary.data;
+// What a summary holds for an element. A float counts as its rank among all.
+template <class T, class Element> INLINE auto rankOf(Element x) {
+  if constexpr (Format<T>::kPaired) {
+    return rankOf<float>(Format<T>::unpack(x, 0));
+  } else if constexpr (kSame<T, float>) {
+    const int bits = __float_as_int(x);
+    return bits < 0 ? bits ^ 0x7fffffff : bits;
+  } else {
+    return x;
+  }
+}
+
+// Each CTA, of 128 threads, takes a cell: in runs of 16 bytes, where those are whole and aligned.
+template <int... Cell, class T, class Bound, int Rank>
+INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& summary) {
+  using Element = typename Stored<T>::Element;
+  constexpr int kCell[]{Cell...}, kLast = Rank - 1, kFull = 16 / sizeof(Element);
+  constexpr int kRun = kCell[kLast] % kFull == 0 ? kFull : 1;
+  u32 cell = blockIdx.x;
+  Bound* target = summary.data;
   int first[Rank];
-  UNROLL for (int axis = Rank - 1; axis >= 0; --axis) {
+  UNROLL for (int axis = kLast; axis >= 0; cell /= summary.sizes[axis--]) {
     const int at = cell % summary.sizes[axis];
-    cell /= summary.sizes[axis];
     first[axis] = at * kCell[axis];
     target += at * summary.strides[axis];
   }
-  if (cell != 0) return;
-  Bounds<T> bounds{Bounds<T>::everything().high, Bounds<T>::everything().low};
-  _Pragma("unroll 8") for (u32 n = laneIndex(); n < (u64(Cell) * ...); n += 32) {
-    const T* address = table.data;
-    u32 rest = n;
-    UNROLL for (int axis = Rank - 1; axis >= 0; rest /= kCell[axis--])
-      address +=
-          min(first[axis] + int(rest % kCell[axis]), table.sizes[axis] - 1) * table.strides[axis];
-    const T x = loadGlobal(address);
-    bounds.include(x, x);
+  Bounds<Bound> bounds{Bounds<Bound>::everything().high, Bounds<Bound>::everything().low};
+  const auto include = [&](Element x) { bounds.include(rankOf<T>(x), rankOf<T>(x)); };
+  _Pragma("unroll 4") for (u32 n = threadIdx.x * kRun; n < (u64(Cell) * ...); n += 128 * kRun) {
+    const Element* row = table.data;
+    u32 rest = n / kCell[kLast];
+    UNROLL for (int axis = kLast - 1; axis >= 0; rest /= kCell[axis--])
+      row += min(first[axis] + int(rest % kCell[axis]), table.sizes[axis] - 1) * table.strides[axis];
+    const int column = first[kLast] + n % kCell[kLast], left = table.sizes[kLast] - column;
+    if (kRun > 1 && left >= kRun && table.strides[kLast] == 1 && u64(row + column) % 16 == 0) {
+      u32 words[4];
+      asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+          : "l"(row + column));
+      UNROLL for (int i = 0; i < kRun; ++i) {
+        if constexpr (sizeof(Element) == 1)
+          include((words[i / 4] & 0xffu << i % 4 * 8) != 0);
+        else if constexpr (sizeof(Element) == 2)
+          include(words[i / 2] >> i % 2 * 16);
+        else if constexpr (sizeof(Element) == 4)
+          include(reinterpret_cast<const Element&>(words[i]));
+        else
+          include(words[2 * i] | i64(words[2 * i + 1]) << 32);
+      }
+    } else {
+      UNROLL for (int i = 0; i < kRun; ++i)
+        include(loadGlobal(row + (column + min(i, left - 1)) * table.strides[kLast]));
+    }
   }
   UNROLL for (int lanes = 16; lanes > 0; lanes /= 2)
-    bounds.include(T(__shfl_xor_sync(~0u, +bounds.low, lanes)),
-                   T(__shfl_xor_sync(~0u, +bounds.high, lanes)));
-  if (laneIndex() == 0) target[0] = bounds.low, target[1] = bounds.high;
+    bounds.include(Bound(__shfl_xor_sync(~0u, +bounds.low, lanes)),
+                   Bound(__shfl_xor_sync(~0u, +bounds.high, lanes)));
+  __shared__ i64 ofWarps[8];
+  if (laneIndex() == 0)
+    ofWarps[threadIdx.x / 16] = bounds.low, ofWarps[threadIdx.x / 16 + 1] = bounds.high;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  UNROLL for (int n = 2; n < 8; n += 2)
+    bounds.include(ofWarps[n], ofWarps[n + 1]);
+  target[0] = bounds.low, target[1] = bounds.high;
 }
 
 template <int Axis, int Rank, class T, int Axes>

@@ -65,7 +65,7 @@ template <class Map> INLINE void prefetchMap(const Map& map) {
 
 template <class T, int Columns, class Map>
 INLINE void prefetchRows(const Map& map, int batch, int head, int row) {
-  if (!electOne()) return;
+  if (uniform(warpInRole()) != 0 || !electOne()) return;
   UNROLL for (int column = 0; column < Columns; column += kPanel<T>)
     prefetchBox(map, {batch, head, row}, column);
 }

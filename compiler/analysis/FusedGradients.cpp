@@ -1,5 +1,6 @@
 #include "compiler/analysis/FusedGradients.h"
 
+#include "compiler/analysis/Likeness.h"
 #include "compiler/support/PackedRows.h"
 
 #include <mlir/IR/Matchers.h>
@@ -21,27 +22,6 @@ bool isDv(attn::AttentionOp leader, attn::AttentionOp op) {
          op.getDp().empty() && op.getValue() == leader.getDp()[1] &&
          areAlike(leader.getMask(), op.getMask()) && haveSameRows(leader, op);
 }
-
-/// Compares scalars of different regions by how they are computed.
-class Likeness {
-public:
-  /// Makes `a` and `b` count as one value.
-  void equate(Value a, Value b) { known_[{a, b}] = true; }
-
-  bool operator()(Value a, Value b) {
-    if (const auto found = known_.find({a, b}); found != known_.end()) return found->second;
-    Operation *one = a.getDefiningOp(), *other = b.getDefiningOp();
-    const bool alike =
-        a == b || (one != nullptr && other != nullptr && a.getType().isIntOrFloat() &&
-                   OperationEquivalence::isEquivalentTo(
-                       one, other, [&](Value x, Value y) { return success((*this)(x, y)); },
-                       nullptr, OperationEquivalence::IgnoreLocations));
-    return known_[{a, b}] = alike;
-  }
-
-private:
-  DenseMap<std::pair<Value, Value>, bool> known_;
-};
 
 /// Whether all that `of` sees is seen by `by`, which has rows and keys swapped. An op with ragged
 /// rows has them hidden past its length, and leaves that term out of its mask.

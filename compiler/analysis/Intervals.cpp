@@ -4,7 +4,9 @@
 #include "dialect/attn/ScalarOps.h"
 
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
+#include <mlir/IR/Matchers.h>
 
+#include <bit>
 #include <numeric>
 
 using namespace mlir;
@@ -168,7 +170,7 @@ int64_t Intervals::spanOf(Value index) {
 // A table is summarized in cells as large as a tile's indices span, so that a tile touches few.
 Interval Intervals::lookUp(attn::LookupOp op) {
   constexpr int64_t kLeastCell = 8;
-  if (!op.getType().isInteger() || !isa<BlockArgument>(op.getTable())) return {};
+  if (!isa<BlockArgument>(op.getTable()) || attn::isByte(op.getTable().getType().getElementType())) return {};
   Values first, last;
   SmallVector<int64_t> cell;
   for (const Value index : op.getIndices()) {
@@ -187,13 +189,47 @@ Interval Intervals::lookUp(attn::LookupOp op) {
   Builder host(b_.getLoc(), b_.getBlock()->getParent()->getParentOfType<tile::KernelOp>());
   const Value summary =
       host.make<tile::SummaryOp>((nameOf(op.getTable()) + "Summary").str(), op.getTable(), cell);
-  auto range = b_.make<tile::RangeOp>("bounds", op.getType(), op.getType(), summary, first, last);
+  const Type type = tile::boundTypeOf(op.getTable().getType());
+  auto range = b_.make<tile::RangeOp>("bounds", type, type, summary, first, last);
   return {range.getLow(), range.getHigh(),
-          std::ldexp(1, static_cast<int>(op.getType().getIntOrFloatBitWidth()) - 1)};
+          std::ldexp(1, static_cast<int>(type.getIntOrFloatBitWidth()) - 1)};
+}
+
+// The constant cuts the ranks into five stretches, in each of which the answer is the same.
+Interval Intervals::compareReals(arith::CmpFOp op) {
+  auto lookup = op.getLhs().getDefiningOp<attn::LookupOp>();
+  APFloat limit(0.0F);
+  if (!lookup || !matchPattern(op.getRhs(), m_ConstantFloat(&limit)) || limit.isNaN()) return {};
+  const Interval ranks = lookUp(lookup);
+  if (!ranks) return {};
+  auto rankOf = [](float x) -> int64_t {
+    const auto bits = std::bit_cast<int32_t>(x);
+    return bits < 0 ? bits ^ INT32_MAX : bits;
+  };
+  const float x = limit.convertToFloat();
+  const std::array<std::pair<int64_t, float>, 6> starts{{{INT32_MIN, NAN},
+                                                         {rankOf(-INFINITY), -INFINITY},
+                                                         {rankOf(x == 0 ? -0.0F : x), x},
+                                                         {rankOf(x == 0 ? 0.0F : x) + 1, INFINITY},
+                                                         {rankOf(INFINITY) + 1, NAN},
+                                                         {int64_t{INT32_MAX} + 1, NAN}}};
+  std::array<Value, 2> mayBe{b_.boolean(false), b_.boolean(false)}; // false, and true
+  for (size_t n = 0; n + 1 < starts.size(); ++n) {
+    const auto [first, sample] = starts[n];
+    const int64_t last = starts[n + 1].first - 1;
+    Value& may = mayBe[arith::applyCmpPredicate(op.getPredicate(), APFloat(sample), limit) ? 1 : 0];
+    if (first <= last)
+      may = b_.either(b_.both(b_.compare(Predicate::sle, ranks.low, b_.i32(last)),
+                              b_.compare(Predicate::sge, ranks.high, b_.i32(first))),
+                      may);
+  }
+  return {b_.negate(mayBe[0]), mayBe[1], 1};
 }
 
 Interval Intervals::evaluate(Operation* op) {
-  if (auto lookup = dyn_cast<attn::LookupOp>(op)) return lookUp(lookup);
+  if (auto lookup = dyn_cast<attn::LookupOp>(op))
+    return lookup.getType().isInteger() ? lookUp(lookup) : Interval();
+  if (auto comparison = dyn_cast<arith::CmpFOp>(op)) return compareReals(comparison);
   const std::optional<Kind> kind = attn::scalarKindOf(op);
   if (!kind || op->getNumOperands() == 0 || !op->getResult(0).getType().isInteger()) return {};
   const Value last = op->getOperands().back();

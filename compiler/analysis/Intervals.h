@@ -39,6 +39,9 @@ public:
   /// May be too wide, never too narrow. A condition always has bounds.
   Interval of(Value value);
 
+  /// Of the ranks that tile.summary gives to a table's floats.
+  Interval ranksOf(attn::LookupOp op) { return lookUp(op); }
+
   /// The interval of a single value that is already computed.
   Interval point(Value value);
   Interval add(Interval a, Interval c);
@@ -50,6 +53,8 @@ private:
   Interval compare(mlir::arith::CmpIPredicate predicate, Interval a, Interval c);
   Interval divide(mlir::Operation* op, Interval a, Value divisor);
   Interval remainder(Interval a, Value divisor, bool floored);
+  /// Of a comparison of a table's floats with a constant.
+  Interval compareReals(mlir::arith::CmpFOp op);
   Interval lookUp(attn::LookupOp op);
   /// How far an index moves while the ranges are crossed, roughly.
   int64_t spanOf(Value index);

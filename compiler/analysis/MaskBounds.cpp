@@ -163,12 +163,6 @@ KeyRange MaskBounds::ofRow(Builder& b, Value batch, Value head, Value row, Value
   return evaluate(b, intervals, keys).all;
 }
 
-Value MaskBounds::termAt(Builder& b, size_t term, ValueRange indices) const {
-  IRMapping mapping;
-  mapping.map(block_.getArguments(), indices);
-  return b.cloneSlice(remainder_[term], block_, mapping);
-}
-
 SmallVector<Interval> MaskBounds::termsOver(Builder& b, RowRange rows, IndexRange keys) const {
   Intervals intervals = intervalsOver(b, block_, rows, keys);
   return llvm::map_to_vector(remainder_, [&](Value term) {

@@ -30,7 +30,7 @@ public:
   [[nodiscard]] bool hasBegin() const { return !begins_.empty(); }
   [[nodiscard]] bool endFollowsRow() const;
   [[nodiscard]] bool hasRemainder() const { return !remainder_.empty(); }
-  [[nodiscard]] size_t terms() const { return remainder_.size(); } ///< of the remainder
+  [[nodiscard]] mlir::ValueRange remainder() const { return remainder_; }
 
   /// By the bounds alone: the keys that some of the rows see, and those that all of them see. All
   /// four values lie from 0 to `keys`.
@@ -42,9 +42,7 @@ public:
   /// By the bounds alone, exactly the keys that one row sees.
   KeyRange ofRow(Builder& b, Value batch, Value head, Value row, Value keys) const;
 
-  /// Whether one term of the remainder holds at one position.
-  Value termAt(Builder& b, size_t term, mlir::ValueRange indices) const;
-  /// For each term, whether it holds everywhere in a tile (`low`), and may hold anywhere (`high`).
+  /// For each term of the remainder, whether it holds everywhere in a tile (`low`), and may hold anywhere (`high`).
   llvm::SmallVector<Interval> termsOver(Builder& b, RowRange rows, IndexRange keys) const;
 
 private:

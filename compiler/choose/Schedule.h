@@ -67,6 +67,8 @@ struct Schedule {
   [[nodiscard]] bool skipsIdleBlocks() const {
     return stages >= 2 && (bands() > 2 || blockN <= blockM - bandRows);
   }
+  /// Unequal items that must come longest first at the end, for all CTAs to finish together.
+  [[nodiscard]] int lastItems(const Gpu& gpu) const { return 2 * gpu.processors * resident; }
   [[nodiscard]] int slots() const { return 2 * stages + spareSlot; }
   bool operator==(const Schedule&) const = default;
 };

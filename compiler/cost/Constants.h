@@ -47,9 +47,9 @@ struct Constants {
     /// The share that a spare slot adds.
     double spareSlot = 0.002;
     /// Cycles of a work item: always, and where it waits for its keys.
-    double item = 1500, keyWait = 2500;
+    double item = 1500, keyWait = 600;
     /// Cycles to store a column from registers, and to store one box by TMA.
-    double storedColumn = 6, storedBox = 400;
+    double storedColumn = 10, storedBox = 400;
   } backward;
 
   /// Loop::DkDvSplit.

@@ -1,6 +1,7 @@
 #include "compiler/cost/WorkItems.h"
 
 #include "compiler/KvSplits.h"
+#include "compiler/choose/Spec.h"
 
 #include <algorithm>
 #include <cmath>
@@ -31,31 +32,18 @@ double idleIterations(const AttentionFacts& facts, double firstRow, double block
 }
 
 /// Cycles for an item in each line of the tile map.
-std::vector<double> lengthsOf(const AttentionFacts& facts, double splits, const ItemCosts& costs) {
+std::vector<double> lengthsOf(const AttentionFacts& facts, const WorkItems& items, const ItemCosts& costs) {
+  const double splits = items.splits;
   std::vector<double> lengths;
   for (const TileMap::Line& line : facts.tiles.lines) {
     const double blocks = std::max(std::ceil(line.visited / splits), 1.0);
     const double firstRow = 1.0 * lengths.size() * facts.tiles.step * facts.schedule.blockM;
     const double idle = idleIterations(facts, firstRow, blocks);
     const double masked = std::max(line.masked / splits - idle, 0.0);
-    lengths.push_back(costs.item + facts.problem.summedHeads *
+    lengths.push_back(costs.item + facts.problem.summedHeads / items.headSplits *
                                        ((blocks - idle) * costs.iteration + masked * costs.masked));
   }
   return lengths;
-}
-
-/// Of all `heads`, those that WorkOrder puts in one group, whose keys and values fit in the L2.
-double headsInGroup(const AttentionFacts& facts, double heads, const Gpu& gpu) {
-  const Problem& problem = facts.problem;
-  if (problem.cached) return heads;
-  const auto [first, second] = streamedBytes(problem, facts.schedule);
-  const double each = std::max(1.0 * facts.columns * (first + second), 1.0);
-  double fitting = std::max(std::floor(std::ldexp(gpu.l2MiB, 20) / 3 / each), 1.0);
-  if (fusedGradients(facts.schedule.loop) > 0 || problem.summedHeads > 1)
-    fitting = std::max(fitting, std::ceil(2.0 * gpu.processors / facts.tiles.lines.size()));
-  const double sharing = problem.summedHeads > 1 ? 1 : problem.group;
-  const double streams = std::ceil(heads / sharing);
-  return std::ceil(streams / std::ceil(streams / fitting)) * sharing;
 }
 
 /// When `ctas` finish `copies` of each length: `together` at a time, and those longest first. Each
@@ -93,6 +81,10 @@ WorkItems::WorkItems(const AttentionFacts& facts, const Gpu& gpu) {
   const Schedule& s = facts.schedule;
   const double group = s.packedHeads != 0 ? facts.problem.group : 1;
   heads = std::max(facts.heads / group, 1.0);
+  const std::int64_t packed = facts.problem.ragged ? facts.batch : 1;
+  headSplits = static_cast<double>(headSplitRule(facts.problem, s, gpu).splitsFor<std::int64_t>(
+      {facts.batch, facts.heads, packed * facts.rows, packed * facts.columns}));
+  heads *= headSplits;
   tiles = std::max(facts.batch * std::ceil(group * facts.rows / s.blockM), 1.0);
   const double longest = std::ranges::max(facts.tiles.lines, {}, &TileMap::Line::visited).visited;
   // Equal requests are split as one with all their tiles would be.
@@ -115,7 +107,7 @@ double finishOf(const AttentionFacts& facts, const WorkItems& items, const ItemC
                 const Gpu& gpu) {
   const Schedule& s = facts.schedule;
   const int ctas = gpu.processors * s.resident;
-  const std::vector<double> lengths = lengthsOf(facts, items.splits, costs);
+  const std::vector<double> lengths = lengthsOf(facts, items, costs);
   const double mean = std::reduce(lengths.begin(), lengths.end()) / lengths.size();
   // Small CTAs drift apart, so they come in no waves.
   if (streamsCache(facts.problem, s))
@@ -123,7 +115,8 @@ double finishOf(const AttentionFacts& facts, const WorkItems& items, const ItemC
   if (!isUneven(facts.problem)) return std::ceil(items.count() / ctas) * mean;
   const double ahead = s.family == Family::Hopper ? s.stages * costs.iteration : 0;
   const double copies = items.count() / lengths.size();
-  return runTileScheduler(lengths, copies, headsInGroup(facts, copies, gpu), ctas, ahead);
+  const double together = std::ceil(1.0 * s.lastItems(gpu) / lengths.size());
+  return runTileScheduler(lengths, copies, together, ctas, ahead);
 }
 
 } // namespace attnc

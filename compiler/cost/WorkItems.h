@@ -12,6 +12,7 @@ struct WorkItems {
   [[nodiscard]] double count() const { return heads * tiles * splits; }
 
   double heads, tiles, splits;
+  double headSplits; ///< which `heads` includes
 };
 
 /// In cycles.

@@ -35,8 +35,9 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(templates::tiles);
   add(templates::memory);
   const bool narrow = multipliesBytes(graph) || hasAny<tile::WidenOp, tile::TransposeOp>(graph);
-  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, attn::GatherOp>(graph))
+  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, attn::GatherOp, tile::LookupOp>(graph))
     add(templates::tables);
+  if (hasAny<tile::LookupOp>(graph)) add(templates::biases);
   if (warps > 1) add(templates::tma);
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));

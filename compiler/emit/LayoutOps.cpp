@@ -80,9 +80,13 @@ bool emit(Source& out, tile::SchedulerOp op) {
   const std::string tiles = out.fresh("tilesOf"), blocks = out.fresh("blocksOf");
   emitLambda(out, fmt::format("const auto {} = ", tiles), op.getTileCount().front(), ";");
   emitLambda(out, fmt::format("const auto {} = ", blocks), op.getBlockCount().front(), ";");
+  std::vector<std::string> functions{tiles, blocks};
+  for (Region& fact : op.getFacts())
+    emitLambda(out, fmt::format("const auto {} = ", functions.emplace_back(out.fresh("factOf"))),
+               fact.front(), ";");
   if (op.getMost() == 1)
-    out.line("listTiles<{}>({}, {}, {});", op.getFront(), out.list(op->getOperands().take_front(3)),
-             tiles, blocks);
+    out.line("listTiles<{}>({}, {});", op.getFront(), out.list(op->getOperands().take_front(3)),
+             fmt::join(functions, ", "));
   else
     out.line("scheduleTiles<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
              out.list(op->getOperands().take_front(4)), tiles, blocks);

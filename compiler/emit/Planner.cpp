@@ -192,7 +192,7 @@ int Planner::addTemporary(Value value) {
   auto summary = value.getDefiningOp<tile::SummaryOp>();
   const auto type =
       summary ? summary.getTable().getType() : cast<attn::TensorType>(value.getType());
-  Temporary temporary{dtypeOf(type.getElementType()), {}};
+  Temporary temporary{dtypeOf(summary ? tile::boundTypeOf(type) : type.getElementType()), {}};
   for (auto [axis, dim] : llvm::enumerate(type.getShape())) {
     Expression& size = temporary.sizes.emplace_back(sizeOf(dim));
     if (auto buffer = value.getDefiningOp<tile::BufferOp>();
@@ -258,8 +258,6 @@ void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool isD
     llvm::append_range(step.grid.terms, size.terms);
     step.grid.terms.push_back({Op::Multiply});
   }
-  step.grid.terms.insert(step.grid.terms.end(),
-                         {{Op::Constant, kSummaryThreads / 32.0}, {Op::CeilDivide}});
   plan_.steps.push_back(std::move(step));
 }
 

@@ -18,10 +18,11 @@ struct Captures {
 
 /// Whether a summary is a tensor of its own, and not just its table.
 inline bool isComputed(tile::SummaryOp summary) {
-  return llvm::any_of(summary.getCell(), [](int64_t size) { return size > 1; });
+  return !summary.getTable().getType().getElementType().isInteger() ||
+         llvm::any_of(summary.getCell(), [](int64_t size) { return size > 1; });
 }
 
-inline constexpr int kSummaryThreads = 128; ///< a warp takes each cell
+inline constexpr int kSummaryThreads = 128; ///< for each cell
 
 class Planner {
 public:

@@ -75,6 +75,11 @@ public:
       define("lookUpInRun<{}, {}>({})", op.getRun(), widthOf(op.getTable()), operands());
   }
 
+  void emit(LookupOp op) {
+    define("lookUpTile<{}, {}, {}>({})", cppType(op.getType()), op.getRowAxis(), op.getColumnAxis(),
+           operands());
+  }
+
   void emit(RangeOp op) {
     auto summary = op.getSummary().getDefiningOp<SummaryOp>();
     const std::string bounds = out_.fresh(nameOf(op.getLow()));
@@ -241,7 +246,7 @@ void emitTileOp(Source& out, Operation* op) {
             PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
             FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp,
             ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
-            attn::LookupOp, RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
+            attn::LookupOp, LookupOp, RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

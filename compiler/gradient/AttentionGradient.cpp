@@ -14,6 +14,9 @@ namespace {
 
 using attn::Reduction;
 
+/// Up to here, an LSE's rounding changes the weights by under 2^-16.
+constexpr float kPreciseLse = 256;
+
 bool hasEpilogue(attn::AttentionOp op) {
   return op.getValue() && yielded(op.getEpilogue()) != op.getEpilogue().getArgument(0);
 }
@@ -70,6 +73,15 @@ public:
       Pass pass = overKeys("totals", rowsOf(domain_), std::bind_front(&Slopes::share, slopes_));
       pass.dp.clear();
       pass.dropsSpareRows = true;
+      // Other rows need no total, and get 0. A summary of the LSE lets the pass skip them.
+      pass.rowFilter = [this](Builder& b, ValueRange at) {
+        const Value lse = slopes_.results.read(b, slopes_.lse, at);
+        auto is = [&](arith::CmpFPredicate how, float x) {
+          return b.fold<arith::CmpFOp>(how, lse, b.f32(x));
+        };
+        return b.either(is(arith::CmpFPredicate::OLT, -kPreciseLse),
+                        is(arith::CmpFPredicate::OGT, kPreciseLse));
+      };
       slopes_.totals = slopes_.results.pack(host_, build(pass));
     }
     auto product = [&](Builder& b, ValueRange at) {
@@ -110,7 +122,7 @@ private:
     Value rows, columns;
     Values dp;
     Value values;
-    Element term, factor;
+    Element term, factor, rowFilter;
     bool isTransposed = false;
     bool dropsSpareRows = false; ///< it is packed, so its mask needn't know where its rows end
   };
@@ -183,7 +195,7 @@ private:
 
   Value isVisible(Builder& b, const Pass& pass, ValueRange at) {
     const Inlined mask(b, op_.getMask(), at);
-    Value visible = b.boolean(true);
+    Value visible = pass.rowFilter ? pass.rowFilter(b, at) : b.boolean(true);
     for (const Value term : termsOf(op_.getMask()))
       if (!(pass.isTransposed && pass.dropsSpareRows && term == keyLimit_))
         visible = b.both(mask[term], visible);

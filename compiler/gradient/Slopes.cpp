@@ -76,7 +76,7 @@ private:
     if (const Value total = ofRow(slopes_.totals))
       p = times(
           b_, p,
-          b_.select(isEqual(b_, total, 0), b_.f32(0), b_.fold<arith::DivFOp>(b_.f32(1), total)));
+          b_.select(isEqual(b_, total, 0), b_.f32(1), b_.fold<arith::DivFOp>(b_.f32(1), total)));
     const Value product = times(b_, p, factor);
     if (llvm::all_of(parts, [&](Value part) { return isBounded(part, x_); })) return product;
     return b_.select(isEqual(b_, p, 0), b_.f32(0), product);

@@ -15,7 +15,7 @@ struct Slopes {
   Sequences results;
   Value lse;    ///< null for a sum
   Value offset; ///< D for a softmax, and dSum for a sum
-  Value totals; ///< of P over each row, by which it is then divided; mostly null
+  Value totals; ///< of P over each row, by which it is then divided unless it is 0; mostly null
 
   /// P, before that.
   Value share(Builder& b, mlir::ValueRange x) const;

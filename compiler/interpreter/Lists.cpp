@@ -39,7 +39,7 @@ public:
   /// The row of the next entry, whether or not it fits.
   [[nodiscard]] int64_t nextRow() const { return count_ + 1; }
 
-  void add(const Entry& entry) {
+  void add(ArrayRef<int64_t> entry) {
     if (!isFull()) write(nextRow(), entry);
     ++count_;
   }
@@ -51,27 +51,33 @@ public:
   }
 
 private:
-  void write(int64_t row, const Entry& entry) const {
-    Array words(DType::I32, 1, tile::kListColumns);
+  void write(int64_t row, ArrayRef<int64_t> entry) const {
+    Array words(DType::I32, 1, std::ssize(entry));
     llvm::transform(entry, words.row<int32_t>(), [](int64_t word) {
       return static_cast<int32_t>(std::min<int64_t>(word, INT32_MAX));
     });
-    list_.write(rowOfList(row), words);
+    list_.write({2, {row, 0}, {1, words.columns()}}, words);
   }
 
   const Tensor& list_;
   int64_t count_ = 0;
 };
 
-void listTiles(ArrayRef<RequestTiles> requests, bool front, ListWriter& list) {
-  constexpr int64_t kSortedTogether = 256;
-  auto order = llvm::to_vector(llvm::seq<int64_t>(std::ssize(requests)));
-  std::ranges::sort(order, {}, [&](int64_t b) {
-    return std::tuple(b / kSortedTogether, -requests[b].blocks, b);
-  });
+void listTiles(tile::SchedulerOp op, ArrayRef<RequestTiles> requests, ListWriter& list,
+               const Scope& scope) {
+  const int64_t batches = std::ssize(requests);
+  if (batches == 0) return;
+  SmallVector<Array> facts;
+  for (Region& fact : op.getFacts())
+    facts.push_back(evaluateRegion(fact, Array::iota(0, 1, batches), {1, {}, {batches}}, scope));
+  auto order = llvm::to_vector(llvm::seq(batches));
+  std::ranges::sort(order, {}, [&](int64_t b) { return std::pair(-requests[b].blocks, b); });
   for (const int64_t b : order)
-    for (int64_t n = 0, tiles = requests[b].tiles; n < tiles && !list.isFull(); ++n)
-      list.add({b, front ? n : tiles - 1 - n, n, tiles});
+    for (int64_t n = 0, tiles = requests[b].tiles; n < tiles && !list.isFull(); ++n) {
+      SmallVector<int64_t> entry{b, op.getFront() ? n : tiles - 1 - n, n, tiles};
+      for (const Array& fact : facts) entry.push_back(fact.row<int32_t>()[b]);
+      list.add(entry);
+    }
 }
 
 void clearSpareRows(tile::SchedulerOp op, int64_t batches, const Scope& scope) {
@@ -169,7 +175,7 @@ void scheduleTiles(tile::SchedulerOp op, const Scope& scope) {
       requests, op.getLeast(), op.getMost(), std::max<int64_t>(scope.integer(op.getTarget()), 0));
 
   ListWriter tiles(scope.tensor(op.getTiles())), splitList(scope.tensor(op.getSplits()));
-  if (op.getMost() == 1) listTiles(requests, op.getFront(), splitList);
+  if (op.getMost() == 1) listTiles(op, requests, splitList, scope);
   for (int64_t b = 0; op.getMost() > 1 && b < batches; ++b) {
     const int64_t cuts = splits[b];
     for (int64_t tile = requests[b].tiles - 1;

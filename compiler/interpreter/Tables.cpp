@@ -3,6 +3,7 @@
 #include "compiler/interpreter/Vectorize.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 namespace attnc::interpreter {
@@ -34,10 +35,14 @@ void addOffsets(Array& offsets, const Array& indices, int64_t size, int64_t stri
   }
 }
 
-/// An element of an array of integers that broadcasts. True is 1.
+/// An element of an array that broadcasts. True is 1, and a float is its rank among all.
 int64_t integerAt(const Array& array, int64_t row, int64_t column) {
   if (array.rows() == 1) row = 0;
   if (array.columns() == 1) column = 0;
+  if (array.type() == DType::F32) {
+    const auto bits = std::bit_cast<int32_t>(array.row<float>(row)[column]);
+    return bits < 0 ? bits ^ INT32_MAX : bits;
+  }
   if (array.type() == DType::I64) return array.row<int64_t>(row)[column];
   return array.row<int32_t>(row)[column] * (array.type() == DType::Bool ? int64_t{-1} : 1);
 }
@@ -73,7 +78,8 @@ void Summary::Bounds::include(Bounds other) {
 }
 
 Summary::Summary(const Tensor& table, std::span<const int64_t> cell)
-    : table_(table), cells_{table.rank} {
+    : table_(table), cells_{table.rank},
+      type_(table.type == DType::Bool || table.type == DType::I64 ? table.type : DType::I32) {
   std::ranges::copy(cell, cell_.begin());
   for (int axis = 0; axis < table.rank; ++axis)
     cells_.sizes[axis] = (table.view.sizes[axis] + cell[axis] - 1) / cell[axis];
@@ -115,8 +121,8 @@ Summary::Bounds Summary::boundsOfBox(const Index& first, const Index& last) cons
     touched.sizes[axis] = cellOf(std::max(first[axis], last[axis])) - touched.begin[axis] + 1;
     count *= touched.sizes[axis];
     if (count > kMaxCells)
-      return table_.type == DType::Bool  ? Bounds{0, 1}
-             : table_.type == DType::I32 ? Bounds{INT32_MIN, INT32_MAX}
+      return type_ == DType::Bool  ? Bounds{0, 1}
+             : type_ == DType::I32 ? Bounds{INT32_MIN, INT32_MAX}
                                          : Bounds{INT64_MIN, INT64_MAX};
   }
   Bounds bounds;
@@ -130,7 +136,7 @@ Summary::Bounds Summary::boundsOfBox(const Index& first, const Index& last) cons
 
 std::pair<Array, Array> Summary::range(Arrays corners) const {
   const auto [rows, columns] = broadcastShape(corners);
-  Array low(table_.type, rows, columns), high(table_.type, rows, columns);
+  Array low(type_, rows, columns), high(type_, rows, columns);
   for (int64_t r = 0; r < rows; ++r)
     for (int64_t c = 0; c < columns; ++c) {
       Index first{}, last{};

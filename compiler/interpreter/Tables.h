@@ -10,7 +10,7 @@ namespace attnc::interpreter {
 /// As `attn.lookup`. There are i32 indices for each axis, whose sizes of 1 broadcast.
 Array lookUp(const Tensor& table, Arrays indices);
 
-/// As `tile.summary`: the least and greatest value in each cell of a table of integers.
+/// As `tile.summary`: the least and greatest value in each cell of a table.
 class Summary {
 public:
   Summary(const Tensor& table, std::span<const std::int64_t> cell);
@@ -32,6 +32,7 @@ private:
   Index cell_{};
   Box cells_;
   std::vector<Bounds> bounds_; ///< empty where a cell is one element
+  DType type_;                 ///< of the bounds
 };
 
 } // namespace attnc::interpreter

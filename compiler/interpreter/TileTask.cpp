@@ -10,6 +10,7 @@
 #include "compiler/interpreter/Product.h"
 #include "compiler/interpreter/Rows.h"
 #include "compiler/interpreter/Scalars.h"
+#include "compiler/interpreter/Tables.h"
 
 #include <llvm/ADT/TypeSwitch.h>
 
@@ -70,6 +71,7 @@ Item TileTask::compute(Operation* any) const {
       .Case([&](tile::CollectOp op) {
         return scope_.tensor(op.getSums()).load(cornerOf(op), shape.rows, shape.columns);
       })
+      .Case([&](tile::LookupOp op) { return lookUpTile(op); })
       .Case([&](tile::FillOp op) {
         return scope_.array(op.getValue()).broadcast(shape.rows, shape.columns);
       })
@@ -110,6 +112,22 @@ Item TileTask::compute(Operation* any) const {
         return multiply(op.getA(), op.getB(), op.getTransposeB(), op.getAddend());
       })
       .Default([](Operation*) -> Item { throw Fault("can't be interpreted here"); });
+}
+
+Array TileTask::lookUpTile(tile::LookupOp op) const {
+  const tile::Matrix shape = tile::matrixOf(op.getType());
+  SmallVector<Array> indices;
+  for (auto [axis, first] : llvm::enumerate(op.getIndices()))
+    indices.push_back(Array::iota(scope_.integer(first), axis == op.getRowAxis() ? shape.rows : 1,
+                                  axis == op.getColumnAxis() ? shape.columns : 1));
+  const Array found =
+      lookUp(scope_.tensor(op.getTable()), llvm::to_vector_of<const Array*>(llvm::make_pointer_range(indices)))
+          .broadcast(shape.rows, shape.columns);
+  if (found.type() != DType::Bool) return found;
+  Array numbers(DType::F32, shape.rows, shape.columns);
+  std::transform(found.row<int32_t>(), found.row<int32_t>() + found.size(), numbers.row<float>(),
+                 [](int32_t flag) { return flag != 0 ? 1.0F : 0.0F; });
+  return numbers;
 }
 
 std::array<int64_t, 2> TileTask::boundsOf(ValueRange bounds) const {

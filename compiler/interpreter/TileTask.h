@@ -38,6 +38,7 @@ private:
                            tile::Matrix shape) const;
   void store(mlir::Value target, Tensor::Corner corner, const Array& tile) const;
   [[nodiscard]] Item compute(mlir::Operation* op) const;
+  [[nodiscard]] Array lookUpTile(tile::LookupOp op) const;
   [[nodiscard]] Item slice(tile::SliceOp op) const;
   [[nodiscard]] std::int64_t seek(tile::SeekOp op) const;
   void map(tile::MapOp op);

@@ -68,7 +68,7 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
     return kernel.emitOpError("sets sums aside, so it can be scheduled only on Hopper");
 
   Builder b(named("", kernel.getLoc()), kernel);
-  const WorkOrder order(b, *parts, *gpu);
+  const WorkOrder order(b, *parts, chosen->schedule, *gpu);
   if (!parts->loop)
     schedulePointwise(b, *parts, chosen->schedule, order);
   else if (chosen->schedule.family == Family::Ampere)
@@ -87,6 +87,7 @@ LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& option
     if (!kernel.getGrid() && failed(scheduleKernel(kernel, options.gpu))) return failure();
   simplify(graph);
   llvm::for_each(graph.getOps<tile::KernelOp>(), countSweeps);
+  listFacts(graph);
   simplify(graph);
   llvm::for_each(graph.getOps<tile::KernelOp>(), selectInstructions);
   return success();

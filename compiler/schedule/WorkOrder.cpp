@@ -7,42 +7,15 @@ namespace {
 
 Value ceilDiv(Builder& host, Value a, Value b) { return host.fold<arith::CeilDivSIOp>(a, b); }
 
-/// A block that was transposed has its keys as columns.
-int64_t bytesOfKey(tile::LoadOp load) {
-  const attn::TensorType type = load.getSource().getType();
-  const bool isTransposed =
-      llvm::any_of(load.getSource().getUsers(), llvm::IsaPred<tile::TransposeOp>);
-  return type.getDim(isTransposed ? attn::kRow : attn::kColumn).factor *
-         type.getElementType().getIntOrFloatBitWidth() / 8;
-}
-
-/// How many of the items' heads, in all batches, go in one group.
-Value headsInGroup(Builder& host, const KernelParts& parts, const Gpu& gpu, Value allHeads) {
-  // The L2 has two halves that each keep a copy, and the other operands pass through it too.
-  const int64_t budget = (int64_t{gpu.l2MiB} << 20) / 3;
-  int64_t rowBytes = 0;
-  for (tile::LoadOp load : parts.streamed) rowBytes += bytesOfKey(load);
-  const attn::TensorType streamed = tile::LoadOp(parts.streamed.front()).getSource().getType();
-  const attn::TensorType stationary = tile::LoadOp(parts.stationary.front()).getSource().getType();
-  const Value one = host.i32(1);
-  const Value sharing = host.i32(std::max<int64_t>(1, stationary.getDim(attn::kHead).factor /
-                                                          streamed.getDim(attn::kHead).factor));
-
-  const Value length = host.max(host.size(streamed.getDim(attn::kRow)), one);
-  Value fitting = host.max(host.div(host.i32(budget / rowBytes), length), one);
-  if (tile::ItemsOp items = parts.items; items.getFront()) {
-    // A gradient's items are so long that a group needs two for each SM, or its longest ends last.
-    const auto rows = static_cast<int64_t>(items.getStep()) * 2 * gpu.processors;
-    fitting = host.max(fitting, ceilDiv(host, host.i32(rows), host.max(items.getRows(), one)));
-  }
-  // Groups of equal size, since a small last group couldn't balance itself.
-  const Value streams = host.max(ceilDiv(host, allHeads, sharing), one);
-  return host.mul(ceilDiv(host, streams, ceilDiv(host, streams, fitting)), sharing);
+/// Of the items' heads, how many stream the same operands.
+int64_t sharersOf(const KernelParts& parts) {
+  auto headsOf = [](tile::LoadOp load) { return load.getSource().getType().getDim(attn::kHead).factor; };
+  return std::max<int64_t>(1, headsOf(parts.stationary.front()) / headsOf(parts.streamed.front()));
 }
 
 } // namespace
 
-WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
+WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& schedule, const Gpu& gpu) {
   tile::ItemsOp items = parts.items;
   scf::ForOp loop = parts.loop;
   step_ = static_cast<int64_t>(items.getStep());
@@ -54,12 +27,48 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu) {
   total_ = setName(host.mul(allHeads_, tiles_), "items");
   const ValueRange arguments = items.getBody()->getArguments();
   list_ = items.getListed();
-  if (list_ || !loop ||
-      !(parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
-        dependsOn(loop.getUpperBound(), arguments)))
-    return;
-  groupHeads_ = setName(headsInGroup(host, parts, gpu, allHeads_), "headsPerGroup");
-  groupItems_ = setName(host.mul(groupHeads_, tiles_), "itemsPerGroup");
+  if (!loop) return;
+  sharers_ = sharersOf(parts);
+  lastItems_ = schedule.lastItems(gpu);
+  if (list_) {
+    sortsList_ = llvm::any_of(list_.getUsers(), [](Operation* user) {
+      auto scheduler = dyn_cast<tile::SchedulerOp>(user);
+      return scheduler && scheduler.getMost() == 1;
+    });
+  } else if (parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
+             dependsOn(loop.getUpperBound(), arguments)) {
+    leadingHeads_ = setName(leadingHeads(host, allHeads_, tiles_), "leadingHeads");
+  }
+}
+
+Value WorkOrder::leadingHeads(Builder& b, Value heads, Value tiles) const {
+  const Value last = ceilDiv(b, b.i32(lastItems_), b.max(tiles, b.i32(1)));
+  return b.mul(b.div(b.max(b.sub(heads, last), b.i32(0)), b.i32(sharers_)), sharers_);
+}
+
+WorkOrder::Turn WorkOrder::turnOf(Builder& b, Value index, Value heads, Value tiles,
+                                  Value leading) const {
+  const Value leads = b.less(index, b.mul(leading, tiles));
+  const Value firstHead = setName(
+      b.select(leads, b.mul(b.div(index, b.mul(tiles, sharers_)), sharers_), leading), "firstHead");
+  const Value together = b.select(leads, b.i32(sharers_), b.sub(heads, leading));
+  const Value rank = setName(b.sub(index, b.mul(firstHead, tiles)), "rank");
+  return {b.add(firstHead, b.rem(rank, together)), b.div(rank, together)};
+}
+
+Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
+  const Value entry = b.div(workIndex, heads_), head = b.rem(workIndex, heads_);
+  auto field = [&](StringRef name, int64_t column) -> Value {
+    return b.make<attn::LookupOp>(name, list_, Values{b.add(entry, 1), b.i32(column)}, 1);
+  };
+  const Value before = field("tilesBefore", 2), tiles = field("tiles", 3);
+  const Values own =
+      b.branch(b.less(b.i32(lastItems_), b.mul(tiles, heads_)), {entry, head}, [&] {
+        const Turn turn = turnOf(b, b.add(b.mul(before, heads_), head), heads_, tiles,
+                                 leadingHeads(b, heads_, tiles));
+        return Values{b.add(b.sub(entry, before), turn.rank), turn.head};
+      });
+  return rowsFrom(b, setName(own[0], "batch"), setName(own[1], "head"), b.i32(0), step_);
 }
 
 Value WorkOrder::count(Builder& b) const {
@@ -75,13 +84,12 @@ void WorkOrder::whenBusy(Builder& b, function_ref<void()> body) const {
 }
 
 Item WorkOrder::item(Builder& b, Value workIndex) const {
+  if (sortsList_) return listedItem(b, workIndex);
   Value head, tile;
-  if (groupHeads_) {
-    const Value firstHead = setName(b.mul(b.div(workIndex, groupItems_), groupHeads_), "firstHead");
-    const Value heads = b.min(groupHeads_, b.sub(allHeads_, firstHead));
-    const Value rank = setName(b.sub(workIndex, b.mul(firstHead, tiles_)), "rank");
-    head = b.add(firstHead, b.rem(rank, heads));
-    tile = front_ ? b.div(rank, heads) : b.sub(b.add(tiles_, -1), b.div(rank, heads));
+  if (leadingHeads_) {
+    const Turn turn = turnOf(b, workIndex, allHeads_, tiles_, leadingHeads_);
+    head = turn.head;
+    tile = front_ ? turn.rank : b.sub(b.add(tiles_, -1), turn.rank);
   } else {
     head = b.div(workIndex, tiles_);
     tile = b.rem(workIndex, tiles_);

@@ -1,12 +1,12 @@
 // Numbers a kernel's work items in the order in which they should start.
 //
-// Equal items go head by head, so that neighbours share their streamed operands in L2. Where the
-// loop's length varies, heads go in groups whose streamed operands fit in L2 together, and within a
-// group the longest go first: under a causal mask the last rows, or in its transpose the first.
-// Listed items keep the order of their list, with all the heads of one entry together.
+// Items go head by head, so that those which run at once share their streamed operands in L2.
+// Where the loop's length varies, a head's longest go first: under a causal mask the last rows, or
+// in its transpose the first. The last heads then go together, or the longest item of the very last
+// would start too late. In a list of whole tiles, each request's items take that order.
 #pragma once
 
-#include "compiler/Gpu.h"
+#include "compiler/choose/Schedule.h"
 #include "compiler/schedule/KernelParts.h"
 
 namespace attnc {
@@ -14,11 +14,11 @@ namespace attnc {
 class WorkOrder {
 public:
   /// Emits what the host computes at the builder's position, which is before the kernel.
-  WorkOrder(Builder& host, const KernelParts& parts, const Gpu& gpu);
+  WorkOrder(Builder& host, const KernelParts& parts, const Schedule& schedule, const Gpu& gpu);
 
   /// As far as the host knows: of listed items there may be fewer.
   [[nodiscard]] Value total() const { return total_; }
-  [[nodiscard]] bool isUneven() const { return groupHeads_ || list_; }
+  [[nodiscard]] bool isUneven() const { return leadingHeads_ || list_; }
 
   /// The number of items, in a kernel.
   Value count(Builder& b) const;
@@ -31,9 +31,18 @@ public:
   Item rowsFrom(Builder& b, Value batch, Value head, Value row, int64_t rows) const;
 
 private:
-  int64_t step_;
-  bool front_;
-  Value heads_, rows_, allHeads_, tiles_, total_, groupHeads_, groupItems_, list_;
+  /// Of `heads` with so many tiles each, those that go one at a time.
+  Value leadingHeads(Builder& b, Value heads, Value tiles) const;
+  /// Whose turn the `index`-th is, and how many longer tiles that head has.
+  struct Turn {
+    Value head, rank;
+  };
+  Turn turnOf(Builder& b, Value index, Value heads, Value tiles, Value leading) const;
+  Item listedItem(Builder& b, Value workIndex) const;
+
+  int64_t step_, sharers_ = 1, lastItems_ = 0;
+  bool front_, sortsList_ = false;
+  Value heads_, rows_, allHeads_, tiles_, total_, leadingHeads_, list_;
 };
 
 } // namespace attnc

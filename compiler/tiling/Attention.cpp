@@ -228,6 +228,7 @@ private:
       const Value scores = kernel_.map("scores", general);
       return b_.map("scores", {scores, products}, [](ValueRange x) { return x[0]; }).getResult();
     }
+    general.tiles = kernel_.lookUpTiles(region, score_, key, schedule_.blockN);
     general.tiles.emplace_back(region.getArgument(0), products);
     RegionMap steady = general;
     Value isSteady = b_.boolean(true);

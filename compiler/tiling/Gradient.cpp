@@ -212,6 +212,7 @@ private:
     RegionMap what = partAt(key, roots);
     for (auto [formal, tile] : llvm::zip(score_.getArguments(), products))
       what.tiles.emplace_back(formal, tile);
+    what.tiles.append(kernel_.lookUpTiles(score_, roots, key, partColumns_, head_));
     if (early_) {
       what.value = early_;
       what.tiles.emplace_back(early_, kernel_.map("early", what));

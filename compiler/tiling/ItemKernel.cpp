@@ -1,8 +1,30 @@
 #include "compiler/tiling/ItemKernel.h"
 
+#include <mlir/Dialect/Utils/StaticValueUtils.h>
+
 using namespace mlir;
 
 namespace attnc {
+namespace {
+
+/// Whether a place is one of a row of the table plus the column, clamped to that row.
+bool followsColumn(Region& place) {
+  const Value column = indicesOf(place).column;
+  auto sum = yielded(place).getDefiningOp<arith::AddIOp>();
+  auto wide = sum ? sum.getRhs().getDefiningOp<arith::ExtSIOp>() : nullptr;
+  auto raised = wide ? wide.getIn().getDefiningOp<arith::MaxSIOp>() : nullptr;
+  auto lowered = raised ? raised.getLhs().getDefiningOp<arith::MinSIOp>() : nullptr;
+  return lowered && lowered.getLhs() == column && isZeroInteger(raised.getRhs()) &&
+         !dependsOn(sum.getLhs(), column) && sum.getLhs().getDefiningOp<arith::MulIOp>();
+}
+
+} // namespace
+
+Value fromLookedUp(Builder& b, Value element, Type type) {
+  return type == element.getType() || !type.isInteger(1)
+             ? element
+             : b.fold<arith::CmpFOp>(arith::CmpFPredicate::ONE, element, b.f32(0));
+}
 
 ItemKernel::ItemKernel(Operation* op, Packing packing, bool asGathers)
     : b(named("", op->getLoc()), op), op_(op), packing_(packing),
@@ -82,6 +104,41 @@ Value ItemKernel::rowIndices() {
   return b.make<tile::IotaOp>("rows", b.tileType(step_, 1, b.getI32Type()), rows.first);
 }
 
+RegionMap::Pairs ItemKernel::lookUpTiles(Region& region, ValueRange roots, Value column,
+                                         int64_t columns, Value head) {
+  constexpr size_t kMost = 2; // that the registers hold
+  const RegionIndices at = indicesOf(region);
+  IRMapping first;
+  first.map(Values{at.batch, at.head, at.row, at.column},
+            Values{rows.batch, head ? head : rows.head, rows.first, column});
+  Values varying(region.getArguments().drop_back(4));
+  varying.append({at.row, at.column});
+  auto follows = [&](Value index, Value own) {
+    auto sum = index.getDefiningOp<arith::AddIOp>();
+    return index == own || (sum && llvm::is_contained(sum->getOperands(), own) &&
+                            !dependsOn(sum.getLhs() == own ? sum.getRhs() : sum.getLhs(), varying));
+  };
+  RegionMap::Pairs tiles;
+  for (attn::LookupOp lookup : region.getOps<attn::LookupOp>()) {
+    const Values indices = lookup.getIndices();
+    auto axisOf = [&](Value own) {
+      return llvm::find_if(indices, [&](Value x) { return follows(x, own); }) - indices.begin();
+    };
+    const int64_t rowAxis = axisOf(at.row), columnAxis = axisOf(at.column);
+    const Type element = tile::lookedUpTypeOf(lookup.getTable().getType());
+    if (!element || tiles.size() == kMost || std::max(rowAxis, columnAxis) == std::ssize(indices) ||
+        llvm::count_if(indices, [&](Value x) { return dependsOn(x, varying); }) != 2 ||
+        llvm::none_of(roots, [&](Value root) { return dependsOn(root, lookup.getResult()); }))
+      continue;
+    const Values corner =
+        llvm::map_to_vector(indices, [&](Value x) { return b.cloneSlice(x, region.front(), first); });
+    tiles.emplace_back(lookup, b.make<tile::LookupOp>((nameOf(lookup.getTable()) + "Tile").str(),
+                                                      b.tileType(step_, columns, element),
+                                                      lookup.getTable(), corner, rowAxis, columnAxis));
+  }
+  return tiles;
+}
+
 Value ItemKernel::map(StringRef name, const RegionMap& what) {
   const RegionIndices& indices = what.indices;
   Block& region = *cast<BlockArgument>(indices.batch).getOwner();
@@ -130,7 +187,8 @@ Value ItemKernel::map(StringRef name, const RegionMap& what) {
     add(indices.column, b.make<tile::IotaOp>("columns", b.tileType(1, what.columns, b.getI32Type()),
                                              what.firstColumn, what.wide));
   auto body = [&](ValueRange x) {
-    mapping.map(formals, x);
+    for (auto [formal, element] : llvm::zip(formals, x))
+      mapping.map(formal, fromLookedUp(b, element, formal.getType()));
     return b.cloneSlice(what.value, region, mapping);
   };
   return b.map(name, inputs, body, what.element).getResult();
@@ -147,6 +205,11 @@ void ItemKernel::store(Value tile, size_t result, Value column, bool wide) {
 void ItemKernel::scatterAdd(Value terms, const Sink& sink, Value column, bool wide) {
   RegionMap places{yielded(*sink.place),          indicesOf(*sink.place), {},  column,
                    tile::matrixOf(terms).columns, b.getI64Type(),         wide};
+  // Terms past the last key are zeros, so with an element for each key nothing is clamped.
+  if (auto pass = dyn_cast<attn::AttentionOp>(op_);
+      pass && followsColumn(*sink.place) && dependsOn(places.value, places.indices.row) &&
+      sink.width == pass.getKey().getType().getDim(attn::kRow))
+    places.columns = 1;
   places.oneRow = places.columns > 1 && dependsOn(places.value, places.indices.column) &&
                   !dependsOn(places.value, places.indices.row);
   tile::AtomicAddOp::create(b, terms, map("places", places), sink.sums, sink.largest);

@@ -21,25 +21,31 @@ inline RegionIndices indicesOf(mlir::Region& region) {
 
 /// A value of a fused op's region, wanted for a whole tile.
 struct RegionMap {
+  using Pairs = llvm::SmallVector<std::pair<Value, Value>>;
+
   Value value;
   RegionIndices indices;
   /// Tiles whose elements stand for values of the region.
-  llvm::SmallVector<std::pair<Value, Value>> tiles;
+  Pairs tiles;
   Value firstColumn;
   int64_t columns = 1;
   mlir::Type element; ///< of the result
   bool wide = false;
   /// Scalars that stand for values of the region.
-  llvm::SmallVector<std::pair<Value, Value>> scalars;
+  Pairs scalars;
   Value head;          ///< where it isn't the item's
   bool oneRow = false; ///< for a value that all rows share
 };
+
+/// An element of a tile.lookup, as the `type` that the look-up had.
+Value fromLookedUp(Builder& b, Value element, mlir::Type type);
 
 /// Where an op's results go, if they are terms of an attn.scatter_add: the operands of a
 /// tile.atomic_add.
 struct Sink {
   mlir::Region* place = nullptr;
   Value sums, largest;
+  attn::Dim width; ///< of the table's last axis
 };
 
 class ItemKernel {
@@ -65,6 +71,10 @@ public:
   [[nodiscard]] mlir::ValueRange targetsOf(size_t result) const { return destinations_.targetsOf(result); }
 
   Value rowIndices();
+  /// The look-ups behind `roots` that have an element for each score, as tiles from `column` on.
+  /// They can stand in a RegionMap's `tiles`. `head` is the item's unless given.
+  RegionMap::Pairs lookUpTiles(mlir::Region& region, mlir::ValueRange roots, Value column,
+                               int64_t columns, Value head = {});
   Value map(llvm::StringRef name, const RegionMap& what);
   /// Does nothing in an item that has only a split of its keys.
   void store(Value tile, size_t result, Value column, bool wide = false);

@@ -15,7 +15,7 @@ constexpr size_t kMostTests = 3;
 
 KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
                      Value sweeps)
-    : kernel_(kernel), b_(kernel.b), mask_(op.getMask()), keys_(keys), blockSize_(blockSize),
+    : kernel_(kernel), b_(kernel.b), region_(op.getMask()), mask_(region_), keys_(keys), blockSize_(blockSize),
       hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
       maySkip_(op.getReduction() != attn::Reduction::Kth) {
   MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
@@ -31,7 +31,10 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
       setName(b_.select(any, b_.ceilDiv(reach.some.end, size), b_.add(outside_, 1)), "endBlock");
   const Value count = b_.sub(iterationsEnd_, begin_), last = b_.add(iterationsEnd_, -1);
   if (!isOneInteger(sweeps)) {
-    period_ = setName(count, "blocks");
+    // Items that end alike and begin apart, as under a causal mask, would drift further apart with
+    // each sweep, and each fetch its own blocks from memory. From the end, they stay in step.
+    if (op.getGradient() && mask_.hasBegin() && !mask_.endFollowsRow()) last_ = last;
+    period_ = last_ ? sweeps : setName(count, "blocks");
     iterationsEnd_ = b_.add(begin_, b_.mul(count, sweeps));
     return;
   }
@@ -86,7 +89,10 @@ Values KeyBlocks::boundsFor(Value source) {
 
 Value KeyBlocks::keyOf(Value index) {
   Value block = index;
-  if (period_) block = b_.add(begin_, b_.rem(b_.sub(index, begin_), period_));
+  if (period_) {
+    const Value done = b_.sub(index, begin_);
+    block = last_ ? b_.sub(last_, b_.div(done, period_)) : b_.add(begin_, b_.rem(done, period_));
+  }
   if (mirror_) block = b_.sub(mirror_, index);
   if (wrap_) block = b_.select(b_.less(block, begin_), b_.add(block, wrap_), block);
   // A schedule runs the iteration after the last where it finds none to visit.
@@ -98,7 +104,7 @@ Iteration KeyBlocks::iterationOf(Value index) {
   Iteration iteration{setName(b_.equal(index, begin_), "isFirst")};
   if (!period_) return iteration;
   const Value done = b_.sub(index, begin_);
-  iteration.sweep = setName(b_.div(done, period_), "sweep");
+  iteration.sweep = setName(last_ ? b_.rem(done, period_) : b_.div(done, period_), "sweep");
   iteration.endsSweep = setName(b_.equal(b_.add(b_.rem(done, period_), 1), period_), "endsSweep");
   return iteration;
 }
@@ -133,14 +139,22 @@ Value KeyBlocks::applyBounds(Value scores, Value key) {
 Value KeyBlocks::applyTerms(Value scores, Value key, size_t first, size_t end) {
   const Value columns = b_.make<tile::IotaOp>(
       "columns", b_.tileType(1, tile::matrixOf(scores).columns, b_.getI32Type()), key);
+  const ValueRange terms = mask_.remainder().slice(first, end - first);
+  const RegionMap::Pairs tables =
+      kernel_.lookUpTiles(region_, terms, key, tile::matrixOf(scores).columns);
+  Values inputs{scores, kernel_.rowIndices(), columns};
+  llvm::append_range(inputs, llvm::make_second_range(tables));
   auto hide = [&](ValueRange x) {
+    IRMapping at;
+    at.map(region_.getArguments(), Values{kernel_.rows.batch, kernel_.rows.head, x[1], x[2]});
+    for (auto [lookup, element] : llvm::zip(llvm::make_first_range(tables), x.drop_front(3)))
+      at.map(lookup, fromLookedUp(b_, element, lookup.getType()));
     Value visible = b_.boolean(true);
-    for (size_t term = first; term < end; ++term)
-      visible = b_.both(mask_.termAt(b_, term, {kernel_.rows.batch, kernel_.rows.head, x[1], x[2]}),
-                        visible);
+    for (const Value term : terms)
+      visible = b_.both(b_.cloneSlice(term, region_.front(), at), visible);
     return b_.select(visible, x[0], b_.f32(hidesWithZeros_ ? 0 : -INFINITY));
   };
-  return b_.map("scores", {scores, kernel_.rowIndices(), columns}, hide).getResult();
+  return b_.map("scores", inputs, hide).getResult();
 }
 
 Value KeyBlocks::isCut(Value key, int64_t count) {
@@ -161,7 +175,7 @@ Value KeyBlocks::mayShow(Value key) {
 
 Value KeyBlocks::applyWholeMask(Value scores, Value key) {
   scores = applyBounds(scores, key);
-  return mask_.hasRemainder() ? applyTerms(scores, key, 0, mask_.terms()) : scores;
+  return mask_.hasRemainder() ? applyTerms(scores, key, 0, mask_.remainder().size()) : scores;
 }
 
 Values KeyBlocks::applyMask(Values scores, Value key, const Verdict& verdict) {

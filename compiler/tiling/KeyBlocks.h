@@ -60,6 +60,7 @@ private:
 
   ItemKernel& kernel_;
   Builder& b_;
+  mlir::Region& region_;
   MaskBounds mask_;
   Value keys_;
   int64_t blockSize_;
@@ -68,6 +69,7 @@ private:
   Value begin_, iterationsEnd_;
   Value outside_; ///< a block past the tensor's end, which loads as zeros and is hidden
   Value mirror_, wrap_, period_; ///< each null unless the order needs it
+  Value last_; ///< from which blocks go down, where each has all its sweeps before the next
 };
 
 } // namespace attnc

@@ -2,6 +2,7 @@
 
 #include "compiler/analysis/FusedGradients.h"
 #include "compiler/choose/Spec.h"
+#include "compiler/support/PackedRows.h"
 
 using namespace mlir;
 
@@ -40,7 +41,7 @@ PartialSums::PartialSums(ItemKernel& kernel, ArrayRef<attn::AttentionOp> ops,
     : kernel_(kernel), b_(kernel.b), group_(problem.summedHeads) {
   auto hasOneBuffer = [](Operation* op) {
     auto scatter = op->hasOneUse() ? dyn_cast<attn::ScatterOp>(*op->user_begin()) : nullptr;
-    return scatter ? !scatter.getTarget() && packs(scatter, scatter.getType())
+    return scatter ? !scatter.getTarget() && PackedRows::of(scatter) && packs(scatter, scatter.getType())
                    : llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>);
   };
   if (group_ == 1 || problem.invariant || !llvm::all_of(ops, isLinear) ||
@@ -79,22 +80,29 @@ void PartialSums::store(Value result, ValueRange targets) {
     const attn::TensorType stored = typeOf(tile::storageOf(targets.front()));
     const Value partials = host.make<tile::BufferOp>(
         "partialSums", stored.withElementType(b_.getF32Type()), host.mul(splits_, isSplit_));
-    const auto bySplit = [&](Place at) {
-      const Value most = host.i32(HeadSplitRule::kMost), split = host.rem(at.head, most);
-      Place own = storedPlace(host, targets.front(), {at.batch, host.div(at.head, most), at.row});
-      const Value exists = isInside(host, own, stored);
-      own.batch = host.add(host.mul(split, host.size(stored.getDim(attn::kBatch))), own.batch);
-      return onlyIf(host, exists, own);
-    };
-    attn::Dim heads = spread.getDim(attn::kHead);
-    heads.factor *= HeadSplitRule::kMost;
-    const Value target =
-        makeGather(host, "partialRows", partials,
-                   resized(spread, attn::kHead, heads).withElementType(b_.getF32Type()), bySplit);
-    tile::StoreOp::create(b_, result, target, rows.batch,
-                          b_.add(b_.mul(rows.head, HeadSplitRule::kMost), kernel_.headSplit), row,
-                          b_.i32(0), false);
-    row = b_.select(b_.equal(isSplit_, b_.i32(0)), row, b_.size(spread.getDim(attn::kRow)));
+    const Value isWhole = b_.equal(isSplit_, b_.i32(0));
+    const Value past = b_.size(spread.getDim(attn::kRow));
+    if (const std::optional<PackedRows> packed = PackedRows::of(targets.front())) {
+      // A gather can't see the item's values, so its batch brings the sequence's end, and its head
+      // the split.
+      attn::Dim heads = spread.getDim(attn::kHead);
+      heads.factor *= HeadSplitRule::kMost;
+      const auto type = resized(spread, attn::kHead, heads).withElementType(b_.getF32Type());
+      const Value target = makeGather(host, "partialRows", partials, type, [&](Place at) {
+        const Value most = host.i32(HeadSplitRule::kMost);
+        return onlyIf(host, host.less(at.row, at.batch),
+                      {host.rem(at.head, most), host.div(at.head, most), at.row});
+      });
+      const PackedRows::Span span = packed->spanOf(b_, {rows.batch, rows.head, row});
+      tile::StoreOp::create(b_, result, target, span.end,
+                            b_.add(b_.mul(rows.head, HeadSplitRule::kMost), kernel_.headSplit),
+                            span.row, b_.i32(0), false);
+    } else {
+      const Value batches = b_.mul(kernel_.headSplit, b_.size(stored.getDim(attn::kBatch)));
+      tile::StoreOp::create(b_, result, partials, b_.add(batches, rows.batch), rows.head,
+                            b_.select(isWhole, past, row), b_.i32(0), false);
+    }
+    row = b_.select(isWhole, row, past);
     outputs_.push_back({partials, targets});
   }
   const Value rounded =

@@ -48,7 +48,7 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
   splits = host.make<tile::BufferOp>("splits", type, splitRows);
   scheduler_ = tile::SchedulerOp::create(host, batches, tiles, splits,
                                          splitting.target ? splitting.target : zero,
-                                         splitting.least, splitting.most, ValueRange());
+                                         splitting.least, splitting.most, ValueRange(), /*front=*/false, /*factsCount=*/0);
 
   const Builder::Guard guard(host);
   Value batch = host.enter(scheduler_.getTileCount(), {"batch"})->getArgument(0);

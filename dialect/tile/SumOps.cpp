@@ -93,9 +93,9 @@ LogicalResult RestoreOp::verify() {
 LogicalResult AtomicAddOp::verify() {
   const Matrix values = matrixOf(getValues()), places = matrixOf(getPlaces());
   if (!values.elementType.isF32() || values.rows == 1 || values.columns == kPartialSums ||
-      !places.elementType.isInteger(64) || places.columns != values.columns ||
+      !places.elementType.isInteger(64) || (places.columns != values.columns && (places.columns != 1 || places.rows == 1)) ||
       (places.rows != 1 && places.rows != values.rows))
-    return emitOpError("needs a tile of f32, and i64 places for its elements or its columns");
+    return emitOpError("needs a tile of f32, and i64 places for its elements, columns or rows");
   if (holdsSums(getSums(), getLargest()) || (!getLargest() && holdsLargest(getSums())))
     return success();
   return emitOpError("adds to a buffer of f32, to one i32, or under that to a buffer of i64");

@@ -72,7 +72,8 @@ def Tile_AtomicAddOp : Tile_DeviceOp<"atomic_add", [MemoryEffects<[MemRead, MemW
   let summary = "Adds each value to the element of a buffer that its place names, atomically";
   let description = [{
     `places` broadcast to the values, and count elements in row-major order; only `tile.convert` reads such
-    a buffer. Values for one place may be added together first. The buffer's type says how they are added:
+    a buffer. One column of places for wider values gives each row's first, a multiple of 16 into a row of the buffer,
+    and the later columns follow it; those past that row's end must be zeros. Values for one place may be added together first. The buffer's type says how they are added:
 
     | `sums` | becomes |
     | --- | --- |

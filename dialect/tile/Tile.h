@@ -57,7 +57,12 @@ inline RingOp ringOf(mlir::Value port) {
 bool carriesAddends(mlir::Value port);
 inline constexpr int64_t kAddendBytes = 16;
 
-inline constexpr int64_t kListColumns = 4; ///< of what a tile.scheduler fills
+/// Of the bounds in a table's summary.
+mlir::Type boundTypeOf(attn::TensorType table);
+/// Of the elements that a tile.lookup gives; null if it can't read the table.
+mlir::Type lookedUpTypeOf(attn::TensorType table);
+
+inline constexpr int64_t kListColumns = 4; ///< of what a tile.scheduler fills, before any facts
 
 /// What a tile.put of such tiles takes of a slot.
 int64_t handedBytes(mlir::TypeRange tiles);

@@ -6,8 +6,10 @@
 
 using namespace mlir;
 // NOLINTBEGIN(misc-unused-using-decls): the generated parsers and printers call these
+using attnc::attn::parseBodies;
 using attnc::attn::parseBody;
 using attnc::attn::parseTensorTypes;
+using attnc::attn::printBodies;
 using attnc::attn::printBody;
 using attnc::attn::printTensorTypes;
 // NOLINTEND(misc-unused-using-decls)

@@ -183,27 +183,49 @@ LogicalResult KernelOp::verifyRegions() {
   return success();
 }
 
+Type boundTypeOf(attn::TensorType table) {
+  const Type element = table.getElementType();
+  return element.isInteger() ? element : IntegerType::get(table.getContext(), 32);
+}
+
+Type lookedUpTypeOf(attn::TensorType table) {
+  const Type element = table.getElementType();
+  if (element.isInteger(1)) return Float16Type::get(table.getContext());
+  return element.isF32() || attn::isHalf(element) ? element : Type();
+}
+
+LogicalResult LookupOp::verify() {
+  const attn::TensorType table = getTable().getType();
+  const auto rank = static_cast<uint64_t>(table.getRank());
+  if (getIndices().size() == rank && getRowAxis() < rank && getColumnAxis() < rank &&
+      getRowAxis() != getColumnAxis() && getType().getElementType() == lookedUpTypeOf(table) &&
+      getType().getRows() > 1 && getType().getColumns() > kPartialSums)
+    return success();
+  return emitOpError("reads a whole matrix along two axes of floats or booleans, with an index for "
+                     "each axis");
+}
+
 LogicalResult SummaryOp::verify() {
   const attn::TensorType table = getTable().getType();
-  if (isa<BlockArgument>(getTable()) && table.getElementType().isInteger() &&
+  if (isa<BlockArgument>(getTable()) && !attn::isByte(table.getElementType()) &&
       static_cast<int64_t>(getCell().size()) == table.getRank() &&
       llvm::all_of(getCell(), [](int64_t size) { return size >= 1 && size <= 1024; }))
     return success();
-  return emitOpError("needs an input of integers, and a cell size of 1 to 1024 for each axis");
+  return emitOpError("needs an input of integers or floats, and a cell size of 1 to 1024 for each axis");
 }
 
 LogicalResult RangeOp::verify() {
   auto summary = getSummary().getDefiningOp<SummaryOp>();
   const attn::TensorType table = summary ? summary.getTable().getType() : nullptr;
   if (table && static_cast<int64_t>(getFirst().size()) == table.getRank() &&
-      getLast().size() == getFirst().size() && getLow().getType() == table.getElementType() &&
-      getHigh().getType() == table.getElementType())
+      getLast().size() == getFirst().size() && getLow().getType() == boundTypeOf(table) &&
+      getHigh().getType() == boundTypeOf(table))
     return success();
   return emitOpError("needs a tile.summary, indices for each axis, and the table's type");
 }
 
 LogicalResult ItemsOp::verify() {
-  if (getListed() && !isList(getListed())) return emitOpError("needs a buffer of four i32 a row");
+  if (getListed() && !isList(getListed())) return emitOpError("needs a list of i32");
   if (getBody()->getNumArguments() == 4 &&
       llvm::all_of(getBody()->getArgumentTypes(), [](Type type) { return type.isInteger(32); }))
     return success();

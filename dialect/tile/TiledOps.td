@@ -33,14 +33,16 @@ def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrit
     with `w`.
 
     It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
-    fit. Batches come in order, except that with `most` 1, each 256 are sorted by falling `n[b]`.
-    Within a batch the last tile comes first, or with `front` the first.
+    fit. Batches come in order, except that with `most` 1, they come by falling `n[b]`, to
+    within a factor of 1.5. Within a batch the last tile comes first, or with `front` the first.
 
     | list | a row for each | holds |
     | --- | --- | --- |
     | `tiles` | tile of several splits | `b`, the tile, the row of its first split, `s[b]` |
     | `splits` | split | `b`, the tile, which of its splits this is, `s[b]` |
     | with `most` 1 | tile | `b`, the tile, how many of the batch's come before it, `t[b]` |
+
+    With `most` 1, a row of `splits` goes on with what each region of `facts` gives for its batch.
 
     Meanwhile it `clears` the rows of packed buffers that belong to no batch, where two more regions
     give each batch's first row and its count of rows. If those add up to more than there are, it
@@ -61,13 +63,15 @@ def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrit
                        Tile_Count<1, 1048576>:$least, Tile_Count<1, 256>:$most,
                        Variadic<Attn_Tensor>:$packed, UnitAttr:$front);
   let regions = (region SizedRegion<1>:$tileCount, SizedRegion<1>:$blockCount,
-                        MaxSizedRegion<1>:$firstRow, MaxSizedRegion<1>:$rowCount);
+                        MaxSizedRegion<1>:$firstRow, MaxSizedRegion<1>:$rowCount,
+                        VariadicRegion<SizedRegion<1>>:$facts);
   let assemblyFormat = [{
     $batches `to` $tiles `,` $splits `target` $target `least` $least `most` $most (`front` $front^)?
     attr-dict `:` type($tiles) `,` type($splits)
     `tiles` custom<Body>($tileCount) `blocks` custom<Body>($blockCount)
     (`clears` $packed^ `:` custom<TensorTypes>(type($packed))
      `but` custom<Body>($firstRow) `for` custom<Body>($rowCount))?
+    (`facts` custom<Bodies>($facts)^)?
   }];
   let hasVerifier = 1;
 }
@@ -102,10 +106,11 @@ def Tile_MergeOp : Tile_HostOp<"merge", [
 }
 
 def Tile_SummaryOp : Tile_HostOp<"summary", [Pure]> {
-  let summary = "The least and greatest value in each cell of an integer input";
+  let summary = "The least and greatest value in each cell of an input";
   let description = [{
     A cell has `cell[n]` elements along axis `n`. One pass over the table fills the summary, before
-    any kernel; none is needed where a cell is one element.
+    any kernel; none is needed where a cell is one integer. A float counts as its rank among all `f32`:
+    its bits, with all but the sign inverted if that is set. So a NaN lies beyond one of the infinities.
 
     ```mlir
     %documents = tile.summary %ids by [1, 128] : [B, N] i32
@@ -122,7 +127,7 @@ def Tile_RangeOp : Tile_DeviceOp<"range", [Pure, SameVariadicOperandSize]> {
   let description = [{
     The least and greatest value in the cells that the clamped box touches. Where there are more
     than 64 such cells, the least and greatest of the type. An empty table gives zeros. A `last`
-    below its `first` counts as equal to it.
+    below its `first` counts as equal to it. For a table of floats they are `i32` ranks.
   }];
   let arguments = (ins Tile_Summary:$summary, Variadic<I32>:$first, Variadic<I32>:$last);
   let results = (outs AnyTypeOf<[I1, I32, I64]>:$low, AnyTypeOf<[I1, I32, I64]>:$high);
@@ -246,6 +251,26 @@ def Tile_FillOp : Tile_DeviceOp<"fill", [Pure]> {
   let arguments = (ins F32:$value);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = "$value attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+def Tile_LookupOp : Tile_DeviceOp<"lookup", [Pure]> {
+  let summary = "A tile of `attn.lookup`s, whose indices rise by one along two axes of the table";
+  let description = [{
+    `indices` are those of the tile's first element. The tile has the table's type, except that
+    booleans become `f16` zeros and ones. Where either axis is contiguous and aligned, 16-bit floats and booleans
+    are read eight at a time.
+
+    ```mlir
+    %bias = tile.lookup %table[%h, %row, %key] along 1, 2 : [H, M, N] bf16 -> <128x64xbf16>
+    ```
+  }];
+  let arguments = (ins Attn_Tensor:$table, Variadic<I32>:$indices, Tile_Count<0, 7>:$rowAxis,
+                       Tile_Count<0, 7>:$columnAxis);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = [{
+    $table `[` $indices `]` `along` $rowAxis `,` $columnAxis attr-dict `:` type($table) `->` type($result)
+  }];
   let hasVerifier = 1;
 }
 

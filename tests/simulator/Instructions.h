@@ -58,6 +58,7 @@ u64 shuffle(u64 bits, u32 lane);
 u32 ballot(bool vote);
 bool elect();
 void loadMatrices(Registers to, u32 address, bool transposed);
+u32 transposeMatrix(u32 pair);
 void storeMatrices(u32 address, Registers from);
 void mma(Type type, Registers d, Registers a, Registers b, Registers c);
 

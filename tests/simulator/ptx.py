@@ -54,6 +54,7 @@ _MODELS = {
     r"ldmatrix\.sync\.aligned\.m8n8\.x[24]\.trans\.shared\.b16": (
         "sim::loadMatrices({{{0:&}}}, {1}, true)"
     ),
+    r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": "{0} = sim::transposeMatrix({1})",
     r"stmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16": "sim::storeMatrices({0}, {{{1:&}}})",
     rf"mma\.sync\.aligned\.m16n8k(?:16|32)\.row\.col\.[fs]32\.{_TYPE}\.(?P=t)\.[fs]32": (
         "sim::mma(sim::Type::{t}, {{{0:&}}}, {{{1:&}}}, {{{2:&}}}, {{{3:&}}})"

@@ -186,6 +186,8 @@ Value Consumer::firstIndex(Item item) {
 }
 
 bool Consumer::isScalarWork(Operation& op) const {
+  auto isPlain = [&](Value x) { return parts_.isPlainScalar(x); };
+  if (auto lookup = dyn_cast<tile::LookupOp>(op)) return llvm::all_of(lookup.getIndices(), isPlain);
   return op.getNumResults() > 0 && parts_.isPlainScalar(op.getResult(0));
 }
 

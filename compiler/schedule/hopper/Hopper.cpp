@@ -176,7 +176,8 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
         b, name, count, 4, budget != 0 ? b.getI64IntegerAttr(budget) : IntegerAttr(), solo);
     return b.enter(role.getBodyRegion(), {name})->getArgument(0);
   };
-  // One warp can't start all the copies that gathered rows take.
+  // One warp can't start all the copies that gathered rows take, nor wait for each row statistic in
+  // turn.
   const bool gathers =
       llvm::any_of(llvm::concat<Channel>(plan.stationary, plan.early, plan.late),
                    std::mem_fn(&Channel::gathers));
@@ -188,7 +189,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
       schedule, keepsRows                                             ? Needs::ForProducer
                 : parts.outerColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers
                                                                       : Needs::Usual);
-  enterRole("producer", 1, registers.producer, /*solo=*/!gathers);
+  enterRole("producer", 1, registers.producer, /*solo=*/!gathers && plan.rowStatistics.empty());
   buildProducer(b, plan);
   if (sharesP) {
     for (const bool leads : {true, false})

@@ -49,6 +49,11 @@ private:
     tile::PublishOp::create(b_, port, slot);
   }
 
+  void prefetch(const Channel& channel, ValueRange place) {
+    if (!channel.gathers())
+      tile::PrefetchOp::create(b_, channel.source, place[0], place[1], place[2]);
+  }
+
   void sendBlocks(ArrayRef<Channel> channels, std::optional<Item> item, Value iteration,
                   ValueRange message = {}) {
     for (const Channel& channel : channels) {
@@ -82,6 +87,10 @@ private:
 
   void sendEarly(std::optional<Item> item, Value iteration, bool continues) {
     const Value zero = b_.i32(0);
+    // A backward loop has no room for a third stage, and an iteration is shorter than a trip to memory.
+    for (const Channel& channel : plan_.early)
+      if (item && isBackward(plan_.schedule.loop))
+        prefetch(channel, placeOf(channel, parts_.at(*item, iteration)));
     if (statisticsPort_ && (item || plan_.schedule.loop == Loop::DkDvDqWarpgroup))
       sendRowStatistics(item.value_or(Item{zero, zero, zero, zero}), iteration);
     sendBlocks(plan_.early, item, iteration,
@@ -112,11 +121,8 @@ private:
     }
     // The previous item's are in use until its last iteration, so have the next ones near.
     for (int band = 0; item && band < plan_.schedule.bands(); ++band)
-      for (const Channel& channel : plan_.stationary) {
-        const Values place = stationaryPlace(channel, *item, band);
-        if (place.size() == 3)
-          tile::PrefetchOp::create(b_, channel.source, place[0], place[1], place[2]);
-      }
+      for (const Channel& channel : plan_.stationary)
+        prefetch(channel, stationaryPlace(channel, *item, band));
     sendEarly(item, iteration, /*continues=*/false);
     sendStationary(item);
   }

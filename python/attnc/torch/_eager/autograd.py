@@ -1,5 +1,6 @@
 """Runs any kernel under autograd, with the backward pass that the compiler derives for it."""
 
+import functools
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -57,6 +58,19 @@ def _as_written(tensor: Tensor, strides: Sequence[int], written: Layout) -> Tens
     return _view(tensor, written, 0)
 
 
+@functools.cache
+def _zero(dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
+    """Filled on that stream, and kept for good, since a CUDA graph may come to read it."""
+    return torch.zeros((), dtype=dtype, device=device)
+
+
+def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The gradient of an unused result. That is usually the LSE, and then it costs no launch."""
+    if len(shape) == 4 or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return torch.zeros(tuple(shape), dtype=dtype, device=device)
+    return _zero(dtype, device, torch.cuda.current_stream(device).cuda_stream).expand(*shape)
+
+
 def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> list[Tensor]:
     addresses = [tensor.data_ptr() for tensor in inputs]
     return launcher.launch(addresses, not any(address % 16 for address in addresses))
@@ -98,18 +112,21 @@ class _Attention(torch.autograd.Function):
         outputs = [x.detach() for x in saved] if saved else _run(launcher, inputs)
         ctx.launcher, ctx.names, ctx.deterministic = launcher, names, deterministic
         ctx.save_for_backward(*inputs, *outputs)
+        ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise UnsupportedError("attnc has no second derivative; leave create_graph=True out")
         launcher, saved, needed = ctx.launcher, ctx.saved_tensors, ctx.needs_input_grad[3:]
         inputs, outputs = saved[: len(needed)], saved[len(needed) :]
         places = list(zip(launcher.outputs, launcher.tensors[len(needed) :], strict=True))
         results = [
-            _as_written(tensor, strides, written)
-            for tensor, ((_, strides, _), (_, written)) in zip(
+            _zeros(written.shape, dtype, inputs[0].device)
+            if tensor is None
+            else _as_written(tensor, strides, written)
+            for tensor, ((_, strides, dtype), (_, written)) in zip(
                 (*outputs, *upstream), 2 * places, strict=True
             )
         ]
