@@ -28,7 +28,8 @@ target_link_libraries(attnc_frontend PUBLIC attnc_targets PRIVATE attnc_llvm)
 
 add_library(attnc_compiler STATIC
   Program.cpp
-  analysis/FusedGradients.cpp analysis/Intervals.cpp analysis/MaskBounds.cpp
+  analysis/FiniteMasks.cpp analysis/FusedGradients.cpp analysis/Intervals.cpp
+  analysis/MaskBounds.cpp analysis/RealIntervals.cpp
   choose/Attribute.cpp choose/Narrowing.cpp choose/Shortlist.cpp
   cost/Prediction.cpp cost/WorkItems.cpp
   emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/NarrowOps.cpp
@@ -48,8 +49,8 @@ add_library(attnc_compiler STATIC
   schedule/hopper/SharedP.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/PackedRows.cpp
   support/Places.cpp support/Text.cpp
-  tiling/Attention.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp tiling/Hoisting.cpp
-  tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
+  tiling/Attention.cpp tiling/FaintBlocks.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp
+  tiling/Hoisting.cpp tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
   tiling/LazySoftmax.cpp tiling/OuterAccumulator.cpp tiling/PartialSums.cpp tiling/Recurrence.cpp
   tiling/Rows.cpp tiling/Softmax.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler

@@ -54,6 +54,18 @@ INLINE Out lookUpRuns(const Element* first, i64 across) {
   return out;
 }
 
+template <class Out, class F> INLINE Out tileOf(F element) {
+  Out out;
+  UNROLL for (int i = 0; i < Out::R * Out::C / 2; ++i) {
+    const int r = i % Out::R, c = i / Out::R * 2;
+    if constexpr (sizeof element(r, c) == 2)
+      out.x[out.index(r, c) / 2] = element(r, c) | u32(element(r, c + 1)) << 16;
+    else
+      out.set(r, c, float(element(r, c)), float(element(r, c + 1)));
+  }
+  return out;
+}
+
 template <class Out, int RowAxis, int ColumnAxis, class T, int Rank, class... Indices>
 INLINE Out lookUpTile(const View<T, Rank>& table, Indices... indices) {
   const int at[]{indices...};
@@ -74,17 +86,14 @@ INLINE Out lookUpTile(const View<T, Rank>& table, Indices... indices) {
         column <= columns - Out::C * 4)
       return lookUpRuns<Out, kFlipped>(first, across);
   }
-  Out out;
-  UNROLL for (int i = 0; i < Out::R * Out::C / 2; ++i) {
-    const int r = i % Out::R, c = i / Out::R * 2;
-    const auto element = [&](int own) {
-      return loadGlobal(corner + u32(clampIndex(row + rowOf(r), rows)) * down +
-                        u32(clampIndex(column + firstColumn() + columnOf(own), columns)) * along);
-    };
-    if constexpr (sizeof *corner == 2)
-      out.x[out.index(r, c) / 2] = element(c) | u32(element(c + 1)) << 16;
-    else
-      out.set(r, c, float(element(c)), float(element(c + 1)));
-  }
-  return out;
+  const auto rowAt = [&](int r) { return corner + u32(clampIndex(row + rowOf(r), rows)) * down; };
+  const int own = column + firstColumn();
+  if (RowAxis < ColumnAxis && along == 1 && column >= 0) // then the offsets are constants
+    return tileOf<Out>([&](int r, int c) {
+      const auto last = loadGlobal(rowAt(r) + (columns - 1));
+      return columnOf(c) < columns - own ? loadGlobal(rowAt(r) + own + columnOf(c)) : last;
+    });
+  return tileOf<Out>([&](int r, int c) {
+    return loadGlobal(rowAt(r) + u32(clampIndex(own + columnOf(c), columns)) * along);
+  });
 }

@@ -114,6 +114,15 @@ INLINE float* tiledAddress(const View<float, 4>& sums, int batch, int head, int 
   return sums.rowAt(batch, head, row & ~7) + ((row & 7) * 16 + laneIndex() % 4 * 4 + column * 8);
 }
 
+// An atomic that misses the L2 cache holds up those behind it.
+INLINE void prefetchTiled(const View<float, 4>& sums, int batch, int head, int row, int end) {
+  const int first = row & ~7, count = (min(row + 64, end) + 7 & ~7) - first;
+  if (uniform(warpInRole()) == 0 && row < end && electOne())
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(sums.rowAt(batch, head, first)),
+                 "r"(u32(4 * count * sums.strides[2]))
+                 : "memory");
+}
+
 template <int Columns>
 INLINE void addToTiled(const Tile<float, 64, Columns>& in, const View<float, 4>& sums, int batch,
                        int head, int row, int column, int end) {

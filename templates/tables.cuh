@@ -85,7 +85,8 @@ template <class T> struct Bounds {
   }
 };
 
-// What a summary holds for an element. A float counts as its rank among all.
+// What a summary holds for an element. A float counts as its rank among all, so NaN lies beyond
+// one of the infinities.
 template <class T, class Element> INLINE auto rankOf(Element x) {
   if constexpr (Format<T>::kPaired) {
     return rankOf<float>(Format<T>::unpack(x, 0));
@@ -184,6 +185,21 @@ INLINE Bounds<T> rangeOf(const View<T, Axes>& summary, const int (&first)[Rank],
   bounds = {bounds.high, bounds.low};
   includeCells<0, Rank>(bounds, summary, address, counts);
   return bounds;
+}
+
+INLINE Bounds<float> fromRanks(Bounds<int> ranks) {
+  const auto real = [](int rank) { return __int_as_float(rank < 0 ? rank ^ 0x7fffffff : rank); };
+  const float low = real(ranks.low), high = real(ranks.high);
+  return {minimumOf(low, high), maximumOf(low, high)};
+}
+
+template <class F> INLINE float leastOf(int begin, int end, F f) {
+  float least = infinity();
+  NO_UNROLL for (; begin < end; begin += 32)
+    least = minimumOf(least, f(min(begin + laneIndex(), end - 1)));
+  UNROLL for (int lanes = 16; lanes > 0; lanes /= 2)
+    least = minimumOf(least, __shfl_xor_sync(~0u, least, lanes));
+  return least;
 }
 
 // The first index from `begin` up that passes `test`, or else `end`. Each lane tries one.

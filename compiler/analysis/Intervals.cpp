@@ -4,9 +4,7 @@
 #include "dialect/attn/ScalarOps.h"
 
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
-#include <mlir/IR/Matchers.h>
 
-#include <bit>
 #include <numeric>
 
 using namespace mlir;
@@ -24,6 +22,15 @@ bool isCondition(Value value) { return value.getType().isInteger(1); }
 
 } // namespace
 
+Interval rangeIn(Builder& b, Value table, ArrayRef<int64_t> cell, ValueRange first, ValueRange last) {
+  Builder host(b.getLoc(), b.getBlock()->getParent()->getParentOfType<tile::KernelOp>());
+  const Value summary = host.make<tile::SummaryOp>((nameOf(table) + "Summary").str(), table, cell);
+  const Type type = attn::scalarTypeOf(typeOf(table).getElementType());
+  auto range = b.make<tile::RangeOp>("bounds", type, type, summary, first, last);
+  return {range.getLow(), range.getHigh(),
+          std::ldexp(1, static_cast<int>(type.getIntOrFloatBitWidth()) - 1)};
+}
+
 void Intervals::setPoint(Value argument, Value index) {
   points_.map(argument, index);
   known_[argument] = {index, index, kIndexLimit};
@@ -38,6 +45,11 @@ void Intervals::setRange(Value argument, IndexRange range) {
 void Intervals::setUnknown(Value argument) {
   ranges_.push_back(argument);
   known_[argument] = {};
+}
+
+void Intervals::setReals(Value argument, Interval bounds) {
+  ranges_.push_back(argument);
+  known_[argument] = bounds;
 }
 
 Interval Intervals::modest(Interval a, double magnitude) {
@@ -57,7 +69,7 @@ Interval Intervals::constant(int64_t value) {
 
 Interval Intervals::point(Value value) {
   if (isCondition(value)) return {value, value, 1};
-  if (!value.getType().isInteger()) return {};
+  if (!value.getType().isInteger()) return {value, value};
   if (const std::optional<int64_t> known = getConstantIntValue(value)) return constant(*known);
   if (auto wide = value.getDefiningOp<arith::ExtSIOp>(); wide && !isCondition(wide.getIn()))
     return point(wide.getIn());
@@ -170,6 +182,9 @@ int64_t Intervals::spanOf(Value index) {
 // A table is summarized in cells as large as a tile's indices span, so that a tile touches few.
 Interval Intervals::lookUp(attn::LookupOp op) {
   constexpr int64_t kLeastCell = 8;
+  // A summary of floats costs a launch, which cells of single elements wouldn't repay.
+  if (isa<FloatType>(op.getType()) && llvm::none_of(op.getIndices(), [&](Value x) { return spanOf(x) >= kLeastCell; }))
+    return {};
   if (!isa<BlockArgument>(op.getTable()) || attn::isByte(op.getTable().getType().getElementType())) return {};
   Values first, last;
   SmallVector<int64_t> cell;
@@ -186,50 +201,13 @@ Interval Intervals::lookUp(attn::LookupOp op) {
     last.push_back(narrowed(range.high));
     cell.push_back(spanOf(index) >= kLeastCell ? spanOf(index) : 1);
   }
-  Builder host(b_.getLoc(), b_.getBlock()->getParent()->getParentOfType<tile::KernelOp>());
-  const Value summary =
-      host.make<tile::SummaryOp>((nameOf(op.getTable()) + "Summary").str(), op.getTable(), cell);
-  const Type type = tile::boundTypeOf(op.getTable().getType());
-  auto range = b_.make<tile::RangeOp>("bounds", type, type, summary, first, last);
-  return {range.getLow(), range.getHigh(),
-          std::ldexp(1, static_cast<int>(type.getIntOrFloatBitWidth()) - 1)};
-}
-
-// The constant cuts the ranks into five stretches, in each of which the answer is the same.
-Interval Intervals::compareReals(arith::CmpFOp op) {
-  auto lookup = op.getLhs().getDefiningOp<attn::LookupOp>();
-  APFloat limit(0.0F);
-  if (!lookup || !matchPattern(op.getRhs(), m_ConstantFloat(&limit)) || limit.isNaN()) return {};
-  const Interval ranks = lookUp(lookup);
-  if (!ranks) return {};
-  auto rankOf = [](float x) -> int64_t {
-    const auto bits = std::bit_cast<int32_t>(x);
-    return bits < 0 ? bits ^ INT32_MAX : bits;
-  };
-  const float x = limit.convertToFloat();
-  const std::array<std::pair<int64_t, float>, 6> starts{{{INT32_MIN, NAN},
-                                                         {rankOf(-INFINITY), -INFINITY},
-                                                         {rankOf(x == 0 ? -0.0F : x), x},
-                                                         {rankOf(x == 0 ? 0.0F : x) + 1, INFINITY},
-                                                         {rankOf(INFINITY) + 1, NAN},
-                                                         {int64_t{INT32_MAX} + 1, NAN}}};
-  std::array<Value, 2> mayBe{b_.boolean(false), b_.boolean(false)}; // false, and true
-  for (size_t n = 0; n + 1 < starts.size(); ++n) {
-    const auto [first, sample] = starts[n];
-    const int64_t last = starts[n + 1].first - 1;
-    Value& may = mayBe[arith::applyCmpPredicate(op.getPredicate(), APFloat(sample), limit) ? 1 : 0];
-    if (first <= last)
-      may = b_.either(b_.both(b_.compare(Predicate::sle, ranks.low, b_.i32(last)),
-                              b_.compare(Predicate::sge, ranks.high, b_.i32(first))),
-                      may);
-  }
-  return {b_.negate(mayBe[0]), mayBe[1], 1};
+  return rangeIn(b_, op.getTable(), cell, first, last);
 }
 
 Interval Intervals::evaluate(Operation* op) {
-  if (auto lookup = dyn_cast<attn::LookupOp>(op))
-    return lookup.getType().isInteger() ? lookUp(lookup) : Interval();
-  if (auto comparison = dyn_cast<arith::CmpFOp>(op)) return compareReals(comparison);
+  if (auto lookup = dyn_cast<attn::LookupOp>(op)) return lookUp(lookup);
+  if (llvm::any_of(op->getOperandTypes(), llvm::IsaPred<FloatType>) || op->getResult(0).getType().isF32())
+    return evaluateReal(op);
   const std::optional<Kind> kind = attn::scalarKindOf(op);
   if (!kind || op->getNumOperands() == 0 || !op->getResult(0).getType().isInteger()) return {};
   const Value last = op->getOperands().back();

@@ -5,7 +5,7 @@
 
 namespace attnc {
 
-/// Inclusive bounds on an integer, or on a condition (false < true). Integer bounds are i32 where
+/// Inclusive bounds on a number, or on a condition (false < true). Integer bounds are i32 where
 /// they can't overflow it, and otherwise i64.
 struct Interval {
   Value low, high;
@@ -21,6 +21,10 @@ struct IndexRange {
   int64_t count = 0;
 };
 
+/// Of an input's elements from `first` to `last`, by its summary in such cells. `b` stands in a kernel.
+Interval rangeIn(Builder& b, Value table, llvm::ArrayRef<int64_t> cell, mlir::ValueRange first,
+                 mlir::ValueRange last);
+
 class Intervals {
 public:
   /// Emits at the builder's position. Values from outside `block` are single points.
@@ -30,17 +34,18 @@ public:
   void setPoint(Value argument, Value index);
   void setRange(Value argument, IndexRange range);
   void setUnknown(Value argument);
+  void setReals(Value argument, Interval bounds);
 
   /// From here on, arithmetic on 64-bit values assumes them to be modest. Every interval then holds
   /// only where isSound() does.
   void assumeModest() { sound_ = b_.boolean(true); }
   Value isSound() { return sound_ ? sound_ : b_.boolean(true); }
 
+  /// Follows arithmetic on floats too, whose bounds may then be off by its rounding.
+  void allowRounding() { isRough_ = true; }
+
   /// May be too wide, never too narrow. A condition always has bounds.
   Interval of(Value value);
-
-  /// Of the ranks that tile.summary gives to a table's floats.
-  Interval ranksOf(attn::LookupOp op) { return lookUp(op); }
 
   /// The interval of a single value that is already computed.
   Interval point(Value value);
@@ -53,8 +58,9 @@ private:
   Interval compare(mlir::arith::CmpIPredicate predicate, Interval a, Interval c);
   Interval divide(mlir::Operation* op, Interval a, Value divisor);
   Interval remainder(Interval a, Value divisor, bool floored);
-  /// Of a comparison of a table's floats with a constant.
-  Interval compareReals(mlir::arith::CmpFOp op);
+  /// For an op that takes or gives floats.
+  Interval evaluateReal(mlir::Operation* op);
+  Interval compareReals(mlir::arith::CmpFPredicate predicate, Interval a, Interval c);
   Interval lookUp(attn::LookupOp op);
   /// How far an index moves while the ranges are crossed, roughly.
   int64_t spanOf(Value index);
@@ -69,6 +75,7 @@ private:
   Values ranges_;
   llvm::DenseMap<Value, int64_t> spans_;
   Value sound_;
+  bool isRough_ = false;
   llvm::DenseMap<Value, Interval> known_;
 };
 

@@ -2,6 +2,7 @@
 
 #include "compiler/choose/Narrowing.h"
 
+#include "compiler/analysis/FiniteMasks.h"
 #include "compiler/analysis/FusedGradients.h"
 
 #include "compiler/Error.h"
@@ -91,8 +92,6 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   problem.gathered = llvm::any_of(op.getOperands(), [](Value operand) {
     return isView(operand) && !PackedRows::of(operand);
   });
-  problem.packedKeys =
-      cast<attn::TensorType>(tile::storageOf(op.getKey()).getType()).getDim(attn::kBatch).isOne();
   problem.ragged = !raggedUsers(op).empty();
   problem.mergeable =
       op.getValue() && !problem.byteKeys && op.getReduction() == attn::Reduction::Softmax;
@@ -176,7 +175,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .valueSize = static_cast<int>(valueSize),
       .dpSize = op.getDp().empty() ? 0 : static_cast<int>(widthOf(op.getDp()[0])),
       .triangular = mask.boundsKeys(),
-      .sparse = mask.hasRemainder(),
+      .sparse = mask.hasRemainder() || maskedExponentOf(op),
       .weighted =
           op.getValue() && !matchPattern(op.getWeight().front().back().getOperand(0), m_OneFloat()),
       .heads = likely(query.getDim(attn::kBatch), batch) *

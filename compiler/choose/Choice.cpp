@@ -8,10 +8,20 @@
 namespace attnc {
 namespace {
 
+/// Items of one small tile wait for memory, and only several CTAs on an SM hide that.
+constexpr std::int64_t kTiny = 64;
+
+bool fixesAny(const FixedFields& fixed) {
+  return std::ranges::any_of(scheduleFields(), [&](const ScheduleField& field) { return !fixed.values(field).empty(); });
+}
+
 /// A warpgroup would waste most of its 64 rows on a memory-bound problem, and Hopper's producer
 /// lacks the registers to convert codes fast. Of its forward loops, only Loop::SharedP reads keys
 /// once where they are the values too.
 Family usualFamily(const Problem& problem, const FixedFields& fixed) {
+  if (std::max(problem.queries, problem.keys) <= kTiny && !problem.byteKeys && !problem.invariant &&
+      !problem.sharesValues && !fixesAny(fixed))
+    return Family::Ampere;
   if (problem.gradient)
     return std::max({problem.keySize, problem.valueSize, problem.dpSize}) > kMaxProductColumns
                ? Family::Ampere
@@ -59,8 +69,7 @@ Schedule chooseSchedule(const Problem& problem, const Gpu& gpu, const FixedField
   if (!best.rejection) return best.schedule;
 
   std::string message = best.rejection->reason;
-  auto isFixed = [&](const ScheduleField& field) { return !fixed.values(field).empty(); };
-  if (std::ranges::any_of(scheduleFields(), isFixed)) {
+  if (fixesAny(fixed)) {
     const Schedule free = chooseSchedule(problem, gpu);
     message += fmt::format("\nnote: leave --block-m, --block-n, --stages and --schedule out to get "
                            "{}x{} with --stages {}",

@@ -8,9 +8,9 @@ using Values = std::vector<int>;
 constexpr int kControlBytes = 32; // for each slot of a ring with barriers
 
 void searchForward(const Problem& problem, Search& search) {
-  // Beside three consumers, a producer lacks the registers to gather. Tables and sparse patterns
-  // mostly come in blocks of 64 or 128.
-  const bool staysSmall = problem.gathered || problem.sparse;
+  // Beside three consumers, a producer lacks the registers to gather, and packed sequences
+  // are often short. Tables and sparse patterns mostly come in blocks of 64 or 128.
+  const bool staysSmall = problem.cached || problem.ragged || problem.sparse;
   search.tries<&Schedule::blockM>(staysSmall ? Values{128, 64} : Values{128, 64, 192, 256});
   search.tries<&Schedule::blockN>(!problem.byteValues ? Values{128, 64, 32, 16}
                                   : problem.sparse    ? Values{128, 64, 32}

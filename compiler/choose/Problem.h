@@ -24,7 +24,6 @@ struct Problem {
   int group = 1;             ///< query heads that share their keys and values
   bool sharesValues = false; ///< the values are the keys' leading columns
   bool cached = false;       ///< the keys are gathered or dequantized
-  bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
   bool gathered = false;     ///< TMA can't load whole tiles of some operand
   bool dequantized = false;  ///< keys or values
   bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own

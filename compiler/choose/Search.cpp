@@ -55,9 +55,8 @@ void Search::derivesWorkItems(int leastKeys) {
   const Problem& problem = problem_;
   if (problem.gradient) return;
   const bool hasFewRows = problem.cached && problem.queries * problem.group <= kFewRows;
-  // Ragged queries over a cache may be mostly single tokens, whatever the longest is.
-  const bool mayBeMixed = problem.ragged && !problem.packedKeys;
-  const bool packs = problem.group > 1 && !problem.byteKeys && (mayBeMixed || hasFewRows);
+  // Ragged queries may be mostly short, or single tokens, whatever the longest is.
+  const bool packs = problem.group > 1 && !problem.byteKeys && (problem.ragged || hasFewRows);
   tries<&Schedule::packedHeads>({packs ? 1 : 0});
   if (!problem.mergeable) return;
   tries<&Schedule::splits>({!hasFewRows ? 1 : problem.invariant ? 16 : 128});

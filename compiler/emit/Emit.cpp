@@ -35,7 +35,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(templates::tiles);
   add(templates::memory);
   const bool narrow = multipliesBytes(graph) || hasAny<tile::WidenOp, tile::TransposeOp>(graph);
-  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, attn::GatherOp, tile::LookupOp>(graph))
+  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, tile::LeastOp, attn::GatherOp, tile::LookupOp>(graph))
     add(templates::tables);
   if (hasAny<tile::LookupOp>(graph)) add(templates::biases);
   if (warps > 1) add(templates::tma);

@@ -44,7 +44,7 @@ std::string parameterType(Value value) {
   if (isa<tile::CounterType>(value.getType())) return "u64* const";
   if (auto summary = value.getDefiningOp<tile::SummaryOp>()) {
     const attn::TensorType table = summary.getTable().getType();
-    return fmt::format("const View<{}, {}>", cppType(tile::boundTypeOf(table)),
+    return fmt::format("const View<{}, {}>", cppType(boundTypeOf(table)),
                        table.getRank() + (isComputed(summary) ? 1 : 0));
   }
   if (auto tensor = dyn_cast<attn::TensorType>(value.getType()))

@@ -192,7 +192,7 @@ int Planner::addTemporary(Value value) {
   auto summary = value.getDefiningOp<tile::SummaryOp>();
   const auto type =
       summary ? summary.getTable().getType() : cast<attn::TensorType>(value.getType());
-  Temporary temporary{dtypeOf(summary ? tile::boundTypeOf(type) : type.getElementType()), {}};
+  Temporary temporary{dtypeOf(summary ? boundTypeOf(type) : type.getElementType()), {}};
   for (auto [axis, dim] : llvm::enumerate(type.getShape())) {
     Expression& size = temporary.sizes.emplace_back(sizeOf(dim));
     if (auto buffer = value.getDefiningOp<tile::BufferOp>();

@@ -22,6 +22,12 @@ inline bool isComputed(tile::SummaryOp summary) {
          llvm::any_of(summary.getCell(), [](int64_t size) { return size > 1; });
 }
 
+/// Of what a summary stores. For floats, those are their ranks.
+inline mlir::Type boundTypeOf(attn::TensorType table) {
+  const mlir::Type element = table.getElementType();
+  return element.isInteger() ? element : mlir::IntegerType::get(table.getContext(), 32);
+}
+
 inline constexpr int kSummaryThreads = 128; ///< for each cell
 
 class Planner {

@@ -83,11 +83,17 @@ public:
   void emit(RangeOp op) {
     auto summary = op.getSummary().getDefiningOp<SummaryOp>();
     const std::string bounds = out_.fresh(nameOf(op.getLow()));
-    out_.line("const auto {} = rangeOf<{}>({}, {{{}}}, {{{}}});", bounds,
-              fmt::join(summary.getCell(), ", "), out_[summary], out_.list(op.getFirst()),
-              out_.list(op.getLast()));
+    const std::string range =
+        fmt::format("rangeOf<{}>({}, {{{}}}, {{{}}})", fmt::join(summary.getCell(), ", "),
+                    out_[summary], out_.list(op.getFirst()), out_.list(op.getLast()));
+    out_.line("const auto {} = {};", bounds, op.getLow().getType().isF32() ? fmt::format("fromRanks({})", range) : range);
     out_.bind(op.getLow(), bounds + ".low");
     out_.bind(op.getHigh(), bounds + ".high");
+  }
+
+  void emit(LeastOp op) {
+    emitLambda(out_, fmt::format("const float {} = leastOf({}, ", out_.declare(op), operands()),
+               *op.getBody(), ");");
   }
 
   void emit(SeekOp op) {
@@ -246,7 +252,7 @@ void emitTileOp(Source& out, Operation* op) {
             PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
             FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp,
             ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
-            attn::LookupOp, LookupOp, RangeOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
+            attn::LookupOp, LookupOp, RangeOp, LeastOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

@@ -39,7 +39,7 @@ bool Instance::execute(Operation* op) {
 /// Does an op that never waits for another instance.
 void Instance::perform(Operation* any) {
   llvm::TypeSwitch<Operation*>(any)
-      .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp, tile::PrefetchRowsOp>(
+      .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp, tile::PrefetchRowsOp, tile::PrefetchSumsOp>(
           [](auto) {})
       .Case([&](tile::CtaOp op) { scope_.bind(op, Array::ofInteger(cta_.index)); })
       .Case([&](tile::NextWorkOp op) { nextWork(op); })

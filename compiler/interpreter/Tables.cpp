@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 namespace attnc::interpreter {
@@ -45,6 +46,10 @@ int64_t integerAt(const Array& array, int64_t row, int64_t column) {
   }
   if (array.type() == DType::I64) return array.row<int64_t>(row)[column];
   return array.row<int32_t>(row)[column] * (array.type() == DType::Bool ? int64_t{-1} : 1);
+}
+
+float realOf(int64_t rank) {
+  return std::bit_cast<float>(static_cast<int32_t>(rank < 0 ? rank ^ INT32_MAX : rank));
 }
 
 void setInteger(Array& array, int64_t row, int64_t column, int64_t value) {
@@ -136,7 +141,8 @@ Summary::Bounds Summary::boundsOfBox(const Index& first, const Index& last) cons
 
 std::pair<Array, Array> Summary::range(Arrays corners) const {
   const auto [rows, columns] = broadcastShape(corners);
-  Array low(type_, rows, columns), high(type_, rows, columns);
+  const bool isReal = table_.type != type_;
+  Array low(isReal ? DType::F32 : type_, rows, columns), high(low.type(), rows, columns);
   for (int64_t r = 0; r < rows; ++r)
     for (int64_t c = 0; c < columns; ++c) {
       Index first{}, last{};
@@ -145,8 +151,14 @@ std::pair<Array, Array> Summary::range(Arrays corners) const {
         last[axis] = integerAt(*corners[table_.rank + axis], r, c);
       }
       const Bounds bounds = boundsOfBox(first, last);
-      setInteger(low, r, c, bounds.low);
-      setInteger(high, r, c, bounds.high);
+      if (isReal) {
+        const float least = realOf(bounds.low), most = realOf(bounds.high);
+        const bool hasNan = std::isnan(least) || std::isnan(most);
+        low.row<float>(r)[c] = hasNan ? NAN : least, high.row<float>(r)[c] = hasNan ? NAN : most;
+      } else {
+        setInteger(low, r, c, bounds.low);
+        setInteger(high, r, c, bounds.high);
+      }
     }
   return {low, high};
 }

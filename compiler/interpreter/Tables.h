@@ -32,7 +32,7 @@ private:
   Index cell_{};
   Box cells_;
   std::vector<Bounds> bounds_; ///< empty where a cell is one element
-  DType type_;                 ///< of the bounds
+  DType type_;                 ///< of the bounds, which for floats are their ranks
 };
 
 } // namespace attnc::interpreter

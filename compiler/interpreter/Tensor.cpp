@@ -62,6 +62,7 @@ Tensor asMatrices(Tensor tensor) {
 /// The part of a tile that lies inside a tensor of rank 4.
 Box clip(const Tensor& tensor, Tensor::Corner at, int64_t rows, int64_t columns) {
   const Index& sizes = tensor.view.sizes;
+  if (at.row >= sizes[2] && at.column >= 0) return {4, {}, {1, 1, 0, 0}}; // so nothing is touched
   if (at.batch < 0 || at.batch >= sizes[0] || at.head < 0 || at.head >= sizes[1] || at.row < 0 ||
       at.column < 0)
     throw Fault("is out of bounds at batch {}, head {}, row {}, column {} of a [{}, {}, {}, {}] "

@@ -56,6 +56,8 @@ bool TileTask::execute(Operation* op) {
     promote(aside);
   else if (auto search = dyn_cast<tile::SeekOp>(op))
     scope_.bind(search, Array::ofInteger(seek(search)));
+  else if (auto fold = dyn_cast<tile::LeastOp>(op))
+    scope_.bind(fold, Array::ofFloat(least(fold)));
   else if (op->getNumResults() == 1)
     scope_.bind(op->getResult(0), compute(op));
   else
@@ -218,6 +220,16 @@ int64_t TileTask::seek(tile::SeekOp op) const {
       if (holds.row<int32_t>()[n]) return first + n;
   }
   return end;
+}
+
+float TileTask::least(tile::LeastOp op) const {
+  const int64_t first = scope_.integer(op.getBegin());
+  const int64_t count = std::min(scope_.integer(op.getEnd()) - first, kMaxSize);
+  float least = kInfinity;
+  if (count <= 0) return least;
+  const Array all = evaluateRegion(op.getBodyRegion(), Array::iota(first, 1, count), {2, {}, {1, count}}, scope_);
+  for (const float x : ArrayRef(all.row<float>(), count)) least = std::isnan(x) ? x : std::min(least, x);
+  return least;
 }
 
 void TileTask::map(tile::MapOp op) {

@@ -41,6 +41,7 @@ private:
   [[nodiscard]] Array lookUpTile(tile::LookupOp op) const;
   [[nodiscard]] Item slice(tile::SliceOp op) const;
   [[nodiscard]] std::int64_t seek(tile::SeekOp op) const;
+  [[nodiscard]] float least(tile::LeastOp op) const;
   void map(tile::MapOp op);
   [[nodiscard]] Array withOuter(mlir::Value input, mlir::Value worth) const;
   void promote(tile::PromoteOp op);

@@ -1,5 +1,6 @@
 // FuseAttention. Needs: a canonical graph. Gives: only attn.attention and attn.rows ops, of which
 // none holds a score matrix, and the layouts through which they read and write.
+#include "compiler/analysis/FiniteMasks.h"
 #include "compiler/fusion/Writer.h"
 #include "compiler/passes/Passes.h"
 
@@ -45,6 +46,8 @@ LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
   }
   for (const attn::AttentionOp op : llvm::make_early_inc_range(graph.getOps<attn::AttentionOp>()))
     trim(op);
+  simplify(graph);
+  llvm::for_each(graph.getOps<attn::AttentionOp>(), hardenMask);
   simplify(graph);
   return success();
 }

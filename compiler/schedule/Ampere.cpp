@@ -56,7 +56,7 @@ private:
     begin_ = parts_.firstIteration(b_, item_, end_);
 
     for (auto [load, port] : llvm::zip(parts_.stationary, ports))
-      fill(port, load, Value(), b_.boolean(true));
+      fill(port, load, Value(), hasWork());
     const Values iterations = iterationsFrom({begin_});
     for (int64_t position = 0; position < depth_ - held_; ++position)
       fillStream(iterations, position);
@@ -69,6 +69,9 @@ private:
     for (Operation* op = loop_->getNextNode(); op != nullptr; op = op->getNextNode())
       band.clone(*op);
   }
+
+  /// An item whose iterations are all filtered out loads nothing.
+  Value hasWork() { return parts_.filter ? b_.less(begin_, end_) : b_.boolean(true); }
 
   /// What a slot holds of a load.
   [[nodiscard]] tile::SharedType slotTypeOf(tile::LoadOp load) const {
@@ -113,7 +116,7 @@ private:
   void fillStream(ValueRange iterations, int64_t position) {
     const Value iteration = iterations[position / streams_];
     fill(port_, parts_.streamed[position % streams_], iteration,
-         position < streams_ ? b_.boolean(true) : b_.less(iteration, end_));
+         position < streams_ && !parts_.filter ? b_.boolean(true) : b_.less(iteration, end_));
   }
 
   Values runIterations(Band& band, const Values& first) {
@@ -125,8 +128,9 @@ private:
       });
     // Finding an iteration takes work, so those that are known go round the loop too.
     state.append(first);
-    state = b_.repeat(state, [&](ValueRange values) {
-      const ValueRange iterations = values.drop_front(carried);
+    state.push_back(hasWork());
+    state = b_.loopWhile(state, [&](ValueRange values) {
+      const ValueRange iterations = values.slice(carried, first.size());
       Values later(iterations);
       later.push_back(parts_.seek(b_, item_, b_.add(iterations.back(), 1), end_));
       Values next = body(band, iterations, values.take_front(carried));

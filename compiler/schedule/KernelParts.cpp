@@ -6,11 +6,19 @@
 
 #include <llvm/ADT/SetVector.h>
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
+#include <mlir/Transforms/RegionUtils.h>
 
 using namespace mlir;
 
 namespace attnc {
 namespace {
+
+/// With what its regions take from outside.
+llvm::SetVector<Value> inputsOf(Operation* op) {
+  llvm::SetVector<Value> inputs(op->operand_begin(), op->operand_end());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  return inputs;
+}
 
 LogicalResult refuse(Operation* op, StringRef rule) {
   return op->emitOpError("can't be scheduled: ") << rule;
@@ -94,6 +102,18 @@ LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
   return success();
 }
 
+/// Clones the ops before the loop that `value` is computed from. Unused clones are dropped later.
+void cloneFromItem(Builder& b, const KernelParts& parts, Value value, IRMapping& mapping) {
+  llvm::SetVector<Value> needed;
+  needed.insert(value);
+  for (size_t n = 0; n < needed.size(); ++n)
+    if (Operation* op = needed[n].getDefiningOp(); op != nullptr && parts.kernel->isProperAncestor(op))
+      needed.insert_range(inputsOf(op));
+  for (Operation& op : llvm::make_range(parts.loop->getBlock()->begin(), parts.loop->getIterator()))
+    if (llvm::any_of(op.getResults(), [&](Value x) { return needed.contains(x); }))
+      b.clone(op, mapping);
+}
+
 } // namespace
 
 std::optional<KernelParts> KernelParts::of(tile::KernelOp kernel) {
@@ -154,18 +174,21 @@ bool KernelParts::isPlainScalar(Value value) const {
     Operation* op = next.getDefiningOp();
     if (llvm::is_contained(scf::ForOp(loop).getRegionIterArgs(), next)) return false;
     if (op == nullptr || !kernel->isAncestor(op) || !seen.insert(op).second) continue;
-    if (!attn::scalarKindOf(op) && !isa<attn::DimOp, attn::LookupOp, tile::RangeOp>(op))
+    if (!attn::scalarKindOf(op) && !isa<attn::DimOp, attn::LookupOp, tile::RangeOp, tile::LeastOp>(op))
       return false;
-    llvm::append_range(pending, op->getOperands());
+    llvm::append_range(pending, inputsOf(op));
   }
   return true;
 }
 
 Value KernelParts::seek(Builder& b, Item item, Value from, Value end) const {
+  IRMapping mapping = at(item);
+  cloneFromItem(b, *this, filter, mapping);
   auto op = b.make<tile::SeekOp>("nextBlock", b.getI32Type(), from, end);
   const Builder::Guard guard(b);
-  const Value iteration = b.enter(op.getBodyRegion(), {"block"})->getArgument(0);
-  tile::YieldOp::create(b, recompute(b, filter, at(item, iteration)));
+  Block& body = loop->getRegion(0).front();
+  mapping.map(body.getArgument(0), b.enter(op.getBodyRegion(), {"block"})->getArgument(0));
+  tile::YieldOp::create(b, b.cloneSlice(filter, body, mapping));
   return op;
 }
 
@@ -175,10 +198,7 @@ Value KernelParts::firstIteration(Builder& b, Item item, Value end) const {
 }
 
 Value KernelParts::recompute(Builder& b, Value value, IRMapping mapping) const {
-  // The loop's scalars use the item's, so those come first. Unused clones are dropped later.
-  Block& item = *loop->getBlock();
-  for (Operation& op : llvm::make_range(item.begin(), loop->getIterator()))
-    if (dependsOn(value, op.getResults())) b.clone(op, mapping);
+  cloneFromItem(b, *this, value, mapping);
   return b.cloneSlice(value, loop->getRegion(0).front(), mapping);
 }
 

@@ -13,6 +13,16 @@ int64_t sharersOf(const KernelParts& parts) {
   return std::max<int64_t>(1, headsOf(parts.stationary.front()) / headsOf(parts.streamed.front()));
 }
 
+/// Whether it reads a table with an element for each score of a head, which the batches share.
+bool readsTableOfHead(const KernelParts& parts) {
+  const ValueRange at = parts.loop->getBlock()->getArguments();
+  return parts.loop
+      ->walk([&](tile::LookupOp lookup) {
+        return WalkResult(failure(dependsOn(lookup, at[attn::kHead]) && !dependsOn(lookup, at[attn::kBatch])));
+      })
+      .wasInterrupted();
+}
+
 } // namespace
 
 WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& schedule, const Gpu& gpu) {
@@ -28,7 +38,8 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& sc
   const ValueRange arguments = items.getBody()->getArguments();
   list_ = items.getListed();
   if (!loop) return;
-  sharers_ = sharersOf(parts);
+  if (!list_ && readsTableOfHead(parts)) batches_ = items.getBatches();
+  sharers_ = batches_ ? 1 : sharersOf(parts);
   lastItems_ = schedule.lastItems(gpu);
   if (list_) {
     sortsList_ = llvm::any_of(list_.getUsers(), [](Operation* user) {
@@ -94,7 +105,9 @@ Item WorkOrder::item(Builder& b, Value workIndex) const {
     head = b.div(workIndex, tiles_);
     tile = b.rem(workIndex, tiles_);
   }
-  return rowsFrom(b, setName(b.div(head, heads_), "batch"), setName(b.rem(head, heads_), "head"),
+  const Value inner = batches_ ? batches_ : heads_;
+  const Value slow = b.div(head, inner), fast = b.rem(head, inner);
+  return rowsFrom(b, setName(batches_ ? fast : slow, "batch"), setName(batches_ ? slow : fast, "head"),
                   setName(b.mul(tile, step_), "row"), step_);
 }
 

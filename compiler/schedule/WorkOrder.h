@@ -4,6 +4,7 @@
 // Where the loop's length varies, a head's longest go first: under a causal mask the last rows, or
 // in its transpose the first. The last heads then go together, or the longest item of the very last
 // would start too late. In a list of whole tiles, each request's items take that order.
+// Where batches share a large table, such as a bias, all those of one head go in a row.
 #pragma once
 
 #include "compiler/choose/Schedule.h"
@@ -43,6 +44,7 @@ private:
   int64_t step_, sharers_ = 1, lastItems_ = 0;
   bool front_, sortsList_ = false;
   Value heads_, rows_, allHeads_, tiles_, total_, leadingHeads_, list_;
+  Value batches_; ///< only where a head's go together
 };
 
 } // namespace attnc

@@ -1,4 +1,5 @@
 // attn.attention as a kernel: for each work item, a loop over blocks of keys.
+#include "compiler/analysis/FiniteMasks.h"
 #include "compiler/choose/Narrowing.h"
 #include "compiler/tiling/KeyCheck.h"
 
@@ -60,6 +61,7 @@ public:
                   schedule_.blockM, splitting(keys, gpu));
     if (problem_.byteKeys) recurrence_ = makeRecurrence(); // its scale may be the item's own
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, b_.i32(recurrence_->sweeps()));
+    blocks.skipFaint(op_, problem_, packing_.group);
     if (isView(keySource_) || (valueSource_ && isView(valueSource_)))
       reach_ = blocks.boundsFor(isView(keySource_) ? keySource_ : valueSource_);
     query_ = load("query", queries, kernel_.rows.first, schedule_.blockM,
@@ -228,7 +230,6 @@ private:
       const Value scores = kernel_.map("scores", general);
       return b_.map("scores", {scores, products}, [](ValueRange x) { return x[0]; }).getResult();
     }
-    general.tiles = kernel_.lookUpTiles(region, score_, key, schedule_.blockN);
     general.tiles.emplace_back(region.getArgument(0), products);
     RegionMap steady = general;
     Value isSteady = b_.boolean(true);
@@ -255,11 +256,40 @@ private:
       isSteady = b_.both(b_.negate(mayFail), isSteady);
       steady.scalars.emplace_back(check.getCondition(), b_.boolean(false));
     }
-    if (steady.scalars.empty()) return kernel_.map("scores", general);
+    if (maskedExponentOf(op_)) isSteady = b_.both(settleFiniteMask(intervals, steady), isSteady);
+    auto withTables = [&](RegionMap what) {
+      IRMapping settled;
+      for (const auto& [value, scalar] : what.scalars) settled.map(value, scalar);
+      what.tiles.append(kernel_.lookUpTiles(region, score_, key, schedule_.blockN));
+      llvm::erase_if(what.tiles, [&](auto tile) { return settled.contains(tile.first); });
+      return Values{kernel_.map("scores", what)};
+    };
+    if (steady.scalars.empty()) return withTables(general)[0];
     return b_.choose(
         setName(b_.both(isSteady, intervals.isSound()), "isSteady"),
-        [&] { return Values{kernel_.map("scores", steady)}; },
-        [&] { return Values{kernel_.map("scores", general)}; })[0];
+        [&] { return withTables(steady); }, [&] { return withTables(general); })[0];
+  }
+
+  /// Whether a finite mask is the same all over a tile, as it mostly is; `steady` then has its value.
+  Value settleFiniteMask(Intervals& intervals, RegionMap& steady) {
+    Value isSteady = b_.boolean(true);
+    for (Operation& op : op_.getScore().front()) {
+      auto choice = dyn_cast<arith::SelectOp>(op);
+      if (choice && mayBeFill(choice.getTrueValue()) != mayBeFill(choice.getFalseValue())) {
+        const bool spares = mayBeFill(choice.getFalseValue());
+        const Interval holds = intervals.of(choice.getCondition());
+        isSteady = b_.both(spares ? holds.low : b_.negate(holds.high), isSteady);
+        steady.scalars.emplace_back(choice.getCondition(), b_.boolean(spares));
+      }
+      auto lookup = dyn_cast<attn::LookupOp>(op);
+      if (!lookup || !readsFloatMask(lookup)) continue;
+      if (const Interval x = intervals.of(lookup)) {
+        auto bits = [&](Value y) { return b_.fold<arith::BitcastOp>(b_.getI32Type(), y); };
+        isSteady = b_.both(b_.both(b_.equal(bits(x.low), bits(x.high)), b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x.low, x.high)), isSteady);
+        steady.scalars.emplace_back(lookup, x.low);
+      }
+    }
+    return isSteady;
   }
 
   Value applyOddFactor(Value scores) {

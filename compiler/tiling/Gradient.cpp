@@ -83,6 +83,7 @@ public:
     if (dv_) kernel_.clear(*dv_);
     const PartialSums::Heads heads = partials.ownHeads();
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, heads.count);
+    blocks.skipFaint(op_, problem_);
     dqRows_ = {kernel_.rows.batch, b_.i32(0), keys};
     if (packedDq) {
       const PackedRows::Span span = packedDq->spanOf(b_, {kernel_.rows.batch, heads.first, b_.i32(0)});
@@ -109,7 +110,7 @@ public:
             if (problem_.sparse) sweep = b_.min(sweep, b_.add(heads.count, -1)); // past the last
             head_ = setName(b_.add(heads.first, sweep), "keyHead");
           }
-          const KeyBlocks::Verdict verdict = blocks.judge(key);
+          const KeyBlocks::Verdict verdict = blocks.judge(key, head_);
           return b_.branch(verdict.visited, carried,
                            [&] { return iteration(blocks, key, verdict, carried); });
         });

@@ -1,5 +1,6 @@
 #include "compiler/tiling/KeyBlocks.h"
 
+#include "compiler/analysis/FiniteMasks.h"
 #include "compiler/support/PackedRows.h"
 
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
@@ -71,6 +72,11 @@ KeyRange KeyBlocks::ownSplit(KeyRange some) {
   return {some.begin ? b_.max(some.begin, begin) : begin, b_.min(some.end, end)};
 }
 
+void KeyBlocks::skipFaint(attn::AttentionOp op, const Problem& problem, int64_t group) {
+  if (const Value exponent = maskedExponentOf(op))
+    faint_.emplace(kernel_, op, exponent, problem, blockSize_, group);
+}
+
 void KeyBlocks::hideSpareRows() {
   const Value step = b_.i32(kernel_.rows.count);
   const Value hasSpare = b_.both(b_.less(b_.i32(0), b_.rem(kernel_.length, step)),
@@ -96,7 +102,7 @@ Value KeyBlocks::keyOf(Value index) {
   if (mirror_) block = b_.sub(mirror_, index);
   if (wrap_) block = b_.select(b_.less(block, begin_), b_.add(block, wrap_), block);
   // A schedule runs the iteration after the last where it finds none to visit.
-  if (mask_.hasRemainder()) block = b_.select(b_.less(index, iterationsEnd_), block, outside_);
+  if (mask_.hasRemainder() || faint_) block = b_.select(b_.less(index, iterationsEnd_), block, outside_);
   return b_.make<arith::MulIOp>("key", block, b_.i32(blockSize_));
 }
 
@@ -109,13 +115,20 @@ Iteration KeyBlocks::iterationOf(Value index) {
   return iteration;
 }
 
-KeyBlocks::Verdict KeyBlocks::judge(Value key) {
+KeyBlocks::Verdict KeyBlocks::judgeByMask(Value key) {
   const Value lastKey = b_.add(key, blockSize_ - 1);
   Verdict verdict{b_.boolean(true)};
   for (const Interval holds : mask_.termsOver(b_, kernel_.rows, {key, lastKey, blockSize_})) {
     if (maySkip_) verdict.visited = setName(b_.both(holds.high, verdict.visited), "isVisited");
     verdict.whole.push_back(holds.low);
   }
+  return verdict;
+}
+
+KeyBlocks::Verdict KeyBlocks::judge(Value key, Value head) {
+  Verdict verdict = judgeByMask(key);
+  if (faint_)
+    verdict.visited = setName(b_.both(faint_->mayWeigh(key, head ? head : kernel_.rows.head), verdict.visited), "isVisited");
   return verdict;
 }
 
@@ -170,7 +183,7 @@ Value KeyBlocks::mayHide(Value key, int64_t count, const Verdict& verdict) {
 }
 
 Value KeyBlocks::mayShow(Value key) {
-  return judge(b_.mul(b_.div(key, b_.i32(blockSize_)), blockSize_)).visited;
+  return judgeByMask(b_.mul(b_.div(key, b_.i32(blockSize_)), blockSize_)).visited;
 }
 
 Value KeyBlocks::applyWholeMask(Value scores, Value key) {

@@ -1,7 +1,7 @@
 // Which blocks of keys a work item visits, in what order, and how the mask applies to each.
 #pragma once
 
-#include "compiler/tiling/ItemKernel.h"
+#include "compiler/tiling/FaintBlocks.h"
 #include "compiler/tiling/Recurrence.h"
 
 namespace attnc {
@@ -11,6 +11,9 @@ public:
   /// Emits the loop's bounds at the kernel's position. `keys` is their number. The loop runs at
   /// least once, and goes over the blocks `sweeps` times.
   KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize, Value sweeps);
+
+  /// Also skips the blocks that a finite mask leaves no weight, if the op has one.
+  void skipFaint(attn::AttentionOp op, const Problem& problem, int64_t group = 1);
 
   [[nodiscard]] Value begin() const { return begin_; }
   [[nodiscard]] Value end() const { return iterationsEnd_; }
@@ -34,12 +37,12 @@ public:
   Iteration iterationOf(Value index);
 
   /// By the terms of the mask that aren't bounds: whether the block can't be skipped, and for each
-  /// whether it holds all over the block.
+  /// whether it holds all over the block. `head` is that of the keys, where heads are summed.
   struct Verdict {
     Value visited;
     Values whole;
   };
-  Verdict judge(Value key);
+  Verdict judge(Value key, Value head = {});
 
   /// Hides scores, which become minus infinity, or for a plain sum zero. Only a block that the mask
   /// may cut pays for it.
@@ -53,6 +56,7 @@ public:
   Value applyWholeMask(Value scores, Value key);
 
 private:
+  Verdict judgeByMask(Value key);
   KeyRange ownSplit(KeyRange some);
   Value isCut(Value key, int64_t count);
   Value applyBounds(Value scores, Value key);
@@ -65,6 +69,7 @@ private:
   Value keys_;
   int64_t blockSize_;
   bool hidesWithZeros_, maySkip_, hidesSpareRows_ = false;
+  std::optional<FaintBlocks> faint_;
   KeyRange reach_, visible_;
   Value begin_, iterationsEnd_;
   Value outside_; ///< a block past the tensor's end, which loads as zeros and is hidden

@@ -14,7 +14,7 @@ LogicalResult verifyTiled(Operation* op, Value sums, int64_t rows, int64_t colum
   if (rows != kRows || columns % 16 != 0 ||
       columns >= buffer.getType().getDim(attn::kColumn).factor + 16)
     return op->emitOpError("needs 64 rows, no wider than the buffer's in steps of 16");
-  return op->getParentOfType<RoleOp>() ? verifyInWarpgroup(op) : success();
+  return op->getParentOfType<RoleOp>() && !isa<PrefetchSumsOp>(op) ? verifyInWarpgroup(op) : success();
 }
 
 bool holdsLargest(Value tensor) {
@@ -50,7 +50,7 @@ LogicalResult verifyTiledBuffer(BufferOp buffer) {
   const attn::TensorType type = buffer.getType();
   if (type.getRank() == 4 && type.getElementType().isF32() &&
       type.getDim(attn::kColumn).isStatic() && !buffer.getTimes() &&
-      llvm::all_of(buffer->getUsers(), llvm::IsaPred<ClearOp, AddProductOp, AddOp, CollectOp>))
+      llvm::all_of(buffer->getUsers(), llvm::IsaPred<ClearOp, AddProductOp, AddOp, PrefetchSumsOp, CollectOp>))
     return success();
   return buffer.emitOpError("is tiled, so it holds f32 of rank 4 and a fixed width, which are only "
                             "cleared, added to and collected");
@@ -76,6 +76,8 @@ LogicalResult AddOp::verify() {
   return success(succeeded(verifyInWarpgroup(*this)) &&
                  succeeded(verifyTiled(*this, getSums(), value.rows, value.columns)));
 }
+
+LogicalResult PrefetchSumsOp::verify() { return verifyTiled(*this, getSums(), kRows, 16); }
 
 LogicalResult CollectOp::verify() {
   if (!getType().getElementType().isF32()) return emitOpError("gives an f32 tile");

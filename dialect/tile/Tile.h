@@ -57,8 +57,6 @@ inline RingOp ringOf(mlir::Value port) {
 bool carriesAddends(mlir::Value port);
 inline constexpr int64_t kAddendBytes = 16;
 
-/// Of the bounds in a table's summary.
-mlir::Type boundTypeOf(attn::TensorType table);
 /// Of the elements that a tile.lookup gives; null if it can't read the table.
 mlir::Type lookedUpTypeOf(attn::TensorType table);
 

@@ -183,11 +183,6 @@ LogicalResult KernelOp::verifyRegions() {
   return success();
 }
 
-Type boundTypeOf(attn::TensorType table) {
-  const Type element = table.getElementType();
-  return element.isInteger() ? element : IntegerType::get(table.getContext(), 32);
-}
-
 Type lookedUpTypeOf(attn::TensorType table) {
   const Type element = table.getElementType();
   if (element.isInteger(1)) return Float16Type::get(table.getContext());
@@ -218,10 +213,14 @@ LogicalResult RangeOp::verify() {
   auto summary = getSummary().getDefiningOp<SummaryOp>();
   const attn::TensorType table = summary ? summary.getTable().getType() : nullptr;
   if (table && static_cast<int64_t>(getFirst().size()) == table.getRank() &&
-      getLast().size() == getFirst().size() && getLow().getType() == boundTypeOf(table) &&
-      getHigh().getType() == boundTypeOf(table))
+      getLast().size() == getFirst().size() && getLow().getType() == attn::scalarTypeOf(table.getElementType()) &&
+      getHigh().getType() == attn::scalarTypeOf(table.getElementType()))
     return success();
   return emitOpError("needs a tile.summary, indices for each axis, and the table's type");
+}
+
+LogicalResult LeastOp::verify() {
+  return attn::verifyScalarRegion(getBodyRegion(), "region", getBegin().getType(), getType());
 }
 
 LogicalResult ItemsOp::verify() {

@@ -4,8 +4,8 @@ def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
   let summary = "A tensor for kernels to store into: an output, or else part of the workspace";
   let description = [{
     With `times`, which an output can't have, the first size is that many times the type's. A
-    `tiled` buffer holds sums in an order that suits the tensor cores' registers, so only `tile.clear`,
-    `tile.add_product`, `tile.add` and `tile.collect` can use it.
+    `tiled` buffer holds sums in an order that suits the tensor cores' registers, so it can only be
+    cleared, prefetched, added to and collected.
 
     ```mlir
     %out = tile.buffer : [B, H, M, 128] bf16
@@ -109,8 +109,7 @@ def Tile_SummaryOp : Tile_HostOp<"summary", [Pure]> {
   let summary = "The least and greatest value in each cell of an input";
   let description = [{
     A cell has `cell[n]` elements along axis `n`. One pass over the table fills the summary, before
-    any kernel; none is needed where a cell is one integer. A float counts as its rank among all `f32`:
-    its bits, with all but the sign inverted if that is set. So a NaN lies beyond one of the infinities.
+    any kernel; none is needed where a cell is one integer. Of floats, -0 counts as less than 0.
 
     ```mlir
     %documents = tile.summary %ids by [1, 128] : [B, N] i32
@@ -127,13 +126,33 @@ def Tile_RangeOp : Tile_DeviceOp<"range", [Pure, SameVariadicOperandSize]> {
   let description = [{
     The least and greatest value in the cells that the clamped box touches. Where there are more
     than 64 such cells, the least and greatest of the type. An empty table gives zeros. A `last`
-    below its `first` counts as equal to it. For a table of floats they are `i32` ranks.
+    below its `first` counts as equal to it. For floats, both are NaN where one of
+    those cells holds a NaN, or where there are too many.
   }];
   let arguments = (ins Tile_Summary:$summary, Variadic<I32>:$first, Variadic<I32>:$last);
-  let results = (outs AnyTypeOf<[I1, I32, I64]>:$low, AnyTypeOf<[I1, I32, I64]>:$high);
+  let results = (outs AnyTypeOf<[I1, I32, I64, F32]>:$low, AnyTypeOf<[I1, I32, I64, F32]>:$high);
   let assemblyFormat = [{
     $summary `[` $first `]` `to` ` ` `[` $last `]` attr-dict `:` type($low) `,` type($high)
   }];
+  let hasVerifier = 1;
+}
+
+def Tile_LeastOp : Tile_DeviceOp<"least", [Pure, SingleBlock]> {
+  let summary = "The least `f32` that a region gives for the indices from `begin` up to `end`";
+  let description = [{
+    A warp tries 32 indices at a time. The result is NaN if any is, and infinity if there are none.
+
+    ```mlir
+    %floor = tile.least %row to %rowEnd {
+    ^bb0(%i: i32):
+      tile.yield %score : f32
+    }
+    ```
+  }];
+  let arguments = (ins I32:$begin, I32:$end);
+  let results = (outs F32:$result);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "$begin `to` $end attr-dict-with-keyword custom<Body>($bodyRegion)";
   let hasVerifier = 1;
 }
 
@@ -320,7 +339,8 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
 }
 
 def Tile_YieldOp : Tile_Op<"yield", [
-    Pure, Terminator, ParentOneOf<["SchedulerOp", "MapOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
+    Pure, Terminator,
+    ParentOneOf<["SchedulerOp", "MapOp", "LeastOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
   let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
