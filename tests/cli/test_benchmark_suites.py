@@ -12,7 +12,7 @@ import torch
 from benchmarks import compiling, contest, peers, timing
 from benchmarks.cli import COMMANDS
 from benchmarks.contest import Contender, Problem, Suite, first_call
-from benchmarks.suites import SUITES, mods
+from benchmarks.suites import SUITES, drawn, mods
 
 DENSE = {"batch": 2, "heads": 4, "kv_heads": 2, "seq": 96}
 DECODE = {"lengths": [70, 9], "heads": 4, "kv_heads": 2, "cold_bytes": 1e5}
@@ -51,6 +51,9 @@ def assert_tells_right_from_wrong(contender):
         ("training", "llama3-8b-8k", DENSE, "attnc deterministic fa4"),
         ("variants", "causal", {"seq": 128}, "attnc plain fa3 fa4"),
         ("variants", "softcap", {"seq": 128}, "attnc fa3 fa4"),
+        ("masks", "finfo-min", {"seq": 128}, "attnc plain fa3 fa4"),
+        ("masks", "tril-buffer", {"seq": 128}, "attnc plain fa3 fa4"),
+        ("masks", "finfo-min-tensor", {"seq": 128}, "attnc plain fa3 fa4"),
         ("variants-training", "alibi", {"seq": 128}, "attnc fa4"),
         ("graphs", "differential", {"seq": 64}, "attnc fa3 fa4"),
         ("decode", "b1-2k", DECODE | {"lengths": [32, 32]}, "attnc flash fa3 fa3 fa4"),
@@ -69,6 +72,21 @@ def test_each_contender_is_called_rightly_and_checked(suite, case, sizes, names)
     assert {x.name for x in chosen} <= {*SUITES[suite].own, *SUITES[suite].peers}
     for contender in chosen:
         assert_tells_right_from_wrong(contender)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_packed_case_tells_right_from_wrong(trains):
+    shape = 1, 4, 2, 150, 64, 64
+    ours, wrong = (
+        drawn.Packed(*shape, causal, (70, 30, 50), trains).problem("cpu").contenders[0]
+        for causal in (True, False)
+    )
+    assert ours.is_right(ours.prepare()()) and not ours.is_right(wrong.prepare()())
+
+
+def test_a_seed_draws_its_own_shapes():
+    first, again, other = (list(drawn.suite(True, seed).cases) for seed in (1, 1, 2))
+    assert first == again and not set(first) & set(other)
 
 
 @pytest.mark.parametrize("case", SUITES["variants"].cases)

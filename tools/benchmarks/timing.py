@@ -7,18 +7,20 @@ import sys
 from benchmarks import peers
 from benchmarks.contest import Suite, measure
 from benchmarks.reports import add_report_arguments, begin_report, save
-from benchmarks.suites import SUITES, forward
+from benchmarks.suites import SUITES, drawn, forward
 from benchmarks.tables import BEST_PEER, matching, summarize, tabulate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     name = parser.get_default("command")
-    parser.set_defaults(peers=[], schedule=[])
+    parser.set_defaults(peers=[], schedule=[], seed=0)
     parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns, as 'd128-*'")
     add_report_arguments(parser, SUITES[name].peers)
     if name == "forward":
         about = "also time attnc with this, as in blockN=64,stages=4"
         parser.add_argument("--schedule", action="append", help=about)
+    if name.startswith("drawn"):
+        parser.add_argument("--seed", type=int, help="of the shapes (0)")
 
 
 def time_suite(
@@ -51,6 +53,8 @@ def time_suite(
 
 def run(args: argparse.Namespace) -> None:
     suite = forward.suite(args.schedule) if args.schedule else SUITES[args.command]
+    if args.seed:
+        suite = drawn.suite(args.command == "drawn-training", args.seed)
     cases, report = matching(suite.cases, args.cases), begin_report()
     measured, right = time_suite(suite, cases, args.peers, args.schedule, "cuda")
     save(report | measured, args.json)

@@ -20,7 +20,7 @@ from benchmarks.suites.variants import Variant
 TOLERANCE = 6e-3
 
 
-def _problem(
+def problem_of(
     inputs: tuple[Tensor, Tensor, Tensor],
     forwards: Mapping[str, Callable[[], Call]],
     adjust: Callable[[Tensor], Tensor],
@@ -75,7 +75,7 @@ class Plain(Dense):
             "cudnn": partial(dense.sdpa, "cudnn", q, k, v, self.causal),
             "fa4": partial(dense.fa4, q, k, v, causal=self.causal),
         }
-        return _problem((q, k, v), forwards, self._masked, self.flops())
+        return problem_of((q, k, v), forwards, self._masked, self.flops())
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class TrainedVariant(Variant):
     def problem(self, device: str) -> Problem:
         mods, q, k, v = self.operands(device)
         adjust = partial(mods.apply, b=BATCH - 1, h=HEADS - 1)
-        return _problem((q, k, v), self.ways(mods, q, k, v), adjust, mods.flops(self.seq, device))
+        return problem_of((q, k, v), self.ways(mods, q, k, v), adjust, mods.flops(self.seq, device))
 
 
 CASES = grid(Plain, (64, 128, 256), (2048, 8192)) | {
