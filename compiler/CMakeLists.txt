@@ -42,7 +42,8 @@ add_library(attnc_compiler STATIC
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Band.cpp schedule/Counters.cpp schedule/Instructions.cpp
-  schedule/KernelParts.cpp schedule/ListedFacts.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
+  schedule/KernelParts.cpp schedule/ListedFacts.cpp schedule/Overlaps.cpp
+  schedule/Pointwise.cpp schedule/WorkOrder.cpp
   schedule/hopper/Backward.cpp schedule/hopper/BesideDq.cpp schedule/hopper/Consumer.cpp
   schedule/hopper/DkDvSplit.cpp schedule/hopper/DqWarpgroup.cpp schedule/hopper/Forward.cpp
   schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Producer.cpp

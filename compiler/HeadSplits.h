@@ -31,8 +31,8 @@ struct HeadSplitRule {
     const auto ceilDiv = [](Int a, int b) { return (a + (b - 1)) / b; };
     const Int most = number(kMostWaves * ctas), batches = min(work.batches, most);
     const Int tiles = min(ceilDiv(work.keys, blockM), most);
-    const Int items =
-        min(min(packed ? tiles + batches / 2 : tiles * batches, most) * min(work.heads, most), most);
+    const Int items = min(
+        min(packed ? tiles + batches / 2 : tiles * batches, most) * min(work.heads, most), most);
 
     // Packed lengths are skewed: most tiles belong to sequences above the mean, and a few to much
     // longer ones.

@@ -51,9 +51,9 @@ struct Parameter {
     Workspace, ///< a pointer `offset` bytes into the workspace
     /// As TensorMap, of a tensor with one batch, in five dimensions: its columns, kFarRow rows, its
     /// heads, an end, and a correction. Row r of a sequence that ends at row e is at
-    /// (kFarRow - e + r, e, kFarRow) in the second, fourth and fifth, so that later rows lie outside.
-    /// The first two of those have the rows' stride, and the last what that lacks of a multiple of
-    /// 2^34. So kFarRow drops out of a 64-bit address.
+    /// (kFarRow - e + r, e, kFarRow) in the second, fourth and fifth, so that later rows lie
+    /// outside. The first two of those have the rows' stride, and the last what that lacks of a
+    /// multiple of 2^34. So kFarRow drops out of a 64-bit address.
     PackedMap,
   };
   static constexpr int kBoxBytes = 128;
@@ -76,6 +76,9 @@ struct Step {
   /// The kernel itself waits for the work before it in the stream, so it is launched with
   /// programmatic stream serialization.
   bool isDependentLaunch = false;
+  /// It waits only before it ends, and relies on the last step that doesn't overlap to have waited
+  /// for all before that. If that one was skipped, it is launched in the ordinary way.
+  bool overlaps = false;
   std::vector<Parameter> parameters;
 };
 

@@ -180,6 +180,18 @@ INLINE void startCta() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// The same for a kernel that needs nothing of the previous one. It must still not end first.
+struct OverlappingCta {
+  INLINE OverlappingCta() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncthreads();
+    asm volatile("griddepcontrol.launch_dependents;");
+  }
+  INLINE ~OverlappingCta() {
+    if (blockIdx.x == 0 && threadIdx.x == 0) asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
+};
+
 // A buffer of a ring, by its number.
 using Slot = u32;
 

@@ -45,9 +45,10 @@ INLINE void tabulateAddend(const Ring& ring, Slot slot, int first, F f) {
     const float x = f(first + column);
     const u32 words[]{__byte_perm(__float_as_uint(x), __float_as_uint(rest(x)), 0x7632),
                       __float_as_uint(rest(rest(x))) >> 16};
-    asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(ring.addressOf(slot) + 16 * column + 8 * Index),
-                 "r"(words[0]), "r"(words[1])
-                 : "memory");
+    asm volatile(
+        "st.shared.v2.u32 [%0], {%1, %2};" ::"r"(ring.addressOf(slot) + 16 * column + 8 * Index),
+        "r"(words[0]), "r"(words[1])
+        : "memory");
   }
 }
 
@@ -112,15 +113,6 @@ INLINE void fenceForMatmuls() { asm volatile("fence.proxy.async.shared::cta;" ::
 // This is where a thread's own row `row` begins; its other lies 8 rows on.
 INLINE float* tiledAddress(const View<float, 4>& sums, int batch, int head, int row, int column) {
   return sums.rowAt(batch, head, row & ~7) + ((row & 7) * 16 + laneIndex() % 4 * 4 + column * 8);
-}
-
-// An atomic that misses the L2 cache holds up those behind it.
-INLINE void prefetchTiled(const View<float, 4>& sums, int batch, int head, int row, int end) {
-  const int first = row & ~7, count = (min(row + 64, end) + 7 & ~7) - first;
-  if (uniform(warpInRole()) == 0 && row < end && electOne())
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(sums.rowAt(batch, head, first)),
-                 "r"(u32(4 * count * sums.strides[2]))
-                 : "memory");
 }
 
 template <int Columns>

@@ -90,8 +90,8 @@ INLINE double scaleUnder(const View<int, 1>& largest) {
   return __longlong_as_double(i64(1023 + 126 + 34 - (*largest.data >> 23)) << 52);
 }
 
-// An atomic costs the SM the same for one float and for four. So neighbouring lanes trade pairs, and
-// each adds four columns of one row.
+// An atomic costs the SM the same for one float and for four. So neighbouring lanes trade pairs,
+// and each adds four columns of one row.
 template <class In, class Places, int Rank>
 INLINE void addRuns(const In& values, const Places& places, const View<float, Rank>& sums) {
   const bool isOdd = laneIndex() % 2 != 0;

@@ -118,7 +118,8 @@ INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& s
     const Element* row = table.data;
     u32 rest = n / kCell[kLast];
     UNROLL for (int axis = kLast - 1; axis >= 0; rest /= kCell[axis--])
-      row += min(first[axis] + int(rest % kCell[axis]), table.sizes[axis] - 1) * table.strides[axis];
+      row +=
+          min(first[axis] + int(rest % kCell[axis]), table.sizes[axis] - 1) * table.strides[axis];
     const int column = first[kLast] + n % kCell[kLast], left = table.sizes[kLast] - column;
     if (kRun > 1 && left >= kRun && table.strides[kLast] == 1 && u64(row + column) % 16 == 0) {
       u32 words[4];

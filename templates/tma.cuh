@@ -12,8 +12,8 @@ struct alignas(64) TensorMap {
 };
 
 // Of sequences that lie end to end. In the batch's place it takes the row at which one ends, and
-// its strides turn (kFarRow - end + row, end, kFarRow) into that row's address. So rows from the end
-// on lie outside the map.
+// its strides turn (kFarRow - end + row, end, kFarRow) into that row's address. So rows from the
+// end on lie outside the map.
 struct alignas(64) PackedMap {
   static constexpr u32 kFarRow = 1 << 30;
   u64 opaque[16];

@@ -27,7 +27,8 @@ bool mayHoldFill(Value score) {
     Operation* op = terms[n].getDefiningOp();
     auto lookup = dyn_cast_if_present<attn::LookupOp>(op);
     if (isAtMost(terms[n], kFill) || (lookup && readsFloatMask(lookup))) return true;
-    if (isa_and_present<arith::SelectOp>(op) && llvm::any_of(op->getOperands().drop_front(), mayBeFill))
+    if (isa_and_present<arith::SelectOp>(op) &&
+        llvm::any_of(op->getOperands().drop_front(), mayBeFill))
       return true;
     if (isa_and_present<arith::SubFOp>(op))
       terms.insert(op->getOperand(0));
@@ -55,7 +56,8 @@ Value exponentIn(Value value, int depth = 0) {
 /// Whether each row has a key at which the mask holds, and `spares` of the score region: its first,
 /// or its own.
 bool sparesAKey(attn::AttentionOp op, Value condition, bool spares) {
-  const bool isSquare = op.getQuery().getType().getDim(attn::kRow) == op.getKey().getType().getDim(attn::kRow);
+  const bool isSquare =
+      op.getQuery().getType().getDim(attn::kRow) == op.getKey().getType().getDim(attn::kRow);
   for (const bool diagonal : {false, true}) {
     Region scratch;
     Builder b(op.getLoc(), op.getContext());
@@ -68,15 +70,18 @@ bool sparesAKey(attn::AttentionOp op, Value condition, bool spares) {
     auto folded = [&](Value root, Region& region) -> Value {
       for (Operation& inner : region.front().without_terminator()) {
         if (!dependsOn(root, inner.getResults())) continue;
-        if (!attn::scalarKindOf(&inner) || dependsOn(inner.getResult(0), op.getScore().getArgument(0)))
+        if (!attn::scalarKindOf(&inner) ||
+            dependsOn(inner.getResult(0), op.getScore().getArgument(0)))
           return b.boolean(false);
         Operation* copy = b.clone(inner, mapping);
         if (Values same; succeeded(b.tryFold(copy, same)) && !same.empty())
           mapping.map(inner.getResult(0), same[0]);
       }
-      return root == condition && !spares ? b.negate(mapping.lookupOrDefault(root)) : mapping.lookupOrDefault(root);
+      return root == condition && !spares ? b.negate(mapping.lookupOrDefault(root))
+                                          : mapping.lookupOrDefault(root);
     };
-    const Value holds = b.both(folded(condition, op.getScore()), folded(yielded(op.getMask()), op.getMask()));
+    const Value holds =
+        b.both(folded(condition, op.getScore()), folded(yielded(op.getMask()), op.getMask()));
     attn::YieldOp::create(b, holds);
     Region bounds;
     b.enter(bounds);
@@ -95,8 +100,10 @@ bool readsFloatMask(attn::LookupOp lookup) {
   const Values indices = lookup.getIndices();
   // In a pass over the queries, the keys are the rows.
   return isa<FloatType>(lookup.getType()) && isa<BlockArgument>(lookup.getTable()) &&
-         llvm::is_contained(at.take_back(2), indices.back()) && !dependsOn(lookup, at[attn::kHead]) &&
-         (indices.back() == at.back() || cast<attn::AttentionOp>(lookup->getParentOp()).getGradient());
+         llvm::is_contained(at.take_back(2), indices.back()) &&
+         !dependsOn(lookup, at[attn::kHead]) &&
+         (indices.back() == at.back() ||
+          cast<attn::AttentionOp>(lookup->getParentOp()).getGradient());
 }
 
 bool mayBeFill(Value value) {
@@ -110,7 +117,10 @@ Value maskedExponentOf(attn::AttentionOp op) {
   const Value exponent = op.getReduction() == attn::Reduction::Softmax ? score
                          : op.getGradient()                            ? exponentIn(score)
                                                                        : Value();
-  return exponent && dependsOn(exponent, op.getScore().getArguments().take_back(2)) && mayHoldFill(exponent) ? exponent : Value();
+  return exponent && dependsOn(exponent, op.getScore().getArguments().take_back(2)) &&
+                 mayHoldFill(exponent)
+             ? exponent
+             : Value();
 }
 
 void hardenMask(attn::AttentionOp op) {

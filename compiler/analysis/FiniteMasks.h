@@ -1,5 +1,6 @@
-// Masks that are written as a large finite number, such as -1e9 or finfo.min, or given as a table of
-// floats. They hide a key only beside a score that is far higher: a row with none weighs them all.
+// Masks that are written as a large finite number, such as -1e9 or finfo.min, or given as a table
+// of floats. They hide a key only beside a score that is far higher: a row with none weighs them
+// all.
 #pragma once
 
 #include "compiler/support/Builder.h"

@@ -22,7 +22,8 @@ bool isCondition(Value value) { return value.getType().isInteger(1); }
 
 } // namespace
 
-Interval rangeIn(Builder& b, Value table, ArrayRef<int64_t> cell, ValueRange first, ValueRange last) {
+Interval rangeIn(Builder& b, Value table, ArrayRef<int64_t> cell, ValueRange first,
+                 ValueRange last) {
   Builder host(b.getLoc(), b.getBlock()->getParent()->getParentOfType<tile::KernelOp>());
   const Value summary = host.make<tile::SummaryOp>((nameOf(table) + "Summary").str(), table, cell);
   const Type type = attn::scalarTypeOf(typeOf(table).getElementType());
@@ -183,9 +184,11 @@ int64_t Intervals::spanOf(Value index) {
 Interval Intervals::lookUp(attn::LookupOp op) {
   constexpr int64_t kLeastCell = 8;
   // A summary of floats costs a launch, which cells of single elements wouldn't repay.
-  if (isa<FloatType>(op.getType()) && llvm::none_of(op.getIndices(), [&](Value x) { return spanOf(x) >= kLeastCell; }))
+  if (isa<FloatType>(op.getType()) &&
+      llvm::none_of(op.getIndices(), [&](Value x) { return spanOf(x) >= kLeastCell; }))
     return {};
-  if (!isa<BlockArgument>(op.getTable()) || attn::isByte(op.getTable().getType().getElementType())) return {};
+  if (!isa<BlockArgument>(op.getTable()) || attn::isByte(op.getTable().getType().getElementType()))
+    return {};
   Values first, last;
   SmallVector<int64_t> cell;
   for (const Value index : op.getIndices()) {
@@ -206,7 +209,8 @@ Interval Intervals::lookUp(attn::LookupOp op) {
 
 Interval Intervals::evaluate(Operation* op) {
   if (auto lookup = dyn_cast<attn::LookupOp>(op)) return lookUp(lookup);
-  if (llvm::any_of(op->getOperandTypes(), llvm::IsaPred<FloatType>) || op->getResult(0).getType().isF32())
+  if (llvm::any_of(op->getOperandTypes(), llvm::IsaPred<FloatType>) ||
+      op->getResult(0).getType().isF32())
     return evaluateReal(op);
   const std::optional<Kind> kind = attn::scalarKindOf(op);
   if (!kind || op->getNumOperands() == 0 || !op->getResult(0).getType().isInteger()) return {};

@@ -21,7 +21,8 @@ struct IndexRange {
   int64_t count = 0;
 };
 
-/// Of an input's elements from `first` to `last`, by its summary in such cells. `b` stands in a kernel.
+/// Of an input's elements from `first` to `last`, by its summary in such cells. `b` stands in a
+/// kernel.
 Interval rangeIn(Builder& b, Value table, llvm::ArrayRef<int64_t> cell, mlir::ValueRange first,
                  mlir::ValueRange last);
 

@@ -15,9 +15,10 @@ public:
     if (const auto found = known_.find({a, b}); found != known_.end()) return found->second;
     mlir::Operation *one = a.getDefiningOp(), *other = b.getDefiningOp();
     auto alike = [&](Value x, Value y) { return mlir::success((*this)(x, y)); };
-    const bool holds = a == b || (one != nullptr && other != nullptr && a.getType().isIntOrFloat() &&
-                                  Equivalence::isEquivalentTo(one, other, alike, nullptr,
-                                                              Equivalence::IgnoreLocations));
+    const bool holds =
+        a == b ||
+        (one != nullptr && other != nullptr && a.getType().isIntOrFloat() &&
+         Equivalence::isEquivalentTo(one, other, alike, nullptr, Equivalence::IgnoreLocations));
     return known_[{a, b}] = holds;
   }
 

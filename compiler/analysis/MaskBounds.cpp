@@ -52,8 +52,8 @@ MaskBounds::MaskBounds(Region& mask) : block_(mask.front()) {
   }
 }
 
-bool MaskBounds::endFollowsRow() const {
-  return llvm::any_of(ends_, [&](const Sum& sum) {
+bool MaskBounds::followsRow(ArrayRef<Sum> bounds) const {
+  return llvm::any_of(bounds, [&](const Sum& sum) {
     return llvm::any_of(sum.terms, [&](auto term) {
       return dependsOn(term.second, block_.getArgument(attn::kRow));
     });

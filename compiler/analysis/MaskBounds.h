@@ -28,7 +28,8 @@ public:
 
   [[nodiscard]] bool boundsKeys() const { return !begins_.empty() || !ends_.empty(); }
   [[nodiscard]] bool hasBegin() const { return !begins_.empty(); }
-  [[nodiscard]] bool endFollowsRow() const;
+  [[nodiscard]] bool beginFollowsRow() const { return followsRow(begins_); }
+  [[nodiscard]] bool endFollowsRow() const { return followsRow(ends_); }
   [[nodiscard]] bool hasRemainder() const { return !remainder_.empty(); }
   [[nodiscard]] mlir::ValueRange remainder() const { return remainder_; }
 
@@ -42,7 +43,8 @@ public:
   /// By the bounds alone, exactly the keys that one row sees.
   KeyRange ofRow(Builder& b, Value batch, Value head, Value row, Value keys) const;
 
-  /// For each term of the remainder, whether it holds everywhere in a tile (`low`), and may hold anywhere (`high`).
+  /// For each term of the remainder, whether it holds everywhere in a tile (`low`), and may hold
+  /// anywhere (`high`).
   llvm::SmallVector<Interval> termsOver(Builder& b, RowRange rows, IndexRange keys) const;
 
 private:
@@ -52,6 +54,7 @@ private:
     llvm::SmallVector<std::pair<int64_t, Value>> terms;
   };
 
+  [[nodiscard]] bool followsRow(llvm::ArrayRef<Sum> bounds) const;
   bool solve(Value condition);
   bool collect(Value value, int64_t factor, Sum& sum, int64_t& keyFactor, int& steps) const;
   Reach evaluate(Builder& b, Intervals& intervals, Value keys) const;

@@ -37,12 +37,15 @@ Interval Intervals::compareReals(Predicate predicate, Interval a, Interval c) {
     return Interval{b_.negate(holds.high), b_.negate(holds.low), 1};
   };
   switch (predicate) {
-  case Predicate::OLT: return {test(predicate, a.high, c.low), test(Predicate::ULT, a.low, c.high), 1};
-  case Predicate::OLE: return {test(predicate, a.high, c.low), test(Predicate::ULE, a.low, c.high), 1};
+  case Predicate::OLT:
+    return {test(predicate, a.high, c.low), test(Predicate::ULT, a.low, c.high), 1};
+  case Predicate::OLE:
+    return {test(predicate, a.high, c.low), test(Predicate::ULE, a.low, c.high), 1};
   case Predicate::OGT: return compareReals(Predicate::OLT, c, a);
   case Predicate::OGE: return compareReals(Predicate::OLE, c, a);
   case Predicate::OEQ: {
-    const Interval up = compareReals(Predicate::OLE, a, c), down = compareReals(Predicate::OLE, c, a);
+    const Interval up = compareReals(Predicate::OLE, a, c),
+                   down = compareReals(Predicate::OLE, c, a);
     return {b_.both(up.low, down.low), b_.both(up.high, down.high), 1};
   }
   case Predicate::UNE: return opposite(Predicate::OEQ);
@@ -81,16 +84,19 @@ Interval Intervals::evaluateReal(Operation* op) {
     return chosen(x[test], {b_.f32(NAN), b_.f32(NAN)}, x[1 - test]);
   }
   case Kind::MinimumF:
-    return {b_.fold<arith::MinimumFOp>(x[0].low, x[1].low), b_.fold<arith::MinimumFOp>(x[0].high, x[1].high)};
+    return {b_.fold<arith::MinimumFOp>(x[0].low, x[1].low),
+            b_.fold<arith::MinimumFOp>(x[0].high, x[1].high)};
   case Kind::MaximumF:
   case Kind::MaxNumF:
-    return {b_.fold<arith::MaximumFOp>(x[0].low, x[1].low), b_.fold<arith::MaximumFOp>(x[0].high, x[1].high)};
+    return {b_.fold<arith::MaximumFOp>(x[0].low, x[1].low),
+            b_.fold<arith::MaximumFOp>(x[0].high, x[1].high)};
   case Kind::SIToFP:
   case Kind::UIToFP: {
     const bool isCondition = op->getOperand(0).getType().isInteger(1);
     if (isCondition != (kind == Kind::UIToFP)) return {};
     auto real = [&](Value y) {
-      return isCondition ? b_.select(y, b_.f32(1), b_.f32(0)) : b_.fold<arith::SIToFPOp>(b_.getF32Type(), y);
+      return isCondition ? b_.select(y, b_.f32(1), b_.f32(0))
+                         : b_.fold<arith::SIToFPOp>(b_.getF32Type(), y);
     };
     return {real(x[0].low), real(x[0].high)};
   }
@@ -104,7 +110,8 @@ Interval Intervals::evaluateReal(Operation* op) {
   case Kind::Fma: return sumOf(b_, productOf(b_, x[0], x[1]), x[2]);
   case Kind::DivF:
     if (x[1].low != x[1].high) return {};
-    return hullOf(b_, {b_.fold<arith::DivFOp>(x[0].low, x[1].low), b_.fold<arith::DivFOp>(x[0].high, x[1].low)});
+    return hullOf(b_, {b_.fold<arith::DivFOp>(x[0].low, x[1].low),
+                       b_.fold<arith::DivFOp>(x[0].high, x[1].low)});
   default: return {};
   }
 }

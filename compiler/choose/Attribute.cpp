@@ -89,9 +89,9 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
   problem.sharesValues = op.getValue() == op.getKey();
   problem.cached = isView(op.getKey()) || (problem.gradient && isView(op.getQuery()));
-  problem.gathered = llvm::any_of(op.getOperands(), [](Value operand) {
-    return isView(operand) && !PackedRows::of(operand);
-  });
+  problem.gathered = llvm::any_of(
+      op.getOperands(), [](Value operand) { return isView(operand) && !PackedRows::of(operand); });
+  problem.packedKeys = PackedRows::of(op.getKey()).has_value();
   problem.ragged = !raggedUsers(op).empty();
   problem.mergeable =
       op.getValue() && !problem.byteKeys && op.getReduction() == attn::Reduction::Softmax;
@@ -175,6 +175,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .valueSize = static_cast<int>(valueSize),
       .dpSize = op.getDp().empty() ? 0 : static_cast<int>(widthOf(op.getDp()[0])),
       .triangular = mask.boundsKeys(),
+      .sliding = mask.beginFollowsRow(),
       .sparse = mask.hasRemainder() || maskedExponentOf(op),
       .weighted =
           op.getValue() && !matchPattern(op.getWeight().front().back().getOperand(0), m_OneFloat()),

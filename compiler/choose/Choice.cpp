@@ -12,7 +12,8 @@ namespace {
 constexpr std::int64_t kTiny = 64;
 
 bool fixesAny(const FixedFields& fixed) {
-  return std::ranges::any_of(scheduleFields(), [&](const ScheduleField& field) { return !fixed.values(field).empty(); });
+  return std::ranges::any_of(
+      scheduleFields(), [&](const ScheduleField& field) { return !fixed.values(field).empty(); });
 }
 
 /// A warpgroup would waste most of its 64 rows on a memory-bound problem, and Hopper's producer
@@ -20,7 +21,7 @@ bool fixesAny(const FixedFields& fixed) {
 /// once where they are the values too.
 Family usualFamily(const Problem& problem, const FixedFields& fixed) {
   if (std::max(problem.queries, problem.keys) <= kTiny && !problem.byteKeys && !problem.invariant &&
-      !problem.sharesValues && !fixesAny(fixed))
+      (problem.gradient || !problem.sharesValues) && !fixesAny(fixed))
     return Family::Ampere;
   if (problem.gradient)
     return std::max({problem.keySize, problem.valueSize, problem.dpSize}) > kMaxProductColumns

@@ -12,9 +12,11 @@ void searchForward(const Problem& problem, Search& search) {
   // are often short. Tables and sparse patterns mostly come in blocks of 64 or 128.
   const bool staysSmall = problem.cached || problem.ragged || problem.sparse;
   search.tries<&Schedule::blockM>(staysSmall ? Values{128, 64} : Values{128, 64, 192, 256});
-  search.tries<&Schedule::blockN>(!problem.byteValues ? Values{128, 64, 32, 16}
-                                  : problem.sparse    ? Values{128, 64, 32}
-                                                      : Values{128, 96, 64, 32});
+  const bool seesFewKeys = problem.hasShortSequences() || problem.packsWindow();
+  search.tries<&Schedule::blockN>(seesFewKeys           ? Values{64, 32, 16}
+                                  : !problem.byteValues ? Values{128, 64, 32, 16}
+                                  : problem.sparse      ? Values{128, 64, 32}
+                                                        : Values{128, 96, 64, 32});
   search.tries<&Schedule::stages>({1, 2, 3, 4, 8});
   if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
   search.tries<&Schedule::parts>({1, 2});

@@ -1,6 +1,7 @@
 // What the choice of a schedule depends on. Free of MLIR.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace attnc {
@@ -9,9 +10,13 @@ namespace attnc {
 inline constexpr int kMaxProductColumns = 256;
 
 struct Problem {
+  /// Up to this length, a sequence's partial tiles cost more than gathering its heads into one.
+  static constexpr std::int64_t kShort = 256;
+
   int keySize = 0, valueSize = 0; ///< no values where a pass only finds a statistic
   int dpSize = 0;                 ///< the depth of a gradient's dP = dO V^T, if it needs that
   bool triangular = false; ///< a mask bounds each query's keys, so that about half are hidden
+  bool sliding = false;    ///< its first key follows the query, as in a window
   bool sparse = false;     ///< blocks are tested one by one, and may be skipped
   bool weighted = false;   ///< weights are multiplied by a factor after the softmax
   /// Registers that the score function and mask need for each 16 keys of a block, and the epilogue
@@ -24,6 +29,7 @@ struct Problem {
   int group = 1;             ///< query heads that share their keys and values
   bool sharesValues = false; ///< the values are the keys' leading columns
   bool cached = false;       ///< the keys are gathered or dequantized
+  bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
   bool gathered = false;     ///< TMA can't load whole tiles of some operand
   bool dequantized = false;  ///< keys or values
   bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own
@@ -44,6 +50,17 @@ struct Problem {
 
   /// Whether so few queries read each key that memory limits the speed.
   [[nodiscard]] bool isMemoryBound() const { return cached && !gradient && queries * group <= 32; }
+
+  /// Whether packed sequences fill a tile or two, so that most of their blocks are partial.
+  [[nodiscard]] bool hasShortSequences() const {
+    return packedKeys && std::max(queries, keys) <= kShort;
+  }
+
+  /// Whether a window's edges would cut many blocks of a tile, since narrow heads take tall ones.
+  /// With its heads packed, a tile spans fewer queries.
+  [[nodiscard]] bool packsWindow() const {
+    return sliding && keySize <= 64 && group > 1 && !cached && !byteKeys && scoreRegisters == 0;
+  }
 
   /// Whether two warpgroups can each take half of the output, from one P and one load of the keys.
   [[nodiscard]] bool canShareP() const {

@@ -54,9 +54,13 @@ void Search::triesLoops(const std::vector<Loop>& usual) {
 void Search::derivesWorkItems(int leastKeys) {
   const Problem& problem = problem_;
   if (problem.gradient) return;
-  const bool hasFewRows = problem.cached && problem.queries * problem.group <= kFewRows;
-  // Ragged queries may be mostly short, or single tokens, whatever the longest is.
-  const bool packs = problem.group > 1 && !problem.byteKeys && (problem.ragged || hasFewRows);
+  const bool hasFewRows =
+      problem.cached && problem.queries * problem.group <= kFewRows && !problem.hasShortSequences();
+  // Ragged queries over a cache may be mostly single tokens, whatever the longest is.
+  const bool mayBeShort =
+      problem.ragged && (!problem.packedKeys || problem.queries <= Problem::kShort);
+  const bool packs =
+      problem.group > 1 && !problem.byteKeys && (mayBeShort || hasFewRows || problem.packsWindow());
   tries<&Schedule::packedHeads>({packs ? 1 : 0});
   if (!problem.mergeable) return;
   tries<&Schedule::splits>({!hasFewRows ? 1 : problem.invariant ? 16 : 128});

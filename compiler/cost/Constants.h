@@ -69,7 +69,9 @@ struct Constants {
     /// Weights of their GEMMs, in each family.
     double hopper = 1.25, ampere = 2;
     /// Where dQ is fused: cycles to clear, add to and convert one of its sums.
-    double dqSum = 0.55;
+    double dqSum = 0.68;
+    /// The factor on those where heads are summed, whose items are too long to share the L2 cache.
+    double dqSumOfGroup = 1.7;
   } unfused;
 
   /// The Ampere family's loop.

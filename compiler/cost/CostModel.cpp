@@ -159,7 +159,9 @@ double unfusedCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
   const auto rows = static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   return (problem.triangular ? 0.5 : 1) * (s.family == Family::Hopper ? k.hopper : k.ampere) *
              depth / multiplyAddsPerCycle(gpu) +
-         (fused > 1 ? k.dqSum * problem.keySize / rows : 0);
+         (fused > 1
+              ? k.dqSum * (problem.summedHeads > 1 ? k.dqSumOfGroup : 1) * problem.keySize / rows
+              : 0);
 }
 
 } // namespace
@@ -187,13 +189,16 @@ double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
                       const Constants& constants) {
   auto [iteration, item] = cyclesOf(problem, s, gpu, constants);
   const std::int64_t batches = problem.ragged ? problem.heads : 1;
-  const auto splits = static_cast<double>(headSplitRule(problem, s, gpu).splitsFor<std::int64_t>(
-      {batches, problem.heads / std::max<std::int64_t>(batches, 1), batches * problem.queries, batches * problem.keys}));
+  const auto splits = static_cast<double>(
+      headSplitRule(problem, s, gpu)
+          .splitsFor<std::int64_t>({batches, problem.heads / std::max<std::int64_t>(batches, 1),
+                                    batches * problem.queries, batches * problem.keys}));
   iteration *= problem.summedHeads / splits;
   const double group = s.packedHeads != 0 ? problem.group : 1;
   const auto queries = group * static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   const auto keys = static_cast<double>(std::max<std::int64_t>(problem.keys, 1));
-  const double items = splits * static_cast<double>(problem.heads) / group * std::ceil(queries / s.blockM);
+  const double items =
+      splits * static_cast<double>(problem.heads) / group * std::ceil(queries / s.blockM);
   if (streamsCache(problem, s))
     return items * keys * cyclesPerKey(problem, iteration, s, gpu, constants) / gpu.processors;
   const double longest = std::ceil(keys / s.blockN);

@@ -32,7 +32,8 @@ double idleIterations(const AttentionFacts& facts, double firstRow, double block
 }
 
 /// Cycles for an item in each line of the tile map.
-std::vector<double> lengthsOf(const AttentionFacts& facts, const WorkItems& items, const ItemCosts& costs) {
+std::vector<double> lengthsOf(const AttentionFacts& facts, const WorkItems& items,
+                              const ItemCosts& costs) {
   const double splits = items.splits;
   std::vector<double> lengths;
   for (const TileMap::Line& line : facts.tiles.lines) {
@@ -82,8 +83,10 @@ WorkItems::WorkItems(const AttentionFacts& facts, const Gpu& gpu) {
   const double group = s.packedHeads != 0 ? facts.problem.group : 1;
   heads = std::max(facts.heads / group, 1.0);
   const std::int64_t packed = facts.problem.ragged ? facts.batch : 1;
-  headSplits = static_cast<double>(headSplitRule(facts.problem, s, gpu).splitsFor<std::int64_t>(
-      {facts.batch, facts.heads, packed * facts.rows, packed * facts.columns}));
+  headSplits = static_cast<double>(
+      headSplitRule(facts.problem, s, gpu)
+          .splitsFor<std::int64_t>(
+              {facts.batch, facts.heads, packed * facts.rows, packed * facts.columns}));
   heads *= headSplits;
   tiles = std::max(facts.batch * std::ceil(group * facts.rows / s.blockM), 1.0);
   const double longest = std::ranges::max(facts.tiles.lines, {}, &TileMap::Line::visited).visited;

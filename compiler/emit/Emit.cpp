@@ -35,7 +35,8 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(templates::tiles);
   add(templates::memory);
   const bool narrow = multipliesBytes(graph) || hasAny<tile::WidenOp, tile::TransposeOp>(graph);
-  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, tile::LeastOp, attn::GatherOp, tile::LookupOp>(graph))
+  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, tile::LeastOp, attn::GatherOp,
+                       tile::LookupOp>(graph))
     add(templates::tables);
   if (hasAny<tile::LookupOp>(graph)) add(templates::biases);
   if (warps > 1) add(templates::tma);
@@ -68,19 +69,15 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   return text;
 }
 
-bool isKernel(Operation& op) {
-  return isa<tile::KernelOp, tile::SchedulerOp, tile::MergeOp, tile::ClearOp, tile::ConvertOp,
-             tile::WidenOp, tile::TransposeOp>(op);
-}
-
 /// What the kernels call, and so what no name in them may hide, as a draft of them shows.
 std::optional<Source::Vocabulary> vocabularyOf(attn::GraphOp graph, const Gpu& gpu) {
   Planner planner(graph);
   Source draft;
-  for (const tile::SummaryOp summary : graph.getOps<tile::SummaryOp>())
-    if (isComputed(summary)) planner.addStep(summary, "", /*isDependentLaunch=*/false);
-  for (Operation& op : *graph.getBody())
-    if (isKernel(op) && failed(emitKernel(draft, planner, &op, "", gpu))) return std::nullopt;
+  for (Operation* op : launchesOf(graph))
+    if (auto summary = dyn_cast<tile::SummaryOp>(op))
+      planner.addStep(summary, "", /*isDependentLaunch=*/false);
+    else if (failed(emitKernel(draft, planner, op, "", gpu)))
+      return std::nullopt;
   Source::Vocabulary vocabulary;
   draft.addWordsTo(vocabulary);
   return vocabulary;
@@ -106,18 +103,17 @@ std::optional<EmittedCode> emitGraph(attn::GraphOp graph, const Gpu& gpu) {
       graph.getName(); // A long one is cut short, but a profile must still tell the passes apart.
   const char* direction = own.consume_back("_backward") ? "Backward" : "";
   const std::string stem = "attnc_" + identifier(own) + direction;
-  for (auto [n, summary] : llvm::enumerate(graph.getOps<tile::SummaryOp>()))
-    if (isComputed(summary))
-      emitSummaryKernel(first, planner, summary, fmt::format("{}_summary{}", stem, n + 1), gpu);
   llvm::StringMap<int> counts;
-  for (Operation& op : *graph.getBody()) {
-    if (!isKernel(op)) continue;
-    const StringRef kind = op.getName().stripDialect();
+  for (Operation* op : launchesOf(graph)) {
+    const StringRef kind = op->getName().stripDialect();
     const int count = ++counts[kind];
     const std::string name =
         fmt::format("{}_{}{}", stem, kind.str(), count == 1 ? "" : std::to_string(count));
     auto kernel = dyn_cast<tile::KernelOp>(op);
-    if (failed(emitKernel(kernel ? sections[roleWarps(kernel)] : first, planner, &op, name, gpu)))
+    if (auto summary = dyn_cast<tile::SummaryOp>(op))
+      emitSummaryKernel(first, planner, summary, name, gpu);
+    else if (failed(
+                 emitKernel(kernel ? sections[roleWarps(kernel)] : first, planner, op, name, gpu)))
       return std::nullopt;
   }
   emitCopyKernels(first, planner.plan());

@@ -39,7 +39,8 @@ LogicalResult verifyFits(tile::KernelOp kernel, const Gpu& gpu) {
 std::string parameterType(Value value) {
   if (isa<tile::TensorMapType>(value.getType())) {
     auto map = value.getDefiningOp<tile::TensorMapOp>();
-    return fmt::format("const __grid_constant__ {}Map", map && map.getPacked() ? "Packed" : "Tensor");
+    return fmt::format("const __grid_constant__ {}Map",
+                       map && map.getPacked() ? "Packed" : "Tensor");
   }
   if (isa<tile::CounterType>(value.getType())) return "u64* const";
   if (auto summary = value.getDefiningOp<tile::SummaryOp>()) {
@@ -122,12 +123,19 @@ LogicalResult emitKernel(Source& out, Planner& planner, Operation* op, const std
   if (kernel) {
     emitBody(out, kernel);
   } else {
-    if (step.isDependentLaunch) out.line("startCta();");
+    if (step.isDependentLaunch) emitStart(out, op);
     emitOp(out, op);
   }
   out.close();
   out.line("");
   return success();
+}
+
+void emitStart(Source& out, Operation* launch) {
+  if (launch->hasAttr(kOverlaps))
+    out.line("const OverlappingCta {};", out.fresh("started"));
+  else
+    out.line("startCta();");
 }
 
 void emitSummaryKernel(Source& out, Planner& planner, tile::SummaryOp summary,
@@ -136,7 +144,7 @@ void emitSummaryKernel(Source& out, Planner& planner, tile::SummaryOp summary,
   planner.addStep(summary, name, early);
   out.open("extern \"C\" __global__ void {}({} table, {} summary) {{", name,
            parameterType(summary.getTable()), parameterType(summary));
-  if (early) out.line("startCta();");
+  if (early) emitStart(out, summary);
   out.line("summarize<{}>(table, summary);", fmt::join(summary.getCell(), ", "));
   out.close();
   out.line("");

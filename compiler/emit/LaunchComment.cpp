@@ -88,10 +88,11 @@ std::string textOf(const Parameter& parameter, const Signature& signature, Terms
     return fmt::format("a tensor map of {}, with boxes of {} bytes by {} rows", tensor(),
                        Parameter::kBoxBytes, parameter.boxRows);
   case Parameter::Kind::PackedMap:
-    return fmt::format("a tensor map of {} in 5 dimensions, with boxes of {} bytes by {} rows. Its "
-                       "sizes are the columns, 2^30, the heads, 2^31 - 1 and 2^31 - 1. With s for "
-                       "a row's stride in bytes, its strides are s, a head's, s, and -s modulo 2^34",
-                       tensor(), Parameter::kBoxBytes, parameter.boxRows);
+    return fmt::format(
+        "a tensor map of {} in 5 dimensions, with boxes of {} bytes by {} rows. Its "
+        "sizes are the columns, 2^30, the heads, 2^31 - 1 and 2^31 - 1. With s for "
+        "a row's stride in bytes, its strides are s, a head's, s, and -s modulo 2^34",
+        tensor(), Parameter::kBoxBytes, parameter.boxRows);
   case Parameter::Kind::Workspace:
     return "8 aligned bytes of device memory, holding anything, that no overlapping launch uses";
   }
@@ -174,10 +175,11 @@ std::string launchComment(const Plan& plan, const Gpu& gpu) {
   say("");
   say("Skip a launch of no blocks. An empty tensor has a null address, and strides of zero.");
   if (gpu.family == Family::Hopper)
-    say("Make tensor maps with cuTensorMapEncodeTiled: 4 dimensions unless said, innermost first, no "
+    say("Make tensor maps with cuTensorMapEncodeTiled: 4 dimensions unless said, innermost first, "
+        "no "
         "interleave, "
         "128-byte swizzle and zero fill. Programmatic stream serialization is safe, and saves "
-        "time.");
+        "time, except for the first launch after one that was skipped.");
   say("A tensor of rank 4 needs a stride of 1 along its last axis, and an address and other "
       "strides "
       "that are multiples of 16 bytes. The attnc_copy kernels convert any other view, "

@@ -251,6 +251,7 @@ void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool isD
             .grid = sizeOf({1}),
             .threads = kSummaryThreads,
             .isDependentLaunch = isDependentLaunch,
+            .overlaps = isDependentLaunch && summary->hasAttr(kOverlaps),
             .parameters = {parameterOf(summary.getTable()), parameterOf(summary)}};
   step.parameters[0].name = "table";
   step.parameters[1].name = "summary";
@@ -312,6 +313,7 @@ LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu
   if (!grid)
     return op->emitOpError("has a grid that a plan can't express: use +, -, *, /, min and max");
   step.grid = *grid;
+  step.overlaps = step.isDependentLaunch && op->hasAttr(kOverlaps);
   for (auto [value, parameterName] : llvm::zip(parameters, parameterNames)) {
     step.parameters.push_back(parameterOf(value));
     step.parameters.back().name = parameterName;

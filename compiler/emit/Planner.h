@@ -3,7 +3,7 @@
 
 #include "compiler/Gpu.h"
 #include "compiler/Plan.h"
-#include "dialect/tile/Tile.h"
+#include "compiler/support/Launches.h"
 
 namespace attnc {
 
@@ -15,12 +15,6 @@ struct Captures {
   /// The graph's attn.dim, or one in the kernel, with a parameter that has the same value.
   llvm::SmallVector<std::pair<mlir::Value, mlir::Value>> aliases;
 };
-
-/// Whether a summary is a tensor of its own, and not just its table.
-inline bool isComputed(tile::SummaryOp summary) {
-  return !summary.getTable().getType().getElementType().isInteger() ||
-         llvm::any_of(summary.getCell(), [](int64_t size) { return size > 1; });
-}
 
 /// Of what a summary stores. For floats, those are their ranks.
 inline mlir::Type boundTypeOf(attn::TensorType table) {

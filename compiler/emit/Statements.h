@@ -26,4 +26,7 @@ void emitLambda(Source& out, const std::string& start, mlir::Block& body, const 
 /// The specializations of `Wgmma` that a graph's asynchronous matmuls need.
 std::string wgmmaWrappers(attn::GraphOp graph);
 
+/// What a kernel does first under programmatic dependent launch.
+void emitStart(Source& out, mlir::Operation* launch);
+
 } // namespace attnc

@@ -15,7 +15,6 @@ bool emitSumOp(Source& out, Operation* any) {
   return llvm::TypeSwitch<Operation*, bool>(any)
       .Case([&](tile::ClearOp) { return call("clearElements"); })
       .Case([&](tile::AddOp) { return call("addToTiled"); })
-      .Case([&](tile::PrefetchSumsOp) { return call("prefetchTiled"); })
       .Case([&](tile::AtomicAddOp) { return call("scatterAdd"); })
       .Case([&](tile::ConvertOp) { return call("convertSums"); })
       .Case([&](tile::CollectOp op) {

@@ -5,7 +5,7 @@
 
 namespace attnc::templates {
 
-extern const std::string_view tiles, memory, tables, biases, ampere, hopper, tma, codes, layouts, gathering,
-    splits, lists, merging, spare, sums, sharing, narrow, accumulation;
+extern const std::string_view tiles, memory, tables, biases, ampere, hopper, tma, codes, layouts,
+    gathering, splits, lists, merging, spare, sums, sharing, narrow, accumulation;
 
 } // namespace attnc::templates

@@ -86,7 +86,8 @@ public:
     const std::string range =
         fmt::format("rangeOf<{}>({}, {{{}}}, {{{}}})", fmt::join(summary.getCell(), ", "),
                     out_[summary], out_.list(op.getFirst()), out_.list(op.getLast()));
-    out_.line("const auto {} = {};", bounds, op.getLow().getType().isF32() ? fmt::format("fromRanks({})", range) : range);
+    out_.line("const auto {} = {};", bounds,
+              op.getLow().getType().isF32() ? fmt::format("fromRanks({})", range) : range);
     out_.bind(op.getLow(), bounds + ".low");
     out_.bind(op.getHigh(), bounds + ".high");
   }
@@ -122,7 +123,7 @@ public:
     auto role = op->getParentOfType<RoleOp>();
     define("nextWorkIndex{}({})", role && !role.getSolo() ? "Together" : "", operands());
   }
-  void emit(StartOp) { out_.line("startCta();"); }
+  void emit(StartOp op) { emitStart(out_, op->getParentOp()); }
   void emit(PingPongOp op) {
     auto role = op->getParentOfType<RoleOp>();
     out_.line("const PingPong<{}> {}({});", role.getCount(), out_.declare(op, "pingPong"),
@@ -252,7 +253,8 @@ void emitTileOp(Source& out, Operation* op) {
             PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
             FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp,
             ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
-            attn::LookupOp, LookupOp, RangeOp, LeastOp, SeekOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
+            attn::LookupOp, LookupOp, RangeOp, LeastOp, SeekOp>(
+          [&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

@@ -39,7 +39,7 @@ bool Instance::execute(Operation* op) {
 /// Does an op that never waits for another instance.
 void Instance::perform(Operation* any) {
   llvm::TypeSwitch<Operation*>(any)
-      .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp, tile::PrefetchRowsOp, tile::PrefetchSumsOp>(
+      .Case<tile::RingOp, tile::ScratchOp, tile::StartOp, tile::PrefetchOp, tile::PrefetchRowsOp>(
           [](auto) {})
       .Case([&](tile::CtaOp op) { scope_.bind(op, Array::ofInteger(cta_.index)); })
       .Case([&](tile::NextWorkOp op) { nextWork(op); })
@@ -79,7 +79,8 @@ void Instance::perform(Operation* any) {
         corner.column = scope_.integer(op.getColumn());
         if (corner.column % 16 != 0)
           throw Fault("is misaligned: column {} must be a multiple of 16", corner.column);
-        addTile(scope_.tensor(op.getSums()), corner, scope_.integer(op.getEnd()), scope_.array(op.getValue()));
+        addTile(scope_.tensor(op.getSums()), corner, scope_.integer(op.getEnd()),
+                scope_.array(op.getValue()));
       })
       .Case([&](tile::ViewOp op) {
         portOf(op).checkOwn(slotOf(op));

@@ -63,7 +63,8 @@ void scatterAdd(const Array& values, const Array& places, const Tensor& sums,
   const double unit = largest != nullptr ? unitUnder(*largest) : 1;
   for (std::int64_t n = 0; n < values.size(); ++n) {
     const float value = values.row<float>()[n];
-    const std::int64_t place = all.row<std::int64_t>()[n] + (places.columns() == 1 ? n % values.columns() : 0);
+    const std::int64_t place =
+        all.row<std::int64_t>()[n] + (places.columns() == 1 ? n % values.columns() : 0);
     if (sums.type == DType::I32)
       bitsIn(sums) = std::max(bitsIn(sums), std::bit_cast<std::uint32_t>(std::abs(value)));
     else if (place >= 0 && place < count && largest != nullptr)

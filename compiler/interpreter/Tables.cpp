@@ -128,7 +128,7 @@ Summary::Bounds Summary::boundsOfBox(const Index& first, const Index& last) cons
     if (count > kMaxCells)
       return type_ == DType::Bool  ? Bounds{0, 1}
              : type_ == DType::I32 ? Bounds{INT32_MIN, INT32_MAX}
-                                         : Bounds{INT64_MIN, INT64_MAX};
+                                   : Bounds{INT64_MIN, INT64_MAX};
   }
   Bounds bounds;
   for (int64_t r = 0; r < touched.rows(); ++r) {

@@ -46,7 +46,8 @@ bool TileTask::execute(Operation* op) {
   else if (auto write = dyn_cast<tile::StoreOp>(op))
     store(write);
   else if (auto dqProduct = dyn_cast<tile::AddProductOp>(op))
-    addTile(scope_.tensor(dqProduct.getSums()), cornerOf(dqProduct), scope_.integer(dqProduct.getEnd()),
+    addTile(scope_.tensor(dqProduct.getSums()), cornerOf(dqProduct),
+            scope_.integer(dqProduct.getEnd()),
             multiply(dqProduct.getA(), dqProduct.getB(), false, Value(), /*transposeA=*/true));
   else if (auto terms = dyn_cast<tile::AtomicAddOp>(op))
     scatterAdd(scope_.array(terms.getValues()), scope_.array(terms.getPlaces()),
@@ -122,9 +123,9 @@ Array TileTask::lookUpTile(tile::LookupOp op) const {
   for (auto [axis, first] : llvm::enumerate(op.getIndices()))
     indices.push_back(Array::iota(scope_.integer(first), axis == op.getRowAxis() ? shape.rows : 1,
                                   axis == op.getColumnAxis() ? shape.columns : 1));
-  const Array found =
-      lookUp(scope_.tensor(op.getTable()), llvm::to_vector_of<const Array*>(llvm::make_pointer_range(indices)))
-          .broadcast(shape.rows, shape.columns);
+  const Array found = lookUp(scope_.tensor(op.getTable()),
+                             llvm::to_vector_of<const Array*>(llvm::make_pointer_range(indices)))
+                          .broadcast(shape.rows, shape.columns);
   if (found.type() != DType::Bool) return found;
   Array numbers(DType::F32, shape.rows, shape.columns);
   std::transform(found.row<int32_t>(), found.row<int32_t>() + found.size(), numbers.row<float>(),
@@ -227,8 +228,10 @@ float TileTask::least(tile::LeastOp op) const {
   const int64_t count = std::min(scope_.integer(op.getEnd()) - first, kMaxSize);
   float least = kInfinity;
   if (count <= 0) return least;
-  const Array all = evaluateRegion(op.getBodyRegion(), Array::iota(first, 1, count), {2, {}, {1, count}}, scope_);
-  for (const float x : ArrayRef(all.row<float>(), count)) least = std::isnan(x) ? x : std::min(least, x);
+  const Array all =
+      evaluateRegion(op.getBodyRegion(), Array::iota(first, 1, count), {2, {}, {1, count}}, scope_);
+  for (const float x : ArrayRef(all.row<float>(), count))
+    least = std::isnan(x) ? x : std::min(least, x);
   return least;
 }
 

@@ -90,6 +90,7 @@ LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& option
   listFacts(graph);
   simplify(graph);
   llvm::for_each(graph.getOps<tile::KernelOp>(), selectInstructions);
+  markOverlaps(graph);
   return success();
 }
 

@@ -61,7 +61,8 @@ private:
     };
     auto addAll = [&](Value sums, Value largest) {
       for (auto [terms, place] : llvm::zip(op.getTerms(), op.getPlaces()))
-        sinks_[host.clone(*terms.getDefiningOp())] = {&place, sums, largest, op.getType().getShape().back()};
+        sinks_[host.clone(*terms.getDefiningOp())] = {&place, sums, largest,
+                                                      op.getType().getShape().back()};
     };
     Value largest;
     if (graph_.getDeterministic()) {

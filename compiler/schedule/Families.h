@@ -19,8 +19,12 @@ void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& sch
 /// Sets the attributes that choose among the ways to store, copy and release.
 void selectInstructions(tile::KernelOp kernel);
 
-/// Has each tile scheduler work out what its items would look up by their request. Leaves unused ops.
+/// Has each tile scheduler work out what its items would look up by their request. Leaves unused
+/// ops.
 void listFacts(attn::GraphOp graph);
+
+/// Marks the launches that may run beside those before them.
+void markOverlaps(attn::GraphOp graph);
 
 /// Has each loop count what it would divide its index for. Leaves unused ops.
 void countSweeps(tile::KernelOp kernel);

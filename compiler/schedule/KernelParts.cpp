@@ -107,7 +107,8 @@ void cloneFromItem(Builder& b, const KernelParts& parts, Value value, IRMapping&
   llvm::SetVector<Value> needed;
   needed.insert(value);
   for (size_t n = 0; n < needed.size(); ++n)
-    if (Operation* op = needed[n].getDefiningOp(); op != nullptr && parts.kernel->isProperAncestor(op))
+    if (Operation* op = needed[n].getDefiningOp();
+        op != nullptr && parts.kernel->isProperAncestor(op))
       needed.insert_range(inputsOf(op));
   for (Operation& op : llvm::make_range(parts.loop->getBlock()->begin(), parts.loop->getIterator()))
     if (llvm::any_of(op.getResults(), [&](Value x) { return needed.contains(x); }))
@@ -174,7 +175,8 @@ bool KernelParts::isPlainScalar(Value value) const {
     Operation* op = next.getDefiningOp();
     if (llvm::is_contained(scf::ForOp(loop).getRegionIterArgs(), next)) return false;
     if (op == nullptr || !kernel->isAncestor(op) || !seen.insert(op).second) continue;
-    if (!attn::scalarKindOf(op) && !isa<attn::DimOp, attn::LookupOp, tile::RangeOp, tile::LeastOp>(op))
+    if (!attn::scalarKindOf(op) &&
+        !isa<attn::DimOp, attn::LookupOp, tile::RangeOp, tile::LeastOp>(op))
       return false;
     llvm::append_range(pending, inputsOf(op));
   }

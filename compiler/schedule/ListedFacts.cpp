@@ -40,9 +40,9 @@ private:
     Operation* op = value.getDefiningOp();
     if (op == nullptr)
       return isa<attn::GraphOp>(value.getParentRegion()->getParentOp()) ? Kind::Plain : Kind::Other;
-    Kind kind = isa<attn::LookupOp>(op)                           ? Kind::LookedUp
+    Kind kind = isa<attn::LookupOp>(op)                          ? Kind::LookedUp
                 : isa<attn::DimOp>(op) || attn::scalarKindOf(op) ? Kind::Plain
-                                                                  : Kind::Other;
+                                                                 : Kind::Other;
     for (const Value operand : op->getOperands())
       if (kind != Kind::Other) kind = std::max(kind, kindOf(operand));
     return kinds_[value] = kind;
@@ -106,9 +106,9 @@ private:
 
   static Value read(Builder& b, attn::LookupOp request, size_t place, Value like) {
     const Value column = b.i32(tile::kListColumns + static_cast<int64_t>(place));
-    const Value word = b.make<attn::LookupOp>(nameOf(like).empty() || like.getType().isInteger(1) ? "fact" : nameOf(like),
-                                              request.getTable(),
-                                              Values{request.getIndices()[0], column}, 1);
+    const Value word = b.make<attn::LookupOp>(
+        nameOf(like).empty() || like.getType().isInteger(1) ? "fact" : nameOf(like),
+        request.getTable(), Values{request.getIndices()[0], column}, 1);
     return like.getType().isInteger(1) ? setName(b.less(b.i32(0), word), nameOf(like)) : word;
   }
 
@@ -116,14 +116,17 @@ private:
     Builder b(scheduler_.getLoc(), scheduler_);
     Value list = scheduler_.getSplits();
     list.setType(resized(typeOf(list), 1, {tile::kListColumns + std::ssize(facts_)}));
-    auto wider = tile::SchedulerOp::create(b, scheduler_.getBatches(), scheduler_.getTiles(), list, scheduler_.getTarget(), scheduler_.getLeast(), 1, scheduler_.getPacked(), scheduler_.getFront(), facts_.size());
-    for (auto [from, to] : llvm::zip(scheduler_->getRegions(), wider->getRegions())) to.takeBody(from);
+    auto wider = tile::SchedulerOp::create(
+        b, scheduler_.getBatches(), scheduler_.getTiles(), list, scheduler_.getTarget(),
+        scheduler_.getLeast(), 1, scheduler_.getPacked(), scheduler_.getFront(), facts_.size());
+    for (auto [from, to] : llvm::zip(scheduler_->getRegions(), wider->getRegions()))
+      to.takeBody(from);
     for (auto [fact, region] : llvm::zip(facts_, wider.getFacts())) {
       IRMapping mapping;
       mapping.map(fact.request, b.enter(region, {"batch"})->getArgument(0));
       const Value value = cloneWhole(b, fact.value, mapping);
-      tile::YieldOp::create(
-          b, value.getType().isInteger(1) ? b.select(value, b.i32(1), b.i32(0)) : value);
+      tile::YieldOp::create(b, value.getType().isInteger(1) ? b.select(value, b.i32(1), b.i32(0))
+                                                            : value);
     }
     scheduler_.erase();
   }

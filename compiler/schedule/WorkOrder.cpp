@@ -9,7 +9,9 @@ Value ceilDiv(Builder& host, Value a, Value b) { return host.fold<arith::CeilDiv
 
 /// Of the items' heads, how many stream the same operands.
 int64_t sharersOf(const KernelParts& parts) {
-  auto headsOf = [](tile::LoadOp load) { return load.getSource().getType().getDim(attn::kHead).factor; };
+  auto headsOf = [](tile::LoadOp load) {
+    return load.getSource().getType().getDim(attn::kHead).factor;
+  };
   return std::max<int64_t>(1, headsOf(parts.stationary.front()) / headsOf(parts.streamed.front()));
 }
 
@@ -18,14 +20,16 @@ bool readsTableOfHead(const KernelParts& parts) {
   const ValueRange at = parts.loop->getBlock()->getArguments();
   return parts.loop
       ->walk([&](tile::LookupOp lookup) {
-        return WalkResult(failure(dependsOn(lookup, at[attn::kHead]) && !dependsOn(lookup, at[attn::kBatch])));
+        return WalkResult(
+            failure(dependsOn(lookup, at[attn::kHead]) && !dependsOn(lookup, at[attn::kBatch])));
       })
       .wasInterrupted();
 }
 
 } // namespace
 
-WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& schedule, const Gpu& gpu) {
+WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& schedule,
+                     const Gpu& gpu) {
   tile::ItemsOp items = parts.items;
   scf::ForOp loop = parts.loop;
   step_ = static_cast<int64_t>(items.getStep());
@@ -73,12 +77,11 @@ Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
     return b.make<attn::LookupOp>(name, list_, Values{b.add(entry, 1), b.i32(column)}, 1);
   };
   const Value before = field("tilesBefore", 2), tiles = field("tiles", 3);
-  const Values own =
-      b.branch(b.less(b.i32(lastItems_), b.mul(tiles, heads_)), {entry, head}, [&] {
-        const Turn turn = turnOf(b, b.add(b.mul(before, heads_), head), heads_, tiles,
-                                 leadingHeads(b, heads_, tiles));
-        return Values{b.add(b.sub(entry, before), turn.rank), turn.head};
-      });
+  const Values own = b.branch(b.less(b.i32(lastItems_), b.mul(tiles, heads_)), {entry, head}, [&] {
+    const Turn turn = turnOf(b, b.add(b.mul(before, heads_), head), heads_, tiles,
+                             leadingHeads(b, heads_, tiles));
+    return Values{b.add(b.sub(entry, before), turn.rank), turn.head};
+  });
   return rowsFrom(b, setName(own[0], "batch"), setName(own[1], "head"), b.i32(0), step_);
 }
 
@@ -107,8 +110,9 @@ Item WorkOrder::item(Builder& b, Value workIndex) const {
   }
   const Value inner = batches_ ? batches_ : heads_;
   const Value slow = b.div(head, inner), fast = b.rem(head, inner);
-  return rowsFrom(b, setName(batches_ ? fast : slow, "batch"), setName(batches_ ? slow : fast, "head"),
-                  setName(b.mul(tile, step_), "row"), step_);
+  return rowsFrom(b, setName(batches_ ? fast : slow, "batch"),
+                  setName(batches_ ? slow : fast, "head"), setName(b.mul(tile, step_), "row"),
+                  step_);
 }
 
 Item WorkOrder::rowsFrom(Builder& b, Value batch, Value head, Value row, int64_t rows) const {

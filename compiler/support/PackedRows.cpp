@@ -10,8 +10,7 @@ namespace {
 bool isNotNegative(Value value, int depth = 0) {
   if (const std::optional<int64_t> known = getConstantIntValue(value)) return *known >= 0;
   Operation* op = value.getDefiningOp();
-  if (!isa_and_present<arith::MinSIOp, arith::MaxSIOp>(op))
-    return isa_and_present<attn::DimOp>(op);
+  if (!isa_and_present<arith::MinSIOp, arith::MaxSIOp>(op)) return isa_and_present<attn::DimOp>(op);
   const auto count = llvm::count_if(
       op->getOperands(), [&](Value x) { return depth < 4 && isNotNegative(x, depth + 1); });
   return count >= (isa<arith::MinSIOp>(op) ? 2 : 1);

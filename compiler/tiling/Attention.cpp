@@ -270,7 +270,8 @@ private:
         [&] { return withTables(steady); }, [&] { return withTables(general); })[0];
   }
 
-  /// Whether a finite mask is the same all over a tile, as it mostly is; `steady` then has its value.
+  /// Whether a finite mask is the same all over a tile, as it mostly is; `steady` then has its
+  /// value.
   Value settleFiniteMask(Intervals& intervals, RegionMap& steady) {
     Value isSteady = b_.boolean(true);
     for (Operation& op : op_.getScore().front()) {
@@ -285,7 +286,10 @@ private:
       if (!lookup || !readsFloatMask(lookup)) continue;
       if (const Interval x = intervals.of(lookup)) {
         auto bits = [&](Value y) { return b_.fold<arith::BitcastOp>(b_.getI32Type(), y); };
-        isSteady = b_.both(b_.both(b_.equal(bits(x.low), bits(x.high)), b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x.low, x.high)), isSteady);
+        isSteady =
+            b_.both(b_.both(b_.equal(bits(x.low), bits(x.high)),
+                            b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x.low, x.high)),
+                    isSteady);
         steady.scalars.emplace_back(lookup, x.low);
       }
     }

@@ -32,7 +32,9 @@ FaintBlocks::FaintBlocks(ItemKernel& kernel, attn::AttentionOp op, Value exponen
     const Value row = b_.enter(floor.getBodyRegion(), {"i"})->getArgument(0);
     tile::YieldOp::create(b_, floorOf(row));
   }
-  limit_ = setName(b_.fold<math::FmaOp>(b_.fold<arith::MinimumFOp>(floor, b_.f32(0)), b_.f32(2), limit_), "limit");
+  limit_ =
+      setName(b_.fold<math::FmaOp>(b_.fold<arith::MinimumFOp>(floor, b_.f32(0)), b_.f32(2), limit_),
+              "limit");
 }
 
 // |q . k| is at most the width times the greatest elements. `key` is the first of its block.
@@ -69,7 +71,9 @@ Interval FaintBlocks::exponentOver(RowRange rows, IndexRange keys) {
   for (const Value product : score_.getArguments().drop_back(4)) intervals.setUnknown(product);
   intervals.setReals(score_.getArgument(0), productsOver(rows, keys.first));
   const Interval bounds = intervals.of(exponent_);
-  auto orNan = [&](Value x) { return x ? b_.select(intervals.isSound(), x, b_.f32(NAN)) : b_.f32(NAN); };
+  auto orNan = [&](Value x) {
+    return x ? b_.select(intervals.isSound(), x, b_.f32(NAN)) : b_.f32(NAN);
+  };
   return {orNan(bounds.low), orNan(bounds.high)};
 }
 
@@ -85,8 +89,8 @@ Value FaintBlocks::floorOf(Value row) {
   for (const Value key : {first, b_.max(b_.min(own, last), first), last}) {
     IRMapping at;
     at.map(op_.getMask().getArguments(), Values{rows.batch, rows.head, row, key});
-    const Value isVisible = b_.both(b_.cloneSlice(yielded(op_.getMask()), op_.getMask().front(), at),
-                                    b_.less(first, seen.end));
+    const Value isVisible = b_.both(
+        b_.cloneSlice(yielded(op_.getMask()), op_.getMask().front(), at), b_.less(first, seen.end));
     const Value low = exponentOver({rows.batch, rows.head, row, row, 1}, {key, key, 1}).low;
     floor = b_.fold<arith::MaxNumFOp>(floor, b_.select(isVisible, low, b_.f32(-INFINITY)));
   }
@@ -98,7 +102,9 @@ Value FaintBlocks::mayWeigh(Value key, Value head) {
   rows.head = head;
   const Value high = exponentOver(rows, {key, b_.add(key, blockSize_ - 1), blockSize_}).high;
   auto is = [&](arith::CmpFPredicate how, Value x) { return b_.fold<arith::CmpFOp>(how, high, x); };
-  return setName(b_.both(is(arith::CmpFPredicate::UGE, limit_), is(arith::CmpFPredicate::UNE, b_.f32(-INFINITY))), "mayWeigh");
+  return setName(b_.both(is(arith::CmpFPredicate::UGE, limit_),
+                         is(arith::CmpFPredicate::UNE, b_.f32(-INFINITY))),
+                 "mayWeigh");
 }
 
 } // namespace attnc

@@ -62,7 +62,8 @@ public:
     const auto attribute = cast<tile::ScheduleAttr>(op_.getScheduleAttr());
     std::optional<PackedRows> packedDq;
     if (fused_.dq) {
-      for (const attn::ScatterOp scatter : raggedUsers(fused_.dq)) packedDq = PackedRows::of(scatter->getResult(0));
+      for (const attn::ScatterOp scatter : raggedUsers(fused_.dq))
+        packedDq = PackedRows::of(scatter->getResult(0));
       const attn::TensorType type = typeOf(packedDq ? packedDq->stored() : fused_.dq.getOut());
       sums_ = b_.make<tile::BufferOp>("sums", type.withElementType(b_.getF32Type()), Value(),
                                       /*tiled=*/true);
@@ -78,15 +79,18 @@ public:
           {"values", loadable(b_, op_.getValue()), paddedValueSize(problem_, schedule_)});
     }
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
-    PartialSums partials(kernel_, ArrayRef(fused_.members()).take_front(dv_ ? 2 : 1), problem_, schedule_, gpu);
+    PartialSums partials(kernel_, ArrayRef(fused_.members()).take_front(dv_ ? 2 : 1), problem_,
+                         schedule_, gpu);
     kernel_.enter(attribute, op_.getQuery().getType(), schedule_.blockM, {}, partials.splits());
     if (dv_) kernel_.clear(*dv_);
     const PartialSums::Heads heads = partials.ownHeads();
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, heads.count);
     blocks.skipFaint(op_, problem_);
+    if (sums_) blocks.stagger();
     dqRows_ = {kernel_.rows.batch, b_.i32(0), keys};
     if (packedDq) {
-      const PackedRows::Span span = packedDq->spanOf(b_, {kernel_.rows.batch, heads.first, b_.i32(0)});
+      const PackedRows::Span span =
+          packedDq->spanOf(b_, {kernel_.rows.batch, heads.first, b_.i32(0)});
       dqRows_ = {b_.i32(0), span.row, span.end};
     }
     const bool overQueries = problem_.fusable > 0 || (op_.getValue() && op_.getDp().empty());
@@ -115,10 +119,13 @@ public:
                            [&] { return iteration(blocks, key, verdict, carried); });
         });
     finish(state, partials);
+    Operation* const main = &*kernel_.host().getInsertionPoint();
     partials.addUp(attribute.getGpu());
     if (dv_) dv_->replace();
     kernel_.finish();
-    if (sums_) collect(fused_.dq, sums_, streams_[0].columns, attribute.getGpu());
+    if (!sums_) return;
+    fused_.dq->moveAfter(main); // ahead of the partial sums' kernel, which is mostly skipped
+    collect(fused_.dq, sums_, streams_[0].columns, attribute.getGpu());
   }
 
 private:
@@ -145,7 +152,8 @@ private:
 
   Value loadBlock(size_t stream, Value key) {
     return load(streams_[stream], head_ ? head_ : kernel_.rows.head,
-                head_ ? op_.getKey() : op_.getQuery(), key, schedule_.blockN, streams_[stream].bounds);
+                head_ ? op_.getKey() : op_.getQuery(), key, schedule_.blockN,
+                streams_[stream].bounds);
   }
 
   /// The stream that the `n`-th root weighs.
@@ -265,9 +273,10 @@ private:
     }
     for (auto [part, weights] : llvm::enumerate(parts))
       if (sums_ && n + 1 == roots_.size())
-        tile::AddProductOp::create(b_, weights, stationary_[0], sums_, dqRows_.batch,
-                                   head_ ? head_ : kernel_.rows.head,
-                                   b_.add(b_.add(dqRows_.first, key), static_cast<int64_t>(part) * partColumns_), dqRows_.end);
+        tile::AddProductOp::create(
+            b_, weights, stationary_[0], sums_, dqRows_.batch, head_ ? head_ : kernel_.rows.head,
+            b_.add(b_.add(dqRows_.first, key), static_cast<int64_t>(part) * partColumns_),
+            dqRows_.end);
   }
 
   Values iteration(KeyBlocks& blocks, Value key, const KeyBlocks::Verdict& verdict, Values state) {
@@ -336,7 +345,8 @@ private:
 
   void finish(ValueRange state, PartialSums& partials) {
     const Type f32 = b_.getF32Type();
-    if (dv_) partials.store(applyEpilogue(kernel_, fused_.dv, state.front(), f32), dv_->targetsOf(0));
+    if (dv_)
+      partials.store(applyEpilogue(kernel_, fused_.dv, state.front(), f32), dv_->targetsOf(0));
     if (op_.getValue())
       partials.store(applyEpilogue(kernel_, op_, state.back(), f32), kernel_.targetsOf(0));
     if (op_.getStatistic())
@@ -366,7 +376,7 @@ private:
   struct {
     Value batch, first, end;
   } dqRows_;
-  Value head_;  ///< of the keys in this iteration, where heads are summed
+  Value head_; ///< of the keys in this iteration, where heads are summed
 };
 
 } // namespace

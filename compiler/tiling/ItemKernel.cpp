@@ -64,7 +64,8 @@ void ItemKernel::open(tile::ScheduleAttr schedule, Value heads, Value headSplits
   const Value all = list_ ? b.i32(step_) : b.size(type_.getDim(attn::kRow));
   kernel_ = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
   b.enter(kernel_.getBodyRegion());
-  auto items = tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->splits : Value());
+  auto items =
+      tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->splits : Value());
   item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
   const ValueRange at = item_->getArguments();
   Value head = at[1];
@@ -130,11 +131,12 @@ RegionMap::Pairs ItemKernel::lookUpTiles(Region& region, ValueRange roots, Value
         llvm::count_if(indices, [&](Value x) { return dependsOn(x, varying); }) != 2 ||
         llvm::none_of(roots, [&](Value root) { return dependsOn(root, lookup.getResult()); }))
       continue;
-    const Values corner =
-        llvm::map_to_vector(indices, [&](Value x) { return b.cloneSlice(x, region.front(), first); });
-    tiles.emplace_back(lookup, b.make<tile::LookupOp>((nameOf(lookup.getTable()) + "Tile").str(),
-                                                      b.tileType(step_, columns, element),
-                                                      lookup.getTable(), corner, rowAxis, columnAxis));
+    const Values corner = llvm::map_to_vector(
+        indices, [&](Value x) { return b.cloneSlice(x, region.front(), first); });
+    tiles.emplace_back(lookup,
+                       b.make<tile::LookupOp>((nameOf(lookup.getTable()) + "Tile").str(),
+                                              b.tileType(step_, columns, element),
+                                              lookup.getTable(), corner, rowAxis, columnAxis));
   }
   return tiles;
 }

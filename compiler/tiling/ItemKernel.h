@@ -68,7 +68,9 @@ public:
   /// Has the first rows' items go first.
   void markFront();
 
-  [[nodiscard]] mlir::ValueRange targetsOf(size_t result) const { return destinations_.targetsOf(result); }
+  [[nodiscard]] mlir::ValueRange targetsOf(size_t result) const {
+    return destinations_.targetsOf(result);
+  }
 
   Value rowIndices();
   /// The look-ups behind `roots` that have an element for each score, as tiles from `column` on.

@@ -11,13 +11,14 @@ namespace attnc {
 namespace {
 
 constexpr size_t kMostTests = 3;
+constexpr int64_t kStagger = 8;
 
 } // namespace
 
 KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
                      Value sweeps)
-    : kernel_(kernel), b_(kernel.b), region_(op.getMask()), mask_(region_), keys_(keys), blockSize_(blockSize),
-      hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
+    : kernel_(kernel), b_(kernel.b), region_(op.getMask()), mask_(region_), keys_(keys),
+      blockSize_(blockSize), hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
       maySkip_(op.getReduction() != attn::Reduction::Kth) {
   MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
   if (kernel.splits) reach.some = ownSplit(reach.some);
@@ -31,6 +32,7 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   iterationsEnd_ =
       setName(b_.select(any, b_.ceilDiv(reach.some.end, size), b_.add(outside_, 1)), "endBlock");
   const Value count = b_.sub(iterationsEnd_, begin_), last = b_.add(iterationsEnd_, -1);
+  count_ = count, sweeps_ = sweeps;
   if (!isOneInteger(sweeps)) {
     // Items that end alike and begin apart, as under a causal mask, would drift further apart with
     // each sweep, and each fetch its own blocks from memory. From the end, they stay in step.
@@ -77,6 +79,18 @@ void KeyBlocks::skipFaint(attn::AttentionOp op, const Problem& problem, int64_t 
     faint_.emplace(kernel_, op, exponent, problem, blockSize_, group);
 }
 
+void KeyBlocks::stagger() {
+  if (mask_.hasRemainder() || faint_ || (mask_.hasBegin() && !last_))
+    return; // those are apart already
+  const Value tile = b_.div(kernel_.rows.first, b_.i32(kernel_.rows.count));
+  lead_ = setName(
+      b_.min(b_.rem(tile, b_.i32(kStagger)), b_.sub(b_.add(iterationsEnd_, -1), begin_)), "lead");
+}
+
+Value KeyBlocks::wrapped(Value index, Value period) {
+  return lead_ ? b_.select(b_.less(index, period), index, b_.sub(index, period)) : index;
+}
+
 void KeyBlocks::hideSpareRows() {
   const Value step = b_.i32(kernel_.rows.count);
   const Value hasSpare = b_.both(b_.less(b_.i32(0), b_.rem(kernel_.length, step)),
@@ -94,15 +108,17 @@ Values KeyBlocks::boundsFor(Value source) {
 }
 
 Value KeyBlocks::keyOf(Value index) {
-  Value block = index;
+  Value block = lead_ ? b_.add(begin_, wrapped(b_.sub(index, begin_), count_)) : index;
   if (period_) {
     const Value done = b_.sub(index, begin_);
-    block = last_ ? b_.sub(last_, b_.div(done, period_)) : b_.add(begin_, b_.rem(done, period_));
+    block = last_ ? b_.sub(last_, wrapped(b_.div(done, period_), count_))
+                  : b_.add(begin_, b_.rem(done, period_));
   }
   if (mirror_) block = b_.sub(mirror_, index);
   if (wrap_) block = b_.select(b_.less(block, begin_), b_.add(block, wrap_), block);
   // A schedule runs the iteration after the last where it finds none to visit.
-  if (mask_.hasRemainder() || faint_) block = b_.select(b_.less(index, iterationsEnd_), block, outside_);
+  if (mask_.hasRemainder() || faint_)
+    block = b_.select(b_.less(index, iterationsEnd_), block, outside_);
   return b_.make<arith::MulIOp>("key", block, b_.i32(blockSize_));
 }
 
@@ -110,7 +126,8 @@ Iteration KeyBlocks::iterationOf(Value index) {
   Iteration iteration{setName(b_.equal(index, begin_), "isFirst")};
   if (!period_) return iteration;
   const Value done = b_.sub(index, begin_);
-  iteration.sweep = setName(last_ ? b_.rem(done, period_) : b_.div(done, period_), "sweep");
+  iteration.sweep =
+      setName(last_ ? b_.rem(done, period_) : wrapped(b_.div(done, period_), sweeps_), "sweep");
   iteration.endsSweep = setName(b_.equal(b_.add(b_.rem(done, period_), 1), period_), "endsSweep");
   return iteration;
 }
@@ -128,7 +145,9 @@ KeyBlocks::Verdict KeyBlocks::judgeByMask(Value key) {
 KeyBlocks::Verdict KeyBlocks::judge(Value key, Value head) {
   Verdict verdict = judgeByMask(key);
   if (faint_)
-    verdict.visited = setName(b_.both(faint_->mayWeigh(key, head ? head : kernel_.rows.head), verdict.visited), "isVisited");
+    verdict.visited =
+        setName(b_.both(faint_->mayWeigh(key, head ? head : kernel_.rows.head), verdict.visited),
+                "isVisited");
   return verdict;
 }
 

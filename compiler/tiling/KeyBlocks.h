@@ -15,8 +15,12 @@ public:
   /// Also skips the blocks that a finite mask leaves no weight, if the op has one.
   void skipFaint(attn::AttentionOp op, const Problem& problem, int64_t group = 1);
 
-  [[nodiscard]] Value begin() const { return begin_; }
-  [[nodiscard]] Value end() const { return iterationsEnd_; }
+  /// Has neighbouring items that would go in step start a few iterations apart, and wrap round.
+  /// Their atomic adds to the same rows would otherwise queue up.
+  void stagger();
+
+  [[nodiscard]] Value begin() const { return lead_ ? b_.add(begin_, lead_) : begin_; }
+  [[nodiscard]] Value end() const { return lead_ ? b_.add(iterationsEnd_, lead_) : iterationsEnd_; }
 
   /// Makes the mask hide the item's rows past the last too, for what isn't just stored row by row.
   void hideSpareRows();
@@ -28,8 +32,8 @@ public:
 
   /// By the mask's bounds, the keys that any row of the item sees, within its split.
   [[nodiscard]] KeyRange reach() const { return reach_; }
-  /// The bounds of a load from the view `source`: the keys that any row of the item's batch and head
-  /// sees by the mask's bounds. A packed sequence is read from its start, as a dense one is.
+  /// The bounds of a load from the view `source`: the keys that any row of the item's batch and
+  /// head sees by the mask's bounds. A packed sequence is read from its start, as a dense one is.
   Values boundsFor(Value source);
 
   /// The first key of the block that iteration `index` visits.
@@ -57,6 +61,8 @@ public:
 
 private:
   Verdict judgeByMask(Value key);
+  /// Of an index below twice the period.
+  Value wrapped(Value index, Value period);
   KeyRange ownSplit(KeyRange some);
   Value isCut(Value key, int64_t count);
   Value applyBounds(Value scores, Value key);
@@ -74,6 +80,8 @@ private:
   Value begin_, iterationsEnd_;
   Value outside_; ///< a block past the tensor's end, which loads as zeros and is hidden
   Value mirror_, wrap_, period_; ///< each null unless the order needs it
+  Value lead_;                   ///< of a staggered loop
+  Value count_, sweeps_;         ///< of the blocks
   Value last_; ///< from which blocks go down, where each has all its sweeps before the next
 };
 

@@ -41,7 +41,8 @@ PartialSums::PartialSums(ItemKernel& kernel, ArrayRef<attn::AttentionOp> ops,
     : kernel_(kernel), b_(kernel.b), group_(problem.summedHeads) {
   auto hasOneBuffer = [](Operation* op) {
     auto scatter = op->hasOneUse() ? dyn_cast<attn::ScatterOp>(*op->user_begin()) : nullptr;
-    return scatter ? !scatter.getTarget() && PackedRows::of(scatter) && packs(scatter, scatter.getType())
+    return scatter ? !scatter.getTarget() && PackedRows::of(scatter) &&
+                         packs(scatter, scatter.getType())
                    : llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>);
   };
   if (group_ == 1 || problem.invariant || !llvm::all_of(ops, isLinear) ||
@@ -106,7 +107,8 @@ void PartialSums::store(Value result, ValueRange targets) {
     outputs_.push_back({partials, targets});
   }
   const Value rounded =
-      b_.map("result", result, [](ValueRange x) { return x[0]; }, spread.getElementType())
+      b_.map(
+            "result", result, [](ValueRange x) { return x[0]; }, spread.getElementType())
           .getResult();
   for (const Value target : targets)
     tile::StoreOp::create(b_, rounded, target, rows.batch, rows.head, row, b_.i32(0), false);
@@ -126,8 +128,8 @@ void PartialSums::addUp(const Output& output) {
   for (int64_t column = 0; column < width; column += kMostColumns) {
     const int64_t count = std::min<int64_t>(kMostColumns, llvm::alignTo(width - column, 32));
     auto addSplit = [&](Value split, ValueRange sums) {
-      const Value columns = b_.make<tile::IotaOp>(
-          "columns", b_.tileType(1, count, b_.getI32Type()), b_.i32(column), /*wide=*/true);
+      const Value columns = b_.make<tile::IotaOp>("columns", b_.tileType(1, count, b_.getI32Type()),
+                                                  b_.i32(column), /*wide=*/true);
       const Value batches = b_.mul(split, b_.size(stored.getDim(attn::kBatch)));
       auto add = [&](ValueRange x) {
         const Place at = storedPlace(b_, output.targets.front(), {rows.batch, rows.head, x[1]});
@@ -141,7 +143,8 @@ void PartialSums::addUp(const Output& output) {
     const Value zeros = b_.make<tile::FillOp>("sums", floats(count), b_.f32(0));
     const Value sums = b_.loop("split", b_.i32(0), splits_, zeros, addSplit)[0];
     const Value rounded =
-        b_.map("result", sums, [](ValueRange x) { return x[0]; }, stored.getElementType())
+        b_.map(
+              "result", sums, [](ValueRange x) { return x[0]; }, stored.getElementType())
             .getResult();
     for (const Value target : output.targets)
       tile::StoreOp::create(b_, rounded, target, rows.batch, rows.head, rows.first, b_.i32(column),

@@ -46,9 +46,9 @@ WorkList::WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_
       attn::TensorType::get(host.getContext(), {{1}, {tile::kListColumns}}, host.getI32Type());
   tiles = host.make<tile::BufferOp>("tiles", type, tileRows);
   splits = host.make<tile::BufferOp>("splits", type, splitRows);
-  scheduler_ = tile::SchedulerOp::create(host, batches, tiles, splits,
-                                         splitting.target ? splitting.target : zero,
-                                         splitting.least, splitting.most, ValueRange(), /*front=*/false, /*factsCount=*/0);
+  scheduler_ = tile::SchedulerOp::create(
+      host, batches, tiles, splits, splitting.target ? splitting.target : zero, splitting.least,
+      splitting.most, ValueRange(), /*front=*/false, /*factsCount=*/0);
 
   const Builder::Guard guard(host);
   Value batch = host.enter(scheduler_.getTileCount(), {"batch"})->getArgument(0);

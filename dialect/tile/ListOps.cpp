@@ -18,8 +18,8 @@ LogicalResult verifyRowBounds(Operation* op, Value tensor, size_t given) {
 
 bool isList(Value tensor) {
   const auto type = cast<attn::TensorType>(tensor.getType());
-  return tensor.getDefiningOp<BufferOp>() && type.getRank() == 2 &&
-         type.getDim(1).isStatic() && type.getDim(1).factor >= kListColumns && type.getElementType().isInteger(32);
+  return tensor.getDefiningOp<BufferOp>() && type.getRank() == 2 && type.getDim(1).isStatic() &&
+         type.getDim(1).factor >= kListColumns && type.getElementType().isInteger(32);
 }
 
 LogicalResult BufferOp::verify() {
@@ -41,7 +41,8 @@ LogicalResult SchedulerOp::verify() {
     return emitOpError("fills two buffers of four i32 a row");
   const Type i32 = getTarget().getType();
   if (getSplits().getType().getDim(1).factor != kListColumns + std::ssize(getFacts()) ||
-      getTiles().getType().getDim(1).factor != kListColumns || (getMost() > 1 && !getFacts().empty()))
+      getTiles().getType().getDim(1).factor != kListColumns ||
+      (getMost() > 1 && !getFacts().empty()))
     return emitOpError("needs a further column of `splits` for each fact, which takes `most` 1");
   for (Region& fact : getFacts())
     if (failed(attn::verifyScalarRegion(fact, "fact", i32, i32))) return failure();

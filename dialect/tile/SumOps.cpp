@@ -14,7 +14,7 @@ LogicalResult verifyTiled(Operation* op, Value sums, int64_t rows, int64_t colum
   if (rows != kRows || columns % 16 != 0 ||
       columns >= buffer.getType().getDim(attn::kColumn).factor + 16)
     return op->emitOpError("needs 64 rows, no wider than the buffer's in steps of 16");
-  return op->getParentOfType<RoleOp>() && !isa<PrefetchSumsOp>(op) ? verifyInWarpgroup(op) : success();
+  return op->getParentOfType<RoleOp>() ? verifyInWarpgroup(op) : success();
 }
 
 bool holdsLargest(Value tensor) {
@@ -50,7 +50,7 @@ LogicalResult verifyTiledBuffer(BufferOp buffer) {
   const attn::TensorType type = buffer.getType();
   if (type.getRank() == 4 && type.getElementType().isF32() &&
       type.getDim(attn::kColumn).isStatic() && !buffer.getTimes() &&
-      llvm::all_of(buffer->getUsers(), llvm::IsaPred<ClearOp, AddProductOp, AddOp, PrefetchSumsOp, CollectOp>))
+      llvm::all_of(buffer->getUsers(), llvm::IsaPred<ClearOp, AddProductOp, AddOp, CollectOp>))
     return success();
   return buffer.emitOpError("is tiled, so it holds f32 of rank 4 and a fixed width, which are only "
                             "cleared, added to and collected");
@@ -77,8 +77,6 @@ LogicalResult AddOp::verify() {
                  succeeded(verifyTiled(*this, getSums(), value.rows, value.columns)));
 }
 
-LogicalResult PrefetchSumsOp::verify() { return verifyTiled(*this, getSums(), kRows, 16); }
-
 LogicalResult CollectOp::verify() {
   if (!getType().getElementType().isF32()) return emitOpError("gives an f32 tile");
   return verifyTiled(*this, getSums(), getType().getRows(), getType().getColumns());
@@ -95,7 +93,8 @@ LogicalResult RestoreOp::verify() {
 LogicalResult AtomicAddOp::verify() {
   const Matrix values = matrixOf(getValues()), places = matrixOf(getPlaces());
   if (!values.elementType.isF32() || values.rows == 1 || values.columns == kPartialSums ||
-      !places.elementType.isInteger(64) || (places.columns != values.columns && (places.columns != 1 || places.rows == 1)) ||
+      !places.elementType.isInteger(64) ||
+      (places.columns != values.columns && (places.columns != 1 || places.rows == 1)) ||
       (places.rows != 1 && places.rows != values.rows))
     return emitOpError("needs a tile of f32, and i64 places for its elements, columns or rows");
   if (holdsSums(getSums(), getLargest()) || (!getLargest() && holdsLargest(getSums())))

@@ -34,14 +34,6 @@ def Tile_AddOp : Tile_OrderedOp<"add"> {
   let hasVerifier = 1;
 }
 
-def Tile_PrefetchSumsOp : Tile_OrderedOp<"prefetch_sums"> {
-  let summary = "Asks for the rows of a `tile.add_product` to be brought into the L2 cache";
-  let description = [{ It changes no result. }];
-  let arguments = (ins Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row, I32:$end);
-  let assemblyFormat = "$sums `[` $batch `,` $head `,` $row `]` `before` $end attr-dict `:` type($sums)";
-  let hasVerifier = 1;
-}
-
 def Tile_CollectOp : Tile_DeviceOp<"collect", [MemoryEffects<[MemRead]>]> {
   let summary = "Reads 64 rows of a tiled buffer";
   let arguments = (ins Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row);

@@ -206,14 +206,16 @@ LogicalResult SummaryOp::verify() {
       static_cast<int64_t>(getCell().size()) == table.getRank() &&
       llvm::all_of(getCell(), [](int64_t size) { return size >= 1 && size <= 1024; }))
     return success();
-  return emitOpError("needs an input of integers or floats, and a cell size of 1 to 1024 for each axis");
+  return emitOpError(
+      "needs an input of integers or floats, and a cell size of 1 to 1024 for each axis");
 }
 
 LogicalResult RangeOp::verify() {
   auto summary = getSummary().getDefiningOp<SummaryOp>();
   const attn::TensorType table = summary ? summary.getTable().getType() : nullptr;
   if (table && static_cast<int64_t>(getFirst().size()) == table.getRank() &&
-      getLast().size() == getFirst().size() && getLow().getType() == attn::scalarTypeOf(table.getElementType()) &&
+      getLast().size() == getFirst().size() &&
+      getLow().getType() == attn::scalarTypeOf(table.getElementType()) &&
       getHigh().getType() == attn::scalarTypeOf(table.getElementType()))
     return success();
   return emitOpError("needs a tile.summary, indices for each axis, and the table's type");

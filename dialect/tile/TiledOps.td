@@ -5,7 +5,7 @@ def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
   let description = [{
     With `times`, which an output can't have, the first size is that many times the type's. A
     `tiled` buffer holds sums in an order that suits the tensor cores' registers, so it can only be
-    cleared, prefetched, added to and collected.
+    cleared, added to and collected.
 
     ```mlir
     %out = tile.buffer : [B, H, M, 128] bf16

@@ -13,9 +13,9 @@ namespace {
 using Op = Expression::Op;
 
 // These names are stored, so they never change.
-constexpr std::array<std::string_view, 12> kOps{"constant", "symbol",   "scalar", "again",  "processors",
-                                                "add",      "subtract", "multiply", "floordiv",
-                                                "ceildiv",  "min",      "max"};
+constexpr std::array<std::string_view, 12> kOps{"constant",   "symbol",  "scalar",   "again",
+                                                "processors", "add",     "subtract", "multiply",
+                                                "floordiv",   "ceildiv", "min",      "max"};
 static_assert(kOps.size() == static_cast<std::size_t>(Op::Max) + 1);
 
 struct Schema : PlanFields {

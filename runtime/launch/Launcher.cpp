@@ -97,7 +97,8 @@ struct Launch {
 
   void run() const {
     copyStaged(/*back=*/false);
-    for (std::size_t index = 0; index < plan.steps.size(); ++index) runStep(index);
+    bool hasWaited = false;
+    for (std::size_t index = 0; index < plan.steps.size(); ++index) runStep(index, hasWaited);
     copyStaged(/*back=*/true);
   }
 
@@ -146,9 +147,12 @@ struct Launch {
     }
   }
 
-  void runStep(std::size_t which) const {
+  /// `hasWaited` says whether what an overlapping step relies on holds, and is kept up to date.
+  void runStep(std::size_t which, bool& hasWaited) const {
     const Step& step = plan.steps[which];
     const std::int32_t blocks = int32(numbers.grid(which), "grid");
+    const bool mayStartEarly = !step.overlaps || hasWaited;
+    hasWaited = blocks > 0 || (step.overlaps && hasWaited);
     if (blocks <= 0) return;
     std::array<ParameterBytes, kMaxParameters> values;
     std::array<void*, kMaxParameters> addresses;
@@ -157,7 +161,7 @@ struct Launch {
       addresses[index] = &values[index];
     }
     queue(loaded.steps[which], blocks, step.threads, step.sharedBytes,
-          step.isDependentLaunch && hasPdl, addresses.data());
+          step.isDependentLaunch && mayStartEarly && hasPdl, addresses.data());
   }
 
   void copyStaged(bool back) const {

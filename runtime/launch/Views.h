@@ -39,8 +39,8 @@ std::size_t alignedCopyBytes(TensorKind tensor, const TensorView& view);
 /// Writes a Parameter::Kind::View.
 void packView(TensorKind tensor, const TensorView& view, ParameterBytes& parameter);
 
-/// Writes a Parameter::Kind::TensorMap or PackedMap of an aligned view. An empty view is placed at `spare`, an
-/// address in any allocation. Needs a current context.
+/// Writes a Parameter::Kind::TensorMap or PackedMap of an aligned view. An empty view is placed at
+/// `spare`, an address in any allocation. Needs a current context.
 void packTensorMap(TensorKind tensor, const TensorView& view, const Parameter& map, void* spare,
                    ParameterBytes& parameter);
 

@@ -133,7 +133,7 @@ def test_a_family_or_loop_that_cannot_be_had(cli, gpu, schedule, says):
 @pytest.mark.parametrize(
     ("flags", "schedule", "says"),
     [
-        ("--head-dim 96", "loop=dkdvdq", "only at head size 128"),
+        ("--head-dim 96", "loop=dkdvdq", "needs a head size of 128, or up to 64"),
         ("--deterministic", "loop=dkdvdq", "deterministic"),
         ("", "loop=forward", "this is a backward pass"),
     ],

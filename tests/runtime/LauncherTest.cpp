@@ -83,6 +83,17 @@ TEST_CASE_METHOD(Sample, "a launch passes what the plan says") {
   CHECK(main.parameter<void*>(5) == fakeAddress(9, 8));
 }
 
+TEST_CASE_METHOD(Sample, "a step overlaps only one that has waited for all before it") {
+  const bool isSkipped = GENERATE(false, true);
+  Plan plan = samplePlan();
+  plan.steps.resize(3, plan.steps[0]);
+  plan.steps[2].overlaps = true;
+  if (isSkipped) plan.steps[1].grid = {{{Expression::Op::Constant, 0}}};
+  launch(Launcher(compiledFor(90, plan)), mock::kH100);
+  REQUIRE(driver.launches.size() == (isSkipped ? 2 : 3));
+  CHECK(driver.launches.back().early == !isSkipped);
+}
+
 TEST_CASE_METHOD(Sample, "a view that isn't aligned is copied in before the steps") {
   TensorView& x = tensors[0].view;
   SECTION("address") { x.data = fakeAddress(0, 2); }

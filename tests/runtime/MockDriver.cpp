@@ -328,8 +328,8 @@ Result cuTensorMapEncodeTiled(void* map, int type, std::uint32_t rank, void* dat
                               const std::uint32_t* box, const std::uint32_t* steps, int interleave,
                               int swizzle, int promotion, int fill) {
   if (current() == nullptr) return kInvalidContext;
-  bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 && (rank == 4 || rank == 5) && data != nullptr &&
-               reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
+  bool valid = reinterpret_cast<std::uintptr_t>(map) % 64 == 0 && (rank == 4 || rank == 5) &&
+               data != nullptr && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
                (type == kMapBytes ? 1 : 2) * box[0] <= 128 && interleave == kMapNoInterleave &&
                swizzle == kMapSwizzle128 && promotion == kMapPromote128 && fill == kMapZeroFill;
   mock::TensorMap encoded{.data = data, .type = type};

@@ -56,6 +56,15 @@ TEST_CASE("expressions share their common parts") {
   CHECK(results[twice] == 24);
 }
 
+TEST_CASE("an expression may repeat an earlier term's result") {
+  CHECK(valueOf({{Op::Symbol, 0}, {Op::Constant, 2}, {Op::Add}, {Op::Again, 1}, {Op::Multiply}}) ==
+        25);
+  CHECK(valueOf({{Op::Symbol, 0}, {Op::Constant, 2}, {Op::Add}, {Op::Again, 3}, {Op::Multiply}}) ==
+        15);
+  CHECK_REFUSED(valueOf({{Op::Constant}, {Op::Again, 2}, {Op::Add}}), "malformed");
+  CHECK_REFUSED(valueOf({{Op::Constant}, {Op::Again, 0}, {Op::Add}}), "malformed");
+}
+
 TEST_CASE("a malformed expression is an error, not a stray read") {
   CHECK_REFUSED(valueOf({}), "malformed");
   CHECK_REFUSED(valueOf({{Op::Constant}, {Op::Add}}), "malformed");

@@ -72,7 +72,9 @@ void loadMatrices(Registers to, u32 address, bool transposed) {
 
 u32 transposeMatrix(u32 pair) {
   const u32 lane = thread().index % kLanes, row = lane / 4;
-  const auto from = [&](u32 column) { return shuffle(pair, 4 * column + row / 2) >> row % 2 * 16 & 0xffff; };
+  const auto from = [&](u32 column) {
+    return shuffle(pair, 4 * column + row / 2) >> row % 2 * 16 & 0xffff;
+  };
   const u32 low = from(lane % 4 * 2);
   return low | from(lane % 4 * 2 + 1) << 16;
 }

@@ -87,7 +87,7 @@ _MODELS = {
     # There are no caches, proxies or register files here, and one launch ends before the next.
     r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "__syncwarp()",
     r"createpolicy\.fractional\.L2::evict_first\.b64": "{0} = 0",
-    r"prefetch\.tensormap|cp\.async\.bulk\.prefetch(?:\.tensor\.[45]d)?\.L2\.global": "",
+    r"prefetch\.tensormap|cp\.async\.bulk\.prefetch\.tensor\.[45]d\.L2\.global": "",
     r"fence\.proxy\.async\.shared::cta|fence\.mbarrier_init\.release\.cluster": "",
     r"griddepcontrol\.(?:wait|launch_dependents)": "",
 }

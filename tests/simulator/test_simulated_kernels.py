@@ -13,6 +13,7 @@ FORWARD = [
     "--causal --seq 300",
     "--head-dim 64 --seq 520 --kv-seq 333 --dtype f16 --lse",
     "--head-dim 72 --seq 200 --window 50,-3 --sinks",
+    "--head-dim 64 --seq 500 --causal --window 127,0 --sinks --lse",
     "--head-dim 192 --v-dim 128 --seq 150 --causal --rope",
     "--head-dim 256 --seq 150 --softcap 30",
     "--head-dim 320 --seq 100",

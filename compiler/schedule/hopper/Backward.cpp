@@ -36,7 +36,8 @@ LogicalResult planBackward(HopperPlan& plan) {
         (plan.rowStatistics.empty() || widthOf(map) == widthOf(plan.rowStatistics[0])))
       plan.rowStatistics.push_back(map);
   auto isPlain = [&](Value x) { return parts.isPlainScalar(x); };
-  const int64_t leastColumns = schedule.loop == Loop::DkDvDqWarpgroup ? kDqSquare + 1 : 2 * kDqSquare;
+  const int64_t leastColumns =
+      schedule.loop == Loop::DkDvDqWarpgroup ? kDqSquare + 1 : 2 * kDqSquare;
   for (tile::AddProductOp op : parts.dqProducts) {
     tile::AddProductOp first = parts.dqProducts.front();
     const int64_t columns = op.getB().getType().getColumns();

@@ -73,7 +73,8 @@ private:
       const Values place{own(op.getBatch()), own(op.getHead()), own(op.getRow()), own(op.getEnd())};
       const Value sums = b_.make<tile::WaitOp>("dq", product, 0);
       if (square == 1) release(dsPorts_, ds);
-      tile::AddOp::create(b_, sums, op.getSums(), place[0], place[1], place[2], b_.i32(column), place[3]);
+      tile::AddOp::create(b_, sums, op.getSums(), place[0], place[1], place[2], b_.i32(column),
+                          place[3]);
     }
   }
 

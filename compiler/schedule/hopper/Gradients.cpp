@@ -131,7 +131,8 @@ private:
     const Value row = b_.select(b_.equal(instance_, b_.i32(0)), band_.lookup(first.getRow()),
                                 band_.lookup(last.getRow()));
     tile::AddOp::create(b_, sums, first.getSums(), band_.lookup(first.getBatch()),
-                        band_.lookup(first.getHead()), row, squareColumn(/*ofDs=*/false), band_.lookup(first.getEnd()));
+                        band_.lookup(first.getHead()), row, squareColumn(/*ofDs=*/false),
+                        band_.lookup(first.getEnd()));
   }
 
   // For this band, and then for the other.

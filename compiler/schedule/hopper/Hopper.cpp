@@ -178,13 +178,11 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   };
   // One warp can't start all the copies that gathered rows take, nor wait for each row statistic in
   // turn.
-  const bool gathers =
-      llvm::any_of(llvm::concat<Channel>(plan.stationary, plan.early, plan.late),
-                   std::mem_fn(&Channel::gathers));
+  const bool gathers = llvm::any_of(llvm::concat<Channel>(plan.stationary, plan.early, plan.late),
+                                    std::mem_fn(&Channel::gathers));
   const bool keepsRows =
-      llvm::any_of(llvm::concat<Channel>(plan.early, plan.late), [&](Channel& channel) {
-        return channel.gathers() && plan.findsAhead(channel);
-      });
+      llvm::any_of(llvm::concat<Channel>(plan.early, plan.late),
+                   [&](Channel& channel) { return channel.gathers() && plan.findsAhead(channel); });
   const RoleRegisters registers = roleRegisters(
       schedule, keepsRows                                             ? Needs::ForProducer
                 : parts.outerColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers

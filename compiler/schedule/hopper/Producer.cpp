@@ -87,11 +87,6 @@ private:
 
   void sendEarly(std::optional<Item> item, Value iteration, bool continues) {
     const Value zero = b_.i32(0);
-    for (tile::AddProductOp op : item ? ArrayRef(parts_.dqProducts) : ArrayRef<tile::AddProductOp>()) {
-      auto own = [&](Value x) { return parts_.recompute(b_, x, parts_.at(*item, iteration)); };
-      const Values at = llvm::map_to_vector(op->getOperands().take_back(4), own);
-      tile::PrefetchSumsOp::create(b_, op.getSums(), at[0], at[1], at[2], at[3]);
-    }
     if (statisticsPort_ && (item || plan_.schedule.loop == Loop::DkDvDqWarpgroup))
       sendRowStatistics(item.value_or(Item{zero, zero, zero, zero}), iteration);
     sendBlocks(plan_.early, item, iteration,

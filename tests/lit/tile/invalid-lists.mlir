@@ -69,7 +69,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32, %f: f32) {
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   %list = tile.buffer : [8, 3] i32
   tile.kernel <"h100", ""> {
-    // expected-error @below {{needs a buffer of four i32 a row}}
+    // expected-error @below {{needs a list of i32}}
     tile.items %n, %n, %n step 64 listed %list : [8, 3] i32 {
     ^bb0(%b: i32, %h: i32, %row: i32, %end: i32):
     }

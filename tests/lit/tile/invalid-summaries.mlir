@@ -1,9 +1,9 @@
 // RUN: attnc-opt %s %{verify}
-// Summaries bound tables of integers, axis by axis.
+// Summaries bound tables of numbers, axis by axis.
 
 attn.graph @g(%q: [B, H, M, 64] f16) {
-  // expected-error @below {{needs an input of integers}}
-  %cells = tile.summary %q by [1, 1, 64, 64] : [B, H, M, 64] f16
+  // expected-error @below {{a cell size of 1 to 1024 for each axis}}
+  %cells = tile.summary %q by [1, 1, 2048, 64] : [B, H, M, 64] f16
   attn.return %q : [B, H, M, 64] f16
 }
 

@@ -28,8 +28,16 @@ def _triangle(q: Tensor) -> Tensor:
     return torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool, device=q.device).tril()
 
 
-def _formula(fill: float, *qkv: Tensor) -> Call:
-    return partial(fuse(lambda q, k, v: _attend(q, k, v, ~_triangle(q), fill)), *qkv)
+def _least(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _attend(q, k, v, ~_triangle(q), torch.finfo(q.dtype).min)
+
+
+def _billion(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _attend(q, k, v, ~_triangle(q), -1e9)
+
+
+def _formula(function: Callable[..., Tensor], *qkv: Tensor) -> Call:
+    return partial(fuse(function), *qkv)
 
 
 def _buffer(*qkv: Tensor) -> Call:
@@ -62,8 +70,8 @@ class Written:
 
 
 CASES = {
-    "finfo-min": Written(partial(_formula, LEAST)),
-    "minus-1e9": Written(partial(_formula, -1e9)),
+    "finfo-min": Written(partial(_formula, _least)),
+    "minus-1e9": Written(partial(_formula, _billion)),
     "tril-buffer": Written(_buffer),
     "boolean-tensor": Written(partial(_tensor, None)),
     "finfo-min-tensor": Written(partial(_tensor, LEAST)),

@@ -26,6 +26,7 @@ from attnc.torch._eager.launcher import DTYPES, constant, refuse_gradients
 
 _MAX_SIZE = 2**29
 _DECODE = length_class(1)  # the most queries that get a decoding schedule
+_SHORT, _SHORT_MEAN = 256, 192  # packed sequences of up to this mean length are tuned as short
 _SMALLEST_FLOAT, _LARGEST_FLOAT = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 _INTEGERS = (torch.int32,)
 
@@ -304,6 +305,12 @@ class Translation:
             "hold_query_positions": not self._is_local,
         }
 
+    def _has_short_sequences(self) -> bool:
+        """Whether most packed sequences fit in a tile or two, however long the longest is."""
+        if self.options["key_layout"] != c.KEYS_PACKED or self._settings.batch_invariant:
+            return False
+        return max(self._given.q.shape[0], self._given.keys.shape[0]) <= _SHORT_MEAN * self.batch
+
     def _choose_hints(self) -> None:
         settings, q = self._settings, self._given.q
         queries = q.shape[-3] if settings.longest_queries is None else settings.longest_queries
@@ -311,9 +318,13 @@ class Translation:
         if settings.batch_invariant:  # nothing that other requests decide may choose the kernel
             queries, keys = _DECODE if q.ndim == 3 else queries, _MAX_SIZE
         serves = self.options["key_layout"] != c.KEYS_DENSE and not settings.trains
+        query_hint = (query_length_class if serves else length_class)(int(queries))
+        key_hint = length_class(int(keys))
+        if self._has_short_sequences():
+            query_hint, key_hint = min(query_hint, _SHORT), min(key_hint, _SHORT)
         self.options |= {
-            "query_length_hint": (query_length_class if serves else length_class)(int(queries)),
-            "key_length_hint": length_class(int(keys)),
+            "query_length_hint": query_hint,
+            "key_length_hint": key_hint,
             "return_lse": bool(settings.return_lse or settings.trains),
             "return_key_weights": bool(settings.return_key_weights),
             "batch_invariant": bool(settings.batch_invariant),
