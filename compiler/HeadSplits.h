@@ -25,11 +25,11 @@ struct HeadSplitRule {
   /// queries of one head, and sizes are capped where they no longer matter, to stay within 31 bits.
   template <typename Int> Int splitsFor(const SummedWork<Int>& work) const {
     using std::max, std::min;
-    constexpr int kStep = 32, kLongest = 512, kMostHeads = 128, kMostWaves = 16;
+    constexpr int kStep = 32, kLongest = 512, kMostHeads = 128, kMostWaves = 16, kMostItems = 30000;
     constexpr int kItem = 3, kPartialSums = 5, kLaunch = 4;
     const auto number = [&](int x) { return work.heads * 0 + x; };
     const auto ceilDiv = [](Int a, int b) { return (a + (b - 1)) / b; };
-    const Int most = number(kMostWaves * ctas), batches = min(work.batches, most);
+    const Int most = number(min(kMostWaves * ctas, kMostItems)), batches = min(work.batches, most);
     const Int tiles = min(ceilDiv(work.keys, blockM), most);
     const Int items = min(
         min(packed ? tiles + batches / 2 : tiles * batches, most) * min(work.heads, most), most);

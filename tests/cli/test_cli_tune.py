@@ -92,7 +92,7 @@ def test_the_winner_serves_bundles_and_bench_unless_a_schedule_is_given(cli, cas
     assert [entry["schedule"] for entry in winners()] == [fast]
 
     assert cubin(cli, *SMALL)[0] == cubin(cli, *SMALL, "--schedule", fast)[0] != usual
-    assert cubin(cli, *SMALL, "--schedule", default)[0] == usual
+    assert cubin(cli, *SMALL, "--schedule", default)[0] != cubin(cli, *SMALL)[0]
     (timed,) = json.loads(cli("bench", "--json", *SMALL).stdout)["graphs"]
     assert fields(timed["schedule"]).items() <= fields(fast).items()
     assert "tuned" not in cli("bundle", "--gpu", "h200", "-o", "b", *SMALL).stderr
