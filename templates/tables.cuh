@@ -40,6 +40,16 @@ INLINE auto lookUp(const View<T, Rank>& table, Indices... indices) {
     return loadGlobal(address);
 }
 
+// From the tile scheduler's list, whose rows are whole runs of four. Those in one become one load.
+template <int Column> INLINE int lookUpListed(const View<int, 2>& list, int row) {
+  const int* address = firstElement(list) + u32(clampIndex(row, list.sizes[0])) * list.strides[0];
+  u32 x[4];
+  asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+      : "l"(address + Column / 4 * 4));
+  return x[Column % 4];
+}
+
 // From an aligned tensor that is Width wide. It reads the whole run around the element, so that a
 // thread's look-ups in one run become one load. A column out of range gives some other element.
 template <int Run, int Width, class T>

@@ -69,7 +69,14 @@ public:
   // ---- Tables ----
 
   void emit(attn::LookupOp op) {
-    if (op.getRun() == 1)
+    const ValueRange at = op.getIndices();
+    // A list's first row holds its length alone.
+    if (llvm::any_of(op.getTable().getUsers(), llvm::IsaPred<SchedulerOp>) && at.size() == 2 &&
+        op.getTable().getDefiningOp<BufferOp>() && !getConstantIntValue(at[0]) &&
+        getConstantIntValue(at[1]))
+      define("lookUpListed<{}>({}, {})", *getConstantIntValue(at[1]), out_[op.getTable()],
+             out_[at[0]]);
+    else if (op.getRun() == 1)
       define("lookUp({})", operands());
     else
       define("lookUpInRun<{}, {}>({})", op.getRun(), widthOf(op.getTable()), operands());

@@ -123,9 +123,9 @@ Array TileTask::lookUpTile(tile::LookupOp op) const {
   for (auto [axis, first] : llvm::enumerate(op.getIndices()))
     indices.push_back(Array::iota(scope_.integer(first), axis == op.getRowAxis() ? shape.rows : 1,
                                   axis == op.getColumnAxis() ? shape.columns : 1));
-  const Array found = lookUp(scope_.tensor(op.getTable()),
-                             llvm::to_vector_of<const Array*>(llvm::make_pointer_range(indices)))
-                          .broadcast(shape.rows, shape.columns);
+  Array found = lookUp(scope_.tensor(op.getTable()),
+                       llvm::to_vector_of<const Array*>(llvm::make_pointer_range(indices)))
+                    .broadcast(shape.rows, shape.columns);
   if (found.type() != DType::Bool) return found;
   Array numbers(DType::F32, shape.rows, shape.columns);
   std::transform(found.row<int32_t>(), found.row<int32_t>() + found.size(), numbers.row<float>(),

@@ -33,7 +33,7 @@ public:
 private:
   /// As tile.copy takes it.
   Values placeOf(const Channel& channel, const IRMapping& at) {
-    const Values x = parts_.coordinates(b_, channel.load, at);
+    Values x = parts_.coordinates(b_, channel.load, at);
     if (!channel.packed) return x;
     const PackedRows::Span span = channel.packed->spanOf(b_, {x[0], x[1], x[2]}, x[4]);
     return {span.end, span.head, span.row};

@@ -51,8 +51,9 @@ class Packed(Dense):
         longest = max(self.lengths)
 
         def ours(rows: list[Tensor], starts: Tensor, longest: int, causal: bool) -> Call:
+            q, k, v = rows
             return partial(
-                flash_attn_varlen_func, *rows, starts, starts, longest, longest, causal=causal
+                flash_attn_varlen_func, q, k, v, starts, starts, longest, longest, causal=causal
             )
 
         def prepare(way: Callable[..., Call]) -> Call:
@@ -63,7 +64,11 @@ class Packed(Dense):
 
             return call
 
-        ways = {"attnc": ours, "fa3": dense.fa3_packed, "fa4": dense.fa4_packed}
+        ways: dict[str, Callable[..., Call]] = {
+            "attnc": ours,
+            "fa3": dense.fa3_packed,
+            "fa4": dense.fa4_packed,
+        }
         return {
             name: partial(prepare, way)
             for name, way in ways.items()
@@ -71,9 +76,8 @@ class Packed(Dense):
         }
 
     def _masked(self, s: Tensor) -> Tensor:
-        visible = torch.block_diag(
-            *(torch.ones(n, n, dtype=torch.bool, device=s.device) for n in self.lengths)
-        )
+        owners = torch.repeat_interleave(torch.tensor(self.lengths, device=s.device))
+        visible = owners[:, None] == owners
         return s.masked_fill(~(visible.tril() if self.causal else visible), -math.inf)
 
     def problem(self, device: str) -> Problem:
@@ -82,7 +86,9 @@ class Packed(Dense):
             return training.problem_of(qkv, self._forwards(*qkv), self._masked, self.flops())
 
         def is_right(tolerance: float, out: Tensor) -> bool:
-            sequences = list(zip(*(x.split(self.lengths, 2) for x in (*qkv, out)), strict=True))
+            sequences = list(
+                zip(*(torch.split(x, list(self.lengths), 2) for x in (*qkv, out)), strict=True)
+            )
             return all(
                 is_attention(q, k, v, self.causal, own, tolerance)
                 for q, k, v, own in (sequences[0], sequences[-1])

@@ -41,8 +41,10 @@ def _formula(function: Callable[..., Tensor], *qkv: Tensor) -> Call:
 
 
 def _buffer(*qkv: Tensor) -> Call:
-    fused = fuse(lambda q, k, v, buffer: _attend(q, k, v, buffer == 0, -math.inf))
-    return partial(fused, *qkv, _triangle(qkv[0]).float())
+    def attend(q: Tensor, k: Tensor, v: Tensor, buffer: Tensor) -> Tensor:
+        return _attend(q, k, v, buffer == 0, -math.inf)
+
+    return _formula(attend, *qkv, _triangle(qkv[0]).float())
 
 
 def _tensor(fill: float | None, q: Tensor, k: Tensor, v: Tensor) -> Call:

@@ -309,7 +309,8 @@ class Translation:
         """Whether most packed sequences fit in a tile or two, however long the longest is."""
         if self.options["key_layout"] != c.KEYS_PACKED or self._settings.batch_invariant:
             return False
-        return max(self._given.q.shape[0], self._given.keys.shape[0]) <= _SHORT_MEAN * self.batch
+        tokens = max(len(self._given.q), len(self._given.keys))
+        return bool(tokens <= _SHORT_MEAN * self.batch)
 
     def _choose_hints(self) -> None:
         settings, q = self._settings, self._given.q
