@@ -89,10 +89,12 @@ INLINE void mergeSplits(const View<float, 4>& outputs, const View<float, 3>& shi
     const Place at{entry.x, int(head), int(entry.y * Step + r)};
     const float logSum = mixed.top + fastLog(mixed.total),
                 factor = mixed.total == 0 ? 0 : fastReciprocal(mixed.total);
+    const float residual =
+        fabsf(logSum) < infinity() ? mixed.top - logSum + fastLog(mixed.total) : 0;
     UNROLL for (int c = 0; c < 4; ++c) {
       if (column + c >= Width) break;
       const float result =
-          epilogue(mixed.sum[c] * factor, logSum, at.batch, at.head, at.row, column + c);
+          epilogue(mixed.sum[c] * factor, logSum, residual, at.batch, at.head, at.row, column + c);
       (storeMerged(targets, at, column + c, result, logSum), ...);
     }
   }

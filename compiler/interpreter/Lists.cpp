@@ -131,6 +131,12 @@ void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& 
   const Array rest = logSumExp(logs), shares = softmax(logs);
   const Array lse = applyElementwise({attn::ScalarKind::AddF, DType::F32},
                                      std::array{&std::as_const(tops), &rest});
+  Array residual(DType::F32, rows, 1);
+  for (int64_t r = 0; r < rows; ++r) {
+    const float own = *lse.row<float>(r);
+    *residual.row<float>(r) =
+        std::isfinite(own) ? *tops.row<float>(r) - own + *rest.row<float>(r) : 0;
+  }
   Array mixed(DType::F32, rows, width);
   std::fill_n(mixed.row<float>(), mixed.size(), 0.0F);
   for (int64_t n = 0; n < splits; ++n) {
@@ -141,10 +147,10 @@ void mergeTile(tile::MergeOp op, const Entry& entry, int64_t head, const Scope& 
   }
 
   const Box box{4, {batch, head, tile * height}, {1, 1, rows, width}};
-  const Array result = evaluateRegion(
-      op.getEpilogue(),
-      {mixed, lse, box.positions(0), box.positions(1), box.positions(2), box.positions(3)}, box,
-      scope);
+  const Array result = evaluateRegion(op.getEpilogue(),
+                                      {mixed, lse, residual, box.positions(0), box.positions(1),
+                                       box.positions(2), box.positions(3)},
+                                      box, scope);
   for (const Value target : op.getTargets()) {
     auto gather = target.getDefiningOp<attn::GatherOp>();
     Places(gather, box, scope)

@@ -2,6 +2,7 @@
 #include "compiler/analysis/FiniteMasks.h"
 #include "compiler/choose/Narrowing.h"
 #include "compiler/tiling/KeyCheck.h"
+#include "compiler/tiling/LseResidual.h"
 
 #include <mlir/IR/Matchers.h>
 
@@ -359,16 +360,20 @@ private:
       Region& region = op_.getEpilogue();
       const auto type = cast<attn::TensorType>(op_.getOut().getType());
       const Type element = type.getElementType();
+      RegionMap::Pairs given{{region.getArgument(0), output},
+                             {region.getArgument(1), ending.statistic}};
+      if (const Value residual = ending.shift ? takeResidual(region) : Value();
+          residual && !residual.use_empty()) {
+        auto lost = [&](ValueRange x) { return residualOf(b_, x[0], x[1], x[2]); };
+        given.emplace_back(
+            residual,
+            b_.map("residual", {ending.statistic, ending.shift, ending.total}, lost).getResult());
+      }
       if (schedule_.splits > 1)
         kernel_.storeSplit(output, ending.shift, ending.total, type.getDim(attn::kColumn).factor,
                            region);
-      kernel_.store(kernel_.map("result", {yielded(region),
-                                           indicesOf(region),
-                                           {{region.getArgument(0), output},
-                                            {region.getArgument(1), ending.statistic}},
-                                           b_.i32(0),
-                                           tile::matrixOf(output).columns,
-                                           element}),
+      kernel_.store(kernel_.map("result", {yielded(region), indicesOf(region), given, b_.i32(0),
+                                           tile::matrixOf(output).columns, element}),
                     0, b_.i32(0));
     }
     if (op_.getStatistic()) kernel_.store(ending.statistic, op_.getNumResults() - 1, b_.i32(0));

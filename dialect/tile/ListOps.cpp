@@ -77,7 +77,8 @@ LogicalResult MergeOp::verify() {
       return emitOpError("stores through gathers of buffers: of its width, or of f32 and rank 3");
   }
   const Type f32 = outputs.getElementType(), i32 = getRows().getType();
-  return attn::verifyScalarRegion(getEpilogue(), "epilogue", {f32, f32, i32, i32, i32, i32}, f32);
+  return attn::verifyScalarRegion(getEpilogue(), "epilogue", {f32, f32, f32, i32, i32, i32, i32},
+                                  f32);
 }
 
 } // namespace attnc::tile

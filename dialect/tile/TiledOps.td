@@ -89,7 +89,8 @@ def Tile_MergeOp : Tile_HostOp<"merge", [
 
     A row that saw no key has an `o` of zero. Each target is an `attn.gather` of a buffer, which takes
     the row at `(b, h, i)` as in `tile.store`. One of rank 3 gets `lse`, and one of rank 4 what the
-    region gives for `(o, lse, b, h, i, column)`.
+    region gives for `(o, lse, residual, b, h, i, column)`. The residual is what rounding a finite
+    `lse` has lost, and otherwise zero.
 
     Where `even` is positive, the list isn't read: `outputs` holds that many splits of tile 0 of
     batch 0, then as many of tile 1, and so on.

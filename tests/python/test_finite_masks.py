@@ -122,3 +122,17 @@ def test_a_buffer_of_ones_and_zeros_is_a_mask(device):
     v[:, :, 384:] = math.nan
     got = at.fuse(attend)(q, k, v, causal(device).float())
     assert_close(got[:, :, :256], want[:, :, :256])
+
+
+@pytest.mark.parametrize("schedule", [None, "splits=4"])
+@pytest.mark.parametrize("fill", [-1e9, -1e6])
+def test_a_sink_as_low_as_the_fill_is_one_more_key(device, fill, schedule):
+    def attend(q, k, v, sink):
+        hidden = torch.arange(q.shape[2], device=q.device)[:, None] < 3
+        s = (q @ k.mT / 8).masked_fill(hidden, fill)
+        return torch.cat((s, sink.expand(*s.shape[:3], 1)), -1).softmax(-1)[..., :-1] @ v
+
+    q, k, v = operands(device, 20)
+    v, sink = v + 4, torch.tensor([fill], device=device)
+    got = at.fuse(attend, schedule=schedule)(q, k, v, sink)
+    assert_close(got, attend(q.float(), k.float(), v.float(), sink))

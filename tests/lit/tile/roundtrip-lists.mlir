@@ -48,7 +48,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   // CHECK: tile.merge {{.+}} by %{{.+}} rows %{{.+}} even %{{.+}} into {{.+}} -> [B, H, M, 64] f16 {
   tile.merge %parts, %shifts, %totals by %tiles rows %n even %n into %rows
       : [1, H, 16, 64] f32, [1, H, 16] f32, [1, 4] i32 -> [B, H, M, 64] f16 {
-  ^bb0(%o: f32, %lse: f32, %b: i32, %h: i32, %i: i32, %c: i32):
+  ^bb0(%o: f32, %lse: f32, %residual: f32, %b: i32, %h: i32, %i: i32, %c: i32):
     tile.yield %o : f32
   }
   attn.return %out : [B, H, M, 64] f16
