@@ -49,10 +49,11 @@ add_library(attnc_compiler STATIC
   schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Producer.cpp
   schedule/hopper/SharedP.cpp
   support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/PackedRows.cpp
+  support/LseResidual.cpp
   support/Places.cpp support/Text.cpp
   tiling/Attention.cpp tiling/FaintBlocks.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp
   tiling/Hoisting.cpp tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
-  tiling/LazySoftmax.cpp tiling/LseResidual.cpp tiling/OuterAccumulator.cpp tiling/PartialSums.cpp
+  tiling/LazySoftmax.cpp tiling/OuterAccumulator.cpp tiling/PartialSums.cpp
   tiling/Recurrence.cpp tiling/Rows.cpp tiling/Softmax.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets

@@ -3,6 +3,7 @@
 // fuse them in one kernel. Slopes.h says what ds is.
 #include "compiler/gradient/Sink.h"
 #include "compiler/gradient/Slopes.h"
+#include "compiler/support/LseResidual.h"
 #include "compiler/support/Places.h"
 
 #include <numeric>
@@ -38,6 +39,37 @@ attn::AttentionOp plainCopy(Builder& host, attn::AttentionOp op, Value value) {
   return copy;
 }
 
+/// The sums of P over rows whose LSE isn't precise. Other rows get 0: a summary of the LSE lets the
+/// pass skip them.
+Value totalsOf(Builder& host, const Slopes& slopes) {
+  attn::AttentionOp op = slopes.op;
+  auto pass = host.make<attn::AttentionOp>("totals", TypeRange(rowsOf(op.getQuery().getType())),
+                                           Reduction::Sum, op.getQuery(), op.getKey(), Values(),
+                                           Value(), Value(), Attribute(), /*gradient=*/true);
+  const Location at = pass.getLoc();
+  fill(pass.getScore(), at, 1, std::bind_front(&Slopes::share, slopes));
+  fill(pass.getMask(), at, 0, [&](Builder& b, ValueRange x) {
+    const Inlined mask(b, op.getMask(), x);
+    const Value lse = slopes.results.read(b, slopes.lse, x);
+    auto is = [&](arith::CmpFPredicate how, float limit) {
+      return b.fold<arith::CmpFOp>(how, lse, b.f32(limit));
+    };
+    Value visible = b.either(is(arith::CmpFPredicate::OLT, -kPreciseLse),
+                             is(arith::CmpFPredicate::OGT, kPreciseLse));
+    for (const Value term : termsOf(op.getMask())) visible = b.both(mask[term], visible);
+    return visible;
+  });
+  fill(pass.getWeight(), at, 1, [](Builder& b, ValueRange) { return b.f32(1); });
+  fill(pass.getEpilogue(), at, 2, [](Builder&, ValueRange x) { return x[0]; });
+  return slopes.results.pack(host, pass.getResult(0));
+}
+
+/// What an LSE's rounding has lost, from its row's entry in those totals.
+Value residualFrom(Builder& b, Value total) {
+  const Value isCounted = b.fold<arith::CmpFOp>(arith::CmpFPredicate::OGT, total, b.f32(0));
+  return b.fold<attn::DetachOp>(b.select(isCounted, b.fold<math::LogOp>(total), b.f32(0)));
+}
+
 /// The term `j < length(b)`, if a mask has one.
 arith::CmpIOp keyLimitOf(Region& mask) {
   for (const Value term : termsOf(mask))
@@ -69,21 +101,7 @@ public:
                       ? statistic
                       : slopes_.results.pack(host_, plainCopy(host_, op, Value()).getStatistic());
     if (sink_ && !total) slopes_.lse = sink_->totalFrom(host_, slopes_.lse);
-    if (mayHideByBias(op.getScore())) {
-      Pass pass = overKeys("totals", rowsOf(domain_), std::bind_front(&Slopes::share, slopes_));
-      pass.dp.clear();
-      pass.dropsSpareRows = true;
-      // Other rows need no total, and get 0. A summary of the LSE lets the pass skip them.
-      pass.rowFilter = [this](Builder& b, ValueRange at) {
-        const Value lse = slopes_.results.read(b, slopes_.lse, at);
-        auto is = [&](arith::CmpFPredicate how, float x) {
-          return b.fold<arith::CmpFOp>(how, lse, b.f32(x));
-        };
-        return b.either(is(arith::CmpFPredicate::OLT, -kPreciseLse),
-                        is(arith::CmpFPredicate::OGT, kPreciseLse));
-      };
-      slopes_.totals = slopes_.results.pack(host_, build(pass));
-    }
+    if (mayHideByBias(op.getScore())) slopes_.totals = totalsOf(host_, slopes_);
     auto product = [&](Builder& b, ValueRange at) {
       return upstream ? times(b, read(b, upstream, at), read(b, out, at)) : Value();
     };
@@ -122,7 +140,7 @@ private:
     Value rows, columns;
     Values dp;
     Value values;
-    Element term, factor, rowFilter;
+    Element term, factor;
     bool isTransposed = false;
     bool dropsSpareRows = false; ///< it is packed, so its mask needn't know where its rows end
   };
@@ -195,7 +213,7 @@ private:
 
   Value isVisible(Builder& b, const Pass& pass, ValueRange at) {
     const Inlined mask(b, op_.getMask(), at);
-    Value visible = pass.rowFilter ? pass.rowFilter(b, at) : b.boolean(true);
+    Value visible = b.boolean(true);
     for (const Value term : termsOf(op_.getMask()))
       if (!(pass.isTransposed && pass.dropsSpareRows && term == keyLimit_))
         visible = b.both(mask[term], visible);
@@ -247,10 +265,17 @@ void separateEpilogue(attn::AttentionOp op) {
   const Value product = results.pack(host, plain.getOut()),
               statistic = results.pack(host, plain.getStatistic());
   Value out = Sequences::stored(op.getOut());
+  Region epilogue;
+  IRMapping mapping;
+  op.getEpilogue().cloneInto(&epilogue, mapping);
+  const bool needsTotals = !takeResidual(epilogue).use_empty() &&
+                           op.getReduction() == Reduction::Softmax && mayHideByBias(op.getScore());
+  const Value totals = needsTotals ? totalsOf(host, {plain, results, statistic}) : Value();
   out.replaceAllUsesWith(rows(host, "attended", typeOf(out), [&](Builder& b, ValueRange at) {
-    Values arguments{read(b, product, at), read(b, statistic, at)};
+    Values arguments{read(b, product, at), read(b, statistic, at),
+                     totals ? residualFrom(b, read(b, totals, at)) : b.f32(-0.0F)};
     llvm::append_range(arguments, at);
-    return Inlined(b, op.getEpilogue(), arguments).result();
+    return Inlined(b, epilogue, arguments).result();
   }));
   if (op.getStatistic()) Sequences::stored(op.getStatistic()).replaceAllUsesWith(statistic);
 }

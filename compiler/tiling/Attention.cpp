@@ -1,8 +1,8 @@
 // attn.attention as a kernel: for each work item, a loop over blocks of keys.
 #include "compiler/analysis/FiniteMasks.h"
 #include "compiler/choose/Narrowing.h"
+#include "compiler/support/LseResidual.h"
 #include "compiler/tiling/KeyCheck.h"
-#include "compiler/tiling/LseResidual.h"
 
 #include <mlir/IR/Matchers.h>
 

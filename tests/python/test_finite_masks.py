@@ -136,3 +136,4 @@ def test_a_sink_as_low_as_the_fill_is_one_more_key(device, fill, schedule):
     v, sink = v + 4, torch.tensor([fill], device=device)
     got = at.fuse(attend, schedule=schedule)(q, k, v, sink)
     assert_close(got, attend(q.float(), k.float(), v.float(), sink))
+    check_gradients(at.fuse(attend), attend, q, k, v - 4, sink, of=[2, 3])

@@ -1,4 +1,4 @@
-#include "compiler/tiling/LseResidual.h"
+#include "compiler/support/LseResidual.h"
 
 using namespace mlir;
 
