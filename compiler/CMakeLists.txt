@@ -48,9 +48,8 @@ add_library(attnc_compiler STATIC
   schedule/hopper/DkDvSplit.cpp schedule/hopper/DqWarpgroup.cpp schedule/hopper/Forward.cpp
   schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Producer.cpp
   schedule/hopper/SharedP.cpp
-  support/Builder.cpp support/GraphSignature.cpp support/Names.cpp support/PackedRows.cpp
-  support/LseResidual.cpp
-  support/Places.cpp support/Text.cpp
+  support/Builder.cpp support/GraphSignature.cpp support/LseResidual.cpp support/Names.cpp
+  support/PackedRows.cpp support/Places.cpp support/Text.cpp
   tiling/Attention.cpp tiling/FaintBlocks.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp
   tiling/Hoisting.cpp tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
   tiling/LazySoftmax.cpp tiling/OuterAccumulator.cpp tiling/PartialSums.cpp

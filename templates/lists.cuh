@@ -54,6 +54,8 @@ struct Share {
 
 // With no splits. The longest items go first, or the last of them would leave most SMs idle. So a
 // first pass counts the tiles in each class of length, and a second gives each batch its place.
+// Where they don't all fit, one thread lists them in order, so that a wrong batch displaces none
+// before it.
 template <bool Front, class Tiles, class Blocks, class... Facts>
 INLINE void listTiles(int batches, const View<int, 2>& tileList, const View<int, 2>& list,
                       Tiles tilesOf, Blocks blocksOf, Facts... factsOf) {
@@ -66,11 +68,13 @@ INLINE void listTiles(int batches, const View<int, 2>& tileList, const View<int,
   if (threadIdx.x < kClasses) places[threadIdx.x] = 0, total = 0;
   __syncthreads();
   NO_UNROLL for (bool counts = true;; counts = false) {
-    NO_UNROLL for (int batch = threadIdx.x; batch < batches; batch += blockDim.x) {
+    const bool inOrder = !counts && total > capacity;
+    if (inOrder && threadIdx.x != 0) return;
+    NO_UNROLL for (int batch = threadIdx.x; batch < batches; batch += inOrder ? 1 : blockDim.x) {
       const u32 own = max(tilesOf(batch), 0);
       const int rank = kClasses - 1 - ((__float_as_int(max(blocksOf(batch), 1)) >> 22) - 254);
       int words[kWords]{batch, 0, 0, int(own), factsOf(batch)...};
-      const u32 first = atomicAdd(places + rank, own);
+      const u32 first = atomicAdd(places + (inOrder ? 0 : rank), own);
       if (counts && first + own >= kTooMany) total = kTooMany;
       NO_UNROLL for (u32 n = 0; !counts && n < own && first + n < capacity; ++n) {
         words[1] = Front ? n : own - 1 - n, words[2] = n;
@@ -91,6 +95,7 @@ INLINE void listTiles(int batches, const View<int, 2>& tileList, const View<int,
       if (laneIndex() == 31) {
         entryOf(tileList, 0).x = 0;
         entryOf(list, 0).x = upTo + total >= kTooMany ? 0 : min(u32(upTo), capacity);
+        total = upTo + total >= kTooMany ? kTooMany : u32(upTo);
       }
     }
     __syncthreads();

@@ -71,7 +71,11 @@ void listTiles(tile::SchedulerOp op, ArrayRef<RequestTiles> requests, ListWriter
   for (Region& fact : op.getFacts())
     facts.push_back(evaluateRegion(fact, Array::iota(0, 1, batches), {1, {}, {batches}}, scope));
   auto order = llvm::to_vector(llvm::seq(batches));
-  std::ranges::sort(order, {}, [&](int64_t b) { return std::pair(-requests[b].blocks, b); });
+  int64_t total = 0;
+  for (const RequestTiles& request : requests) total += request.tiles;
+  // A list that is cut off stays in order, so that a wrong request displaces none before it.
+  if (total <= capacityOf(scope.tensor(op.getSplits())))
+    std::ranges::sort(order, {}, [&](int64_t b) { return std::pair(-requests[b].blocks, b); });
   for (const int64_t b : order)
     for (int64_t n = 0, tiles = requests[b].tiles; n < tiles && !list.isFull(); ++n) {
       SmallVector<int64_t> entry{b, op.getFront() ? n : tiles - 1 - n, n, tiles};
