@@ -92,13 +92,15 @@ def test_the_winner_serves_bundles_and_bench_unless_a_schedule_is_given(cli, cas
     assert [entry["schedule"] for entry in winners()] == [fast]
 
     assert cubin(cli, *SMALL)[0] == cubin(cli, *SMALL, "--schedule", fast)[0] != usual
-    assert cubin(cli, *SMALL, "--schedule", default)[0] != cubin(cli, *SMALL)[0]
+    given, _ = cubin(cli, *SMALL, "--schedule", default)
+    assert given != cubin(cli, *SMALL)[0]
     (timed,) = json.loads(cli("bench", "--json", *SMALL).stdout)["graphs"]
     assert fields(timed["schedule"]).items() <= fields(fast).items()
     assert "tuned" not in cli("bundle", "--gpu", "h200", "-o", "b", *SMALL).stderr
     assert "tuned" not in cubin(cli, "--head-dim", 16, "--seq", 1024)[1]
     monkeypatch.setenv("ATTNC_TUNING", "off")
     assert cubin(cli, *SMALL)[0] == usual
+    assert cubin(cli, *SMALL, "--schedule", default)[0] == given
     cli.refuses("tune", *THREE, says="ATTNC_TUNING is off")
 
 
