@@ -1,20 +1,22 @@
 // ---- Rows of a packed result that belong to no batch --------------------------------------------
 
 // By one warp.
-template <class T, int Rank> INLINE void clearRow(const View<T, Rank>& tensor, int row) {
+template <class T, int Rank>
+INLINE void fillRow(const View<T, Rank>& tensor, int row, bool withNan) {
+  const typename Stored<T>::Element x = !withNan ? 0 : Format<T>::kPaired ? 0x7fff : infinity() * 0;
   if constexpr (Rank == 3) {
     NO_UNROLL for (int head = laneIndex(); head < tensor.sizes[1]; head += 32)
-      *tensor.rowAt(0, head, row) = 0;
+      *tensor.rowAt(0, head, row) = x;
   } else {
     NO_UNROLL for (int head = 0; head < tensor.sizes[1]; ++head)
       for (int c = laneIndex(); c < tensor.sizes[3]; c += 32)
-        tensor.rowAt(0, head, row)[c * tensor.strides[3]] = 0;
+        tensor.rowAt(0, head, row)[c * tensor.strides[3]] = x;
   }
 }
 
 // By the CTAs of a tile scheduler after its first. They take turns with runs of 32 rows, 256 runs
 // at a time, and each marks the rows that any batch covers. Batches that overlap may not all get
-// their work listed, so then no row counts as covered.
+// their work listed, so then every row starts as NaN.
 template <class First, class Count, class... Tensors>
 INLINE void clearSpareRows(int batches, int rows, First firstOf, Count countOf,
                            const Tensors&... tensors) {
@@ -43,7 +45,7 @@ INLINE void clearSpareRows(int batches, int rows, First firstOf, Count countOf,
       const u32 spare = total > rows ? ~0u : ~covered[run];
       NO_UNROLL for (int r = threadIdx.x / 32; spare != 0 && r < 32; r += 8)
         if (const i64 row = base + run * stride + r; (spare >> r & 1) && row < rows)
-          (clearRow(tensors, row), ...);
+          (fillRow(tensors, row, total > rows), ...);
     }
   }
 }

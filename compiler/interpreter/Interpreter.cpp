@@ -51,7 +51,7 @@ private:
     else if (auto move = dyn_cast<attn::ScatterOp>(op))
       scatter(move);
     else if (auto zeros = dyn_cast<tile::ClearOp>(op))
-      clear(scope_.tensor(zeros.getBuffer()));
+      fill(scope_.tensor(zeros.getBuffer()), 0);
     else if (auto codes = dyn_cast<tile::WidenOp>(op))
       copyTensor(scope_.tensor(codes.getSource()), scope_.tensor(codes.getTarget()));
     else if (auto transpose = dyn_cast<tile::TransposeOp>(op))
@@ -83,7 +83,7 @@ private:
 
   void scatter(attn::ScatterOp op) {
     const Tensor* target = op.getTarget() ? &scope_.tensor(op.getTarget()) : storageFor(op);
-    if (op.getZeros()) clear(*target);
+    if (op.getZeros()) fill(*target, 0);
     evaluateScatter(op, *target, scope_);
     scope_.bind(op, target);
   }

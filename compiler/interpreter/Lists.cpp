@@ -87,11 +87,11 @@ void listTiles(tile::SchedulerOp op, ArrayRef<RequestTiles> requests, ListWriter
 void clearSpareRows(tile::SchedulerOp op, int64_t batches, const Scope& scope) {
   const int64_t rows = scope.tensor(op.getPacked().front()).view.sizes[attn::kRow];
   llvm::BitVector spare(rows, true);
+  int64_t total = 0;
   if (batches > 0) {
     const Array all = Array::iota(0, 1, batches);
     const Array firsts = evaluateRegion(op.getFirstRow(), all, {1, {}, {batches}}, scope),
                 counts = evaluateRegion(op.getRowCount(), all, {1, {}, {batches}}, scope);
-    int64_t total = 0;
     for (int64_t b = 0; b < batches; ++b) {
       const int64_t first = firsts.row<int32_t>()[b], count = std::max(counts.row<int32_t>()[b], 0);
       spare.reset(std::clamp<int64_t>(first, 0, rows), std::clamp<int64_t>(first + count, 0, rows));
@@ -105,7 +105,7 @@ void clearSpareRows(tile::SchedulerOp op, int64_t batches, const Scope& scope) {
       part.view.data = static_cast<std::byte*>(part.view.data) +
                        row * part.view.strides[attn::kRow] * byteSize(part.type);
       part.view.sizes[attn::kRow] = 1;
-      clear(part);
+      fill(part, total > rows ? NAN : 0);
     }
 }
 

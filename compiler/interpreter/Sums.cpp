@@ -38,11 +38,11 @@ Tensor rowsBefore(Tensor tensor, std::int64_t row, std::int64_t end) {
   return tensor;
 }
 
-void clear(const Tensor& tensor) {
+void fill(const Tensor& tensor, float value) {
   const Box box = boxOf(tensor);
   if (box.rows() == 0 || box.columns() == 0) return;
   const bool isInteger = tensor.type == DType::I32 || tensor.type == DType::I64;
-  tensor.write(box, (isInteger ? Array::ofInteger(0, tensor.type) : Array::ofFloat(0))
+  tensor.write(box, (isInteger ? Array::ofInteger(0, tensor.type) : Array::ofFloat(value))
                         .broadcast(box.rows(), box.columns()));
 }
 

@@ -8,7 +8,8 @@ namespace attnc::interpreter {
 /// Cuts a tensor off at row `end`, for an access from `row` on that nothing else keeps inside it.
 Tensor rowsBefore(Tensor tensor, std::int64_t row, std::int64_t end);
 
-void clear(const Tensor& tensor);
+/// Integers become zeros.
+void fill(const Tensor& tensor, float value);
 
 /// Drops what lies past the last row and column.
 void addTile(Tensor sums, Tensor::Corner corner, std::int64_t end, const Array& tile);

@@ -34,7 +34,7 @@ def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrit
 
     It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
     fit. Batches come in order, except that with `most` 1, they come by falling `n[b]`, to
-    within a factor of 1.5. Within a batch the last tile comes first, or with `front` the first.
+    within a factor of 1.5, if all fit. Within a batch the last tile comes first, or with `front` the first.
 
     | list | a row for each | holds |
     | --- | --- | --- |
@@ -45,8 +45,8 @@ def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrit
     With `most` 1, a row of `splits` goes on with what each region of `facts` gives for its batch.
 
     Meanwhile it `clears` the rows of packed buffers that belong to no batch, where two more regions
-    give each batch's first row and its count of rows. If those add up to more than there are, it
-    clears all.
+    give each batch's first row and its count of rows. If those add up to more than there are, some
+    work may not be listed, so it fills all with NaN.
 
     ```mlir
     tile.scheduler %B to %tiles, %splits target %target least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {

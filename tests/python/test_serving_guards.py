@@ -137,6 +137,15 @@ def test_requests_that_overlap_stay_within_the_buffers(device, longest):
         at.flash_attn_varlen_func(q, k, v, starts, starts, longest, 300, check=True)
 
 
+def test_a_request_that_overlapping_ones_displace_is_nan(device):
+    q, k, v = randn(device, 3, 300, 2, 64)
+    starts = ints(device, [0, 280] * 20 + [300])
+    out, lse, _ = at.flash_attn_varlen_func(
+        q, k, v, starts, starts, 300, 300, return_attn_probs=True
+    )
+    assert out[280:].isnan().all() and lse[:, 280:].isnan().all()
+
+
 def test_checking_names_the_request(device):
     good = {name: tensor.to(device) for name, tensor in GOOD.items()}
     new = {name: tensor.to(device) for name, tensor in APPEND.items()}
