@@ -42,6 +42,7 @@ add_library(attnc_compiler STATIC
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Band.cpp schedule/Counters.cpp schedule/Instructions.cpp
+  schedule/RowStatistics.cpp
   schedule/KernelParts.cpp schedule/ListedFacts.cpp schedule/Overlaps.cpp
   schedule/Pointwise.cpp schedule/WorkOrder.cpp
   schedule/hopper/Backward.cpp schedule/hopper/BesideDq.cpp schedule/hopper/Consumer.cpp

@@ -2,7 +2,9 @@
 
 template <int Depth, int Bytes, int Offset, int Threads>
 struct LockstepPort : Buffers<Depth, Bytes, Offset> {
+  static constexpr int kWritingWarps = Threads / 32;
   Slot writing = 0, reading = 0;
+  const u32 thread = threadIdx.x;
 
   INLINE explicit LockstepPort(int bank) : Buffers<Depth, Bytes, Offset>(bank) {}
   static INLINE Slot advance(Slot& slot) {
@@ -18,8 +20,9 @@ struct LockstepPort : Buffers<Depth, Bytes, Offset> {
   template <int Leaving> INLINE Slot await() {
     asm volatile("cp.async.wait_group %0;" ::"n"(Leaving) : "memory");
     __syncthreads();
-    return advance(reading);
+    return next();
   }
+  INLINE Slot next() { return advance(reading); }
 
   // From an aligned tensor that is Width wide. Eight threads take each row of a panel.
   template <class T, int Rows, int Columns, int Width>
@@ -87,16 +90,21 @@ INLINE void fragmentOf(u32* x, Shared<T, Rows, Columns, Pitch> a, int m, int k) 
   loadFragment(x, a.fragmentAddress(m, k));
 }
 
+// As loadFragment, with each 8x8 matrix transposed.
+INLINE void loadFlipped(u32* x, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(address)
+               : "memory");
+}
+
 // The B operands of two mma, for the n-th 16 columns of the product and step k of the contraction.
 template <bool Transposed, class Matrix> INLINE void fragmentsOfB(u32* x, Matrix b, int n, int k) {
   const int lane = laneIndex();
   if constexpr (Transposed) {
     loadFragment(x, b.unitAddress(lane % 8 + lane / 16 * 8, lane / 8 % 2, 16 * n, k));
   } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                 : "r"(b.unitAddress(lane % 16, lane / 16, 16 * k, n))
-                 : "memory");
+    loadFlipped(x, b.unitAddress(lane % 16, lane / 16, 16 * k, n));
   }
 }
 

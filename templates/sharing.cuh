@@ -1,37 +1,5 @@
 // ---- Hopper: what a gradient's roles pass to each other -----------------------------------------
 
-// Where the producer has four warps, the first starts the copies, and each row falls to another. So
-// all wait for memory at the same time.
-template <int Index, class Ring> INLINE bool tabulates(const Ring& ring) {
-  return Ring::kWritingWarps == 1 || ring.warp == 1 + Index % 3;
-}
-
-// A row's columns lie so that each thread finds its own in runs of four.
-template <int Columns, int Index, class Ring, class F>
-INLINE void tabulate(const Ring& ring, Slot slot, int first, F f) {
-  if (!tabulates<Index>(ring)) return;
-  UNROLL for (int n = 0; n < Columns; n += 32) {
-    const int column = Columns % 32 == 0 ? n + laneIndex() : min(n + laneIndex(), Columns - 1);
-    const int place = column / 16 * 16 + column % 8 / 2 * 4 + column % 16 / 8 * 2 + column % 2;
-    const auto x = f(first + column);
-    asm volatile(
-        "st.shared.b32 [%0], %1;" ::"r"(ring.addressOf(slot) + 4 * (Index * Columns + place)),
-        "r"(reinterpret_cast<const u32&>(x)));
-  }
-  __syncwarp();
-}
-
-template <class Out, int Index, class Ring> INLINE Out tabulated(const Ring& ring, Slot slot) {
-  Out out;
-  u32* const x = reinterpret_cast<u32*>(out.x);
-  UNROLL for (int i = 0; i < Out::C; i += 4)
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[i]), "=r"(x[i + 1]), "=r"(x[i + 2]), "=r"(x[i + 3])
-                 : "r"(ring.addressOf(slot) + 16 * (Index * Out::C + i + ring.thread % 4))
-                 : "memory");
-  return out;
-}
-
 // A column of addends has 16 bytes: for each of two numbers, three bf16 that add up to it exactly.
 // The producer's few registers make its look-ups wait for each other, so a lane's columns lie
 // together, and the first step brings them all into the L1 cache. Their order spreads the banks.
@@ -107,40 +75,3 @@ INLINE Tile<float, 64, Columns> restored(const Tile<T, 64, Columns>& rounded,
 }
 
 INLINE void fenceForMatmuls() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// In a tiled buffer, each 8 rows hold their 16 columns at a time as a warp's registers do: four
-// floats for each lane. So one instruction covers 512 bytes in two stretches, from any first row.
-// This is where a thread's own row `row` begins; its other lies 8 rows on.
-INLINE float* tiledAddress(const View<float, 4>& sums, int batch, int head, int row, int column) {
-  return sums.rowAt(batch, head, row & ~7) + ((row & 7) * 16 + laneIndex() % 4 * 4 + column * 8);
-}
-
-template <int Columns>
-INLINE void addToTiled(const Tile<float, 64, Columns>& in, const View<float, 4>& sums, int batch,
-                       int head, int row, int column, int end) {
-  row += rowOf(0);
-  float* const first = tiledAddress(sums, batch, head, row, column);
-  UNROLL for (int r = 0; r < 2; ++r) {
-    float* const own = first + 8 * r * sums.strides[2];
-    UNROLL for (int k = 0; k < Columns / 16; ++k) {
-      const float* const x = in.x + 8 * k + 2 * r;
-      asm volatile("{ .reg .pred p; setp.lt.s32 p, %5, %6;"
-                   "  @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(own + 128 * k),
-                   "f"(x[0]), "f"(x[1]), "f"(x[4]), "f"(x[5]), "r"(row + 8 * r), "r"(end)
-                   : "memory");
-    }
-  }
-}
-
-template <int Columns>
-INLINE Tile<float, 64, Columns> collectTiled(const View<float, 4>& sums, int batch, int head,
-                                             int row) {
-  Tile<float, 64, Columns> out;
-  UNROLL for (int i = 0; i < Columns / 8; ++i) {
-    float* const x = out.x + i / 2 * 8 + i % 2 * 2;
-    asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(x[0]), "=f"(x[1]), "=f"(x[4]), "=f"(x[5])
-                 : "l"(tiledAddress(sums, batch, head, row + rowOf(i % 2), 0) + i / 2 * 128));
-  }
-  return out;
-}

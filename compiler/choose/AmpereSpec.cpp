@@ -21,7 +21,7 @@ public:
     if (!problem.gradient)
       search.tries<&Schedule::lazyMaximum>(streams || problem.weighted ? Values{0} : Values{1, 0});
     search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8} : Values{1, 2, 3});
-    search.triesLoops(problem.gradient ? std::vector{Loop::Gradient, Loop::DkDv}
+    search.triesLoops(problem.gradient ? std::vector{Loop::Gradient, Loop::DkDv, Loop::DkDvDq}
                                        : std::vector{Loop::Forward});
 
     const bool hasWholePanels = problem.valueSize <= kMaxProductColumns || problem.valueSize > 384;
@@ -41,6 +41,8 @@ public:
         (!problem.plainCodes || paddedValueSize(problem, s) % (s.columnSplits > 1 ? 256 : 1) != 0))
       return "keepsCodes=1 needs 8-bit keys and values with no scales by token, whose halves are "
              "whole panels";
+    if (exchangedTiles(s) > 0 && s.parts > 1) return "weights that warps share come in one part";
+    if (s.splitsWeights() && s.blockN < 32) return "two warps can't share a block of 16 keys";
     if (s.bandRows > 32 || s.blockM % s.bandRows != 0) return "a warp takes 16 or 32 queries";
     if (s.instances() > 16 || !std::has_single_bit<unsigned>(s.instances()))
       return "a CTA has 1, 2, 4, 8 or 16 warps";
@@ -52,13 +54,16 @@ public:
   [[nodiscard]] int sharedBytes(const Problem& problem, const Schedule& s) const override {
     const OperandBytes bytes(problem, s);
     const int streams = 1 + (bytes.values != 0 ? 1 : 0) + (bytes.dpKeys != 0 ? 1 : 0);
-    return bytes.query + bytes.dpQuery +
+    return bytes.query + bytes.dpQuery + (problem.gradient ? 2 * kLockstepStatisticsBytes : 0) +
+           exchangedTiles(s) * matrixBytes(s.blockM, s.blockN) +
            lockstepSlots(s, streams, convertsCodes(problem, s)) *
                std::max({bytes.keys, bytes.values, bytes.dpKeys});
   }
 
   [[nodiscard]] int tileRegisters(const Problem& problem, const Schedule& s) const override {
-    if (problem.gradient) return s.bandRows / 16 * (gradientRegisters(problem, s) + s.blockN / 2);
+    // Weights that go straight to shared memory take none.
+    const int held = s.splitsWeights() ? 0 : s.blockN / 2;
+    if (problem.gradient) return s.bandRows / 16 * (gradientRegisters(problem, s) + held);
     // The textbook softmax makes P in place; otherwise the scores outlive it.
     const int weights = s.lazyMaximum == 0 ? 0 : s.blockN / 4;
     // Codes of keys and of values wait in registers for an iteration.
@@ -71,7 +76,7 @@ public:
   [[nodiscard]] int registerBudget(const Problem&, const Schedule& s,
                                    const Gpu& gpu) const override {
     const int each = gpu.registersPerProcessor / (32 * s.instances() * s.resident) / 8 * 8;
-    return std::min(each, 256) - 72;
+    return std::min(each, 256) - (getenv("X_REG") ? 24 : exchangedTiles(s) > 0 ? 64 : 72);
   }
 };
 
@@ -80,6 +85,10 @@ public:
 const FamilySpec& ampereSpec() {
   static const auto* spec = new AmpereSpec; // a thread may compile during the exit
   return *spec;
+}
+
+int exchangedTiles(const Schedule& schedule) {
+  return schedule.splitsWeights() ? 2 : schedule.loop == Loop::DkDvDq ? 1 : 0;
 }
 
 int lockstepSlots(const Schedule& schedule, int streams, bool converts) {

@@ -10,4 +10,10 @@ const FamilySpec& ampereSpec();
 /// Slots in the ring. Codes that are converted wait in registers, and need no more than two.
 int lockstepSlots(const Schedule& schedule, int streams, bool converts);
 
+/// Of each of the two slots for a block's row statistics.
+inline constexpr int kLockstepStatisticsBytes = 1024;
+
+/// Of P and dS, how many pass through shared memory.
+int exchangedTiles(const Schedule& schedule);
+
 } // namespace attnc

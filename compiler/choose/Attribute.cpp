@@ -105,14 +105,15 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
 
 } // namespace
 
-std::optional<ChosenSchedule> readSchedule(Operation* op, Attribute attribute, int64_t columns) {
+std::optional<ChosenSchedule> readSchedule(Operation* op, Attribute attribute, int64_t columns,
+                                           int64_t dvColumns) {
   std::string fault = "it isn't a #tile.schedule with every field; run choose-schedule first";
   if (const auto chosen = dyn_cast_if_present<tile::ScheduleAttr>(attribute)) {
     try {
       FixedFields fields;
       fields.parse(chosen.getFields());
       if (std::optional<Schedule> schedule = fields.schedule()) {
-        schedule->columnSplits = columnSplitsFor(columns);
+        schedule->splitColumns(columns, dvColumns);
         return ChosenSchedule{*schedule, &findGpu(chosen.getGpu())};
       }
     } catch (const Error& error) {

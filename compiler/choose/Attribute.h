@@ -14,7 +14,7 @@ struct ChosenSchedule {
 /// Reads `attribute`, which must be a #tile.schedule with every field, or reports why not. The
 /// kernel's widest output has `columns`.
 std::optional<ChosenSchedule> readSchedule(mlir::Operation* op, mlir::Attribute attribute,
-                                           std::int64_t columns);
+                                           int64_t columns, int64_t dvColumns = 0);
 
 /// The GPU that a kernel is scheduled for, or null after a report.
 const Gpu* gpuOf(tile::KernelOp kernel);

@@ -133,7 +133,7 @@ public:
 
   [[nodiscard]] int tileRegisters(const Problem& problem, const Schedule& s) const override {
     if (s.loop == Loop::DkDvSplit) // one accumulator, one product, weights, and held columns
-      return std::max(paddedValueSize(problem, s), paddedDpSize(problem)) / 2 + s.blockN / 2 +
+      return std::max(paddedValueSize(problem, s), paddedDpSize(problem, s)) / 2 + s.blockN / 2 +
              s.blockN / 4 + kHeldColumns / 4;
     return problem.gradient
                ? gradientRegisters(problem, s)

@@ -13,7 +13,9 @@ int paddedValueSize(const Problem& problem, const Schedule& schedule) {
   return roundUp(problem.valueSize, schedule.columnSplits > 1 ? 64 * schedule.columnSplits : 16);
 }
 
-int paddedDpSize(const Problem& problem) { return roundUp(problem.dpSize, 16); }
+int paddedDpSize(const Problem& problem, const Schedule& schedule) {
+  return roundUp(problem.dpSize, schedule.splitsWeights() ? 64 * schedule.columnSplits : 16);
+}
 
 bool readsKeysOnce(const Problem& problem, const Schedule& schedule) {
   return problem.sharesValues &&

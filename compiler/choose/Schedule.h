@@ -21,7 +21,7 @@ constexpr bool isBackward(Loop loop) { return loop != Loop::Forward && loop != L
 
 /// Whether the loop gives warpgroups different work, or shares work between them.
 constexpr bool needsWarpgroups(Loop loop) {
-  return loop != Loop::Forward && loop != Loop::Gradient && loop != Loop::DkDv;
+  return loop == Loop::SharedP || loop == Loop::DkDvDqWarpgroup || loop == Loop::DkDvSplit;
 }
 
 /// Other gradients in dK's kernel, as Problem::fusable counts them.
@@ -30,9 +30,6 @@ constexpr int fusedGradients(Loop loop) {
          : loop == Loop::DkDv || loop == Loop::DkDvSplit       ? 1
                                                                : 0;
 }
-
-/// Instances that share a band, each with part of an output that has so many columns.
-constexpr int columnSplitsFor(std::int64_t columns) { return columns > kMaxProductColumns ? 2 : 1; }
 
 struct Schedule {
   Family family = Family::Ampere; ///< a Hopper GPU runs both
@@ -55,7 +52,19 @@ struct Schedule {
   int splitBlocks = 1;  ///< the least blocks in one
   int splitFill = 0;    ///< KV splits wanted, in percent of what runs at once; 0 cuts all alike
 
-  int columnSplits = 1; ///< no decision, and so not in the text: see columnSplitsFor
+  int columnSplits = 1; ///< no decision, and so not in the text: see splitColumns
+
+  /// Has two instances share each band, if an output of so many columns, or a fused dV, is too much
+  /// for one.
+  void splitColumns(std::int64_t columns, std::int64_t dvColumns) {
+    constexpr int kMostOfTwo = 2048; // elements of each of a warp's two accumulators
+    const bool isWide = family == Family::Ampere && fusedGradients(loop) > 0
+                            ? std::max(columns, dvColumns) * bandRows > kMostOfTwo
+                            : columns > kMaxProductColumns;
+    columnSplits = isWide ? 2 : 1;
+  }
+  /// Whether they then each work out half of a block's weights, and pass them to the other.
+  [[nodiscard]] bool splitsWeights() const { return columnSplits > 1 && fusedGradients(loop) > 0; }
 
   [[nodiscard]] int bands() const { return blockM / bandRows; }
   /// Consumer warpgroups (Hopper) or warps (Ampere).
@@ -76,7 +85,7 @@ struct Schedule {
 /// Columns of the tiles that hold queries and keys, values and outputs, and the operands of dP.
 int paddedKeySize(const Problem& problem, const Schedule& schedule);
 int paddedValueSize(const Problem& problem, const Schedule& schedule);
-int paddedDpSize(const Problem& problem);
+int paddedDpSize(const Problem& problem, const Schedule& schedule);
 
 /// Whether one load serves as keys and as values.
 bool readsKeysOnce(const Problem& problem, const Schedule& schedule);

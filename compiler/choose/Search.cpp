@@ -24,7 +24,7 @@ Search::Search(const Problem& problem, Family family, const FixedFields& fixed)
   for (const ScheduleField& field : scheduleFields())
     if (!fixed.values(field).empty()) field.set(first, fixed.values(field).front());
   first.family = family;
-  first.columnSplits = columnSplitsFor(problem.valueSize);
+  first.splitColumns(problem.valueSize, problem.dpSize);
   if (!problem.mergeable) first.splits = 1; // which is within any limit
   candidates_ = {first};
 }
@@ -35,6 +35,7 @@ void Search::multiply(const ScheduleField& field, const std::vector<int>& values
   for (Schedule candidate : candidates_)
     for (const int value : values) {
       field.set(candidate, value);
+      candidate.splitColumns(problem_.valueSize, problem_.dpSize);
       longer.push_back(candidate);
     }
   candidates_ = std::move(longer);

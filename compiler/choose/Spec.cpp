@@ -43,8 +43,8 @@ const char* shapeFault(const Problem& problem, const Schedule& s, const Gpu& gpu
 }
 
 int outputRegisters(const Problem& problem, const Schedule& s) {
-  const int dv = fusedGradients(s.loop) > 0 ? paddedDpSize(problem) : 0;
-  return (paddedValueSize(problem, s) / s.columnSplits + dv) / 2;
+  const int dv = fusedGradients(s.loop) > 0 ? paddedDpSize(problem, s) : 0;
+  return (paddedValueSize(problem, s) + dv) / s.columnSplits / 2;
 }
 
 } // namespace
@@ -57,13 +57,13 @@ OperandBytes::OperandBytes(const Problem& problem, const Schedule& s) {
   const int keyPairs = paddedKeySize(problem, s) / (problem.byteKeys ? 2 : 1);
   const int perPair = s.keepsCodes != 0 ? 2 : 1; // elements in two bytes
   query = matrixBytes(s.blockM, keyPairs);
-  dpQuery = matrixBytes(s.blockM, problem.dpSize);
+  dpQuery = matrixBytes(s.blockM, paddedDpSize(problem, s));
   keys = matrixBytes(s.blockN, keyPairs / perPair);
   values = readsKeysOnce(problem, s) ? 0
            : problem.byteValues
                ? roundUp(matrixBytes(paddedValueSize(problem, s), s.blockN / 2), 1024)
                : matrixBytes(s.blockN, paddedValueSize(problem, s) / perPair);
-  dpKeys = matrixBytes(s.blockN, problem.dpSize);
+  dpKeys = matrixBytes(s.blockN, paddedDpSize(problem, s));
 }
 
 int forwardRegisters(const Problem& problem, const Schedule& s, int weights, int codes) {
@@ -79,8 +79,8 @@ int forwardRegisters(const Problem& problem, const Schedule& s, int weights, int
 
 // Its weights take the place of its products.
 int gradientRegisters(const Problem& problem, const Schedule& s) {
-  const int products = problem.dpSize != 0 ? s.blockN : s.blockN / 2;
-  const int query = s.queryInRegisters * (paddedKeySize(problem, s) + paddedDpSize(problem)) / 4;
+  const int products = problem.dpSize != 0 && !s.splitsWeights() ? s.blockN : s.blockN / 2;
+  const int query = s.queryInRegisters * (paddedKeySize(problem, s) + paddedDpSize(problem, s)) / 4;
   return outputRegisters(problem, s) + products + query + (problem.valueSize == 0 ? s.blockN : 0);
 }
 

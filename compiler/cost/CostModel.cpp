@@ -24,9 +24,11 @@ double multiplyAddsPerCycle(const Gpu& gpu) {
 /// Cycles of each of an SM's units, at its peak, for one band and one block of keys.
 struct Work {
   Work(const Problem& problem, const Schedule& s, const Gpu& gpu)
-      : keySize(paddedKeySize(problem, s) * (problem.byteKeys ? 0.5 : 1) + paddedDpSize(problem)),
-        valueSize(paddedValueSize(problem, s) * (problem.byteValues ? 0.5 : 1) / s.columnSplits +
-                  (fusedGradients(s.loop) > 0 ? paddedDpSize(problem) : 0)),
+      : keySize(paddedKeySize(problem, s) * (problem.byteKeys ? 0.5 : 1) +
+                paddedDpSize(problem, s)),
+        valueSize((paddedValueSize(problem, s) * (problem.byteValues ? 0.5 : 1) +
+                   (fusedGradients(s.loop) > 0 ? paddedDpSize(problem, s) : 0)) /
+                  s.columnSplits),
         gemms(s.bandRows * s.blockN * (keySize + valueSize) / multiplyAddsPerCycle(gpu)),
         fills(2 * s.blockN * (keySize + valueSize) / kSharedBytesPerCycle),
         reads(fills +

@@ -43,9 +43,11 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
   if (hasAny<tile::ClearOp, tile::AtomicAddOp, tile::ConvertOp>(graph)) add(templates::sums);
-  if (warps > 1 && hasAny<tile::TabulateOp, tile::RowOp, tile::WriteOp, tile::FenceOp, tile::AddOp,
-                          tile::CollectOp, tile::ResidueOp>(graph))
+  if (hasAny<tile::AddOp, tile::CollectOp, tile::WritePartOp>(graph)) add(templates::tiled);
+  if (hasAny<tile::TabulateOp, tile::RowOp>(graph)) add(templates::statistics);
+  if (warps > 1 && hasAny<tile::WriteOp, tile::FenceOp, tile::ResidueOp>(graph))
     add(templates::sharing);
+  if (warps == 1 && hasAny<tile::WritePartOp>(graph)) add(templates::exchange);
   if (narrow || hasAny<attn::GatherOp>(graph)) {
     add(fmt::format("constexpr int kCapability = {}; // of the target\n", gpu.capability));
     add(templates::codes);

@@ -15,11 +15,16 @@ bool emitSumOp(Source& out, Operation* any) {
   return llvm::TypeSwitch<Operation*, bool>(any)
       .Case([&](tile::ClearOp) { return call("clearElements"); })
       .Case([&](tile::AddOp) { return call("addToTiled"); })
+      .Case([&](tile::AddProductOp op) {
+        return call(fmt::format("addProduct<{}, {}>",
+                                op->getParentOfType<tile::KernelOp>().getThreads() / 32,
+                                widthOf(op.getSums())));
+      })
       .Case([&](tile::AtomicAddOp) { return call("scatterAdd"); })
       .Case([&](tile::ConvertOp) { return call("convertSums"); })
       .Case([&](tile::CollectOp op) {
         out.line("const auto {} = collectTiled<{}>({});", out.declare(op, "sums"),
-                 op.getType().getColumns(), out.list(op->getOperands()));
+                 cppType(op.getType()), out.list(op->getOperands()));
         return true;
       })
       .Default(false);

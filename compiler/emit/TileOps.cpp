@@ -175,7 +175,9 @@ public:
   void emit(PostOp) { out_.line("{};", method("post")); }
   void emit(AwaitOp op) {
     const bool lockstep = ringOf(op.getPort()).getLockstep();
-    define("{}", method(lockstep ? fmt::format("await<{}>", op.getLeaving()) : "await"));
+    define("{}", method(op.getCovered() ? "next"
+                        : lockstep      ? fmt::format("await<{}>", op.getLeaving())
+                                        : "await"));
   }
   void emit(FetchOp op) {
     const std::string message = out_.fresh(nameOf(op.getFirst()));
@@ -190,6 +192,10 @@ public:
     out_.line("{}.get({}, {});", out_[op.getPort()], out_[op.getSlot()], out_.list(op.getTiles()));
   }
   void emit(WriteOp) { out_.line("writeTiles({});", operands()); }
+  void emit(WritePartOp op) {
+    out_.line("writePart({}.view<Shared<{}>>({}), {});", out_[op.getPort()],
+              matrixArguments(op.getMatrix()), out_[op.getSlot()], operands(2));
+  }
   void emit(TabulateOp op) {
     emitLambda(out_,
                fmt::format("tabulate{}<{}, {}>({}, ", carriesAddends(op.getPort()) ? "Addend" : "",
@@ -258,9 +264,9 @@ void emitTileOp(Source& out, Operation* op) {
       .Case<FillOp, IotaOp, ResidueOp, RestoreOp, RowMaxOp, RowSumOp, AnyOp, MostOp, MapOp,
             KeepColumnsOp, SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, CtaOp, NextWorkOp, StartOp,
             PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
-            FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, TabulateOp, RowOp,
-            ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp,
-            attn::LookupOp, LookupOp, RangeOp, LeastOp, SeekOp>(
+            FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, WritePartOp,
+            TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp,
+            FinishStoresOp, attn::LookupOp, LookupOp, RangeOp, LeastOp, SeekOp>(
           [&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 

@@ -70,10 +70,15 @@ void Instance::perform(Operation* any) {
           scope_.bind(tile, portOf(op).get(slotOf(op), index, matrixTypeOf(tile.getType())));
       })
       .Case([&](tile::WriteOp op) { write(op); })
-      .Case([&](tile::TabulateOp op) { tabulate(op); })
-      .Case([&](tile::RowOp op) {
-        scope_.bind(op, portOf(op).get(slotOf(op), op.getIndex(), matrixTypeOf(op.getType())));
+      .Case([&](tile::WritePartOp op) {
+        portOf(op).writePart(slotOf(op), matrixTypeOf(op.getMatrix()), scope_.integer(op.getRow()),
+                             scope_.integer(op.getColumn()), scope_.array(op.getValue()));
       })
+      .Case([&](tile::AddProductOp op) {
+        if (number_ == peers() - 1) TileTask::execute(op); // for them all
+      })
+      .Case([&](tile::TabulateOp op) { tabulate(op); })
+      .Case([&](tile::RowOp op) { readRow(op); })
       .Case([&](tile::AddOp op) {
         Tensor::Corner corner = cornerOf(op);
         corner.column = scope_.integer(op.getColumn());
@@ -138,7 +143,9 @@ bool Instance::receive(Operation* op, std::optional<Slot> slot) {
 
 bool Instance::await(tile::AwaitOp op) {
   Port& port = portOf(op);
-  if (port.bank().lockstep) {
+  if (op.getCovered()) {
+    port.checkCovered();
+  } else if (port.bank().lockstep) {
     if (!atBarrier_) {
       port.completeCopies(static_cast<int64_t>(op.getLeaving()));
       ++progress_.barriers;
@@ -172,6 +179,14 @@ void Instance::tabulate(tile::TabulateOp op) {
   portOf(op).writeByThreads(slotOf(op));
   if (index != op.getIndex())
     throw Fault("gives row {} of its slot, where row {} is next", op.getIndex(), index);
+}
+
+void Instance::readRow(tile::RowOp op) {
+  MatrixType whole = matrixTypeOf(op.getType());
+  const int64_t columns = whole.columns, half = op.getHalf() ? bankOf(op.getHalf(), 2) : 0;
+  if (op.getHalf()) whole.columns *= 2;
+  scope_.bind(
+      op, portOf(op).get(slotOf(op), op.getIndex(), whole).slice(0, half * columns, 1, columns));
 }
 
 void Instance::release(tile::ReleaseOp op) {

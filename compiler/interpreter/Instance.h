@@ -67,6 +67,7 @@ private:
   void open(tile::OpenOp op);
   void write(tile::WriteOp op);
   void tabulate(tile::TabulateOp op);
+  void readRow(tile::RowOp op);
   void release(tile::ReleaseOp op);
   void storeAsync(tile::StoreAsyncOp op);
   void startMatmul(tile::MatmulAsyncOp op);

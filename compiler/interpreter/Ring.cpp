@@ -29,6 +29,7 @@ std::optional<Slot> Port::acquire() {
     if (!free) return std::nullopt;
     buffer = {.slot = acquired_};
   }
+  puts_ = 0;
   return Slot{this, acquired_++};
 }
 
@@ -45,12 +46,28 @@ void Port::copy(Slot slot, const Copy& copy, const std::function<Array()>& load)
   }
 }
 
+void Port::writePart(Slot slot, MatrixType whole, int64_t row, int64_t column, const Array& part) {
+  if (row < 0 || column < 0 || (row | column) % 16 != 0 || row + part.rows() > whole.rows ||
+      column + part.columns() > whole.columns)
+    throw Fault("is out of range or misaligned: row {}, column {} of {}", row, column,
+                spell(whole));
+  copy(slot, {.type = whole}, [&] {
+    Array garbage(DType::F32, whole.rows, whole.columns);
+    std::fill_n(garbage.row<float>(), garbage.size(), kNan);
+    return garbage;
+  });
+  Bank::Buffer& buffer = acquired(slot);
+  buffer.hasParts = true;
+  for (int64_t r = 0; r < part.rows(); ++r)
+    std::copy_n(part.row<float>(r), part.columns(), buffer.contents.row<float>(row + r) + column);
+}
+
 void Port::post(Slot slot, const Message& message) { acquired(slot).message = message; }
 
 size_t Port::put(Slot slot, MatrixType type, const Array& tile) {
   auto& tiles = acquired(slot).tiles;
-  tiles.emplace_back(type, tile);
-  return tiles.size() - 1;
+  if (!bank_.lockstep || puts_ == tiles.size()) tiles.emplace_back(type, tile);
+  return bank_.lockstep ? puts_++ : tiles.size() - 1;
 }
 
 void Port::writeByThreads(Slot slot) {
@@ -84,13 +101,21 @@ void Port::publish(Slot slot, bool converged) {
 }
 
 void Port::completeCopies(int64_t leaving) {
-  if (awaited_ >= published_)
-    throw Fault("awaits {}, which this instance hasn't published", describe(awaited_));
   progress_.completed = std::max(progress_.completed, progress_.published - leaving);
+  progress_.seen = progress_.published;
+  checkCovered();
+}
+
+void Port::checkCovered() const {
   const int64_t place = places_[awaited_ % places_.size()];
-  if (place >= progress_.completed)
-    throw Fault("leaves {} in flight, which doesn't cover {}; it can leave at most {}", leaving,
-                describe(awaited_), progress_.published - place - 1);
+  if (awaited_ >= published_ || place >= progress_.seen)
+    throw Fault("awaits {}, which this instance hasn't published before the barrier",
+                describe(awaited_));
+  const Bank::Buffer& buffer = bufferOf(awaited_);
+  if (place >= progress_.completed && !buffer.hasParts && buffer.tiles.empty())
+    throw Fault("leaves {} in flight, which doesn't cover {}; it can leave at most {}",
+                progress_.seen - progress_.completed, describe(awaited_),
+                progress_.seen - place - 1);
 }
 
 std::optional<Slot> Port::await() {

@@ -37,7 +37,7 @@ using Message = std::array<std::int64_t, 4>;
 struct Bank {
   struct Buffer {
     std::int64_t slot = -1;
-    bool published = false;
+    bool published = false, hasParts = false;
     /// Threads wrote it, and since then the writer has had no fence, or its lanes haven't met.
     bool lacksFence = false, lacksConvergence = false;
     std::int64_t copies = 0, awaits = 0, releases = 0;
@@ -59,6 +59,7 @@ struct Bank {
 struct Progress {
   std::int64_t barriers = 0;
   std::int64_t published = 0, completed = 0; ///< slots
+  std::int64_t seen = 0;                     ///< those that were published before the last barrier
 };
 
 struct Slot {
@@ -81,8 +82,11 @@ public:
   std::optional<Slot> acquire();
   /// Calls `load` for the first of the instances that make the copy.
   void copy(Slot slot, const Copy& copy, const std::function<Array()>& load);
+  /// Each instance in lockstep gives one part of a matrix.
+  void writePart(Slot slot, MatrixType whole, std::int64_t row, std::int64_t column,
+                 const Array& part);
   void post(Slot slot, const Message& message);
-  /// Gives the tile's index in the slot.
+  /// Gives the tile's index in the slot. Instances in lockstep put the same tiles.
   std::size_t put(Slot slot, MatrixType type, const Array& tile);
   /// Notes that threads, and no copy, wrote to the slot.
   void writeByThreads(Slot slot);
@@ -95,6 +99,8 @@ public:
 
   /// Does what precedes the barrier of a lockstep await.
   void completeCopies(std::int64_t leaving);
+  /// Throws Fault unless the last barrier covered the next slot.
+  void checkCovered() const;
   /// Gives nothing while the slot isn't published.
   std::optional<Slot> await();
   [[nodiscard]] Array read(Slot slot, MatrixType type) const;
@@ -116,6 +122,7 @@ private:
   Bank& bank_;
   Progress& progress_;
   std::int64_t acquired_ = 0, published_ = 0, awaited_ = 0;
+  std::size_t puts_ = 0; ///< into the newest slot
   std::set<std::int64_t> held_, fenced_;
   /// For each buffer of a lockstep ring, its slot's place among all that the instance published.
   std::vector<std::int64_t> places_;

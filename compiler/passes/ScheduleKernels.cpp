@@ -59,10 +59,8 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
                   : ChosenSchedule{pointwise, gpu};
   if (!chosen || failed(verifyBands(*parts, chosen->schedule, gpu->family))) return failure();
 
-  if (!parts->dqProducts.empty() &&
-      (fusedGradients(chosen->schedule.loop) < 2 || chosen->schedule.family != Family::Hopper))
-    return parts->dqProducts.front()->emitOpError(
-        "can be scheduled only on Hopper, in a loop with dQ");
+  if (!parts->dqProducts.empty() && fusedGradients(chosen->schedule.loop) < 2)
+    return parts->dqProducts.front()->emitOpError("can be scheduled only in a loop with dQ");
 
   if (parts->outerColumns != 0 && chosen->schedule.family != Family::Hopper)
     return kernel.emitOpError("sets sums aside, so it can be scheduled only on Hopper");

@@ -37,7 +37,8 @@ private:
   LogicalResult tile(attn::AttentionOp op) {
     const std::optional<Problem> problem = problemOf(op);
     const std::optional<ChosenSchedule> chosen =
-        problem ? readSchedule(op, op.getScheduleAttr(), problem->valueSize) : std::nullopt;
+        problem ? readSchedule(op, op.getScheduleAttr(), problem->valueSize, problem->dpSize)
+                : std::nullopt;
     if (!problem || !chosen) return failure();
     gpu_ = chosen->gpu;
     if (const std::optional<Rejection> rejection = rejectionOf(*problem, chosen->schedule, *gpu_))

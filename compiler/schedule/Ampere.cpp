@@ -3,10 +3,16 @@
 // an operand also frees the previous one's slot for the next copy. Codes that are converted on the
 // way can't be copied ahead, so each such copy starts the next one's loads. Where an iteration
 // holds all its operands to the end, they arrive, and are freed, together.
+//
+// Weights that other warps need go through a further ring: dS for dQ, which runs down all the
+// bands, and P too where two warps share a band.
 #include "compiler/choose/AmpereSpec.h"
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/Families.h"
+#include "compiler/schedule/RowStatistics.h"
 #include "compiler/support/Places.h"
+
+#include <llvm/ADT/SetVector.h>
 
 using namespace mlir;
 
@@ -23,7 +29,15 @@ public:
                                  lockstepSlots(schedule, static_cast<int>(streams_),
                                                llvm::any_of(parts.streamed, [&](tile::LoadOp load) {
                                                  return converts(load);
-                                               })))) {}
+                                               })))) {
+    for (tile::MatmulOp matmul : parts.matmuls)
+      if (schedule.splitsWeights() && !KernelParts::loadOf(matmul.getA()))
+        exchanged_.insert(matmul.getA());
+    for (tile::AddProductOp op : parts.dqProducts) exchanged_.insert(op.getA());
+    if (isBackward(schedule.loop)) statistics_ = rowStatisticsOf(parts);
+    statistics_.truncate(
+        std::min<size_t>(statistics_.size(), kLockstepStatisticsBytes / 4 / schedule.blockN));
+  }
 
   void run(const WorkOrder& order, bool isDependentLaunch) {
     auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
@@ -36,6 +50,9 @@ public:
     for (const tile::LoadOp load : parts_.streamed)
       slotBytes = std::max(slotBytes, slotTypeOf(load).getBytes());
     rings.push_back(ring("block", depth_, slotBytes));
+    if (!exchanged_.empty())
+      rings.push_back(ring("weights", std::ssize(exchanged_), wholeOf(exchanged_[0]).getBytes()));
+    if (!statistics_.empty()) rings.push_back(ring("statistics", 2, kLockstepStatisticsBytes));
     if (isDependentLaunch) tile::StartOp::create(b_);
 
     auto role = tile::RoleOp::create(b_, "warp", schedule_.instances(), 1, IntegerAttr(), false);
@@ -45,6 +62,8 @@ public:
       const std::string name = nameOf(ring).drop_back(strlen("Ring")).str() + "Port";
       ports.push_back(b_.make<tile::OpenOp>(name, ring, b_.i32(0)));
     }
+    if (!statistics_.empty()) statisticsPort_ = ports.pop_back_val();
+    if (!exchanged_.empty()) weightsPort_ = ports.pop_back_val();
     port_ = ports.pop_back_val();
     order.whenBusy(b_, [&] { runItem(band, order, ports); });
   }
@@ -60,6 +79,7 @@ private:
     const Values iterations = iterationsFrom({begin_});
     for (int64_t position = 0; position < depth_ - held_; ++position)
       fillStream(iterations, position);
+    sendStatistics(begin_);
     band.begin(item_, order.rowsFrom(b_, item_.batch, item_.head,
                                      b_.add(item_.row, band.rowOffset()), schedule_.bandRows));
     for (auto [load, port] : llvm::zip(parts_.stationary, ports))
@@ -119,6 +139,18 @@ private:
          position < streams_ && !parts_.filter ? b_.boolean(true) : b_.less(iteration, end_));
   }
 
+  void sendStatistics(Value iteration) {
+    if (!statisticsPort_) return;
+    const Value slot = b_.make<tile::AcquireOp>("slot", statisticsPort_);
+    tabulate(b_, parts_, statistics_, parts_.at(item_, iteration), statisticsPort_, slot);
+    tile::PublishOp::create(b_, statisticsPort_, slot);
+  }
+
+  /// Only the first of slots that arrive together needs a barrier.
+  Value await(StringRef name, Value port, int64_t leaving, bool isFirst) {
+    return b_.make<tile::AwaitOp>(name, port, isFirst ? leaving : 0, /*covered=*/!isFirst);
+  }
+
   Values runIterations(Band& band, const Values& first) {
     Values state = band.lookup(loop_.getInitArgs());
     const size_t carried = state.size();
@@ -143,12 +175,50 @@ private:
   }
 
   void receiveStationary(Band& band, tile::LoadOp load, Value port) {
-    const Value slot = b_.make<tile::AwaitOp>("slot", port, depth_ - held_);
+    const Value slot = await("slot", port, depth_ - held_, load == parts_.stationary.front());
     const Value whole = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port, slot);
     Value rows = b_.make<tile::SliceOp>(nameOf(load), sharedTypeOf(load, schedule_.bandRows), whole,
                                         band.rowOffset(), b_.i32(0));
     if (schedule_.queryInRegisters != 0) rows = b_.make<tile::ReadOp>(nameOf(load), rows);
     band.map(load.getResult(), rows);
+    wholes_[load] = whole;
+  }
+
+  static tile::SharedType wholeOf(Value weights) {
+    const tile::Matrix m = tile::matrixOf(weights);
+    return tile::SharedType::get(weights.getContext(), m.rows, m.columns, m.elementType);
+  }
+
+  void sendWeights(Band& band, Value weights) {
+    const tile::SharedType type = wholeOf(weights);
+    const Value slot = b_.make<tile::AcquireOp>("slot", weightsPort_);
+    tile::WritePartOp::create(b_, weightsPort_, slot, band.rowOffset(),
+                              band.columnOffset(b_, type.getColumns()), band.lookup(weights), type);
+    tile::PublishOp::create(b_, weightsPort_, slot);
+  }
+
+  /// Awaits all the weights, when the first is wanted. The next blocks' copies stay in flight.
+  Value received(Value weights) {
+    for (const Value each : ArrayRef(exchanged_.getArrayRef()).drop_front(weightsSlots_.size())) {
+      weightsSlots_.push_back(await("weightsSlot", weightsPort_,
+                                    depth_ - held_ + 1 + std::ssize(exchanged_),
+                                    weightsSlots_.empty()));
+      wholes_[each] =
+          b_.make<tile::ViewOp>("weights", wholeOf(each), weightsPort_, weightsSlots_.back());
+    }
+    return wholes_[weights];
+  }
+
+  void multiply(Band& band, tile::MatmulOp matmul, Value block) {
+    if (const Value a = matmul.getA(); schedule_.splitsWeights() && exchanged_.contains(a)) {
+      const tile::SharedType whole = wholeOf(a);
+      const auto type = tile::SharedType::get(b_.getContext(), schedule_.bandRows,
+                                              whole.getColumns(), whole.getElementType());
+      band.map(a, b_.make<tile::SliceOp>("weights", type, received(a), band.rowOffset(), b_.i32(0))
+                      ->getResults());
+    }
+    band.map(matmul.getB(), band.streamedOperand(matmul, block));
+    band.clone(*matmul);
   }
 
   Values body(Band& band, ValueRange iterations, ValueRange carried) {
@@ -158,6 +228,8 @@ private:
     Values slots;
     DenseMap<Operation*, Value> blocks;
     int64_t position = 0;
+    size_t sent = 0;
+    Value statistics;
     auto release = [&] {
       for (const Value slot : std::exchange(slots, {})) tile::ReleaseOp::create(b_, port_, slot);
     };
@@ -167,24 +239,43 @@ private:
         release();
         const auto arriving = ArrayRef(parts_.streamed).slice(position, held_);
         for (tile::LoadOp load : arriving)
-          slots.push_back(b_.make<tile::AwaitOp>((nameOf(load) + "Slot").str(), port_,
-                                                 depth_ - held_ - 1 - std::ssize(slots)));
+          slots.push_back(
+              await((nameOf(load) + "Slot").str(), port_, depth_ - 2 * held_, slots.empty()));
         for (auto [load, slot] : llvm::zip(arriving, slots)) {
           fillStream(iterations, position++ + depth_ - held_);
           blocks[load] =
               b_.make<tile::ViewOp>(nameOf(load->getResult(0)), slotTypeOf(load), port_, slot);
         }
+        if (statisticsPort_ && !statistics) {
+          statistics = await("statisticsSlot", statisticsPort_, 0, /*isFirst=*/false);
+          sendStatistics(iterations[1]);
+        }
+      } else if (const auto* found = llvm::find(statistics_, dyn_cast<tile::MapOp>(op));
+                 found != statistics_.end()) {
+        const Value row = op.getResult(0);
+        band.map(row, b_.make<tile::RowOp>(nameOf(row), band.ownPart(row.getType()),
+                                           statisticsPort_, statistics, found - statistics_.begin(),
+                                           schedule_.splitsWeights() ? band.columnPart() : Value())
+                          ->getResults());
       } else if (auto matmul = dyn_cast<tile::MatmulOp>(op)) {
-        band.map(matmul.getB(),
-                 band.streamedOperand(matmul, blocks[KernelParts::loadOf(matmul.getB())]));
-        band.clone(op);
+        multiply(band, matmul, blocks[KernelParts::loadOf(matmul.getB())]);
+      } else if (auto dq = dyn_cast<tile::AddProductOp>(op)) {
+        const Values at = band.lookup(op.getOperands().drop_front(3));
+        tile::AddProductOp::create(b_, received(dq.getA()), wholes_[dq.getB()], dq.getSums(), at[0],
+                                   at[1], at[2], at[3]);
       } else if (parts_.testsForFirst(op)) {
         band.map(op.getResult(0), setName(b_.equal(iteration, begin_), "isFirst"));
       } else if (!isa<tile::SliceOp>(op) || !KernelParts::loadOf(op.getResult(0))) {
         band.clone(op);
       }
+      for (; sent < exchanged_.size() && !op.isBeforeInBlock(exchanged_[sent].getDefiningOp());
+           ++sent)
+        sendWeights(band, exchanged_[sent]);
     }
     release();
+    if (statistics) tile::ReleaseOp::create(b_, statisticsPort_, statistics);
+    for (const Value slot : std::exchange(weightsSlots_, {}))
+      tile::ReleaseOp::create(b_, weightsPort_, slot);
     return band.lookup(loop_.getYieldedValues());
   }
 
@@ -194,7 +285,11 @@ private:
   scf::ForOp loop_;
   int64_t streams_, held_, depth_;
   Item item_;
-  Value port_, begin_, end_;
+  Value port_, weightsPort_, statisticsPort_, begin_, end_;
+  llvm::SetVector<Value> exchanged_; ///< of the original's weights
+  Values weightsSlots_;
+  SmallVector<tile::MapOp> statistics_;
+  DenseMap<Value, Value> wholes_; ///< in shared memory, of those and of the stationary operands
 };
 
 } // namespace

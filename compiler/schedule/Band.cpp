@@ -16,8 +16,32 @@ Band::Band(Builder& builder, const KernelParts& parts, const Schedule& schedule,
   columnPart_ = b_.rem(instance, splits);
 }
 
-// Only an output of over 256 columns is split, and no block has as many keys.
-bool Band::isSplit(int64_t columns) const { return schedule_.columnSplits > 1 && isWide(columns); }
+// Unless the weights are split too, only an output of over 256 columns is, and no block has as many
+// keys.
+bool Band::isSplit(int64_t columns) const {
+  return schedule_.splitsWeights() ? columns > 1 : schedule_.columnSplits > 1 && isWide(columns);
+}
+
+Value Band::columnOffset(Builder& b, int64_t columns) const {
+  return isSplit(columns) ? b.mul(columnPart_, columns / schedule_.columnSplits) : b.i32(0);
+}
+
+void Band::moveColumns(Operation* op, int64_t columns) const {
+  if (!isSplit(columns)) return;
+  Builder b(op->getLoc(), op);
+  const Value offset = columnOffset(b, columns);
+  if (isa<tile::KeepColumnsOp>(op)) {
+    for (OpOperand& bound : op->getOpOperands().drop_front())
+      bound.set(b.map(nameOf(bound.get()), bound.get(), [&](ValueRange x) {
+                   return b.sub(x[0], offset);
+                 }).getResult());
+    return;
+  }
+  auto lookup = dyn_cast<tile::LookupOp>(op);
+  OpOperand& first =
+      lookup ? lookup.getIndicesMutable()[lookup.getColumnAxis()] : op->getOpOperands().back();
+  first.set(b.add(offset, first.get()));
+}
 
 Type Band::ownPart(Type type) const {
   const auto tile = dyn_cast<tile::TileType>(type);
@@ -61,24 +85,18 @@ void Band::clone(Operation& op) {
       return;
     }
 
-  // Where the output is split, its columns start further on.
-  auto moved = [&](Value column, Type tile) {
-    const int64_t columns = tile::matrixOf(tile).columns;
-    if (!isSplit(columns)) return lookup(column);
-    return b_.add(b_.mul(columnPart_, columns / schedule_.columnSplits), lookup(column));
-  };
-  Value column;
-  if (auto iota = dyn_cast<tile::IotaOp>(op)) column = moved(iota.getFirst(), iota.getType());
-  if (auto store = dyn_cast<tile::StoreOp>(op))
-    column = moved(store.getColumn(), store.getValue().getType());
-
   // An argument that an earlier clone left mapped would be dropped from this one.
   op.walk([&](Block* block) {
     for (const Value argument : block->getArguments()) mapping_.erase(argument);
   });
   Operation* copy = b_.clone(op, mapping_);
-  if (column) copy->getOpOperands().back().set(column);
   copy->walk([&](Operation* inner) { narrow(inner); });
+  op.walk([&](Operation* inner) {
+    if (auto store = dyn_cast<tile::StoreOp>(inner))
+      moveColumns(mapping_.lookup(inner), store.getValue().getType().getColumns());
+    else if (isa<tile::IotaOp, tile::LookupOp, tile::KeepColumnsOp>(inner))
+      moveColumns(mapping_.lookup(inner), tile::matrixOf(inner->getResult(0)).columns);
+  });
   Values folded;
   if (attn::scalarKindOf(copy) && succeeded(b_.tryFold(copy, folded)) && !folded.empty())
     map(op.getResults(), folded);
@@ -88,12 +106,12 @@ Value Band::streamedOperand(tile::MatmulOp matmul, Value block) {
   tile::Matrix wanted = tile::matrixOf(matmul.getB());
   auto slice = matmul.getB().getDefiningOp<tile::SliceOp>();
   auto offset = [&](Value given) { return b_.i32(getConstantIntValue(given).value_or(0)); };
-  const Value row = slice ? offset(slice.getRow()) : b_.i32(0);
+  Value row = slice ? offset(slice.getRow()) : b_.i32(0);
   Value column = slice ? offset(slice.getColumn()) : b_.i32(0);
-  if (!matmul.getTransposeB() && isSplit(wanted.columns)) {
-    wanted.columns /= schedule_.columnSplits;
-    column = b_.add(b_.mul(columnPart_, wanted.columns), column);
-  }
+  int64_t& count = matmul.getTransposeB() ? wanted.rows : wanted.columns;
+  Value& first = matmul.getTransposeB() ? row : column;
+  first = b_.add(columnOffset(b_, count), first);
+  if (isSplit(count)) count /= schedule_.columnSplits;
   const auto type = tile::SharedType::get(b_.getContext(), wanted.rows, wanted.columns,
                                           tile::matrixOf(block).elementType);
   return b_.make<tile::SliceOp>(nameOf(block), type, block, row, column);

@@ -16,6 +16,11 @@ public:
   [[nodiscard]] Value index() const { return index_; }
   [[nodiscard]] Value rowOffset() const { return rowOffset_; }
 
+  /// Which part of the columns this instance has, where they are split.
+  [[nodiscard]] Value columnPart() const { return columnPart_; }
+  /// How far into a tile of so many columns this instance's begin.
+  Value columnOffset(Builder& b, int64_t columns) const;
+
   /// Starts on a work item, of which `band` is this instance's part: clones the ops before the
   /// loop, but for the loads.
   void begin(Item item, Item band);
@@ -39,6 +44,8 @@ public:
 private:
   [[nodiscard]] bool isSplit(int64_t columns) const;
   void narrow(mlir::Operation* op);
+  /// Has a cloned op that names columns of a tile, which had so many, name this instance's.
+  void moveColumns(mlir::Operation* op, int64_t columns) const;
 
   Builder& b_;
   const KernelParts& parts_;

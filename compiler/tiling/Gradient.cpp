@@ -73,7 +73,8 @@ public:
     streams_.push_back({"keys", loadable(b_, op_.getKey()), paddedKeySize(problem_, schedule_)});
     if (!op_.getDp().empty()) {
       stationary.push_back(loadable(b_, op_.getDp()[0]));
-      streams_.push_back({"dpKeys", loadable(b_, op_.getDp()[1]), paddedDpSize(problem_)});
+      streams_.push_back(
+          {"dpKeys", loadable(b_, op_.getDp()[1]), paddedDpSize(problem_, schedule_)});
     } else if (op_.getValue() && op_.getValue() != op_.getKey()) {
       streams_.push_back(
           {"values", loadable(b_, op_.getValue()), paddedValueSize(problem_, schedule_)});
@@ -125,7 +126,7 @@ public:
     kernel_.finish();
     if (!sums_) return;
     fused_.dq->moveAfter(main); // ahead of the partial sums' kernel, which is mostly skipped
-    collect(fused_.dq, sums_, streams_[0].columns, attribute.getGpu());
+    collect(fused_.dq, sums_, roundUp(problem_.keySize, 16), attribute.getGpu());
   }
 
 private:

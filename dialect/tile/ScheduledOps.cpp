@@ -58,7 +58,7 @@ LogicalResult verifyRow(Operation* op, TileType row, uint64_t index) {
   if (row.getRows() == 1 && row.getColumns() % 16 == 0 &&
       (row.getElementType().isF32() || row.getElementType().isInteger(32)) &&
       4 * (index + 1) * static_cast<uint64_t>(row.getColumns()) <= ringOf(port).getBytes())
-    return verifyHasBarriers(op, port);
+    return success();
   return op->emitOpError("needs one row of f32 or i32, which lies inside a slot");
 }
 
@@ -140,8 +140,8 @@ LogicalResult OpenOp::verify() {
 }
 
 LogicalResult AwaitOp::verify() {
-  if (getLeaving() == 0 || ringOf(getPort()).getLockstep()) return success();
-  return emitOpError("can leave copies in flight only in a lockstep ring");
+  if ((getLeaving() == 0 && !getCovered()) || ringOf(getPort()).getLockstep()) return success();
+  return emitOpError("can leave copies in flight, or be covered, only in a lockstep ring");
 }
 
 LogicalResult PostOp::verify() {
@@ -172,13 +172,25 @@ LogicalResult WriteOp::verify() {
                  succeeded(verifyFitsSlot(*this, getPort(), getMatrix())));
 }
 
+LogicalResult WritePartOp::verify() {
+  const Matrix part = matrixOf(getValue()), whole = matrixOf(getMatrix());
+  if (!ringOf(getPort()).getLockstep() || !attn::isHalf(part.elementType) ||
+      part.elementType != whole.elementType || part.rows % 16 != 0 || part.columns % 16 != 0)
+    return emitOpError("needs a lockstep ring, and 16x16 squares of the matrix's 16-bit type");
+  return verifyFitsSlot(*this, getPort(), getMatrix());
+}
+
 LogicalResult TabulateOp::verify() {
   if (failed(verifyRow(*this, getRow(), getIndex()))) return failure();
   return attn::verifyScalarRegion(getBodyRegion(), "region", getFirst().getType(),
                                   getRow().getElementType());
 }
 
-LogicalResult RowOp::verify() { return verifyRow(*this, getType(), getIndex()); }
+LogicalResult RowOp::verify() {
+  if (getHalf() && !ringOf(getPort()).getLockstep())
+    return emitOpError("reads half a row only from a lockstep ring");
+  return verifyRow(*this, getType(), getHalf() ? 2 * getIndex() + 1 : getIndex());
+}
 
 LogicalResult ViewOp::verify() { return verifyFitsSlot(*this, getPort(), getType()); }
 

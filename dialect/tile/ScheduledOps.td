@@ -190,11 +190,13 @@ def Tile_AwaitOp : Tile_PortOp<"await"> {
   let summary = "The next slot to read, once it is full";
   let description = [{
     In a lockstep ring, it completes all that this instance has published, to any ring, but for the
-    newest `leaving`; the slot must be among those completed. Elsewhere `leaving` is 0.
+    newest `leaving`; a copied slot must be among those completed. Elsewhere `leaving` is 0.
+    A slot that is `covered` was already so at the last barrier, and needs none of its own.
   }];
-  let arguments = (ins Tile_Port:$port, DefaultValuedAttr<Tile_Count<0, 32>, "0">:$leaving);
+  let arguments = (ins Tile_Port:$port, DefaultValuedAttr<Tile_Count<0, 32>, "0">:$leaving,
+                       UnitAttr:$covered);
   let results = (outs Tile_Slot:$slot);
-  let assemblyFormat = "$port (`leaving` $leaving^)? attr-dict";
+  let assemblyFormat = "$port (`leaving` $leaving^)? (`covered` $covered^)? attr-dict";
   let hasVerifier = 1;
 }
 
@@ -247,11 +249,29 @@ def Tile_WriteOp : Tile_PortOp<"write"> {
   let extraClassDeclaration = [{ SharedType getMatrix(); }];
 }
 
+def Tile_WritePartOp : Tile_PortOp<"write_part"> {
+  let summary = "Puts a warp's 16-bit tile into an acquired slot of a lockstep ring, as part of a matrix";
+  let description = [{
+    Each instance writes one part, at multiples of 16. Awaiting such a slot needs no copy to complete.
+
+    ```mlir
+    tile.write_part %ds to %port[%slot] at [%row, %column] of !tile.shared<128x64xbf16> : <32x32xbf16>
+    ```
+  }];
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, I32:$row, I32:$column, Tile_Tile:$value,
+                       TypeAttrOf<Tile_Shared>:$matrix);
+  let assemblyFormat = [{
+    $value `to` $port `[` $slot `]` `at` ` ` `[` $row `,` $column `]` `of` $matrix attr-dict `:` type($value)
+  }];
+  let hasVerifier = 1;
+}
+
 def Tile_TabulateOp : Tile_OrderedOp<"tabulate", [Tile_UsesPort, SingleBlock]> {
   let summary = "Puts a row of numbers in an acquired slot, as its `index`-th";
   let description = [{
     The region gets each of the row's columns, counted from `first`. A slot's rows have one width, and are
-    put in order. This is how a producer makes look-ups on behalf of its consumers.
+    put in order. This is how a producer makes look-ups on behalf of its consumers. Instances in
+    lockstep share the columns out.
   }];
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, I32:$first, Tile_Count<0, 63>:$index,
                        TypeAttrOf<Tile_Tile>:$row);
@@ -265,9 +285,10 @@ def Tile_TabulateOp : Tile_OrderedOp<"tabulate", [Tile_UsesPort, SingleBlock]> {
 
 def Tile_RowOp : Tile_PortOp<"row"> {
   let summary = "The `index`-th row that was tabulated in an awaited slot";
-  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, Tile_Count<0, 63>:$index);
+  let description = [{ Or one of its halves, where `half` says which. }];
+  let arguments = (ins Tile_Port:$port, Tile_Slot:$slot, Tile_Count<0, 63>:$index, Optional<I32>:$half);
   let results = (outs Tile_Tile:$result);
-  let assemblyFormat = "$port `[` $slot `]` `index` $index attr-dict `:` type($result)";
+  let assemblyFormat = "$port `[` $slot `]` `index` $index (`half` $half^)? attr-dict `:` type($result)";
   let hasVerifier = 1;
 }
 

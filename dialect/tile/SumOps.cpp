@@ -6,15 +6,14 @@ using namespace mlir;
 namespace attnc::tile {
 namespace {
 
-constexpr int64_t kRows = 64;
-
 LogicalResult verifyTiled(Operation* op, Value sums, int64_t rows, int64_t columns) {
   auto buffer = sums.getDefiningOp<BufferOp>();
   if (!buffer || !buffer.getTiled()) return op->emitOpError("needs a tiled buffer");
-  if (rows != kRows || columns % 16 != 0 ||
-      columns >= buffer.getType().getDim(attn::kColumn).factor + 16)
-    return op->emitOpError("needs 64 rows, no wider than the buffer's in steps of 16");
-  return op->getParentOfType<RoleOp>() ? verifyInWarpgroup(op) : success();
+  const bool isWider = columns >= buffer.getType().getDim(attn::kColumn).factor + 16;
+  if (rows % 16 != 0 || columns % 16 != 0 || (isWider && !isa<AddProductOp>(op)) ||
+      (isa<CollectOp>(op) && rows > 64))
+    return op->emitOpError("needs 16x16 squares, which lie within the buffer's");
+  return success();
 }
 
 bool holdsLargest(Value tensor) {
@@ -64,15 +63,20 @@ LogicalResult AddProductOp::verify() {
   const Matrix a = matrixOf(getA()), b = matrixOf(getB());
   if (!attn::isHalf(a.elementType) || a.elementType != b.elementType || a.rows != b.rows)
     return emitOpError("multiplies matrices of one 16-bit type and one height");
-  if ((*this)->getParentOfType<KernelOp>().getGrid())
-    return emitOpError("can't be in a kernel with a grid");
+  auto isInLockstep = [](Value matrix) {
+    auto view = matrix.getDefiningOp<ViewOp>();
+    return view && ringOf(view.getPort()).getLockstep();
+  };
+  if ((*this)->getParentOfType<KernelOp>().getGrid() &&
+      !(isInLockstep(getA()) && isInLockstep(getB())))
+    return emitOpError("needs whole slots of lockstep rings in a kernel with a grid");
   return verifyTiled(*this, getSums(), a.columns, b.columns);
 }
 
 LogicalResult AddOp::verify() {
   const Matrix value = matrixOf(getValue());
-  if (!value.elementType.isF32() || value.columns > kPanelColumns)
-    return emitOpError("adds at most 64 columns of f32");
+  if (!value.elementType.isF32() || value.rows != 64 || value.columns > kPanelColumns)
+    return emitOpError("adds 64 rows and at most 64 columns of f32");
   return success(succeeded(verifyInWarpgroup(*this)) &&
                  succeeded(verifyTiled(*this, getSums(), value.rows, value.columns)));
 }

@@ -8,12 +8,13 @@ def Tile_ClearOp : Tile_HostOp<"clear", [MemoryEffects<[MemWrite]>]> {
 }
 
 def Tile_AddProductOp : Tile_DeviceOp<"add_product", [MemoryEffects<[MemRead, MemWrite]>]> {
-  let summary = "Adds `transpose(a) * b` to 64 rows of a tiled buffer, in any order with other items";
+  let summary = "Adds `transpose(a) * b` to rows of a tiled buffer, in any order with other items";
   let description = [{
     Rows from `end` on are dropped, and so is what lies past the last column. `row` isn't negative, and
     `end` lies within the buffer. The product runs down the item's rows, so a schedule's bands must share it.
+    At stage 4 its operands are in lockstep rings, and all the instances take the one product together.
   }];
-  let arguments = (ins Tile_Tile:$a, Tile_Tile:$b, Attn_Tensor:$sums, I32:$batch, I32:$head,
+  let arguments = (ins Tile_Matrix:$a, Tile_Matrix:$b, Attn_Tensor:$sums, I32:$batch, I32:$head,
                        I32:$row, I32:$end);
   let assemblyFormat = [{
     $a `,` $b `to` $sums `[` $batch `,` $head `,` $row `]` `before` $end attr-dict
@@ -35,7 +36,7 @@ def Tile_AddOp : Tile_OrderedOp<"add"> {
 }
 
 def Tile_CollectOp : Tile_DeviceOp<"collect", [MemoryEffects<[MemRead]>]> {
-  let summary = "Reads 64 rows of a tiled buffer";
+  let summary = "Reads rows of a tiled buffer";
   let arguments = (ins Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = [{

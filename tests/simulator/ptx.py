@@ -38,7 +38,7 @@ _MODELS = {
     r"ld\.global\.f32": "{0} = __uint_as_float(sim::loadGlobal({1}, 4))",
     rf"ld\.global{_HINTS}\.v[24]\.[uf]32": "sim::loadGlobal({{{0:&}}}, {1})",
     r"st\.global\.v4\.u32": "sim::storeGlobal({0}, {{{1:&}}})",
-    r"red\.global\.add\.v4\.f32": "sim::addGlobal({0}, {{{1:&}}})",
+    r"red\.global\.add(?:\.v4)?\.f32": "sim::addGlobal({0}, {{{1:&}}})",
     r"atom\.global\.add\.u64": "{0} = atomicAdd((u64*){1}, {2})",
     r"atom\.global\.cas\.b64": (
         "{0} = sim::replace((u64*){1}, *(u64*){1} == {2} ? {3} : *(u64*){1})"

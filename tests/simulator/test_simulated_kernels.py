@@ -57,6 +57,16 @@ BACKWARD = [
     ),
     ("h100", "--head-dim 80 --varlen --batch 4 --heads 2 --schedule storeColumns=64"),
     *((gpu, "--head-dim 64 --heads 11 --kv-heads 1 --causal") for gpu in FAMILIES),
+    *(
+        (gpu, f"--head-dim {flags} --schedule family=ampere,loop={loop},bandRows={rows};")
+        for gpu, flags, loop, rows in (
+            ("a100", "80 --causal", "dkdvdq", 16),
+            ("a100", "128 --window 70,9 --dropout 0.1", "dkdvdq", 32),
+            ("a100", "192 --v-dim 128 --varlen --batch 3 --causal", "dkdvdq", 16),
+            ("a100", "256 --mask i//70==j//70 --deterministic", "dkdv", 16),
+            ("h100", "32 --varlen --batch 3 --alibi", "dkdvdq", 32),
+        )
+    ),
     ("h100", "--head-dim 20 --heads 7 --kv-heads 1 --varlen --batch 2 --mask i//70==j//70"),
 ]
 

@@ -1,27 +1,12 @@
 #include "compiler/schedule/hopper/Backward.h"
 
-#include <llvm/ADT/SetVector.h>
+#include "compiler/schedule/RowStatistics.h"
+
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
-#include <mlir/Transforms/RegionUtils.h>
 
 using namespace mlir;
 
 namespace attnc {
-namespace {
-
-bool isRowStatistic(const KernelParts& parts, tile::MapOp map) {
-  const tile::Matrix row = tile::matrixOf(map.getResult());
-  auto columns = map.getInputs()[0].getDefiningOp<tile::IotaOp>();
-  if (row.rows != 1 || map.getInputs().size() != 1 || !columns ||
-      !(row.elementType.isF32() || row.elementType.isInteger(32)))
-    return false;
-  llvm::SetVector<Value> scalars;
-  scalars.insert(columns.getFirst());
-  getUsedValuesDefinedAbove(map.getBodyRegion(), scalars);
-  return llvm::all_of(scalars, [&](Value x) { return parts.isPlainScalar(x); });
-}
-
-} // namespace
 
 LogicalResult planBackward(HopperPlan& plan) {
   const KernelParts& parts = plan.parts;
@@ -30,17 +15,13 @@ LogicalResult planBackward(HopperPlan& plan) {
       schedule.stages + schedule.spareSlot < 2)
     return parts.kernel->emitOpError("can't be scheduled in a backward loop: that takes two "
                                      "stages, queries in shared memory, and at most 256 columns");
-  auto widthOf = [](tile::MapOp map) { return tile::matrixOf(map.getResult()).columns; };
-  for (const tile::MapOp map : scf::ForOp(parts.loop).getOps<tile::MapOp>())
-    if (isRowStatistic(parts, map) &&
-        (plan.rowStatistics.empty() || widthOf(map) == widthOf(plan.rowStatistics[0])))
-      plan.rowStatistics.push_back(map);
+  plan.rowStatistics = rowStatisticsOf(parts);
   auto isPlain = [&](Value x) { return parts.isPlainScalar(x); };
   const int64_t leastColumns =
       schedule.loop == Loop::DkDvDqWarpgroup ? kDqSquare + 1 : 2 * kDqSquare;
   for (tile::AddProductOp op : parts.dqProducts) {
     tile::AddProductOp first = parts.dqProducts.front();
-    const int64_t columns = op.getB().getType().getColumns();
+    const int64_t columns = tile::matrixOf(op.getB()).columns;
     if (schedule.instances() != 2 || plan.secondGemms.empty() || op->getParentOp() != parts.loop ||
         !op.getB().getDefiningOp<tile::LoadOp>() || KernelParts::loadOf(op.getA()) ||
         !llvm::equal(op->getOperands().slice(1, 4), first->getOperands().slice(1, 4)) ||

@@ -312,7 +312,7 @@ tile::WriteOp Consumer::writeDs(Value slot) {
 tile::RowOp Consumer::readStatistic(tile::MapOp original, Value slot) {
   auto row = b_.make<tile::RowOp>(
       nameOf(original.getResult()), original.getResult().getType(), statisticsPort_, slot,
-      llvm::find(plan_.rowStatistics, original) - plan_.rowStatistics.begin());
+      llvm::find(plan_.rowStatistics, original) - plan_.rowStatistics.begin(), Value());
   band_.map(original.getResult(), row.getResult());
   return row;
 }

@@ -66,7 +66,9 @@ protected:
 
   // ---- Streamed operands ----
 
-  Value await(llvm::StringRef name, Value port) { return b_.make<tile::AwaitOp>(name, port, 0); }
+  Value await(llvm::StringRef name, Value port) {
+    return b_.make<tile::AwaitOp>(name, port, 0, false);
+  }
   Values await(llvm::ArrayRef<Channel> channels);
   void release(llvm::ArrayRef<Channel> channels, mlir::ValueRange slots);
   /// Awaits the first `count` early operands of the next iteration, which may be the next item's.

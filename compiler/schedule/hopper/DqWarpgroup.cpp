@@ -38,7 +38,7 @@ private:
   /// A slot of each band, the first three words of their message, and whether the fourth is set.
   Values receive(StringRef name, ValueRange ports) {
     Values held = llvm::map_to_vector(
-        ports, [&](Value port) -> Value { return b_.make<tile::AwaitOp>("slot", port, 0); });
+        ports, [&](Value port) -> Value { return b_.make<tile::AwaitOp>("slot", port, 0, false); });
     if (ports.front() == dsPorts_.front()) tile::FenceOp::create(b_);
     held.append(fetchMessage(b_, name, "found", ports[0], held[0]));
     return held;

@@ -1,8 +1,7 @@
 // The producer: takes work items until none is left, and copies their operands into the rings.
+#include "compiler/schedule/RowStatistics.h"
 #include "compiler/schedule/hopper/Hopper.h"
 #include "compiler/support/Places.h"
-
-#include <mlir/Transforms/RegionUtils.h>
 
 using namespace mlir;
 
@@ -67,20 +66,7 @@ private:
 
   void sendRowStatistics(Item item, Value iteration) {
     const Value slot = b_.make<tile::AcquireOp>("slot", statisticsPort_);
-    for (auto [index, original] : llvm::enumerate(plan_.rowStatistics)) {
-      tile::MapOp map = original;
-      auto own = [&](Value value) {
-        return parts_.recompute(b_, value, parts_.at(item, iteration));
-      };
-      IRMapping mapping;
-      visitUsedValuesDefinedAbove(
-          map.getBodyRegion(), [&](OpOperand* use) { mapping.map(use->get(), own(use->get())); });
-      auto op =
-          tile::TabulateOp::create(b_, statisticsPort_, slot,
-                                   own(map.getInputs()[0].getDefiningOp<tile::IotaOp>().getFirst()),
-                                   index, map.getResult().getType());
-      map.getBodyRegion().cloneInto(&op.getBodyRegion(), mapping);
-    }
+    tabulate(b_, parts_, plan_.rowStatistics, parts_.at(item, iteration), statisticsPort_, slot);
     if (plan_.addsStatistics()) tile::FenceOp::create(b_);
     tile::PublishOp::create(b_, statisticsPort_, slot, /*converged=*/plan_.addsStatistics());
   }
