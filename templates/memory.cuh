@@ -173,20 +173,16 @@ INLINE Tile<T, Rows, Columns> toRegisters(Shared<T, Rows, Columns, Pitch> in) {
 
 // On Hopper: publishes the rings' barriers, waits until the stream's previous kernel has finished
 // and its writes are visible, and lets the next one begin its own set-up.
-INLINE void startCta() {
+template <bool Waits = true> INLINE void startCta() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (Waits) asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
 // The same for a kernel that needs nothing of the previous one. It must still not end first.
 struct OverlappingCta {
-  INLINE OverlappingCta() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    __syncthreads();
-    asm volatile("griddepcontrol.launch_dependents;");
-  }
+  INLINE OverlappingCta() { startCta<false>(); }
   INLINE ~OverlappingCta() {
     if (blockIdx.x == 0 && threadIdx.x == 0) asm volatile("griddepcontrol.wait;" ::: "memory");
   }

@@ -123,8 +123,8 @@ Value maskedExponentOf(attn::AttentionOp op) {
              : Value();
 }
 
-void hardenMask(attn::AttentionOp op) {
-  if (op.getReduction() != attn::Reduction::Softmax) return;
+bool hardenMask(attn::AttentionOp op) {
+  if (op.getReduction() != attn::Reduction::Softmax) return false;
   Region& region = op.getScore();
   Value fill = yielded(region), rest;
   if (auto sum = fill.getDefiningOp<arith::AddFOp>()) {
@@ -132,16 +132,16 @@ void hardenMask(attn::AttentionOp op) {
     fill = sum->getOperand(isLeft ? 0 : 1), rest = sum->getOperand(isLeft ? 1 : 0);
   }
   auto choice = fill.getDefiningOp<arith::SelectOp>();
-  if (!choice) return;
+  if (!choice) return false;
   const bool spares = isAtMost(choice.getFalseValue(), kLeastFill);
   const Value spared = spares ? choice.getTrueValue() : choice.getFalseValue();
   if ((!spares && !isAtMost(choice.getTrueValue(), kLeastFill)) ||
       (rest && !matchPattern(spared, m_AnyZeroFloat())))
-    return;
+    return false;
   if (!rest) rest = spared;
   if (dependsOn(rest, region.getArguments().drop_front()) || mayHoldFill(rest) ||
       !sparesAKey(op, choice.getCondition(), spares))
-    return;
+    return false;
 
   Operation* end = op.getMask().front().getTerminator();
   Builder b(named("", op.getLoc()), end);
@@ -150,6 +150,7 @@ void hardenMask(attn::AttentionOp op) {
   const Value condition = b.cloneSlice(choice.getCondition(), region.front(), mapping);
   end->setOperand(0, b.both(spares ? condition : b.negate(condition), end->getOperand(0)));
   region.front().getTerminator()->setOperand(0, rest);
+  return true;
 }
 
 } // namespace attnc

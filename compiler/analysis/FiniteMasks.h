@@ -19,7 +19,7 @@ bool readsFloatMask(attn::LookupOp lookup);
 bool mayBeFill(Value value);
 
 /// Moves a condition to the mask where it makes scores the least float, and each row is sure to
-/// have a key that it spares.
-void hardenMask(attn::AttentionOp op);
+/// have a key that it spares. Says whether it did.
+bool hardenMask(attn::AttentionOp op);
 
 } // namespace attnc

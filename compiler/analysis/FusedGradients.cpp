@@ -48,14 +48,18 @@ bool seesNoMore(attn::AttentionOp of, attn::AttentionOp by) {
 
 /// Whether its sums can lie as its result is stored, and be finished there.
 bool hasPlainRows(attn::AttentionOp op) {
-  if (llvm::any_of(op.getOperands(), [](Value x) { return isView(x) && !PackedRows::of(x); }))
-    return false;
-  if (llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>)) return true;
-  auto scatter = dyn_cast<attn::ScatterOp>(*op->user_begin());
   Region& epilogue = op.getEpilogue();
-  return op->hasOneUse() && !scatter.getTarget() && PackedRows::of(scatter) &&
-         packs(scatter, scatter.getType()) && isLinear(op) &&
-         !dependsOn(yielded(epilogue), epilogue.getArguments().take_back(4).drop_back());
+  return llvm::none_of(op.getOperands(), isGathered) && fillsOneBuffer(op) &&
+         (llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>) ||
+          (isLinear(op) &&
+           !dependsOn(yielded(epilogue), epilogue.getArguments().take_back(4).drop_back())));
+}
+
+bool isTerms(attn::AttentionOp leader, attn::AttentionOp op) {
+  return op.getQuery() == leader.getQuery() && op.getKey() == leader.getKey() &&
+         llvm::equal(op.getDp(), leader.getDp()) && !op.getValue() && !op.getStatistic() &&
+         (op->use_empty() || op->hasOneUse()) && raggedUsers(leader).empty() &&
+         areAlike(leader.getMask(), op.getMask());
 }
 
 bool isDq(attn::AttentionOp leader, attn::AttentionOp op) {
@@ -117,12 +121,13 @@ FusedGradients::FusedGradients(attn::AttentionOp pass, int most) : leader(pass) 
     }
   };
   if (most > 0) find(dv, isDv);
-  if (most > 1 && dv && !leader->getParentOfType<attn::GraphOp>().getDeterministic())
-    find(dq, isDq);
+  if (leader->getParentOfType<attn::GraphOp>().getDeterministic()) return;
+  if (most > 1 && dv) find(dq, isDq);
+  if (!dv) find(terms, isTerms);
 }
 
 SmallVector<attn::AttentionOp, 3> FusedGradients::members() const {
-  SmallVector<attn::AttentionOp, 3> ops{leader, dv, dq};
+  SmallVector<attn::AttentionOp, 3> ops{leader, dv, dq, terms};
   llvm::erase(ops, nullptr);
   return ops;
 }
@@ -134,7 +139,7 @@ Operation* FusedGradients::last() const {
 
 Value mergeInto(Region& region, Region& other) {
   IRMapping mapping;
-  mapping.map(other.getArgument(0), region.getArgument(0));
+  mapping.map(other.getArguments().drop_back(4), region.getArguments());
   mapping.map(other.getArguments().take_back(4), region.getArguments().take_back(4));
   Block& block = region.front();
   OpBuilder b(block.getTerminator());

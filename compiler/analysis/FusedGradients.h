@@ -10,7 +10,7 @@ namespace attnc {
 bool areAlike(mlir::Region& first, mlir::Region& second, bool swapped = false);
 
 /// Adds the ops of another region to `region`, where it lacks them, and gives that one's result.
-/// The other takes the first argument and the four indices.
+/// The other takes the leading products and the four indices.
 Value mergeInto(mlir::Region& region, mlir::Region& other);
 
 /// The other operand, if `product` multiplies `factor` by one.
@@ -38,6 +38,9 @@ struct FusedGradients {
   /// Is the leader transposed, and weighs the leader's rows: dQ beside dK. Its sums run across work
   /// items, in any order. Only with dV.
   attn::AttentionOp dq;
+  /// Has the leader's operands and mask, and gives a table's terms: beside dQ in a kernel of its
+  /// own.
+  attn::AttentionOp terms;
 };
 
 } // namespace attnc

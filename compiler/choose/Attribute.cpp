@@ -89,8 +89,7 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
   problem.sharesValues = op.getValue() == op.getKey();
   problem.cached = isView(op.getKey()) || (problem.gradient && isView(op.getQuery()));
-  problem.gathered = llvm::any_of(
-      op.getOperands(), [](Value operand) { return isView(operand) && !PackedRows::of(operand); });
+  problem.gathered = llvm::any_of(op.getOperands(), isGathered);
   problem.packedKeys = PackedRows::of(op.getKey()).has_value();
   problem.ragged = !raggedUsers(op).empty();
   problem.mergeable =
@@ -171,6 +170,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
                               ? kLikelyLength
                               : likely(query.getDim(attn::kRow), kLikelyLength);
   const int64_t batch = std::clamp<int64_t>(kLikelyTokens / std::max<int64_t>(queries, 1), 1, 16);
+  const FusedGradients fused(op);
   Problem problem{
       .keySize = static_cast<int>(widthOf(op.getQuery())),
       .valueSize = static_cast<int>(valueSize),
@@ -189,8 +189,9 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .byteValues = op.getValue() && attn::isByte(typeOf(op.getValue()).getElementType()),
       .gradient = op.getGradient(),
       .summedHeads = static_cast<int>(op.getSummedHeads()),
-      .fusable = FusedGradients(op).fusable(),
-      .factored = FusedGradients(op).isFactored(),
+      .fusable = fused.fusable(),
+      .factored = fused.isFactored(),
+      .addsTerms = static_cast<bool>(FusedGradients(fused.dq ? fused.dq : op).terms),
   };
   if (invariant) {
     problem.heads = batch * kLikelyHeads;

@@ -43,10 +43,11 @@ struct Problem {
   bool byteValues = false; ///< so are weights and values
 
   bool gradient = false;
-  int summedHeads = 1;   ///< of the keys, for each head of the queries
-  int fusable = 0;       ///< other gradients that can share this dK's kernel: dV, and then dQ
-  bool factored = false; ///< dS is P times a factor that doesn't need the scores
-  bool biased = false;   ///< its score takes more than the LSE and delta from tables and indices
+  int summedHeads = 1;    ///< of the keys, for each head of the queries
+  int fusable = 0;        ///< other gradients that can share this dK's kernel: dV, and then dQ
+  bool factored = false;  ///< dS is P times a factor that doesn't need the scores
+  bool addsTerms = false; ///< dQ's own kernel, which this may be, also adds to a table's gradient
+  bool biased = false;    ///< its score takes more than the LSE and delta from tables and indices
 
   /// Whether so few queries read each key that memory limits the speed.
   [[nodiscard]] bool isMemoryBound() const { return cached && !gradient && queries * group <= 32; }

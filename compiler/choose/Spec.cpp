@@ -81,7 +81,8 @@ int forwardRegisters(const Problem& problem, const Schedule& s, int weights, int
 int gradientRegisters(const Problem& problem, const Schedule& s) {
   const int products = problem.dpSize != 0 && !s.splitsWeights() ? s.blockN : s.blockN / 2;
   const int query = s.queryInRegisters * (paddedKeySize(problem, s) + paddedDpSize(problem, s)) / 4;
-  return outputRegisters(problem, s) + products + query + (problem.valueSize == 0 ? s.blockN : 0);
+  const bool addsTerms = problem.valueSize == 0 || (problem.addsTerms && problem.fusable == 0);
+  return outputRegisters(problem, s) + products + query + (addsTerms ? s.blockN : 0);
 }
 
 std::optional<Rejection> rejectionOf(const Problem& problem, const Schedule& s, const Gpu& gpu) {

@@ -29,13 +29,15 @@ struct Work {
         valueSize((paddedValueSize(problem, s) * (problem.byteValues ? 0.5 : 1) +
                    (fusedGradients(s.loop) > 0 ? paddedDpSize(problem, s) : 0)) /
                   s.columnSplits),
-        gemms(s.bandRows * s.blockN * (keySize + valueSize) / multiplyAddsPerCycle(gpu)),
-        fills(2 * s.blockN * (keySize + valueSize) / kSharedBytesPerCycle),
+        keys(s.splitsWeights() ? s.blockN / 2 : s.blockN),
+        gemms(s.bandRows * (keys * keySize + s.blockN * valueSize) / multiplyAddsPerCycle(gpu)),
+        fills(2 * (keys * keySize + s.blockN * valueSize) / kSharedBytesPerCycle),
         reads(fills +
               (s.queryInRegisters != 0 ? 0 : 2 * s.bandRows * keySize / kSharedBytesPerCycle)),
-        softmax(problem.scoreCost * s.bandRows * s.blockN / kExponentialsPerCycle) {}
+        softmax(problem.scoreCost * s.bandRows * keys / kExponentialsPerCycle) {}
 
   double keySize, valueSize; ///< the first GEMM's depth and the second's width, in pairs of bytes
+  int keys;                  ///< of a block, whose scores one instance works out
   double gemms, fills, reads, softmax;
 };
 
@@ -100,13 +102,18 @@ Cycles backwardCycles(const Problem& problem, const Work& work, const Schedule& 
   return {iteration, k.item + stored * work.valueSize + (s.queryBuffers == 1 ? k.keyWait : 0)};
 }
 
-Cycles ampereCycles(const Work& work, const Schedule& s, const Constants& constants) {
+Cycles ampereCycles(const Problem& problem, const Work& work, const Schedule& s, const Gpu& gpu,
+                    const Constants& constants) {
   const auto& k = constants.ampere;
   // It takes two warps on each scheduler to keep it busy.
   const double warps = s.instances() * s.resident;
   const double busy = std::max(warps, kWarpSchedulers + warps / 2);
-  const double gemms =
-      busy * (work.gemms + k.reads * work.reads) + k.fills * s.resident * work.fills;
+  // Of one warp: the weights that it passes on, and its part of dQ, which the CTA adds up.
+  const double passed = exchangedTiles(s) * s.bandRows * s.blockN / 32.0;
+  const double sums = s.loop == Loop::DkDvDq ? s.blockN * roundUp(problem.keySize, 16) : 0;
+  const double dq = sums * s.blockM / s.instances() / multiplyAddsPerCycle(gpu);
+  const double gemms = busy * (work.gemms + k.dq * dq + k.reads * (work.reads + passed)) +
+                       s.resident * (k.fills * work.fills + k.dqSum * sums);
   const double rescaling =
       s.lazyMaximum != 0 ? 0 : s.bandRows * (s.blockN + work.valueSize) / k.rescaled;
   const double softmax = busy * (k.softmax * work.softmax + rescaling);
@@ -156,8 +163,9 @@ double unfusedCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
   const auto& k = constants.unfused;
   const int fused = fusedGradients(s.loop);
   const double both = problem.keySize + problem.dpSize;
-  const double depth = (fused < 1 && problem.fusable > 0 ? both : 0) +
-                       (fused < 2 && problem.fusable > 1 ? both + problem.keySize : 0);
+  const double depth =
+      (fused < 1 && problem.fusable > 0 ? both : 0) +
+      (fused < 2 && problem.fusable > 1 ? (problem.addsTerms ? 0 : both) + problem.keySize : 0);
   const auto rows = static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
   return (problem.triangular ? 0.5 : 1) * (s.family == Family::Hopper ? k.hopper : k.ampere) *
              depth / multiplyAddsPerCycle(gpu) +
@@ -182,7 +190,7 @@ Cycles cyclesOf(const Problem& problem, const Schedule& s, const Gpu& gpu,
                 const Constants& constants) {
   const Work work(problem, s, gpu);
   if (streamsCache(problem, s)) return memoryBoundCycles(problem, work, s, constants);
-  if (s.family == Family::Ampere) return ampereCycles(work, s, constants);
+  if (s.family == Family::Ampere) return ampereCycles(problem, work, s, gpu, constants);
   if (s.loop == Loop::DkDvSplit) return splitCycles(work, s, constants);
   return (problem.gradient ? backwardCycles : forwardCycles)(problem, work, s, constants);
 }

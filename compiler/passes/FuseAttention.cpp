@@ -47,8 +47,7 @@ LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
   for (const attn::AttentionOp op : llvm::make_early_inc_range(graph.getOps<attn::AttentionOp>()))
     trim(op);
   simplify(graph);
-  llvm::for_each(graph.getOps<attn::AttentionOp>(), hardenMask);
-  simplify(graph);
+  if (llvm::count_if(graph.getOps<attn::AttentionOp>(), hardenMask) > 0) simplify(graph);
   return success();
 }
 

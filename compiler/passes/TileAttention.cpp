@@ -44,7 +44,7 @@ private:
     if (const std::optional<Rejection> rejection = rejectionOf(*problem, chosen->schedule, *gpu_))
       return op.emitError(rejection->reason);
     if (op.getGradient())
-      tileGradientOp(op, *problem, chosen->schedule, *gpu_, sinks_.lookup(op));
+      tileGradientOp(op, *problem, chosen->schedule, *gpu_, sinks_);
     else
       tileAttentionOp(op, *problem, chosen->schedule, *gpu_);
     return success();
@@ -54,19 +54,26 @@ private:
   /// sink. To add integers, whose order doesn't matter, a first round of them finds the largest
   /// term.
   void expand(attn::ScatterAddOp op) {
-    Builder host(named("", op.getLoc()), op);
+    const bool isOrdered = graph_.getDeterministic();
+    Operation* first = op;
+    for (const Value terms : op.getTerms())
+      if (!isOrdered && terms.getDefiningOp()->isBeforeInBlock(first))
+        first = terms.getDefiningOp();
+    Builder host(named("", op.getLoc()), first);
     auto cleared = [&](StringRef name, attn::TensorType type) -> Value {
       auto buffer = host.make<tile::BufferOp>(name, type, Value());
       tile::ClearOp::create(host, buffer);
       return buffer;
     };
     auto addAll = [&](Value sums, Value largest) {
-      for (auto [terms, place] : llvm::zip(op.getTerms(), op.getPlaces()))
+      for (auto [terms, place] : llvm::zip(op.getTerms(), op.getPlaces())) {
+        if (!isOrdered) host.setInsertionPoint(terms.getDefiningOp()); // where it may be fused
         sinks_[host.clone(*terms.getDefiningOp())] = {&place, sums, largest,
                                                       op.getType().getShape().back()};
+      }
     };
     Value largest;
-    if (graph_.getDeterministic()) {
+    if (isOrdered) {
       largest = cleared("largest",
                         attn::TensorType::get(op.getContext(), attn::Dim{1}, host.getI32Type()));
       addAll(largest, Value());
@@ -74,6 +81,7 @@ private:
     const Value sums = cleared("sums", op.getType().withElementType(
                                            largest ? Type(host.getI64Type()) : host.getF32Type()));
     addAll(sums, largest);
+    host.setInsertionPoint(op);
     const Value result = newBuffer(host, op);
     tile::ConvertOp::create(host, result, sums, largest);
     op.replaceAllUsesWith(result);
@@ -85,7 +93,7 @@ private:
 
   attn::GraphOp graph_;
   const Gpu* gpu_;
-  DenseMap<Operation*, Sink> sinks_;
+  Sinks sinks_;
 };
 
 } // namespace

@@ -66,4 +66,11 @@ PackedRows::Span PackedRows::spanOf(Builder& b, Place at, Value limit) const {
           setName(b.add(start, b.max(count, b.i32(0))), "end")};
 }
 
+bool fillsOneBuffer(Operation* op) {
+  auto scatter = op->hasOneUse() ? dyn_cast<attn::ScatterOp>(*op->user_begin()) : nullptr;
+  return scatter
+             ? !scatter.getTarget() && PackedRows::of(scatter) && packs(scatter, scatter.getType())
+             : llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>);
+}
+
 } // namespace attnc

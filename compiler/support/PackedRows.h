@@ -27,4 +27,10 @@ private:
   Value start_, length_; ///< of its region
 };
 
+/// Whether a tensor is a view whose rows must be found a few at a time.
+inline bool isGathered(Value tensor) { return isView(tensor) && !PackedRows::of(tensor); }
+
+/// Whether an op's result goes to one buffer: as it is, or packed by its only user.
+bool fillsOneBuffer(mlir::Operation* op);
+
 } // namespace attnc

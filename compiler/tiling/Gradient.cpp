@@ -56,6 +56,8 @@ public:
       roots_.push_back(mergeInto(score_, fused_.dv.getScore()));
     }
     roots_.push_back(yielded(score_));
+    wanted_ = roots_;
+    if (fused_.terms) wanted_.push_back(mergeInto(score_, fused_.terms.getScore()));
   }
 
   void run(const Gpu& gpu) {
@@ -176,7 +178,7 @@ private:
   void hoistLookups() {
     Values others(score_.getArguments().drop_back(4));
     others.push_back(indices_.row);
-    rowStatistics_ = sharedAlong(score_, roots_, indices_.column, others);
+    rowStatistics_ = sharedAlong(score_, wanted_, indices_.column, others);
     rowStatistics_.truncate(std::min<size_t>(rowStatistics_.size(), kMostRowStatistics));
     if (schedule_.loop == Loop::DkDvDqWarpgroup) addends_ = takeAddends(score_, rowStatistics_);
     if (!addends_.empty()) rowStatistics_.clear();
@@ -184,10 +186,10 @@ private:
     if (schedule_.family == Family::Hopper && schedule_.parts == 1 && !sums_ &&
         schedule_.loop != Loop::DkDvSplit && !rowStatistics_.empty() &&
         dependsOn(roots_.back(), score_.getArgument(0)))
-      early_ = narrowestPoint(score_, roots_);
+      early_ = narrowestPoint(score_, wanted_);
     others.back() = indices_.column;
     if (problem_.summedHeads > 1) others.push_back(indices_.head);
-    for (const Value value : sharedAlong(score_, roots_, indices_.row, others))
+    for (const Value value : sharedAlong(score_, wanted_, indices_.row, others))
       byRow_.emplace_back(
           value, kernel_.map("byRow", {value, indices_, {}, b_.i32(0), 1, value.getType()}));
   }
@@ -285,14 +287,14 @@ private:
       return factoredIteration(blocks, key, verdict, std::move(state));
     Values products;
     for (size_t n = 0; n < stationary_.size(); ++n) products.push_back(multiply(n, key));
-    SmallVector<Values> weights(roots_.size());
+    SmallVector<Values> weights(wanted_.size());
     for (int64_t column = 0; column < schedule_.blockN; column += partColumns_) {
       const Values own = llvm::map_to_vector(
           products, [&](Value whole) { return b_.columnsOf(whole, column, partColumns_); });
       const Value first = b_.add(key, column);
-      const Type element = op_.getValue() ? half_ : b_.getF32Type();
+      const Type element = op_.getValue() && !fused_.terms ? half_ : b_.getF32Type();
       for (auto [parts, part] :
-           llvm::zip(weights, weigh(blocks, roots_, own, first, verdict, element)))
+           llvm::zip(weights, weigh(blocks, wanted_, own, first, verdict, element)))
         parts.push_back(part);
       const Value last = weights.back().back();
       if (sink_.place != nullptr) kernel_.scatterAdd(last, sink_, first);
@@ -301,6 +303,10 @@ private:
             b_.map("weights", last, [](ValueRange x) { return x[0]; }, {}, state[0]).getSums();
     }
     if (!op_.getValue()) return state;
+    if (fused_.terms) {
+      weights.pop_back();
+      for (Value& part : weights.front()) part = rounded(part);
+    }
 
     if (loaded_.size() < streams_.size()) loaded_.push_back(loadBlock(1, key));
     for (auto [n, parts] : llvm::enumerate(weights)) accumulate(state, n, parts, key);
@@ -366,7 +372,8 @@ private:
   Type half_;
   int64_t partColumns_;
   std::optional<Destinations> dv_;
-  Values roots_; ///< dV's score, and the leader's
+  Values roots_;  ///< dV's score, and the leader's
+  Values wanted_; ///< those, and any terms of a table
   SmallVector<Stream, 2> streams_;
   Values stationary_, loaded_, rowStatistics_;
   Values addends_; ///< of the score region: what the matmuls add to its products, by column
@@ -383,11 +390,12 @@ private:
 } // namespace
 
 void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
-                    const Gpu& gpu, const Sink& sink) {
+                    const Gpu& gpu, const Sinks& sinks) {
   const FusedGradients fused(op, fusedGradients(schedule.loop));
   if (Operation* last = fused.last(); last != op) op->moveAfter(last);
   if (fused.dq) fused.dq->moveAfter(op);
-  GradientTiler(fused, problem, schedule, sink).run(gpu);
+  GradientTiler(fused, problem, schedule, sinks.lookup(fused.terms ? fused.terms : op)).run(gpu);
+  if (fused.terms) fused.terms->erase();
 }
 
 } // namespace attnc

@@ -48,6 +48,8 @@ struct Sink {
   attn::Dim width; ///< of the table's last axis
 };
 
+using Sinks = llvm::DenseMap<mlir::Operation*, Sink>;
+
 class ItemKernel {
 public:
   /// Stands before `op`, with a place for each of its results. For `asGathers`, see Destinations.
@@ -116,7 +118,7 @@ private:
 void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                      const Gpu& gpu);
 void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
-                    const Gpu& gpu, const Sink& sink);
+                    const Gpu& gpu, const Sinks& sinks);
 void tileRowsOp(attn::RowsOp op, llvm::StringRef gpu, const Sink& sink = {});
 
 } // namespace attnc

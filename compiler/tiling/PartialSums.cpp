@@ -39,14 +39,8 @@ Place storedPlace(Builder& b, Value target, Place at) {
 PartialSums::PartialSums(ItemKernel& kernel, ArrayRef<attn::AttentionOp> ops,
                          const Problem& problem, const Schedule& schedule, const Gpu& gpu)
     : kernel_(kernel), b_(kernel.b), group_(problem.summedHeads) {
-  auto hasOneBuffer = [](Operation* op) {
-    auto scatter = op->hasOneUse() ? dyn_cast<attn::ScatterOp>(*op->user_begin()) : nullptr;
-    return scatter ? !scatter.getTarget() && PackedRows::of(scatter) &&
-                         packs(scatter, scatter.getType())
-                   : llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>);
-  };
   if (group_ == 1 || problem.invariant || !llvm::all_of(ops, isLinear) ||
-      !llvm::all_of(ops, hasOneBuffer))
+      !llvm::all_of(ops, fillsOneBuffer))
     return;
   attn::AttentionOp op = ops.front();
   auto size = [&](Value tensor, int axis) {
