@@ -54,15 +54,14 @@ public:
   [[nodiscard]] int sharedBytes(const Problem& problem, const Schedule& s) const override {
     const OperandBytes bytes(problem, s);
     const int streams = 1 + (bytes.values != 0 ? 1 : 0) + (bytes.dpKeys != 0 ? 1 : 0);
-    return bytes.query + bytes.dpQuery + (problem.gradient ? 2 * kLockstepStatisticsBytes : 0) +
-           exchangedTiles(s) * matrixBytes(s.blockM, s.blockN) +
+    return bytes.query + bytes.dpQuery + exchangedTiles(s) * matrixBytes(s.blockM, s.blockN) +
            lockstepSlots(s, streams, convertsCodes(problem, s)) *
                std::max({bytes.keys, bytes.values, bytes.dpKeys});
   }
 
   [[nodiscard]] int tileRegisters(const Problem& problem, const Schedule& s) const override {
-    // Weights that go straight to shared memory take none.
-    const int held = s.splitsWeights() ? 0 : s.blockN / 2;
+    // Weights that go on to shared memory needn't be held.
+    const int held = exchangedTiles(s) > 0 ? 0 : s.blockN / 2;
     if (problem.gradient) return s.bandRows / 16 * (gradientRegisters(problem, s) + held);
     // The textbook softmax makes P in place; otherwise the scores outlive it.
     const int weights = s.lazyMaximum == 0 ? 0 : s.blockN / 4;

@@ -10,7 +10,8 @@ const FamilySpec& ampereSpec();
 /// Slots in the ring. Codes that are converted wait in registers, and need no more than two.
 int lockstepSlots(const Schedule& schedule, int streams, bool converts);
 
-/// Of each of the two slots for a block's row statistics.
+/// Of each of the two slots for a block's row statistics. A kernel has them where there is room
+/// beside what the spec counts.
 inline constexpr int kLockstepStatisticsBytes = 1024;
 
 /// Of P and dS, how many pass through shared memory.

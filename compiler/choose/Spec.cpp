@@ -85,6 +85,10 @@ int gradientRegisters(const Problem& problem, const Schedule& s) {
   return outputRegisters(problem, s) + products + query + (addsTerms ? s.blockN : 0);
 }
 
+int sharedRoom(const Schedule& s, const Gpu& gpu) {
+  return std::min(gpu.sharedPerBlock, gpu.sharedPerProcessor / s.resident - kReservedShared);
+}
+
 std::optional<Rejection> rejectionOf(const Problem& problem, const Schedule& s, const Gpu& gpu) {
   auto blocks = [&] {
     return fmt::format("blocks of {}x{} at head size {}", s.blockM, s.blockN,
@@ -95,8 +99,7 @@ std::optional<Rejection> rejectionOf(const Problem& problem, const Schedule& s, 
                      fmt::format("{} can't run on the {}: {}", blocks(), gpu.name, fault)};
   const FamilySpec& spec = specOf(s.family);
   const int bytes = spec.sharedBytes(problem, s);
-  const int room =
-      std::min(gpu.sharedPerBlock, gpu.sharedPerProcessor / s.resident - kReservedShared);
+  const int room = sharedRoom(s, gpu);
   if (bytes > room)
     return Rejection{Rejection::Kind::SharedMemory, bytes - room,
                      fmt::format("{} in {} stage{} need {} KiB of shared memory; the {} has {} KiB",

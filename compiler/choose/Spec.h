@@ -43,6 +43,9 @@ constexpr int matrixBytes(int rows, int columns) { return rows * roundUp(columns
 int forwardRegisters(const Problem& problem, const Schedule& s, int weights, int codes);
 int gradientRegisters(const Problem& problem, const Schedule& s);
 
+/// The shared memory that one CTA may have.
+int sharedRoom(const Schedule& s, const Gpu& gpu);
+
 /// Why a schedule can't run on a GPU. The later a reason is checked, the closer it came.
 struct Rejection {
   enum class Kind : std::uint8_t { Shape, SharedMemory, Registers } kind;

@@ -39,7 +39,7 @@ public:
         std::min<size_t>(statistics_.size(), kLockstepStatisticsBytes / 4 / schedule.blockN));
   }
 
-  void run(const WorkOrder& order, bool isDependentLaunch) {
+  void run(const WorkOrder& order, const Gpu& gpu) {
     auto kernel = tile::KernelOp::create(b_, tile::KernelOp(parts_.kernel).getSchedule(),
                                          order.total(), schedule_.resident, IntegerAttr());
     b_.enter(kernel.getBodyRegion());
@@ -52,8 +52,11 @@ public:
     rings.push_back(ring("block", depth_, slotBytes));
     if (!exchanged_.empty())
       rings.push_back(ring("weights", std::ssize(exchanged_), wholeOf(exchanged_[0]).getBytes()));
+    int64_t spare = sharedRoom(schedule_, gpu);
+    for (const Value each : rings) spare -= each.getDefiningOp<tile::RingOp>().getBufferBytes();
+    if (spare < 2 * int64_t{kLockstepStatisticsBytes}) statistics_.clear();
     if (!statistics_.empty()) rings.push_back(ring("statistics", 2, kLockstepStatisticsBytes));
-    if (isDependentLaunch) tile::StartOp::create(b_);
+    if (gpu.family == Family::Hopper) tile::StartOp::create(b_);
 
     auto role = tile::RoleOp::create(b_, "warp", schedule_.instances(), 1, IntegerAttr(), false);
     Band band(b_, parts_, schedule_, b_.enter(role.getBodyRegion(), {"warp"})->getArgument(0));
@@ -296,8 +299,7 @@ private:
 
 void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order, const Gpu& gpu) {
-  AmpereScheduler(b, parts, schedule)
-      .run(order, /*isDependentLaunch=*/gpu.family == Family::Hopper);
+  AmpereScheduler(b, parts, schedule).run(order, gpu);
 }
 
 } // namespace attnc

@@ -1,4 +1,5 @@
 // A family's spec counts shared memory before there is a kernel, and must agree with the kernel.
+#include "compiler/choose/AmpereSpec.h"
 #include "compiler/choose/HopperSpec.h"
 #include "compiler/explain/Explanation.h"
 #include "runtime/bundle/Request.h"
@@ -36,9 +37,13 @@ void checkCandidates(const KernelRequest& request) {
     std::vector<std::pair<int, int>> counted; // with what the kernel may leave unused
     for (const AttentionFacts& facts : result.attentions) {
       const Schedule& s = facts.schedule;
-      counted.emplace_back(specOf(s.family).sharedBytes(facts.problem, s),
-                           s.family == Family::Hopper && isBackward(s.loop) ? rowStatisticsBytes(s)
-                                                                            : 0);
+      const bool isCounted = s.family == Family::Hopper;
+      const int statistics = !isBackward(s.loop) ? 0
+                             : isCounted         ? rowStatisticsBytes(s)
+                                                 : 2 * kLockstepStatisticsBytes;
+      counted.emplace_back(specOf(s.family).sharedBytes(facts.problem, s) +
+                               (isCounted ? 0 : statistics),
+                           statistics);
     }
     std::ranges::sort(counted);
     const std::vector<int> declared = declaredBytes(result.passes.back().ir);

@@ -9,7 +9,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     ^bb0(%me: i32):
       %port = tile.open %ring[%me]
       %slot = tile.await %port
-      // expected-error @below {{can leave copies in flight only in a lockstep ring}}
+      // expected-error @below {{can leave copies in flight, or be covered, only in a lockstep ring}}
       %next = tile.await %port leaving 1
     }
   }
