@@ -22,14 +22,13 @@ public:
 
   Values start() override {
     Values state = Softmax::start();
-    state.append({fill("excess", 0, tile::kPartialSums), fill("limit", -1, 1), b_.i32(0)});
+    state.append({fill("excess", 0, tile::kPartialSums), fill("limit", -1, 1), b_.boolean(false)});
     return state;
   }
 
   Values advance(Values& state, Value& output, Value scores, const Iteration& iteration) override {
     const Value earlier = state[0];
-    const Value seeks =
-        setName(b_.either(iteration.isFirst, b_.less(b_.i32(0), state[kSeeks])), "seeks");
+    const Value seeks = setName(b_.either(iteration.isFirst, state[kSeeks]), "seeks");
     const Values begun = b_.branch(seeks, {scores, shiftOf(earlier), earlier, earlier}, [&] {
       const Value largest = b_.make<tile::RowMaxOp>("largest", scores);
       const Value maximum = combine<arith::MaxNumFOp>("maximum", earlier, largest);
@@ -53,15 +52,10 @@ public:
       const Value rose = anyRow("anyRose", {own.state[0], earlier},
                                 [&](ValueRange x) { return exceeds(x[0], x[1]); });
       when(b_.both(rose, b_.negate(iteration.isFirst)), own, [&](Block& x) { shrink(x, earlier); });
-      own.state[kSeeks] = b_.add(own.state[kSeeks], -1);
-      when(b_.less(own.state[kSeeks], b_.i32(1)), own, [&](Block& x) {
-        const Value total = b_.make<tile::RowSumOp>("blockTotal", x.sums());
-        x.state[kLimit] = raisedLimit(x.state, total);
-        const Value run =
-            b_.select(isPeaked(total, begun[3], x.state[0]),
-                      b_.i32(getenv("X_RUN") ? atoi(getenv("X_RUN")) : kRun), b_.i32(0));
-        x.state[kSeeks] = setName(b_.select(seeks, run, b_.i32(1)), "seeksLeft");
-      });
+      const Value total = b_.make<tile::RowSumOp>("blockTotal", own.sums());
+      own.state[kLimit] = raisedLimit(own.state, total);
+      own.state[kSeeks] = setName(
+          b_.either(b_.negate(seeks), isPeaked(total, begun[3], own.state[0])), "seeksNext");
     });
     state = block.state, output = block.output;
     state[kSoftmaxTotal] =
@@ -76,8 +70,7 @@ protected:
   }
 
 private:
-  /// The rest of the state. The excess is what rounding has added to the total. The last counts
-  /// the blocks that are still to seek.
+  /// The rest of the state. The excess is what rounding has added to the total.
   enum : std::uint8_t { kExcess = 2, kLimit, kSeeks };
 
   /// The limit, over the sum of the largest block.
@@ -85,8 +78,6 @@ private:
   /// A block is peaked if its n weights add up to less than this times sqrt(n) of their largest.
   /// With normal scores, most blocks do from a deviation of 1.4 on.
   static constexpr float kPeaked = 0.8F;
-  /// So many blocks seek after a peaked one, and only the last of them is tested.
-  static constexpr int kRun = 8;
   /// A block whose weights add up to less than this adds nothing to a row's error.
   static constexpr float kNegligible = 0x1p-10F;
 
