@@ -148,9 +148,19 @@ template <class T> INLINE auto roundTo(float x) {
     return x;
 }
 
+// Of the n-th of `count` elements, over all the copies.
+template <class T, int Rank> INLINE T totalOf(const View<T, Rank>& sums, i64 n, i64 count) {
+  const T *own = addressOfPlace(sums, n), *const end = addressOfPlace(sums, elementCount(sums));
+  const i64 stride = addressOfPlace(sums, count) - sums.data;
+  T total = 0;
+  _Pragma("unroll 8") for (; own < end; own += stride) total += *own;
+  return total;
+}
+
 template <class T, int Rank>
 INLINE void convertSums(const View<T, Rank>& target, const View<float, Rank>& sums) {
-  if (isDense(target) && isDense(sums)) { // finding an element's indices takes most of the time
+  // Finding an element's indices takes most of the time.
+  if (isDense(target) && isDense(sums) && sums.sizes[0] == target.sizes[0]) {
     for (i64 n = blockIdx.x * blockDim.x + threadIdx.x; n < elementCount(sums) / 4;
          n += gridDim.x * blockDim.x) {
       const float4 x = reinterpret_cast<const float4*>(sums.data)[n];
@@ -160,12 +170,13 @@ INLINE void convertSums(const View<T, Rank>& target, const View<float, Rank>& su
     }
     if (elementCount(sums) % 4 == 0) return;
   }
-  setElements(target, [&](i64 n) { return roundTo<T>(*addressOfPlace(sums, n)); });
+  setElements(target, [&](i64 n) { return roundTo<T>(totalOf(sums, n, elementCount(target))); });
 }
 
 template <class T, int Rank>
 INLINE void convertSums(const View<T, Rank>& target, const View<i64, Rank>& sums,
                         const View<int, 1>& largest) {
   const double unit = *largest.data < 0x7f800000 ? 1 / scaleUnder(largest) : infinity() * 0;
-  setElements(target, [&](i64 n) { return roundTo<T>(*addressOfPlace(sums, n) * unit); });
+  setElements(target,
+              [&](i64 n) { return roundTo<T>(totalOf(sums, n, elementCount(target)) * unit); });
 }

@@ -118,7 +118,10 @@ double finishOf(const AttentionFacts& facts, const WorkItems& items, const ItemC
   if (!isUneven(facts.problem)) return std::ceil(items.count() / ctas) * mean;
   const double ahead = s.family == Family::Hopper ? s.stages * costs.iteration : 0;
   const double copies = items.count() / lengths.size();
-  const double together = std::ceil(1.0 * s.lastItems(gpu) / lengths.size());
+  const double together =
+      facts.problem.summedHeads > 1 && facts.problem.triangular && !facts.problem.ragged
+          ? copies / std::max(std::round(items.count() / s.lastItems(gpu)), 1.0)
+          : std::ceil(1.0 * s.lastItems(gpu) / lengths.size());
   return runTileScheduler(lengths, copies, together, ctas, ahead);
 }
 

@@ -75,15 +75,22 @@ void scatterAdd(const Array& values, const Array& places, const Tensor& sums,
 }
 
 void convertSums(const Tensor& target, const Tensor& sums, const Tensor* largest) {
-  const Box box = boxOf(sums);
+  const Box box = boxOf(target);
   if (box.rows() == 0 || box.columns() == 0) return;
-  Array values = largest != nullptr ? Array(DType::F32, box.rows(), box.columns()) : sums.read(box);
-  if (largest != nullptr) {
-    const double unit = bitsIn(*largest) < kInfinityBits ? unitUnder(*largest) : kNan;
-    for (std::int64_t n = 0; n < values.size(); ++n)
-      values.row<float>()[n] = static_cast<float>(
-          unit * static_cast<double>(static_cast<const std::int64_t*>(sums.view.data)[n]));
-  }
+  Array values(DType::F32, box.rows(), box.columns());
+  const std::int64_t end = boxOf(sums).rows() * boxOf(sums).columns();
+  auto total = [&]<typename T>(std::int64_t n, T sum) {
+    for (; n < end; n += values.size()) sum += static_cast<const T*>(sums.view.data)[n];
+    return sum;
+  };
+  const double unit =
+      largest != nullptr && bitsIn(*largest) < kInfinityBits ? unitUnder(*largest) : kNan;
+  for (std::int64_t n = 0; n < values.size(); ++n)
+    values.row<float>()[n] =
+        largest == nullptr
+            ? total(n, 0.0F)
+            : static_cast<float>(unit * static_cast<double>(
+                                            static_cast<std::int64_t>(total(n, std::uint64_t{0}))));
   target.write(box, values.rounded(target.type));
 }
 

@@ -12,6 +12,15 @@ using namespace mlir;
 namespace attnc {
 namespace {
 
+/// Atomics on one line of the cache queue up, so a small table has several copies of its sums.
+Value copiesOf(Builder& host, attn::TensorType table) {
+  constexpr int kMostCopies = 32, kMostElements = 1 << 20;
+  Value copies = host.i32(kMostElements);
+  for (const attn::Dim dim : table.getShape())
+    copies = host.div(copies, host.max(host.size(dim), host.i32(1)));
+  return setName(host.max(host.min(copies, host.i32(kMostCopies)), host.i32(1)), "copies");
+}
+
 class Tiling {
 public:
   Tiling(attn::GraphOp graph, const Gpu* gpu) : graph_(graph), gpu_(gpu) {}
@@ -60,8 +69,8 @@ private:
       if (!isOrdered && terms.getDefiningOp()->isBeforeInBlock(first))
         first = terms.getDefiningOp();
     Builder host(named("", op.getLoc()), first);
-    auto cleared = [&](StringRef name, attn::TensorType type) -> Value {
-      auto buffer = host.make<tile::BufferOp>(name, type, Value());
+    auto cleared = [&](StringRef name, attn::TensorType type, Value times = {}) -> Value {
+      auto buffer = host.make<tile::BufferOp>(name, type, times);
       tile::ClearOp::create(host, buffer);
       return buffer;
     };
@@ -78,8 +87,9 @@ private:
                         attn::TensorType::get(op.getContext(), attn::Dim{1}, host.getI32Type()));
       addAll(largest, Value());
     }
-    const Value sums = cleared("sums", op.getType().withElementType(
-                                           largest ? Type(host.getI64Type()) : host.getF32Type()));
+    const Value sums = cleared(
+        "sums", op.getType().withElementType(largest ? Type(host.getI64Type()) : host.getF32Type()),
+        copiesOf(host, op.getType()));
     addAll(sums, largest);
     host.setInsertionPoint(op);
     const Value result = newBuffer(host, op);

@@ -41,7 +41,8 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& sc
   total_ = setName(host.mul(allHeads_, tiles_), "items");
   const ValueRange arguments = items.getBody()->getArguments();
   list_ = items.getListed();
-  if (!loop) return;
+  together_ = list_ ? Value() : items.getTogether();
+  if (!loop || together_) return;
   if (!list_ && readsTableOfHead(parts)) batches_ = items.getBatches();
   sharers_ = batches_ ? 1 : sharersOf(parts);
   lastItems_ = schedule.lastItems(gpu);
@@ -69,6 +70,17 @@ WorkOrder::Turn WorkOrder::turnOf(Builder& b, Value index, Value heads, Value ti
   const Value together = b.select(leads, b.i32(sharers_), b.sub(heads, leading));
   const Value rank = setName(b.sub(index, b.mul(firstHead, tiles)), "rank");
   return {b.add(firstHead, b.rem(rank, together)), b.div(rank, together)};
+}
+
+WorkOrder::Turn WorkOrder::turnInGroups(Builder& b, Value index) const {
+  const Value first = b.add(together_, b.rem(allHeads_, together_));
+  const Value later = b.sub(index, b.mul(first, tiles_)), isFirst = b.less(later, b.i32(0));
+  const Value groups = b.div(later, b.mul(tiles_, together_));
+  const Value firstHead =
+      setName(b.select(isFirst, b.i32(0), b.add(first, b.mul(groups, together_))), "firstHead");
+  const Value size = b.select(isFirst, first, together_);
+  const Value rank = setName(b.sub(index, b.mul(firstHead, tiles_)), "rank");
+  return {b.add(firstHead, b.rem(rank, size)), b.div(rank, size)};
 }
 
 Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
@@ -100,8 +112,9 @@ void WorkOrder::whenBusy(Builder& b, function_ref<void()> body) const {
 Item WorkOrder::item(Builder& b, Value workIndex) const {
   if (sortsList_) return listedItem(b, workIndex);
   Value head, tile;
-  if (leadingHeads_) {
-    const Turn turn = turnOf(b, workIndex, allHeads_, tiles_, leadingHeads_);
+  if (leadingHeads_ || together_) {
+    const Turn turn = together_ ? turnInGroups(b, workIndex)
+                                : turnOf(b, workIndex, allHeads_, tiles_, leadingHeads_);
     head = turn.head;
     tile = front_ ? turn.rank : b.sub(b.add(tiles_, -1), turn.rank);
   } else {

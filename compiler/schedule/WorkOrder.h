@@ -4,7 +4,8 @@
 // Where the loop's length varies, a head's longest go first: under a causal mask the last rows, or
 // in its transpose the first. The last heads then go together, or the longest item of the very last
 // would start too late. In a list of whole tiles, each request's items take that order.
-// Where batches share a large table, such as a bias, all those of one head go in a row.
+// Where batches share a large table, such as a bias, all those of one head go in a row. A kernel
+// may also ask for all its heads to go in groups.
 #pragma once
 
 #include "compiler/choose/Schedule.h"
@@ -19,7 +20,7 @@ public:
 
   /// As far as the host knows: of listed items there may be fewer.
   [[nodiscard]] Value total() const { return total_; }
-  [[nodiscard]] bool isUneven() const { return leadingHeads_ || list_; }
+  [[nodiscard]] bool isUneven() const { return leadingHeads_ || together_ || list_; }
 
   /// The number of items, in a kernel.
   Value count(Builder& b) const;
@@ -39,11 +40,12 @@ private:
     Value head, rank;
   };
   Turn turnOf(Builder& b, Value index, Value heads, Value tiles, Value leading) const;
+  Turn turnInGroups(Builder& b, Value index) const;
   Item listedItem(Builder& b, Value workIndex) const;
 
   int64_t step_, sharers_ = 1, lastItems_ = 0;
   bool front_, sortsList_ = false;
-  Value heads_, rows_, allHeads_, tiles_, total_, leadingHeads_, list_;
+  Value heads_, rows_, allHeads_, tiles_, total_, leadingHeads_, together_, list_;
   Value batches_; ///< only where a head's go together
 };
 

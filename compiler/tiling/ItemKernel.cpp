@@ -64,8 +64,8 @@ void ItemKernel::open(tile::ScheduleAttr schedule, Value heads, Value headSplits
   const Value all = list_ ? b.i32(step_) : b.size(type_.getDim(attn::kRow));
   kernel_ = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
   b.enter(kernel_.getBodyRegion());
-  auto items =
-      tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->splits : Value());
+  auto items = tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->splits : Value(),
+                                     Value());
   item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
   const ValueRange at = item_->getArguments();
   Value head = at[1];
@@ -94,6 +94,28 @@ void ItemKernel::open(tile::ScheduleAttr schedule, Value heads, Value headSplits
 void ItemKernel::markFront() {
   cast<tile::ItemsOp>(item_->getParentOp()).setFront(true);
   if (list_) list_->markFront();
+}
+
+Value ItemKernel::goInWaves(int64_t ctas) {
+  if (list_) return {};
+  auto items = cast<tile::ItemsOp>(item_->getParentOp());
+  Builder host = this->host();
+  const Value one = host.i32(1),
+              heads = host.max(host.mul(items.getBatches(), items.getHeads()), one);
+  const Value all =
+      host.mul(heads, host.fold<arith::CeilDivSIOp>(items.getRows(), host.i32(step_)));
+  const Value groups =
+      host.max(host.div(host.add(host.div(all, host.i32(ctas)), 1), host.i32(2)), one);
+  const Value together = setName(host.max(host.div(heads, groups), one), "together");
+  const Value first =
+      host.sub(host.add(heads, together), host.mul(host.div(heads, together), together));
+  items.getTogetherMutable().assign(together);
+
+  const ValueRange at = item_->getArguments();
+  const Value head = b.add(b.mul(at[0], items.getHeads()), at[1]), isFirst = b.less(head, first);
+  const Value place = b.add(b.mul(b.div(at[2], b.i32(step_)), b.select(isFirst, first, together)),
+                            b.select(isFirst, head, b.rem(b.sub(head, first), together)));
+  return setName(b.div(place, b.i32(ctas)), "wave");
 }
 
 void ItemKernel::clear(Destinations& others) {
@@ -214,7 +236,15 @@ void ItemKernel::scatterAdd(Value terms, const Sink& sink, Value column, bool wi
     places.columns = 1;
   places.oneRow = places.columns > 1 && dependsOn(places.value, places.indices.column) &&
                   !dependsOn(places.value, places.indices.row);
-  tile::AtomicAddOp::create(b, terms, map("places", places), sink.sums, sink.largest);
+  Value at = map("places", places);
+  if (const Value copies = sink.sums.getDefiningOp<tile::BufferOp>().getTimes()) {
+    const Value tile = b.div(rows.first, b.i32(step_));
+    Value first = b.convert(b.rem(b.add(rows.batch, tile), copies), b.getI64Type());
+    for (const attn::Dim dim : typeOf(sink.sums).getShape())
+      first = b.mul(first, b.convert(b.size(dim), b.getI64Type()));
+    at = b.map("places", at, [&](ValueRange x) { return b.add(x[0], first); }).getResult();
+  }
+  tile::AtomicAddOp::create(b, terms, at, sink.sums, sink.largest);
 }
 
 void ItemKernel::storeSplit(Value output, Value shift, Value total, int64_t width,

@@ -69,6 +69,9 @@ public:
 
   /// Has the first rows' items go first.
   void markFront();
+  /// Has those go in groups of heads that fill `ctas` about twice, and gives the wave of its group
+  /// that this item is in. Null for listed items.
+  Value goInWaves(int64_t ctas);
 
   [[nodiscard]] mlir::ValueRange targetsOf(size_t result) const {
     return destinations_.targetsOf(result);

@@ -79,6 +79,14 @@ void KeyBlocks::skipFaint(attn::AttentionOp op, const Problem& problem, int64_t 
     faint_.emplace(kernel_, op, exponent, problem, blockSize_, group);
 }
 
+void KeyBlocks::alternate(int64_t ctas) {
+  const Value wave = last_ ? kernel_.goInWaves(ctas) : Value();
+  if (!wave) return;
+  const Value goesUp = b_.equal(b_.rem(wave, b_.i32(2)), b_.i32(1));
+  way_ = setName(b_.select(goesUp, b_.i32(1), b_.i32(-1)), "way");
+  last_ = setName(b_.select(goesUp, begin_, last_), "startBlock");
+}
+
 void KeyBlocks::stagger() {
   if (mask_.hasRemainder() || faint_ || (mask_.hasBegin() && !last_))
     return; // those are apart already
@@ -111,8 +119,10 @@ Value KeyBlocks::keyOf(Value index) {
   Value block = lead_ ? b_.add(begin_, wrapped(b_.sub(index, begin_), count_)) : index;
   if (period_) {
     const Value done = b_.sub(index, begin_);
-    block = last_ ? b_.sub(last_, wrapped(b_.div(done, period_), count_))
-                  : b_.add(begin_, b_.rem(done, period_));
+    const Value steps = last_ ? wrapped(b_.div(done, period_), count_) : b_.rem(done, period_);
+    block = way_    ? b_.add(last_, b_.mul(steps, way_))
+            : last_ ? b_.sub(last_, steps)
+                    : b_.add(begin_, steps);
   }
   if (mirror_) block = b_.sub(mirror_, index);
   if (wrap_) block = b_.select(b_.less(block, begin_), b_.add(block, wrap_), block);

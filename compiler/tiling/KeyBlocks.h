@@ -15,6 +15,11 @@ public:
   /// Also skips the blocks that a finite mask leaves no weight, if the op has one.
   void skipFaint(attn::AttentionOp op, const Problem& problem, int64_t group = 1);
 
+  /// Keeps items in step that sweep their blocks several times, so that they share them in the L2
+  /// cache. A wave that starts together goes down from the last block, and so ends one by one,
+  /// shortest first. The next starts one by one, longest first, goes up, and ends together.
+  void alternate(int64_t ctas);
+
   /// Has neighbouring items that would go in step start a few iterations apart, and wrap round.
   /// Their atomic adds to the same rows would otherwise queue up.
   void stagger();
@@ -83,6 +88,7 @@ private:
   Value lead_;                   ///< of a staggered loop
   Value count_, sweeps_;         ///< of the blocks
   Value last_; ///< from which blocks go down, where each has all its sweeps before the next
+  Value way_;  ///< -1 for that, or 1 where they go up instead, from `last_` as the first
 };
 
 } // namespace attnc

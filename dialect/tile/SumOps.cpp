@@ -25,8 +25,7 @@ bool holdsLargest(Value tensor) {
 /// Whether `sums` are floats, or integers that come with their `largest`.
 bool holdsSums(Value sums, Value largest) {
   auto buffer = sums.getDefiningOp<BufferOp>();
-  if (!buffer || buffer.getTimes() || llvm::any_of(sums.getUsers(), llvm::IsaPred<attn::ReturnOp>))
-    return false;
+  if (!buffer || llvm::any_of(sums.getUsers(), llvm::IsaPred<attn::ReturnOp>)) return false;
   const Type element = buffer.getType().getElementType();
   return largest ? element.isInteger(64) && holdsLargest(largest) : element.isF32();
 }

@@ -93,7 +93,10 @@ def Tile_AtomicAddOp : Tile_DeviceOp<"atomic_add", [MemoryEffects<[MemRead, MemW
 
 def Tile_ConvertOp : Tile_HostOp<"convert", [MemoryEffects<[MemRead, MemWrite]>]> {
   let summary = "Rounds what `tile.atomic_add` has added up, into a buffer of the same sizes";
-  let description = [{ Where `largest` isn't finite, every element is NaN. }];
+  let description = [{
+    Sums with `times` are so many copies, which are added together. Where `largest` isn't finite, every
+    element is NaN.
+  }];
   let arguments = (ins Attn_Tensor:$target, Attn_Tensor:$sums, Optional<Attn_Tensor>:$largest);
   let assemblyFormat = [{
     $sums `to` $target (`under` $largest^ `:` custom<Tensor>(type($largest)))? attr-dict

@@ -183,7 +183,8 @@ def Tile_KernelOp : Tile_HostOp<"kernel", [
 }
 
 def Tile_ItemsOp : Tile_Op<"items", [
-    NoTerminator, SingleBlock, RecursiveMemoryEffects, HasParent<"KernelOp">]> {
+    NoTerminator, SingleBlock, RecursiveMemoryEffects, AttrSizedOperandSegments,
+    HasParent<"KernelOp">]> {
   let summary = "A parallel loop over work items";
   let description = [{
     Runs its body, in any order, for each batch, each head and each run of `step` rows. The body
@@ -192,7 +193,8 @@ def Tile_ItemsOp : Tile_Op<"items", [
 
     With a list from `tile.scheduler`, only as many batches run as it has rows after its first; all do if
     it lacks even that one, and then the tile scheduler isn't launched. `front` says that a head's first rows
-    take longest, not its last; it changes no result.
+    take longest, not its last. `together` asks for the heads of all batches to go in groups of so many, at least 1,
+    of which the first also has those left over. Neither changes a result.
 
     ```mlir
     tile.items %B, %H, %M step 128 {
@@ -201,11 +203,11 @@ def Tile_ItemsOp : Tile_Op<"items", [
     ```
   }];
   let arguments = (ins I32:$batches, I32:$heads, I32:$rows, Tile_Count<16, 1024>:$step,
-                       Optional<Attn_Tensor>:$listed, UnitAttr:$front);
+                       Optional<Attn_Tensor>:$listed, Optional<I32>:$together, UnitAttr:$front);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $batches `,` $heads `,` $rows `step` $step (`listed` $listed^ `:` custom<Tensor>(type($listed)))?
-    (`front` $front^)? attr-dict-with-keyword custom<Body>($bodyRegion)
+    (`together` $together^)? (`front` $front^)? attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
