@@ -124,32 +124,47 @@ INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& s
   }
   Bounds<Bound> bounds{Bounds<Bound>::everything().high, Bounds<Bound>::everything().low};
   const auto include = [&](Element x) { bounds.include(rankOf<T>(x), rankOf<T>(x)); };
-  _Pragma("unroll 4") for (u32 n = threadIdx.x * kRun; n < (u64(Cell) * ...); n += 128 * kRun) {
+  constexpr u32 kElements = (u64(Cell) * ...), kAtOnce = 8;
+  const auto rowOfRun = [&](u32 n) {
     const Element* row = table.data;
     u32 rest = n / kCell[kLast];
     UNROLL for (int axis = kLast - 1; axis >= 0; rest /= kCell[axis--])
       row +=
           min(first[axis] + int(rest % kCell[axis]), table.sizes[axis] - 1) * table.strides[axis];
-    const int column = first[kLast] + n % kCell[kLast], left = table.sizes[kLast] - column;
-    if (kRun > 1 && left >= kRun && table.strides[kLast] == 1 && u64(row + column) % 16 == 0) {
-      u32 words[4];
-      asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-          : "l"(row + column));
-      UNROLL for (int i = 0; i < kRun; ++i) {
-        if constexpr (sizeof(Element) == 1)
-          include((words[i / 4] & 0xffu << i % 4 * 8) != 0);
-        else if constexpr (sizeof(Element) == 2)
-          include(words[i / 2] >> i % 2 * 16);
-        else if constexpr (sizeof(Element) == 4)
-          include(reinterpret_cast<const Element&>(words[i]));
-        else
-          include(words[2 * i] | i64(words[2 * i + 1]) << 32);
+    return row;
+  };
+  const int width = table.sizes[kLast] - first[kLast];
+  u64 starts = u64(table.data) / sizeof(Element) | min(width, kCell[kLast]);
+  UNROLL for (int axis = 0; axis < kLast; ++axis)
+    starts |= table.sizes[axis] > 1 ? table.strides[axis] : 0;
+  if (kRun > 1 && table.strides[kLast] == 1 && starts % kRun == 0) {
+    // With no branch among them, several loads are in flight.
+    NO_UNROLL for (u32 base = threadIdx.x * kRun; base < kElements; base += kAtOnce * 128 * kRun) {
+      constexpr u32 kNeeded = (kElements + 128 * kRun - 1) / (128 * kRun);
+      u32 words[kNeeded < kAtOnce ? kNeeded : kAtOnce][4], n = base;
+      UNROLL for (u32* const x : words) {
+        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                     : "l"(rowOfRun(n) + first[kLast] + min(int(n % kCell[kLast]), width - kRun)));
+        n += 128 * kRun;
       }
-    } else {
-      UNROLL for (int i = 0; i < kRun; ++i)
-        include(loadGlobal(row + (column + min(i, left - 1)) * table.strides[kLast]));
+      UNROLL for (const u32* const x : words) {
+        UNROLL for (int i = 0; i < kRun; ++i) {
+          if constexpr (sizeof(Element) == 1)
+            include((x[i / 4] & 0xffu << i % 4 * 8) != 0);
+          else if constexpr (sizeof(Element) == 2)
+            include(x[i / 2] >> i % 2 * 16);
+          else if constexpr (sizeof(Element) == 4)
+            include(reinterpret_cast<const Element&>(x[i]));
+          else
+            include(x[2 * i] | i64(x[2 * i + 1]) << 32);
+        }
+      }
     }
+  } else {
+    _Pragma("unroll 8") for (u32 n = threadIdx.x; n < kElements; n += 128)
+        include(loadGlobal(rowOfRun(n) + (first[kLast] + min(int(n % kCell[kLast]), width - 1)) *
+                                             table.strides[kLast]));
   }
   UNROLL for (int lanes = 16; lanes > 0; lanes /= 2)
     bounds.include(Bound(__shfl_xor_sync(~0u, +bounds.low, lanes)),

@@ -12,15 +12,18 @@ public:
   void search(const Problem& problem, Search& search) const override {
     // Where memory sets the speed, many small CTAs share an SM, and short code matters most.
     const bool streams = problem.isMemoryBound();
+    const bool waits = problem.gradient && problem.isTiny();
     search.tries<&Schedule::blockM>(streams ? Values{16, 32} : Values{128, 64, 32, 16});
     search.tries<&Schedule::blockN>({128, 64, 32, 16});
     search.tries<&Schedule::stages>(problem.gradient ? Values{2} : Values{1, 2});
     if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
-    search.tries<&Schedule::bandRows>(streams ? Values{16} : Values{16, 32});
+    search.tries<&Schedule::bandRows>(streams || waits ? Values{16} : Values{16, 32});
     search.tries<&Schedule::queryInRegisters>({0, 1});
     if (!problem.gradient)
       search.tries<&Schedule::lazyMaximum>(streams || problem.weighted ? Values{0} : Values{1, 0});
-    search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8} : Values{1, 2, 3});
+    search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8}
+                                      : waits ? Values{1, 2, 3, 4}
+                                              : Values{1, 2, 3});
     search.triesLoops(problem.gradient ? std::vector{Loop::Gradient, Loop::DkDv, Loop::DkDvDq}
                                        : std::vector{Loop::Forward});
 
@@ -71,11 +74,16 @@ public:
     return s.bandRows / 16 * forwardRegisters(problem, s, weights, codes);
   }
 
-  // What is left over serves indices, addresses, softmax state and B fragments.
-  [[nodiscard]] int registerBudget(const Problem&, const Schedule& s,
+  // What is left over serves indices, addresses, softmax state and B fragments. A gradient of
+  // many small CTAs waits for memory, and can afford a few spills.
+  [[nodiscard]] int registerBudget(const Problem& problem, const Schedule& s,
                                    const Gpu& gpu) const override {
     const int each = gpu.registersPerProcessor / (32 * s.instances() * s.resident) / 8 * 8;
-    return std::min(each, 256) - (getenv("X_REG") ? 24 : exchangedTiles(s) > 0 ? 64 : 72);
+    const int rest = problem.gradient && each <= 128 ? 32
+                     : s.splitsWeights()             ? 48
+                     : exchangedTiles(s) > 0         ? 64
+                                                     : 72;
+    return std::min(each, 256) - rest;
   }
 };
 

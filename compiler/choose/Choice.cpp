@@ -8,9 +8,6 @@
 namespace attnc {
 namespace {
 
-/// Items of one small tile wait for memory, and only several CTAs on an SM hide that.
-constexpr std::int64_t kTiny = 64;
-
 bool fixesAny(const FixedFields& fixed) {
   return std::ranges::any_of(
       scheduleFields(), [&](const ScheduleField& field) { return !fixed.values(field).empty(); });
@@ -20,7 +17,7 @@ bool fixesAny(const FixedFields& fixed) {
 /// lacks the registers to convert codes fast. Of its forward loops, only Loop::SharedP reads keys
 /// once where they are the values too.
 Family usualFamily(const Problem& problem, const FixedFields& fixed) {
-  if (std::max(problem.queries, problem.keys) <= kTiny && !problem.byteKeys && !problem.invariant &&
+  if (problem.isTiny() && !problem.byteKeys && !problem.invariant &&
       (problem.gradient || !problem.sharesValues) && !fixesAny(fixed))
     return Family::Ampere;
   if (problem.gradient)

@@ -52,6 +52,9 @@ struct Problem {
   /// Whether so few queries read each key that memory limits the speed.
   [[nodiscard]] bool isMemoryBound() const { return cached && !gradient && queries * group <= 32; }
 
+  /// Items of one small tile wait for memory, and only several CTAs on an SM hide that.
+  [[nodiscard]] bool isTiny() const { return std::max(queries, keys) <= 64; }
+
   /// Whether packed sequences fill a tile or two, so that most of their blocks are partial.
   [[nodiscard]] bool hasShortSequences() const {
     return packedKeys && std::max(queries, keys) <= kShort;

@@ -80,7 +80,8 @@ int forwardRegisters(const Problem& problem, const Schedule& s, int weights, int
 // Its weights take the place of its products.
 int gradientRegisters(const Problem& problem, const Schedule& s) {
   const int products = problem.dpSize != 0 && !s.splitsWeights() ? s.blockN : s.blockN / 2;
-  const int query = s.queryInRegisters * (paddedKeySize(problem, s) + paddedDpSize(problem, s)) / 4;
+  const int held = paddedKeySize(problem, s) + (s.splitsWeights() ? 0 : paddedDpSize(problem, s));
+  const int query = s.queryInRegisters * held / 4;
   const bool addsTerms = problem.valueSize == 0 || (problem.addsTerms && problem.fusable == 0);
   return outputRegisters(problem, s) + products + query + (addsTerms ? s.blockN : 0);
 }

@@ -79,7 +79,9 @@ struct Constants {
     /// Weights of the reads of shared memory, of the loads that fill it, and of the softmax.
     double reads = 0.33, fills = 0.06, softmax = 1.2;
     /// With dQ fused: the weight of its GEMM with its reads, and cycles to add one of its sums.
-    double dq = 1.6, dqSum = 0.04;
+    double dq = 1.3, dqSum = 0.2;
+    /// The factor on the softmax there, which also makes dS and passes it on.
+    double dqSoftmax = 2;
     /// Scores and outputs that a textbook softmax rescales in a cycle.
     double rescaled = 100;
     /// Cycles of an iteration's barriers.

@@ -116,7 +116,7 @@ Cycles ampereCycles(const Problem& problem, const Work& work, const Schedule& s,
                        s.resident * (k.fills * work.fills + k.dqSum * sums);
   const double rescaling =
       s.lazyMaximum != 0 ? 0 : s.bandRows * (s.blockN + work.valueSize) / k.rescaled;
-  const double softmax = busy * (k.softmax * work.softmax + rescaling);
+  const double softmax = busy * (k.softmax * (sums > 0 ? k.dqSoftmax : 1) * work.softmax + rescaling);
   return {gemms + (softmax + k.barriers) / std::pow(s.resident, k.drift),
           k.item + warps * s.bandRows * (work.keySize + work.valueSize) / k.moved};
 }
@@ -222,6 +222,8 @@ double estimateCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
   const double waves = items / (gpu.processors * s.resident) + 0.5;
   const double others = static_cast<double>(problem.heads) * problem.summedHeads * queries * keys *
                         unfusedCycles(problem, s, gpu, constants) / gpu.processors;
+  // Their kernels have about as many items, whose ends only Hopper hides.
+  if (s.family == Family::Ampere) item *= 1 + problem.fusable - fusedGradients(s.loop);
   // Few items would leave SMs idle in the other gradients' kernels too.
   const double idle = std::max(waves, 1.0) / std::max(waves - 0.5, 1e-3);
   return idle * others + std::max(waves * (mean * iteration + item), longest * iteration + item);

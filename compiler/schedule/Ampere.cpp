@@ -182,7 +182,9 @@ private:
     const Value whole = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port, slot);
     Value rows = b_.make<tile::SliceOp>(nameOf(load), sharedTypeOf(load, schedule_.bandRows), whole,
                                         band.rowOffset(), b_.i32(0));
-    if (schedule_.queryInRegisters != 0) rows = b_.make<tile::ReadOp>(nameOf(load), rows);
+    if (schedule_.queryInRegisters != 0 &&
+        (!schedule_.splitsWeights() || load == parts_.stationary.front()))
+      rows = b_.make<tile::ReadOp>(nameOf(load), rows);
     band.map(load.getResult(), rows);
     wholes_[load] = whole;
   }
