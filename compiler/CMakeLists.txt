@@ -23,7 +23,7 @@ add_library(attnc_frontend STATIC
   frontend/standard/Checks.cpp frontend/standard/Formats.cpp frontend/standard/Inputs.cpp
   frontend/standard/Layouts.cpp frontend/standard/Merge.cpp frontend/standard/Narrow.cpp
   frontend/standard/Ops.cpp frontend/standard/Region.cpp frontend/standard/Rotary.cpp
-  frontend/standard/Scores.cpp frontend/standard/StandardGraph.cpp)
+  frontend/standard/Scores.cpp frontend/standard/StandardGraph.cpp frontend/standard/Write.cpp)
 target_link_libraries(attnc_frontend PUBLIC attnc_targets PRIVATE attnc_llvm)
 
 add_library(attnc_compiler STATIC

@@ -66,6 +66,8 @@ constexpr void forEachOption(auto visit) {
 
   row("key_layout", &C::key_layout, &G::keyLayout); // nameOf has a word for each layout
   row("packed_queries", &C::packed_queries, &G::packsQueries, {.word = "varlen"});
+  row("used_queries", &C::used_queries, &G::hasUsedQueries);
+  row("used_keys", &C::used_keys, &G::hasUsedKeys);
   row("page_size", &C::page_size, &G::pageSize);
   row("key_lengths", &C::key_lengths, &G::keyLengths);
   row("slots", &C::slots, &G::hasSlots);
@@ -75,6 +77,8 @@ constexpr void forEachOption(auto visit) {
   row("query_format", &C::query_format, &G::queryFormat, {.word = "fp8"});
   row("int8_products", &C::int8_products, &G::hasInt8Products, {.word = "int8"});
   row("append", &C::append, &G::appends, {.word = "append"});
+  row("append_codes", &C::append_codes, &G::appendsCodes);
+  row("packed_new_keys", &C::packed_new_keys, &G::packsNewKeys);
   row("hold_query_positions", &C::hold_query_positions, &G::holdsQueryPositions);
   row("latent", &C::latent, &G::isLatent, {.word = "latent"});
   row("batch_invariant", &C::batch_invariant, &G::isBatchInvariant);
@@ -140,8 +144,8 @@ constexpr bool hasFields(std::index_sequence<Index...>) {
 
 static_assert(hasFields<StandardGraph>(std::make_index_sequence<kOptionCount + 1>()),
               "each field but `name` needs a row in forEachOption");
-static_assert(hasFields<attnc_attention_options>(std::make_index_sequence<kOptionCount + 3>()),
-              "each field but struct_size, has_scale and has_window needs a row in forEachOption");
+static_assert(hasFields<attnc_attention_options>(std::make_index_sequence<kOptionCount + 4>()),
+              "each field but struct_size, has_scale, has_window and reserved needs a row");
 
 } // namespace detail
 

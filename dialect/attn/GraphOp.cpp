@@ -95,6 +95,12 @@ LogicalResult verifyByteUses(Operation* op) {
                          "it with attn.scatter");
 }
 
+/// A scatter into an input writes to the caller's memory, and so may the kernels that it becomes.
+bool onlyComputes(Operation& op) {
+  auto scatter = dyn_cast<ScatterOp>(op);
+  return scatter ? !scatter.getTarget() : op.getName().getDialectNamespace() != "tile";
+}
+
 } // namespace
 
 ParseResult GraphOp::parse(OpAsmParser& parser, OperationState& state) {
@@ -193,8 +199,9 @@ LogicalResult GraphOp::verify() {
   if (getInputNames().size() != inputs || getInputTraits().size() != inputs)
     return emitOpError("needs a name and traits for each input");
   auto end = getBody()->empty() ? nullptr : dyn_cast<ReturnOp>(getBody()->back());
-  if (!end || end.getOutputs().empty())
-    return emitOpError("must end with an attn.return of at least one tensor");
+  if (!end || (end.getOutputs().empty() && llvm::all_of(*getBody(), onlyComputes)))
+    return emitOpError("must end with an attn.return of at least one tensor, unless it updates an "
+                       "input");
   if (end.getOutputs().size() != getOutputNames().size())
     return emitOpError() << "names " << getOutputNames().size() << " outputs but returns "
                          << end.getOutputs().size();

@@ -48,7 +48,7 @@ def Attn_GraphOp : Attn_Op<"graph", [
 }
 
 def Attn_ReturnOp : Attn_Op<"return", [Pure, Terminator, HasParent<"GraphOp">]> {
-  let summary = "Gives the graph's outputs";
+  let summary = "Gives the graph's outputs. One that updates an input needs none";
   let arguments = (ins Variadic<Attn_Tensor>:$outputs);
-  let assemblyFormat = "$outputs attr-dict `:` custom<TensorTypes>(type($outputs))";
+  let assemblyFormat = "($outputs^ `:` custom<TensorTypes>(type($outputs)))? attr-dict";
 }

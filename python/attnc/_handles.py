@@ -72,12 +72,29 @@ class Attention(NamedTuple):
     dropout: float = 0  # 1 where a launch passes one
     query_format: Format = Format()
     int8_products: bool = False
+    chunk_size: int = 0
+    used_queries: bool = False
+    used_keys: bool = False
+    packed_new_keys: bool = False
+    append_codes: bool = False
 
     def options(self) -> c.AttentionOptions:
         fields = self._asdict()
         # The default scale is positive, and a scale of zero gives the kernel for all others.
         fields["has_scale"] = not fields.pop("positive_scale")
         return c.AttentionOptions(sizeof(c.AttentionOptions), has_window=True, **fields)
+
+
+class Write(NamedTuple):
+    """What is compiled into a kernel that writes rows to a pool."""
+
+    dtype: ElementType
+    slot_dtype: ElementType
+    head_size: int
+    key_format: Format
+    value_size: int = 0
+    value_format: Format = Format()
+    latent: bool = False
 
 
 class Handle:
@@ -142,6 +159,13 @@ def compile_attention(attention: Attention, place: Place, schedule: str | None) 
 def compile_merge(dtype: ElementType, parts: int, value_size: int, place: Place) -> Kernel:
     options = c.MergeOptions(sizeof(c.MergeOptions), dtype, parts, value_size)
     graph = Handle(library.attnc_graph_create_merge, library.attnc_graph_destroy, options)
+    return _compile(graph, place, None)
+
+
+@functools.lru_cache(maxsize=512)
+def compile_write(write: Write, place: Place) -> Kernel:
+    options = c.WriteOptions(sizeof(c.WriteOptions), **write._asdict())
+    graph = Handle(library.attnc_graph_create_write, library.attnc_graph_destroy, options)
     return _compile(graph, place, None)
 
 
@@ -241,7 +265,8 @@ tuners: list[Callable[[Call, Sequence[int]], None]] = []
 
 # Each empties a table that holds kernels.
 forgetters: list[Callable[[], None]] = [
-    cached.cache_clear for cached in (compile_attention, compile_text, compile_backward)
+    cached.cache_clear
+    for cached in (compile_attention, compile_write, compile_text, compile_backward)
 ]
 
 

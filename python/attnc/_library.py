@@ -106,6 +106,11 @@ class AttentionOptions(ctypes.Structure):
         ("dropout", c_double),
         ("query_format", CacheFormat),
         ("int8_products", c_int32),
+        ("reserved", c_int32),
+        ("used_queries", c_int32),
+        ("used_keys", c_int32),
+        ("packed_new_keys", c_int32),
+        ("append_codes", c_int32),
     )
 
 
@@ -115,6 +120,19 @@ class MergeOptions(ctypes.Structure):
         ("dtype", DType),
         ("parts", c_int32),
         ("value_size", c_int64),
+    )
+
+
+class WriteOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("dtype", DType),
+        ("slot_dtype", DType),
+        ("head_size", c_int64),
+        ("value_size", c_int64),
+        ("key_format", CacheFormat),
+        ("value_format", CacheFormat),
+        ("latent", c_int64),
     )
 
 
@@ -212,6 +230,7 @@ def _load() -> ctypes.CDLL:
     declare("query_length_class", c_int64, c_int64)
     declare("graph_create_attention", status, POINTER(AttentionOptions), new_handle)
     declare("graph_create_merge", status, POINTER(MergeOptions), new_handle)
+    declare("graph_create_write", status, POINTER(WriteOptions), new_handle)
     declare("graph_parse", status, c_char_p, c_size_t, c_char_p, new_handle)
     declare(
         "graph_create_backward", status, handle, POINTER(c_char_p), c_size_t, c_int32, new_handle

@@ -23,6 +23,13 @@ attnc_status attnc_graph_create_merge(const attnc_merge_options* options, attnc_
   });
 }
 
+attnc_status attnc_graph_create_write(const attnc_write_options* options, attnc_graph** graph) {
+  return api::guarded([&] {
+    attnc_graph*& result = api::resultIn(graph, "graph");
+    result = new attnc_graph{{api::readOptions(options)}, "write"};
+  });
+}
+
 attnc_status attnc_graph_parse(const char* text, size_t size, const char* file_name,
                                attnc_graph** graph) {
   return api::guarded([&] {

@@ -24,7 +24,9 @@ void read(std::string_view name, attnc_dtype given, DType& value) {
   const std::optional<DType> known = typeOf(given);
   if (!known && name == "dtype")
     refuse("attention on dtype {} is not supported; use f16 or bf16", describe(given));
-  if (!known) refuse("{} is {}; use f32, f16 or bf16", name, describe(given));
+  if (!known)
+    refuse("{} is {}; use {}", name, describe(given),
+           name == "slot_dtype" ? "i32 or i64" : "f32, f16 or bf16");
   value = *known;
 }
 
@@ -67,6 +69,19 @@ MergeGraph readOptions(const attnc_merge_options* given) {
   MergeGraph graph{.valueSize = options.value_size};
   read("dtype", options.dtype, graph.type);
   read("parts", options.parts, graph.parts);
+  return graph;
+}
+
+WriteGraph readOptions(const attnc_write_options* given) {
+  const attnc_write_options options =
+      readVersioned(given, ATTNC_END_OF(attnc_write_options, latent), "options");
+  WriteGraph graph{.headSize = options.head_size};
+  read("dtype", options.dtype, graph.type);
+  read("slot_dtype", options.slot_dtype, graph.slotType);
+  read("value_size", options.value_size, graph.valueSize);
+  read("key_format", options.key_format, graph.keyFormat);
+  read("value_format", options.value_format, graph.valueFormat);
+  read("latent", options.latent, graph.isLatent);
   return graph;
 }
 

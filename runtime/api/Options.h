@@ -9,5 +9,6 @@ namespace attnc::api {
 
 StandardGraph readOptions(const attnc_attention_options* given);
 MergeGraph readOptions(const attnc_merge_options* given);
+WriteGraph readOptions(const attnc_write_options* given);
 
 } // namespace attnc::api

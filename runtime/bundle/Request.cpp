@@ -78,6 +78,10 @@ void canonicalize(std::string& text) {
 
 void canonicalize(MergeGraph&) {}
 
+void canonicalize(WriteGraph& graph) {
+  if (graph.valueSize == graph.headSize) graph.valueSize.reset();
+}
+
 std::string nameIn(std::string_view text) {
   constexpr std::string_view kOpening = "attn.graph @";
   const std::size_t start = text.find(kOpening);
@@ -106,6 +110,10 @@ std::string describe(const KernelRequest& request) {
     if (graph->keyLengths == KeyLengths::Same) text += " one-length";
   } else if (const auto* merge = std::get_if<MergeGraph>(&request.graph)) {
     text = fmt::format("merge_{}_d{} of {}", nameOf(merge->type), merge->valueSize, merge->parts);
+  } else if (const auto* write = std::get_if<WriteGraph>(&request.graph)) {
+    text = fmt::format("write_{}_d{} to {}", nameOf(write->type), write->headSize,
+                       choicesOf(write->keyFormat.codes)
+                           .names.at(static_cast<std::size_t>(write->keyFormat.codes)));
   } else {
     text = nameIn(std::get<std::string>(request.graph));
   }
@@ -124,6 +132,8 @@ std::string textOf(const KernelRequest& request, std::string_view fileName) {
     text = buildGraph(graph);
   } else if (const auto* merge = std::get_if<MergeGraph>(&request.graph)) {
     text = buildMerge(*merge);
+  } else if (const auto* write = std::get_if<WriteGraph>(&request.graph)) {
+    text = buildWrite(*write);
   } else {
     text = std::get<std::string>(request.graph);
   }

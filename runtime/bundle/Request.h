@@ -11,7 +11,8 @@
 namespace attnc {
 
 struct KernelRequest {
-  std::variant<std::string, StandardGraph, MergeGraph> graph; ///< IR, or a builder's options
+  /// IR, or a builder's options.
+  std::variant<std::string, StandardGraph, MergeGraph, WriteGraph> graph;
   std::vector<std::string> gradients; ///< if any, the request is for their backward pass
   bool deterministic = false;
   std::string schedule; ///< as in LoweringOptions

@@ -59,6 +59,9 @@ public:
       keyOffsets_ = {table("key_starts", 1), table("key_ends", 1)};
     else if (graph_.hasCache() && graph_.keyLengths == KeyLengths::Each)
       lengths_ = table("key_lengths", 1);
+    if (graph_.packsNewKeys) newOffsets_ = {table("new_starts", 1), table("new_ends", 1)};
+    if (graph_.hasUsedQueries) queryOffsets_.used = table("queries_used", 1);
+    if (graph_.hasUsedKeys) keyOffsets_.used = table("keys_used", 1);
     if (graph_.hasSlots) slots_ = table("slots", 1);
     if (graph_.hasLeftPads) pads_ = table("left_pads", 1);
     if (graph_.pageSize) pages_ = table("page_table", 2);
@@ -79,6 +82,7 @@ public:
 private:
   struct Offsets {
     Table starts, ends;
+    std::optional<Table> used;
   };
 
   template <typename Item>
@@ -114,7 +118,10 @@ private:
     if (start < 0 || end < start)
       blame(request, "its {} run from {} to {}; offsets must rise from 0", what, start, end);
     if (end > limit) blame(request, "its {} end at {}, but there are only {}", what, end, limit);
-    return end - start;
+    const std::int64_t used = offsets.used ? (*offsets.used)(request) : end - start;
+    if (used < 0 || used > end - start)
+      blame(request, "it uses {} of its {}, but has {}", used, what, end - start);
+    return used;
   }
 
   [[nodiscard]] std::int64_t heldKeys(std::int64_t request, std::int64_t capacity) const {
@@ -142,6 +149,7 @@ private:
     const std::int64_t held = heldKeys(request, capacity);
     std::int64_t added = 0;
     if (graph_.appends) added = graph_.packsQueries ? queries : symbol("S");
+    if (graph_.packsNewKeys) added = span(newOffsets_, request, "new keys", symbol("S"));
     const std::int64_t end = held + added, pad = graph_.hasLeftPads ? pads_(request) : 0;
     if (held < 0) blame(request, "its length is {}; it can't be negative", held);
     if (end > capacity)
@@ -173,7 +181,7 @@ private:
   const Signature& signature_;
   const Arguments& arguments_;
   std::optional<int> device_;
-  Offsets queryOffsets_, keyOffsets_;
+  Offsets queryOffsets_, keyOffsets_, newOffsets_;
   Table lengths_, slots_, pads_, pages_;
 };
 

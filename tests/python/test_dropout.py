@@ -161,10 +161,22 @@ def test_dropout_of_other_tensors_in_a_fused_function():
     assert v.grad.equal(out.sum(2, keepdim=True))
 
 
+def test_the_lse_is_that_of_the_scores_before_dropout(device):
+    q, k, v = (randn(device, 2, 70, 2, 64).requires_grad_() for _ in "qkv")
+    torch.manual_seed(1)
+    alone = at.flash_attn_func(q, k, v, 0.3)
+    torch.manual_seed(1)
+    out, lse, weights = at.flash_attn_func(q, k, v, 0.3, return_attn_probs=True)
+    want = (torch.einsum("bihd,bjhd->bhij", q.double(), k.double()) / 8).logsumexp(-1)
+    assert out.equal(alone) and weights.numel() == 0
+    torch.testing.assert_close(lse.double(), want, rtol=1e-4, atol=3e-3)
+    got, wanted = (torch.autograd.grad(x.sum(), (q, k)) for x in (lse, want))
+    torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.02)
+
+
 def test_what_dropout_excludes():
     q = randn("cpu", 1, 4, 4, 16)
     for words, call in {
-        "return_attn_probs": lambda: at.flash_attn_func(q, q, q, 0.1, return_attn_probs=True),
         "batch_invariant": lambda: at.flash_attn_func(q, q, q, 0.1, batch_invariant=True),
         "keys' weights": lambda: at.flash_attn_func(q, q, q, 0.1, return_key_weights=True),
         "part of a mod": lambda: at.flex_attention(q, q, q, lambda s, *_: F.dropout(s)),

@@ -86,7 +86,7 @@ def test_the_other_functions_refuse_too():
         "2 outs and 1 lses": lambda: at.merge_attention([Q, Q], [lse]),
         r"lses\[1\] is .* it must be": lambda: at.merge_attention([Q, Q], [lse, lse.mT]),
         "a negated view": lambda: at.merge_attention([Q, torch._neg_view(Q)], [lse, lse]),
-        "number of parts is 16": lambda: at.merge_attention([Q] * 16, [lse] * 16),
+        r"lses\[40\] is": lambda: at.merge_attention([Q] * 41, [lse] * 40 + [lse.mT]),
         "codes is 'int3'": lambda: at.quantize_cache(POOL, "int3"),
         "by is 48": lambda: at.quantize_cache(POOL, "int4", 48),
     }.items():

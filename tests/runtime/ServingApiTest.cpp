@@ -3,6 +3,7 @@
 
 #include <attnc/attnc.hpp>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -76,6 +77,38 @@ TEST_CASE_METHOD(Paged, "appending quantizes into the caller's pool") {
   CHECK(v[kSize] == 8);
   CHECK(out[kSize] == kThree);
   CHECK(lengths[0] == 3);
+}
+
+TEST_CASE_METHOD(Paged, "a write quantizes each row into its slot, if the pool has that") {
+  WriteOptions write;
+  write.dtype = kFloat16;
+  write.head_size = kSize;
+  write.key_format = options.key_format;
+  write.value_format = options.value_format;
+  std::array<std::uint16_t, 3 * kSize> fours{};
+  fours.fill(kFour);
+  std::array<std::int32_t, 3> slots{-1, 1, 6};
+  const std::array<std::int64_t, 4> rowSizes{1, 1, 3, kSize};
+  const attnc_tensor rows{fours.data(), kCpu, 4, kFloat16, rowSizes.data()};
+  const std::array<attnc_tensor, 5> all{
+      {tensors[1], tensors[2], rows, rows, {slots.data(), kCpu, 2, kInt32, &rowSizes[1]}}};
+  auto keys = k, values = v;
+  std::fill_n(&keys[kSize], kSize, 4);
+  std::fill_n(&values[kSize], kSize, 8);
+  Kernel(Graph(write), target).launch(Operands(all, std::array{0.5}));
+  CHECK(k == keys);
+  CHECK(v == values);
+
+  write.latent = 1;
+  CHECK_REFUSED(Graph(write), "only keys");
+  write.slot_dtype = kFloat32;
+  CHECK_REFUSED(Graph(write), "the slots are f32");
+}
+
+TEST_CASE_METHOD(Paged, "options for another layout are refused") {
+  SECTION("used queries") { options.used_queries = 1; }
+  SECTION("used keys") { options.used_keys = 1; }
+  CHECK_REFUSED(Graph(options), "take counts of those in use");
 }
 
 TEST_CASE_METHOD(Paged, "a kernel lists its tensors and scalars") {

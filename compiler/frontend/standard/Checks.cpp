@@ -14,6 +14,7 @@ public:
     if (graph_.packsQueries) onQueries();
     if (graph_.keyLayout == KeyLayout::Packed) add(region_.hasSoundKeys());
     if (graph_.hasCache()) onCache();
+    if (graph_.packsNewKeys) onNewKeys();
     if (graph_.rotary != Rotary::None) onAngles();
     if (graph_.keyLayout == KeyLayout::Paged)
       require("%pageExists", "ult", writePage(out_, region_), dim("%poolSize", 'C'));
@@ -51,6 +52,15 @@ private:
         region_.compare("%rises", "sge", end, earlier("%previousStart", "query_starts"));
     add(region_.define("%follows", fmt::format("arith.ori {}, {} : i1", rises,
                                                region_.compare("%apart", "ne", end, start))));
+    if (!graph_.hasUsedQueries) return;
+    const std::string span = region_.querySpan();
+    require("%queriesFit", "ule", region_.given("%queriesUsed", "queries_used"), span);
+  }
+
+  void onNewKeys() {
+    const std::string end = region_.given("%newEnd", "new_ends");
+    require("%newKeysRise", "ule", region_.given("%newStart", "new_starts"), end);
+    require("%newKeysEnd", "ule", end, dim("%newTokens", 'S'));
   }
 
   void onCache() {

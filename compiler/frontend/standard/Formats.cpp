@@ -139,9 +139,11 @@ Quantized writeByGroups(Text& out, const Tensor& input, const Operand& operand) 
 
 Quantized writeQuantized(Text& out, const Tensor& input, const Operand& operand) {
   const Tensor divided = input.with({.name = operand.name("Codes"), .element = "f32"});
-  Quantized result = operand.format.hasRowScales()
-                         ? writeByGroups(out, input, operand)
-                         : Quantized{writeWithScale(out, input, divided, "divf", operand, 1)};
+  Quantized result{input};
+  if (operand.format.hasRowScales())
+    result = writeByGroups(out, input, operand);
+  else if (!out.graph.appendsCodes)
+    result.codes = writeWithScale(out, input, divided, "divf", operand, 1);
   if (const int bits = packedBits(operand.format.codes))
     result.codes = writeBytes(out, result.codes, operand, bits);
   return result;

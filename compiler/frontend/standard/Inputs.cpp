@@ -79,6 +79,14 @@ void checkLayout(const StandardGraph& graph) {
   for (const auto& [what, isSet] : needCache)
     if (isSet && !graph.hasCache())
       refuse("only a cache takes {}; choose that layout for the keys, paged or not", what);
+  if (graph.hasUsedQueries && !graph.packsQueries)
+    refuse("only packed queries take counts of those in use; pack them");
+  if (graph.hasUsedKeys && graph.keyLayout != KeyLayout::Packed)
+    refuse("only packed keys take counts of those in use; a cache has its lengths");
+  if ((graph.packsNewKeys || graph.appendsCodes) && !graph.appends)
+    refuse("an option is for new keys, but nothing is appended");
+  if (graph.appendsCodes && (graph.keyFormat.hasRowScales() || graph.valueFormat.hasRowScales()))
+    refuse("new keys that are codes already bring no scales by token or group; append 16-bit ones");
 }
 
 void checkFormat(const Operand& operand, std::string_view what) {
@@ -158,6 +166,9 @@ std::vector<std::string> tensorInputs(const Text& out) {
   for (const char* name : {"%query_starts", "%query_ends"})
     add(graph.packsQueries, name, "[B] i32");
   for (const char* name : {"%key_starts", "%key_ends"}) add(hasOffsets, name, "[B] i32");
+  for (const char* name : {"%new_starts", "%new_ends"}) add(graph.packsNewKeys, name, "[B] i32");
+  add(graph.hasUsedQueries, "%queries_used", "[B] i32");
+  add(graph.hasUsedKeys, "%keys_used", "[B] i32");
   add(graph.hasCache() && graph.keyLengths == KeyLengths::Each, "%key_lengths", "[B] i32");
   add(graph.hasSlots, "%slots", "[B] i32");
   add(graph.hasLeftPads, "%left_pads", "[B] i32");
@@ -189,8 +200,7 @@ void addScalars(const Text& out, std::vector<std::string>& inputs) {
   if (graph.keyLengths == KeyLengths::Same)
     inputs.push_back(fmt::format("%key_length: i32 {{default = {}}}", kMaxSize));
   for (const Operand& x : {out.queries, out.keys, out.values})
-    if (x.format.scales == Scales::Tensor)
-      inputs.push_back(x.name("_scale: f32 {default = 1.0, positive}"));
+    if (x.format.scales == Scales::Tensor) inputs.push_back(x.scalarScale());
   if (const auto share = graph.dropout) {
     if (!(*share > 0 && *share <= 1)) refuse("dropout is {}; it must be from 0 to 1", *share);
     if (graph.returnsKeyWeights)
@@ -213,7 +223,8 @@ std::string hints(const Text& out) {
   add('M', "the query length", graph.queryLengthHint, 1);
   add(graph.pageSize ? 'W' : 'N', "the key length", graph.keyLengthHint,
       graph.pageSize.value_or(1));
-  if (graph.appends && !graph.packsQueries) add('S', "the query length", graph.queryLengthHint, 1);
+  if (graph.appends && (graph.packsNewKeys || !graph.packsQueries))
+    add('S', "the query length", graph.queryLengthHint, 1);
   return parts.empty() ? "" : fmt::format(" hints {{{}}}", fmt::join(parts, ", "));
 }
 
@@ -260,8 +271,9 @@ Tensor Text::rowScales(const Operand& operand) const {
 
 Tensor Text::fresh(const Operand& operand) const {
   return query().with({.name = operand.name("_new"),
+                       .batch = packs(Rows::NewKeys) ? "1" : "B",
                        .heads = heads(operand.group),
-                       .rows = graph.packsQueries ? "M" : "S",
+                       .rows = graph.packsQueries && !graph.packsNewKeys ? "M" : "S",
                        .columns = std::to_string(operand.size),
                        .element = std::string(nameOf(graph.type))});
 }
@@ -290,7 +302,7 @@ std::string Text::angleTable() const {
   return fmt::format("[P, {}] {}", rotarySize() / 2, nameOf(graph.angleType));
 }
 
-Text openGraph(const StandardGraph& graph) {
+Text checkedText(const StandardGraph& graph) {
   if (!graph.isLatent && graph.headSize > kMaxHeadSize && graph.headSize <= kMaxLatentSize)
     refuse("the head size is {}; it must be from 1 to {}, or up to {} in a latent cache, whose "
            "values are a view of the keys' first columns",
@@ -319,7 +331,11 @@ Text openGraph(const StandardGraph& graph) {
     checkLatent(out);
   else
     checkFormat(out.values, "values");
+  return out;
+}
 
+Text openGraph(const StandardGraph& graph) {
+  Text out = checkedText(graph);
   std::vector<std::string> inputs = tensorInputs(out);
   addScalars(out, inputs);
   if (graph.extraInputs) inputs.push_back(*graph.extraInputs);

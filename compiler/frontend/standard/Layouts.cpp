@@ -70,7 +70,9 @@ Place placeOfRow(const Text& out, Region& region) {
 
 Place placeOfPacked(const Text& out, Region& region, Rows rows) {
   if (rows == Rows::Keys) return placeOfRow(out, region);
-  return {region.constant(0), region.integer("%token", "addi", region.queryStart(), "%row")};
+  return {region.constant(0),
+          region.integer("%token", "addi",
+                         rows == Rows::Queries ? region.queryStart() : region.newStart(), "%row")};
 }
 
 Tensor writeAppended(Text& out, const Tensor& input, const Tensor& cache) {
@@ -80,7 +82,7 @@ Tensor writeAppended(Text& out, const Tensor& input, const Tensor& cache) {
       placeOfKey(out, region, region.integer("%position", "addi", region.heldKeys(), "%row"));
   if (out.graph.keyLayout == KeyLayout::Paged)
     requireOf(place, region, "%fits", "slt, %position, " + region.capacity());
-  closeWith(out, place, "%h", out.graph.packsQueries ? region.queryCount() : "");
+  closeWith(out, place, "%h", out.packs(Rows::NewKeys) ? region.newCount() : "");
   return updated;
 }
 
@@ -140,7 +142,8 @@ Tensor writePool(Text& out, const Operand& operand) {
     pool.codes = writePackedRotary(out, pool.codes, Rows::Keys);
   if (graph.appends) {
     Tensor fresh = out.fresh(operand);
-    if (graph.packsQueries) fresh = writeUnpacked(out, fresh, operand.name("Fresh"), Rows::Queries);
+    if (out.packs(Rows::NewKeys))
+      fresh = writeUnpacked(out, fresh, operand.name("Fresh"), Rows::NewKeys);
     if (areKeys && graph.rotary != Rotary::None &&
         operand.format.codes != CacheFormat::Codes::Plain) {
       // Keys are rounded once, to their codes.

@@ -9,7 +9,7 @@
 namespace attnc {
 namespace {
 
-constexpr std::int64_t kMaxParts = 15;
+constexpr std::int64_t kMaxParts = kMaxArguments / 2 - 1; // each is two tensors, as is the result
 constexpr std::int64_t kMaxColumns = 1024;
 constexpr std::string_view kRows = "[B, H, M] f32";
 

@@ -12,6 +12,9 @@ namespace attnc::graph {
 
 // Inputs.cpp
 
+/// Checks the options, and writes nothing yet.
+Text checkedText(const StandardGraph& graph);
+
 /// Checks the options, and writes the graph up to its opening brace.
 Text openGraph(const StandardGraph& graph);
 

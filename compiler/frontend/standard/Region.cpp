@@ -54,8 +54,29 @@ std::string Region::queryStart() {
 std::string Region::queryCount() {
   if (out_.sharesLengths()) return "%m";
   if (!out_.graph.packsQueries) return define("%m", "attn.dim \"M\"");
+  std::string span = querySpan();
+  if (!out_.graph.hasUsedQueries) return span;
+  const std::string used = given("%queriesUsed", "queries_used");
+  return select("%m", compare("%queriesFit", "ule", used, span), used, span);
+}
+
+std::string Region::querySpan() {
   const std::string start = queryStart();
-  return integer("%m", "subi", entry("%queryEnd", "query_ends", start, "%tokens"), start);
+  return integer(out_.graph.hasUsedQueries ? "%querySpan" : "%m", "subi",
+                 entry("%queryEnd", "query_ends", start, "%tokens"), start);
+}
+
+std::string Region::newStart() {
+  if (!out_.graph.packsNewKeys) return queryStart();
+  const std::string zero = constant(0);
+  return entry("%newStart", "new_starts", zero, define("%newTokens", "attn.dim \"S\""));
+}
+
+std::string Region::newCount() {
+  if (!out_.graph.packsNewKeys)
+    return out_.graph.packsQueries ? queryCount() : define("%added", "attn.dim \"S\"");
+  const std::string start = newStart();
+  return integer("%added", "subi", entry("%newEnd", "new_ends", start, "%newTokens"), start);
 }
 
 std::string Region::capacity() {
@@ -93,14 +114,17 @@ std::string Region::heldKeys() {
 
 std::string Region::grownLength() {
   const std::string held = heldKeys();
-  return integer("%grown", "addi", held,
-                 out_.graph.packsQueries ? queryCount() : define("%added", "attn.dim \"S\""));
+  return integer("%grown", "addi", held, newCount());
 }
 
 std::string Region::hasSoundKeys() {
   const std::string start = given("%keyStart", "key_starts"), end = given("%keyEnd", "key_ends");
   const std::string rises = compare("%keysRise", "ule", start, end);
-  return both("%keysExist", rises, compare("%keysEnd", "ule", end, capacity()));
+  std::string exist = both("%keysExist", rises, compare("%keysEnd", "ule", end, capacity()));
+  if (!out_.graph.hasUsedKeys) return exist;
+  const std::string used = given("%keysUsed", "keys_used"), first = keyStart();
+  const std::string span = integer("%keyCount", "subi", keyEnd(), first);
+  return both("%usedKeysExist", exist, compare("%keysFit", "ule", used, span));
 }
 
 std::string Region::keyStart() {
@@ -129,7 +153,9 @@ std::string Region::keyCount() {
   const std::string end = keyEnd(), start = keyStart();
   if (out_.graph.keyLayout != KeyLayout::Packed)
     return start.empty() ? end : integer("%n", "subi", end, start);
-  const std::string count = integer("%keyCount", "subi", end, start), queries = queryCount();
+  const std::string count = out_.graph.hasUsedKeys ? given("%keysUsed", "keys_used")
+                                                   : integer("%keyCount", "subi", end, start);
+  const std::string queries = queryCount();
   const std::string token = integer("%anyQuery", "minsi", queries, constant(1));
   return select("%n", hasSoundKeys(), count, token);
 }

@@ -37,7 +37,10 @@ public:
   std::string given(const std::string& name, std::string_view table);
   std::string givenLength();  ///< of what the cache holds
   std::string grownLength();  ///< `heldKeys` and the new ones, which may not fit
-  std::string hasSoundKeys(); ///< whether its offsets lie within the packed keys, in order
+  std::string hasSoundKeys(); ///< whether those in use lie within the packed keys, in order
+  std::string querySpan();    ///< its packed queries, in use or not
+  std::string newStart();     ///< in the packed new keys
+  std::string newCount();
 
   std::string queryStart(); ///< in the packed queries
   std::string queryCount(); ///< %m

@@ -106,6 +106,10 @@ struct StandardGraph {
   bool isLatent = false;            ///< MLA: the values are the keys' first valueSize columns
   bool returnsKeyWeights = false;
   bool isBatchInvariant = false;
+  bool hasUsedQueries = false; ///< only the first queries_used[b] of its packed queries count
+  bool hasUsedKeys = false;    ///< and the first keys_used[b] of its packed keys
+  bool packsNewKeys = false;   ///< k_new is [1, H, S, size], from new_starts[b] to new_ends[b]
+  bool appendsCodes = false;   ///< k_new and v_new aren't divided by their scales
 
   CacheFormat queryFormat;      ///< plain or e4m3; its scales by head are [B, H] too
   bool hasInt8Products = false; ///< Q and K are quantized first, with a scale for each row
@@ -132,10 +136,24 @@ struct MergeGraph {
   std::int64_t parts = 2;
 };
 
+/// Writes k_new and v_new, [B, H, M, size], to the pools k and v, [C, H, N, size]. Row i of batch b
+/// goes to row slots[b, i] % N of page slots[b, i] / N, if there is one.
+struct WriteGraph {
+  std::string name = "write"; ///< an identifier
+  DType type = DType::BF16;
+  std::int64_t headSize = 128;
+  std::optional<std::int64_t> valueSize; ///< else headSize
+  CacheFormat keyFormat;
+  CacheFormat valueFormat;
+  bool isLatent = false; ///< there are only keys
+  DType slotType = DType::I32;
+};
+
 /// The graph as stage 1 text. Runs no MLIR. Throws Error for an impossible shape or a
 /// wrong formula.
 std::string buildGraph(const StandardGraph& graph);
 std::string buildMerge(const MergeGraph& graph);
+std::string buildWrite(const WriteGraph& graph);
 
 /// The length that stands for `length`'s class: decode, short or long.
 std::int64_t lengthClass(std::int64_t length);

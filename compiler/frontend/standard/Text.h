@@ -29,7 +29,7 @@ struct Tensor {
   }
 };
 
-enum class Rows : std::uint8_t { Queries, Keys };
+enum class Rows : std::uint8_t { Queries, Keys, NewKeys };
 
 /// The queries, the keys or the values.
 struct Operand {
@@ -40,6 +40,10 @@ struct Operand {
 
   [[nodiscard]] std::string name(std::string_view suffix = "") const {
     return fmt::format("%{}{}", letter, suffix);
+  }
+  /// The input that a scale by tensor is.
+  [[nodiscard]] std::string scalarScale() const {
+    return name("_scale: f32 {default = 1.0, positive}");
   }
 };
 
@@ -76,6 +80,7 @@ struct Text {
     return graph.isBottomRight() && graph.keyLayout == KeyLayout::Dense && !graph.packsQueries;
   }
   [[nodiscard]] bool packs(Rows rows) const {
+    if (rows == Rows::NewKeys) return graph.packsNewKeys || graph.packsQueries;
     return rows == Rows::Queries ? graph.packsQueries : graph.keyLayout == KeyLayout::Packed;
   }
   [[nodiscard]] std::int64_t rotarySize() const {

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from attnc.torch._kvcache import flash_attn_with_kvcache
     from attnc.torch._merge import merge_attention
     from attnc.torch._quantize import dequantize_cache, quantize_cache
+    from attnc.torch._write import write_cache
 
 __all__ = [
     "Fused",
@@ -50,6 +51,7 @@ __all__ = [
     "register_ops",
     "scaled_dot_product_attention",
     "use_as_flash_attention",
+    "write_cache",
 ]
 
 # Each is imported on first use, so that a program waits only for what it calls.
@@ -63,6 +65,7 @@ _MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
     "quantize_cache": "_quantize",
     "register_ops": "_compile.ops",
     "use_as_flash_attention": "_aten",
+    "write_cache": "_write",
 }
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
-from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc._errors import InvalidArgumentError
 from attnc.torch._eager import detours
-from attnc.torch._eager.arguments import RETURN_LSE
+from attnc.torch._eager.arguments import NO_WINDOW, RETURN_LSE, Window
 from attnc.torch._eager.dropout import checked_share
 from attnc.torch._eager.prepared import autocast
 from attnc.torch._eager.subclasses import has_kind
@@ -31,15 +31,10 @@ def _attend(
     extras: Extras,
 ) -> Any:
     dropout = checked_share(dropout_p) if dropout_p else 0.0
-    if dropout and settings[RETURN_LSE]:
-        raise UnsupportedError(
-            "with dropout, return_attn_probs asks for the pattern of dropped weights, which attnc "
-            "never stores; leave one of them out"
-        )
     if torch._C._is_any_autocast_enabled():
         given = (*map(_autocast, given[:3]), *given[3:])
     results = attend(given, settings, dropout, deterministic, **extras)
-    if settings[RETURN_LSE]:  # the third result is the pattern of dropout: empty without any
+    if settings[RETURN_LSE]:  # FlashAttention's third result is weights, which attnc never stores
         results = [*results[:2], results[0].new_empty(0), *results[2:]]
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -68,7 +63,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -86,13 +81,13 @@ def flash_attn_func(
         dropout_p: the share of the weights to drop. It follows `torch.manual_seed`.
         softmax_scale: by default, 1 / sqrt(size).
         causal: the last query sees the last key, and each earlier query one key fewer.
-        window_size: the keys that a query sees before its own, and after it; -1 means all.
+        window_size: the keys that a query sees before its own, and after it; -1 or None means all.
         softcap: above 0, a score s becomes softcap * tanh(s / softcap).
         alibi_slopes: float32 [heads] or [batch, heads]. A score falls by slope * distance.
         deterministic: sum the gradients in a fixed order, so that they repeat bit for bit.
         return_attn_probs: return (out, lse, an empty tensor), with float32 [batch, heads, queries].
-            A query that sees no key gives zeros, and an LSE of minus infinity. It is refused
-            under dropout.
+            A query that sees no key gives zeros, and an LSE of minus infinity. The LSE is that of
+            the scores before dropout.
         **extras: see `Extras`.
 
     Raises:
@@ -103,7 +98,12 @@ def flash_attn_func(
         args = q, k, v, *options, deterministic, return_attn_probs
         return detours.on_dtensors(flash_attn_func, args, dict(extras))
     given = q, k, v, *_NO_CACHE, None, None, None, alibi_slopes
-    scores = softmax_scale, causal, tuple(window_size), softcap
+    scores = (
+        softmax_scale,
+        causal,
+        NO_WINDOW if window_size is None else tuple(window_size),
+        softcap,
+    )
     settings = "dense", *scores, False, 0, None, None, return_attn_probs
     return _attend(given, settings, dropout_p, deterministic, extras)
 
@@ -113,13 +113,13 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -134,13 +134,14 @@ def flash_attn_varlen_func(
         k: [total keys, kv heads, size], or with block_table [pages, page size, kv heads, size].
         v: likewise.
         cu_seqlens_q: int32 [batch + 1]. Request b has the queries from entry b up to entry b + 1.
-        cu_seqlens_k: likewise. With block_table, only the differences count.
+        cu_seqlens_k: likewise. With block_table, only the differences count, and with seqused_k
+            too it may be None.
         max_seqlen_q: the likely most queries of a request. It only chooses the kernel.
         max_seqlen_k: likewise.
         dropout_p: this and those after it are as for `flash_attn_func`, within each request.
         softmax_scale: by default, 1 / sqrt(size).
         causal: a request's last query sees its last key.
-        window_size: the keys that a query sees before its own, and after it; -1 means all.
+        window_size: the keys that a query sees before its own, and after it; -1 or None means all.
         softcap: above 0, a score s becomes softcap * tanh(s / softcap).
         alibi_slopes: float32 [heads] or [batch, heads].
         deterministic: sum the gradients in a fixed order, so that they repeat bit for bit.
@@ -152,7 +153,12 @@ def flash_attn_varlen_func(
         attnc.Error: its message names the cause and the way out.
     """
     given = q, k, v, *_NO_CACHE, block_table, cu_seqlens_q, cu_seqlens_k, alibi_slopes
-    scores = softmax_scale, causal, tuple(window_size), softcap
+    scores = (
+        softmax_scale,
+        causal,
+        NO_WINDOW if window_size is None else tuple(window_size),
+        softcap,
+    )
     longest = _whole(max_seqlen_q), _whole(max_seqlen_k)
     settings = "varlen", *scores, False, 0, *longest, return_attn_probs
     return _attend(given, settings, dropout_p, deterministic, extras)
@@ -163,7 +169,7 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -183,7 +189,7 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -204,7 +210,7 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -230,7 +236,7 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,

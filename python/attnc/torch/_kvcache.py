@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
+from attnc.torch._eager.arguments import NO_WINDOW, Window
 from attnc.torch._serve import Extras, attend
 
 
@@ -22,7 +23,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -42,6 +43,7 @@ def flash_attn_with_kvcache(
         v_cache: likewise. A view of the first columns of k_cache is read with it (MLA).
         k: [batch, new keys, kv heads, size], of q's type. It is written into k_cache after
             cache_seqlens, and then attended to. Advancing cache_seqlens is up to the caller.
+            With the type of an 8-bit cache, it holds codes, which k_descale doesn't divide.
         v: likewise. With MLA, leave it out.
         rotary_cos: [positions, rotary size / 2]. New key t gets the rotary embedding of position
             cache_seqlens + t. So does query t under a causal mask or a window; otherwise every
@@ -53,7 +55,7 @@ def flash_attn_with_kvcache(
         block_table: int32 [batch, pages of a request].
         softmax_scale: by default, 1 / sqrt(size).
         causal: a request's last query sees its last key, and each earlier query one key fewer.
-        window_size: the keys that a query sees before its own, and after it; -1 means all.
+        window_size: the keys that a query sees before its own, and after it; -1 or None means all.
         softcap: above 0, a score s becomes softcap * tanh(s / softcap).
         rotary_interleaved: rotate column 2c with 2c + 1, and not c with c + rotary size / 2.
         alibi_slopes: float32 [heads] or [batch, heads]. A score falls by slope * distance.
@@ -72,7 +74,8 @@ def flash_attn_with_kvcache(
     results = attend(
         (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
          cache_leftpad, block_table, cu_seqlens_q, None, alibi_slopes),
-        ("kvcache", softmax_scale, causal, tuple(window_size), softcap, rotary_interleaved,
+        ("kvcache", softmax_scale, causal,
+         NO_WINDOW if window_size is None else tuple(window_size), softcap, rotary_interleaved,
          num_splits, max_seqlen_q, None, return_softmax_lse),
         **extras,
     )

@@ -6,42 +6,51 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Layout, compile_merge
 from attnc.torch._eager import detours
-from attnc.torch._eager.arguments import FLOATS, heads_first
-from attnc.torch._eager.launcher import DTYPES, Launcher, place_of
+from attnc.torch._eager.arguments import FLOATS, as_given, check_plain, expect, heads_first
+from attnc.torch._eager.launcher import DTYPES, Launcher, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact, expanded
 from attnc.torch._eager.subclasses import is_wrapper
 
 _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
+_MOST_PARTS = 31  # of one kernel
 
 
-@functools.lru_cache(maxsize=2048)
-def _launcher(*tensors: _Description) -> Launcher:
-    """Takes each part, and then its LSE."""
+def _check_parts(tensors: Sequence[_Description]) -> None:
     shape, _, dtype, device = tensors[0]
     if len(shape) not in (3, 4) or dtype not in FLOATS:
         raise InvalidArgumentError(
             f"outs[0] is {dtype} {list(shape)}; it must be floats, [batch, queries, heads, size] "
             "or [total queries, heads, size]"
         )
-    out, lse = compact(shape), compact((*shape[:-3], shape[-2], shape[-3]))
-    results = [(out.shape, out.strides, dtype), (lse.shape, lse.strides, torch.float32)]
-    views = []
-    for n, (sizes, strides, kind, where) in enumerate([*tensors, *((*x, device) for x in results)]):
-        wanted, _, wanted_kind = results[n % 2]
+    pair = (shape, dtype), ((*shape[:-3], shape[-2], shape[-3]), torch.float32)
+    for n, (sizes, _, kind, where) in enumerate(tensors):
+        wanted, wanted_kind = pair[n % 2]
         if (sizes, kind, where) != (wanted, wanted_kind, device):
             raise InvalidArgumentError(
                 f"{'lses' if n % 2 else 'outs'}[{n // 2}] is {kind} {list(sizes)} on {where}; it "
                 f"must be {wanted_kind} {list(wanted)} on {device}"
             )
+
+
+@functools.lru_cache(maxsize=2048)
+def _launcher(given_out: Layout | None, *tensors: _Description) -> Launcher:
+    """Takes each part and then its LSE, and last the caller's `out`, if there is one."""
+    _check_parts(tensors)
+    shape, _, dtype, device = tensors[0]
+    out, lse = given_out or compact(shape), compact((*shape[:-3], shape[-2], shape[-3]))
+    results = [(out.shape, out.strides, dtype), (lse.shape, lse.strides, torch.float32)]
+    views = []
+    for n, (sizes, strides, kind) in enumerate([*(x[:3] for x in tensors), *results]):
         layout = Layout(tuple(sizes), strides)
         views.append((kind, expanded(layout, (1, *sizes)[-3:]) if n % 2 else heads_first(layout)))
     kernel = compile_merge(DTYPES[dtype], len(tensors) // 2, shape[-1], place_of(device))
-    return Launcher(kernel, device, views, [], results)
+    return Launcher(kernel, device, views, [], results[given_out is not None :])
 
 
 class _Merge(torch.autograd.Function):
@@ -69,19 +78,54 @@ class _Merge(torch.autograd.Function):
         return tuple(gradients)
 
 
-def _rerouted(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    out, lse = detours.rerouted("merge", merge_attention, (list(outs), list(lses)), {})
-    return out, lse
+def _rerouted(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    merged, lse = detours.rerouted("merge", merge_attention, (list(outs), list(lses)), {"out": out})
+    return merged, lse
 
 
-def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _in_groups(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The sums stay in float32, so that the result is still rounded once."""
+    groups = [
+        merge_attention([x.float() for x in outs[n : n + _MOST_PARTS]], lses[n : n + _MOST_PARTS])
+        for n in range(0, len(outs), _MOST_PARTS)
+    ]
+    merged, lse = merge_attention(*zip(*groups, strict=True))
+    if out is None:
+        return merged.to(outs[0].dtype), lse
+    _check_apart(out, [*outs, *lses])
+    return out.copy_(merged), lse
+
+
+def _check_apart(out: Tensor, parts: Sequence[Tensor]) -> None:
+    """As a launch does, for an `out` that no kernel writes."""
+
+    def span(x: Tensor) -> range:
+        last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize if x.numel() else 0)
+
+    own = span(out)
+    if any(max(own.start, x.start) < min(own.stop, x.stop) for x in map(span, parts)):
+        raise InvalidArgumentError(
+            "out overlaps the address range of a part; give it memory of its own"
+        )
+
+
+def merge_attention(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The attention to all the keys, and its LSE, from attentions to disjoint sets of them.
 
     Args:
-        outs: up to 15 results for the same queries, with any strides: each [batch, queries, heads,
-            size], or each [total queries, heads, size].
+        outs: results for the same queries, with any strides: each [batch, queries, heads, size],
+            or each [total queries, heads, size]. Up to 31 take one kernel.
         lses: their LSEs, float32 [batch, heads, queries] or [heads, total queries]. Where one is
             infinite, its part saw no key, and that row may hold anything.
+        out: receives the result, and is returned. It has the parts' shape and type and any strides,
+            and overlaps none of them. Such a call has no gradient.
 
     Raises:
         attnc.Error: its message names the cause and the way out.
@@ -91,7 +135,7 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
             f"there are {len(outs)} outs and {len(lses)} lses; pass one or more pairs"
         )
     if is_dynamo_compiling():
-        return _rerouted(outs, lses)
+        return _rerouted(outs, lses, out)
     description, addresses, bits = [], [], 0
     trains = False
     for pair in zip(outs, lses, strict=True):
@@ -99,7 +143,7 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"outs and lses must hold tensors, not {type(tensor).__name__}")
             if type(tensor) is not Tensor and is_wrapper(tensor):
-                return _rerouted(outs, lses)
+                return _rerouted(outs, lses, out)
             if tensor.requires_grad:
                 trains = torch.is_grad_enabled()
             if tensor.is_neg():
@@ -109,9 +153,23 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
             description.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
             addresses.append(address := tensor.data_ptr())
             bits |= address
+    if out is not None:
+        if is_wrapper(out):
+            return _rerouted(outs, lses, out)
+        check_plain("out", out, "outs[0]", outs[0])
+        expect("out", out, outs[0].shape, [outs[0].dtype])
+        if trains or out.requires_grad:
+            refuse_gradients("a call with out")
     if trains:
         function: Any = _Merge
-        out, lse = function.apply(*(x for pair in zip(outs, lses, strict=True) for x in pair))
+        merged, lse = function.apply(*(x for pair in zip(outs, lses, strict=True) for x in pair))
+    elif len(outs) > _MOST_PARTS:
+        _check_parts(description)
+        merged, lse = _in_groups(outs, lses, out)
+    elif out is None:
+        merged, lse = _launcher(None, *description).launch(addresses, bits & 15 == 0)
     else:
-        out, lse = _launcher(*description).launch(addresses, bits & 15 == 0)
-    return out, lse
+        addresses.append(address := out.data_ptr())
+        [lse] = _launcher(as_given(out), *description).launch(addresses, (bits | address) & 15 == 0)
+        increment_version(merged := out)
+    return merged, lse

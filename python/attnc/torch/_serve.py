@@ -17,6 +17,7 @@ from attnc.torch._eager.arguments import (
     KEYS,
     LEADING_GIVEN,
     LEADING_SETTINGS,
+    NAMES,
     NEW_KEYS,
     NEW_VALUES,
     V_DESCALE,
@@ -34,17 +35,19 @@ from attnc.torch._eager.subclasses import is_wrapper
 
 Mod = Callable[..., Tensor]
 
-_NAMES = {
-    "dense": "flash_attn_func",
-    "varlen": "flash_attn_varlen_func",
-    "kvcache": "flash_attn_with_kvcache",
-}
-
 
 class Extras(TypedDict, total=False):
     """The keywords that attnc adds to each of FlashAttention's functions.
 
     Attributes:
+        out: receives the result, and is returned. It has the result's shape and type and any
+            strides, and overlaps no input. Such a call has no gradient.
+        attention_chunk: above 0, a query sees only its own chunk of this many keys.
+        seqused_q: for the varlen functions, int32 [batch]: only so many of each request's queries
+            count. The rows of the others are zero.
+        seqused_k: likewise for the keys. With block_table, it takes the place of cu_seqlens_k.
+        cu_seqlens_k_new: for flash_attn_with_kvcache, int32 [batch + 1]: k and v are
+            [total new keys, kv heads, size], and request b has those from entry b up to b + 1.
         k_descale: multiplies the keys. A number, or a tensor: of one element, [kv heads],
             [batch, kv heads], or with the keys' shape but for the last size, which is then the
             number of equal groups in a row. For keys of rank 4, a last size of 1 may be left out.
@@ -79,6 +82,11 @@ class Extras(TypedDict, total=False):
     q_descale: Tensor | float | None
     descale_block: int | Sequence[int] | None
     int8_qk: bool
+    attention_chunk: int
+    seqused_q: Tensor | None
+    seqused_k: Tensor | None
+    cu_seqlens_k_new: Tensor | None
+    out: Tensor | None
 
 
 _EXTRAS = tuple(Extras.__annotations__)
@@ -146,7 +154,7 @@ def _blame(
     from attnc.torch._trace.mods import blame_mods
 
     def run(inputs: Any, slots: list[Any]) -> list[Tensor]:
-        return PreparedRequests(given, settings, inputs).run(at, slots, False)
+        return PreparedRequests(given._replace(out=None), settings, inputs).run(at, slots, False)
 
     blame_mods(traced, given.q.device, mods.program, results, run)
 
@@ -170,23 +178,31 @@ def attend(
     q_descale: Tensor | float | None = None,
     descale_block: int | Sequence[int] | None = None,
     int8_qk: bool = False,
+    attention_chunk: int = 0,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    out: Tensor | None = None,
     **unknown: object,
 ) -> list[Tensor]:
     """`given` and `settings` are the leading fields of a `Given` and a `Settings`."""
     if unknown:
-        check_keywords(_NAMES[settings[FUNCTION]], unknown)
+        check_keywords(NAMES[settings[FUNCTION]], unknown)
     if is_dynamo_compiling():
         # fmt: off
         return _rerouted(
             (given, settings, dropout, deterministic), k_descale, v_descale, sinks, score_mod,
             mask_mod, return_key_weights, batch_invariant, check, schedule, q_descale,
-            descale_block, int8_qk,
+            descale_block, int8_qk, attention_chunk, seqused_q, seqused_k, cu_seqlens_k_new, out,
         )
         # fmt: on
     if type(descale_block) is list:  # which can't be part of a key
         descale_block = tuple(descale_block)
-    given += q_descale, k_descale, v_descale, sinks
-    settings += return_key_weights, batch_invariant, schedule, descale_block, int8_qk, dropout
+    given += q_descale, k_descale, v_descale, sinks, seqused_q, seqused_k, cu_seqlens_k_new, out
+    # fmt: off
+    settings += (return_key_weights, batch_invariant, schedule, descale_block, int8_qk,
+                 attention_chunk, dropout)
+    # fmt: on
     description: list[object] = [settings]
     at = [0] * len(given)
     mods = slots = None
@@ -214,7 +230,8 @@ def attend(
         return _rerouted(
             (given[:LEADING_GIVEN], settings[:LEADING_SETTINGS], dropout, deterministic),
             k_descale, v_descale, sinks, score_mod, mask_mod, return_key_weights, batch_invariant,
-            check, schedule, q_descale, descale_block, int8_qk,
+            check, schedule, q_descale, descale_block, int8_qk, attention_chunk, seqused_q,
+            seqused_k, cu_seqlens_k_new, out,
         )
         # fmt: on
     cuts = trains and settings[FUNCTION] == "kvcache"
@@ -226,6 +243,8 @@ def attend(
             if settings[FUNCTION] == "kvcache":
                 refuse_gradients("flash_attn_with_kvcache")
             trains = True
+    if out is not None and (trains or cuts):
+        refuse_gradients("a call with out")
     if trains and at[KEYS] == at[VALUES]:  # one input for both would get both gradients
         given = (*given[:VALUES], given[VALUES].clone(), *given[VALUES + 1 :])
         at[VALUES] = given[VALUES].data_ptr()
@@ -248,11 +267,16 @@ def attend(
             if k_descale is not None or v_descale is not None:  # those by token or group do too
                 scales = k_descale, v_descale
                 increment_version([x for x in scales if isinstance(x, Tensor) and x.ndim > 2])
+            if prepared.appends_codes:
+                _copies = prepared.widen_new_keys(given, at)
         results = prepared.run(at, slots, check)
+        if out is not None:
+            increment_version(out)
+            results.insert(0, out)
     if check and mods:
         _blame(traced, mods, results, Given(*given), Settings._make((*settings, False)), at)
     if cuts:
         from attnc.torch._eager.autograd import without_gradient
 
-        return without_gradient(_NAMES["kvcache"], results, given)
+        return without_gradient(NAMES["kvcache"], results, given)
     return results

@@ -150,8 +150,8 @@ typedef struct attnc_cache_format {
 /* softmax(scale * Q K^T) V on [batch, heads, length, size] tensors, and its usual variants. The
  * graph has those of these that its options ask for, in this order:
  *   inputs   q, k, v, q_scales, k_scales, v_scales, k_new, v_new, query_starts, query_ends,
- *            key_starts, key_ends, key_lengths, slots, left_pads, page_table, slopes, sinks, cos,
- *            sin, seed
+ *            key_starts, key_ends, new_starts, new_ends, queries_used, keys_used, key_lengths,
+ *            slots, left_pads, page_table, slopes, sinks, cos, sin, seed
  *   outputs  out, lse, key_weights
  *   scalars  scale, window_left, window_right, softcap, key_length, q_scale, k_scale, v_scale,
  *            dropout
@@ -256,6 +256,18 @@ typedef struct attnc_attention_options {
   /* First quantizes dense 16-bit Q and K to int8, with a scale for each row, and multiplies those.
    */
   int32_t int8_products;
+  int32_t reserved; /* ignored: an older caller's padding */
+
+  /* Of a request's packed queries, only the first queries_used[b] count. The others belong to no
+   * request. A count beyond its span makes the request's rows NaN. */
+  int32_t used_queries;
+  int32_t used_keys; /* likewise keys_used[b], for ATTNC_KEYS_PACKED */
+  /* With append: k_new and v_new are [1, heads, tokens, size], however the queries lie. Request b
+   * has those from new_starts[b] up to new_ends[b]. */
+  int32_t packed_new_keys;
+  /* With append: k_new and v_new hold codes, widened to the graph's dtype, so they aren't divided
+   * by their scales. Those can't be by token or group. */
+  int32_t append_codes;
 } attnc_attention_options;
 
 /* Joins attentions of the same queries to disjoint sets of keys, by their LSEs. The tensors are
@@ -264,9 +276,28 @@ typedef struct attnc_attention_options {
 typedef struct attnc_merge_options {
   size_t struct_size;
   attnc_dtype dtype;  /* float16, bfloat16 or float32; all zero means bfloat16 */
-  int32_t parts;      /* 1 to 15; 0 means 2 */
+  int32_t parts;      /* 1 to 31; 0 means 2. For more, merge in groups */
   int64_t value_size; /* 1 to 1,024 */
 } attnc_merge_options;
+
+/* Writes rows of keys and values to the flat slots of a paged pool, quantized as `append` does. The
+ * graph has no outputs, and those of these that its options ask for, in this order:
+ *   k, v                [pages, heads, page size, size], in their formats; updated
+ *   k_scales, v_scales  as ATTNC_SCALES_* says; those by token or group are computed, and updated
+ *   k_new, v_new        [batch, heads, tokens, size]; packed tokens are a batch of 1
+ *   slots               [batch, tokens]: a row's page * page size + its place in the page
+ *   scalars             k_scale, v_scale
+ * A row whose slot is outside the pool, as -1 is, isn't written. No two may have the same slot. */
+typedef struct attnc_write_options {
+  size_t struct_size;
+  attnc_dtype dtype;      /* of k_new and v_new: float16 or bfloat16; all zero means bfloat16 */
+  attnc_dtype slot_dtype; /* int32 or int64; all zero means int32 */
+  int64_t head_size;      /* of the keys: 1 to 512, or to 576 with `latent` */
+  int64_t value_size;     /* 0 means head_size */
+  attnc_cache_format key_format;
+  attnc_cache_format value_format;
+  int64_t latent; /* there are only keys, as in MLA */
+} attnc_write_options;
 
 /* The length that stands for `length`'s class: 64 up to 64, 1,024 below 2,048, and 8,192 from
  * there up. Pass it as a hint, and all lengths of a class share one kernel. */
@@ -280,6 +311,9 @@ ATTNC_API attnc_status attnc_graph_create_attention(const attnc_attention_option
                                                     attnc_graph** graph);
 
 ATTNC_API attnc_status attnc_graph_create_merge(const attnc_merge_options* options,
+                                                attnc_graph** graph);
+
+ATTNC_API attnc_status attnc_graph_create_write(const attnc_write_options* options,
                                                 attnc_graph** graph);
 
 /* Reads `size` bytes of IR, of any stage. `file_name` appears in messages, and may be null. */

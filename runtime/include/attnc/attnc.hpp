@@ -79,6 +79,7 @@ struct AttentionOptions : detail::Versioned<attnc_attention_options> {
 };
 
 using MergeOptions = detail::Versioned<attnc_merge_options>;
+using WriteOptions = detail::Versioned<attnc_write_options>;
 using CompileOptions = detail::Versioned<attnc_compile_options>;
 using TuneOptions = detail::Versioned<attnc_tune_options>;
 
@@ -101,6 +102,8 @@ public:
       : Handle(attnc_graph_create_attention, &options) {}
 
   explicit Graph(const attnc_merge_options& options) : Handle(attnc_graph_create_merge, &options) {}
+
+  explicit Graph(const attnc_write_options& options) : Handle(attnc_graph_create_write, &options) {}
 
   /// Parses IR of any stage.
   explicit Graph(std::string_view text, const std::string& fileName = "graph")

@@ -8,6 +8,13 @@ attn.graph @g(%q: [B, H, M, 64] f16) {
 
 // -----
 
+// expected-error @below {{unless it updates an input}}
+attn.graph @g(%q: [B, H, M, 64] f16) -> () {
+  attn.return
+}
+
+// -----
+
 // expected-error @below {{names 2 outputs but returns 1}}
 attn.graph @g(%q: [B, H, M, 64] f16) -> (out, lse) {
   attn.return %q : [B, H, M, 64] f16

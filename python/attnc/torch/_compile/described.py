@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from attnc.torch._eager.arguments import (
     BLOCK_TABLE,
     CU_SEQLENS_Q,
     KEYS,
+    NEW_KEYS,
     RETURN_LSE,
     VALUES,
     Q,
@@ -24,6 +25,7 @@ from attnc.torch._fused_function import Fused
 from attnc.torch._merge import merge_attention
 from attnc.torch._sdpa import scaled_dot_product_attention
 from attnc.torch._serve import attend
+from attnc.torch._write import write_cache
 
 graphs: dict[str, Callable[..., Any]] = {}  # the user's functions, by a digest of their code
 
@@ -71,6 +73,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "flash": attend,
     "merge": merge_attention,
     "fuse": _fused,
+    "write": write_cache,
 }
 
 
@@ -106,6 +109,11 @@ def describe(
     return json.dumps([name, *arguments, heads_inside, autocast]), tensors, numbers
 
 
+def _places(items: Iterable[Any]) -> list[int]:
+    """Of those that are tensors."""
+    return [item["tensor"] for item in items if type(item) is dict and "tensor" in item]
+
+
 class Described:
     def __init__(self, text: str) -> None:
         self._name, self._args, self._options, self._heads_inside, self._cast = json.loads(text)
@@ -128,10 +136,14 @@ class Described:
         decoded = functools.partial(self._decoded, tensors, numbers)
         return decoded(self._args), {key: decoded(item) for key, item in self._options.items()}
 
-    def places(self, *keywords: str) -> list[int]:
-        """Among the call's tensors, of those of these keywords that are tensors."""
-        items = (self._options.get(keyword) for keyword in keywords)
-        return [item["tensor"] for item in items if type(item) is dict and "tensor" in item]
+    def written(self, tensors: Sequence[Tensor]) -> list[int]:
+        """The places, among the call's tensors, of those that it writes."""
+        caches = self._args[2:4] if self._name == "write" else []
+        if self._name == "flash" and self._args[0][NEW_KEYS] is not None:
+            caches = [self._args[0][KEYS], self._args[0][VALUES]]
+        scales = _places(map(self._options.get, ("k_descale", "v_descale"))) if caches else []
+        computed = [n for n in scales if tensors[n].ndim > 2]  # those by token or group
+        return [*_places([*caches, self._options.get("out")]), *computed]
 
     def _autocast(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
         """As it was when the call was traced."""
@@ -141,10 +153,15 @@ class Described:
         return guard
 
     def run(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The results that it allocates: an op may not return the caller's own `out`."""
         args, options = self._arguments(tensors, numbers)
         with self._autocast(tensors[0].device):
             results = _FUNCTIONS[self._name](*args, **options)
+        if results is None:
+            return []
         out, *others = [results] if isinstance(results, Tensor) else results
+        if options.get("out") is not None:
+            return others
         if self._heads_inside:
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
         return [out if self._heads_inside else out.contiguous(), *(x.contiguous() for x in others)]
@@ -152,7 +169,11 @@ class Described:
     def empty_results(self, numbers: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         """What `run` gives, for symbolic sizes. Only `run` checks the arguments."""
         args, options = self._arguments(tensors, numbers)
-        first = tensors[0]
+        if self._name == "write":
+            return []
+        return self._all_results(args, options, tensors[0])[options.get("out") is not None :]
+
+    def _all_results(self, args: Any, options: dict[str, Any], first: Tensor) -> list[Tensor]:
         if self._name == "fuse":
             with torch.no_grad(), self._autocast(first.device):
                 return [x.new_empty(x.shape) for x in args[0]()]

@@ -14,9 +14,10 @@ from torch._higher_order_ops.base_hop import BaseHOP
 
 from attnc._errors import UnsupportedError
 from attnc.torch._compile.described import Closure, describe, graphs
-from attnc.torch._compile.ops import append, ops
+from attnc.torch._compile.ops import ops, write
 from attnc.torch._eager.arguments import FUNCTION, NEW_KEYS, RETURN_LSE
 from attnc.torch._eager.dropout import draw_seed
+from attnc.torch._eager.launcher import refuse_gradients
 
 
 def _fix_floats(graph: Any, captured: Sequence[Any]) -> list[Any]:
@@ -82,18 +83,28 @@ def as_op(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor]
     """The results of one of the calls that `described` knows, where `mods` are from `mod`."""
     # Dynamo's own pass has only the stand-ins, which say whether a gradient flows.
     options = options | {key: getattr(x, "closure", x) for key, x in mods.items()}
-    trains = torch.is_grad_enabled() and not (name == "flash" and args[1][FUNCTION] == "kvcache")
-    trains = trains and any(x.requires_grad for x in describe(name, args, options)[1])
+    if name == "write":
+        write(*describe(name, args, options), appends=False)
+        return []
+    trains = any(x.requires_grad for x in describe(name, args, options)[1])
+    own = [] if options.get("out") is None else [options["out"]]
+    if own and trains:
+        refuse_gradients("a call with out")
+    trains = trains and torch.is_grad_enabled()
+    trains = trains and not (name == "flash" and args[1][FUNCTION] == "kvcache")
     drops, heads_inside, spare_lse = False, False, False
     if name == "flash":
         given, settings, dropout, deterministic = args
         drops, spare_lse = bool(dropout), trains and not settings[RETURN_LSE]
         keeps_lse = bool(settings[RETURN_LSE] or trains)
         args = given, (*settings[:RETURN_LSE], keeps_lse), dropout, deterministic
-        if given[NEW_KEYS] is not None:
+        if (appends := given[NEW_KEYS] is not None) or own:
             count = 1 + bool(settings[RETURN_LSE]) + bool(options.get("return_key_weights"))
-            return list(append(*describe(name, args, options))[:count])
-    elif name != "merge":
+            return [*own, *write(*describe(name, args, options), appends)][:count]
+    elif name == "merge":
+        if own:
+            return [*own, write(*describe(name, args, options), appends=False)[0]]
+    else:
         drops, spare_lse = bool(options.get("dropout_p")), trains and not options["return_lse"]
         options["return_lse"] = bool(options["return_lse"] or trains)
         if args[0].ndim == 4 and all(x.ndim <= 4 for x in args):

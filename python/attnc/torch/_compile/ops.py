@@ -66,9 +66,9 @@ def _backward(ctx: Any, upstream: Tensors) -> Any:
     return None, gradients, None if ctx.numbers else [], [None] * ctx.seeds, None
 
 
-def _padded(results: Tensors) -> Any:
+def _padded(results: Tensors, like: Tensor) -> Any:
     """An op that changes a tensor can't return a list, so empty ones bring the results to three."""
-    return *results, *(results[0].new_empty(0) for _ in range(3 - len(results)))
+    return *results, *(like.new_empty(0) for _ in range(3 - len(results)))
 
 
 def _merged(tensors: Tensors, written: Tensors, places: Sequence[int]) -> Tensors:
@@ -80,7 +80,9 @@ def _merged(tensors: Tensors, written: Tensors, places: Sequence[int]) -> Tensor
 
 def _writing(function: Any) -> Any:
     def call_with(call: str, tensors: Tensors, numbers: Any, written: Tensors, places: Any) -> Any:
-        return _padded(function(call, _merged(tensors, written, places), numbers, [], []))
+        merged = _merged(tensors, written, places)
+        results = function(call, merged, numbers, [], [])
+        return _padded(results, results[0] if results else merged[0])
 
     return call_with
 
@@ -91,7 +93,7 @@ def _append(call: str, tensors: Tensors, numbers: Any, *caches: Tensor) -> Any:
 
 def _empty_append(call: str, tensors: Tensors, numbers: Any, *caches: Tensor) -> Any:
     """Only a compiler calls this, and it would take the scales to be unchanged."""
-    if _scales(call, _merged(tensors, caches, _CACHES)):
+    if len(described(call).written(_merged(tensors, caches, _CACHES))) > len(_CACHES):
         raise UnsupportedError(
             "this exported program doesn't say that appending writes k_descale or v_descale, so "
             "compiling it would lose them; export it again"
@@ -99,33 +101,27 @@ def _empty_append(call: str, tensors: Tensors, numbers: Any, *caches: Tensor) ->
     return _writing(_empty_results)(call, tensors, numbers, caches, _CACHES)
 
 
-def _scales(call: str, tensors: Tensors) -> list[int]:
-    """The places of those by token or group, which appending computes."""
-    places = described(call).places("k_descale", "v_descale")
-    return [n for n in places if tensors[n].ndim > 2]
-
-
 def _check_offset(tensor: Tensor) -> None:
     """Inductor passes a view that an op changes at offset 0, if its offset is symbolic."""
     offset: Any = tensor.storage_offset()
     if tensor._base is not None and isinstance(offset, torch.SymInt) and offset != 0:
         raise UnsupportedError(
-            "torch.compile can't append to a cache that is a view at a dynamic offset; give each "
-            "cache and its scales tensors of their own, or compile with dynamic=False"
+            "torch.compile can't write to a cache or an out that is a view at a dynamic offset; "
+            "give each, and a cache's scales, tensors of their own, or compile with dynamic=False"
         )
 
 
-def append(call: str, tensors: Tensors, numbers: Any) -> Any:
-    """Calls the op for a call with new keys, and declares all that this writes."""
+def write(call: str, tensors: Tensors, numbers: Any, appends: bool) -> Any:
+    """Calls the op for a call that changes its arguments, and declares all that this writes."""
     # Any other view of the same memory, as a mod may hold, must see what is written.
     owners = [id(x if x._base is None else x._base) for x in tensors]
-    changed = {owners[n] for n in (*_CACHES, *_scales(call, tensors))}
+    changed = {owners[n] for n in described(call).written(tensors)}
     places = [n for n, owner in enumerate(owners) if owner in changed]
     written = [tensors[n] for n in places]
     for tensor in written:
         _check_offset(tensor)
     others = [x.detach() for n, x in enumerate(tensors) if n not in places]
-    if len(written) == len(_CACHES):
+    if tuple(places) == _CACHES and appends:
         return ops.append_and_attend(call, others, numbers, *written)
     return ops.write_and_attend(call, others, numbers, written, places)
 

@@ -14,6 +14,14 @@ from attnc._handles import Layout
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 _HEADS_FIRST = operator.itemgetter(0, 2, 1, 3)
 _MAY_BE_NUMBERS = "cache_seqlens", "q_descale", "k_descale", "v_descale"
+_ONLY_FOR = {"seqused_q": "varlen", "seqused_k": "varlen", "cu_seqlens_k_new": "kvcache"}
+NAMES = {
+    "dense": "flash_attn_func",
+    "varlen": "flash_attn_varlen_func",
+    "kvcache": "flash_attn_with_kvcache",
+}
+NO_WINDOW = -1, -1
+Window = tuple[int | None, int | None] | None
 
 
 class Given(NamedTuple):
@@ -37,6 +45,10 @@ class Given(NamedTuple):
     k_descale: Any
     v_descale: Any
     sinks: Any
+    seqused_q: Any
+    seqused_k: Any
+    cu_seqlens_k_new: Any
+    out: Any
 
 
 class Settings(NamedTuple):
@@ -55,6 +67,7 @@ class Settings(NamedTuple):
     schedule: Any
     descale_block: Any
     int8_qk: Any
+    chunk: Any
     dropout: float
     trains: bool = False  # autograd records the call
 
@@ -70,34 +83,48 @@ Q, KEYS, VALUES = map(Given._fields.index, ("q", "keys", "values"))
 NEW_KEYS, NEW_VALUES = map(Given._fields.index, ("new_keys", "new_values"))
 BLOCK_TABLE, CU_SEQLENS_Q = map(Given._fields.index, ("block_table", "cu_seqlens_q"))
 K_DESCALE, V_DESCALE = map(Given._fields.index, ("k_descale", "v_descale"))
+OUT = Given._fields.index("out")
 FUNCTION, RETURN_LSE = map(Settings._fields.index, ("function", "return_lse"))
 # How many fields of each come before those that `attend` adds from its keywords.
 LEADING_GIVEN = Given._fields.index("q_descale")
 LEADING_SETTINGS = Settings._fields.index("return_key_weights")
 
 
+def check_plain(name: str, item: object, first_name: str, first: Tensor) -> None:
+    """Refuses all but a plain tensor on the device of the call's first."""
+    if not isinstance(item, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(item).__name__}")
+    if item.is_nested or item.layout != torch.strided:
+        raise UnsupportedError(f"{name} is nested or sparse; pass a dense tensor")
+    if item.is_neg():
+        raise UnsupportedError(f"{name} is a negated view; pass {name}.resolve_neg()")
+    if item.device != first.device:
+        raise InvalidArgumentError(
+            f"{name} is on {item.device}, and {first_name} is on {first.device}; put all on one "
+            "device"
+        )
+
+
 def check_kinds(given: Given, settings: Settings) -> None:
     """Refuses all but plain tensors on one device."""
     needed = ["q", "keys", "values"]
     if settings.function == "varlen":
-        needed += "cu_seqlens_q", "cu_seqlens_k"
+        needed.append("cu_seqlens_q")
+        if given.block_table is None or given.seqused_k is None:
+            needed.append("cu_seqlens_k")
     for field, item in zip(given._fields, given, strict=True):
         if item is None and field not in needed:
             continue
-        name = settings.label(field)
-        if not isinstance(item, Tensor):
-            kind = numbers.Integral if field == "cache_seqlens" else numbers.Real
-            if field in _MAY_BE_NUMBERS and isinstance(item, kind):
-                continue
-            raise TypeError(f"{name} must be a torch.Tensor, not {type(item).__name__}")
-        if item.is_nested or item.layout != torch.strided:
-            raise UnsupportedError(f"{name} is nested or sparse; pass a dense tensor")
-        if item.is_neg():
-            raise UnsupportedError(f"{name} is a negated view; pass {name}.resolve_neg()")
-        if item.device != given.q.device:
-            raise InvalidArgumentError(
-                f"{name} is on {item.device}, and q is on {given.q.device}; put all on one device"
-            )
+        if (owner := _ONLY_FOR.get(field, settings.function)) != settings.function:
+            raise TypeError(f"{NAMES[settings.function]}() takes no {field}; {NAMES[owner]}() does")
+        kind = numbers.Integral if field == "cache_seqlens" else numbers.Real
+        if field not in _MAY_BE_NUMBERS or not isinstance(item, kind):
+            check_plain(settings.label(field), item, "q", given.q)
+
+
+def sides_of(window: Sequence[Any]) -> list[int]:
+    """With -1 for no limit."""
+    return [-1 if side is None else operator.index(side) for side in window]
 
 
 def result_type(q: Tensor) -> torch.dtype:

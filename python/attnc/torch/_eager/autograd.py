@@ -172,7 +172,9 @@ class _Refusal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        raise UnsupportedError(f"{ctx.name} has no gradient; use flash_attn_func, or detach it")
+        raise UnsupportedError(
+            f"{ctx.name} has no gradient; train on plain sequences, or detach it"
+        )
 
 
 def without_gradient(name: str, results: list[Tensor], given: Sequence[object]) -> list[Tensor]:

@@ -10,10 +10,12 @@ from attnc.torch._eager.arguments import (
     Given,
     Q,
     Settings,
+    sides_of,
 )
 
 _LENGTHS, _PADS = Given._fields.index("cache_seqlens"), Given._fields.index("cache_leftpad")
 _CAUSAL, _WINDOW = Settings._fields.index("causal"), Settings._fields.index("window")
+_CHUNK = Settings._fields.index("chunk")
 
 # The places in the extents. The most requests, heads, queries and keys come first.
 IS_EXACT = 4  # every request has just so many
@@ -39,9 +41,10 @@ def extents_of(given: tuple[Any, ...], settings: tuple[Any, ...]) -> list[Any] |
         if type(length) is int:
             new = given[NEW_KEYS]
             keys, is_exact = length + (0 if new is None else new.shape[1]), True
-        left, right = settings[_WINDOW]
+        left, right = sides_of(settings[_WINDOW])
+        is_exact = is_exact and not settings[_CHUNK]
         is_exact = is_exact and offsets is None and given[_PADS] is None and min(left, right) >= -1
-        sides = int(left), 0 if settings[_CAUSAL] else int(right)
+        sides = left, 0 if settings[_CAUSAL] else right
         return [batch, shape[-2], shape[-3], keys, is_exact, *sides, shape[-3] * keys > 0]
     except (AttributeError, IndexError, TypeError, ValueError):
         return None

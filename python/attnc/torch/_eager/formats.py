@@ -18,6 +18,7 @@ BYTE_CODES = {
     torch.int8: c.CODES_INT8,
 }
 _PACKED_CODES = {6: c.CODES_INT6, 4: c.CODES_INT4}
+_LIMITS = torch.finfo(torch.float32)
 
 
 class Stored(NamedTuple):
@@ -51,6 +52,17 @@ def _row_scales(name: str, scales: Tensor, cache: Tensor, size: int, codes: int)
         )
     kind = (c.SCALES_TOKEN, 0) if groups == 1 else (c.SCALES_GROUP, size // groups)
     return Stored(Format(codes, *kind, DTYPES[scales.dtype]), size, heads_first(layout))
+
+
+def scalar_scale(name: str, scale: float) -> float:
+    if not _LIMITS.tiny <= scale <= _LIMITS.max:
+        raise InvalidArgumentError(f"{name} is {scale}; it must be positive and finite")
+    return float(scale)
+
+
+def widened(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """A kernel reads new rows in 16 bits, which hold every 8-bit code exactly."""
+    return codes.detach().to(dtype, memory_format=torch.contiguous_format)
 
 
 def block_sizes(given: Any) -> tuple[int, int]:

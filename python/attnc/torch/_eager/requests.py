@@ -9,14 +9,19 @@ from torch import Tensor
 from attnc import _library as c
 from attnc._handles import Attention, Layout, compile_attention, length_class
 from attnc.torch._eager.arguments import (
+    NEW_KEYS,
+    NEW_VALUES,
+    OUT,
     Given,
     Settings,
     as_given,
     check_kinds,
+    expect,
     heads_first,
     result_type,
 )
 from attnc.torch._eager.dropout import SEED, draw_seed
+from attnc.torch._eager.formats import widened
 from attnc.torch._eager.launcher import Launcher, Output, place_of, refuse_gradients, twin
 from attnc.torch._eager.layouts import compact
 from attnc.torch._eager.translation import Translation
@@ -33,10 +38,15 @@ def _schedule(settings: Settings) -> Any:
     return f"{fields},{settings.schedule}" if settings.schedule else fields
 
 
-def _outputs(q: Tensor, translation: Translation) -> list[tuple[Output, Layout]]:
+def _outputs(
+    q: Tensor, given_out: Tensor | None, translation: Translation
+) -> list[tuple[Output, Layout]]:
     """Each as the caller gets it, and as the kernel writes it."""
     options, heads = translation.options, q.shape[-2]
     out = compact((*q.shape[:-1], translation.value_size))
+    if given_out is not None:
+        expect("out", given_out, out.shape, [result_type(q)])
+        out = as_given(given_out)
     outputs: list[tuple[Output, Layout]] = [((*out, result_type(q)), heads_first(out))]
     if options["return_lse"]:
         lse = compact((*q.shape[:-3], heads, q.shape[-3]))
@@ -48,10 +58,13 @@ def _outputs(q: Tensor, translation: Translation) -> list[tuple[Output, Layout]]
     return outputs
 
 
-def _without_spare_rows(out: Tensor, lse: Tensor, starts: Tensor) -> list[Tensor]:
+def _without_spare_rows(out: Tensor, lse: Tensor, given: Given) -> list[Tensor]:
     """The sinks' gradient sums over all rows, so none may come back from those of no request."""
-    rows = torch.arange(len(out), device=out.device)
+    rows, starts = torch.arange(len(out), device=out.device), given.cu_seqlens_q
     used = (starts[0] <= rows) & (rows < starts[-1])
+    if given.seqused_q is not None and len(starts) > 1:
+        request = torch.searchsorted(starts[1:-1].contiguous(), rows, right=True)
+        used &= (rows - starts[request] < given.seqused_q[request]) | lse[0].isnan()
     return [out.where(used[:, None, None], 0), lse.where(used, 0)]
 
 
@@ -74,7 +87,7 @@ def similarity(given: Given, settings: Settings, mods: Any) -> tuple[object, ...
         if item is None or n in _CACHES:
             continue
         if isinstance(item, Tensor):
-            if item.ndim > 2 and n > _LENGTHS:  # scales by token
+            if item.ndim > 2 and _LENGTHS < n < OUT:  # scales by token
                 return None
             shared += n, item.shape, item.stride(), item.dtype, item.device, item.is_neg()
         else:
@@ -106,13 +119,17 @@ class PreparedRequests:
         if mods:
             tensors += mods.tensors
             scalars += mods.scalars
-        outputs = _outputs(given.q, translation)
+        outputs = _outputs(given.q, given.out, translation)
         tensors += [(dtype, written) for (_, _, dtype), written in outputs]
-        self._launcher = Launcher(kernel, device, tensors, scalars, [x for x, _ in outputs])
+        self._has_out = given.out is not None  # which the launcher then takes as a last input
+        allocated = [x for x, _ in outputs[self._has_out :]]
+        self._launcher = Launcher(kernel, device, tensors, scalars, allocated)
+        self.appends_codes, self._half = self._attention.append_codes, result_type(given.q)
         self._sources = [(Given._fields.index(feed.field), feed.offset) for feed in feeds]
         self._mods = mods
         self._scalar_names = [x for x in scalar_names if x in translation.scalars]
-        self._added = 0 if given.new_keys is None else given.new_keys.shape[1]
+        new = given.new_keys
+        self._added = 0 if new is None or new.ndim == 3 else new.shape[1]
 
     def for_keys(self, given: Given, mods: Any) -> "PreparedRequests | None":
         """For a call with the same `similarity`. Gives None if its length doesn't fit its cache."""
@@ -150,13 +167,25 @@ class PreparedRequests:
             self._launcher.check_requests(self._attention, addresses)
         results = launch_recorded(self._launcher, sources, deterministic)
         if self._has_packed_sinks:
-            results = _without_spare_rows(results[0], results[1], Given(*given).cu_seqlens_q)
+            results = _without_spare_rows(results[0], results[1], Given(*given))
         if not self._returns_lse:  # it was computed for the backward pass
             del results[1]
         return results
 
+    def widen_new_keys(self, given: tuple[Any, ...], at: list[int]) -> list[Tensor]:
+        """Puts the addresses of 16-bit copies in `at`. The caller keeps those until the launch."""
+        copies = []
+        for n in NEW_KEYS, NEW_VALUES:
+            if given[n] is not None:
+                copies.append(widened(given[n], self._half))
+                at[n] = copies[-1].data_ptr()
+        return copies
+
     def run(self, given: list[int], slots: Any, check: bool) -> list[Tensor]:
-        """`given` has the address of each field of a `Given`, and `slots` what the mods capture."""
+        """The results, less the caller's own `out`.
+
+        `given` has the address of each field of a `Given`, and `slots` what the mods capture.
+        """
         addresses, bits = [], 0
         for index, offset in self._sources:  # the tables that have offsets need no alignment
             bits |= given[index]
@@ -168,6 +197,9 @@ class PreparedRequests:
             captured, more_bits, _copies = self._mods.addresses(slots)
             addresses += captured
             bits |= more_bits
+        if self._has_out:
+            bits |= given[OUT]
+            addresses.append(given[OUT])
         if check:
             self._launcher.check_requests(self._attention, addresses)
         return self._launcher.launch(addresses, bits & 15 == 0)

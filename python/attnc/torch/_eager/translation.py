@@ -20,9 +20,11 @@ from attnc.torch._eager.arguments import (
     expect,
     heads_first,
     result_type,
+    sides_of,
 )
-from attnc.torch._eager.formats import BYTE_CODES, block_sizes, packed_bits, stored_as
+from attnc.torch._eager.formats import BYTE_CODES, block_sizes, packed_bits, scalar_scale, stored_as
 from attnc.torch._eager.launcher import DTYPES, constant, refuse_gradients
+from attnc.torch._eager.layouts import compact
 
 _MAX_SIZE = 2**29
 _DECODE = length_class(1)  # the most queries that get a decoding schedule
@@ -95,6 +97,8 @@ class Translation:
         self.batch = q.shape[0] if offsets is None else max(offsets.numel() - 1, 0)
         if offsets is not None:
             self._feed_offsets("query", "cu_seqlens_q")
+            used = self._feed("queries_used", "seqused_q", [self.batch], _INTEGERS)
+            self.options["used_queries"] = used
         self._half = result_type(q)
         self.options |= {"dtype": DTYPES[self._half], "packed_queries": offsets is not None}
         self.options["int8_products"] = bool(self._settings.int8_qk)
@@ -178,11 +182,7 @@ class Translation:
             if stored.scales is not None:
                 self.feeds[f"{letter}_scales"] = Feed(field, scales.dtype, stored.scales)
             elif scales is not None:
-                if not _SMALLEST_FLOAT <= scales <= _LARGEST_FLOAT:
-                    raise InvalidArgumentError(
-                        f"{field} is {scales}; it must be positive and finite"
-                    )
-                self.scalars[f"{letter}_scale"] = float(scales)
+                self.scalars[f"{letter}_scale"] = scalar_scale(field, scales)
         self.value_size = values.size
         self.options |= {
             "head_size": size,
@@ -193,8 +193,11 @@ class Translation:
 
     def _read_lengths(self) -> None:
         given, layout, each = self._given, self.options["key_layout"], [self.batch]
-        if given.cu_seqlens_k is not None:
+        if layout == c.KEYS_PAGED and given.seqused_k is not None:
+            self._feed("key_lengths", "seqused_k", each, _INTEGERS)
+        elif given.cu_seqlens_k is not None:
             self._feed_offsets("key", "cu_seqlens_k")
+            self.options["used_keys"] = self._feed("keys_used", "seqused_k", each, _INTEGERS)
             if layout == c.KEYS_PAGED:
                 self.options["key_lengths"] = c.LENGTHS_OFFSETS
         elif isinstance(given.cache_seqlens, Tensor):
@@ -227,11 +230,15 @@ class Translation:
             raise InvalidArgumentError(
                 f"window_size is {settings.window}; it must be (left, right), with -1 for no limit"
             )
-        left, right = (max(-_MAX_SIZE, min(operator.index(n), _MAX_SIZE)) for n in settings.window)
+        left, right = (max(-_MAX_SIZE, min(n, _MAX_SIZE)) for n in sides_of(settings.window))
         if max(left, right) < -1:  # one such side counts the other way, and two mean no window
             left = right = -1
         causal = bool(settings.causal) or right == 0
-        self._is_local = causal or (left, right) != (-1, -1)
+        if (chunk := operator.index(settings.chunk or 0)) < 0:
+            raise InvalidArgumentError(
+                f"attention_chunk is {chunk}; it must be 0 for none, or more"
+            )
+        self._is_local = causal or (left, right, chunk) != (-1, -1, 0)
         by_request = given.alibi_slopes is not None and given.alibi_slopes.ndim == 2
         slopes = [self.batch, heads] if by_request else [heads]
         self.scalars |= {"scale": scale, "softcap": softcap}
@@ -242,6 +249,7 @@ class Translation:
             "causal": c.CAUSAL_BOTTOM_RIGHT if causal else c.CAUSAL_NONE,
             "window_left": -1 if left == -1 else 0,
             "window_right": -1 if right == -1 or causal else 0,
+            "chunk_size": min(chunk, _MAX_SIZE),
             "softcap": softcap > 0,
             "alibi": self._feed("slopes", "alibi_slopes", slopes, [torch.float32]),
             "slopes_by_request": by_request,
@@ -259,6 +267,17 @@ class Translation:
             )
         self.options["dropout"], self.scalars["dropout"] = 1, self._settings.dropout
 
+    def _feed_new(self, name: str, cache: str, shape: Sequence[int | str], codes: bool) -> None:
+        """`codes`: the rows have their cache's type, and the kernel gets them `widened`."""
+        dtype = getattr(self._given, cache).dtype if codes else self._half
+        if codes and dtype not in BYTE_CODES:
+            raise InvalidArgumentError(
+                f"k holds 8-bit codes, but v_cache is {dtype}; pass both k and v as {self._half}"
+            )
+        if self._feed(name, f"new_{cache}", shape, [dtype]) and codes:
+            layout = heads_first(compact(getattr(self._given, f"new_{cache}").shape))
+            self.feeds[name] = self.feeds[name]._replace(dtype=self._half, layout=layout)
+
     def _read_new_keys(self) -> None:
         given, added = self._given, 0
         q, k, v, latent = given.q, given.new_keys, given.new_values, self.options["latent"]
@@ -268,10 +287,12 @@ class Translation:
             if given.cache_seqlens is None:
                 raise InvalidArgumentError("k is appended after cache_seqlens; pass those too")
             tokens = [q.shape[0]] if q.ndim == 3 else [self.batch, "new keys"]
-            self._feed(
-                "k_new", "new_keys", [*tokens, given.keys.shape[2], q.shape[-1]], [self._half]
-            )
-            self._feed("v_new", "new_values", [*k.shape[:-1], self.value_size], [self._half])
+            if given.cu_seqlens_k_new is not None:
+                self._feed_offsets("new", "cu_seqlens_k_new")
+                self.options["packed_new_keys"], tokens = True, ["total new keys"]
+            codes = self.options["append_codes"] = k.dtype == given.keys.dtype in BYTE_CODES
+            self._feed_new("k_new", "keys", [*tokens, given.keys.shape[2], q.shape[-1]], codes)
+            self._feed_new("v_new", "values", [*k.shape[:-1], self.value_size], codes)
             if latent and v is not None and not _starts_with(k, v):
                 raise InvalidArgumentError(
                     "v_cache is the first columns of k_cache, so k fills both; leave v out"

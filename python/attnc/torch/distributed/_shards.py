@@ -121,6 +121,8 @@ def on_shards(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         )
     if named.get("descale_block"):
         raise UnsupportedError("descale_block takes no DTensors; call on to_local()")
+    if named.get("out") is not None:
+        raise UnsupportedError("a call with out takes no DTensors; call on to_local()")
     query, key, _ = operands = [named[x] for x in names]
     sizes = _sizes(operands, name, bool(named.get("enable_gqa")))
     dims: dict[str, Sequence[int]] = {
