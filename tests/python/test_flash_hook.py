@@ -5,7 +5,8 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_checks import randn
+from attention_checks import assert_rows_near, randn
+from serving_checks import Cache, attend, ints, offsets
 from torch.nn import attention
 
 import attnc
@@ -102,6 +103,50 @@ def test_packed_sequences_with_a_window(hooked, launches):
     want = exactly(*(x.transpose(0, 1)[None] for x in qkv), visible, 0.1)[0].transpose(0, 1)
     assert_trains_alike(out, want, qkv)
     assert lse.shape == (2, 100) and len(launches) == 2
+
+
+def requests_in_pages(device):
+    """Two requests' arguments, their tables, and their outputs."""
+    cache, q = Cache(device, [40, 19]), randn(device, 5, 4, 64)
+    args = q, cache.pooled(cache.k), cache.pooled(cache.v), offsets(device, [3, 2]), None, 3, 40
+    own = zip(q.split([3, 2]), cache.used(cache.k), cache.used(cache.v), strict=True)
+    want = torch.cat([attend(*x, causal=True)[0] for x in own])
+    tables = {"seqused_k": cache.lengths, "block_table": cache.table, "num_splits": 2}
+    return (*args, 0.0, True, False), tables, want
+
+
+def test_used_keys(hooked):
+    q, k, v = randn(hooked, 3, 50, 2, 64)
+    starts, used = offsets(hooked, [30, 20]), ints(hooked, [7, 20])
+    args = q, k, v, starts, starts, 30, 30, 0.0, False, False
+    out, *_ = aten._flash_attention_forward(*args, seqused_k=used)
+    want = attend(q[:30], k[:7], v[:7])[0], attend(q[30:], k[30:], v[30:])[0]
+    assert_rows_near(out, torch.cat(want))
+
+
+def test_pages_and_splits(hooked):
+    args, tables, want = requests_in_pages(hooked)
+    op = aten._flash_attention_forward
+    knows_pages = any(x.name == "block_table" for x in op.default._schema.arguments)
+    assert_rows_near(
+        (op if knows_pages else _aten._flash_attention_forward)(*args, **tables)[0], want
+    )
+
+
+def test_the_op_that_fills_its_output(hooked):
+    args, tables, want = requests_in_pages(hooked)
+    name, out = "_flash_attention_forward_no_dropout_inplace", torch.empty_like(args[0])
+    lse = getattr(aten, name, getattr(_aten, name))(out, *args, **tables)
+    assert_rows_near(out, want)
+    assert lse.shape == (4, 5)
+
+
+def test_a_keyword_of_a_later_pytorch_is_refused_by_name():
+    args, tables, _ = requests_in_pages("cpu")
+    with pytest.raises(
+        attnc.UnsupportedError, match="sink_logits of aten::_flash_attention_forward"
+    ):
+        _aten._as_kernel(_aten._flash_attention_forward)(*args, **tables, sink_logits=args[0])
 
 
 def test_what_cannot_be_applied_is_refused(hooked):

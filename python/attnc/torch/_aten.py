@@ -1,6 +1,7 @@
 """attnc as PyTorch's own flash implementation. Each function has the schema of an aten op."""
 
 import functools
+import inspect
 import math
 import warnings
 import weakref
@@ -20,10 +21,15 @@ from attnc.torch._sdpa import scaled_dot_product_attention
 from attnc.torch._serve import attend
 
 _ALL = True, True, True
-# The backward op isn't given ALiBi's slopes. It is given the `unused` result, whose storage is
-# noted here if the forward op had any: in compiled code, that op can't tell that it will train.
-_had_slopes: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-_NO_SLOPES = "PyTorch doesn't pass alibi_slopes to its backward op; call flash_attn_func"
+# The backward op isn't given the forward op's tables. It is given the `unused` result, whose
+# storage is noted here with a table's name: compiled, that op can't tell that it will train.
+_had_table: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+
+
+def _no_gradient(table: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"PyTorch doesn't pass {table} to its backward op; call attnc.torch's flash_attn functions"
+    )
 
 
 def _flash(
@@ -35,13 +41,20 @@ def _flash(
     window: Sequence[int | None] = (None, None),
     slopes: Tensor | None = None,
     splits: int = 0,
+    pages: Tensor | None = None,
+    used: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Function:
     """On [batch, length, heads, size], or on packed sequences."""
     packed = offsets[0] is not None or offsets[1] is not None
     sides = tuple(-1 if side is None else max(side, -1) for side in window)
+    for name, table in ("seqused_k", used), ("block_table", pages):
+        if table is not None and not packed:
+            raise UnsupportedError(f"{name} is for packed queries; pass cum_seq_q too")
     kind, longest = ("varlen", longest) if packed else ("dense", (None, None))
     settings = kind, scale, causal, sides, 0.0, False, splits, *longest, True
-    return lambda qkv: attend((*qkv, *_NO_CACHE, None, *offsets, slopes), settings, dropout_p)
+    tables = *_NO_CACHE, pages, *offsets, slopes
+    return lambda qkv: attend((*qkv, *tables), settings, dropout_p, seqused_k=used, out=out)
 
 
 def _top_left(dropout_p: float, causal: bool, scale: float | None, mask: Any = None) -> Function:
@@ -106,18 +119,56 @@ def _flash_attention_forward(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> tuple[Tensor, ...]:
-    for name, table in ("seqused_k", seqused_k), ("block_table", block_table):
-        if table is not None:
-            raise UnsupportedError(f"{name} is not supported; call flash_attn_with_kvcache")
     extras = _extra_results(query, dropout_p, return_debug_mask)
-    if alibi_slopes is not None:
+    tables = {"seqused_k": seqused_k, "block_table": block_table, "alibi_slopes": alibi_slopes}
+    for name in (name for name, table in tables.items() if table is not None):
         if any(x.requires_grad for x in (query, key, value)):
-            raise UnsupportedError(_NO_SLOPES)
-        _had_slopes.add(extras[1].untyped_storage())
+            raise _no_gradient(name)
+        _had_table[extras[1].untyped_storage()] = name
     options = dropout_p, is_causal, scale, (window_size_left, window_size_right), alibi_slopes
-    function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options, num_splits or 0)
+    function = _flash(
+        (cum_seq_q, cum_seq_k), (max_q, max_k), *options, num_splits or 0, block_table, seqused_k
+    )
     out, lse = replay.forward(function, (query, key, value), _seeds(extras[0], dropout_p))
     return _laid_out_as(out, query), lse, *extras
+
+
+def _flash_attention_forward_no_dropout_inplace(
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cum_seq_q: Tensor | None,
+    cum_seq_k: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    seqused_k: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
+) -> Tensor:
+    if dropout_p or return_debug_mask:
+        raise UnsupportedError(
+            "this op returns only the LSE; leave dropout_p and return_debug_mask out"
+        )
+    options = 0.0, is_causal, scale, (window_size_left, window_size_right), alibi_slopes
+    function = _flash(
+        (cum_seq_q, cum_seq_k),
+        (max_q, max_k),
+        *options,
+        num_splits or 0,
+        block_table,
+        seqused_k,
+        out,
+    )
+    return replay.forward(function, (query, key, value), [])[1]
 
 
 def _flash_attention_backward(
@@ -141,8 +192,8 @@ def _flash_attention_backward(
     window_size_right: int | None = None,
     grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    if _had_slopes and unused.untyped_storage() in _had_slopes:
-        raise UnsupportedError(_NO_SLOPES)
+    if _had_table and (table := _had_table.get(unused.untyped_storage())):
+        raise _no_gradient(table)
     options = dropout_p, is_causal, scale, (window_size_left, window_size_right)
     function = _flash((cum_seq_q, cum_seq_k), (max_q, max_k), *options)
     saved = _seeds(rng_state, dropout_p), _ALL, (out, logsumexp)
@@ -233,11 +284,16 @@ def _scaled_dot_product_flash_attention_for_cpu_backward(
     return tuple(map(_heads_inside, found))
 
 
-_CUDA_OPS = (
-    _flash_attention_forward,
-    _flash_attention_backward,
-    _scaled_dot_product_flash_attention,
-    _scaled_dot_product_flash_attention_backward,
+_CUDA_OPS = tuple(
+    function
+    for function in (
+        _flash_attention_forward,
+        _flash_attention_forward_no_dropout_inplace,
+        _flash_attention_backward,
+        _scaled_dot_product_flash_attention,
+        _scaled_dot_product_flash_attention_backward,
+    )
+    if hasattr(torch.ops.aten, function.__name__)
 )
 _CPU_OPS = (
     _scaled_dot_product_flash_attention_for_cpu,
@@ -255,7 +311,7 @@ class _Override:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for key, functions in ("CUDA", _CUDA_OPS), ("CPU", _CUDA_OPS + _CPU_OPS if cpu else ()):
                 for function in functions:
-                    self._library.impl(function.__name__, _uncompiled(function), key)
+                    self._library.impl(function.__name__, _as_kernel(function), key)
         self._used_cudnn = torch._C._get_cudnn_sdp_enabled()
         torch._C._set_sdp_use_cudnn(False)
 
@@ -264,9 +320,20 @@ class _Override:
         torch._C._set_sdp_use_cudnn(self._used_cudnn)
 
 
-def _uncompiled(function: Any) -> Any:
-    """Dynamo would trace an op's Python where it runs between two of its graphs."""
-    return _disable_dynamo(function)
+def _as_kernel(function: Any) -> Any:
+    """The dispatcher passes a later PyTorch's new keywords only where a caller sets them."""
+    known = inspect.signature(function).parameters.keys()
+
+    def kernel(*args: Any, **keywords: Any) -> Any:
+        if newer := keywords.keys() - known:
+            raise UnsupportedError(
+                f"attnc doesn't apply {', '.join(sorted(newer))} of aten::{function.__name__}; "
+                "leave that out, or call torch.nn.attention.restore_flash_attention_impl()"
+            )
+        return function(*args, **keywords)
+
+    # Dynamo would trace an op's Python where it runs between two of its graphs.
+    return _disable_dynamo(kernel)
 
 
 def use_as_flash_attention(*, cpu: bool = False) -> None:
