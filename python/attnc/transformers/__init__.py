@@ -7,6 +7,7 @@ from attnc._versions import check_version
 check_version("transformers", transformers.__version__)
 
 from attnc.transformers._attention import attention
+from attnc.transformers._batching import register_batching
 from attnc.transformers._mask import Mask
 from attnc.transformers._masking import make_mask
 from attnc.transformers._models import check_models
@@ -17,3 +18,4 @@ __all__ = ["UNRELATED_OPTIONS", "Mask", "attention", "make_mask"]
 transformers.AttentionInterface.register("attnc", attention)
 transformers.AttentionMaskInterface.register("attnc", make_mask)
 check_models()
+register_batching()

@@ -18,7 +18,7 @@ _HALVES = torch.float16, torch.bfloat16
 _WIDEST_HEAD = 512
 
 
-def _in_halves(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def in_halves(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
     if query.dtype not in _HALVES:
@@ -155,7 +155,7 @@ def attention(
         attnc.UnsupportedError: for an option that it can't apply.
     """
     check_options(options)
-    query, key, value = _in_halves(query, key, value)
+    query, key, value = in_halves(query, key, value)
     batch, heads, queries, _ = query.shape
     key_batch, _, keys, size = value.shape
     if size > _WIDEST_HEAD:

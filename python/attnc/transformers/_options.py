@@ -24,7 +24,9 @@ UNRELATED_OPTIONS: set[str] = {
 }
 
 _EAGER = 'load the model with attn_implementation="eager"'
-_PAGED = "continuous batching is not supported; use generate(), or another attn_implementation"
+_PAGED = (
+    "that is for continuous batching; start it by generate_batch() or init_continuous_batching()"
+)
 _REASONS = {
     "output_attentions": f"attnc never stores the attention weights; {_EAGER}",
     "head_mask": f"attnc applies no head mask; zero those heads' output weights, or {_EAGER}",
