@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from attnc.torch._fused_function import Fused
     from attnc.torch._kvcache import flash_attn_with_kvcache
     from attnc.torch._merge import merge_attention
+    from attnc.torch._provided.modules import provide_flash_attn
     from attnc.torch._quantize import dequantize_cache, quantize_cache
     from attnc.torch._write import write_cache
 
@@ -47,6 +48,7 @@ __all__ = [
     "flex_attention",
     "fuse",
     "merge_attention",
+    "provide_flash_attn",
     "quantize_cache",
     "register_ops",
     "scaled_dot_product_attention",
@@ -62,6 +64,7 @@ _MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
     "flex_attention": "_flex",
     "fuse": "_fuse",
     "merge_attention": "_merge",
+    "provide_flash_attn": "_provided.modules",
     "quantize_cache": "_quantize",
     "register_ops": "_compile.ops",
     "use_as_flash_attention": "_aten",

@@ -1,0 +1,111 @@
+"""provide_flash_attn: puts attnc's modules under FlashAttention's names."""
+
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from attnc._errors import InvalidArgumentError
+from attnc.torch._provided import flash2, flash3, padding, rotary
+
+_ORIGIN = "attnc"
+# By the name to import: the distribution, and the release whose interface this is.
+_PACKAGES = {
+    "flash_attn": ("flash-attn", "2.8.3"),
+    "flash_attn_interface": ("flash-attn-3", "3.0.0"),
+}
+_MODULES = {  # each after its parent
+    "flash_attn": flash2,
+    "flash_attn.flash_attn_interface": flash2,
+    "flash_attn.bert_padding": padding,
+    "flash_attn.layers": None,
+    "flash_attn.layers.rotary": rotary,
+    "flash_attn_interface": flash3,
+}
+
+
+class _Distribution(importlib.metadata.Distribution):
+    """Programs ask the metadata whether FlashAttention is there, and how new it is."""
+
+    def __init__(self, package: str) -> None:
+        name, version = _PACKAGES[package]
+        self._texts = {
+            "METADATA": f"Name: {name}\nVersion: {version}\nSummary: provided by attnc\n",
+            "top_level.txt": package,
+        }
+
+    def read_text(self, filename: str) -> str | None:
+        return self._texts.get(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
+
+
+class _Finder(importlib.metadata.DistributionFinder):
+    def find_spec(self, *_: object) -> None:
+        """The modules are in `sys.modules` already."""
+
+    def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
+        wanted = getattr(context, "name", None)
+        for package, (name, _) in _PACKAGES.items():
+            if wanted is None or re.sub(r"[-_.]+", "-", wanted).lower() == name:
+                yield _Distribution(package)
+
+
+_FINDER = _Finder()
+
+
+def _other_than_ours(package: str) -> str | None:
+    """Where another module of this name comes from, if there is one."""
+    module = sys.modules.get(package)
+    spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
+    if spec is None:
+        return "sys.modules" if module else None
+    if spec.origin == _ORIGIN:
+        return None
+    return spec.origin or ", ".join(spec.submodule_search_locations or [])
+
+
+def _module(name: str, source: ModuleType | None) -> ModuleType:
+    is_package = any(other.startswith(f"{name}.") for other in _MODULES)
+    spec = ModuleSpec(name, None, origin=_ORIGIN, is_package=is_package)
+    module = importlib.util.module_from_spec(spec)
+    if source:
+        vars(module).update({x: getattr(source, x) for x in ("__doc__", *source.__all__)})
+    if name in _PACKAGES:
+        vars(module)["__version__"] = _PACKAGES[name][1]
+    return module
+
+
+def provide_flash_attn(*, override: bool = False) -> None:
+    """Makes `flash_attn` and `flash_attn_interface` importable in this process, running attnc.
+
+    Call it before the imports of the code that needs them.
+
+    Args:
+        override: hide an installation of FlashAttention. Code that has imported it keeps it.
+
+    Raises:
+        attnc.InvalidArgumentError: if FlashAttention is installed, and `override` isn't set.
+    """
+    for package in _PACKAGES:
+        if (place := _other_than_ours(package)) is None:
+            continue
+        if not override:
+            raise InvalidArgumentError(
+                f"{package} is already there, from {place}; pass override=True to hide it"
+            )
+        for name in [x for x in sys.modules if x.partition(".")[0] == package]:
+            del sys.modules[name]
+    for name, source in _MODULES.items():
+        module = sys.modules[name] = sys.modules.get(name) or _module(name, source)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(sys.modules[parent], child, module)
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
