@@ -53,7 +53,9 @@ private:
               rows.type(), pool.type());
     out_.line("  ^bb0(%b: i32, %h: i32, %row: i32):");
     out_.line("    %slot = attn.lookup %slots[%b, %row] : [B, M] {}", slot_);
-    out_.line("    %size = attn.dim \"N\"");
+    Region region(out_, Region::Kind::Indexed);
+    const std::string rowsOfPage = region.define("%rows", "attn.dim \"N\"");
+    region.integer("%size", "maxsi", rowsOfPage, region.constant(1)); // a divisor
     if (slot_ == "i32") {
       out_.line("    %page = arith.floordivsi %slot, %size : i32");
       out_.line("    %inPage = attn.remainder %slot, %size : i32");
