@@ -59,7 +59,7 @@ private:
 
   bool take(std::string_view token) {
     skipSpaces();
-    if (!rest_.starts_with(token)) return false;
+    if (rest_.substr(0, token.size()) != token) return false;
     rest_.remove_prefix(token.size());
     return true;
   }
@@ -124,17 +124,20 @@ private:
     if (rest_.empty() || std::isdigit(static_cast<unsigned char>(rest_.front())) == 0)
       return named(signature_.symbols, symbols_, "size", "");
     double number = 0;
-    const auto [end, error] = std::from_chars(rest_.begin(), rest_.end(), number);
+    const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), number);
     if (error != std::errc()) fail("the number is out of range");
-    rest_.remove_prefix(end - rest_.begin());
+    rest_.remove_prefix(end - rest_.data());
     return number;
   }
 
-  double named(const auto& declared, const auto& values, std::string_view kind,
+  template <typename Declared, typename Values>
+  double named(const Declared& declared, const Values& values, std::string_view kind,
                std::string_view prefix) {
-    const std::string_view name(rest_.begin(), std::ranges::find_if_not(rest_, isWordCharacter));
+    const std::string_view name = rest_.substr(
+        0, std::find_if_not(rest_.begin(), rest_.end(), isWordCharacter) - rest_.begin());
     if (name.empty()) fail("expected a number, a size such as M, or a scalar such as %scale");
-    const auto found = std::ranges::find_if(declared, [&](auto& x) { return x.name == name; });
+    const auto found =
+        std::find_if(declared.begin(), declared.end(), [&](auto& x) { return x.name == name; });
     if (found == declared.end()) fail(fmt::format("the graph has no {} '{}'", kind, name));
     rest_.remove_prefix(name.size());
     const auto value = values[found - declared.begin()];

@@ -21,9 +21,9 @@ add_library(attnc_runtime STATIC
   bundle/Bundle.cpp bundle/PlanJson.cpp bundle/Request.cpp bundle/RequestJson.cpp
   bundle/StoredSchedule.cpp
   cache/Archive.cpp cache/Compile.cpp cache/DiskCache.cpp cache/Privacy.cpp
-  cuda/Device.cpp cuda/Driver.cpp cuda/Nvrtc.cpp cuda/NvrtcSearch.cpp cuda/Nvtx.cpp
-  launch/Binding.cpp launch/Calculator.cpp launch/Executable.cpp launch/Launcher.cpp
-  launch/LoadedPlan.cpp launch/RequestCheck.cpp launch/Views.cpp
+  cuda/Device.cpp cuda/Driver.cpp cuda/Failure.cpp cuda/Nvrtc.cpp cuda/NvrtcSearch.cpp cuda/Nvtx.cpp
+  launch/Binding.cpp launch/Calculator.cpp launch/Executable.cpp launch/Launch.cpp
+  launch/Launcher.cpp launch/LoadedPlan.cpp launch/RequestCheck.cpp launch/Views.cpp
   tune/Comparison.cpp tune/LockedFile.cpp tune/Rotation.cpp tune/Track.cpp tune/Tuned.cpp
   tune/Tuner.cpp tune/TuningFile.cpp
   ${build_id})

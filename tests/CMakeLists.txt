@@ -21,7 +21,7 @@ function(attnc_add_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-foreach(folder lit compiler simulator runtime fuzz)
+foreach(folder lit compiler simulator runtime launcher fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

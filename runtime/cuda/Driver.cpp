@@ -58,16 +58,6 @@ const Driver& driver() {
   return kDriver;
 }
 
-std::string_view describe(Result result) {
-  const char* text = nullptr;
-  return driver().getErrorString(result, &text) == 0 && text != nullptr ? text : "unknown error";
-}
-
-void fail(Result result, std::string_view action) {
-  throw Error(Error::Kind::Device,
-              fmt::format("can't {}: {} (CUDA error {})", action, describe(result), result));
-}
-
 ContextScope::ContextScope(Context context) {
   Context current = nullptr;
   check(driver().ctxGetCurrent(&current), "read the current context");

@@ -78,7 +78,7 @@ std::string declarationOf(const Signature& signature, std::size_t tensor) {
 TensorArgument compactTensor(DType type, std::span<const std::int64_t> sizes, void* data) {
   if (sizes.size() > kMaxRank)
     refuse("a tensor has {} dimensions; the limit is {}", sizes.size(), kMaxRank);
-  TensorArgument tensor{type, static_cast<int>(sizes.size()), {.data = data}};
+  TensorArgument tensor{type, static_cast<int>(sizes.size()), {data}};
   std::uint64_t stride = 1; // wraps only for sizes that Binding refuses
   for (int d = tensor.rank - 1; d >= 0; --d) {
     tensor.view.sizes[d] = sizes[d];
@@ -112,7 +112,7 @@ SymbolValues inferSymbols(const Signature& signature, std::span<const TensorArgu
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     const TensorArgument& given = tensors[index];
     const Signature::Tensor& declared = signature.tensors[index];
-    if (given.type != declared.type || given.rank != std::ssize(declared.shape))
+    if (given.type != declared.type || given.rank != static_cast<int>(declared.shape.size()))
       refuseShape(signature, index, given, "");
     for (int d = 0; d < given.rank; ++d) {
       const std::int64_t size = given.view.sizes[d];

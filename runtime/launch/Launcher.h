@@ -1,11 +1,11 @@
-// Launches a plan. It knows no attention variant.
+// Loads a plan's cubin on each device, and launches it there.
 #pragma once
 
 #include "compiler/Signature.h"
 #include "runtime/cache/Compile.h"
 #include "runtime/cuda/Device.h"
 #include "runtime/cuda/Nvtx.h"
-#include "runtime/launch/Calculator.h"
+#include "runtime/launch/Launch.h"
 
 #include <array>
 #include <atomic>
@@ -15,17 +15,6 @@
 namespace attnc {
 
 struct LoadedPlan;
-
-inline constexpr std::size_t kWorkspaceAlignment = 256;
-
-/// A plan's expressions, by their places among a calculator's results.
-struct PlanNumbers {
-  explicit PlanNumbers(const Plan& plan);
-
-  Calculator calculator;
-  std::vector<std::vector<int>> temporaries; ///< their sizes
-  std::vector<std::vector<int>> steps;       ///< each parameter's value, if any, and last the grid
-};
 
 /// Any number of threads may use one at once. Throws Error.
 class Launcher {

@@ -48,6 +48,7 @@ LoadedPlan::LoadedPlan(const Compiled& compiled, int device) {
     refuse("the kernel was compiled for sm_{}, but device {} ({}) is sm_{}; compile it for that "
            "device",
            compiled.target.capability, device, info.name, info.capability);
+  capability = info.capability;
   processors = info.processors;
 
   const cuda::RelaxedCapture relaxed;

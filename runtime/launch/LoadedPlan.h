@@ -1,21 +1,16 @@
-// A plan's kernels on one device.
+// A plan's cubin, loaded in a device's primary context.
 #pragma once
 
 #include "runtime/cache/Compile.h"
-#include "runtime/cuda/Driver.h"
-
-#include <vector>
+#include "runtime/launch/Launch.h"
 
 namespace attnc {
 
-struct LoadedPlan {
+struct LoadedPlan : DeviceKernels {
   /// Legal during stream capture. Throws Error if the device can't run the cubin.
   LoadedPlan(const Compiled& compiled, int device);
 
   cuda::Context context = nullptr;
-  int processors = 0;
-  std::vector<cuda::Function> steps;
-  std::vector<cuda::Function> stagings;
 };
 
 } // namespace attnc

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 namespace attnc {
 namespace {
@@ -21,7 +22,10 @@ struct MapKey {
   int type = 0;
   std::uint32_t boxRows = 0;
 
-  bool operator==(const MapKey&) const = default;
+  bool operator==(const MapKey& other) const {
+    return std::tie(data, sizes, strides, type, boxRows) ==
+           std::tie(other.data, other.sizes, other.strides, other.type, other.boxRows);
+  }
 };
 
 /// A program launches on the same few buffers again and again, so each thread keeps its latest
@@ -75,7 +79,7 @@ bool needsStaging(TensorKind tensor, const TensorView& view) {
 }
 
 TensorView alignedCopyOf(TensorKind tensor, const TensorView& view, void* data) {
-  TensorView copy{.data = data, .sizes = view.sizes};
+  TensorView copy{data, view.sizes};
   std::int64_t stride = 1;
   for (int d = tensor.rank - 1; d >= 0; --d) {
     copy.strides[d] = stride;
@@ -112,11 +116,11 @@ void packTensorMap(TensorKind tensor, const TensorView& view, const Parameter& m
                    ParameterBytes& parameter) {
   const bool isEmpty = elementCount(tensor, view) == 0;
   const std::uint64_t elementBytes = byteSize(tensor.type);
-  MapKey key{.data = view.data,
-             .type = elementBytes == 1           ? cuda::kMapBytes
-                     : tensor.type == DType::F16 ? cuda::kMapFloat16
-                                                 : cuda::kMapBFloat16,
-             .boxRows = static_cast<std::uint32_t>(map.boxRows)};
+  MapKey key{view.data};
+  key.type = elementBytes == 1           ? cuda::kMapBytes
+             : tensor.type == DType::F16 ? cuda::kMapFloat16
+                                         : cuda::kMapBFloat16;
+  key.boxRows = map.boxRows;
   for (int d = 0; d < kMapRank; ++d) key.sizes[d] = isEmpty ? 1 : view.sizes[kMapRank - 1 - d];
   const std::uint64_t rowBytes = llvm::alignTo(key.sizes[0] * elementBytes, kAlignment);
   for (int d = 1; d < kMapRank; ++d)

@@ -102,13 +102,15 @@ def _with_shared_variables(code: str) -> str:
     )
 
 
-def translated(cuda: str, compiler: str, architecture: int) -> str:
+def as_host_code(cuda: str, compiler: str, architecture: int) -> str:
     macros = [f"-D{macro}" for macro in (*_KEYWORDS, f"__CUDA_ARCH__={10 * architecture}")]
     command = [compiler, "-E", "-P", "-w", "-xc++", "-", *macros]
-    code = subprocess.check_output(command, input=_with_entries(cuda), text=True)
-    code = _with_shared_variables(_without_asm(code))
-    return f"""#include "tests/simulator/Cuda.h"
-{code}
+    code = subprocess.check_output(command, input=cuda, text=True)
+    return '#include "tests/simulator/Cuda.h"\n' + _with_shared_variables(_without_asm(code))
+
+
+def translated(cuda: str, compiler: str, architecture: int) -> str:
+    return f"""{as_host_code(_with_entries(cuda), compiler, architecture)}
 extern "C" [[gnu::visibility("hidden")]] char __ehdr_start, _end;
 {_EXPORT} const char* const simulatedExtent[]{{&__ehdr_start, &_end}};
 """

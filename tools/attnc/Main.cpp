@@ -254,8 +254,11 @@ void addBundle(CLI::App& app, BundleOptions& options) {
 void addEmit(CLI::App& app, EmitOptions& options) {
   CLI::App& command = *app.add_subcommand("emit", "Compile a graph to CUDA, PTX or a cubin");
   Flags flags(command, "Options");
-  flags.choice("--format", options.format, Format::Cuda, {"cuda", "ptx", "cubin"},
-               "What to write (cuda)");
+  flags.choice("--format", options.format, Format::Cuda, {"cuda", "ptx", "cubin", "plan"},
+               "What to write; a plan says in JSON how to launch the others (cuda)");
+  flags.toggle("--launcher", options.launcher, true,
+               "Add a C function that launches the kernels, and write its header beside -o");
+  flags.text("--name", "NAME", options.name, "Of that function and its header (that of -o)");
   addBackwardFlags(flags, options.backward);
   flags.text("-o,--output", "FILE", options.output, "Where to write it (standard output)");
   addCompileFlags(command, options.graph, options.compile);

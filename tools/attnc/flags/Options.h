@@ -92,7 +92,7 @@ struct BackwardOptions {
   [[nodiscard]] bool isWanted() const { return ofQkv || !gradients.empty(); }
 };
 
-enum class Format : std::uint8_t { Cuda, Ptx, Cubin };
+enum class Format : std::uint8_t { Cuda, Ptx, Cubin, Plan };
 
 struct EmitOptions {
   GraphOptions graph;
@@ -100,6 +100,8 @@ struct EmitOptions {
   Format format = Format::Cuda;
   BackwardOptions backward;
   std::string output = "-";
+  bool launcher = false;
+  std::optional<std::string> name; ///< of the launcher
 };
 
 struct ExplainOptions {

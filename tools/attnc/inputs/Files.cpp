@@ -13,6 +13,8 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <list>
+#include <set>
 
 namespace attnc::cli {
 namespace {
@@ -80,19 +82,39 @@ fs::path folderOf(const fs::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
 }
 
-void replaceFile(const std::string& name, const fs::path& path,
-                 std::span<const std::string_view> pieces) {
-  // A TempFile is also removed when a signal ends the process.
-  auto file = llvm::sys::fs::TempFile::create((folderOf(path) / ".attnc-%%%%%%%%%%").string());
-  if (!file) refuseToWrite(name, llvm::toString(file.takeError()));
-  if (const auto permissions = llvm::sys::fs::getPermissions(path.string()))
-    std::ignore = llvm::sys::fs::setPermissions(file->FD, *permissions);
-  int failure = writeAll(file->FD, pieces);
-  if (failure == 0 && ::fsync(file->FD) != 0 && errno != EINVAL) failure = errno;
-  if (failure == 0 && ::rename(file->TmpName.c_str(), path.c_str()) != 0) failure = errno;
-  llvm::consumeError(failure == 0 ? file->keep() : file->discard());
-  if (failure != 0) refuseToWrite(name, std::strerror(failure));
-}
+/// A file's new contents, which are removed unless they take its place.
+class Replacement {
+public:
+  Replacement(std::string name, fs::path path)
+      : name_(std::move(name)), path_(std::move(path)), file_(create()) {}
+  ~Replacement() { llvm::consumeError(isInPlace_ ? file_.keep() : file_.discard()); }
+
+  void write(std::span<const std::string_view> pieces) const {
+    if (const auto permissions = llvm::sys::fs::getPermissions(path_.string()))
+      std::ignore = llvm::sys::fs::setPermissions(file_.FD, *permissions);
+    int failure = writeAll(file_.FD, pieces);
+    if (failure == 0 && ::fsync(file_.FD) != 0 && errno != EINVAL) failure = errno;
+    if (failure != 0) refuseToWrite(name_, std::strerror(failure));
+  }
+
+  void putInPlace() {
+    isInPlace_ = ::rename(file_.TmpName.c_str(), path_.c_str()) == 0;
+    if (!isInPlace_) refuseToWrite(name_, std::strerror(errno));
+  }
+
+private:
+  /// A TempFile is also removed when a signal ends the process.
+  [[nodiscard]] llvm::sys::fs::TempFile create() const {
+    auto file = llvm::sys::fs::TempFile::create((folderOf(path_) / ".attnc-%%%%%%%%%%").string());
+    if (!file) refuseToWrite(name_, llvm::toString(file.takeError()));
+    return std::move(*file);
+  }
+
+  std::string name_;
+  fs::path path_;
+  llvm::sys::fs::TempFile file_;
+  bool isInPlace_ = false;
+};
 
 } // namespace
 
@@ -154,9 +176,27 @@ void writeOutput(const std::string& path, std::span<const std::string_view> piec
     failure = file < 0 ? errno : writeAll(file, pieces);
     if (file >= 0) ::close(file);
   } else {
-    replaceFile(path, destination.path, pieces);
+    Replacement replacement(path, destination.path);
+    replacement.write(pieces);
+    replacement.putInPlace();
   }
   if (failure != 0) refuseToWrite(path, std::strerror(failure));
+}
+
+void writeTogether(std::span<const OutputFile> files) {
+  std::list<Replacement> replacements;
+  std::set<fs::path> places;
+  for (const auto& [path, contents] : files) {
+    const Destination destination = destinationOf(path);
+    if (destination.inPlace) refuseToWrite(path, "it is no regular file");
+    std::error_code error;
+    const fs::path place = fs::weakly_canonical(fs::absolute(destination.path, error), error);
+    if (error) refuseToWrite(path, error.message());
+    if (!places.insert(place).second) refuseToWrite(path, "two of the outputs would be this file");
+    const std::string_view piece = contents;
+    replacements.emplace_back(path, destination.path).write({&piece, 1});
+  }
+  for (Replacement& replacement : replacements) replacement.putInPlace();
 }
 
 } // namespace attnc::cli

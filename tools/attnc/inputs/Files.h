@@ -30,4 +30,12 @@ inline void writeOutput(const std::string& path, std::string_view contents) {
   writeOutput(path, std::span(&contents, 1));
 }
 
+struct OutputFile {
+  std::string path;
+  std::string contents;
+};
+
+/// Writes regular files that belong together. None is replaced until all are written.
+void writeTogether(std::span<const OutputFile> files);
+
 } // namespace attnc::cli
