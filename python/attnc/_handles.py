@@ -124,14 +124,18 @@ class Kernel(Handle):
             library.attnc_compile, library.attnc_kernel_destroy, graph.pointer, options
         )
 
+    def parameter(self, index: int) -> c.Parameter:
+        read = c.Parameter()
+        check(library.attnc_kernel_parameter_sized(self.pointer, index, read, sizeof(read)))
+        return read
+
     @functools.cached_property
     def names(self) -> tuple[list[str], list[str]]:
         """Of the input tensors and of the scalars, in the order in which a launch takes them."""
         inputs: list[str] = []
         scalars: list[str] = []
-        parameter = c.Parameter()
         for index in range(library.attnc_kernel_parameter_count(self.pointer)):
-            check(library.attnc_kernel_parameter(self.pointer, index, parameter))
+            parameter = self.parameter(index)
             if parameter.role != c.ROLE_OUTPUT:
                 names = scalars if parameter.role == c.ROLE_SCALAR else inputs
                 names.append(parameter.name.decode())

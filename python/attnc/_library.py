@@ -239,7 +239,7 @@ def _load() -> ctypes.CDLL:
     declare("compile", status, handle, POINTER(CompileOptions), new_handle)
     declare("kernel_destroy", None, handle)
     declare("kernel_parameter_count", c_size_t, handle)
-    declare("kernel_parameter", status, handle, c_size_t, POINTER(Parameter))
+    declare("kernel_parameter_sized", status, handle, c_size_t, POINTER(Parameter), c_size_t)
     declare("check_requests", status, POINTER(AttentionOptions), handle, POINTER(Arguments))
     declare("call_create", status, handle, POINTER(Arguments), new_handle)
     # An array of addresses is passed as bytes, which are several times quicker to make.

@@ -42,12 +42,14 @@ template <typename T> T*& resultIn(T** pointer, const char* name) {
   return required(pointer, name) = nullptr;
 }
 
+/// A size beyond this is a mistake, and not a later version's.
+constexpr std::size_t kLargestStruct = 4096;
+
 /// Reads a size-versioned struct. `firstSize` is where its fields ended in the first release.
 /// Fields that the caller's version lacks are zero, and those that this version lacks must be.
 template <typename T> T readVersioned(const T* given, std::size_t firstSize, const char* name) {
-  constexpr std::size_t kLargest = 4096;
   const std::size_t size = required(given, name).struct_size;
-  if (size < firstSize || size > kLargest)
+  if (size < firstSize || size > kLargestStruct)
     refuse("{}->struct_size is {}; set it to the struct's sizeof, {}", name, size, sizeof(T));
   const auto* bytes = reinterpret_cast<const char*>(given);
   if (size > sizeof(T) && std::any_of(bytes + sizeof(T), bytes + size, std::identity()))

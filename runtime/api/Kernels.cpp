@@ -128,17 +128,27 @@ size_t attnc_kernel_parameter_count(const attnc_kernel* kernel) {
   return signature.tensors.size() + signature.scalars.size();
 }
 
-attnc_status attnc_kernel_parameter(const attnc_kernel* kernel, size_t index,
-                                    attnc_parameter* parameter) {
+attnc_status attnc_kernel_parameter_sized(const attnc_kernel* kernel, size_t index,
+                                          attnc_parameter* parameter, size_t size) {
   return api::guarded([&] {
     const Signature& signature = api::required(kernel, "kernel").executable->signature();
     if (const std::size_t count = attnc_kernel_parameter_count(kernel); index >= count)
       refuse("there is no parameter {}; the kernel has {}", index, count);
+    api::required(parameter, "parameter");
+    if (size < ATTNC_END_OF(attnc_parameter, shape) || size > api::kLargestStruct)
+      refuse("size is {}; pass the sizeof of attnc_parameter, {}", size, sizeof *parameter);
     const std::size_t tensors = signature.tensors.size();
-    api::required(parameter, "parameter") = index < tensors
-                                                ? parameterOf(signature, signature.tensors[index])
-                                                : parameterOf(signature.scalars[index - tensors]);
+    const attnc_parameter known = index < tensors ? parameterOf(signature, signature.tensors[index])
+                                                  : parameterOf(signature.scalars[index - tensors]);
+    std::memset(parameter, 0, size);
+    std::memcpy(parameter, &known, std::min(size, sizeof known));
   });
+}
+
+attnc_status attnc_kernel_parameter(const attnc_kernel* kernel, size_t index,
+                                    attnc_parameter* parameter) {
+  return attnc_kernel_parameter_sized(kernel, index, parameter,
+                                      ATTNC_END_OF(attnc_parameter, shape));
 }
 
 attnc_status attnc_workspace_size(const attnc_kernel* kernel, const attnc_arguments* arguments,

@@ -129,6 +129,34 @@ TEST_CASE_METHOD(Paged, "a kernel lists its tensors and scalars") {
   CHECK(attnc_kernel_parameter(compiled.get(), all.size(), &beyond) == ATTNC_INVALID_ARGUMENT);
 }
 
+TEST_CASE_METHOD(Paged, "a parameter is written up to the size that the caller gives") {
+  const Kernel compiled = kernel();
+  struct {
+    attnc_parameter known;
+    std::int64_t added = -1, beyond = -1;
+  } later;
+  const auto read = [&](std::size_t size) {
+    detail::check(attnc_kernel_parameter_sized(compiled.get(), 1, &later.known, size));
+  };
+  read(sizeof later.known);
+  CHECK((later.known.name == std::string("k") && later.added == -1));
+  read(sizeof later.known + sizeof later.added);
+  CHECK((later.known.ndim == 4 && later.added == 0 && later.beyond == -1));
+  const std::size_t wrong = GENERATE(0, 8, 1 << 20);
+  CHECK_REFUSED(read(wrong), "sizeof of attnc_parameter");
+}
+
+TEST_CASE_METHOD(Paged, "a format of a later version is refused") {
+  SECTION("codes") {
+    options.key_format.codes = ATTNC_CODES_INT4 + 1;
+    CHECK_REFUSED(Graph(options), "codes");
+  }
+  SECTION("scales") {
+    options.key_format.scales = ATTNC_SCALES_BLOCK + 1;
+    CHECK_REFUSED(Graph(options), "scales");
+  }
+}
+
 TEST_CASE_METHOD(Paged, "checking names the request, and skips pages that no query sees") {
   const Kernel compiled = kernel();
   CHECK_NOTHROW(compiled.checkRequests(options, operands()));

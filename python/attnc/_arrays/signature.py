@@ -27,8 +27,7 @@ class Parameter(NamedTuple):
 
 
 def _read(kernel: Kernel, index: int) -> Parameter:
-    read = c.Parameter()
-    c.check(c.library.attnc_kernel_parameter(kernel.pointer, index, read))
+    read = kernel.parameter(index)
     return Parameter(
         read.name.decode(),
         _ROLES[read.role],

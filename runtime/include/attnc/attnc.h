@@ -6,7 +6,9 @@
  * that it was given past the call, apart from the callbacks'.
  * Threads: handles never change, so any number of threads may use one at once.
  * Options: zero a struct, set `struct_size` to its sizeof, then set the fields you need. Later
- * versions add fields at the end, with zero as their default. */
+ * versions add fields at the end, with zero as their default.
+ * Versions: a program runs unchanged on any later library of the same major version. Each struct
+ * that has no `struct_size` says how it grows. */
 #ifndef ATTNC_ATTNC_H
 #define ATTNC_ATTNC_H
 
@@ -47,7 +49,8 @@ ATTNC_API void attnc_set_log_callback(attnc_log_callback callback, void* user_da
 /* Adds a folder in which to look for NVRTC, after the usual places. */
 ATTNC_API attnc_status attnc_add_nvrtc_folder(const char* folder);
 
-/* ---- Tensors ---- */
+/* ---- Tensors. These three structs are DLPack's, and grow only by new device and type codes. What
+ * else a launch comes to need is added to attnc_arguments. ---- */
 
 enum { ATTNC_DEVICE_CPU = 1, ATTNC_DEVICE_CUDA = 2 }; /* DLPack's DLDeviceType */
 typedef struct attnc_device {
@@ -139,7 +142,9 @@ enum {
 
 /* How queries, keys or values are stored: an element is its code times its scale. Codes that aren't
  * plain need a size that is a multiple of 16, and only they take scales by token, group or block.
- */
+ *
+ * Options hold it by value, so its size is final. It grows by new values of `codes` and `scales`,
+ * which an earlier library refuses, and by fields for those at the end of the options. */
 typedef struct attnc_cache_format {
   int32_t codes;           /* ATTNC_CODES_* */
   int32_t scales;          /* ATTNC_SCALES_* */
@@ -156,7 +161,7 @@ typedef struct attnc_cache_format {
  *   scalars  scale, window_left, window_right, softcap, key_length, q_scale, k_scale, v_scale,
  *            dropout
  * The inputs from query_starts to left_pads are int32 [batch], and page_table is int32
- * [batch, pages of a request]. attnc_kernel_parameter lists a kernel's own.
+ * [batch, pages of a request]. attnc_kernel_parameter_sized lists a kernel's own.
  *
  * No value in those tables causes an access outside the tensors. A wrong length, offset, slot or
  * pad, or a new key past the capacity, makes the request's rows NaN, and a page that doesn't exist
@@ -369,13 +374,14 @@ enum {
   ATTNC_ROLE_SCALAR = 3
 };
 
-/* A size: `factor`, times the value of `symbol` unless that is null. */
+/* A size: `factor`, times the value of `symbol` unless that is null. It grows by further arrays at
+ * the end of attnc_parameter. */
 typedef struct attnc_extent {
   int64_t factor;
   const char* symbol;
 } attnc_extent;
 
-/* A tensor or scalar of a kernel's graph. */
+/* A tensor or scalar of a kernel's graph. Later versions add fields at the end. */
 typedef struct attnc_parameter {
   const char* name;
   int32_t role; /* ATTNC_ROLE_* */
@@ -390,7 +396,12 @@ typedef struct attnc_parameter {
 ATTNC_API size_t attnc_kernel_parameter_count(const attnc_kernel* kernel);
 
 /* The tensors come first, then the scalars, each in the order in which a launch takes them. The
- * strings are valid as long as the kernel. */
+ * strings are valid as long as the kernel. `size` is your `sizeof *parameter`: just that many bytes
+ * are written, and fields that this library doesn't have are zero. */
+ATTNC_API attnc_status attnc_kernel_parameter_sized(const attnc_kernel* kernel, size_t index,
+                                                    attnc_parameter* parameter, size_t size);
+
+/* The same, for the fields up to `shape`. It will never write a later one. */
 ATTNC_API attnc_status attnc_kernel_parameter(const attnc_kernel* kernel, size_t index,
                                               attnc_parameter* parameter);
 

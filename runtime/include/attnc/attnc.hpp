@@ -126,7 +126,7 @@ public:
   [[nodiscard]] std::vector<attnc_parameter> parameters() const {
     std::vector<attnc_parameter> all(attnc_kernel_parameter_count(get()));
     for (std::size_t index = 0; index < all.size(); ++index)
-      detail::check(attnc_kernel_parameter(get(), index, &all[index]));
+      detail::check(attnc_kernel_parameter_sized(get(), index, &all[index], sizeof all[index]));
     return all;
   }
 
