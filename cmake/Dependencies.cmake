@@ -17,8 +17,8 @@ if(missing)
     "Building attnc needs MLIR 22, fmt and CLI11. Not found: ${missing}. On Debian 12 or 13, run:\n"
     "  apt-get install clang-22 lld-22 libmlir-22-dev mlir-22-tools llvm-22-dev libfmt-dev "
     "libcli11-dev\n"
-    "Elsewhere, set MLIR_DIR to the folder of MLIRConfig.cmake. A built wheel or archive needs "
-    "none of these.")
+    "Elsewhere, run `tools/dev dist`, which fetches them and makes a wheel and an archive that "
+    "need none of them, or set MLIR_DIR to the folder of MLIRConfig.cmake.")
 endif()
 if(NOT LLVM_VERSION_MAJOR EQUAL 22)
   message(WARNING "attnc is written for MLIR 22, but ${MLIR_DIR} is MLIR ${LLVM_PACKAGE_VERSION}. "

@@ -11,8 +11,9 @@ set_target_properties(attnc PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR}
   INTERFACE_INCLUDE_DIRECTORIES $<BUILD_INTERFACE:${headers}>)
 
+attnc_link_portably(attnc attnc-cli attnc-opt)
 install(TARGETS attnc EXPORT attnc INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS attnc-cli)
+install(TARGETS attnc-cli attnc-opt)
 install(DIRECTORY ${headers}/attnc TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 

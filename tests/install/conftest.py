@@ -46,6 +46,13 @@ def run(build_dir, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def setting(run, build_dir):
+    """The build folder's value of a CMake variable, or an empty string."""
+    values = dict(re.findall(r"(?m)^(\w+):\w+=(.*)", (build_dir / "CMakeCache.txt").read_text()))
+    return lambda name: values.get(name, "")
+
+
+@pytest.fixture(scope="session")
 def check_stands_alone(run):
     """A binary may need only the C and C++ runtimes, and may name no folder to search."""
 

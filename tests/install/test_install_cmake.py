@@ -16,10 +16,8 @@ def prefix(run, build_dir, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def compilers(build_dir):
-    cache = (build_dir / "CMakeCache.txt").read_text()
-    c, cxx = (re.search(rf"(?m)^CMAKE_{name}_COMPILER:\w+=(.*)", cache)[1] for name in ("C", "CXX"))
-    return {"CC": c, "CXX": cxx}
+def compilers(setting):
+    return {"CC": setting("CMAKE_C_COMPILER"), "CXX": setting("CMAKE_CXX_COMPILER")}
 
 
 def files_in(folder):
@@ -32,7 +30,9 @@ def test_the_library_has_a_soname_and_needs_no_llvm(run, prefix, version, check_
     assert f"soname: [libattnc.so.{version.split('.')[0]}]" in run("readelf", "--dynamic", library)
     check_stands_alone(library)
     check_stands_alone(prefix / "bin/attnc")
+    check_stands_alone(prefix / "bin/attnc-opt")
     assert version in run(prefix / "bin/attnc", "--version")
+    assert "--fuse-attention" in run(prefix / "bin/attnc-opt", "--help")
 
 
 def test_the_examples_build_with_find_package(run, prefix, root, compilers, tmp_path):
