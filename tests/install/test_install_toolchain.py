@@ -29,8 +29,10 @@ def test_a_folder_keeps_its_toolchain(dev, tmp_path):
 
 
 def test_a_sysroot_that_is_not_one_is_refused(run, root, setting, tmp_path):
-    same = ("CMAKE_C_COMPILER", "CMAKE_CXX_COMPILER", "CMAKE_PREFIX_PATH", "MLIR_DIR")
-    settings = [f"-D{name}={setting(name)}" for name in same] + [f"-DATTNC_SYSROOT={tmp_path}"]
+    same = ("C_COMPILER", "CXX_COMPILER", "MAKE_PROGRAM", "PREFIX_PATH")
+    settings = [f"-DCMAKE_{name}={setting('CMAKE_' + name)}" for name in same]
+    settings += ["-G", setting("CMAKE_GENERATOR"), f"-DMLIR_DIR={setting('MLIR_DIR')}"]
+    settings += [f"-DATTNC_SYSROOT={tmp_path}"]
     printed = run("cmake", "-S", root, "-B", tmp_path, *settings, fails=True)
     assert "lacks glibc or libstdc++.a" in " ".join(printed.split())
 
