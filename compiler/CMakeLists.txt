@@ -32,8 +32,9 @@ add_library(attnc_compiler STATIC
   analysis/MaskBounds.cpp analysis/RealIntervals.cpp
   choose/Attribute.cpp choose/Narrowing.cpp choose/Shortlist.cpp
   cost/Prediction.cpp cost/WorkItems.cpp
-  emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/NarrowOps.cpp
-  emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp emit/TileOps.cpp emit/Wgmma.cpp
+  emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/ListOps.cpp
+  emit/NarrowOps.cpp emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp
+  emit/TileOps.cpp emit/Wgmma.cpp
   explain/Explanation.cpp explain/Tiles.cpp
   fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Streaming.cpp fusion/Writer.cpp
   gradient/AttentionGradient.cpp gradient/Derivative.cpp gradient/RowsGradient.cpp
@@ -44,17 +45,18 @@ add_library(attnc_compiler STATIC
   schedule/Ampere.cpp schedule/Band.cpp schedule/Counters.cpp schedule/Instructions.cpp
   schedule/RowStatistics.cpp
   schedule/KernelParts.cpp schedule/ListedFacts.cpp schedule/Overlaps.cpp
-  schedule/Pointwise.cpp schedule/WorkOrder.cpp
+  schedule/Plans.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   schedule/hopper/Backward.cpp schedule/hopper/BesideDq.cpp schedule/hopper/Consumer.cpp
   schedule/hopper/DkDvSplit.cpp schedule/hopper/DqWarpgroup.cpp schedule/hopper/Forward.cpp
   schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Producer.cpp
   schedule/hopper/SharedP.cpp
   support/Builder.cpp support/GraphSignature.cpp support/LseResidual.cpp support/Names.cpp
   support/PackedRows.cpp support/Places.cpp support/Text.cpp
-  tiling/Attention.cpp tiling/FaintBlocks.cpp tiling/Fp8Softmax.cpp tiling/Gradient.cpp
-  tiling/Hoisting.cpp tiling/ItemKernel.cpp tiling/KeyBlocks.cpp tiling/KeyCheck.cpp tiling/Layouts.cpp
-  tiling/LazySoftmax.cpp tiling/OuterAccumulator.cpp tiling/PartialSums.cpp
-  tiling/Recurrence.cpp tiling/Rows.cpp tiling/Softmax.cpp tiling/WorkList.cpp)
+  tiling/Attention.cpp tiling/ChunkedSoftmax.cpp tiling/FaintBlocks.cpp tiling/Fp8Softmax.cpp
+  tiling/Gradient.cpp tiling/Hoisting.cpp tiling/ItemKernel.cpp tiling/KeyBlocks.cpp
+  tiling/KeyCheck.cpp tiling/KeyChunks.cpp tiling/Layouts.cpp tiling/LazySoftmax.cpp
+  tiling/OuterAccumulator.cpp tiling/PartialSums.cpp tiling/Recurrence.cpp tiling/Rows.cpp
+  tiling/Softmax.cpp tiling/Splitting.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets
   PRIVATE attnc_dialect attnc_interpreter MLIRAsmParser MLIRTransforms)

@@ -10,41 +10,43 @@
 namespace attnc {
 
 namespace splits {
-using std::ceil, std::max, std::min;
+inline float fastReciprocal(float x) { return 1 / x; }
 #define INLINE inline
 #include "templates/splits.cuh"
 #undef INLINE
 } // namespace splits
 
-struct RequestTiles {
-  std::int64_t tiles = 0;
-  std::int64_t blocks = 1; ///< of keys, that each tile reads; at least 1
+/// The waves of work items that a plan has room for, where tiles have any number of splits, and
+/// where they have one for each chunk of keys.
+inline constexpr int kMostWaves = 4, kMostWavesOfChunks = 8;
+
+/// Up to this many requests, a kernel plans its own work: one for each lane.
+inline constexpr int kPlannedBatches = splits::kChoices;
+
+/// What the splits of one head must fit.
+struct SplitRoom {
+  float wave = 0; ///< the items that run at once; 0 gives each tile all that it can have
+  float items = 0, partials = 0;
+  bool whole = false; ///< a tile has its most splits or none
 };
 
-/// The KV splits of each request's tiles: up to `most`, of at least `least` blocks each, to fill
-/// waves of `target`. A target of 0 gives each tile all that it can have.
-inline std::vector<std::int64_t> kvSplitsOf(std::span<const RequestTiles> requests,
-                                            std::int64_t least, std::int64_t most,
-                                            std::int64_t target) {
+/// The KV splits of each request's tiles.
+inline std::vector<int> kvSplitsOf(std::span<const splits::Demand> requests, SplitRoom room) {
   using namespace splits;
-  double work = 0;
-  std::int64_t allTiles = 0;
-  if (target > 0)
-    for (const auto [tiles, blocks] : requests) work += 1.0 * tiles * blocks, allTiles += tiles;
-
-  std::vector<std::int64_t> result(requests.size(), 1);
-  for (const std::int64_t aim :
-       {firstAim(target, allTiles), secondAim(target, allTiles), lastAim(target, allTiles)}) {
-    double room = 0;
-    for (std::size_t n = 0; n < requests.size(); ++n) {
-      const auto [tiles, blocks] = requests[n];
-      if (tiles == 0) continue;
-      const std::int64_t finest = finestSplits(blocks, least, most);
-      result[n] = shareOfSplits(blocks, finest, most, aim, work);
-      room += 1.0 * tiles * roomInWave(result[n], blocks, finest, target, allTiles, work);
-    }
-    if (room <= target) break;
+  const auto splitsOf = room.whole ? &Demand::splitsAt<true> : &Demand::splitsAt<false>;
+  float tiles = 0, work = 0;
+  for (const Demand& demand : requests) tiles += demand.tiles, work += demand.tiles * demand.blocks;
+  float fastest = INFINITY, chosen = 0;
+  for (int choice = 0; choice < kChoices; ++choice) {
+    const float perBlock = splitsPerBlock(choice, tiles, work, room.wave);
+    Workload load;
+    for (const Demand& demand : requests) load.add(demand, (demand.*splitsOf)(perBlock));
+    if (const float time = load.timeIn(room.wave, room.items, room.partials); time < fastest)
+      fastest = time, chosen = perBlock;
   }
+  std::vector<int> result;
+  for (const Demand& demand : requests)
+    result.push_back(static_cast<int>((demand.*splitsOf)(chosen)));
   return result;
 }
 

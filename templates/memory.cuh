@@ -173,11 +173,11 @@ INLINE Tile<T, Rows, Columns> toRegisters(Shared<T, Rows, Columns, Pitch> in) {
 
 // On Hopper: publishes the rings' barriers, waits until the stream's previous kernel has finished
 // and its writes are visible, and lets the next one begin its own set-up.
-template <bool Waits = true> INLINE void startCta() {
+template <bool Waits = true, bool Releases = true> INLINE void startCta() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
   if (Waits) asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (Releases) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 // The same for a kernel that needs nothing of the previous one. It must still not end first.

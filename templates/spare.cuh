@@ -49,3 +49,21 @@ INLINE void clearSpareRows(int batches, int rows, First firstOf, Count countOf,
     }
   }
 }
+
+// By the warps of a merge, a row at a time. They take turns from the last, which are the likeliest
+// to have nothing to merge. A row that only batches after the `listed` ones cover becomes NaN.
+template <class First, class Count, class... Tensors>
+INLINE void clearUnlistedRows(int batches, int listed, int rows, First firstOf, Count countOf,
+                              const Tensors&... tensors) {
+  const u32 warps = gridDim.x * blockDim.x / 32, own = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+  NO_UNROLL for (u32 row = warps - 1 - own; row < rows; row += warps) {
+    int earliest = batches;
+    NO_UNROLL for (int first = 0; first < batches && earliest == batches; first += 32) {
+      const int batch = min(first + laneIndex(), batches - 1);
+      const i64 place = i64(row) - firstOf(batch);
+      if (const u32 covering = __ballot_sync(~0u, place >= 0 && place < countOf(batch)))
+        earliest = first + __ffs(covering) - 1;
+    }
+    if (earliest >= listed) (fillRow(tensors, row, earliest < batches), ...);
+  }
+}

@@ -44,7 +44,7 @@ APPROXIMATE(fastReciprocal, "rcp.approx.ftz.f32")
 APPROXIMATE(fastSqrt, "sqrt.approx.f32")
 APPROXIMATE(fastTanh, "tanh.approx.f32")
 INLINE float fastExp(float x) { return fastExp2(x * 1.44269504f); }
-INLINE float fastLog(float x) { return fastLog2(x) * 0.693147181f; }
+INLINE float fastLog(float x) { return __fmul_rn(fastLog2(x), 0.693147181f); }
 INLINE float infinity() { return __int_as_float(0x7f800000); }
 
 // These have no branches, unlike powf, sinf and cosf, and are good to a few parts in a million.

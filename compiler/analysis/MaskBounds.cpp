@@ -60,6 +60,15 @@ bool MaskBounds::followsRow(ArrayRef<Sum> bounds) const {
   });
 }
 
+bool MaskBounds::hasPlainBounds() const {
+  Values varying{block_.getArgument(attn::kHead)};
+  for (attn::LookupOp lookup : block_.getOps<attn::LookupOp>())
+    if (dependsOn(lookup, block_.getArgument(attn::kRow))) varying.push_back(lookup);
+  return llvm::none_of(llvm::concat<const Sum>(begins_, ends_), [&](const Sum& sum) {
+    return llvm::any_of(sum.terms, [&](auto term) { return dependsOn(term.second, varying); });
+  });
+}
+
 bool MaskBounds::collect(Value value, int64_t factor, Sum& sum, int64_t& keyFactor,
                          int& steps) const {
   const Value key = block_.getArgument(attn::kColumn);

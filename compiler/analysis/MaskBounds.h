@@ -30,6 +30,8 @@ public:
   [[nodiscard]] bool hasBegin() const { return !begins_.empty(); }
   [[nodiscard]] bool beginFollowsRow() const { return followsRow(begins_); }
   [[nodiscard]] bool endFollowsRow() const { return followsRow(ends_); }
+  /// Whether the bounds are the same in all heads, and look nothing up by the row.
+  [[nodiscard]] bool hasPlainBounds() const;
   [[nodiscard]] bool hasRemainder() const { return !remainder_.empty(); }
   [[nodiscard]] mlir::ValueRange remainder() const { return remainder_; }
 

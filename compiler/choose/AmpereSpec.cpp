@@ -14,13 +14,14 @@ public:
     const bool streams = problem.isMemoryBound();
     const bool waits = problem.gradient && problem.isTiny();
     search.tries<&Schedule::blockM>(streams ? Values{16, 32} : Values{128, 64, 32, 16});
-    search.tries<&Schedule::blockN>({128, 64, 32, 16});
+    search.triesBlocksOfKeys({128, 64, 32, 16}, /*invariant=*/64);
     search.tries<&Schedule::stages>(problem.gradient ? Values{2} : Values{1, 2});
     if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
     search.tries<&Schedule::bandRows>(streams || waits ? Values{16} : Values{16, 32});
     search.tries<&Schedule::queryInRegisters>({0, 1});
     if (!problem.gradient)
-      search.tries<&Schedule::lazyMaximum>(streams || problem.weighted ? Values{0} : Values{1, 0});
+      search.tries<&Schedule::lazyMaximum>(
+          streams || problem.weighted || problem.invariant ? Values{0} : Values{1, 0});
     search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8}
                                       : waits ? Values{1, 2, 3, 4}
                                               : Values{1, 2, 3});

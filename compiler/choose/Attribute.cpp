@@ -165,8 +165,10 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
   };
   const MaskBounds mask(op.getMask());
   // The only size that a batch has to itself is its number of queries, unless those are ragged.
+  // A softmax that folds has the same bits under all the schedules that hints could lead to.
   const bool invariant = graph.getBatchInvariant();
-  const int64_t queries = invariant && !raggedUsers(op).empty()
+  const bool folds = invariant && op.getValue() && op.getReduction() == attn::Reduction::Softmax;
+  const int64_t queries = invariant && !folds && !raggedUsers(op).empty()
                               ? kLikelyLength
                               : likely(query.getDim(attn::kRow), kLikelyLength);
   const int64_t batch = std::clamp<int64_t>(kLikelyTokens / std::max<int64_t>(queries, 1), 1, 16);
@@ -197,6 +199,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     problem.heads = batch * kLikelyHeads;
     problem.keys = kLikelyLength;
     problem.invariant = true;
+    problem.folds = folds;
   }
   addLayouts(problem, op);
   addRegionCosts(problem, op, mask);

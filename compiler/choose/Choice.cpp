@@ -28,8 +28,8 @@ Family usualFamily(const Problem& problem, const FixedFields& fixed) {
   if (loops == std::vector{Loop::SharedP}) return Family::Hopper;
   if (problem.canShareP() && !problem.dequantized && loops != std::vector{Loop::Forward})
     return Family::Hopper;
-  return problem.isMemoryBound() || problem.dequantized || problem.sharesValues ? Family::Ampere
-                                                                                : Family::Hopper;
+  const bool streams = problem.isMemoryBound() && !problem.invariant;
+  return streams || problem.dequantized || problem.sharesValues ? Family::Ampere : Family::Hopper;
 }
 
 Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {

@@ -13,13 +13,14 @@ void searchForward(const Problem& problem, Search& search) {
   const bool staysSmall = problem.cached || problem.ragged || problem.sparse;
   search.tries<&Schedule::blockM>(staysSmall ? Values{128, 64} : Values{128, 64, 192, 256});
   const bool seesFewKeys = problem.hasShortSequences() || problem.packsWindow();
-  search.tries<&Schedule::blockN>(seesFewKeys           ? Values{64, 32, 16}
-                                  : !problem.byteValues ? Values{128, 64, 32, 16}
-                                  : problem.sparse      ? Values{128, 64, 32}
-                                                        : Values{128, 96, 64, 32});
+  search.triesBlocksOfKeys(seesFewKeys           ? Values{64, 32, 16}
+                           : !problem.byteValues ? Values{128, 64, 32, 16}
+                           : problem.sparse      ? Values{128, 64, 32}
+                                                 : Values{128, 96, 64, 32},
+                           /*invariant=*/128);
   search.tries<&Schedule::stages>({1, 2, 3, 4, 8});
   if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
-  search.tries<&Schedule::parts>({1, 2});
+  search.tries<&Schedule::parts>(problem.invariant ? Values{1} : Values{1, 2});
   search.tries<&Schedule::queryInRegisters>({0, 1});
   search.tries<&Schedule::queryBuffers>({1, 2});
   search.tries<&Schedule::storeColumns>({0, 64, 128});
@@ -29,7 +30,7 @@ void searchForward(const Problem& problem, Search& search) {
   const bool isShared = loops == std::vector{Loop::SharedP};
   const bool sharesP = isShared || (problem.canShareP() && !isPlain);
   search.triesLoops({sharesP ? Loop::SharedP : Loop::Forward});
-  search.tries<&Schedule::lazyMaximum>({problem.weighted || sharesP ? 0 : 1});
+  search.tries<&Schedule::lazyMaximum>({problem.weighted || problem.invariant || sharesP ? 0 : 1});
   search.derivesWorkItems(/*leastKeys=*/256);
 }
 
@@ -109,8 +110,8 @@ public:
       return fault;
     if (s.storeColumns > roundUp(paddedValueSize(problem, s) / s.columnSplits, 64))
       return "storeColumns is wider than the output";
-    if (s.storeColumns > 0 && (problem.scattered || s.packedHeads != 0 || s.splits > 1))
-      return "scattered, packed or split rows need storeColumns=0";
+    if (s.storeColumns > 0 && (problem.scattered || s.packedHeads != 0))
+      return "scattered or packed rows need storeColumns=0";
     if (s.keepsCodes != 0 || s.readsOnce != 0) return "keepsCodes and readsOnce need family=ampere";
     if (s.instances() > 4) return "a CTA has at most four consumer warpgroups";
     if (s.resident > 1) return "a persistent CTA has its SM to itself";
@@ -120,8 +121,9 @@ public:
   [[nodiscard]] int sharedBytes(const Problem& problem, const Schedule& s) const override {
     if (problem.gradient) return gradientBytes(problem, s);
     const OperandBytes bytes(problem, s);
-    if (s.loop == Loop::SharedP) // P, and a factor for each row
-      return bytes.query + s.stages * bytes.keys + roundUp(s.bandRows * (2 * s.blockN + 16), 1024) +
+    if (s.loop == Loop::SharedP) // P, and a factor or two for each row
+      return bytes.query + s.stages * bytes.keys +
+             roundUp(s.bandRows * (2 * s.blockN + (problem.folds ? 32 : 16)), 1024) +
              (s.stages + 2) * kControlBytes;
     const int slots = bytes.values != 0 ? s.slots() : s.stages + s.spareSlot;
     return s.queryBuffers * bytes.query + s.stages * (bytes.keys + bytes.values) +

@@ -39,6 +39,8 @@ bool takesByteWeights(attn::AttentionOp op) {
 void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fixed) {
   const bool hopper = gpu.family == Family::Hopper && fixed.allowsHopper();
   const Value queries = codesOf(op.getQuery()), keys = codesOf(op.getKey());
+  // A cache of codes is widened, so a batch-invariant graph widens them in any layout.
+  if (op->getParentOfType<attn::GraphOp>().getBatchInvariant()) return;
   if (!queries || !keys || op.getGradient() || op.getValue() == op.getKey() ||
       !raggedUsers(op).empty() || (op.getValue() && op.getValue().getDefiningOp<attn::GatherOp>()))
     return;

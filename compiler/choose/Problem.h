@@ -37,6 +37,7 @@ struct Problem {
   bool ragged = false;       ///< only the device knows how many queries a batch has
   bool mergeable = false;    ///< KV splits can be merged by their LSEs
   bool invariant = false;    ///< nothing may depend on the other batches
+  bool folds = false;        ///< it is also a softmax with values, whose keys come in KeyChunks
 
   bool byteKeys = false;   ///< queries and keys are multiplied as 8-bit codes
   bool floatKeys = false;  ///< which are e4m3
@@ -48,6 +49,9 @@ struct Problem {
   bool factored = false;  ///< dS is P times a factor that doesn't need the scores
   bool addsTerms = false; ///< dQ's own kernel, which this may be, also adds to a table's gradient
   bool biased = false;    ///< its score takes more than the LSE and delta from tables and indices
+
+  /// Whether a row's bits must not depend on the other rows, nor on any length.
+  [[nodiscard]] bool keepsBits() const { return invariant && !gradient; }
 
   /// Whether so few queries read each key that memory limits the speed.
   [[nodiscard]] bool isMemoryBound() const { return cached && !gradient && queries * group <= 32; }

@@ -5,6 +5,10 @@ namespace {
 
 /// Up to this many rows for each head of keys, a batch alone may not fill the GPU.
 constexpr std::int64_t kFewRows = 512;
+/// Up to this many queries over a cache, a partial tile for each head would cost too much.
+constexpr std::int64_t kLongestChunk = 1024;
+/// In keys, of a softmax that folds. A prefill pays for each chunk, and decoding waits for one.
+constexpr int kShortestChunk = 512;
 
 } // namespace
 
@@ -57,19 +61,28 @@ void Search::derivesWorkItems(int leastKeys) {
   if (problem.gradient) return;
   const bool hasFewRows =
       problem.cached && problem.queries * problem.group <= kFewRows && !problem.hasShortSequences();
+  const bool readsCache = problem.cached && !problem.packedKeys;
   // Ragged queries over a cache may be mostly single tokens, whatever the longest is.
   const bool mayBeShort =
-      problem.ragged && (!problem.packedKeys || problem.queries <= Problem::kShort);
+      readsCache ? problem.ragged || problem.queries <= kLongestChunk
+                 : problem.ragged && (!problem.packedKeys || problem.queries <= Problem::kShort);
   const bool packs =
       problem.group > 1 && !problem.byteKeys && (mayBeShort || hasFewRows || problem.packsWindow());
   tries<&Schedule::packedHeads>({packs ? 1 : 0});
-  if (!problem.mergeable) return;
-  tries<&Schedule::splits>({!hasFewRows ? 1 : problem.invariant ? 16 : 128});
+  if (problem.mergeable) tries<&Schedule::splits>({readsCache || hasFewRows ? 128 : 1});
   derives<&Schedule::splitBlocks>([&](const Schedule& s) {
-    return s.splits == 1 ? 1 : std::max(1, (problem.invariant ? 1024 : leastKeys) / s.blockN);
+    if (problem.folds) return std::max(1, kShortestChunk / s.blockN);
+    return s.splits == 1 ? 1 : std::max(1, leastKeys / s.blockN);
   });
-  derives<&Schedule::splitFill>(
-      [&](const Schedule& s) { return s.splits == 1 || problem.invariant ? 0 : 100; });
+  derives<&Schedule::splitFill>([&](const Schedule& s) { return s.splits == 1 ? 0 : 100; });
+}
+
+void Search::triesBlocksOfKeys(const std::vector<int>& usual, int invariant) {
+  const int widest = std::max(problem_.keySize, problem_.valueSize);
+  const int halvings = (widest > 128 ? 1 : 0) + (problem_.weighted ? 1 : 0) +
+                       (widest > kMaxProductColumns && !problem_.sharesValues ? 1 : 0);
+  tries<&Schedule::blockN>(problem_.keepsBits() ? std::vector{std::max(invariant >> halvings, 16)}
+                                                : usual);
 }
 
 } // namespace attnc

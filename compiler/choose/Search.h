@@ -26,6 +26,9 @@ public:
   }
   /// The family's `usual` loops, or the fixed ones that the kernel could take.
   void triesLoops(const std::vector<Loop>& usual);
+  /// The `usual` values of blockN. Where a row's bits must hold, the one value follows from the
+  /// head size alone, and is at most `invariant`.
+  void triesBlocksOfKeys(const std::vector<int>& usual, int invariant);
   /// Packed heads and KV splits. A split has at least `leastKeys`.
   void derivesWorkItems(int leastKeys);
 

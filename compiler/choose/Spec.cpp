@@ -20,13 +20,6 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
   return nullptr;
 }
 
-const char* splitFault(const Problem& problem, const Schedule& s) {
-  if (!problem.mergeable)
-    return "only a softmax with values, into tensors of its own, can have its keys split";
-  if (s.splitFill != 0 && problem.invariant) return "a batch-invariant graph needs splitFill=0";
-  return nullptr;
-}
-
 const char* shapeFault(const Problem& problem, const Schedule& s, const Gpu& gpu) {
   if (s.family == Family::Hopper && gpu.family != Family::Hopper)
     return "only a Hopper GPU has the warpgroups of family=hopper";
@@ -35,7 +28,8 @@ const char* shapeFault(const Problem& problem, const Schedule& s, const Gpu& gpu
   if (problem.byteKeys && (s.packedHeads != 0 || s.splits > 1))
     return "8-bit queries take no packed heads and no split keys";
   if (const char* fault = problem.gradient ? gradientFault(problem, s) : nullptr) return fault;
-  if (const char* fault = s.splits > 1 ? splitFault(problem, s) : nullptr) return fault;
+  if (s.splits > 1 && !problem.mergeable)
+    return "only a softmax with values, into tensors of its own, can have its keys split";
   if (problem.weighted && s.lazyMaximum != 0) return "work on the weights needs lazyMaximum=0";
   if (problem.valueSize == 0 && s.parts > 1) return "a pass without values has one part";
   if (s.blockN % (16 * s.parts) != 0) return "each part of a block has a multiple of 16 keys";

@@ -2,6 +2,7 @@
 // that the mask cuts, the order of the items, the memory, the clock's sag and the helper kernels.
 #include "compiler/cost/Prediction.h"
 
+#include "compiler/KvSplits.h"
 #include "compiler/cost/CostModel.h"
 #include "compiler/cost/WorkItems.h"
 
@@ -91,8 +92,7 @@ double helperSeconds(const AttentionFacts& facts, const WorkItems& items, const 
   const Problem& problem = facts.problem;
   const Schedule& s = facts.schedule;
   double microseconds = 0, bytes = 0;
-  if (problem.ragged || (s.splits > 1 && (facts.batch > 1 || s.splitFill == 0)))
-    microseconds += k.workList;
+  if (s.splits > 1 ? facts.batch > kPlannedBatches : problem.ragged) microseconds += k.workList;
   if (items.splits > 1) {
     microseconds += k.helper + k.mergedSplit * items.splits;
     bytes += constants.memory.mergedOutput * items.splits * facts.batch * facts.heads * facts.rows *

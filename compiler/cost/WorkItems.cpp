@@ -91,13 +91,11 @@ WorkItems::WorkItems(const AttentionFacts& facts, const Gpu& gpu) {
   tiles = std::max(facts.batch * std::ceil(group * facts.rows / s.blockM), 1.0);
   const double longest = std::ranges::max(facts.tiles.lines, {}, &TileMap::Line::visited).visited;
   // Equal requests are split as one with all their tiles would be.
-  const RequestTiles all{std::llround(tiles), std::max<std::int64_t>(longest, 1)};
-  splits = splits::finestSplits<std::int64_t>(all.blocks, s.splitBlocks, s.splits);
-  if (s.splitFill == 0) return;
-  const double target =
-      std::max(std::floor(gpu.processors * s.resident * (s.splitFill / 100.0) / heads), 1.0);
-  splits = facts.batch == 1 ? std::clamp(std::floor(target / tiles), 1.0, splits)
-                            : kvSplitsOf({&all, 1}, s.splitBlocks, s.splits, target)[0];
+  const double finest = std::clamp<double>(std::floor(longest / s.splitBlocks), 1, s.splits);
+  const splits::Demand all{static_cast<float>(tiles), std::max<float>(longest, 1),
+                           static_cast<float>(finest)};
+  const auto wave = static_cast<float>(gpu.processors * s.resident * (s.splitFill / 100.0) / heads);
+  splits = kvSplitsOf({&all, 1}, {wave, INFINITY, INFINITY, facts.problem.folds})[0];
 }
 
 std::pair<int, int> streamedBytes(const Problem& problem, const Schedule& schedule) {

@@ -58,13 +58,16 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::layouts);
     add(templates::gathering);
   }
-  if (hasAny<tile::SchedulerOp, tile::MergeOp>(graph)) {
+  if (hasAny<tile::SchedulerOp>(graph)) add(templates::lists);
+  if (hasAny<tile::FoldOp, tile::MergeOp>(graph)) add(templates::folding);
+  if (hasAny<tile::SplitOp, tile::PlanOp, tile::MergeOp>(graph)) {
     add(templates::splits);
-    add(templates::lists);
+    add(templates::plans);
+    add(templates::merging);
   }
-  if (hasAny<tile::MergeOp>(graph)) add(templates::merging);
-  if (llvm::any_of(graph.getOps<tile::SchedulerOp>(),
-                   [](tile::SchedulerOp op) { return !op.getPacked().empty(); }))
+  auto clears = [](auto op) { return !op.getPacked().empty(); };
+  if (llvm::any_of(graph.getOps<tile::SchedulerOp>(), clears) ||
+      llvm::any_of(graph.getOps<tile::MergeOp>(), clears))
     add(templates::spare);
   add(fmt::format("// ---- {:-<92}\n", "The kernels "));
   add(kernels.text());

@@ -123,7 +123,7 @@ LogicalResult emitKernel(Source& out, Planner& planner, Operation* op, const std
   if (kernel) {
     emitBody(out, kernel);
   } else {
-    if (step.isDependentLaunch) emitStart(out, op);
+    if (step.isDependentLaunch && !isa<tile::MergeOp>(op)) emitStart(out, op); // it starts itself
     emitOp(out, op);
   }
   out.close();
@@ -131,11 +131,11 @@ LogicalResult emitKernel(Source& out, Planner& planner, Operation* op, const std
   return success();
 }
 
-void emitStart(Source& out, Operation* launch) {
+void emitStart(Source& out, Operation* launch, bool holds) {
   if (launch->hasAttr(kOverlaps))
     out.line("const OverlappingCta {};", out.fresh("started"));
   else
-    out.line("startCta();");
+    out.line("startCta{}();", holds ? "<true, false>" : "");
 }
 
 void emitSummaryKernel(Source& out, Planner& planner, tile::SummaryOp summary,

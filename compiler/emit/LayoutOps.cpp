@@ -1,4 +1,4 @@
-// Gathers, what goes through them, and lists of work, as calls to their primitives.
+// Gathers, and what goes through them, as calls to their primitives.
 #include "compiler/emit/Statements.h"
 #include "compiler/support/Builder.h"
 
@@ -67,47 +67,12 @@ bool emit(Source& out, tile::StoreOp op) {
   return true;
 }
 
-bool emit(Source& out, tile::SchedulerOp op) {
-  if (!op.getPacked().empty()) {
-    const std::string first = out.fresh("firstOf"), count = out.fresh("countOf");
-    out.open("if (blockIdx.x != 0) {{");
-    emitLambda(out, fmt::format("const auto {} = ", first), op.getFirstRow().front(), ";");
-    emitLambda(out, fmt::format("const auto {} = ", count), op.getRowCount().front(), ";");
-    out.line("return clearSpareRows({}, {}.sizes[2], {}, {}, {});", out[op.getBatches()],
-             out[op.getPacked().front()], first, count, out.list(op.getPacked()));
-    out.close();
-  }
-  const std::string tiles = out.fresh("tilesOf"), blocks = out.fresh("blocksOf");
-  emitLambda(out, fmt::format("const auto {} = ", tiles), op.getTileCount().front(), ";");
-  emitLambda(out, fmt::format("const auto {} = ", blocks), op.getBlockCount().front(), ";");
-  std::vector<std::string> functions{tiles, blocks};
-  for (Region& fact : op.getFacts())
-    emitLambda(out, fmt::format("const auto {} = ", functions.emplace_back(out.fresh("factOf"))),
-               fact.front(), ";");
-  if (op.getMost() == 1)
-    out.line("listTiles<{}>({}, {});", op.getFront(), out.list(op->getOperands().take_front(3)),
-             fmt::join(functions, ", "));
-  else
-    out.line("scheduleTiles<{}, {}>({}, {}, {});", op.getLeast(), op.getMost(),
-             out.list(op->getOperands().take_front(4)), tiles, blocks);
-  return true;
-}
-
-bool emit(Source& out, tile::MergeOp op) {
-  const std::string epilogue = out.fresh("epilogue");
-  emitLambda(out, fmt::format("const auto {} = ", epilogue), op.getEpilogue().front(), ";");
-  out.line("mergeSplits<{}, {}>({}, {}{}{});", op.getOutputs().getType().getDim(attn::kRow).factor,
-           widthOf(op.getOutputs()), out.list(op->getOperands().take_front(6)), epilogue,
-           op.getTargets().empty() ? "" : ", ", out.list(op.getTargets()));
-  return true;
-}
-
 } // namespace
 
 bool emitLayoutOp(Source& out, Operation* op) {
   return llvm::TypeSwitch<Operation*, bool>(op)
-      .Case<attn::DequantizeOp, attn::GatherOp, tile::CopyOp, tile::PrefetchRowsOp, tile::StoreOp,
-            tile::SchedulerOp, tile::MergeOp>([&](auto typed) { return emit(out, typed); })
+      .Case<attn::DequantizeOp, attn::GatherOp, tile::CopyOp, tile::PrefetchRowsOp, tile::StoreOp>(
+          [&](auto typed) { return emit(out, typed); })
       .Default(false);
 }
 

@@ -1,5 +1,6 @@
 #include "compiler/emit/Planner.h"
 
+#include "compiler/KvSplits.h"
 #include "compiler/support/GraphSignature.h"
 #include "compiler/support/Places.h"
 #include "dialect/attn/ScalarOps.h"
@@ -264,12 +265,13 @@ void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool isD
 
 std::optional<Expression> Planner::gridOf(tile::MergeOp merge) const {
   std::optional<Expression> grid = expressionOf(merge.getRows());
-  const std::optional<Expression> even = expressionOf(merge.getEven());
-  if (!even) return std::nullopt;
-  Expression tiles = firstSizeOf(merge.getTiles());
-  llvm::append_range(tiles.terms, firstSizeOf(merge.getOutputs()).terms);
-  llvm::append_range(tiles.terms, even->terms);
-  tiles.terms.insert(tiles.terms.end(), {{Op::FloorDivide}, {Op::Add}});
+  Expression tiles = firstSizeOf(merge.getMerges());
+  tiles.terms.insert(tiles.terms.end(), {{Op::Constant, 1}, {Op::Subtract}});
+  if (!merge.getPacked().empty()) {
+    llvm::append_range(tiles.terms, sizeOf(typeOf(merge.getPacked()[0]).getDim(attn::kRow)).terms);
+    tiles.terms.insert(tiles.terms.end(),
+                       {{Op::Constant, tile::kMergedRows}, {Op::CeilDivide}, {Op::Max}});
+  }
   const attn::TensorType outputs = merge.getOutputs().getType();
   const int64_t parts = llvm::divideCeilSigned(outputs.getDim(attn::kColumn).factor, kMergeColumns);
   for (const Expression& factor : {tiles, sizeOf(outputs.getDim(attn::kHead)), sizeOf({parts})}) {
@@ -299,9 +301,15 @@ LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu
   } else if (auto scheduler = dyn_cast<tile::SchedulerOp>(op);
              scheduler && !scheduler.getPacked().empty()) {
     grid = sizeOf({1 + kClearingCtas});
-  } else if (scheduler) {
-    llvm::append_range(grid->terms, firstSizeOf(scheduler.getSplits()).terms);
-    grid->terms.push_back({Op::Min});
+  } else if (auto split = dyn_cast<tile::SplitOp>(op); split && split.getMany()) {
+    grid = expressionOf(split.getBatches());
+    if (grid)
+      grid->terms.insert(grid->terms.end(), {{Op::Constant, kPlannedBatches},
+                                             {Op::Subtract},
+                                             {Op::Constant, 0},
+                                             {Op::Max},
+                                             {Op::Constant, 1},
+                                             {Op::Min}});
   } else if (isa<tile::ClearOp, tile::ConvertOp, tile::WidenOp, tile::TransposeOp>(op)) {
     grid = Expression{{{Op::Processors}, {Op::Constant, kFillBlocksPerProcessor}, {Op::Multiply}}};
   } else if (auto kernel = dyn_cast<tile::KernelOp>(op)) {

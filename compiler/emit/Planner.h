@@ -31,7 +31,7 @@ public:
   /// Reports an output that isn't a buffer of its own, and temporaries that a plan can't hold.
   mlir::LogicalResult verifyOutputs() const;
 
-  /// These two take a tile.kernel, tile.scheduler or tile.merge.
+  /// These two take any launch but a summary.
   [[nodiscard]] Captures capturesOf(mlir::Operation* kernel) const;
   /// Reports a grid or a size that the host can't compute.
   mlir::LogicalResult addStep(mlir::Operation* op, const std::string& name, const Gpu& gpu,

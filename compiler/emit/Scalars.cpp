@@ -69,7 +69,7 @@ bool isRough(Operation* op) {
 /// Whether a map computes it alike for all elements. NVRTC then computes it once, if it is plain
 /// C++.
 bool isUniform(Operation* op) {
-  return isa<tile::MapOp>(op->getParentOp()) &&
+  return isa<tile::MapOp>(op->getParentOp()) && !op->hasAttr(attn::kExact) &&
          !dependsOn(op->getResult(0), op->getBlock()->getArguments());
 }
 
@@ -112,6 +112,7 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::XOrI: return toBool ? "({0} != {1})" : "({0} ^ {1})";
   case Kind::AbsI: return "{6}(abs({3}))";
   case Kind::DivF:
+    if (isRough(op) && op->hasAttr(attn::kExact)) return "__fmul_rn({3}, fastReciprocal({4}))";
     return isRough(op)     ? "({0} * fastReciprocal({4}))"
            : isUniform(op) ? "({0} / {1})"
                            : "quotientOf({3}, {4})";

@@ -14,9 +14,10 @@ void emitBlock(Source& out, mlir::Block& block);
 /// A scalar op. An unnamed result with one use nearby becomes part of its user's expression.
 void emitScalar(Source& out, mlir::Operation* op);
 void emitTileOp(Source& out, mlir::Operation* op);
-/// If `op` makes or goes through a gather, or works on a list, emits it and gives true.
+/// If `op` makes or goes through a gather, emits it and gives true.
 bool emitLayoutOp(Source& out, mlir::Operation* op);
-/// Likewise for an op on sums that many work items add to.
+/// Likewise for an op on lists of work, on 8-bit operands, and on sums that many work items add to.
+bool emitListOp(Source& out, mlir::Operation* op);
 bool emitNarrowOp(Source& out, mlir::Operation* op);
 bool emitSumOp(Source& out, mlir::Operation* op);
 
@@ -27,6 +28,6 @@ void emitLambda(Source& out, const std::string& start, mlir::Block& body, const 
 std::string wgmmaWrappers(attn::GraphOp graph);
 
 /// What a kernel does first under programmatic dependent launch.
-void emitStart(Source& out, mlir::Operation* launch);
+void emitStart(Source& out, mlir::Operation* launch, bool holds = false);
 
 } // namespace attnc

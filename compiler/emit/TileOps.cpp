@@ -130,7 +130,7 @@ public:
     auto role = op->getParentOfType<RoleOp>();
     define("nextWorkIndex{}({})", role && !role.getSolo() ? "Together" : "", operands());
   }
-  void emit(StartOp op) { emitStart(out_, op->getParentOp()); }
+  void emit(StartOp op) { emitStart(out_, op->getParentOp(), op.getHolds()); }
   void emit(PingPongOp op) {
     auto role = op->getParentOfType<RoleOp>();
     out_.line("const PingPong<{}> {}({});", role.getCount(), out_.declare(op, "pingPong"),

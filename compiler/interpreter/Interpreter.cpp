@@ -5,6 +5,7 @@
 
 #include "compiler/interpreter/Launch.h"
 #include "compiler/interpreter/Lists.h"
+#include "compiler/interpreter/Merge.h"
 #include "compiler/interpreter/Narrow.h"
 #include "compiler/interpreter/Reference.h"
 #include "compiler/interpreter/Task.h"
@@ -46,6 +47,8 @@ private:
       scope_.bind(buffer, storageFor(buffer));
     else if (auto lists = dyn_cast<tile::SchedulerOp>(op))
       scheduleTiles(lists, scope_);
+    else if (auto rule = dyn_cast<tile::SplitOp>(op))
+      split(rule, scope_);
     else if (auto splits = dyn_cast<tile::MergeOp>(op))
       merge(splits, scope_);
     else if (auto move = dyn_cast<attn::ScatterOp>(op))

@@ -5,6 +5,7 @@
 #include "compiler/interpreter/Floats.h"
 #include "compiler/interpreter/Layouts.h"
 #include "compiler/interpreter/Lists.h"
+#include "compiler/interpreter/Merge.h"
 #include "compiler/interpreter/Narrow.h"
 #include "compiler/interpreter/Parallel.h"
 #include "compiler/interpreter/Product.h"
@@ -55,10 +56,18 @@ bool TileTask::execute(Operation* op) {
                terms.getLargest() ? &scope_.tensor(terms.getLargest()) : nullptr);
   else if (auto aside = dyn_cast<tile::PromoteOp>(op))
     promote(aside);
+  else if (isa<tile::SpillOp>(op))
+    outer_ = Array();
+  else if (auto chunk = dyn_cast<tile::FoldOp>(op))
+    scope_.bind(chunk, fold(chunk));
+  else if (auto own = dyn_cast<tile::PlanOp>(op))
+    plan(own, scope_);
+  else if (auto entry = dyn_cast<tile::EntryOp>(op))
+    readEntry(entry, scope_);
   else if (auto search = dyn_cast<tile::SeekOp>(op))
     scope_.bind(search, Array::ofInteger(seek(search)));
-  else if (auto fold = dyn_cast<tile::LeastOp>(op))
-    scope_.bind(fold, Array::ofFloat(least(fold)));
+  else if (auto range = dyn_cast<tile::LeastOp>(op))
+    scope_.bind(range, Array::ofFloat(least(range)));
   else if (op->getNumResults() == 1)
     scope_.bind(op->getResult(0), compute(op));
   else
@@ -260,13 +269,22 @@ void TileTask::promote(tile::PromoteOp op) {
   scope_.bind(op, addScaledRows(scope_.array(op.getNewWorth()), outer_, whole, -1));
 }
 
+Array TileTask::fold(tile::FoldOp op) {
+  const Array &input = scope_.array(op.getInput()), &own = scope_.array(op.getOwn());
+  if (op.getWhen() && scope_.integer(op.getWhen()) == 0) return scaledRows(input, own);
+  Array sum = folded(outer_, scope_.array(op.getEarlier()), input, own);
+  if (!op.getWhen()) return sum;
+  outer_ = std::move(sum);
+  return Array::ofFloat(0).broadcast(input.rows(), input.columns());
+}
+
 void TileTask::runItems(tile::ItemsOp op) const {
   auto count = [&](Value value) { return std::max<int64_t>(scope_.integer(value), 0); };
   const int64_t heads = count(op.getHeads()), rows = count(op.getRows());
   const auto step = static_cast<int64_t>(op.getStep());
   const int64_t runs = llvm::divideCeilSigned(rows, step);
   int64_t batches = count(op.getBatches()), items = 0;
-  if (const Value list = op.getListed(); list && scope_.tensor(list).view.sizes[0] > 0)
+  if (const Value list = op.getListed())
     batches = std::min(batches, lengthOfList(scope_.tensor(list)));
   if (llvm::MulOverflow(batches * heads, runs, items)) throw Fault("has too many items");
   runInParallel(items, [&]() -> Worker {

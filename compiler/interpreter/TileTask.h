@@ -45,6 +45,7 @@ private:
   void map(tile::MapOp op);
   [[nodiscard]] Array withOuter(mlir::Value input, mlir::Value worth) const;
   void promote(tile::PromoteOp op);
+  Array fold(tile::FoldOp op);
   void runItems(tile::ItemsOp op) const;
 
   Array outer_;

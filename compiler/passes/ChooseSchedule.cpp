@@ -35,12 +35,14 @@ const char* whyUnused(const Chosen& kernel, const FixedFields& fixed, const Sche
   }
   if (fixed.isComplete()) return nullptr;
   if (name == "lazyMaximum" && !hasSoftmax) return "there is no running maximum here";
+  if (name == "lazyMaximum" && value != 0 && problem.invariant)
+    return "a batch-invariant softmax seeks its maximum in every block";
   if (schedule.family == Family::Ampere && convertsCodes(problem, schedule) &&
       ((name == "stages" && value != 1) || (name == "spareSlot" && value != 0)))
     return "codes that are converted on their way in have one stage";
   if (value == field.get(Schedule())) return nullptr; // it asks for nothing
   if (name == "packedHeads" && problem.group == 1) return "no heads share their keys";
-  if ((name == "splitBlocks" || name == "splitFill") && schedule.splits == 1)
+  if (((name == "splitBlocks" && !problem.folds) || name == "splitFill") && schedule.splits == 1)
     return "the keys aren't split";
   return nullptr;
 }

@@ -84,6 +84,7 @@ LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& option
   for (tile::KernelOp kernel : llvm::make_early_inc_range(graph.getOps<tile::KernelOp>()))
     if (!kernel.getGrid() && failed(scheduleKernel(kernel, options.gpu))) return failure();
   simplify(graph);
+  planInKernels(graph);
   llvm::for_each(graph.getOps<tile::KernelOp>(), countSweeps);
   listFacts(graph);
   simplify(graph);

@@ -21,6 +21,14 @@ Value copiesOf(Builder& host, attn::TensorType table) {
   return setName(host.max(host.min(copies, host.i32(kMostCopies)), host.i32(1)), "copies");
 }
 
+/// NVRTC would round these in one way or another, depending on the code around them.
+void markExact(attn::GraphOp graph) {
+  graph.walk([](Operation* op) {
+    if (isa<arith::MulFOp, arith::DivFOp, math::SqrtOp>(op))
+      op->setAttr(attn::kExact, UnitAttr::get(op->getContext()));
+  });
+}
+
 class Tiling {
 public:
   Tiling(attn::GraphOp graph, const Gpu* gpu) : graph_(graph), gpu_(gpu) {}
@@ -109,7 +117,11 @@ private:
 } // namespace
 
 LogicalResult tileAttention(attn::GraphOp graph, const LoweringOptions& options) {
+  const bool keepsBits = graph.getBatchInvariant() &&
+                         llvm::none_of(graph.getOps<attn::AttentionOp>(),
+                                       [](attn::AttentionOp op) { return op.getGradient(); });
   if (failed(Tiling(graph, options.gpu).run())) return failure();
+  if (keepsBits) markExact(graph);
   if (auto left = graph.getOps<attn::ScatterOp>(); !left.empty())
     return (*left.begin())
         .emitOpError("must take the result of an attn.attention or attn.rows here");

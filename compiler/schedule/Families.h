@@ -23,6 +23,9 @@ void selectInstructions(tile::KernelOp kernel);
 /// ops.
 void listFacts(attn::GraphOp graph);
 
+/// Gives each kernel with KV splits a tile.plan. Leaves unused ops.
+void planInKernels(attn::GraphOp graph);
+
 /// Marks the launches that may run beside those before them.
 void markOverlaps(attn::GraphOp graph);
 

@@ -176,7 +176,7 @@ bool KernelParts::isPlainScalar(Value value) const {
     if (llvm::is_contained(scf::ForOp(loop).getRegionIterArgs(), next)) return false;
     if (op == nullptr || !kernel->isAncestor(op) || !seen.insert(op).second) continue;
     if (!attn::scalarKindOf(op) &&
-        !isa<attn::DimOp, attn::LookupOp, tile::RangeOp, tile::LeastOp>(op))
+        !isa<attn::DimOp, attn::LookupOp, tile::RangeOp, tile::LeastOp, tile::EntryOp>(op))
       return false;
     llvm::append_range(pending, inputsOf(op));
   }

@@ -73,7 +73,7 @@ public:
 
   void run() {
     SmallVector<std::pair<Value, Value>> replacements;
-    for (Operation* user : llvm::to_vector(scheduler_.getSplits().getUsers())) {
+    for (Operation* user : llvm::to_vector(scheduler_.getList().getUsers())) {
       auto request = dyn_cast<attn::LookupOp>(user);
       if (!request || !isZeroInteger(request.getIndices()[1]) ||
           getConstantIntValue(request.getIndices()[0]))
@@ -114,11 +114,10 @@ private:
 
   void addRegions() {
     Builder b(scheduler_.getLoc(), scheduler_);
-    Value list = scheduler_.getSplits();
+    Value list = scheduler_.getList();
     list.setType(resized(typeOf(list), 1, {tile::kListColumns + std::ssize(facts_)}));
-    auto wider = tile::SchedulerOp::create(
-        b, scheduler_.getBatches(), scheduler_.getTiles(), list, scheduler_.getTarget(),
-        scheduler_.getLeast(), 1, scheduler_.getPacked(), scheduler_.getFront(), facts_.size());
+    auto wider = tile::SchedulerOp::create(b, scheduler_.getBatches(), list, scheduler_.getPacked(),
+                                           scheduler_.getFront(), facts_.size());
     for (auto [from, to] : llvm::zip(scheduler_->getRegions(), wider->getRegions()))
       to.takeBody(from);
     for (auto [fact, region] : llvm::zip(facts_, wider.getFacts())) {
@@ -139,7 +138,7 @@ private:
 
 void listFacts(attn::GraphOp graph) {
   for (tile::SchedulerOp op : llvm::to_vector(graph.getOps<tile::SchedulerOp>()))
-    if (op.getMost() == 1 && op.getFacts().empty()) FactLister(op).run();
+    if (op.getFacts().empty()) FactLister(op).run();
 }
 
 } // namespace attnc

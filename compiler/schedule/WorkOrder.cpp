@@ -47,10 +47,7 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& sc
   sharers_ = batches_ ? 1 : sharersOf(parts);
   lastItems_ = schedule.lastItems(gpu);
   if (list_) {
-    sortsList_ = llvm::any_of(list_.getUsers(), [](Operation* user) {
-      auto scheduler = dyn_cast<tile::SchedulerOp>(user);
-      return scheduler && scheduler.getMost() == 1;
-    });
+    hasSplits_ = llvm::any_of(list_.getUsers(), llvm::IsaPred<tile::SplitOp>);
   } else if (parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
              dependsOn(loop.getUpperBound(), arguments)) {
     leadingHeads_ = setName(leadingHeads(host, allHeads_, tiles_), "leadingHeads");
@@ -88,7 +85,9 @@ Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
   auto field = [&](StringRef name, int64_t column) -> Value {
     return b.make<attn::LookupOp>(name, list_, Values{b.add(entry, 1), b.i32(column)}, 1);
   };
-  const Value before = field("tilesBefore", 2), tiles = field("tiles", 3);
+  tile::EntryOp words = hasSplits_ ? b.make<tile::EntryOp>("entry", list_, entry) : nullptr;
+  const Value before = words ? words.getBefore() : field("tilesBefore", 2);
+  const Value tiles = words ? words.getCount() : field("tiles", 3);
   const Values own = b.branch(b.less(b.i32(lastItems_), b.mul(tiles, heads_)), {entry, head}, [&] {
     const Turn turn = turnOf(b, b.add(b.mul(before, heads_), head), heads_, tiles,
                              leadingHeads(b, heads_, tiles));
@@ -100,9 +99,7 @@ Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
 Value WorkOrder::count(Builder& b) const {
   if (!list_) return total_;
   const Value listed = attn::LookupOp::create(b, list_, Values{b.i32(0), b.i32(0)}, 1);
-  const Value items = setName(b.mul(b.mul(listed, heads_), tiles_), "listedItems");
-  const Value rows = list_.getDefiningOp<tile::BufferOp>().getTimes();
-  return rows ? b.select(b.less(b.i32(0), rows), items, total_) : items;
+  return setName(b.mul(b.mul(listed, heads_), tiles_), "listedItems");
 }
 
 void WorkOrder::whenBusy(Builder& b, function_ref<void()> body) const {
@@ -110,7 +107,7 @@ void WorkOrder::whenBusy(Builder& b, function_ref<void()> body) const {
 }
 
 Item WorkOrder::item(Builder& b, Value workIndex) const {
-  if (sortsList_) return listedItem(b, workIndex);
+  if (list_ && lastItems_ != 0) return listedItem(b, workIndex);
   Value head, tile;
   if (leadingHeads_ || together_) {
     const Turn turn = together_ ? turnInGroups(b, workIndex)

@@ -3,7 +3,7 @@
 // Items go head by head, so that those which run at once share their streamed operands in L2.
 // Where the loop's length varies, a head's longest go first: under a causal mask the last rows, or
 // in its transpose the first. The last heads then go together, or the longest item of the very last
-// would start too late. In a list of whole tiles, each request's items take that order.
+// would start too late. In a list, each request's items take that order.
 // Where batches share a large table, such as a bias, all those of one head go in a row. A kernel
 // may also ask for all its heads to go in groups.
 #pragma once
@@ -44,7 +44,7 @@ private:
   Item listedItem(Builder& b, Value workIndex) const;
 
   int64_t step_, sharers_ = 1, lastItems_ = 0;
-  bool front_, sortsList_ = false;
+  bool front_, hasSplits_ = false;
   Value heads_, rows_, allHeads_, tiles_, total_, leadingHeads_, together_, list_;
   Value batches_; ///< only where a head's go together
 };

@@ -20,8 +20,8 @@ inline llvm::SmallVector<mlir::Operation*> launchesOf(attn::GraphOp graph) {
   for (const tile::SummaryOp summary : graph.getOps<tile::SummaryOp>())
     if (isComputed(summary)) launches.push_back(summary);
   for (mlir::Operation& op : *graph.getBody())
-    if (llvm::isa<tile::KernelOp, tile::SchedulerOp, tile::MergeOp, tile::ClearOp, tile::ConvertOp,
-                  tile::WidenOp, tile::TransposeOp>(op))
+    if (llvm::isa<tile::KernelOp, tile::SchedulerOp, tile::SplitOp, tile::MergeOp, tile::ClearOp,
+                  tile::ConvertOp, tile::WidenOp, tile::TransposeOp>(op))
       launches.push_back(&op);
   return launches;
 }

@@ -3,6 +3,7 @@
 #include "compiler/choose/Narrowing.h"
 #include "compiler/support/LseResidual.h"
 #include "compiler/tiling/KeyCheck.h"
+#include "compiler/tiling/Splitting.h"
 
 #include <mlir/IR/Matchers.h>
 
@@ -46,10 +47,12 @@ bool readsEachScore(Region& region, Value value) {
 class Tiler {
 public:
   Tiler(attn::AttentionOp op, const Problem& problem, const Schedule& schedule, Packing packing)
-      : op_(op), problem_(problem), schedule_(schedule), packing_(packing),
-        kernel_(op, packing, schedule.splits > 1), b_(kernel_.b),
+      : op_(op), problem_(problem), schedule_(schedule), packing_(packing), kernel_(op, packing),
+        b_(kernel_.b),
         weightType_(op.getValue() ? typeOf(op.getValue()).getElementType() : b_.getF32Type()),
-        score_(yielded(op.getScore())) {}
+        score_(yielded(op.getScore())) {
+    if (problem.folds) chunks_ = {int64_t{schedule.splitBlocks} * schedule.blockN};
+  }
 
   void run(const Gpu& gpu) {
     if (!problem_.byteKeys) recurrence_ = makeRecurrence();
@@ -59,10 +62,11 @@ public:
     readsKeysOnce_ = readsKeysOnce(problem_, schedule_);
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
     kernel_.enter(cast<tile::ScheduleAttr>(op_.getScheduleAttr()), op_.getQuery().getType(),
-                  schedule_.blockM, splitting(keys, gpu));
+                  schedule_.blockM, splittingOf(b_, op_, schedule_, gpu, chunks_));
     if (problem_.byteKeys) recurrence_ = makeRecurrence(); // its scale may be the item's own
-    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, b_.i32(recurrence_->sweeps()));
-    blocks.skipFaint(op_, problem_, packing_.group);
+    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, b_.i32(recurrence_->sweeps()), chunks_);
+    // Which blocks are faint depends on the tile's other rows.
+    if (!problem_.invariant) blocks.skipFaint(op_, problem_, packing_.group);
     if (isView(keySource_) || (valueSource_ && isView(valueSource_)))
       reach_ = blocks.boundsFor(isView(keySource_) ? keySource_ : valueSource_);
     query_ = load("query", queries, kernel_.rows.first, schedule_.blockM,
@@ -72,24 +76,39 @@ public:
     if (check_ && schedule_.family == Family::Ampere) check_->tryAtOnce();
 
     Values state = recurrence_->start();
+    // Where blocks may be skipped, the loop remembers the chunk of the last that it visited.
+    const bool remembers = chunks_ && MaskBounds(op_.getMask()).hasRemainder();
+    if (remembers) state.insert(state.begin(), b_.i32(0));
     if (op_.getValue())
       state.push_back(
           b_.make<tile::FillOp>("output", floats(paddedValueSize(problem_, schedule_)), b_.f32(0)));
     state =
         b_.loop("block", blocks.begin(), blocks.end(), state, [&](Value index, ValueRange carried) {
           const Value key = blocks.keyOf(index);
-          const Iteration iteration = blocks.iterationOf(index);
+          Iteration iteration = blocks.iterationOf(index);
           const KeyBlocks::Verdict verdict = blocks.judge(key);
           return b_.branch(verdict.visited, carried, [&] {
+            const Value chunk = chunks_ ? chunks_->chunkOf(b_, key) : Value();
+            if (chunks_) {
+              const Value goesOn = remembers ? b_.equal(chunk, carried.front())
+                                             : b_.less(chunks_->startOf(b_, chunk), key);
+              iteration.startsChunk =
+                  setName(b_.negate(b_.either(iteration.isFirst, goesOn)), "startsChunk");
+            }
             const Value products = multiplyKeys(key);
             const Value scores = applyOddFactor(applyScore(products, key));
-            return accumulate(carried, products, blocks.applyMask({scores}, key, verdict)[0], key,
-                              iteration);
+            Values next = accumulate(carried.drop_front(remembers ? 1 : 0), products,
+                                     blocks.applyMask({scores}, key, verdict)[0], key, iteration);
+            if (remembers) next.insert(next.begin(), chunk);
+            return next;
           });
         });
+    if (remembers) state.erase(state.begin());
+    Value output = op_.getValue() ? state.pop_back_val() : Value();
+    recurrence_->flush(state, output);
     // After the loop, the check finds its tables in the L1 cache.
     if (check_) state[kSoftmaxTotal] = check_->poison(state[kSoftmaxTotal]);
-    storeResults(state);
+    storeResults(state, output);
     kernel_.finish();
   }
 
@@ -113,9 +132,9 @@ private:
     if (problem_.byteKeys) scale = withDescales(scale);
     const Value log2Scale =
         b_.make<arith::MulFOp>("log2Scale", scale, b_.f32(std::numbers::log2e_v<float>));
-    // The rows of the key weights run on to the cache's capacity, which other requests decide.
-    const bool rowByRow = problem_.invariant && !op_.getValue();
-    return onlineSoftmax(b_, schedule_, {weightType, scale, log2Scale, rowByRow});
+    return onlineSoftmax(b_, schedule_,
+                         {weightType, scale, log2Scale, problem_.invariant,
+                          chunks_ ? paddedValueSize(problem_, schedule_) : 0});
   }
 
   /// Takes the factors that are the same for a whole item off the score too. They may be anything,
@@ -174,27 +193,6 @@ private:
   }
 
   attn::Dim heads() { return packing_.packed(op_.getQuery().getType()).getDim(attn::kHead); }
-
-  Splitting splitting(Value keys, const Gpu& gpu) {
-    Splitting how{.least = schedule_.splitBlocks,
-                  .most = schedule_.splits,
-                  .mostBlocks = b_.fold<arith::CeilDivSIOp>(keys, b_.i32(schedule_.blockN))};
-    if (schedule_.splits > 1 && schedule_.splitFill != 0) {
-      const int64_t workers = int64_t{gpu.processors} * schedule_.resident * schedule_.splitFill;
-      // Rounded down: one split too many would take a wave of its own.
-      const Value one = b_.i32(1);
-      how.target = setName(
-          b_.max(b_.div(b_.i32(workers / 100), b_.max(b_.size(heads()), one)), one), "target");
-    }
-    // The last row's keys stand for those of every tile.
-    how.blocksOf = [this, keys](Value batch, Value rows) {
-      const KeyRange seen =
-          MaskBounds(op_.getMask()).ofRow(b_, batch, b_.i32(0), b_.add(rows, -1), keys);
-      const Value count = seen.begin ? b_.sub(seen.end, seen.begin) : seen.end;
-      return b_.ceilDiv(b_.max(count, b_.i32(1)), b_.i32(schedule_.blockN));
-    };
-    return how;
-  }
 
   Value load(StringRef name, Value tensor, Value row, int64_t rows, int64_t columns,
              ValueRange bounds, Value batch = {}) {
@@ -350,11 +348,10 @@ private:
     return state;
   }
 
-  void storeResults(Values state) {
-    Value output = op_.getValue() ? state.pop_back_val() : Value();
+  void storeResults(ValueRange state, Value output) {
     const Recurrence::Ending ending = recurrence_->finish(state);
     if (output) {
-      output = recurrence_->complete(state, output);
+      const Value sums = output = recurrence_->complete(state, output);
       auto product = [&](ValueRange x) { return b_.fold<arith::MulFOp>(x[0], x[1]); };
       if (ending.factor) output = b_.map("output", {output, ending.factor}, product).getResult();
       Region& region = op_.getEpilogue();
@@ -370,8 +367,8 @@ private:
             b_.map("residual", {ending.statistic, ending.shift, ending.total}, lost).getResult());
       }
       if (schedule_.splits > 1)
-        kernel_.storeSplit(output, ending.shift, ending.total, type.getDim(attn::kColumn).factor,
-                           region);
+        kernel_.storeSplit(chunks_ ? sums : output, ending.shift, ending.total,
+                           type.getDim(attn::kColumn).factor, region);
       kernel_.store(kernel_.map("result", {yielded(region), indicesOf(region), given, b_.i32(0),
                                            tile::matrixOf(output).columns, element}),
                     0, b_.i32(0));
@@ -388,6 +385,7 @@ private:
   Type weightType_;
   Value score_; ///< the value of the score region that goes to the recurrence
   std::unique_ptr<Recurrence> recurrence_;
+  std::optional<KeyChunks> chunks_;
   std::optional<KeyCheck> check_;
   Value isOdd_, oddFactor_; ///< see withDescales
   Value keySource_, valueSource_, valueBlocks_;

@@ -43,13 +43,14 @@ void ItemKernel::enter(tile::ScheduleAttr schedule, attn::TensorType type, int64
                        const Splitting& splitting, Value headSplits) {
   type_ = packing_.packed(type);
   step_ = step;
-  splitsKeys_ = splitting.most > 1;
-  if (const bool ragged = !raggedUsers(op_).empty(); ragged || splitsKeys_)
-    list_.emplace(
-        b, b.size(type_.getDim(attn::kBatch)), b.size(type_.getDim(attn::kRow)), ragged, step,
-        [&](Value batch) { return lengthOf(batch); }, splitting);
-  destinations_.clear(b, list_ ? &*list_ : nullptr);
   const Value heads = b.size(type_.getDim(attn::kHead));
+  if (const bool ragged = !raggedUsers(op_).empty(); ragged || splitting.finestOf)
+    list_.emplace(
+        b,
+        WorkList::Sizes{b.size(type_.getDim(attn::kBatch)), heads, b.size(type_.getDim(attn::kRow)),
+                        ragged, step},
+        [this](Value batch) { return lengthOf(batch); }, splitting);
+  destinations_.clear(b, list_ ? &*list_ : nullptr);
   open(schedule, headSplits ? b.mul(heads, headSplits) : heads, headSplits);
 }
 
@@ -60,12 +61,12 @@ void ItemKernel::enterAgain(tile::ScheduleAttr schedule, Value wanted) {
 
 void ItemKernel::open(tile::ScheduleAttr schedule, Value heads, Value headSplits) {
   setName(heads, "heads");
-  const Value batches = list_ ? list_->mostSplits : b.size(type_.getDim(attn::kBatch));
+  const Value batches = list_ ? list_->mostItems : b.size(type_.getDim(attn::kBatch));
   const Value all = list_ ? b.i32(step_) : b.size(type_.getDim(attn::kRow));
   kernel_ = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
   b.enter(kernel_.getBodyRegion());
-  auto items = tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->splits : Value(),
-                                     Value());
+  auto items =
+      tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->items : Value(), Value());
   item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
   const ValueRange at = item_->getArguments();
   Value head = at[1];
@@ -85,10 +86,11 @@ void ItemKernel::open(tile::ScheduleAttr schedule, Value heads, Value headSplits
   const Value first = setName(b.mul(entry.tile, step_), "tileRow");
   rows = {entry.batch, head, setName(b.add(first, at[2]), "firstRow"),
           before(b.min(b.add(first, at[3]), length)), step_};
-  if (!splitsKeys_) return;
+  if (!entry.splits) return;
   tileRows = {entry.batch, head, first, before(b.min(b.add(first, step_), length)), step_};
   split = entry.split;
   splits = entry.splits;
+  partial_ = entry.partial;
 }
 
 void ItemKernel::markFront() {
@@ -251,30 +253,29 @@ void ItemKernel::storeSplit(Value output, Value shift, Value total, int64_t widt
                             Region& epilogue) {
   if (!list_) return;
   Builder host = this->host();
-  const Value used =
-      setName(host.min(host.size(type_.getDim(attn::kRow)), host.i32(step_)), "rowsInTile");
-  const Value row = b.select(b.equal(splits, b.i32(1)), b.i32(step_), item_->getArgument(2));
-  auto leave = [&](StringRef name, Value tile, ArrayRef<attn::Dim> columns) {
+  // The tile's rows go to the end of its place, so that those past its last fall outside.
+  const Value spare = b.sub(b.add(tileRows.first, step_ - 1), tileRows.last);
+  const Value row =
+      b.select(b.equal(splits, b.i32(1)), b.i32(step_), b.add(spare, item_->getArgument(2)));
+  auto leave = [&](StringRef name, Value tile, ArrayRef<attn::Dim> columns) -> Value {
     SmallVector<attn::Dim> shape{{1}, type_.getDim(attn::kHead), {step_}};
     llvm::append_range(shape, columns);
-    const auto type = attn::TensorType::get(b.getContext(), shape, b.getF32Type());
-    const Value buffer = host.make<tile::BufferOp>(name, type, list_->mostSplits);
-    const Value target = makeGather(host, (name + "Rows").str(), buffer, type, [&](Place at) {
-      return onlyIf(host, host.less(at.row, used), at);
-    });
-    tile::StoreOp::create(b, tile, target, item_->getArgument(0), rows.head, row, b.i32(0), false);
+    const Value buffer = host.make<tile::BufferOp>(
+        name, attn::TensorType::get(b.getContext(), shape, b.getF32Type()), list_->mostPartials);
+    tile::StoreOp::create(b, tile, buffer, partial_, rows.head, row, b.i32(0), false);
     return buffer;
   };
-  const Value outputs = leave("partialOutputs", output, attn::Dim{width});
-  const Value shifts = leave("partialShifts", shift, {}),
-              totals = leave("partialTotals", total, {});
+  const Values partials{leave("partialOutputs", output, attn::Dim{width}),
+                        leave("partialShifts", shift, {}), leave("partialTotals", total, {})};
 
   Values targets;
   for (size_t result = 0; result < op_->getNumResults(); ++result)
-    llvm::append_range(targets, destinations_.targetsOf(result));
+    for (const Value target : destinations_.targetsOf(result))
+      targets.push_back(isView(target) ? target
+                                       : makeGather(host, (nameOf(target) + "Rows").str(), target,
+                                                    typeOf(target), [](Place at) { return at; }));
   host.setInsertionPointAfter(kernel_);
-  auto merge = tile::MergeOp::create(host, outputs, shifts, totals, list_->tiles, used,
-                                     list_->mergedEvenly, targets);
+  tile::MergeOp merge = list_->merge(host, partials, targets);
   IRMapping mapping;
   epilogue.cloneInto(&merge.getEpilogue(), mapping);
   Operation& end = merge.getEpilogue().front().back();

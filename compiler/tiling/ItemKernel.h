@@ -111,7 +111,7 @@ private:
   std::optional<WorkList> list_;
   attn::TensorType type_; ///< packed
   int64_t step_ = 0;
-  bool splitsKeys_ = false;
+  Value partial_; ///< where a split leaves its result
   tile::KernelOp kernel_;
   mlir::Block* item_ = nullptr;
   mlir::Operation* begun_ = nullptr; ///< after it, the item's batch is known

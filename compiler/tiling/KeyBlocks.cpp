@@ -1,5 +1,6 @@
 #include "compiler/tiling/KeyBlocks.h"
 
+#include "compiler/Signature.h"
 #include "compiler/analysis/FiniteMasks.h"
 #include "compiler/support/PackedRows.h"
 
@@ -16,17 +17,22 @@ constexpr int64_t kStagger = 8;
 } // namespace
 
 KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
-                     Value sweeps)
+                     Value sweeps, std::optional<KeyChunks> chunks)
     : kernel_(kernel), b_(kernel.b), region_(op.getMask()), mask_(region_), keys_(keys),
       blockSize_(blockSize), hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
       maySkip_(op.getReduction() != attn::Reduction::Kth) {
   MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
-  if (kernel.splits) reach.some = ownSplit(reach.some);
+  if (kernel.splits) {
+    const KeyRange own = chunks ? chunkSplit(op, *chunks) : evenSplit();
+    reach.some = {reach.some.begin ? b_.max(reach.some.begin, own.begin) : own.begin,
+                  b_.min(reach.some.end, own.end)};
+  }
   visible_ = reach.all;
   // With no key in reach, the loop's one block is the one outside.
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
   reach_ = {first, reach.some.end};
-  const Value any = b_.less(first, reach.some.end);
+  Value any = b_.less(first, reach.some.end);
+  if (kernel.splits) any = b_.both(b_.less(kernel.rows.first, kernel.length), any);
   outside_ = setName(b_.add(b_.div(keys, size), 1), "outside");
   begin_ = setName(b_.select(any, b_.div(first, size), outside_), "firstBlock");
   iterationsEnd_ =
@@ -49,6 +55,7 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   const bool positional =
       dependsOn(score.front().back().getOperand(0), score.getArguments().back());
   if (op.getReduction() != attn::Reduction::Softmax ||
+      op->getParentOfType<attn::GraphOp>().getBatchInvariant() ||
       !(positional || mask_.hasBegin() || mask_.hasRemainder()))
     return;
   Value start = last;
@@ -59,8 +66,24 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   mirror_ = setName(b_.add(start, begin_), "mirror");
 }
 
-/// The part of `some` in this item's share of the blocks that its whole tile reaches.
-KeyRange KeyBlocks::ownSplit(KeyRange some) {
+KeyRange KeyBlocks::ofBatch(Builder& b, attn::AttentionOp op, Value batch, Value rows, Value keys) {
+  const Value zero = b.i32(0);
+  const MaskBounds mask(op.getMask());
+  if (!mask.hasPlainBounds()) return {zero, keys};
+  const KeyRange some = mask.reach(b, {batch, zero, zero, b.add(rows, -1), kMaxSize}, keys).some;
+  return {some.begin ? some.begin : zero, some.end};
+}
+
+KeyRange KeyBlocks::chunkSplit(attn::AttentionOp op, KeyChunks chunks) {
+  const Value first = ofBatch(b_, op, kernel_.rows.batch, kernel_.length, keys_).begin;
+  const Value chunk = b_.add(chunks.chunkOf(b_, first), kernel_.split);
+  const Value isWhole = b_.equal(kernel_.splits, b_.i32(1));
+  return {setName(b_.select(isWhole, b_.i32(0), chunks.startOf(b_, chunk)), "splitBegin"),
+          setName(b_.select(isWhole, keys_, chunks.startOf(b_, b_.add(chunk, 1))), "splitEnd")};
+}
+
+/// This item's share of the blocks that its whole tile reaches.
+KeyRange KeyBlocks::evenSplit() {
   const KeyRange all = mask_.reach(b_, kernel_.tileRows, keys_).some;
   const Value size = b_.i32(blockSize_), first = all.begin ? b_.div(all.begin, size) : b_.i32(0);
   const Value count = b_.max(b_.sub(b_.ceilDiv(all.end, size), first), b_.i32(0));
@@ -69,9 +92,8 @@ KeyRange KeyBlocks::ownSplit(KeyRange some) {
   auto startOf = [&](Value split) {
     return b_.mul(b_.add(b_.add(b_.mul(split, each), b_.min(split, longer)), first), size);
   };
-  const Value begin = setName(startOf(kernel_.split), "splitBegin");
-  const Value end = setName(startOf(b_.add(kernel_.split, 1)), "splitEnd");
-  return {some.begin ? b_.max(some.begin, begin) : begin, b_.min(some.end, end)};
+  return {setName(startOf(kernel_.split), "splitBegin"),
+          setName(startOf(b_.add(kernel_.split, 1)), "splitEnd")};
 }
 
 void KeyBlocks::skipFaint(attn::AttentionOp op, const Problem& problem, int64_t group) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/tiling/FaintBlocks.h"
+#include "compiler/tiling/KeyChunks.h"
 #include "compiler/tiling/Recurrence.h"
 
 namespace attnc {
@@ -10,7 +11,12 @@ class KeyBlocks {
 public:
   /// Emits the loop's bounds at the kernel's position. `keys` is their number. The loop runs at
   /// least once, and goes over the blocks `sweeps` times.
-  KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize, Value sweeps);
+  /// With `chunks`, those are the KV splits.
+  KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize, Value sweeps,
+            std::optional<KeyChunks> chunks = {});
+
+  /// A range with all the keys that any of a batch's `rows` sees, in any head.
+  static KeyRange ofBatch(Builder& b, attn::AttentionOp op, Value batch, Value rows, Value keys);
 
   /// Also skips the blocks that a finite mask leaves no weight, if the op has one.
   void skipFaint(attn::AttentionOp op, const Problem& problem, int64_t group = 1);
@@ -68,7 +74,8 @@ private:
   Verdict judgeByMask(Value key);
   /// Of an index below twice the period.
   Value wrapped(Value index, Value period);
-  KeyRange ownSplit(KeyRange some);
+  KeyRange evenSplit();
+  KeyRange chunkSplit(attn::AttentionOp op, KeyChunks chunks);
   Value isCut(Value key, int64_t count);
   Value applyBounds(Value scores, Value key);
   Value applyTerms(Value scores, Value key, size_t first, size_t end);

@@ -12,6 +12,7 @@ namespace attnc {
 struct Iteration {
   Value isFirst;
   Value sweep, endsSweep; ///< for a recurrence that goes over the keys several times
+  Value startsChunk;      ///< after an earlier one of this item; see KeyChunks
 };
 
 class Recurrence {
@@ -31,6 +32,9 @@ public:
   /// schedule's parts. It may rescale `output`, which is null where there are no values.
   virtual Values advance(Values& state, Value& output, Value scores,
                          const Iteration& iteration) = 0;
+
+  /// Right after the loop, takes in what the last blocks have left.
+  virtual void flush(Values& /*state*/, Value& /*output*/) {}
 
   struct Ending {
     Value factor; ///< for each row of the output; null for 1
@@ -62,9 +66,10 @@ inline constexpr size_t kSoftmaxTotal = 1;
 
 struct SoftmaxOptions {
   mlir::Type weightType;
-  Value scale;           ///< on the scores; it is positive
-  Value log2Scale;       ///< that times log2(e)
-  bool rowByRow = false; ///< no row's rounding may depend on the rows beside it
+  Value scale;               ///< on the scores; it is positive
+  Value log2Scale;           ///< that times log2(e)
+  bool rowByRow = false;     ///< no row's rounding may depend on the rows beside it
+  int64_t foldedColumns = 0; ///< of the output, where the keys come in chunks
 };
 std::unique_ptr<Recurrence> onlineSoftmax(Builder& b, const Schedule& schedule,
                                           const SoftmaxOptions& options);

@@ -28,16 +28,19 @@ Recurrence::Ending Softmax::finish(ValueRange state) {
   const Value lifted = b_.make<tile::RowSumOp>("rowTotal", state[kSoftmaxTotal]);
   auto unlift = [&](ValueRange x) { return product(x[0], b_.f32(std::exp2(-lift_))); };
   const Value total = lift_ == 0 ? lifted : rows("rowTotal", lifted, unlift);
-  auto inverse = [&](ValueRange x) {
-    const Value none = b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x[0], b_.f32(0));
-    return b_.select(none, b_.f32(0), over(b_.f32(1), x[0]));
-  };
   auto lse = [&](ValueRange x) {
     return b_.fold<math::FmaOp>(x[0], options_.scale, b_.fold<math::LogOp>(x[1]));
   };
-  return {rows("inverse", divisor(state, lifted), inverse), rows("logSum", {state[0], total}, lse),
+  return {inverseOf(divisor(state, lifted)), rows("logSum", {state[0], total}, lse),
           rows("shift", state[0], [&](ValueRange x) { return product(x[0], options_.scale); }),
           total};
+}
+
+Value Softmax::inverseOf(Value total) {
+  return rows("inverse", total, [&](ValueRange x) {
+    const Value none = b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, x[0], b_.f32(0));
+    return b_.select(none, b_.f32(0), over(b_.f32(1), x[0]));
+  });
 }
 
 Value Softmax::product(Value x, Value y) { return b_.fold<arith::MulFOp>(x, y); }
@@ -71,9 +74,13 @@ Value Softmax::raised(Value maximum, Value scores) {
   return combine<arith::MaxNumFOp>("maximum", maximum, b_.make<tile::RowMaxOp>("largest", scores));
 }
 
+Value Softmax::shrinkage(Value from, Value to) {
+  return rows("shrink", {from, to},
+              [&](ValueRange x) { return b_.fold<math::Exp2Op>(gap(x[0], x[1])); });
+}
+
 Values Softmax::moved(ValueRange tiles, Value from, Value to) {
-  const Value factor = rows("shrink", {from, to},
-                            [&](ValueRange x) { return b_.fold<math::Exp2Op>(gap(x[0], x[1])); });
+  const Value factor = shrinkage(from, to);
   return llvm::map_to_vector(
       tiles, [&](Value tile) { return combine<arith::MulFOp>(nameThrough(tile), tile, factor); });
 }
@@ -86,11 +93,15 @@ Value Softmax::shiftOf(Value maximum) {
 }
 
 Values Softmax::scoresAndShift(Value scores, Value maximum) {
-  auto subtracted = [&] {
-    return Values{combine<arith::SubFOp>("scores", scores, maximum), fill("shift", 0 - lift_, 1)};
-  };
-  if (options_.rowByRow) return subtracted();
   const Value shift = shiftOf(maximum);
+  auto subtracted = [&] {
+    if (!options_.rowByRow)
+      return Values{combine<arith::SubFOp>("scores", scores, maximum), fill("shift", 0 - lift_, 1)};
+    auto taken = [&](ValueRange x) { return b_.select(isHuge(x[0]), x[1], b_.f32(0)); };
+    auto left = [&](ValueRange x) { return b_.select(isHuge(x[0]), b_.f32(0 - lift_), x[0]); };
+    return Values{combine<arith::SubFOp>("scores", scores, rows("taken", {shift, maximum}, taken)),
+                  rows("shift", shift, left)};
+  };
   return b_.branch(anyRow("anyHuge", shift, [&](ValueRange x) { return isHuge(x[0]); }),
                    {scores, shift}, subtracted);
 }
@@ -107,6 +118,7 @@ Values Softmax::weighShifted(Value scores, Value shift, Value sums) {
 std::unique_ptr<Recurrence> onlineSoftmax(Builder& b, const Schedule& schedule,
                                           const SoftmaxOptions& options) {
   if (attn::isByte(options.weightType)) return fp8Softmax(b, schedule, options);
+  if (options.foldedColumns != 0) return chunkedSoftmax(b, schedule, options);
   if (schedule.lazyMaximum != 0 && !options.rowByRow) return lazySoftmax(b, schedule, options);
   return std::make_unique<Softmax>(b, schedule, options);
 }

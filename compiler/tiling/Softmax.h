@@ -38,6 +38,8 @@ protected:
   Value rows(llvm::StringRef name, mlir::ValueRange inputs, Builder::ElementFunction body);
   Value anyRow(llvm::StringRef name, mlir::ValueRange inputs, Builder::ElementFunction test);
   Value raised(Value maximum, Value scores);
+  Value inverseOf(Value total); ///< or 0 for 0
+  Value shrinkage(Value from, Value to);
   /// `tiles`, which count from the maximum `from`, as they would from `to`.
   Values moved(mlir::ValueRange tiles, Value from, Value to);
   /// m c - lift
@@ -55,6 +57,8 @@ private:
 
 std::unique_ptr<Recurrence> lazySoftmax(Builder& b, const Schedule& schedule,
                                         const SoftmaxOptions& options);
+std::unique_ptr<Recurrence> chunkedSoftmax(Builder& b, const Schedule& schedule,
+                                           const SoftmaxOptions& options);
 std::unique_ptr<Recurrence> fp8Softmax(Builder& b, const Schedule& schedule,
                                        const SoftmaxOptions& options);
 

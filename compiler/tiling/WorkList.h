@@ -1,51 +1,60 @@
-// Work items that the device lists, since only it knows the lengths. Each is a KV split: part of
-// the keys of one tile of rows. The host knows a bound on their number.
-//
-// A lone request needs no balancing against others, and a tile scheduler would take much of its
-// time. Its lists are therefore empty, and each of its tiles has a number of splits that the host
-// decides.
+// Work items that the device lists, since only it knows the lengths. Each is a tile of rows, or
+// with KV splits, part of its keys. The host knows a bound on their number.
 #pragma once
 
 #include "compiler/support/Builder.h"
 
 namespace attnc {
 
-/// As tile.scheduler takes them. With `most` 1 nothing is split, and `blocksOf`, if there is one,
+using OfBatch = std::function<Value(Value batch, Value rows)>;
+
+/// As tile.split takes them. With no `finestOf` nothing is split, and `blocksOf`, if there is one,
 /// only orders the batches.
 struct Splitting {
-  int64_t least = 1, most = 1;
-  Value target;     ///< null for splits of `least` blocks
-  Value mostBlocks; ///< that a tile can have
-  std::function<Value(Value batch, Value rows)> blocksOf;
+  OfBatch blocksOf, finestOf;
+  Value mostSplits; ///< that a tile can have
+  int64_t workers = 0;
+  bool folds = false; ///< a split is one chunk of keys; see KeyChunks
 };
 
 class WorkList {
 public:
-  /// Emits the tile scheduler. Each of `batches` has `lengthOf` rows: up to `rows`, or with
-  /// `ragged`, that many in all.
-  WorkList(Builder& host, Value batches, Value rows, bool ragged, int64_t step,
-           llvm::function_ref<Value(Value)> lengthOf, const Splitting& splitting);
+  struct Sizes {
+    Value batches, heads, rows; ///< with `ragged`, the rows of all batches together
+    bool ragged;
+    int64_t step;
+  };
+  /// Emits the tile scheduler.
+  WorkList(Builder& host, Sizes sizes, std::function<Value(Value)> lengthOf,
+           const Splitting& splitting);
 
-  /// Has the tile scheduler zero the rows of `buffer` that a scatter with a length leaves out, if
-  /// it can. That costs no launch, and no pass over the other rows.
+  /// Has the tile scheduler, or the merge, zero the rows of `buffer` that a scatter with a length
+  /// leaves out, if it can. That costs no launch, and no pass over the other rows.
   bool clearsAround(attn::ScatterOp scatter, Value buffer);
 
   void markFront() { scheduler_.setFront(true); }
 
   struct Entry {
-    Value batch, tile, split, splits;
+    Value batch, tile;
+    Value split, splits, partial; ///< null where nothing is split
   };
   Entry entry(Builder& b, Value index) const;
 
-  Value tiles, splits; ///< the two lists
-  Value mostSplits;
-  Value mergedEvenly; ///< as tile.merge takes it
+  /// Emits the merge of the partial results, with no epilogue yet.
+  tile::MergeOp merge(Builder& host, mlir::ValueRange partials, mlir::ValueRange targets) const;
+
+  Value items, mostItems, mostPartials;
 
 private:
-  tile::SchedulerOp scheduler_;
-  attn::ScatterOp packer_; ///< the first that the tile scheduler clears around
-  Value evenCuts_; ///< of each tile of a lone request, and else 0; null if there is always a tile
-                   ///< scheduler
+  void listSplits(Builder& host, const Splitting& splitting);
+  void describeRows(Builder& b, mlir::Region& first, mlir::Region& count) const;
+
+  Sizes sizes_;
+  std::function<Value(Value)> lengthOf_;
+  tile::SchedulerOp scheduler_; ///< or else
+  tile::SplitOp split_;
+  attn::ScatterOp packer_; ///< the first that is cleared around
+  Values cleared_;
 };
 
 } // namespace attnc

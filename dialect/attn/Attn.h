@@ -53,8 +53,8 @@ inline mlir::Type scalarTypeOf(mlir::Type element) {
 llvm::SmallVector<mlir::Type> withIndices(mlir::MLIRContext* context,
                                           llvm::ArrayRef<mlir::Type> leading = {});
 
-/// Marks a multiplication that must not be fused into an addition, since two kernels have to agree
-/// on its bits.
+/// Marks a product, quotient or root on whose bits two kernels have to agree. So it isn't fused
+/// into an addition, and has one spelling wherever it stands.
 inline constexpr llvm::StringLiteral kExact = "attn.exact";
 
 /// A list of tensor types in their short form.

@@ -4,6 +4,36 @@
 using namespace mlir;
 
 namespace attnc::tile {
+namespace {
+
+LogicalResult verifyOfBatch(Region& region, StringRef name) {
+  const Type i32 = IntegerType::get(region.getContext(), 32);
+  return attn::verifyScalarRegion(region, name, i32, i32);
+}
+
+template <typename Op> LogicalResult verifyClearing(Op op) {
+  if (op.getPacked().empty()) return success();
+  auto rowsOf = [](Value x) { return cast<attn::TensorType>(x.getType()).getDim(attn::kRow); };
+  for (const Value packed : op.getPacked())
+    if (const auto type = cast<attn::TensorType>(packed.getType());
+        !packed.getDefiningOp<BufferOp>() || (type.getRank() != 3 && type.getRank() != 4) ||
+        !type.getDim(attn::kBatch).isOne() || rowsOf(packed) != rowsOf(op.getPacked().front()) ||
+        op.getFirstRow().empty() || op.getRowCount().empty())
+      return op.emitOpError("clears buffers of rank 3 or 4, with one batch and equally many rows");
+  return success(succeeded(verifyOfBatch(op.getFirstRow(), "first")) &&
+                 succeeded(verifyOfBatch(op.getRowCount(), "count")));
+}
+
+template <typename Op> LogicalResult verifySplitting(Op op) {
+  if (!isList(op.getItems()) || !isList(op.getMerges()) || op.getItems() == op.getMerges() ||
+      op.getItems().getType().getDim(1).factor != kListColumns)
+    return op.emitOpError("fills two buffers of four i32 a row");
+  return success(succeeded(verifyOfBatch(op.getRowCount(), "rows")) &&
+                 succeeded(verifyOfBatch(op.getBlockCount(), "blocks")) &&
+                 succeeded(verifyOfBatch(op.getFinest(), "finest")));
+}
+
+} // namespace
 
 LogicalResult verifyRowBounds(Operation* op, Value tensor, size_t given) {
   auto gather = tensor.getDefiningOp<attn::GatherOp>();
@@ -37,37 +67,51 @@ LogicalResult BufferOp::verify() {
 }
 
 LogicalResult SchedulerOp::verify() {
-  if (!isList(getTiles()) || !isList(getSplits()) || getTiles() == getSplits())
-    return emitOpError("fills two buffers of four i32 a row");
-  const Type i32 = getTarget().getType();
-  if (getSplits().getType().getDim(1).factor != kListColumns + std::ssize(getFacts()) ||
-      getTiles().getType().getDim(1).factor != kListColumns ||
-      (getMost() > 1 && !getFacts().empty()))
-    return emitOpError("needs a further column of `splits` for each fact, which takes `most` 1");
+  if (!isList(getList()) ||
+      getList().getType().getDim(1).factor != kListColumns + std::ssize(getFacts()))
+    return emitOpError("fills a buffer of four i32 a row, and a further one for each fact");
   for (Region& fact : getFacts())
-    if (failed(attn::verifyScalarRegion(fact, "fact", i32, i32))) return failure();
-  auto rowsOf = [](Value x) { return cast<attn::TensorType>(x.getType()).getDim(attn::kRow); };
-  for (const Value packed : getPacked())
-    if (const auto type = cast<attn::TensorType>(packed.getType());
-        !packed.getDefiningOp<BufferOp>() || (type.getRank() != 3 && type.getRank() != 4) ||
-        !type.getDim(attn::kBatch).isOne() || rowsOf(packed) != rowsOf(getPacked().front()) ||
-        getFirstRow().empty() || getRowCount().empty())
-      return emitOpError("clears buffers of rank 3 or 4, with one batch and equally many rows");
-  if (!getPacked().empty() && (failed(attn::verifyScalarRegion(getFirstRow(), "first", i32, i32)) ||
-                               failed(attn::verifyScalarRegion(getRowCount(), "count", i32, i32))))
-    return failure();
-  return success(succeeded(attn::verifyScalarRegion(getTileCount(), "tiles", i32, i32)) &&
-                 succeeded(attn::verifyScalarRegion(getBlockCount(), "blocks", i32, i32)));
+    if (failed(verifyOfBatch(fact, "fact"))) return failure();
+  return success(succeeded(verifyClearing(*this)) &&
+                 succeeded(verifyOfBatch(getTileCount(), "tiles")) &&
+                 succeeded(verifyOfBatch(getBlockCount(), "blocks")));
+}
+
+LogicalResult SplitOp::verify() { return verifySplitting(*this); }
+
+LogicalResult PlanOp::verify() { return verifySplitting(*this); }
+
+LogicalResult EntryOp::verify() {
+  const bool isInRole = (*this)->getParentOfType<RoleOp>();
+  if (isInRole ? getList().getDefiningOp<PlanOp>() != nullptr : isList(getList())) return success();
+  return emitOpError("reads the list of a tile.split, and in a role that of a tile.plan");
+}
+
+LogicalResult SpillOp::verify() {
+  if (getType().getElementType().isF32() && getType().getRows() > 1 &&
+      getType().getColumns() % 16 == 0 && llvm::all_of(getResult().getUses(), [](OpOperand& use) {
+        return isa<FoldOp>(use.getOwner()) && use.getOperandNumber() == 0;
+      }))
+    return success();
+  return emitOpError("is a matrix of f32, which only a tile.fold can use");
+}
+
+LogicalResult FoldOp::verify() {
+  const Matrix factors{getType().getRows(), 1, getType().getElementType()};
+  if (!getOuter().getDefiningOp<SpillOp>() || matrixOf(getEarlier()) != factors)
+    return emitOpError("needs a tile.spill, and two factors for each of its rows");
+  return success();
 }
 
 LogicalResult MergeOp::verify() {
   const attn::TensorType outputs = getOutputs().getType(), logSums = getShifts().getType();
-  if (!isList(getTiles()) || !getOutputs().getDefiningOp<BufferOp>() ||
+  if (!isList(getMerges()) || !getOutputs().getDefiningOp<BufferOp>() ||
       !getShifts().getDefiningOp<BufferOp>() || !getTotals().getDefiningOp<BufferOp>() ||
       outputs.getRank() != 4 || outputs.getShape().drop_back() != logSums.getShape() ||
       !outputs.getElementType().isF32() || !logSums.getElementType().isF32() ||
       !outputs.getDim(attn::kRow).isStatic() || !outputs.getDim(attn::kColumn).isStatic())
     return emitOpError("needs a list, and f32 buffers of outputs and LSEs with a fixed tile size");
+  if (failed(verifyClearing(*this))) return failure();
   for (const Value target : getTargets()) {
     auto gather = target.getDefiningOp<attn::GatherOp>();
     if (!gather || !gather.getSource().getDefiningOp<BufferOp>() ||

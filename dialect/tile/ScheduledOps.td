@@ -89,9 +89,11 @@ def Tile_StartOp : Tile_OrderedOp<"start", [HasParent<"KernelOp">]> {
   let summary = "Makes the rings ready, and waits for the stream's earlier work";
   let description = [{
     What comes before it may overlap the previous kernel. A kernel whose rings aren't in lockstep
-    needs it after them and before its roles.
+    needs it after them and before its roles. It lets the next kernel start too, unless it `holds`
+    that back for a `tile.plan` to do.
   }];
-  let assemblyFormat = "attr-dict";
+  let arguments = (ins UnitAttr:$holds);
+  let assemblyFormat = "(`holds` $holds^)? attr-dict";
 }
 
 // ---- Rings -------------------------------------------------------------------------------------

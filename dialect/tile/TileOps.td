@@ -1,5 +1,6 @@
 include "dialect/tile/Tile.td"
 include "dialect/tile/TiledOps.td"
+include "dialect/tile/ListOps.td"
 include "dialect/tile/ScheduledOps.td"
 include "dialect/tile/SumOps.td"
 include "dialect/tile/NarrowOps.td"

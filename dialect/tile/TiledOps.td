@@ -17,95 +17,6 @@ def Tile_BufferOp : Tile_HostOp<"buffer", [MemoryEffects<[MemAlloc]>]> {
   let hasVerifier = 1;
 }
 
-def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrite]>]> {
-  let summary = "Lists the work that each batch has, from lengths that only the device knows";
-  let description = [{
-    For each batch `b`, the regions give its tiles of rows, `t[b]`, at least 0, and the blocks of
-    keys that one of them reads, `n[b]`, at least 1. Each tile gets `s[b]` KV splits:
-
-        s[b] = clamp(min(n[b] / least, ceil(n[b] w / sum(t n))), 1, most)
-
-    With `less(x, y) = max(x - y, x / 2)`, `w` is the first of `less(target, sum(t) / 2)` and
-    `less(target, sum(t))` that gives at most `target` splits, which then run as one wave. Or else it
-    is `max(6 target - 3 sum(t), 3 target / 2)`, for enough waves that the last matters little.
-    With over `target / 2` tiles, one wave is also turned down if it would wait for a split that
-    could be cut further, and has over `1.5 sum(t n) / target` blocks. A target of 0 drops the term
-    with `w`.
-
-    It fills two lists. Row 0 of each begins with the number of rows that follow, as far as they
-    fit. Batches come in order, except that with `most` 1, they come by falling `n[b]`, to
-    within a factor of 1.5, if all fit. Within a batch the last tile comes first, or with `front` the first.
-
-    | list | a row for each | holds |
-    | --- | --- | --- |
-    | `tiles` | tile of several splits | `b`, the tile, the row of its first split, `s[b]` |
-    | `splits` | split | `b`, the tile, which of its splits this is, `s[b]` |
-    | with `most` 1 | tile | `b`, the tile, how many of the batch's come before it, `t[b]` |
-
-    With `most` 1, a row of `splits` goes on with what each region of `facts` gives for its batch.
-
-    Meanwhile it `clears` the rows of packed buffers that belong to no batch, where two more regions
-    give each batch's first row and its count of rows. If those add up to more than there are, some
-    work may not be listed, so it fills all with NaN.
-
-    ```mlir
-    tile.scheduler %B to %tiles, %splits target %target least 4 most 64 : [1, 4] i32, [1, 4] i32 tiles {
-    ^bb0(%b: i32):
-      tile.yield %c1 : i32
-    } blocks {
-    ^bb0(%b: i32):
-      %count = attn.lookup %counts[%b] : [B] i32
-      tile.yield %count : i32
-    }
-    ```
-  }];
-  let arguments = (ins I32:$batches, Attn_Tensor:$tiles, Attn_Tensor:$splits, I32:$target,
-                       Tile_Count<1, 1048576>:$least, Tile_Count<1, 256>:$most,
-                       Variadic<Attn_Tensor>:$packed, UnitAttr:$front);
-  let regions = (region SizedRegion<1>:$tileCount, SizedRegion<1>:$blockCount,
-                        MaxSizedRegion<1>:$firstRow, MaxSizedRegion<1>:$rowCount,
-                        VariadicRegion<SizedRegion<1>>:$facts);
-  let assemblyFormat = [{
-    $batches `to` $tiles `,` $splits `target` $target `least` $least `most` $most (`front` $front^)?
-    attr-dict `:` type($tiles) `,` type($splits)
-    `tiles` custom<Body>($tileCount) `blocks` custom<Body>($blockCount)
-    (`clears` $packed^ `:` custom<TensorTypes>(type($packed))
-     `but` custom<Body>($firstRow) `for` custom<Body>($rowCount))?
-    (`facts` custom<Bodies>($facts)^)?
-  }];
-  let hasVerifier = 1;
-}
-
-def Tile_MergeOp : Tile_HostOp<"merge", [
-    MemoryEffects<[MemRead, MemWrite]>, AllTypesMatch<["shifts", "totals"]>]> {
-  let summary = "Joins the splits of each tile that has several, by their weights";
-  let description = [{
-    `tiles` comes from a `tile.scheduler`. The split in row `x` of its other list has left its output in
-    `outputs[x - 1]`, and its LSE in two parts, since one near -1e9 has no bits left for a count of
-    keys. For each tile in the list, each
-    head `h`, and each of the tile's first `rows` rows, which is row `i` of batch `b`:
-
-        w = exp(shifts) * totals       lse = log(sum(w))       o = sum(w * outputs) / sum(w)
-
-    A row that saw no key has an `o` of zero. Each target is an `attn.gather` of a buffer, which takes
-    the row at `(b, h, i)` as in `tile.store`. One of rank 3 gets `lse`, and one of rank 4 what the
-    region gives for `(o, lse, residual, b, h, i, column)`. The residual is what rounding a finite
-    `lse` has lost, and otherwise zero.
-
-    Where `even` is positive, the list isn't read: `outputs` holds that many splits of tile 0 of
-    batch 0, then as many of tile 1, and so on.
-  }];
-  let arguments = (ins Attn_Tensor:$outputs, Attn_Tensor:$shifts, Attn_Tensor:$totals,
-                       Attn_Tensor:$tiles, I32:$rows, I32:$even, Variadic<Attn_Tensor>:$targets);
-  let regions = (region SizedRegion<1>:$epilogue);
-  let assemblyFormat = [{
-    $outputs `,` $shifts `,` $totals `by` $tiles `rows` $rows `even` $even `into` $targets attr-dict
-    `:` type($outputs) `,` type($shifts) `,` type($tiles) `->` custom<TensorTypes>(type($targets))
-    custom<Body>($epilogue)
-  }];
-  let hasVerifier = 1;
-}
-
 def Tile_SummaryOp : Tile_HostOp<"summary", [Pure]> {
   let summary = "The least and greatest value in each cell of an input";
   let description = [{
@@ -191,8 +102,8 @@ def Tile_ItemsOp : Tile_Op<"items", [
     gets the batch, the head, the first row, and `min(first + step, rows)`. The rows of every tile
     that depends on the first row are independent, so a schedule may cut an item into bands.
 
-    With a list from `tile.scheduler`, only as many batches run as it has rows after its first; all do if
-    it lacks even that one, and then the tile scheduler isn't launched. `front` says that a head's first rows
+    With a list from `tile.scheduler` or `tile.split`, only as many batches run as it has rows after its
+    first. `front` says that a head's first rows
     take longest, not its last. `together` asks for the heads of all batches to go in groups of so many, at least 1,
     of which the first also has those left over. Neither changes a result.
 
@@ -343,7 +254,7 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
 
 def Tile_YieldOp : Tile_Op<"yield", [
     Pure, Terminator,
-    ParentOneOf<["SchedulerOp", "MapOp", "LeastOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
+    ParentOneOf<["SchedulerOp", "SplitOp", "PlanOp", "MapOp", "LeastOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
   let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";

@@ -24,6 +24,22 @@ std::int64_t keyClass(const StandardGraph& graph) {
   return lengthClass(graph.keyLengthHint.value_or(kMaxSize));
 }
 
+/// The device schedules a paged cache's work, so the hints only choose the height of a tile. With
+/// four of those, a layer compiles four kernels for all its batches, whatever its table's width.
+void coarsenHints(StandardGraph& graph) {
+  constexpr std::int64_t kLikelyKeys = 4096;
+  if (graph.keyLengthHint > 0) graph.keyLengthHint = kLikelyKeys;
+  if (graph.queryLengthHint < 1 || graph.groupSize < 1) return;
+  const std::int64_t queries = *graph.queryLengthHint;
+  for (const std::int64_t rows : {16, 32, graph.packsQueries ? 64 : 0})
+    if (queries <= rows / graph.groupSize) {
+      graph.queryLengthHint = rows / graph.groupSize;
+      return;
+    }
+  graph.queryLengthHint =
+      lengthClass(graph.packsQueries ? 1024 : std::max<std::int64_t>(queries, 1024));
+}
+
 double scaleOf(const StandardGraph& graph) {
   return graph.scale.value_or(1 / std::sqrt(static_cast<double>(graph.headSize)));
 }
@@ -129,6 +145,7 @@ std::string textOf(const KernelRequest& request, std::string_view fileName) {
   if (request.standard() != nullptr) {
     StandardGraph graph = *request.standard();
     graph.name = nameOf(graph);
+    if (graph.keyLayout == KeyLayout::Paged) coarsenHints(graph);
     text = buildGraph(graph);
   } else if (const auto* merge = std::get_if<MergeGraph>(&request.graph)) {
     text = buildMerge(*merge);

@@ -1,4 +1,4 @@
-// The interpreter's number formats, places and lists, on graphs written by hand.
+// The interpreter's number formats and places, on graphs written by hand.
 #include "tests/compiler/Harness.h"
 
 #include <fmt/format.h>
@@ -24,46 +24,6 @@ Values storedAs(DType type, const Values& numbers) {
                          nameOf(type)),
              {{{"M", std::ssize(numbers)}}, {{"x", numbers}, {"cache", Values(numbers.size())}}})
       .at("cache");
-}
-
-/// Both lists of a tile.scheduler, as `tiles` and `splits`. Each has room for `room` rows.
-NamedValues dealt(const Values& tiles, const Values& blocks, double target, int room) {
-  auto copy = [&](std::string_view list) {
-    return fmt::format(R"(
-      %{0} = attn.map -> [{1}, 4] i32 {{
-        %row = attn.index 0
-        %column = attn.index 1
-        %word = attn.lookup %{0}_list[%row, %column] : [1, 4] i32
-        attn.yield %word : i32
-      }})",
-                       list, room + 1);
-  };
-  return run(fmt::format(R"(
-    attn.graph @scheduler(%t: [B] i32, %n: [B] i32, %target: i32) -> (tiles, splits) {{
-      %B = attn.dim "B"
-      %rows = arith.constant {0} : i32
-      %tiles_list = tile.buffer times %rows : [1, 4] i32
-      %splits_list = tile.buffer times %rows : [1, 4] i32
-      tile.scheduler %B to %tiles_list, %splits_list target %target least 2 most 3
-          : [1, 4] i32, [1, 4] i32 tiles {{
-      ^bb0(%b: i32):
-        %count = attn.lookup %t[%b] : [B] i32
-        tile.yield %count : i32
-      }} blocks {{
-      ^bb0(%b: i32):
-        %count = attn.lookup %n[%b] : [B] i32
-        tile.yield %count : i32
-      }}
-      {1} {2}
-      attn.return %tiles, %splits : [{0}, 4] i32, [{0}, 4] i32
-    }})",
-                         room + 1, copy("tiles"), copy("splits")),
-             {{{"B", std::ssize(tiles)}}, {{"t", tiles}, {"n", blocks}, {"target", {target}}}});
-}
-
-/// The rows that a list says it has.
-Values entriesOf(const Values& list) {
-  return {list.begin() + 4, list.begin() + 4 + 4 * static_cast<int64_t>(list.front())};
 }
 
 /// Copies 16 rows, whose places are `rows`, through a descriptor of 8.
@@ -159,26 +119,4 @@ TEST_CASE("a descriptor copies only runs that lie together, or that a bound cuts
   const Values broken{8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 32, 33, 34, 35};
   CHECK_NOTHROW(copyInRuns(broken, 15));
   CHECK_THROWS_WITH(copyInRuns(broken, 16), says("copies 8 rows at once that don't lie together"));
-}
-
-TEST_CASE("the tile scheduler cuts each tile by its share of all the work") {
-  const NamedValues lists = dealt({2, -1, 1}, {6, 50, 20}, 8, 10);
-  CHECK(entriesOf(lists.at("tiles")) == Values{0, 1, 1, 2, 0, 0, 3, 2, 2, 0, 5, 3});
-  CHECK(entriesOf(lists.at("splits")) ==
-        Values{0, 1, 0, 2, 0, 1, 1, 2, 0, 0, 0, 2, 0, 0, 1, 2, 2, 0, 0, 3, 2, 0, 1, 3, 2, 0, 2, 3});
-  // It cuts less where that keeps to one wave, and more where nothing does.
-  CHECK(entriesOf(dealt({2, -1, 1}, {10, 50, 12}, 3, 10).at("tiles")).empty());
-  CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 2, 10).at("tiles")) == Values{2, 0, 3, 2});
-  CHECK(entriesOf(dealt({1, 1}, {0, 4}, 0, 10).at("tiles")) == Values{1, 0, 2, 2});
-}
-
-TEST_CASE("the tile scheduler takes more waves where one would wait for its longest KV split") {
-  CHECK(entriesOf(dealt({2, -1, 1}, {6, 50, 20}, 3, 10).at("tiles")) ==
-        Values{0, 1, 1, 2, 0, 0, 3, 2, 2, 0, 5, 3});
-}
-
-TEST_CASE("the tile scheduler stops where absurd counts fill its lists") {
-  const Values most(9, INT32_MAX);
-  CHECK(entriesOf(dealt(most, most, 1, 2).at("splits")) ==
-        Values{0, INT32_MAX - 1, 0, 1, 0, INT32_MAX - 2, 0, 1});
 }

@@ -19,7 +19,7 @@ extern "C" {
 float exp2f(float), log2f(float), tanhf(float), sinf(float), cosf(float), erff(float);
 float sqrtf(float), fabsf(float), floorf(float), ceilf(float), rintf(float);
 float fminf(float, float), fmaxf(float, float), powf(float, float), fmaf(float, float, float);
-double ceil(double), fmin(double, double), rint(double);
+double rint(double);
 }
 
 template <class A, class B> auto min(A a, B b) {
@@ -54,6 +54,7 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
 inline void __trap() { sim::trap(); }
 inline unsigned __cvta_generic_to_shared(const void*) { return sim::kSharedBase; }
 inline void __syncthreads() { sim::barrierSync(0, 0); }
+inline void __threadfence() {} // one thread runs at a time
 inline void __syncwarp() { sim::ballot(false); }
 
 // The kernels name only whole warps.

@@ -26,6 +26,10 @@ FORWARD = [
     "--decode --page-size 16 --batch 3 --kv-seq 1500 --append --rope",
     "--decode --kv-seq 2000 --seq 3 --sinks --key-weights",
     "--page-size 64 --seq 40 --kv-seq 1500 --causal --schedule splits=8",
+    "--page-size 16 --varlen --batch 4 --seq 200 --kv-seq 2000 --causal --head-dim 32 --lse",
+    "--page-size 16 --varlen --batch 40 --seq 3 --kv-seq 600 --causal --head-dim 32",
+    "--page-size 16 --varlen --batch 3 --seq 90 --kv-seq 1200 --causal --batch-invariant",
+    "--varlen --batch 2 --seq 700 --window 600,0 --head-dim 32 --batch-invariant",
     "--decode --latent --heads 16 --kv-heads 1 --page-size 64 --batch 2 --kv-seq 300",
     "--decode --latent --heads 64 --kv-heads 1 --page-size 64 --kv-seq 300",
     *(

@@ -96,7 +96,7 @@ def _without_asm(code: str) -> str:
 def _with_shared_variables(code: str) -> str:
     code = re.sub(r"extern __shared__ .*?(\w+)\[\];", r"const void* \1 = nullptr;", code)
     return re.sub(
-        r"__shared__ (\w+) (\w+)(\[\w+\])?;",
+        r"__shared__ (\w+) (\w+)((?:\[\w+\])*);",
         r'using \2Type = \1\3; auto& \2 = *(\2Type*)sim::sharedVariable("\2", sizeof(\2Type));',
         code,
     )

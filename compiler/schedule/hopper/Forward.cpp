@@ -59,12 +59,16 @@ private:
     const Value end = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item));
     band_.begin(item, band);
     bandEnd_ = lastUsefulIteration(band, end);
+    const Value isEmpty = seesNothing(end);
+    const Value idleFrom = isEmpty ? b_.select(isEmpty, end, bandEnd_) : bandEnd_;
+    if (isEmpty) bandEnd_ = setName(b_.select(isEmpty, b_.add(begin_, 1), bandEnd_), "bandEnd");
     firstIteration();
     const Values live = betweenIterations();
     forEachIteration(b_.add(begin_, 1), bandEnd_, /*isFirst=*/false, {live, live, live, live},
                      {&late_}, [&](Value index) { laterIteration(index); });
     if (stationaryTiles_.empty() && !plan_.releasesAtLastUse()) releaseStationary();
-    idleIterations(end);
+    if (isEmpty) emptyIterations(idleFrom);
+    idleIterations(idleFrom, end);
     finishItem();
   }
 
@@ -137,9 +141,30 @@ private:
     return setName(b_.max(b_.min(own, end), least), "bandEnd");
   }
 
-  void idleIterations(Value end) {
-    if (bandEnd_ == end) return;
-    next_.slots = b_.loop("idle", bandEnd_, end, next_.slots, [&](Value, ValueRange slots) {
+  /// Whether the band sees none of the item's keys, as past its request's last row. So a decoding
+  /// request beside a long chunk has a tile of one band, which has the tensor cores to itself.
+  Value seesNothing(Value end) {
+    if (schedule_.splits == 1 || schedule_.bands() == 1 || parts_.filter) return {};
+    return setName(b_.negate(b_.less(band_.lookup(loop_.getLowerBound()), end)), "isEmpty");
+  }
+
+  /// Such a band only passes the slots on. Its weights are zeros, whichever values it holds last.
+  void emptyIterations(Value end) {
+    const State state{&late_, &next_.slots};
+    unflatten(state, b_.loop("empty", bandEnd_, end, flatten(state), [&](Value, ValueRange slots) {
+      unflatten(state, slots);
+      pingPong([] {});
+      release(plan_.late, late_);
+      release(plan_.early, next_.slots);
+      late_ = await(plan_.late);
+      next_.slots = await(plan_.early);
+      return flatten(state);
+    }));
+  }
+
+  void idleIterations(Value begin, Value end) {
+    if (begin == end) return;
+    next_.slots = b_.loop("idle", begin, end, next_.slots, [&](Value, ValueRange slots) {
       pingPong([] {});
       release(plan_.early, slots);
       release(plan_.late, await(plan_.late));

@@ -20,12 +20,14 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
   %tiles = tile.buffer times %n : [1, 4] i32
-  %splits = tile.buffer times %n : [1, 4] i32
   // expected-error @below {{fills two buffers of four i32 a row}}
-  tile.scheduler %n to %tiles, %tiles target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
+  tile.split %n to %tiles, %tiles step 16 workers %n heads %n partials %n : [1, 4] i32 rows {
   ^bb0(%b: i32):
     tile.yield %n : i32
   } blocks {
+  ^bb0(%b: i32):
+    tile.yield %n : i32
+  } finest {
   ^bb0(%b: i32):
     tile.yield %n : i32
   }
@@ -36,9 +38,8 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16, %given: [1, 4] i32, %n: i32) {
   %tiles = tile.buffer times %n : [1, 4] i32
-  %splits = tile.buffer times %n : [1, 4] i32
-  // expected-error @below {{fills two buffers of four i32 a row}}
-  tile.scheduler %n to %given, %splits target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
+  // expected-error @below {{fills a buffer of four i32 a row}}
+  tile.scheduler %n to %given : [1, 4] i32 tiles {
   ^bb0(%b: i32):
     tile.yield %n : i32
   } blocks {
@@ -52,9 +53,8 @@ attn.graph @g(%q: [B, H, M, 64] f16, %given: [1, 4] i32, %n: i32) {
 
 attn.graph @g(%q: [B, H, M, 64] f16, %n: i32, %f: f32) {
   %tiles = tile.buffer times %n : [1, 4] i32
-  %splits = tile.buffer times %n : [1, 4] i32
   // expected-error @below {{needs its tiles to yield one 'i32'}}
-  tile.scheduler %n to %tiles, %splits target %n least 1 most 8 : [1, 4] i32, [1, 4] i32 tiles {
+  tile.scheduler %n to %tiles : [1, 4] i32 tiles {
   ^bb0(%b: i32):
     tile.yield %f : f32
   } blocks {
@@ -72,6 +72,19 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     // expected-error @below {{needs a list of i32}}
     tile.items %n, %n, %n step 64 listed %list : [8, 3] i32 {
     ^bb0(%b: i32, %h: i32, %row: i32, %end: i32):
+    }
+  }
+  attn.return %q : [B, H, M, 64] f16
+}
+
+// -----
+
+attn.graph @g(%q: [B, H, M, 64] f16, %given: [1, 4] i32, %n: i32) {
+  tile.kernel <"h100", ""> {
+    tile.items %n, %n, %n step 64 {
+    ^bb0(%b: i32, %h: i32, %row: i32, %end: i32):
+      // expected-error @below {{reads the list of a tile.split}}
+      %entry:4 = tile.entry %given[%b] : [1, 4] i32
     }
   }
   attn.return %q : [B, H, M, 64] f16

@@ -11,7 +11,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     attn.place %b, %h, %i
   }
   // expected-error @below {{f32 buffers of outputs and LSEs with a fixed tile size}}
-  tile.merge %parts, %logs, %logs by %tiles rows %n even %n into %rows
+  tile.merge %parts, %logs, %logs by %tiles rows %n batches %n into %rows
       : [1, H, 16, 64] f32, [1, H, 32] f32, [1, 4] i32 -> [B, H, M, 64] f16 {
   ^bb0(%o: f32, %lse: f32, %residual: f32, %b: i32, %h: i32, %i: i32, %c: i32):
     tile.yield %o : f32
@@ -31,7 +31,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     attn.place %b, %h, %i
   }
   // expected-error @below {{stores through gathers of buffers}}
-  tile.merge %parts, %logs, %logs by %tiles rows %n even %n into %rows
+  tile.merge %parts, %logs, %logs by %tiles rows %n batches %n into %rows
       : [1, H, 16, 64] f32, [1, H, 16] f32, [1, 4] i32 -> [B, H, M, 64] f16 {
   ^bb0(%o: f32, %lse: f32, %residual: f32, %b: i32, %h: i32, %i: i32, %c: i32):
     tile.yield %o : f32
@@ -51,7 +51,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     attn.place %b, %h, %i
   }
   // expected-error @below {{of its width}}
-  tile.merge %parts, %logs, %logs by %tiles rows %n even %n into %rows
+  tile.merge %parts, %logs, %logs by %tiles rows %n batches %n into %rows
       : [1, H, 16, 32] f32, [1, H, 16] f32, [1, 4] i32 -> [B, H, M, 64] f16 {
   ^bb0(%o: f32, %lse: f32, %residual: f32, %b: i32, %h: i32, %i: i32, %c: i32):
     tile.yield %o : f32
@@ -71,7 +71,7 @@ attn.graph @g(%q: [B, H, M, 64] f16, %n: i32) {
     attn.place %b, %h, %i
   }
   // expected-error @below {{needs its epilogue to take}}
-  tile.merge %parts, %logs, %logs by %tiles rows %n even %n into %rows
+  tile.merge %parts, %logs, %logs by %tiles rows %n batches %n into %rows
       : [1, H, 16, 64] f32, [1, H, 16] f32, [1, 4] i32 -> [B, H, M, 64] f16 {
   ^bb0(%o: f32):
     tile.yield %o : f32

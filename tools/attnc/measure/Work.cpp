@@ -1,6 +1,5 @@
 #include "tools/attnc/measure/Work.h"
 
-#include "compiler/KvSplits.h"
 #include "compiler/cost/CostModel.h"
 #include "tools/attnc/commands/Explain.h"
 #include "tools/attnc/measure/Statistics.h"
@@ -105,7 +104,7 @@ int packedHeads(const AttentionFacts& facts) {
 /// `count` tiles that each pass over `keys`, in as many KV splits as the schedule allows.
 WorkItems itemsOf(double keys, double count, const Schedule& schedule) {
   const double blocks = std::ceil(keys / schedule.blockN);
-  const int finest = splits::finestSplits<int>(blocks, schedule.splitBlocks, schedule.splits);
+  const int finest = std::clamp<int>(blocks / schedule.splitBlocks, 1, schedule.splits);
   return {blocks / finest, count * finest};
 }
 

@@ -34,7 +34,7 @@ def _schedule(settings: Settings) -> Any:
     splits = operator.index(settings.splits or 0)
     if splits < 1:
         return settings.schedule
-    fields = f"splits={splits},splitBlocks=1"
+    fields = f"splits={splits}" + ("" if settings.batch_invariant else ",splitBlocks=1")
     return f"{fields},{settings.schedule}" if settings.schedule else fields
 
 

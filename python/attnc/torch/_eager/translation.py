@@ -337,8 +337,8 @@ class Translation:
         settings, q = self._settings, self._given.q
         queries = q.shape[-3] if settings.longest_queries is None else settings.longest_queries
         keys = self.capacity if settings.longest_keys is None else settings.longest_keys
-        if settings.batch_invariant:  # nothing that other requests decide may choose the kernel
-            queries, keys = _DECODE if q.ndim == 3 else queries, _MAX_SIZE
+        if settings.batch_invariant:  # passes over the keys' rows take their schedules from this
+            keys = _MAX_SIZE
         serves = self.options["key_layout"] != c.KEYS_DENSE and not settings.trains
         query_hint = (query_length_class if serves else length_class)(int(queries))
         key_hint = length_class(int(keys))

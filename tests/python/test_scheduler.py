@@ -1,0 +1,36 @@
+"""Any mix of chunks, drafts and decodes in one call, with few requests and with many."""
+
+import pytest
+import torch
+from attention_checks import randn
+from serving_checks import Cache, assert_requests, offsets
+
+import attnc.torch as at
+
+STEPS = {
+    "a chunk of a long prompt": ([70], [2500]),
+    "long decodes beside a chunk": ([1, 1, 0, 4, 130], [3000, 900, 5, 1500, 140]),
+    "a full warp of requests": ([1] * 31 + [40], [60] * 30 + [2000, 700]),
+    "one more": ([1] * 32 + [40], [0, *[60] * 30, 2000, 700]),
+    "many drafts": ([3] * 300, [9] * 299 + [1200]),
+}
+
+
+def run(cache, pools, q, queries, **options):
+    layout = {"cu_seqlens_q": offsets(q.device, queries), "max_seqlen_q": max(queries)}
+    return cache.run(q, *pools, causal=True, **layout | options)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("options", [{}, {"window_size": (700, 0)}], ids=["causal", "window"])
+def test_a_step_is_right_and_its_padding_is_zero(device, step, options):
+    queries, keys = STEPS[step]
+    cache, q = Cache(device, keys, heads=1, size=32), randn(device, sum(queries) + 5, 4, 32)
+    room = torch.full_like(q, torch.nan)
+    out, lse = run(
+        cache, (cache.pooled(cache.k), cache.pooled(cache.v)), q, queries, out=room, **options
+    )
+    parts = [*queries, 5]
+    operands = q.split(parts)[:-1], cache.used(cache.k), cache.used(cache.v)
+    assert_requests(out.split(parts), lse.split(parts, 1), *operands, causal=True, **options)
+    assert not out[-5:].any() and not lse[:, -5:].any()
