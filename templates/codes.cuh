@@ -1,12 +1,21 @@
 // ---- Codes of 8 bits and fewer ------------------------------------------------------------------
 
+template <class T> INLINE u32 fmaOfPairs(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (kSame<T, f16>)
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
 // Two 8-bit floats as two f16, which hold them exactly.
 template <class Code> INLINE u32 widenPair(u32 word, int half) {
   const u32 spread = __byte_perm(word, 0, half ? 0x3424 : 0x1404);
   if constexpr (kSame<Code, e5m2>) return spread;
-  u32 pair;
 #if __CUDA_ARCH__ >= 890
   if constexpr (kCapability >= 89) {
+    u32 pair;
     if (half)
       asm("{ .reg .b16 x, y; mov.b32 {x, y}, %1; cvt.rn.f16x2.e4m3x2 %0, y; }"
           : "=r"(pair)
@@ -18,10 +27,7 @@ template <class Code> INLINE u32 widenPair(u32 word, int half) {
 #endif
   // A size of all ones carries into the exponent's top bit, and so stays NaN.
   const u32 size = spread >> 1 & 0x3f803f80, nan = (size + 0x00800080) & 0x40004000;
-  asm("mul.f16x2 %0, %1, %2;"
-      : "=r"(pair)
-      : "r"(size | nan | (spread & 0x80008000)), "r"(0x5c005c00));
-  return pair;
+  return fmaOfPairs<f16>(size | nan | (spread & 0x80008000), 0x5c005c00, 0x80008000);
 }
 
 // Code n of a run of signed integers. Under this exponent, a float's last place is 1.
@@ -47,6 +53,42 @@ INLINE u32 decodePair(const u32* words, int n, float scale) {
     low = widenInteger<Bits>(words, 2 * n), high = widenInteger<Bits>(words, 2 * n + 1);
   }
   return Scaled ? Format<T>::pack(low * scale, high * scale) : Format<T>::pack(low, high);
+}
+
+// Integer codes 2 n and 2 n + 1 of a run, which fit T's fraction, as a pair of T.
+template <class T, int Bits> INLINE u32 widenIntegers(const u32* words, int n) {
+  constexpr u32 kTwice = 0x10001, kSign = 1 << (Bits - 1);
+  constexpr u32 kOne = kSame<T, f16> ? 0x3c00 : 0x3f80;
+  constexpr u32 kZero = (kSame<T, f16> ? 0x6400 : 0x4300) | kSign; // whose last place is 1
+  const auto alignedAt = [&](int bit) { // the word in which the code at that bit begins a byte
+    return __funnelshift_r(words[bit / 32], words[min(bit / 32 + 1, Bits / 2 - 1)], bit % 8);
+  };
+  const int low = 2 * n * Bits, high = low + Bits;
+  const u32 both =
+      __byte_perm(alignedAt(low), alignedAt(high), low / 8 % 4 | (4 + high / 8 % 4) << 8);
+  return fmaOfPairs<T>((both & (2 * kSign - 1) * kTwice) ^ kZero * kTwice, kOne * kTwice,
+                       (kZero | 0x8000) * kTwice);
+}
+
+// A run of 16 codes as eight pairs of T, each rounded once. Integers with a 16-bit scale are
+// multiplied in pairs: an f16 is a bf16 plus three bits, whose product with a code is exact.
+template <class T, class Code, int Bits, class Scale, bool Scaled>
+INLINE void decodeRun(u32* pairs, const u32* words, float scale) {
+  constexpr bool kIsInteger = !kSame<Code, e4m3> && !kSame<Code, e5m2>;
+  if constexpr (kIsInteger && Scaled && Format<Scale>::kPaired &&
+                (kSame<T, f16> ? kSame<Scale, f16> : Bits < 8)) {
+    const float head = kSame<T, Scale> ? scale : __uint_as_float(__float_as_uint(scale) & ~0xffff);
+    const u32 heads = Format<T>::pack(head, head), zeros = 0x80008000;
+    const u32 tails = Format<T>::pack(scale - head, scale - head);
+    UNROLL for (int n = 0; n < 8; ++n) {
+      const u32 codes = widenIntegers<T, Bits>(words, n);
+      pairs[n] =
+          fmaOfPairs<T>(codes, heads, kSame<T, Scale> ? zeros : fmaOfPairs<T>(codes, tails, zeros));
+    }
+  } else {
+    UNROLL for (int n = 0; n < 8; ++n)
+      pairs[n] = decodePair<T, Code, Bits, Scaled>(words, n, scale);
+  }
 }
 
 // ldmatrix takes two codes for one element. So of the 2 N things (pairs of columns, or columns)

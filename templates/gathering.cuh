@@ -93,7 +93,7 @@ INLINE void moveRows(Shared<Code, Rows, Columns> to, int first,
       reinterpret_cast<const u16*>(rowOrNull(from.source.codes, at, rows.wantsOwn())));
 }
 
-template <int Count, int Width, int Rows, class T, class Find>
+template <int Count, int Width, int Rows, Manner, class T, class Find>
 INLINE void prepareRows(Gathered<View<T, 4>, Find>& from, RowSpan rows) {
   from.looksAhead = true;
   from.startFinding(rows.batch, rows.head, rows.row);
@@ -104,16 +104,22 @@ INLINE void prepareRows(Gathered<View<T, 4>, Find>& from, RowSpan rows) {
 __device__ __align__(16) u8 zeroCodes[1024];
 
 // The row, and the run of 16 codes in it, that a lane takes at a step. Where it can be, each eight
-// lanes have four runs of two rows, which lie in different banks.
+// lanes have four runs of two rows, which lie in different banks. A step then takes whole rows, or
+// else a panel of eight, so that a lane's addresses differ only by constants.
 template <int Runs> struct CodeRun {
+  static constexpr bool kEven = 32 % (2 * Runs) == 0, kPaired = Runs % 4 == 0;
+  static constexpr int kRowsAtOnce = kPaired && !kEven ? 8 : 1;
   u32 row, run;
 
   INLINE explicit CodeRun(u32 step) {
-    constexpr bool kEven = 32 % (2 * Runs) == 0, kPaired = Runs % 4 == 0;
-    const u32 index = (kEven ? 0 : step * 32) + laneIndex(), within = index % (2 * Runs);
-    row = (kEven ? step * 32 / Runs : 0) +
-          (kPaired ? index / (2 * Runs) * 2 + within / 4 % 2 : index / Runs);
-    run = kPaired ? within / 8 * 4 + within % 4 : index % Runs;
+    if constexpr (kRowsAtOnce > 1) {
+      row = step / (Runs / 4) * 8 + laneIndex() / 4, run = step % (Runs / 4) * 4 + laneIndex() % 4;
+    } else {
+      const u32 index = (kEven ? 0 : step * 32) + laneIndex(), within = index % (2 * Runs);
+      row = (kEven ? step * 32 / Runs : 0) +
+            (kPaired ? index / (2 * Runs) * 2 + within / 4 % 2 : index / Runs);
+      run = kPaired ? within / 8 * 4 + within % 4 : index % Runs;
+    }
   }
 };
 
@@ -125,69 +131,92 @@ template <class Element> INLINE void startScale(u32& bits, const Element* row, i
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(scale));
 }
 
-// Starts the loads of Steps steps, from `step` on.
+// Of the Count rows that a warp converts: all its steps, and those whose loads are under way at
+// once. A producer has registers for fewer, except of rows so wide that they are the values too.
+template <int Count, int Width, Manner How> struct CodeSteps {
+  static constexpr int kRows = CodeRun<Width / 16>::kRowsAtOnce;
+  static constexpr int kAll = ((Count + kRows - 1) / kRows * kRows * Width / 16 + 31) / 32;
+  static constexpr int kMost = How == kFrugal && Width <= 256 ? kRunsInFlight / 2 : kRunsInFlight;
+  static constexpr int kAtOnce = kAll < kMost ? kAll : kMost;
+};
+
+template <int Width, int Bits, int Group, class Code, class Scale>
+INLINE void loadRun(CodeRuns& runs, int n, int step,
+                    const Dequantized<Bits, Group, Code, Scale>& from) {
+  const CodeRun<Width / 16> own(step);
+  const u8* const address = fromLane(runs.row, own.row) + own.run * 2 * Bits;
+  u32* const x = runs.words[n];
+  if constexpr (Bits == 8)
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                 : "l"(address));
+  if constexpr (Bits == 4)
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(x[0]), "=r"(x[1])
+                 : "l"(address));
+  UNROLL for (int i = 0; i < (Bits == 6 ? 3 : 0); ++i)
+    asm volatile("ld.global.u32 %0, [%1];" : "=r"(x[i]) : "l"(address + 4 * i));
+  if constexpr (Group != 0 && Group != Width) {
+    using Element = typename Stored<Scale>::Element;
+    startScale(runs.scales[n], static_cast<const Element*>(fromLane(runs.rowScales, own.row)),
+               16 * own.run / Group * from.scales.strides[3]);
+  }
+}
+
+// Starts the loads of the first Steps steps.
 template <int Steps, int Width, int Bits, int Group, class Code, class Scale>
-INLINE void loadCodes(CodeRuns& runs, int step, const Dequantized<Bits, Group, Code, Scale>& from,
-                      Place at, bool wanted) {
-  const auto* mine = reinterpret_cast<const u8*>(rowOrNull(from.codes, at, wanted));
+INLINE void loadCodes(CodeRuns& runs, const Dequantized<Bits, Group, Code, Scale>& from, Place at,
+                      bool wanted) {
+  const auto* const mine = reinterpret_cast<const u8*>(rowOrNull(from.codes, at, wanted));
   const auto* const myScales =
       Group != 0 && mine ? from.scales.rowAt(at.batch, at.head, at.row) : nullptr;
-  if (!mine) mine = zeroCodes;
-  UNROLL for (int n = 0; n < Steps; ++n) {
-    const CodeRun<Width / 16> own(step + n);
-    const u8* const address = fromLane(mine, own.row) + own.run * 2 * Bits;
-    u32* const x = runs.words[n];
-    if constexpr (Bits == 8)
-      asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                   : "l"(address));
-    if constexpr (Bits == 4)
-      asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-                   : "=r"(x[0]), "=r"(x[1])
-                   : "l"(address));
-    UNROLL for (int i = 0; i < (Bits == 6 ? 3 : 0); ++i)
-      asm volatile("ld.global.u32 %0, [%1];" : "=r"(x[i]) : "l"(address + 4 * i));
-    if constexpr (Group != 0 && Group != Width) {
-      const auto* const scales = fromLane(myScales, own.row);
-      startScale(runs.scales[n], scales, 16 * own.run / Group * from.scales.strides[3]);
-    }
-  }
+  runs.row = mine ? mine : zeroCodes, runs.rowScales = myScales;
+  UNROLL for (int n = 0; n < Steps; ++n)
+    loadRun<Width>(runs, n, n, from);
   // A scale for the whole row stays with the row's lane until it is needed.
   if constexpr (Group == Width) startScale(runs.scales[0], myScales, 0);
 }
 
-template <int Count, int Width, bool Frugal> struct CodeSteps {
-  static constexpr int kAll = (Count * Width / 16 + 31) / 32;
-  static constexpr int kAtOnce = Frugal ? 1 : kAll < kRunsInFlight ? kAll : kRunsInFlight;
-};
+template <int Bytes> INLINE void fetchIntoL2(const void* row) {
+  if (!row) return;
+  UNROLL for (int at = 0; at < Bytes + (Bytes % 128 != 0 ? 127 : 0); at += 128)
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(row) + min(at, Bytes - 1)));
+}
 
+// Each run's registers go to a later run as soon as it is converted. A producer's few loads can't
+// cover the memory's latency, so it has the next matrix's rows brought into the L2 cache meanwhile.
 template <int Count, int Width, Manner How, class T, int Rows, int Columns, int Bits, int Group,
           class Code, class Scale, class Find>
 INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
                      Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
-  using Steps = CodeSteps<Count, Width, How == kFrugal>;
-  constexpr int kUnrolled = How == kFrugal ? 1 : 4;
-  const bool isLoaded = How != kFrugal && from.loaded.is(rows.batch, rows.head, rows.row) &&
+  using Steps = CodeSteps<Count, Width, How>;
+  const bool isLoaded = from.loaded.batch >= 0 && from.loaded.is(rows.batch, rows.head, rows.row) &&
                         from.loadedBegin == rows.begin && from.loadedEnd == rows.end;
   from.loaded.batch = -1;
-  _Pragma("unroll kUnrolled") for (int step = 0; step < Steps::kAll; step += Steps::kAtOnce) {
-    if (step != 0 || !isLoaded)
-      loadCodes<Steps::kAtOnce, Width>(from.runs, step, from.source,
-                                       from.find(rows.batch, rows.head, rows.row + laneIndex()),
-                                       rows.wantsOwn());
-    UNROLL for (int n = 0; n < Steps::kAtOnce; ++n) {
-      const CodeRun<Width / 16> own(step + n);
-      const u32 bits =
-          Group == Width ? __shfl_sync(~0u, from.runs.scales[0], own.row) : from.runs.scales[n];
-      float scale = __uint_as_float(bits);
-      if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(bits, 0);
-      u32 pairs[8];
-      UNROLL for (int i = 0; i < 8; ++i)
-        pairs[i] = decodePair<T, Code, Bits, Group != 0>(from.runs.words[n], i, scale);
-      UNROLL for (int half = 0; half < 2; ++half)
-        if (own.row < rows.count && 16 * own.run < Columns)
-          storeShared(addressIn(to, first + own.row, 2 * own.run + half), pairs + 4 * half);
-    }
+  if (!isLoaded) {
+    loadCodes<Steps::kAtOnce, Width>(from.runs, from.source,
+                                     from.find(rows.batch, rows.head, rows.row + laneIndex()),
+                                     rows.wantsOwn());
+  } else if (How == kFrugal) {
+    RowSpan next = rows;
+    next.row += Rows;
+    fetchIntoL2<Width * Bits / 8>(rowOrNull(from.source.codes, from.place, next.wantsOwn()));
+  }
+  UNROLL for (int step = 0; step < Steps::kAll; ++step) {
+    const int n = step % Steps::kAtOnce;
+    const CodeRun<Width / 16> own(step);
+    const u32 bits =
+        Group == Width ? __shfl_sync(~0u, from.runs.scales[0], own.row) : from.runs.scales[n];
+    float scale = __uint_as_float(bits);
+    if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(bits, 0);
+    u32 pairs[8];
+    decodeRun<T, Code, Bits, Scale, Group != 0>(pairs, from.runs.words[n], scale);
+    if (step + Steps::kAtOnce < Steps::kAll)
+      loadRun<Width>(from.runs, n, step + Steps::kAtOnce, from.source);
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (own.row < rows.count && 16 * own.run < Columns)
+        storeShared(addressIn(to, first + own.row, 2 * own.run + half), pairs + 4 * half);
   }
   const u32 zeros[4]{};
   NO_UNROLL for (int unit = Width / 8; unit < Columns / 8; ++unit)
@@ -195,10 +224,11 @@ INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
 }
 
 // The rows after these are found meanwhile, on the chance that they come next.
-template <int Count, int Width, int Rows, int Bits, int Group, class Code, class Scale, class Find>
+template <int Count, int Width, int Rows, Manner How, int Bits, int Group, class Code, class Scale,
+          class Find>
 INLINE void prepareRows(Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
-  loadCodes<CodeSteps<Count, Width, false>::kAtOnce, Width>(
-      from.runs, 0, from.source, from.placeFrom(rows.batch, rows.head, rows.row), rows.wantsOwn());
+  loadCodes<CodeSteps<Count, Width, How>::kAtOnce, Width>(
+      from.runs, from.source, from.placeFrom(rows.batch, rows.head, rows.row), rows.wantsOwn());
   from.loaded = {rows.batch, rows.head, rows.row};
   from.loadedBegin = rows.begin, from.loadedEnd = rows.end;
   from.startFinding(rows.batch, rows.head, rows.row + Rows);
@@ -206,10 +236,10 @@ INLINE void prepareRows(Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& f
 
 // ---- Whole matrices -----------------------------------------------------------------------------
 
-template <int Rows, int Width, int Warps, class From>
+template <int Rows, int Width, int Warps, Manner How, class From>
 INLINE void prefetchGathered(From& from, int batch, int head, int row, int begin, int end) {
   using Own = Shares<Rows, Warps>;
-  prepareRows<Own::kAtOnce, Width, Rows>(
+  prepareRows<Own::kAtOnce, Width, Rows, How>(
       from, {batch, head, row + Own::first(), Own::count(0), begin, end});
 }
 

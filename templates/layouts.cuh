@@ -21,6 +21,8 @@ constexpr int kRunsInFlight = 8;
 struct CodeRuns {
   u32 words[kRunsInFlight][4];
   u32 scales[kRunsInFlight];
+  const u8* row; // this lane's
+  const void* rowScales;
 };
 
 template <class Source, class Find> struct Gathered {

@@ -13,9 +13,8 @@ bool fixesAny(const FixedFields& fixed) {
       scheduleFields(), [&](const ScheduleField& field) { return !fixed.values(field).empty(); });
 }
 
-/// A warpgroup would waste most of its 64 rows on a memory-bound problem, and Hopper's producer
-/// lacks the registers to convert codes fast. Of its forward loops, only Loop::SharedP reads keys
-/// once where they are the values too.
+/// A warpgroup would waste most of its 64 rows on a memory-bound problem. Of Hopper's forward
+/// loops, only Loop::SharedP reads keys once where they are the values too.
 Family usualFamily(const Problem& problem, const FixedFields& fixed) {
   if (problem.isTiny() && !problem.byteKeys && !problem.invariant &&
       (problem.gradient || !problem.sharesValues) && !fixesAny(fixed))
@@ -26,10 +25,9 @@ Family usualFamily(const Problem& problem, const FixedFields& fixed) {
                : Family::Hopper;
   const std::vector<Loop> loops = fixedLoopsFor(problem, fixed);
   if (loops == std::vector{Loop::SharedP}) return Family::Hopper;
-  if (problem.canShareP() && !problem.dequantized && loops != std::vector{Loop::Forward})
-    return Family::Hopper;
+  if (problem.canShareP() && loops != std::vector{Loop::Forward}) return Family::Hopper;
   const bool streams = problem.isMemoryBound() && !problem.invariant;
-  return streams || problem.dequantized || problem.sharesValues ? Family::Ampere : Family::Hopper;
+  return streams || problem.sharesValues ? Family::Ampere : Family::Hopper;
 }
 
 Family familyFor(const Problem& problem, const Gpu& gpu, const FixedFields& fixed) {

@@ -146,6 +146,8 @@ public:
   [[nodiscard]] int registerBudget(const Problem& problem, const Schedule& s,
                                    const Gpu&) const override {
     constexpr std::array kBudget{0, 208, 192, 128, 80};
+    constexpr int kBesideCodes = 176;
+    if (problem.dequantized && s.instances() == 2) return kBesideCodes;
     const bool isTight = problem.byteValues && problem.valueSize > kMostWithRoom &&
                          !problem.sparse && problem.scoreRegisters == 0;
     return kBudget[isTight && s.instances() == 2 ? 1 : s.instances()];
@@ -169,6 +171,7 @@ RoleRegisters roleRegisters(const Schedule& schedule, Needs needs) {
   const int consumers = schedule.instances();
   constexpr std::array<RoleRegisters, 5> kTable{{{}, {}, {232, 40}, {160, 32}, {112, 32}}};
   const bool tabulates = isBackward(schedule.loop) && schedule.loop != Loop::DkDvSplit;
+  if (consumers == 2 && needs == Needs::ForCodes) return {208, 88};
   if (consumers == 2 && (needs == Needs::ForProducer || tabulates)) return {224, 56};
   if (consumers == 2 && needs == Needs::ForConsumers) return {240, 24};
   return kTable[std::min(consumers, 4)];

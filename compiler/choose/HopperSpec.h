@@ -24,7 +24,7 @@ int rowStatisticsBytes(const Schedule& schedule);
 struct RoleRegisters {
   int consumer = 0, producer = 0, dq = 0;
 };
-enum class Needs : std::uint8_t { Usual, ForProducer, ForConsumers };
+enum class Needs : std::uint8_t { Usual, ForProducer, ForCodes, ForConsumers };
 RoleRegisters roleRegisters(const Schedule& schedule, Needs needs);
 
 } // namespace attnc

@@ -99,7 +99,12 @@ inline float flushed(float x) { return fabsf(x) < 0x1p-126F ? 0 * x : x; }
 inline u32 pairOf(Type type, float high, float low) {
   return encode(type, high) << (type == Type::e4m3 ? 8 : 16) | encode(type, low);
 }
-inline float halfOf(u32 pair, int half) { return decode(Type::f16, pair >> 16 * half); }
+inline u32 fmaOfPairs(Type type, u32 a, u32 b, u32 c) {
+  const auto at = [&](int bit) {
+    return fmaf(decode(type, a >> bit), decode(type, b >> bit), decode(type, c >> bit));
+  };
+  return pairOf(type, at(16), at(0));
+}
 
 /// `mov` between a register and its halves.
 template <int Half, class Whole> void move(Whole& whole, u64 low, u64 high) {

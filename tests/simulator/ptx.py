@@ -21,10 +21,7 @@ _MODELS = {
         "{0} = sim::pairOf(sim::Type::f16, sim::decode(sim::Type::e4m3, {1} >> 8), "
         "sim::decode(sim::Type::e4m3, {1}))"
     ),
-    r"mul\.f16x2": (
-        "{0} = sim::pairOf(sim::Type::f16, sim::halfOf({1}, 1) * sim::halfOf({2}, 1), "
-        "sim::halfOf({1}, 0) * sim::halfOf({2}, 0))"
-    ),
+    r"fma\.rn\.(?P<t>f16|bf16)x2": "{0} = sim::fmaOfPairs(sim::Type::{t}, {1}, {2}, {3})",
     r"neg\.f16x2": "{0} = {1} ^ 0x80008000",
     r"prmt\.b32": "{0} = sim::permute({1}, {2}, {3})",
     r"mov\.b(?P<t>32|64)": "sim::move<{t} / 2>({0}, {1})",
@@ -87,7 +84,7 @@ _MODELS = {
     # There are no caches, proxies or register files here, and one launch ends before the next.
     r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32": "__syncwarp()",
     r"createpolicy\.fractional\.L2::evict_first\.b64": "{0} = 0",
-    r"prefetch\.tensormap|cp\.async\.bulk\.prefetch\.tensor\.[45]d\.L2\.global": "",
+    r"prefetch\.(?:tensormap|global\.L2)|cp\.async\.bulk\.prefetch\.tensor\.[45]d\.L2\.global": "",
     r"fence\.proxy\.async\.shared::cta|fence\.mbarrier_init\.release\.cluster": "",
     r"griddepcontrol\.(?:wait|launch_dependents)": "",
 }

@@ -37,6 +37,9 @@ FORWARD = [
         for codes in ("e4m3", "e5m2", "int8", "int6", "int4")
     ),
     "--page-size 16 --seq 100 --kv-seq 200 --causal --kv-dtype int8 --head-dim 64",
+    "--page-size 16 --varlen --batch 2 --seq 70 --kv-seq 500 --causal --kv-dtype e4m3",
+    "--page-size 8 --seq 70 --kv-seq 300 --causal --kv-dtype int6 --head-dim 192 --dtype f16",
+    "--decode --latent --heads 16 --kv-seq 300 --page-size 64 --kv-dtype e4m3",
     "--fp8 --seq 200 --kv-seq 1000",
     "--fp8 --seq 200 --causal --scale-block 64",
     "--int8-qk --seq 200 --causal --head-dim 64",

@@ -137,6 +137,16 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
                                            schedule.instances(), IntegerAttr());
 }
 
+Needs needsOf(const HopperPlan& plan) {
+  const auto streams = llvm::concat<const Channel>(plan.early, plan.late);
+  if (llvm::any_of(streams, [](const Channel& c) { return isDequantized(c.source); }))
+    return Needs::ForCodes;
+  if (llvm::any_of(streams, [&](const Channel& c) { return c.gathers() && plan.findsAhead(c); }))
+    return Needs::ForProducer;
+  return plan.parts.outerColumns > kMostWithRoom && !plan.parts.filter ? Needs::ForConsumers
+                                                                       : Needs::Usual;
+}
+
 } // namespace
 
 DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan) {
@@ -180,13 +190,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   // turn.
   const bool gathers = llvm::any_of(llvm::concat<Channel>(plan.stationary, plan.early, plan.late),
                                     std::mem_fn(&Channel::gathers));
-  const bool keepsRows =
-      llvm::any_of(llvm::concat<Channel>(plan.early, plan.late),
-                   [&](Channel& channel) { return channel.gathers() && plan.findsAhead(channel); });
-  const RoleRegisters registers = roleRegisters(
-      schedule, keepsRows                                             ? Needs::ForProducer
-                : parts.outerColumns > kMostWithRoom && !parts.filter ? Needs::ForConsumers
-                                                                      : Needs::Usual);
+  const RoleRegisters registers = roleRegisters(schedule, needsOf(plan));
   enterRole("producer", 1, registers.producer, /*solo=*/!gathers && plan.rowStatistics.empty());
   buildProducer(b, plan);
   if (sharesP) {

@@ -1,7 +1,6 @@
 // The producer: takes work items until none is left, and copies their operands into the rings.
 #include "compiler/schedule/RowStatistics.h"
 #include "compiler/schedule/hopper/Hopper.h"
-#include "compiler/support/Places.h"
 
 using namespace mlir;
 
@@ -59,7 +58,7 @@ private:
       send(streamPorts_[channel.ring], channel,
            item ? placeOf(channel, parts_.at(*item, iteration)) : Values(),
            std::exchange(message, {}));
-      if (item && plan_.findsAhead(channel) && !isDequantized(channel.source))
+      if (item && plan_.findsAhead(channel))
         parts_.prepareAfter(b_, channel.load, *item, iteration, end_);
     }
   }
