@@ -10,7 +10,7 @@ from attention_checks import randn
 
 import attnc
 import attnc.torch as at
-from attnc._versions import OLDEST, check_version
+from attnc._versions import OLDEST, VLLM, check_version
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -48,6 +48,11 @@ def test_the_range_is_stated_as_it_is_checked(package):
 
 def test_ci_runs_the_oldest_pytorch():
     assert "torch_versions=({}.{}.".format(*OLDEST["torch"]) in (ROOT / "tools/dev").read_text()
+
+
+def test_ci_runs_every_vllm_that_is_taken():
+    tested = " ".join(f"{major}.{minor}.0" for major, minor in VLLM)
+    assert f"vllm_versions=({tested})" in (ROOT / "tools/dev").read_text()
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.11", reason="this PyTorch can")

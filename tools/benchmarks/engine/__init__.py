@@ -1,0 +1,1 @@
+"""attnc inside vLLM, beside vLLM's own attention."""
