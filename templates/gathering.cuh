@@ -93,7 +93,7 @@ INLINE void moveRows(Shared<Code, Rows, Columns> to, int first,
       reinterpret_cast<const u16*>(rowOrNull(from.source.codes, at, rows.wantsOwn())));
 }
 
-template <int Count, int Width, int Rows, Manner, class T, class Find>
+template <int Count, int Width, int Rows, class T, class Find>
 INLINE void prepareRows(Gathered<View<T, 4>, Find>& from, RowSpan rows) {
   from.looksAhead = true;
   from.startFinding(rows.batch, rows.head, rows.row);
@@ -132,12 +132,11 @@ template <class Element> INLINE void startScale(u32& bits, const Element* row, i
 }
 
 // Of the Count rows that a warp converts: all its steps, and those whose loads are under way at
-// once. A producer has registers for fewer, except of rows so wide that they are the values too.
-template <int Count, int Width, Manner How> struct CodeSteps {
+// once.
+template <int Count, int Width> struct CodeSteps {
   static constexpr int kRows = CodeRun<Width / 16>::kRowsAtOnce;
   static constexpr int kAll = ((Count + kRows - 1) / kRows * kRows * Width / 16 + 31) / 32;
-  static constexpr int kMost = How == kFrugal && Width <= 256 ? kRunsInFlight / 2 : kRunsInFlight;
-  static constexpr int kAtOnce = kAll < kMost ? kAll : kMost;
+  static constexpr int kAtOnce = kAll < kRunsInFlight ? kAll : kRunsInFlight;
 };
 
 template <int Width, int Bits, int Group, class Code, class Scale>
@@ -163,15 +162,15 @@ INLINE void loadRun(CodeRuns& runs, int n, int step,
   }
 }
 
-// Starts the loads of the first Steps steps.
-template <int Steps, int Width, int Bits, int Group, class Code, class Scale>
+// Starts the loads of the first steps.
+template <int Count, int Width, int Bits, int Group, class Code, class Scale>
 INLINE void loadCodes(CodeRuns& runs, const Dequantized<Bits, Group, Code, Scale>& from, Place at,
                       bool wanted) {
   const auto* const mine = reinterpret_cast<const u8*>(rowOrNull(from.codes, at, wanted));
   const auto* const myScales =
       Group != 0 && mine ? from.scales.rowAt(at.batch, at.head, at.row) : nullptr;
   runs.row = mine ? mine : zeroCodes, runs.rowScales = myScales;
-  UNROLL for (int n = 0; n < Steps; ++n)
+  UNROLL for (int n = 0; n < CodeSteps<Count, Width>::kAtOnce; ++n)
     loadRun<Width>(runs, n, n, from);
   // A scale for the whole row stays with the row's lane until it is needed.
   if constexpr (Group == Width) startScale(runs.scales[0], myScales, 0);
@@ -184,51 +183,62 @@ template <int Bytes> INLINE void fetchIntoL2(const void* row) {
         "prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(row) + min(at, Bytes - 1)));
 }
 
-// Each run's registers go to a later run as soon as it is converted. A producer's few loads can't
-// cover the memory's latency, so it has the next matrix's rows brought into the L2 cache meanwhile.
-template <int Count, int Width, Manner How, class T, int Rows, int Columns, int Bits, int Group,
-          class Code, class Scale, class Find>
-INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
-                     Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
-  using Steps = CodeSteps<Count, Width, How>;
-  const bool isLoaded = from.loaded.batch >= 0 && from.loaded.is(rows.batch, rows.head, rows.row) &&
-                        from.loadedBegin == rows.begin && from.loadedEnd == rows.end;
-  from.loaded.batch = -1;
-  if (!isLoaded) {
-    loadCodes<Steps::kAtOnce, Width>(from.runs, from.source,
-                                     from.find(rows.batch, rows.head, rows.row + laneIndex()),
-                                     rows.wantsOwn());
-  } else if (How == kFrugal) {
-    RowSpan next = rows;
-    next.row += Rows;
-    fetchIntoL2<Width * Bits / 8>(rowOrNull(from.source.codes, from.place, next.wantsOwn()));
-  }
+// Each run's registers go to a later run as soon as it is converted. `meanwhile` follows the first.
+template <int Count, int Width, class T, int Rows, int Columns, int Bits, int Group, class Code,
+          class Scale, class Meanwhile>
+INLINE void convertCodes(Shared<T, Rows, Columns> to, int first, int count, CodeRuns& runs,
+                         const Dequantized<Bits, Group, Code, Scale>& from, Meanwhile meanwhile) {
+  using Steps = CodeSteps<Count, Width>;
   UNROLL for (int step = 0; step < Steps::kAll; ++step) {
     const int n = step % Steps::kAtOnce;
     const CodeRun<Width / 16> own(step);
-    const u32 bits =
-        Group == Width ? __shfl_sync(~0u, from.runs.scales[0], own.row) : from.runs.scales[n];
+    const u32 bits = Group == Width ? __shfl_sync(~0u, runs.scales[0], own.row) : runs.scales[n];
     float scale = __uint_as_float(bits);
     if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(bits, 0);
     u32 pairs[8];
-    decodeRun<T, Code, Bits, Scale, Group != 0>(pairs, from.runs.words[n], scale);
-    if (step + Steps::kAtOnce < Steps::kAll)
-      loadRun<Width>(from.runs, n, step + Steps::kAtOnce, from.source);
+    decodeRun<T, Code, Bits, Scale, Group != 0>(pairs, runs.words[n], scale);
+    if (step == 0) meanwhile();
+    if (step + Steps::kAtOnce < Steps::kAll) loadRun<Width>(runs, n, step + Steps::kAtOnce, from);
     UNROLL for (int half = 0; half < 2; ++half)
-      if (own.row < rows.count && 16 * own.run < Columns)
+      if (own.row < count && 16 * own.run < Columns)
         storeShared(addressIn(to, first + own.row, 2 * own.run + half), pairs + 4 * half);
   }
   const u32 zeros[4]{};
   NO_UNROLL for (int unit = Width / 8; unit < Columns / 8; ++unit)
-    if (laneIndex() < rows.count) storeShared(addressIn(to, first + laneIndex(), unit), zeros);
+    if (laneIndex() < count) storeShared(addressIn(to, first + laneIndex(), unit), zeros);
+}
+
+// A producer holds no codes from one matrix to the next, since the wait for its keys would wait for
+// its values too. It has the next matrix's rows brought into the L2 cache instead.
+template <int Count, int Width, Manner How, class T, int Rows, int Columns, int Bits, int Group,
+          class Code, class Scale, class Find>
+INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
+                     Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
+  if constexpr (How == kFrugal) {
+    CodeRuns runs;
+    loadCodes<Count, Width>(runs, from.source, from.placeFrom(rows.batch, rows.head, rows.row),
+                            rows.wantsOwn());
+    rows.row += Rows;
+    from.startFinding(rows.batch, rows.head, rows.row);
+    convertCodes<Count, Width>(to, first, rows.count, runs, from.source, [&] {
+      fetchIntoL2<Width * Bits / 8>(rowOrNull(from.source.codes, from.place, rows.wantsOwn()));
+    });
+  } else {
+    if (!from.loaded.is(rows.batch, rows.head, rows.row) || from.loadedBegin != rows.begin ||
+        from.loadedEnd != rows.end)
+      loadCodes<Count, Width>(from.runs, from.source,
+                              from.find(rows.batch, rows.head, rows.row + laneIndex()),
+                              rows.wantsOwn());
+    from.loaded.batch = -1;
+    convertCodes<Count, Width>(to, first, rows.count, from.runs, from.source, [] {});
+  }
 }
 
 // The rows after these are found meanwhile, on the chance that they come next.
-template <int Count, int Width, int Rows, Manner How, int Bits, int Group, class Code, class Scale,
-          class Find>
+template <int Count, int Width, int Rows, int Bits, int Group, class Code, class Scale, class Find>
 INLINE void prepareRows(Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
-  loadCodes<CodeSteps<Count, Width, How>::kAtOnce, Width>(
-      from.runs, from.source, from.placeFrom(rows.batch, rows.head, rows.row), rows.wantsOwn());
+  loadCodes<Count, Width>(from.runs, from.source, from.placeFrom(rows.batch, rows.head, rows.row),
+                          rows.wantsOwn());
   from.loaded = {rows.batch, rows.head, rows.row};
   from.loadedBegin = rows.begin, from.loadedEnd = rows.end;
   from.startFinding(rows.batch, rows.head, rows.row + Rows);
@@ -236,10 +246,10 @@ INLINE void prepareRows(Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& f
 
 // ---- Whole matrices -----------------------------------------------------------------------------
 
-template <int Rows, int Width, int Warps, Manner How, class From>
+template <int Rows, int Width, int Warps, class From>
 INLINE void prefetchGathered(From& from, int batch, int head, int row, int begin, int end) {
   using Own = Shares<Rows, Warps>;
-  prepareRows<Own::kAtOnce, Width, Rows, How>(
+  prepareRows<Own::kAtOnce, Width, Rows>(
       from, {batch, head, row + Own::first(), Own::count(0), begin, end});
 }
 

@@ -171,20 +171,24 @@ INLINE Tile<T, Rows, Columns> toRegisters(Shared<T, Rows, Columns, Pitch> in) {
   return out;
 }
 
-// On Hopper: publishes the rings' barriers, waits until the stream's previous kernel has finished
-// and its writes are visible, and lets the next one begin its own set-up.
+// On Hopper: until the stream's previous kernel has finished, and its writes are visible.
+INLINE void awaitPreviousKernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// The next kernel may begin its own set-up, once all CTAs have said so or ended.
+INLINE void admitNextKernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Publishes the rings' barriers, and does both of those.
 template <bool Waits = true, bool Releases = true> INLINE void startCta() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  if (Waits) asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (Releases) asm volatile("griddepcontrol.launch_dependents;");
+  if (Waits) awaitPreviousKernel();
+  if (Releases) admitNextKernel();
 }
 
 // The same for a kernel that needs nothing of the previous one. It must still not end first.
 struct OverlappingCta {
   INLINE OverlappingCta() { startCta<false>(); }
   INLINE ~OverlappingCta() {
-    if (blockIdx.x == 0 && threadIdx.x == 0) asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (blockIdx.x == 0 && threadIdx.x == 0) awaitPreviousKernel();
   }
 };
 

@@ -71,10 +71,18 @@ INLINE void storeMerged(const Gathered<View<T, Rank>, Find>& target, Place at, i
     *row = logSum;
 }
 
+// Behind persistent CTAs, the next kernel sets up as each SM comes free. Behind small ones it would
+// crowd the SMs that come free first.
+INLINE void awaitSplits() {
+  if (kRoleWarps > 1) admitNextKernel();
+  awaitPreviousKernel();
+  if (kRoleWarps == 1) admitNextKernel();
+}
+
 // A warp takes 32 columns of one row at a time, and each of its quarters every fourth split. Where
 // splits are few, or folded, the warps of a CTA take turns in doing all of its columns instead.
 // The list is written before the attention's kernel lets this one start. So it reads its first
-// entry, and runs `clear`, before it waits for that kernel.
+// entry, and runs `clear`, before it waits for that kernel. With nothing to merge, one warp waits.
 template <int Step, int Width, bool Folds, class Clear, class Epilogue, class... Targets>
 INLINE void mergeSplits(const View<float, 4>& outputs, const View<float, 3>& shifts,
                         const View<float, 3>& totals, const View<int, 2>& merges, int rows,
@@ -90,7 +98,8 @@ INLINE void mergeSplits(const View<float, 4>& outputs, const View<float, 3>& shi
     const int4 entry = entryOf(merges, min(index, u32(merges.sizes[0] - 1)));
     if (turn == 0) {
       clear(header.y);
-      if constexpr (kCapability == 90) startCta();
+      if (index > header.x && n != 0) return;
+      if constexpr (kCapability == 90) awaitSplits();
     }
     if (index > header.x) return;
     const u32 partial = u32(entry.z) / Step, row = u32(entry.z) % Step + r;

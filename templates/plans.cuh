@@ -34,16 +34,17 @@ template <int Step> struct Share {
   }
 
   // Calls `write` with each lane's share, and each number below its `count`. A lane does a few
-  // itself, and has its warp do more.
+  // itself, and has its warp do more, unless too many lanes would ask it to.
   template <class Write> INLINE void forEach(int count, Write write) const {
-    constexpr int kFew = 4;
-    u32 left = __ballot_sync(~0u, count > kFew);
+    constexpr int kTurn = 4; // what a lane writes in the time of one turn of its warp
+    const int few = kTurn * __popc(__ballot_sync(~0u, count > kTurn) | 1);
+    u32 left = __ballot_sync(~0u, count > few);
     NO_UNROLL for (bool alone = true; alone || left != 0; alone = false) {
       const int lane = alone ? laneIndex() : __ffs(left) - 1;
       const auto of = [&](int x) { return __shfl_sync(~0u, x, lane); };
       const Share taken{of(batch),     of(rows),         of(splits),
                         of(firstItem), of(firstPartial), of(firstMerge)};
-      const int end = of(alone && count > kFew ? 0 : count);
+      const int end = of(alone && count > few ? 0 : count);
       NO_UNROLL for (int n = alone ? 0 : laneIndex(); n < end; n += alone ? 1 : 32)
         write(taken, n);
       if (!alone) left &= left - 1;
@@ -163,7 +164,7 @@ template <class All> INLINE WorkPlan planWork(All all) {
     }
   }
   if constexpr (kCapability == 90)
-    if (releases) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+    if (releases) admitNextKernel();
   plan.count = uniform(plan.count);
   return plan;
 }

@@ -20,7 +20,8 @@ void searchForward(const Problem& problem, Search& search) {
                            /*invariant=*/128);
   search.tries<&Schedule::stages>({1, 2, 3, 4, 8});
   if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
-  search.tries<&Schedule::parts>(problem.invariant ? Values{1} : Values{1, 2});
+  search.tries<&Schedule::parts>(problem.invariant || problem.dequantized ? Values{1}
+                                                                          : Values{1, 2});
   search.tries<&Schedule::queryInRegisters>({0, 1});
   search.tries<&Schedule::queryBuffers>({1, 2});
   search.tries<&Schedule::storeColumns>({0, 64, 128});

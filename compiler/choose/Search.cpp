@@ -5,6 +5,8 @@ namespace {
 
 /// Up to this many rows for each head of keys, a batch alone may not fill the GPU.
 constexpr std::int64_t kFewRows = 512;
+/// From this many on, one head of keys does.
+constexpr std::int64_t kManyRows = 32768;
 /// Up to this many queries over a cache, a partial tile for each head would cost too much.
 constexpr std::int64_t kLongestChunk = 1024;
 /// In keys, of a softmax that folds. A prefill pays for each chunk, and decoding waits for one.
@@ -69,7 +71,9 @@ void Search::derivesWorkItems(int leastKeys) {
   const bool packs =
       problem.group > 1 && !problem.byteKeys && (mayBeShort || hasFewRows || problem.packsWindow());
   tries<&Schedule::packedHeads>({packs ? 1 : 0});
-  if (problem.mergeable) tries<&Schedule::splits>({readsCache || hasFewRows ? 128 : 1});
+  const bool fillsGpu = !mayBeShort && problem.queries * problem.group >= kManyRows;
+  if (problem.mergeable)
+    tries<&Schedule::splits>({(readsCache && !fillsGpu) || hasFewRows ? 128 : 1});
   derives<&Schedule::splitBlocks>([&](const Schedule& s) {
     if (problem.folds) return std::max(1, kShortestChunk / s.blockN);
     return s.splits == 1 ? 1 : std::max(1, leastKeys / s.blockN);

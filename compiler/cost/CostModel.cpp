@@ -116,7 +116,8 @@ Cycles ampereCycles(const Problem& problem, const Work& work, const Schedule& s,
                        s.resident * (k.fills * work.fills + k.dqSum * sums);
   const double rescaling =
       s.lazyMaximum != 0 ? 0 : s.bandRows * (s.blockN + work.valueSize) / k.rescaled;
-  const double softmax = busy * (k.softmax * (sums > 0 ? k.dqSoftmax : 1) * work.softmax + rescaling);
+  const double softmax =
+      busy * (k.softmax * (sums > 0 ? k.dqSoftmax : 1) * work.softmax + rescaling);
   return {gemms + (softmax + k.barriers) / std::pow(s.resident, k.drift),
           k.item + warps * s.bandRows * (work.keySize + work.valueSize) / k.moved};
 }

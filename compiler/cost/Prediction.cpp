@@ -66,6 +66,9 @@ ItemCosts costsOf(const AttentionFacts& facts, const WorkItems& items, const Gpu
   if (streamsCache(problem, s))
     costs.iteration = overlapped(costs.iteration, codeCycles(facts, items, gpu, constants));
   if (s.family == Family::Ampere) return costs;
+  if (problem.dequantized) // the producer's instructions take the consumers' turns
+    costs.iteration += constants.memory.convertedCode * s.blockN *
+                       (problem.keySize + (readsKeysOnce(problem, s) ? 0 : problem.valueSize));
 
   const auto& k = constants.mask;
   const bool descends = !problem.gradient && !facts.tiles.startsAtFirstKey;

@@ -49,9 +49,8 @@ bool emit(Source& out, tile::CopyOp op) {
 }
 
 bool emit(Source& out, tile::PrefetchRowsOp op) {
-  const bool byProducer = op->getParentOfType<tile::RoleOp>().getWarps() > 1;
-  out.line("prefetchGathered<{}, {}, {}, {}>({});", op.getCount(), widthOf(op.getSource()),
-           copiers(op), byProducer ? "kFrugal" : "kUsual", out.list(op->getOperands()));
+  out.line("prefetchGathered<{}, {}, {}>({});", op.getCount(), widthOf(op.getSource()), copiers(op),
+           out.list(op->getOperands()));
   return true;
 }
 

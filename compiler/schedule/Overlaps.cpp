@@ -64,7 +64,7 @@ void markOverlaps(attn::GraphOp graph) {
     });
     if (overlaps)
       launch->setAttr(kOverlaps, UnitAttr::get(graph.getContext()));
-    else
+    else if (!isa<tile::MergeOp>(launch)) // which may let the next one start before it waits
       running.clear();
     running.push_back(std::move(own));
   }

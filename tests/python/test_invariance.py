@@ -113,3 +113,13 @@ def test_long_chunks_fold_alike_split_or_not(device):
     cache, q = Cache(device, [4700, 9000], heads=1, size=32), randn(device, 2, 1, 4, 32)
     split = cache.check(q, batch_invariant=True)
     assert torch.equal(cache.run(q, batch_invariant=True, num_splits=1)[0], split)
+
+
+def test_int8_products_keep_their_bits_in_a_longer_sequence(device):
+    q, k, v = randn(device, 3, 1, 200, 2, 64)
+    options = {"causal": True, "int8_qk": True, "batch_invariant": True}
+    whole = at.flash_attn_func(q, k + 30, v, **options)
+    start = at.flash_attn_func(q[:, :90], k[:, :90] + 30, v[:, :90], **options)
+    assert torch.equal(whole[:, :90], start)
+    exact = at.flash_attn_func(q, k + 30, v, causal=True)
+    assert (whole - exact).norm() < 0.03 * exact.norm()

@@ -1,17 +1,20 @@
 """Any mix of chunks, drafts and decodes in one call, with few requests and with many."""
 
+import itertools
+
 import pytest
 import torch
 from attention_checks import randn
 from serving_checks import Cache, assert_requests, offsets
 
-import attnc.torch as at
+import attnc
 
 STEPS = {
     "a chunk of a long prompt": ([70], [2500]),
     "long decodes beside a chunk": ([1, 1, 0, 4, 130], [3000, 900, 5, 1500, 140]),
     "a full warp of requests": ([1] * 31 + [40], [60] * 30 + [2000, 700]),
     "one more": ([1] * 32 + [40], [0, *[60] * 30, 2000, 700]),
+    "many splits in the list": ([1] * 34, [1100] * 34),
     "many drafts": ([3] * 300, [9] * 299 + [1200]),
 }
 
@@ -34,3 +37,16 @@ def test_a_step_is_right_and_its_padding_is_zero(device, step, options):
     operands = q.split(parts)[:-1], cache.used(cache.k), cache.used(cache.v)
     assert_requests(out.split(parts), lse.split(parts, 1), *operands, causal=True, **options)
     assert not out[-5:].any() and not lse[:, -5:].any()
+
+
+@pytest.mark.parametrize("group", [1, 6])
+def test_a_layer_needs_four_kernels_for_all_its_batches(cuda, group):
+    def loaded():
+        return sum(attnc.counters()[kind].events for kind in ("compile", "disk_hit"))
+
+    before = loaded()
+    for count, longest, keys in itertools.product((1, 40), (1, 2, 5, 9, 17, 33, 65, 2048), (1, 99)):
+        cache, q = Cache(cuda, [keys] * count, heads=1, size=24), randn(cuda, count, group, 24)
+        pools = cache.pooled(cache.k), cache.pooled(cache.v)
+        run(cache, pools, q, [1] * count, max_seqlen_q=longest)
+    assert 1 <= loaded() - before <= 4

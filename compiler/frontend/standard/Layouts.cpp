@@ -151,6 +151,9 @@ Tensor writePool(Text& out, const Operand& operand) {
       fresh = fresh.with({.name = "%kExact", .element = "f32"});
     }
     if (areKeys) fresh = writeRotary(out, fresh, Rows::Keys);
+    // Each group's maximum would compile its own copy of the rotation.
+    if (areKeys && graph.rotary != Rotary::None && operand.format.groupSize)
+      fresh = writeStored(out, fresh, "%kTurned", "f32");
     const auto [codes, scales] = writeQuantized(out, fresh, operand);
     pool.codes = writeAppended(out, codes, pool.codes);
     if (scales) pool.scales = writeAppended(out, *scales, out.rowScales(operand));

@@ -1,5 +1,6 @@
 // Queries and keys of 8 bits. Their scales multiply the products, so that the tensor cores can take
 // the codes as they are.
+#include "compiler/frontend/formula/Arithmetic.h"
 #include "compiler/frontend/standard/Parts.h"
 
 namespace attnc::graph {
@@ -23,26 +24,26 @@ Tensor writeWithNaN(Text& out, const Tensor& scales, const Tensor& input, const 
 
 /// An offset that all keys share would take up the range of their codes. The pivot stands in for
 /// it: the mean of a few keys from all along the sequence, of which none is the first, often a
-/// sink.
+/// sink. A batch-invariant graph takes just that one, which alone every length has.
 Tensor writePivot(Text& out, const Tensor& keys) {
-  constexpr int kSamples = 16;
+  const int samples = out.graph.isBatchInvariant ? 1 : 16;
   const Tensor mean = keys.with({.name = "%kMean", .rows = "1", .element = "f32"});
   out.line("  {} = attn.map -> {} {{", mean.name, mean.type());
   Region region(out, Region::Kind::Map);
   const std::string batch = region.index('b'), head = region.index('h'), column = region.index('j');
   const std::string count = region.define("%keyCount", "attn.dim \"N\"");
   const std::string step =
-      region.integer("%step", "floordivsi", count, region.constant(kSamples + 1));
+      region.integer("%step", "floordivsi", count, region.constant(samples + 1));
   std::string row = region.constant(0), sum = region.define("%sum", "arith.constant 0.0 : f32");
   region.integer("%stride", "maxsi", step, region.constant(1));
-  for (int n = 0; n < kSamples; ++n) {
-    row = region.integer(fmt::format("%row{}", n), "addi", row, "%stride");
+  for (int n = 0; n < samples; ++n) {
+    if (samples > 1) row = region.integer(fmt::format("%row{}", n), "addi", row, "%stride");
     out.line("    %key{} = attn.lookup {}[{}, {}, {}, {}] : {}", n, keys.name, batch, head, row,
              column, keys.type());
     sum =
         region.define(fmt::format("%sum{}", n), fmt::format("arith.addf {}, %key{} : f32", sum, n));
   }
-  out.line("    %share = arith.constant {} : f32", 1.0 / kSamples);
+  out.line("    %share = arith.constant {} : f32", formula::floatLiteral(1.0 / samples));
   out.line("    %mean = arith.mulf {}, %share : f32", sum);
   out.yield("%mean");
   return writeStored(out, mean, "%kPivot", "f32");

@@ -1,6 +1,7 @@
 // The producer: takes work items until none is left, and copies their operands into the rings.
 #include "compiler/schedule/RowStatistics.h"
 #include "compiler/schedule/hopper/Hopper.h"
+#include "compiler/support/Places.h"
 
 using namespace mlir;
 
@@ -58,7 +59,7 @@ private:
       send(streamPorts_[channel.ring], channel,
            item ? placeOf(channel, parts_.at(*item, iteration)) : Values(),
            std::exchange(message, {}));
-      if (item && plan_.findsAhead(channel))
+      if (item && plan_.findsAhead(channel) && !isDequantized(channel.source))
         parts_.prepareAfter(b_, channel.load, *item, iteration, end_);
     }
   }
