@@ -7,7 +7,7 @@ import pytest
 grimp = pytest.importorskip("grimp")
 
 # Each may import those after it. The public functions' modules are at the level of `...`.
-LAYERS = ["_routing", "_compile", "distributed", ..., "_trace", "_eager"]
+LAYERS = ["_routing", "_backend", "_compile", "distributed", ..., "_trace", "_eager"]
 
 
 @pytest.fixture(scope="module")

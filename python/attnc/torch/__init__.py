@@ -10,13 +10,16 @@ from attnc._versions import check_version
 check_version("torch", torch.__version__)
 
 from attnc.torch import _routing
+from attnc.torch._backend import registration as _registration
 from attnc.torch._eager import detours as _detours
 from attnc.torch._sdpa import scaled_dot_product_attention
 
 _detours.rerouted, _detours.on_dtensors = _routing.rerouted, _routing.on_dtensors
+_registration.register()
 
 if TYPE_CHECKING:
     from attnc.torch._aten import use_as_flash_attention
+    from attnc.torch._backend.report import compile_report
     from attnc.torch._compile.ops import register_ops
     from attnc.torch._flash import (
         flash_attn_func,
@@ -37,6 +40,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Fused",
+    "compile_report",
     "dequantize_cache",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -59,6 +63,7 @@ __all__ = [
 # Each is imported on first use, so that a program waits only for what it calls.
 _MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
     "Fused": "_fused_function",
+    "compile_report": "_backend.report",
     "dequantize_cache": "_quantize",
     "flash_attn_with_kvcache": "_kvcache",
     "flex_attention": "_flex",

@@ -36,17 +36,21 @@ def _fix_floats(graph: Any, captured: Sequence[Any]) -> list[Any]:
     return [None if drop else x for drop, x in zip(unread, captured, strict=True)]
 
 
-def _closure(graph: Any, captured: Sequence[Any]) -> Closure:
-    captured = _fix_floats(graph, captured)
-    code = graph.code
+def digest_of(graph: Any) -> str:
+    """Its key in `graphs`."""
     if any(node.op in ("get_attr", "call_module") for node in graph.graph.nodes):
         raise UnsupportedError(
             "under torch.compile, a mod or a fused function can't hold an autograd.Function or "
             "control flow; wrap the call in torch.compiler.disable"
         )
-    digest = hashlib.sha256(code.encode()).hexdigest()[:32]
+    digest = hashlib.sha256(graph.code.encode()).hexdigest()[:32]
     graphs.setdefault(digest, type(graph).forward)
-    return Closure(digest, captured)
+    return digest
+
+
+def _closure(graph: Any, captured: Sequence[Any]) -> Closure:
+    captured = _fix_floats(graph, captured)
+    return Closure(digest_of(graph), captured)
 
 
 def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trains: bool) -> Any:

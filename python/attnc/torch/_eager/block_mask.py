@@ -11,7 +11,7 @@ from attnc._errors import InvalidArgumentError
 from attnc.torch._eager.checking import is_capturing
 
 _PARTIAL, FULL, _CORRUPT = 1, 2, 3  # and 0 for a hidden block
-_UNLIMITED = 1 << 30  # the block size of a mask that fits any length
+UNLIMITED = 1 << 30  # the block size of a mask that fits any length
 
 # The table, which is [batch or 1, heads or 1, rows of blocks, columns of blocks]; the queries and
 # the keys in a block; and the mask of the partial blocks. The tracer follows a plain tuple fastest.
@@ -50,7 +50,7 @@ def row_entry(table: Any, b: Any, h: Any, row: Any) -> Any:
     return _entry(table, b, h, row, 0)
 
 
-def _build(lists: list[Tensor], columns: int) -> Tensor:
+def build_table(lists: list[Tensor], columns: int) -> Tensor:
     counts = lists[0]
     table = counts.new_zeros((*counts.shape, columns + 1), dtype=torch.int32)
     expected = torch.zeros_like(counts, dtype=torch.int64)
@@ -70,15 +70,15 @@ def _table(mask: Any, columns: int) -> Tensor:
     if mask.full_kv_num_blocks is not None:
         lists += [mask.full_kv_num_blocks, mask.full_kv_indices]
     if torch.compiler.is_dynamo_compiling():
-        return _build(lists, columns)
+        return build_table(lists, columns)
     counts = lists[0]
     if any(t.is_inference() for t in lists) or is_capturing(counts):
-        return _build(lists, columns)  # a change to the lists wouldn't be noticed
+        return build_table(lists, columns)  # a change to the lists wouldn't be noticed
     stream = counts.is_cuda and torch._C._cuda_getCurrentRawStream(counts.device.index)
     state = columns, stream, [(id(t), t._version) for t in lists]
     known = _tables.get(mask)
     if known is None or known.state != state:
-        known = _tables[mask] = _Built(state, lists, _build(lists, columns))
+        known = _tables[mask] = _Built(state, lists, build_table(lists, columns))
     return known.table
 
 
@@ -89,7 +89,7 @@ def blocks_of(mask: Any, query: Tensor, key: Tensor) -> Blocks:
         )
     rows, columns = mask.BLOCK_SIZE
     lengths = query.shape[2], key.shape[2]
-    if (rows, columns) != (_UNLIMITED, _UNLIMITED) and tuple(mask.seq_lengths) != lengths:
+    if (rows, columns) != (UNLIMITED, UNLIMITED) and tuple(mask.seq_lengths) != lengths:
         raise InvalidArgumentError(
             f"block_mask is for the lengths {tuple(mask.seq_lengths)}, but query and key have "
             f"{lengths}; make a new one, or pass mask_mod= instead"

@@ -1,0 +1,125 @@
+"""What a node of Dynamo's graph is and does. That graph has PyTorch's functions, as written."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import debug_unwrap
+from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
+SDPA = "scaled_dot_product_attention"
+VIEWS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
+    *("transpose", "swapaxes", "permute", "movedim", "getattr", "getitem"),
+    *("expand", "repeat", "repeat_interleave"),
+}
+CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
+SCALINGS = {"mul", "div", "truediv"}
+_UPDATES = {
+    *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
+    *("iand", "ior", "ixor", "ilshift", "irshift"),
+}
+_TORCH = Path(torch.__file__).parent
+
+
+def name_of(node: Node) -> str:
+    """Of the function or method, without the underscores of a special one."""
+    if node.op not in ("call_function", "call_method"):
+        return ""
+    name = str(getattr(node.target, "__name__", node.target))
+    return name[2:-2] if name.startswith("__") else name
+
+
+def value_of(item: Any) -> Any:
+    return item.meta.get("example_value") if isinstance(item, Node) else item
+
+
+def tensors_of(node: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]
+
+
+def operands_of(node: Node) -> list[Node]:
+    return [x for x in node.all_input_nodes if tensors_of(x)]
+
+
+def hint(number: Any) -> Any:
+    """A symbolic number's value in the call that is being compiled, or None. It adds no guard."""
+    return number.node.hint if hasattr(number, "node") else number
+
+
+def count_of(node: Node) -> int:
+    """The elements of its largest tensor."""
+    return max((hint(x.numel()) or 0 for x in tensors_of(node)), default=0)
+
+
+def factors_of(node: Node) -> list[Node]:
+    """Of a product; `baddbmm` has an addend before them."""
+    given = tree_leaves((node.args, node.kwargs))
+    return [x for x in given if isinstance(x, Node) and tensors_of(x)][-2:]
+
+
+def multiplies_activations(node: Node) -> bool:
+    """A projection has a matrix of weights, with no batch, and an outer product adds nothing up."""
+    if name_of(node) not in PRODUCTS:
+        return False
+    factors = [value_of(x) for x in factors_of(node)]
+    if len(factors) < 2 or any(not isinstance(x, Tensor) or x.ndim < 3 for x in factors):
+        return False
+    return name_of(node) == "einsum" or hint(factors[0].shape[-1]) != 1
+
+
+def sets_mode(node: Node) -> bool:
+    """As those that enter `torch.no_grad` or `torch.autocast` do."""
+    name = name_of(node)
+    return name.startswith(("_enter_", "_exit_", "_set_", "set_autocast")) and not tensors_of(node)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it is anything but a plain function or method of PyTorch's or Python's."""
+    if node.op != "call_function":
+        return node.op != "call_method"
+    kinds = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+    module = str(getattr(node.target, "__module__", None) or "torch").lstrip("_")
+    return isinstance(node.target, kinds) or not module.startswith(
+        ("torch", "operator", "builtins", "math")
+    )
+
+
+def storages_of(nodes: Iterable[Any]) -> set[StorageWeakRef]:
+    tensors = (x for node in nodes for x in tensors_of(node) if x.layout == torch.strided)
+    return {StorageWeakRef(debug_unwrap(x).untyped_storage()) for x in tensors}  # type: ignore[no-untyped-call]
+
+
+def written_by(node: Node) -> set[StorageWeakRef]:
+    """The memory that it may change. Of an op that isn't known, that is all that ever changes."""
+    name = name_of(node)
+    if not name or str(getattr(node.target, "__module__", "")).startswith(__package__):
+        return set()
+    if name in _UPDATES or (name.endswith("_") and name not in ("and_", "or_", "not_")):
+        return storages_of(tree_leaves(node.args[:1]))
+    if "out" in node.kwargs:
+        return storages_of(tree_leaves(node.kwargs["out"]))
+    changed = [x for x in operands_of(node) if any(map(_has_changed, tensors_of(x)))]
+    if is_opaque(node) or "norm" in name:  # a norm may keep running statistics
+        return storages_of(changed)
+    is_own_input = any(value_of(x) is value_of(node) for x in changed)  # as under `inplace=True`
+    return storages_of([node]) if is_own_input and name not in VIEWS | CASTS else set()
+
+
+def _has_changed(tensor: Tensor) -> bool:
+    return tensor.is_inference() or tensor._version > 0
+
+
+def place_of(node: Node) -> tuple[str, int]:
+    """The innermost line that isn't in PyTorch or in einops, if there is one."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    paths = [(Path(file), line) for file, line in frames]
+    own = [x for x in paths if not x[0].is_relative_to(_TORCH) and "einops" not in x[0].parts]
+    file, line = (own or paths or [(Path("<unknown>"), "0")])[-1]
+    return str(file), int(line)

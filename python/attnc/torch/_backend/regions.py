@@ -1,0 +1,172 @@
+"""Finds the nodes that hold one attention's scores, and those around them that may join."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from attnc.torch._backend import nodes
+from attnc.torch._backend.nodes import count_of, hint, name_of, operands_of, storages_of, value_of
+
+_PROJECTIONS = {"linear", "conv1d", "conv2d", "conv3d", "addmm", "mm", "embedding"}
+
+
+class Memory:
+    """The order of a graph's nodes, and which of them change what."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = list(graph.nodes)
+        self.order = {node: n for n, node in enumerate(self.nodes)}
+        self.writes = {node: found for node in self.nodes if (found := nodes.written_by(node))}
+        self._changed = set().union(*self.writes.values())
+        self.modes = [self.order[node] for node in self.nodes if nodes.sets_mode(node)]
+
+    def in_order(self, members: Iterable[Node]) -> list[Node]:
+        return sorted(members, key=self.order.__getitem__)
+
+    def autocast_at(self, place: Node) -> contextlib.ExitStack:
+        """Enters what the graph has entered by then."""
+        before = [self.nodes[n] for n in self.modes if n < self.order[place]]
+        left = {x.args[0] for x in before if name_of(x) == "_exit_autocast"}
+        stack = contextlib.ExitStack()
+        for node in before:
+            if name_of(node) == "_enter_autocast" and node not in left:
+                stack.enter_context(torch.autocast(*node.args))
+        return stack
+
+    def may_repeat(self, node: Node, place: Node) -> bool:
+        """Whether running it again just before `place` gives what it gave."""
+        span = range(self.order[node], self.order[place])
+        return not (
+            nodes.is_opaque(node)
+            or any(x in name_of(node) for x in ("rand", "dropout", "bernoulli", "multinomial"))
+            or name_of(node).startswith(("empty", "new_empty", "normal", "item"))
+            or self._changed & storages_of([node, *node.all_input_nodes])
+            or any(n in span for n in self.modes)
+        )
+
+
+@dataclass
+class Region:
+    """`scores` have an element for each query and key, and `ends` reduce them."""
+
+    seeds: list[Node]
+    scores: set[Node] = field(default_factory=set)
+    ends: set[Node] = field(default_factory=set)
+
+    @property
+    def is_attention(self) -> bool:
+        """As a reader would say, whether or not it fuses."""
+        names = {name_of(x) for x in self.scores | self.ends}
+        return bool(names & {"softmax", nodes.SDPA}) or self.meets_values
+
+    @property
+    def meets_values(self) -> bool:
+        return any(name_of(x) == nodes.SDPA or nodes.multiplies_activations(x) for x in self.ends)
+
+
+def _closure(first: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    found = set(first)
+    pending = list(found)
+    while pending:
+        new = set(following(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _multiplies(node: Node) -> bool:
+    return name_of(node) in nodes.PRODUCTS | _PROJECTIONS | {nodes.SDPA}
+
+
+def is_seed(node: Node) -> bool:
+    return name_of(node) == nodes.SDPA or nodes.multiplies_activations(node)
+
+
+def region_of(seed: Node) -> Region:
+    """All that follows from the product, and from others of its size whose scores join them."""
+    region, count = Region([seed]), count_of(seed)
+    if name_of(seed) == nodes.SDPA:
+        region.ends.add(seed)
+        return region
+
+    def mixes_heads(node: Node) -> bool:
+        weights = value_of(operands_of(node)[1]) if name_of(node) in ("linear", "conv2d") else None
+        return weights is not None and hint(weights.shape[1]) == hint(value_of(seed).shape[1])
+
+    def holds_scores(node: Node) -> bool:
+        if count_of(node) < count or nodes.is_opaque(node):
+            return False
+        return not _multiplies(node) or (value_of(seed).ndim == 4 and mixes_heads(node))
+
+    def neighbours(node: Node) -> list[Node]:
+        return [x for x in node.users if holds_scores(x)]
+
+    def sources(node: Node) -> list[Node]:
+        return [x for x in operands_of(node) if count_of(x) >= count] if holds_scores(node) else []
+
+    region.scores = _closure([seed], neighbours)
+    joined = _closure(region.scores, sources) - region.scores
+    region.seeds += [x for x in joined if nodes.multiplies_activations(x)]
+    region.scores = _closure(region.seeds, neighbours)
+    region.ends = {user for x in region.scores for user in x.users} - region.scores
+    return region
+
+
+def core_of(region: Region, memory: Memory) -> set[Node]:
+    """With all that lies between its nodes, as a row's maximum does."""
+    members = region.scores | region.ends
+    last = max(map(memory.order.__getitem__, members))
+    after = _closure(members, lambda x: (y for y in x.users if memory.order[y] <= last))
+    return members | _closure(members, lambda x: after.intersection(x.all_input_nodes))
+
+
+def with_layouts_after(core: set[Node], memory: Memory) -> set[Node]:
+    """The kernel then writes the layout that is read next, and divides by a late row sum."""
+    members = set(core)
+    for node in memory.nodes[min(map(memory.order.__getitem__, core)) :]:
+        operands, value = operands_of(node), value_of(node)
+        if (
+            name_of(node) in nodes.VIEWS | nodes.CASTS | nodes.SCALINGS | {"add", "clamp"}
+            and isinstance(value, Tensor)
+            and value.is_floating_point()
+            and operands
+            and all(x in members and set(x.users) <= {node, *members} for x in operands)
+            and count_of(node) == max(map(count_of, operands))
+        ):
+            members.add(node)
+    return members
+
+
+def with_sources(members: set[Node], region: Region, memory: Memory, masks: bool) -> set[Node]:
+    """Adds the views and scalings of Q, K and V, and with `masks` all that makes the other inputs.
+
+    Those are then never stored, and a mask's bounds are seen. Others may still need them.
+    """
+    place = memory.in_order(members)[-1]
+
+    def is_view(node: Node) -> bool:
+        name, operands = name_of(node), operands_of(node)
+        if len(operands) != 1 or not isinstance(source := value_of(operands[0]), Tensor):
+            return False
+        is_cheap = name in nodes.VIEWS | nodes.CASTS | nodes.SCALINGS
+        return is_cheap and source.dtype.itemsize == 2 and memory.may_repeat(node, place)
+
+    def is_formula(node: Node) -> bool:
+        return not _multiplies(node) and memory.may_repeat(node, place)
+
+    def grown(first: Iterable[Node], joins: Callable[[Node], bool]) -> set[Node]:
+        return _closure(
+            filter(joins, set(first) - members), lambda x: filter(joins, operands_of(x))
+        )
+
+    factors = {
+        x
+        for node in filter(is_seed, members)
+        for x in (operands_of(node)[:3] if name_of(node) == nodes.SDPA else nodes.factors_of(node))
+    }
+    others = {x for node in members for x in operands_of(node)} - factors
+    return members | grown(factors, is_view) | (grown(others, is_formula) if masks else set())

@@ -1,0 +1,105 @@
+"""Gives each attention of a graph to attnc, and the rest to another back end."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc.torch._backend import nodes, regions
+from attnc.torch._backend.extraction import Extraction, refusal
+from attnc.torch._backend.flex import take_flex
+from attnc.torch._backend.multihead import inline_multihead
+from attnc.torch._backend.nodes import name_of, value_of
+from attnc.torch._backend.regions import Memory, Region
+from attnc.torch._backend.report import Finding, findings
+
+_CHECKPOINT = "tag_activation_checkpoint"
+_FAST_PATHS = "_native_multi_head_attention", "_transformer_encoder_layer_fwd"
+
+
+def _simplify(module: GraphModule) -> None:
+    """Weights that nobody uses, or only for their sizes, mustn't count as used."""
+    first: dict[Any, Node] = {}
+    for node in module.graph.nodes:
+        value = value_of(node)
+        if isinstance(value, torch.SymInt) and first.setdefault(value.node.expr, node) is not node:
+            node.replace_all_uses_with(first[value.node.expr])
+    for node in reversed(module.graph.nodes):
+        is_pure = not (nodes.is_opaque(node) or nodes.written_by(node) or "norm" in name_of(node))
+        is_derived = any(value_of(x) is not None for x in node.all_input_nodes)
+        if is_pure and is_derived and not node.users and value_of(node) is not None:
+            module.graph.erase_node(node)
+
+
+def _extraction_of(region: Region, memory: Memory) -> Extraction:
+    """With as much of its surroundings as fuses. The error is that of the least."""
+    for end in memory.in_order(region.ends):
+        if end.op == "output":
+            raise refusal(region.seeds[0], "its scores or weights are returned")
+        if nodes.is_opaque(end):
+            raise refusal(end, f"its scores or weights go to `{name_of(end)}`")
+    if not region.meets_values:
+        raise refusal(region.seeds[0], "its weights meet no values in this graph")
+    core = regions.core_of(region, memory)
+    choices = [
+        (regions.with_sources(moved, region, memory, masks), moved)
+        for masks in (True, False)
+        for moved in (regions.with_layouts_after(core, memory), core)
+    ]
+    for n, (members, moved) in enumerate(choices):
+        if choices.index((members, moved)) == n and members != core:
+            try:
+                return Extraction(members, moved, memory)
+            except UnsupportedError:
+                continue
+    return Extraction(core, core, memory)
+
+
+def _rewrite(module: GraphModule) -> Iterator[Finding]:
+    inline_multihead(module)
+    _simplify(module)
+    done: set[Node] = set()
+    for node in list(module.graph.nodes):
+        if name_of(node) == _CHECKPOINT:
+            yield from _rewrite(getattr(module, node.args[0].target))
+        try:
+            if name_of(node) in _FAST_PATHS:
+                raise UnsupportedError(
+                    "a fast path hides it; call torch.backends.mha.set_fastpath_enabled(False)"
+                )
+            if name_of(node) == "flex_attention":
+                take_flex(module, node)
+            elif node in done or not regions.is_seed(node):
+                continue
+            elif (region := regions.region_of(node)).is_attention:
+                done.update(region.seeds, region.ends)
+                _extraction_of(region, Memory(module.graph)).replace(module)
+            else:
+                continue
+        except UnsupportedError as error:
+            yield Finding(*nodes.place_of(node), str(error))
+        else:
+            yield Finding(*nodes.place_of(node))
+    module.recompile()
+
+
+def compile_graph(
+    module: GraphModule, inputs: Any, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Any:
+    options = dict(options or {})
+    strict, rest = options.pop("strict", False), options.pop("backend", "inductor")
+    if rest != "inductor" and (mode or options):
+        raise InvalidArgumentError(
+            f"mode and other options are Inductor's, and the rest goes to {rest}"
+        )
+    found = list(_rewrite(module))
+    if strict and (left := [str(x) for x in found if not x.taken]):
+        raise UnsupportedError("\n".join(["strict allows no attention to be left:", *left]))
+    others: Any = torch._dynamo.lookup_backend(rest)
+    if rest == "inductor":
+        others = torch._TorchCompileInductorWrapper(mode, options, None)  # type: ignore[no-untyped-call]
+    compiled = others(module, inputs)
+    findings.extend(found)  # only now, since PyTorch may have started over
+    return compiled

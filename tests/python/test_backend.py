@@ -1,0 +1,277 @@
+"""torch.compile(backend="attnc") takes attention however it is spelled, and changes no result."""
+
+import copy
+import inspect
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_checks import randn
+from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
+
+import attnc.torch as at
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    at.compile_report(clear=True)
+
+
+def compiled(function, rest="aot_eager", strict=False, **options):
+    settings = {"backend": rest, "strict": strict}
+    return torch.compile(function, backend="attnc", options=settings, fullgraph=True, **options)
+
+
+def results_of(function, inputs, parameters=()):
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    results = function(*inputs)
+    results = results if isinstance(results, tuple) else (results,)
+    loss = sum(
+        (x * torch.arange(x.numel(), device=x.device).view(x.shape).cos()).sum() for x in results
+    )
+    leaves = [x for x in (*inputs, *parameters) if x.requires_grad]
+    return [*results, *torch.autograd.grad(loss, leaves, materialize_grads=True)]
+
+
+def assert_like_eager(fast, function, *inputs):
+    """No further from float32 than twice what eager PyTorch is."""
+    parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
+    wide = copy.deepcopy(function).float() if parameters else function
+    widened = [x.float() if x.is_floating_point() else x for x in inputs]
+    exact = results_of(wide, widened, wide.parameters() if parameters else ())
+    plain, ours = (results_of(f, inputs, parameters) for f in (function, fast))
+    for want, eager, got in zip(exact, plain, ours, strict=True):
+        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
+        assert (got - want).norm() <= 2 * (eager - want).norm() + 2e-3 * want.norm() + 1e-6
+
+
+def taken():
+    return [x.taken for x in at.compile_report()]
+
+
+def causal(q):
+    return torch.ones(q.shape[-2], q.shape[-2], dtype=torch.bool, device=q.device).tril()
+
+
+def textbook(q, k, v):
+    s = q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
+    out = s.masked_fill(~causal(q), -math.inf).softmax(-1) @ v
+    return out.transpose(1, 2).reshape(q.shape[0], q.shape[2], -1)
+
+
+def in_place(q, k, v):
+    s = torch.einsum("bhid,bhjd->bhij", q, k)
+    s *= 0.25
+    s.masked_fill_(~causal(q), -1e4)
+    return torch.einsum("bhij,bhjd->bihd", F.softmax(s, -1, dtype=torch.float32).to(v.dtype), v)
+
+
+def by_batches(q, k, v):
+    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    bias = torch.arange(q.shape[1], device=q.device).to(q.dtype) / 16
+    return torch.baddbmm(bias, q, k.mT, alpha=0.25).softmax(2).bmm(v)
+
+
+def spelled_out(q, k, v):
+    s = q @ k.mT / 4
+    p = (s - s.amax(-1, keepdim=True)).exp()
+    return (p / p.sum(-1, keepdim=True)) @ v
+
+
+def grouped(q, k, v):
+    k, v = (x[:, :1, None].expand(-1, -1, 2, -1, -1).reshape(q.shape) for x in (k, v))
+    return ((q * 0.25) @ k.mT).softmax(-1) @ v
+
+
+def differential(q, k, v):
+    first, second = ((a @ b.mT / 4).softmax(-1) for a, b in ((q, k), (k, q)))
+    return (first - 0.3 * second) @ v
+
+
+def unused_weights(q, k, v):
+    p = (q @ k.mT / 4).softmax(-1)
+    _ = p.mean(1)
+    return (p @ v).view(*p.shape[:3], -1)
+
+
+def sdpa(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, causal(q)).transpose(1, 2).flatten(2)
+
+
+def checkpointed(q, k, v):
+    return checkpoint(textbook, q, k, v, use_reentrant=False)
+
+
+def sigmoid(q, k, v):
+    return torch.sigmoid(q @ k.mT / 4 - 3) @ v
+
+
+SPELLINGS = [textbook, in_place, by_batches, spelled_out, grouped, differential]
+SPELLINGS += [unused_weights, sdpa, checkpointed, sigmoid]
+
+
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_any_spelling_is_taken_at_any_length(device, function):
+    fast = compiled(function, strict=True, dynamic=True)
+    for length in 21, 37:
+        assert_like_eager(fast, function, *randn(device, 3, 4, 2, length, 16))
+    assert taken() == [True]
+
+
+def test_no_score_matrix_is_left_in_the_graph():
+    shapes = []
+
+    def record(module, _):
+        values = (node.meta.get("example_value") for node in module.graph.nodes)
+        shapes.extend(x.shape for x in values if isinstance(x, torch.Tensor))
+        return torch._dynamo.lookup_backend("aot_eager")(module, _)
+
+    compiled(textbook, record)(*randn("cpu", 3, 1, 2, 21, 16))
+    assert shapes and not any(shape[-2:] == (21, 21) for shape in shapes)
+
+
+def weights_returned(q, k, v):
+    p = (q @ k.mT / 4).softmax(-1)
+    return p @ v, p
+
+
+def weights_averaged(q, k, v):
+    p = (q @ k.mT / 4).softmax(-1)
+    return p @ v, p.mean(1)
+
+
+def sorted_scores(q, k, v):
+    return (q @ k.mT / 4).sort(-1).values.softmax(-1) @ v
+
+
+def talking_heads(q, k, v):
+    mixing = torch.ones(2, 2, dtype=q.dtype).tril()
+    s = F.linear((q @ k.mT / 4).permute(0, 2, 3, 1), mixing).permute(0, 3, 1, 2)
+    return s.softmax(-1) @ v
+
+
+def key_changed_meanwhile(q, k, v):
+    k = k.clone()
+    s = q.detach() @ k.detach().mT / 4
+    k.zero_()
+    return s.softmax(-1) @ (v + k)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (weights_returned, "returned"),
+        (weights_averaged, ""),
+        (sorted_scores, ""),
+        (talking_heads, "linear"),
+        (key_changed_meanwhile, "zero_"),
+    ],
+)
+def test_what_is_left_stays_right_and_is_reported(function, reason):
+    inputs = randn("cpu", 3, 2, 2, 21, 16)
+    assert_like_eager(compiled(function), function, *inputs)
+    [found] = at.compile_report()
+    lines, first = inspect.getsourcelines(function)
+    assert found.file == __file__ and "@" in lines[found.line - first]
+    assert not found.taken and reason in found.reason and found.reason.startswith(__file__)
+    with pytest.raises(Exception, match=f"strict.*\n.*:{found.line}: left"):
+        compiled(function, strict=True)(*inputs)
+
+
+def test_a_mask_that_changes_is_read_when_it_was():
+    def two(q, k, v, mask):
+        hidden = ~mask
+        mask.fill_(True)
+        first = (q @ k.mT).masked_fill(hidden, -1e4).softmax(-1) @ v
+        return first + (q @ k.mT).masked_fill(~mask, -1e4).softmax(-1) @ v
+
+    q, k, v = randn("cpu", 3, 1, 2, 21, 16) / 2
+    torch.testing.assert_close(
+        compiled(two)(q, k, v, causal(q)), two(q, k, v, causal(q)), atol=0.02, rtol=0.02
+    )
+    assert taken() == [True, True]
+
+
+class Multihead(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.layer, self.options = nn.MultiheadAttention(32, 2, batch_first=True), options
+
+    def forward(self, x, padding):
+        return self.layer(x, x, x, key_padding_mask=padding, **self.options)[0]
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_multihead_attention(device, need_weights):
+    model = Multihead(need_weights=need_weights).to(device, torch.bfloat16)
+    fast = compiled(model, dynamic=True)
+    for length in 21, 37:
+        padding = torch.arange(length, device=device) > torch.tensor(
+            [[9], [99], [3]], device=device
+        )
+        assert_like_eager(fast, model, randn(device, 3, length, 32), padding)
+    assert taken() == [True]
+
+
+@pytest.mark.parametrize("blocks", [True, False])
+def test_pytorchs_flex_attention(device, blocks):
+    q, k, v = randn(device, 3, 1, 2, 200, 16)
+    slopes = torch.rand(2, device=device) / 50
+    mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, 200, 200, device=device)
+
+    def layer(attend):
+        def score(s, b, h, i, j):
+            return s + slopes[h] * (j - i)
+
+        return attend(q, k[:, :1], v[:, :1], score, mask if blocks else None, None, True, True)
+
+    with torch.no_grad():
+        got, want = compiled(layer)(flex_attention), layer(at.flex_attention)
+    torch.testing.assert_close(got, want, atol=0.01, rtol=0.01)
+    assert [x.reason for x in at.compile_report()] == [None]
+
+
+def test_float32_is_left_unless_autocast_narrows_it():
+    def narrowed(q, k, v):
+        with torch.autocast("cpu", torch.bfloat16):
+            return textbook(q, k, v)
+
+    inputs = randn("cpu", 3, 2, 2, 21, 16).float()
+    assert compiled(textbook)(*inputs).equal(textbook(*inputs))
+    torch.testing.assert_close(compiled(narrowed)(*inputs), narrowed(*inputs), atol=0.03, rtol=0.03)
+    assert taken() == [False, True]
+
+
+def test_dropout_draws_anew_and_its_gradient_has_the_same_pattern():
+    def dropped(q, k, v):
+        return F.dropout((q @ k.mT / 4).softmax(-1), 0.5) @ v
+
+    q, k, v = randn("cpu", 3, 1, 1, 16, 16)
+    identity, fast = torch.eye(16, dtype=v.dtype)[None, None].requires_grad_(), compiled(dropped)
+    weights = fast(q, k, identity)
+    assert 0.3 < (weights == 0).float().mean() < 0.7 and not weights.equal(fast(q, k, identity))
+    [gradient] = torch.autograd.grad(weights, identity, v)
+    torch.testing.assert_close(gradient, weights.mT @ v, atol=0.02, rtol=0.02)
+    assert taken() == [True]
+
+
+def test_inductor_takes_the_rest(device):
+    def block(q, k, v):
+        return textbook(q.sin(), k, v).relu()
+
+    fast = torch.compile(block, backend="attnc", fullgraph=True)
+    assert_like_eager(fast, block, *randn(device, 3, 2, 2, 21, 16))
+    assert taken() == [True]
+
+
+def test_importing_registers_it_and_doesnt_import_dynamo():
+    code = """import sys, torch, attnc.torch
+assert "torch._dynamo" not in sys.modules
+assert "attnc" in torch.compiler.list_backends()"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
