@@ -83,7 +83,8 @@ RowPass Streaming::passOver(Reduction reduction, Expr score, Expr weight) {
   const auto products = productsIn({score, weight});
   if (products.size() > 1)
     throw Refusal{location_, "one row of scores comes from two products of queries and keys; "
-                             "concatenate the queries, and the keys, and multiply once"};
+                             "if they are only added, concatenate the queries, and the keys; "
+                             "else compute one beforehand, and pass it in as a bias"};
   if (products.empty()) {
     if (attn::MatmulOp product = productBehind(tensor_))
       return {reduction, product.getType(), product, score};

@@ -108,12 +108,19 @@ def checkpointed(q, k, v):
     return checkpoint(textbook, q, k, v, use_reentrant=False)
 
 
+def changed_afterwards(q, k, v):
+    bias = q[..., :1] * k[..., :1].mT
+    out = (q @ k.mT / 4 + bias).softmax(-1) @ v
+    bias.mul_(2)
+    return out.add_(bias[..., :1])
+
+
 def sigmoid(q, k, v):
     return torch.sigmoid(q @ k.mT / 4 - 3) @ v
 
 
 SPELLINGS = [textbook, in_place, by_batches, spelled_out, grouped, differential]
-SPELLINGS += [unused_weights, sdpa, checkpointed, sigmoid]
+SPELLINGS += [unused_weights, sdpa, checkpointed, changed_afterwards, sigmoid]
 
 
 @pytest.mark.parametrize("function", SPELLINGS)
@@ -196,6 +203,21 @@ def test_a_mask_that_changes_is_read_when_it_was():
         compiled(two)(q, k, v, causal(q)), two(q, k, v, causal(q)), atol=0.02, rtol=0.02
     )
     assert taken() == [True, True]
+
+
+def test_a_dynamic_head_size_may_grow_past_the_limit():
+    def across_channels(q, k, v):
+        return ((q.mT @ k / q.shape[-2]).softmax(-1) @ v.mT).mT
+
+    fast = compiled(across_channels, dynamic=True)
+    for length in 40, 600:
+        assert_like_eager(fast, across_channels, *randn("cpu", 3, 2, 3, length, 16))
+    assert taken() == [True, False]
+
+
+def test_a_chain_of_products_is_no_attention():
+    compiled(lambda q, k, v: q @ (k.mT @ v / 9), strict=True)(*randn("cpu", 3, 1, 2, 21, 16))
+    assert not taken()
 
 
 class Multihead(nn.Module):

@@ -157,8 +157,10 @@ def test_kernel_options_reach_the_schedule():
     assert_rows_near(out, weighted(flex_scores(q, k), v))
     with pytest.raises(attnc.Error, match="blockN"):
         flex_attention(q, k, v, kernel_options={"BLOCK_N": 7})
-    with pytest.raises(attnc.UnsupportedError, match="num_warps"):
-        flex_attention(q, k, v, kernel_options={"num_warps": 4})
+    tuned = flex_attention(q, k, v, kernel_options={"num_warps": 4, "bwd_BLOCK_M1": 32})
+    assert tuned.equal(flex_attention(q, k, v))
+    with pytest.raises(attnc.UnsupportedError, match="'num_wraps'"):
+        flex_attention(q, k, v, kernel_options={"num_wraps": 4})
 
 
 def check_attn_mask(q, k, v, mask, **options):

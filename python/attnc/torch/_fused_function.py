@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnc.torch._eager import detours
+from attnc.torch._inspection import RUNS_PLAINLY, check, explain, run_plainly
 from attnc.torch._trace import cache
 from attnc.torch._trace.cache import family_of
 from attnc.torch._trace.tracer import Call
@@ -25,6 +26,8 @@ class FusedCall(Generic[P, R]):
     _deterministic: bool
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if RUNS_PLAINLY:
+            return cast(R, run_plainly(self.__wrapped__, args, kwargs))
         unusual = is_dynamo_compiling()
         for item in args:
             if type(item) is not Tensor and isinstance(item, Tensor):
@@ -80,6 +83,18 @@ class Fused(FusedCall[P, R]):
         """The stage 1 graph for these arguments, as text. Nothing is compiled or run."""
         call = Call(self.__wrapped__, (*args, *kwargs.values()), tuple(kwargs))
         return cache.graph_text(call, getattr(self, "__name__", "attention"))
+
+    def check(self, /, *args: P.args, **kwargs: P.kwargs) -> dict[str, float]:
+        """The relative error of each result and gradient, beside the plain function's.
+
+        Raises:
+            AssertionError: one is over 0.05.
+        """
+        return check(self, self.__wrapped__, args, kwargs)
+
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        """The report of `attnc explain` on `graph`."""
+        return explain(self.graph(*args, **kwargs))
 
     def save(self, path: str | os.PathLike[str], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Writes `graph` to a .mlir file, which the attnc command and the C API take."""

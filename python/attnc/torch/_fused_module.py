@@ -98,6 +98,16 @@ class FusedModule(nn.Module):
         """Writes `graph` to a .mlir file, which the attnc command and the C API take."""
         _whole_call(self).save(path, *args, **kwargs)
 
+    @_UnlessOwn
+    def check(self, /, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """The relative error of each result and gradient, beside the plain module's."""
+        return _whole_call(self).check(*args, **kwargs)
+
+    @_UnlessOwn
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """The report of `attnc explain` on `graph`."""
+        return _whole_call(self).explain(*args, **kwargs)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return fuse_module, (self.__wrapped__, *_options(self))
 

@@ -60,6 +60,10 @@ def rerouted(
         return function(*waited(tuple(args)), **{key: waited(x) for key, x in options.items()})
     if name in ("sdpa", "flex") and has_kind(["DTensor"], items):
         return on_dtensors(function, args, options)
+    if name == "sdpa" and has_kind(["NestedTensor"], items):
+        from attnc.torch._jagged import on_jagged
+
+        return on_jagged(args, options)
     has_mods = name in ("flex", "fuse") or options.get("score_mod") or options.get("mask_mod")
     if has_kind(_STAND_INS, items):  # torch.export, without Dynamo
         if has_mods:

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from attnc._handles import length_class
 from attnc.torch._eager import calls, detours
 from attnc.torch._eager.dropout import checked_share
-from attnc.torch._eager.launcher import constant
+from attnc.torch._eager.launcher import are_transforms_active, constant
 from attnc.torch._eager.prepared import PreparedAttention, autocast, check_kinds
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -161,7 +161,7 @@ def scaled_dot_product_attention(
         if query.is_neg() or key.is_neg() or value.is_neg():  # a sign that isn't in memory yet
             query, key, value = query.resolve_neg(), key.resolve_neg(), value.resolve_neg()
         trains = query.requires_grad or key.requires_grad or value.requires_grad
-        trains = trains and torch.is_grad_enabled()
+        trains = (trains and torch.is_grad_enabled()) or are_transforms_active()
         # fmt: off
         description = (
             query.shape, query.stride(), query.dtype, query.device,

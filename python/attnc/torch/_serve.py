@@ -29,9 +29,9 @@ from attnc.torch._eager.arguments import (
 )
 from attnc.torch._eager.checking import ALWAYS_CHECKS, is_capturing
 from attnc.torch._eager.extents import extents_of
-from attnc.torch._eager.launcher import refuse_gradients
+from attnc.torch._eager.launcher import are_transforms_active, refuse_gradients
 from attnc.torch._eager.requests import PreparedRequests, similarity
-from attnc.torch._eager.subclasses import is_wrapper
+from attnc.torch._eager.subclasses import is_wrapper, start_of
 
 Mod = Callable[..., Tensor]
 
@@ -224,6 +224,11 @@ def attend(
         device = given[Q].device
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(Given(*given), Settings(*settings))
+        if are_transforms_active():
+            raise UnsupportedError(
+                "FlashAttention's functions don't run under torch.vmap or torch.func; call "
+                "scaled_dot_product_attention or flex_attention"
+            ) from None
         raise
     if wrapped:
         # fmt: off
@@ -234,6 +239,8 @@ def attend(
             seqused_k, cu_seqlens_k_new, out,
         )
         # fmt: on
+    if given[Q].is_meta:
+        at = [start_of(x) if isinstance(x, Tensor) else 0 for x in given]
     cuts = trains and settings[FUNCTION] == "kvcache"
     trains = trains and not cuts
     if score_mod is not None or mask_mod is not None:

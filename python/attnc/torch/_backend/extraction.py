@@ -51,6 +51,7 @@ class Extraction:
         given = (x for node in self._members for x in node.all_input_nodes if x not in members)
         self._inputs = sorted(dict.fromkeys(given), key=lambda x: not nodes.tensors_of(x))
         self._check_values()
+        self._trains = any(value_of(x).requires_grad for x in self._results)
         self._check_order()
         self._function = self._as_function()
         self._try()
@@ -118,16 +119,15 @@ class Extraction:
     def _try(self) -> None:
         """Runs it once on zeros, and its gradients, which also compiles their kernels."""
         forward = type(self._function).forward
-        trains = any(value_of(x).requires_grad for x in self._results)
         try:
-            with torch.inference_mode(False), torch.set_grad_enabled(trains):
+            with torch.inference_mode(False), torch.set_grad_enabled(self._trains):
                 operands = [_stand_in(value_of(x)) for x in self._operands]
                 with self._memory.autocast_at(self._place):
                     results = Fused(forward)(None, *operands)
                 if wanted := [x for x in results if x.requires_grad]:
                     torch.autograd.backward(wanted, [torch.zeros_like(x) for x in wanted])
         except Error as error:
-            raise UnsupportedError(self._with_users_lines(str(error))) from error
+            raise UnsupportedError(self._with_users_lines(str(error).splitlines()[0])) from error
 
     def _with_users_lines(self, message: str) -> str:
         function: Any = self._function
@@ -140,13 +140,20 @@ class Extraction:
 
         return re.sub(r"<eval_with_key>[^:\s]*(?: from \S+ in \w+)?:(\d+)", users_line, message)
 
+    def _kept(self, node: Node, original: Node) -> Node:
+        """A copy, if the backward pass needs a tensor that a later op changes."""
+        order, place = self._memory.order, self._memory.order[self._place]
+        later = (x for writer, x in self._memory.writes.items() if order[writer] > place)
+        changes = self._trains and any(x & storages_of([original]) for x in later)
+        return node.graph.call_method("clone", (node,)) if changes else node
+
     def replace(self, module: GraphModule) -> None:
         graph, name = module.graph, f"attnc_{self._place.name}"
         module.add_submodule(name, self._function)
         with graph.inserting_before(self._place):
             call = graph.call_function(
                 op_calls.fuse,
-                (graph.get_attr(name), *self._operands),
+                (graph.get_attr(name), *(self._kept(x, x) for x in self._operands)),
                 {"schedule": None, "deterministic": False},
             )
             for n, result in enumerate(self._results):
@@ -155,6 +162,7 @@ class Extraction:
                 new = graph.call_method(
                     "permute", (graph.call_function(operator.getitem, (call, n)), back)
                 )
+                new = self._kept(new, result)
                 result.replace_all_uses_with(new, lambda user: user not in self._moved)
                 new.meta = result.meta.copy()
         for node in reversed(self._members):

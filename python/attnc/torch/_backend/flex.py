@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +19,8 @@ from attnc.torch._eager.block_mask import UNLIMITED, build_table
 from attnc.torch._trace import attentions
 
 
-class _Mod(NamedTuple):
-    digest: str
-    captured: Any
-
-    def __call__(self, *indices: Any) -> Any:
-        return graphs[self.digest](None, *indices, *self.captured)
+def _mod(digest: str, captured: Any) -> attentions.Mod:
+    return lambda *indices: graphs[digest](None, *indices, *captured)
 
 
 def attend(operands: Any, scale: float, score: Any, mask: Any, blocks: Any, wanted: Any) -> Any:
@@ -33,11 +29,11 @@ def attend(operands: Any, scale: float, score: Any, mask: Any, blocks: Any, want
     if active.get(None) is None:  # PyTorch asks only for the shapes
         rows = query.new_empty(query.shape[:3], dtype=torch.float32)
         return query.new_empty((*rows.shape, value.shape[3])), rows, rows
-    mods = (None, (*blocks, _Mod(*mask))) if blocks else (_Mod(*mask), None)
+    mods: Any = (None, (*blocks, _mod(*mask))) if blocks else (_mod(*mask), None)
     grouped = query.shape[1] != key.shape[1]
     lse, maximum = wanted
     return attentions.flex_attention(
-        query, key, value, _Mod(*score), mods[0], mods[1], scale, grouped, False, lse, maximum
+        query, key, value, _mod(*score), mods[0], mods[1], scale, grouped, False, lse, maximum
     )
 
 

@@ -59,9 +59,12 @@ class Region:
 
     @property
     def is_attention(self) -> bool:
-        """As a reader would say, whether or not it fuses."""
+        """As a reader would say, whether or not it fuses. A mere chain of products isn't."""
         names = {name_of(x) for x in self.scores | self.ends}
-        return bool(names & {"softmax", nodes.SDPA}) or self.meets_values
+        if names & {"softmax", nodes.SDPA}:
+            return True
+        plain = nodes.PRODUCTS | nodes.VIEWS | nodes.CASTS | {"div", "truediv", "size"}
+        return self.meets_values and not names <= plain
 
     @property
     def meets_values(self) -> bool:

@@ -16,6 +16,7 @@ from attnc.torch._backend.regions import Memory, Region
 from attnc.torch._backend.report import Finding, findings
 
 _CHECKPOINT = "tag_activation_checkpoint"
+_MAX_HEAD_SIZE = 512
 _FAST_PATHS = "_native_multi_head_attention", "_transformer_encoder_layer_fwd"
 
 
@@ -33,6 +34,14 @@ def _simplify(module: GraphModule) -> None:
             module.graph.erase_node(node)
 
 
+def _guard_head_size(seed: Node) -> None:
+    """A dynamic one that grows past the limit must be compiled anew, and then be left."""
+    kept = {str(size) for size in value_of(seed).shape}
+    for size in value_of(nodes.factors_of(seed)[0]).shape:
+        if name_of(seed) != nodes.SDPA and str(size) not in kept:
+            bool(size <= _MAX_HEAD_SIZE)
+
+
 def _extraction_of(region: Region, memory: Memory) -> Extraction:
     """With as much of its surroundings as fuses. The error is that of the least."""
     for end in memory.in_order(region.ends):
@@ -42,6 +51,7 @@ def _extraction_of(region: Region, memory: Memory) -> Extraction:
             raise refusal(end, f"its scores or weights go to `{name_of(end)}`")
     if not region.meets_values:
         raise refusal(region.seeds[0], "its weights meet no values in this graph")
+    _guard_head_size(region.seeds[0])
     core = regions.core_of(region, memory)
     choices = [
         (regions.with_sources(moved, region, memory, masks), moved)

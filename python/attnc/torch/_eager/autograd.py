@@ -1,8 +1,9 @@
 """Runs any kernel under autograd, with the backward pass that the compiler derives for it."""
 
-import functools
 from collections.abc import Sequence
 from contextvars import ContextVar
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from torch import Tensor
 from attnc._errors import InvalidGraphError, UnsupportedError
 from attnc._handles import Layout, backward_graph, compile_backward
 from attnc.torch._eager.arguments import as_given
-from attnc.torch._eager.launcher import Launcher, place_of
+from attnc.torch._eager.launcher import Launcher, are_transforms_active, place_of
 from attnc.torch._eager.layouts import compact, output_layout
+from attnc.torch._eager.transforms import Forward
 
 _MAX_TENSORS = 64
 # Within a backward op: what the forward launch gave.
@@ -58,7 +60,7 @@ def _as_written(tensor: Tensor, strides: Sequence[int], written: Layout) -> Tens
     return _view(tensor, written, 0)
 
 
-@functools.cache
+@cache
 def _zero(dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
     """Filled on that stream, and kept for good, since a CUDA graph may come to read it."""
     return torch.zeros((), dtype=dtype, device=device)
@@ -103,14 +105,36 @@ def _gradients(
     return _run(launcher, given)
 
 
+def _backward(
+    launcher: Launcher,
+    deterministic: bool,
+    needed: Sequence[bool],
+    saved: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
+) -> list[Tensor]:
+    """The gradients of the `needed` inputs. `saved` are the inputs, and then the outputs."""
+    inputs, outputs = saved[: len(needed)], saved[len(needed) :]
+    places = list(zip(launcher.outputs, launcher.tensors[len(needed) :], strict=True))
+    results = [
+        _zeros(written.shape, dtype, inputs[0].device)
+        if tensor is None
+        else _as_written(tensor, strides, written)
+        for tensor, ((_, strides, dtype), (_, written)) in zip(
+            (*outputs, *upstream), 2 * places, strict=True
+        )
+    ]
+    names = tuple(compress(launcher.kernel.names[0], needed))
+    wanted = list(compress(inputs, needed))
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    return _gradients(launcher, names, deterministic, (*inputs, *results), wanted)
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, launcher: Launcher, names: tuple[str, ...], deterministic: bool, *inputs: Tensor
-    ) -> Any:
+    def forward(ctx: Any, launcher: Launcher, deterministic: bool, *inputs: Tensor) -> Any:
         saved = saved_results.get()
         outputs = [x.detach() for x in saved] if saved else _run(launcher, inputs)
-        ctx.launcher, ctx.names, ctx.deterministic = launcher, names, deterministic
+        ctx.launcher, ctx.deterministic = launcher, deterministic
         ctx.save_for_backward(*inputs, *outputs)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
@@ -119,21 +143,11 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise UnsupportedError("attnc has no second derivative; leave create_graph=True out")
-        launcher, saved, needed = ctx.launcher, ctx.saved_tensors, ctx.needs_input_grad[3:]
-        inputs, outputs = saved[: len(needed)], saved[len(needed) :]
-        places = list(zip(launcher.outputs, launcher.tensors[len(needed) :], strict=True))
-        results = [
-            _zeros(written.shape, dtype, inputs[0].device)
-            if tensor is None
-            else _as_written(tensor, strides, written)
-            for tensor, ((_, strides, dtype), (_, written)) in zip(
-                (*outputs, *upstream), 2 * places, strict=True
-            )
-        ]
-        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
-        found = iter(_gradients(launcher, ctx.names, deterministic, (*inputs, *results), wanted))
-        return None, None, None, *(next(found) if need else None for need in needed)
+        needed = ctx.needs_input_grad[2:]
+        found = iter(
+            _backward(ctx.launcher, ctx.deterministic, needed, ctx.saved_tensors, upstream)
+        )
+        return None, None, *(next(found) if need else None for need in needed)
 
 
 def launch_recorded(
@@ -146,7 +160,8 @@ def launch_recorded(
     ]
     named = zip(launcher.kernel.names[0], inputs, strict=True)
     names = tuple(name for name, tensor in named if tensor.requires_grad)
-    if not names:
+    is_transformed = are_transforms_active()
+    if not names and not is_transformed:
         return _run(launcher, inputs)
     if (count := len(inputs) + 2 * len(launcher.outputs) + len(names)) > _MAX_TENSORS:
         raise UnsupportedError(
@@ -154,14 +169,18 @@ def launch_recorded(
             "the captured tensors into one, or detach some"
         )
     try:  # so that a refusal comes from this call
-        backward_graph(launcher.kernel.graph, names, deterministic)
+        if names:
+            backward_graph(launcher.kernel.graph, names, deterministic)
     except InvalidGraphError as error:
         reason = str(error).splitlines()[0].partition("error: ")[2]
         raise UnsupportedError(
             f"an input requires a gradient, but attnc {reason}; detach it, or use torch.no_grad()"
         ) from None
+    if is_transformed:
+        passes = partial(_run, launcher), partial(_backward, launcher, deterministic)
+        return list(Forward.apply(*passes, *inputs))  # type: ignore[no-untyped-call]
     function: Any = _Attention
-    return list(function.apply(launcher, names, deterministic, *inputs))
+    return list(function.apply(launcher, deterministic, *inputs))
 
 
 class _Refusal(torch.autograd.Function):

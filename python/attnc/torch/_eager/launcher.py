@@ -29,6 +29,8 @@ DTYPES = {
 _launch = c.library.attnc_call_launch
 _native: Any = torch._C
 _empty_on_gpu: Callable[..., Tensor] = _native._dynamo.guards._empty_strided_cuda
+# Under torch.vmap or torch.func.grad, only autograd's way to a launch finds the tensors' memory.
+are_transforms_active: Callable[[], bool] = _native._are_functorch_transforms_active
 
 _TENSOR_WORDS = sizeof(c.Tensor) // 8
 _SHAPE, _STRIDES = c.Tensor.shape.offset // 8, c.Tensor.strides.offset // 8
@@ -46,9 +48,9 @@ def twin(item: T) -> T:
 
 
 def place_of(device: torch.device) -> Place:
-    if device.type not in ("cpu", "cuda"):
+    if device.type not in ("cpu", "cuda", "meta"):
         raise UnsupportedError(f"the tensors are on {device}; use CUDA or CPU tensors")
-    return (c.DEVICE_CPU, 0) if device.type == "cpu" else (c.DEVICE_CUDA, device.index)
+    return (c.DEVICE_CUDA, device.index) if device.type == "cuda" else (c.DEVICE_CPU, 0)
 
 
 def refuse_gradients(what: str) -> None:
@@ -117,7 +119,7 @@ class Launcher:
         self._workspace_size = self._call.workspace_size()
         self._pack = struct.Struct(f"{len(tensors)}P").pack
         self.outputs = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in outputs]
-        self._index = place[1]
+        self._index, self._device = place[1], device
         self._on_cpu = place[0] == c.DEVICE_CPU
 
     def changed(self, layouts: dict[int, Layout], scalars: Sequence[float]) -> "Launcher":
@@ -133,18 +135,21 @@ class Launcher:
 
     def _run_on_cpu(self, addresses: list[int]) -> list[Tensor]:
         results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             for shape, strides, dtype in self.outputs
         ]
+        if self._device.type == "meta":
+            return results
         packed = self._pack(*addresses, *(result.data_ptr() for result in results))
         c.check(_launch(self._call.pointer, packed, None, 0, None))
         return results
 
     def check_requests(self, attention: Attention, addresses: list[int]) -> None:
         """`addresses` are the inputs'. It waits for the device."""
-        device = "cpu" if self._on_cpu else torch.device("cuda", self._index)
+        if self._device.type == "meta":
+            return
         results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
             for shape, strides, dtype in self.outputs
         ]
         self._call.check_requests(attention, [*addresses, *(x.data_ptr() for x in results)])

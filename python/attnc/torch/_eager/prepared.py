@@ -9,7 +9,14 @@ from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Attention, Layout, compile_attention, length_class
 from attnc.torch._eager.dropout import SEED, draw_seed
-from attnc.torch._eager.launcher import DTYPES, Launcher, Output, place_of, twin
+from attnc.torch._eager.launcher import (
+    DTYPES,
+    Launcher,
+    Output,
+    are_transforms_active,
+    place_of,
+    twin,
+)
 from attnc.torch._eager.layouts import (
     attention_shapes,
     compact,
@@ -74,7 +81,8 @@ def checked_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor,
 
 def trains(*tensors: Tensor) -> bool:
     """Such a call also asks for the LSE, which saves its backward a pass over the scores."""
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    needed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return needed or are_transforms_active()
 
 
 def _merged(layout: Layout, inner: int = 3) -> Layout:

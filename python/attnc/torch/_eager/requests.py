@@ -24,6 +24,7 @@ from attnc.torch._eager.dropout import SEED, draw_seed
 from attnc.torch._eager.formats import widened
 from attnc.torch._eager.launcher import Launcher, Output, place_of, refuse_gradients, twin
 from attnc.torch._eager.layouts import compact
+from attnc.torch._eager.subclasses import start_of
 from attnc.torch._eager.translation import Translation
 
 _CACHES = Given._fields.index("keys"), Given._fields.index("values")
@@ -79,7 +80,7 @@ def similarity(given: Given, settings: Settings, mods: Any) -> tuple[object, ...
     keys, values = k.shape, v.shape
     if keys[:3] != values[:3] or keys[0] != q.shape[0] or k.is_neg() or v.is_neg():
         return None
-    if values[3] < keys[3] and k.data_ptr() == v.data_ptr():  # their strides decide on MLA
+    if values[3] < keys[3] and start_of(k) == start_of(v):  # their strides decide on MLA
         return None
     shared: list[object] = [settings, mods and mods.program, length_class(keys[1])]
     shared += keys[2:], k.dtype, k.device, values[3], v.dtype, v.device

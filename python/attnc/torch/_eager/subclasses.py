@@ -14,6 +14,11 @@ def is_wrapper(item: object) -> bool:
     return isinstance(item, Tensor) and type(item).__torch_dispatch__ is not dispatch
 
 
+def start_of(tensor: Tensor) -> int:
+    """Tells tensors that start at one place from others, on `meta` too, where no address does."""
+    return tensor.data_ptr() + (tensor.untyped_storage()._cdata << 48 if tensor.is_meta else 0)
+
+
 def is_ordinary(item: object) -> bool:
     return not isinstance(item, Tensor) or type(item) in (Tensor, torch.nn.Parameter)
 

@@ -25,6 +25,7 @@ from attnc.torch._eager.arguments import (
 from attnc.torch._eager.formats import BYTE_CODES, block_sizes, packed_bits, scalar_scale, stored_as
 from attnc.torch._eager.launcher import DTYPES, constant, refuse_gradients
 from attnc.torch._eager.layouts import compact
+from attnc.torch._eager.subclasses import start_of
 
 _MAX_SIZE = 2**29
 _DECODE = length_class(1)  # the most queries that get a decoding schedule
@@ -37,8 +38,8 @@ def _starts_with(whole: Tensor, part: Tensor) -> bool:
     """Whether `part` is a view of the first columns of `whole`."""
     axes = zip(whole.shape, whole.stride(), part.stride(), strict=False)
     return (
-        (part.data_ptr(), part.dtype, part.shape[:-1])
-        == (whole.data_ptr(), whole.dtype, whole.shape[:-1])
+        (start_of(part), part.dtype, part.shape[:-1])
+        == (start_of(whole), whole.dtype, whole.shape[:-1])
         and part.shape[-1] <= whole.shape[-1]
         and all(size == 1 or ours == theirs for size, ours, theirs in axes)
     )

@@ -14,7 +14,9 @@ Results = Sequence[torch.Tensor]
 
 def blame(program: Program, results: Results, again: Callable[[], Results]) -> None:
     """Waits for `results`, and raises if a check spoiled them. `again` traces and runs anew."""
-    if is_capturing(results[0]) or not program.checks or not any(x.isnan().any() for x in results):
+    if is_capturing(results[0]) or results[0].is_meta or not program.checks:
+        return
+    if not any(x.isnan().any() for x in results):
         return
     device = results[0].device
 

@@ -11,7 +11,7 @@ from attnc._handles import Kernel, Layout, Place, compile_text
 from attnc._ir.nodes import evaluate
 from attnc.torch._eager.autograd import launch_recorded
 from attnc.torch._eager.dropout import draw_seed
-from attnc.torch._eager.launcher import Launcher, place_of, refuse_gradients
+from attnc.torch._eager.launcher import Launcher, are_transforms_active, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact
 from attnc.torch._eager.subclasses import refuse_wrapper
 from attnc.torch._trace.dtypes import LEAST_FLOAT32, stored_as
@@ -74,6 +74,8 @@ class Inputs:
 
     def trains(self, slots: Sequence[Any]) -> bool:
         """Whether autograd must record this call."""
+        if are_transforms_active():
+            return True
         for slot in self._slots:
             if slots[slot].requires_grad:
                 return torch.is_grad_enabled()

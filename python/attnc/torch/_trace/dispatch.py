@@ -287,6 +287,8 @@ class Tracing(TorchFunctionMode):
             name = func.__self__.__name__
         if name in ("device", "promote_types", "_set_grad_enabled"):
             return func(*args, **kwargs)
+        if name == "_assert" and not isinstance(args[0], torch.Tensor):
+            return func(bool(args[0]), *args[1:], **kwargs)
         if isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
             name = str(func).removeprefix("aten.").removesuffix(".default")
         if name in _CONSTANTS and args:

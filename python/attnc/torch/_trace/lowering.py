@@ -75,6 +75,19 @@ class Lowering:
         text = f"attn.cast {tensor.name} : {tensor.type} to {element}"
         return self.graph.op(text, tensor.dims, element, node)
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A sum with zero, since the compiler would see through a plain copy."""
+        lines = (
+            "^bb0(%element: f32):",
+            "  %none = arith.constant 0.0 : f32",
+            "  %copied = arith.addf %element, %none : f32",
+            "  attn.yield %copied : f32",
+        )
+        text = f"attn.map {tensor.name} : {tensor.type} -> {tensor.type}"
+        return self.graph.op(
+            text, tensor.dims, tensor.element, const(0), [(x, None) for x in lines]
+        )
+
     def reduction(self, node: Node, frame: Frame, keepdim: bool = True) -> Tensor:
         rows = self._rows(node, frame)
         dims = (*rows.dims[:COLUMN], "1") if keepdim else rows.dims[:COLUMN]

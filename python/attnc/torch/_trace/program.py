@@ -90,10 +90,13 @@ class Program:
     def _write(self, results: Sequence[Value], exact: bool) -> None:
         graph = self.graph = Graph(exact)
         lowering = Lowering(graph)
-        self.outputs = []
+        self.outputs: list[Output] = []
         for value in results:
             with at_place(value.place):
-                self.outputs.append(_lower(value, lowering))
+                output = _lower(value, lowering)
+            while any(output.tensor == x.tensor for x in self.outputs):  # a graph returns each once
+                output = output._replace(tensor=lowering.copy(output.tensor))
+            self.outputs.append(output)
         if not any("attn.matmul" in line for line, _ in graph.lines):
             raise refusal(
                 "no result comes from a product of queries and keys, so it isn't attention"
@@ -105,6 +108,11 @@ class Program:
         """The numbers and the tables' sizes that a graph has no room for are compiled in."""
         graph = self.graph
         if (count := len(graph.views) + results) > MAX_TENSORS:
+            if len(sources := {view.source for view, _ in graph.views}) + results <= MAX_TENSORS:
+                raise refusal(
+                    f"reads {len(sources)} tensors as {len(graph.views)} different slices, and a "
+                    f"kernel takes {MAX_TENSORS}; use an axis in the place of a loop over them"
+                )
             raise refusal(f"needs {count} tensors, and a kernel takes {MAX_TENSORS}; stack some")
         symbols = sorted(graph.symbols.items(), key=lambda item: item[0][0] == "T")
         for node in *list(graph.scalars)[_MAX_SCALARS:], *(x for _, x in symbols[_MAX_SYMBOLS:]):

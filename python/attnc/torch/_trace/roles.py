@@ -50,6 +50,14 @@ def _is_pass(node: Node) -> bool:
     return node.op in BINDERS and node.op != "scores" and node.args[1].per_score
 
 
+def _mixes_heads(node: Node) -> bool:
+    """Whether it adds scores up along an axis that their queries and keys share."""
+    products = (x for x in walk(node) if x.op == "scores" and x is not node)
+    return node.op in BINDERS and any(
+        node.args[0].attr in x.args[1].free & x.args[2].free for x in products
+    )
+
+
 def _split(element: Node, var: Node) -> tuple[Node, Node] | None:
     """Two variables for one, if a reshape has merged axes that play different roles."""
     uses = _uses(element)
@@ -100,6 +108,12 @@ def arrange(value: Value) -> Arranged:
     index = [var if var.op == "var" else const(0) for var in index]
     element = guarded(resolve(value.at(index)))
     if element.per_score:
+        for node in filter(_mixes_heads, walk(element)):
+            raise refusal(
+                "this mixes the scores of several heads, as talking heads do, and a kernel has "
+                "those of one head at a time",
+                node,
+            )
         raise refusal(
             "the result holds a value for each pair of query and key, which is what fusing avoids; "
             "multiply it by the values, or reduce it along the keys",

@@ -190,11 +190,15 @@ def repeat(input: Value, *given: Any, dims: Any = None) -> Value:
 
 
 @op("repeat_interleave")
-def repeat_interleave(input: Value, repeats: Any, dim: Any = None) -> Value:
+def repeat_interleave(
+    input: Value, repeats: Any, dim: Any = None, *, output_size: Any = None
+) -> Value:
     if isinstance(repeats, Value):
         raise refusal("the result's size would depend on a tensor's contents; pass a number")
     source = flatten(input) if dim is None else input
     axis, count = source.axis(dim or 0), sizes.as_size(node_of(repeats))
+    if output_size is not None and output_size != size(source, axis) * repeats:
+        raise mistake("output_size isn't the size of the result")
     return Value(
         replaced(source.shape, axis, integers.mul(source.shape[axis], count)),
         source.dtype,
