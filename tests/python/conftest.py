@@ -10,6 +10,9 @@ import torch
 from attnc import _handles
 from attnc.torch import _merge
 
+# Inductor's probing of the CPU takes most of its time, and a process can't change its mind.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+
 FAMILIES = ("h100", "a100")
 OTHER_TARGETS = ("l4", "a10", "l40s", "rtx3090", "rtx4090", "h200", "b200", "rtx5090")
 SHARED_KIB = {"h100": 227, "h200": 227, "b200": 227, "a100": 163}

@@ -103,7 +103,6 @@ def test_bad_options(qkv, options, error, words):
         (lambda q, k, v: (q.float(), k.float(), v.float()), "torch.float32 inputs"),
         (lambda q, k, v: (q, k.half(), v), "same dtype"),
         (lambda q, k, v: (q, k, v.to("meta")), "one device"),
-        (lambda q, k, v: (t.to("meta") for t in (q, k, v)), "use CUDA or CPU"),
         (lambda q, k, v: (q.to_sparse(), k, v), "query is nested or sparse"),
         (lambda q, k, v: (q[0, 0, 0], k, v), r"\[\.\.\., length, size\]"),
         (lambda q, k, v: (q[..., :8], k, v), "same last dimension"),

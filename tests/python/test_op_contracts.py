@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-import torch._inductor.config
 from attention_checks import randn
 from test_compile import CASES, operands, swapped
 from test_flash_hook import hooked, leaves  # noqa: F401
@@ -77,8 +76,7 @@ def test_a_compiled_append_keeps_the_scales_that_it_writes(place, append, backen
 
     ours = appended(place)
     theirs, before = [x.clone() for x in ours], ours[3].flip(1)
-    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):  # probing takes most of the time
-        got = torch.compile(step, backend=backend, fullgraph=True)(*ours)
+    got = torch.compile(step, backend=backend, fullgraph=True)(*ours)
     torch.testing.assert_close((got, ours), (step(*theirs), theirs), atol=0, rtol=0)
     assert not ours[3].equal(before)
 

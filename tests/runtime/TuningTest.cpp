@@ -18,6 +18,8 @@ struct Appending : PrivateCache {
     options.head_size = 16;
     options.key_layout = ATTNC_KEYS_CACHE;
     options.append = 1;
+    options.group_size = 4; // too many rows to split, so that candidates differ in their blocks
+    options.query_length_hint = 8192;
     tuner.candidates = 2;
     tuner.seconds_per_candidate = 0.01;
   }
@@ -46,7 +48,7 @@ struct Appending : PrivateCache {
     return all;
   }
 
-  static constexpr std::size_t kBytesEach = 1024;
+  static constexpr std::size_t kBytesEach = 4096;
   AttentionOptions options;
   TuneOptions tuner;
   std::array<std::array<std::int64_t, 8>, 8> shapes{};

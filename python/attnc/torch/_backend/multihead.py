@@ -61,6 +61,8 @@ class _Recorder(TorchFunctionMode):
     def node_of(self, item: Any) -> Any:
         if isinstance(item, torch.SymInt):
             return self._size(item.node.expr)
+        if isinstance(item, torch.SymFloat):
+            return float(item)
         return self._nodes[id(item)] if isinstance(item, Tensor) else item
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

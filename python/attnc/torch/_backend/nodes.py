@@ -16,7 +16,7 @@ PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
 SDPA = "scaled_dot_product_attention"
 VIEWS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
-    *("transpose", "swapaxes", "permute", "movedim", "getattr", "getitem"),
+    *("transpose", "swapaxes", "permute", "movedim", "mT", "numpy_T", "getattr", "getitem"),
     *("expand", "repeat", "repeat_interleave"),
 }
 CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
@@ -84,6 +84,8 @@ def is_opaque(node: Node) -> bool:
     """Whether it is anything but a plain function or method of PyTorch's or Python's."""
     if node.op != "call_function":
         return node.op != "call_method"
+    if name_of(node) in ("mT", "numpy_T"):  # which a later Dynamo writes as ATen's ops
+        return False
     kinds = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
     module = str(getattr(node.target, "__module__", None) or "torch").lstrip("_")
     return isinstance(node.target, kinds) or not module.startswith(
