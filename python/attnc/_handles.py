@@ -9,6 +9,8 @@ from attnc import _library as c
 from attnc._errors import InvalidArgumentError
 from attnc._library import check, library
 
+MAX_HEAD_SIZE = 512  # that the library takes, but for a latent cache
+
 ElementType = tuple[int, int, int]  # DLPack's code, bits and lanes
 Place = tuple[int, int]  # DLPack's device type, and the device's ordinal
 

@@ -18,10 +18,11 @@ from attnc.torch._trace.dispatch import Traced
 from attnc.torch._trace.tracer import Call
 
 _SCHEDULE_FIELDS = {"BLOCK_M": "blockM", "BLOCK_N": "blockN", "num_stages": "stages"}
-# Promises about the input, and leave to round differently: a kernel is right without using them.
-_PERMISSIONS = ("ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS", "PRESCALE_QK")
-# These choose among PyTorch's own kernels, or tune them.
-_THEIRS = (
+_KNOWN_OPTIONS = (
+    *_SCHEDULE_FIELDS,
+    # Promises about the input, and leave to round differently: a kernel is right without them.
+    *("ROWS_GUARANTEED_SAFE", "BLOCKS_ARE_CONTIGUOUS", "PRESCALE_QK"),
+    # These choose among PyTorch's own kernels, or tune them.
     *("BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2", "SPLIT_KV", "USE_TMA", "WRITE_DQ"),
     *("BACKEND", "FORCE_USE_FLEX_ATTENTION", "num_warps", "num_consumer_groups"),
     *("num_buffers_warp_spec", "kpack", "matrix_instr_nonkdim", "waves_per_eu"),
@@ -30,12 +31,13 @@ _THEIRS = (
 
 def schedule_of(options: Mapping[str, Any], given: str | None) -> str | None:
     fields = [given] if given else []
-    known = *_SCHEDULE_FIELDS, *_PERMISSIONS, *_THEIRS
     for name, value in options.items():
         if field := _SCHEDULE_FIELDS.get(name.removeprefix("fwd_")):
             fields.append(f"{field}={value}")
-        elif name.removeprefix("fwd_").removeprefix("bwd_") not in known:
-            raise UnsupportedError(f"kernel_options has {name!r}; it takes " + ", ".join(known))
+        elif name.removeprefix("fwd_").removeprefix("bwd_") not in _KNOWN_OPTIONS:
+            raise UnsupportedError(
+                f"kernel_options has {name!r}; it takes " + ", ".join(_KNOWN_OPTIONS)
+            )
     return ",".join(fields) or None
 
 

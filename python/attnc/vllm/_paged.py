@@ -15,10 +15,9 @@ from vllm.v1.attention.backend import (
 )
 
 from attnc._errors import UnsupportedError
+from attnc._handles import MAX_HEAD_SIZE
 from attnc.torch import flash_attn_varlen_func, write_cache
 from attnc.vllm._common import MEAN_LENGTHS, Backend, Builder, Requests, as_stored, descale
-
-_MAX_HEAD_SIZE = 512
 
 
 def _first(rows: Tensor, count: int) -> Tensor:
@@ -159,7 +158,7 @@ class PagedBackend(Backend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= _MAX_HEAD_SIZE and head_size % 8 == 0  # others would be copied
+        return head_size <= MAX_HEAD_SIZE and head_size % 8 == 0  # others would be copied
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:

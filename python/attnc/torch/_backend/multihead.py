@@ -38,15 +38,13 @@ class _Recorder(TorchFunctionMode):
     def _size(self, expression: Any) -> Any:
         if expression.is_Integer:
             return int(expression)
-        for node in [*self._nodes.values()] if expression not in self._numbers else ():
-            for axis, size in enumerate(getattr(value_of(node), "shape", ())):
-                if isinstance(size, torch.SymInt) and size.node.expr == expression:
-                    self._numbers[expression] = self._add(
-                        "call_method", "size", (node, axis), {}, size
-                    )
-                    return self._numbers[expression]
         if expression in self._numbers:
             return self._numbers[expression]
+        for node in self._nodes.values():
+            for axis, size in enumerate(getattr(value_of(node), "shape", ())):
+                if isinstance(size, torch.SymInt) and size.node.expr == expression:
+                    found = self._add("call_method", "size", (node, axis), {}, size)
+                    return self._numbers.setdefault(expression, found)
         if expression.is_Pow:
             return self._combined(operator.mul, [expression.base] * int(expression.exp))
         return self._combined(_ARITHMETIC[type(expression).__name__], expression.args)
@@ -85,8 +83,12 @@ def _body() -> Any:
 
 
 def inline_multihead(module: GraphModule) -> None:
-    graph, memory = module.graph, Memory(module.graph)
-    for call in [x for x in graph.nodes if x.target is multi_head_attention_forward]:
+    graph = module.graph
+    calls = [x for x in graph.nodes if x.target is multi_head_attention_forward]
+    if not calls:
+        return
+    memory = Memory(graph)
+    for call in calls:
         args, kwargs = torch.fx.map_arg((call.args, call.kwargs), value_of)
         first: Any = tensors_of(call)[0]
         trains = torch.set_grad_enabled(first.requires_grad)

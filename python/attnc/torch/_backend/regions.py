@@ -144,7 +144,7 @@ def with_layouts_after(core: set[Node], memory: Memory) -> set[Node]:
     return members
 
 
-def with_sources(members: set[Node], region: Region, memory: Memory, masks: bool) -> set[Node]:
+def with_sources(members: set[Node], memory: Memory, masks: bool) -> set[Node]:
     """Adds the views and scalings of Q, K and V, and with `masks` all that makes the other inputs.
 
     Those are then never stored, and a mask's bounds are seen. Others may still need them.

@@ -1,5 +1,7 @@
 """Gives each attention of a graph to attnc, and the rest to another back end."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from attnc._errors import InvalidArgumentError, UnsupportedError
+from attnc._handles import MAX_HEAD_SIZE
 from attnc.torch._backend import nodes, regions
 from attnc.torch._backend.extraction import Extraction, refusal
 from attnc.torch._backend.flex import take_flex
@@ -16,7 +19,6 @@ from attnc.torch._backend.regions import Memory, Region
 from attnc.torch._backend.report import Finding, findings
 
 _CHECKPOINT = "tag_activation_checkpoint"
-_MAX_HEAD_SIZE = 512
 _FAST_PATHS = "_native_multi_head_attention", "_transformer_encoder_layer_fwd"
 
 
@@ -36,10 +38,12 @@ def _simplify(module: GraphModule) -> None:
 
 def _guard_head_size(seed: Node) -> None:
     """A dynamic one that grows past the limit must be compiled anew, and then be left."""
+    if name_of(seed) == nodes.SDPA:
+        return
     kept = {str(size) for size in value_of(seed).shape}
     for size in value_of(nodes.factors_of(seed)[0]).shape:
-        if name_of(seed) != nodes.SDPA and str(size) not in kept:
-            bool(size <= _MAX_HEAD_SIZE)
+        if str(size) not in kept:
+            bool(size <= MAX_HEAD_SIZE)
 
 
 def _extraction_of(region: Region, memory: Memory) -> Extraction:
@@ -53,17 +57,14 @@ def _extraction_of(region: Region, memory: Memory) -> Extraction:
         raise refusal(region.seeds[0], "its weights meet no values in this graph")
     _guard_head_size(region.seeds[0])
     core = regions.core_of(region, memory)
-    choices = [
-        (regions.with_sources(moved, region, memory, masks), moved)
-        for masks in (True, False)
-        for moved in (regions.with_layouts_after(core, memory), core)
-    ]
-    for n, (members, moved) in enumerate(choices):
-        if choices.index((members, moved)) == n and members != core:
-            try:
-                return Extraction(members, moved, memory)
-            except UnsupportedError:
-                continue
+    laid_out = regions.with_layouts_after(core, memory)
+    tried = [(core, core)]
+    for masks, moved in itertools.product((True, False), (laid_out, core)):
+        choice = regions.with_sources(moved, memory, masks), moved
+        if choice not in tried:
+            tried.append(choice)
+            with contextlib.suppress(UnsupportedError):
+                return Extraction(*choice, memory)
     return Extraction(core, core, memory)
 
 
