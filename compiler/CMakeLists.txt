@@ -48,8 +48,8 @@ add_library(attnc_compiler STATIC
   schedule/Plans.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   schedule/hopper/Backward.cpp schedule/hopper/BesideDq.cpp schedule/hopper/Consumer.cpp
   schedule/hopper/DkDvSplit.cpp schedule/hopper/DqWarpgroup.cpp schedule/hopper/Forward.cpp
-  schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Producer.cpp
-  schedule/hopper/SharedP.cpp
+  schedule/hopper/Gradients.cpp schedule/hopper/Hopper.cpp schedule/hopper/Interleaving.cpp
+  schedule/hopper/Producer.cpp schedule/hopper/SharedP.cpp
   support/Builder.cpp support/GraphSignature.cpp support/LseResidual.cpp support/Names.cpp
   support/PackedRows.cpp support/Places.cpp support/Text.cpp
   tiling/Attention.cpp tiling/ChunkedSoftmax.cpp tiling/FaintBlocks.cpp tiling/Fp8Softmax.cpp

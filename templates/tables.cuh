@@ -108,6 +108,36 @@ template <class T, class Element> INLINE auto rankOf(Element x) {
   }
 }
 
+template <class T, bool Greatest> INLINE u32 extremesOfPairs(u32 a, u32 b) {
+  if constexpr (kSame<T, f16> && Greatest) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kSame<T, f16> && !Greatest) asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kSame<T, bf16> && Greatest) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kSame<T, bf16> && !Greatest) asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Calls `include` with enough of the runs' elements. Ranking each would take longer than reading
+// it, so narrow ones are first compared a word at a time.
+template <class T, int Runs, class Include>
+INLINE void includeRuns(const u32 (&runs)[Runs][4], Include include) {
+  using Element = typename Stored<T>::Element;
+  u32 low = sizeof(Element) == 1 ? 0 : runs[0][0], high = runs[0][0];
+  UNROLL for (int n = 0; n < 4 * Runs; ++n) {
+    const u32 x = runs[n / 4][n % 4];
+    if constexpr (sizeof(Element) == 1)
+      low |= (x - 0x01010101) & ~x & 0x80808080, high |= x; // whether a byte is zero, and one isn't
+    else if constexpr (sizeof(Element) == 2)
+      low = extremesOfPairs<T, false>(low, x), high = extremesOfPairs<T, true>(high, x);
+    else if constexpr (sizeof(Element) == 4)
+      include(reinterpret_cast<const Element&>(x));
+    else if (n % 2 == 0)
+      include(x | i64(runs[n / 4][n % 4 + 1]) << 32);
+  }
+  if constexpr (sizeof(Element) == 1) include(low == 0), include(high != 0);
+  if constexpr (sizeof(Element) == 2)
+    include(low), include(low >> 16), include(high), include(high >> 16);
+}
+
 // Each CTA, of 128 threads, takes a cell: in runs of 16 bytes, where those are whole and aligned.
 template <int... Cell, class T, class Bound, int Rank>
 INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& summary) {
@@ -148,18 +178,7 @@ INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& s
                      : "l"(rowOfRun(n) + first[kLast] + min(int(n % kCell[kLast]), width - kRun)));
         n += 128 * kRun;
       }
-      UNROLL for (const u32* const x : words) {
-        UNROLL for (int i = 0; i < kRun; ++i) {
-          if constexpr (sizeof(Element) == 1)
-            include((x[i / 4] & 0xffu << i % 4 * 8) != 0);
-          else if constexpr (sizeof(Element) == 2)
-            include(x[i / 2] >> i % 2 * 16);
-          else if constexpr (sizeof(Element) == 4)
-            include(reinterpret_cast<const Element&>(x[i]));
-          else
-            include(x[2 * i] | i64(x[2 * i + 1]) << 32);
-        }
-      }
+      includeRuns<T>(words, include);
     }
   } else {
     _Pragma("unroll 8") for (u32 n = threadIdx.x; n < kElements; n += 128)
@@ -226,6 +245,18 @@ template <class F> INLINE float leastOf(int begin, int end, F f) {
   UNROLL for (int lanes = 16; lanes > 0; lanes /= 2)
     least = minimumOf(least, __shfl_xor_sync(~0u, least, lanes));
   return least;
+}
+
+// As `tile.seek_on`.
+struct Search {
+  int next, tested, passed;
+};
+template <class Test> INLINE Search seekOn(int tested, u32 passed, int end, Test test) {
+  NO_UNROLL for (; passed == 0 && tested < end; tested += 32) {
+    const int index = tested + laneIndex();
+    passed = __ballot_sync(~0u, test(min(index, end - 1)) && index < end);
+  }
+  return {passed == 0 ? end : tested - 33 + __ffs(passed), tested, int(passed & passed - 1)};
 }
 
 // The first index from `begin` up that passes `test`, or else `end`. Each lane tries one.

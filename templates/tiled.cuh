@@ -36,6 +36,15 @@ INLINE void addToTiled(const Tile<float, 64, Columns>& in, const View<float, 4>&
   }
 }
 
+// By a warpgroup. The 64 rows lie in one stretch.
+template <int Columns>
+INLINE void clearTiled(const View<float, 4>& sums, int batch, int head, int row) {
+  const u32 zeros[4]{};
+  float* const own = sums.rowAt(batch, head, row) + threadIdx.x % 128 * 4;
+  UNROLL for (int n = 0; n < 64 * Columns; n += 128 * 4)
+    store16Bytes(own + n, zeros);
+}
+
 template <class Out>
 INLINE Out collectTiled(const View<float, 4>& sums, int batch, int head, int row) {
   Out out;

@@ -35,9 +35,12 @@ void searchForward(const Problem& problem, Search& search) {
   search.derivesWorkItems(/*leastKeys=*/256);
 }
 
-void searchGradient(Search& search) {
+void searchGradient(const Problem& problem, Search& search) {
   search.tries<&Schedule::blockM>({128, 64});
-  search.tries<&Schedule::blockN>({128, 64, 32, 16});
+  // Above size 128, blocks of 128 seldom fit, and those of 64 leave shared memory the limit.
+  search.tries<&Schedule::blockN>(problem.keySize > 128 && !problem.sparse
+                                      ? Values{128, 96, 64, 32, 16}
+                                      : Values{128, 64, 32, 16});
   search.tries<&Schedule::stages>({1, 2});
   if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
   search.tries<&Schedule::parts>({1, 2});
@@ -102,7 +105,7 @@ class HopperSpec : public FamilySpec {
 public:
   void search(const Problem& problem, Search& search) const override {
     search.tries<&Schedule::bandRows>({64});
-    problem.gradient ? searchGradient(search) : searchForward(problem, search);
+    problem.gradient ? searchGradient(problem, search) : searchForward(problem, search);
   }
 
   [[nodiscard]] const char* fault(const Problem& problem, const Schedule& s) const override {

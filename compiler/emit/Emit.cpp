@@ -35,8 +35,8 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(templates::tiles);
   add(templates::memory);
   const bool narrow = multipliesBytes(graph) || hasAny<tile::WidenOp, tile::TransposeOp>(graph);
-  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, tile::LeastOp, attn::GatherOp,
-                       tile::LookupOp>(graph))
+  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, tile::SeekOnOp, tile::LeastOp,
+                       attn::GatherOp, tile::LookupOp>(graph))
     add(templates::tables);
   if (hasAny<tile::LookupOp>(graph)) add(templates::biases);
   if (warps > 1) add(templates::tma);
@@ -44,6 +44,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   if (warps > 1) add(wgmmaWrappers(graph));
   if (hasAny<tile::ClearOp, tile::AtomicAddOp, tile::ConvertOp>(graph)) add(templates::sums);
   if (hasAny<tile::AddOp, tile::CollectOp, tile::WritePartOp>(graph)) add(templates::tiled);
+  if (hasAny<tile::SignalOp, tile::CountOp, tile::AwaitCountOp>(graph)) add(templates::counts);
   if (hasAny<tile::TabulateOp, tile::RowOp>(graph)) add(templates::statistics);
   if (warps > 1 && hasAny<tile::WriteOp, tile::FenceOp, tile::ResidueOp>(graph))
     add(templates::sharing);

@@ -14,6 +14,9 @@ bool emitSumOp(Source& out, Operation* any) {
   };
   return llvm::TypeSwitch<Operation*, bool>(any)
       .Case([&](tile::ClearOp) { return call("clearElements"); })
+      .Case([&](tile::ClearRowsOp op) {
+        return call(fmt::format("clearTiled<{}>", llvm::alignTo(widthOf(op.getSums()), 16)));
+      })
       .Case([&](tile::AddOp) { return call("addToTiled"); })
       .Case([&](tile::AddProductOp op) {
         return call(fmt::format("addProduct<{}, {}>",

@@ -83,9 +83,10 @@ public:
   }
 
   void emit(LookupOp op) {
-    define("lookUpTile<{}, {}, {}>({})", cppType(op.getType()), op.getRowAxis(), op.getColumnAxis(),
-           operands());
+    define("lookUpTile<{}, {}, {}>({}){}", cppType(op.getType()), op.getRowAxis(),
+           op.getColumnAxis(), operands(), op.getRaw() ? "" : ".arranged()");
   }
+  void emit(ArrangeOp) { define("{}", method("arranged")); }
 
   void emit(RangeOp op) {
     auto summary = op.getSummary().getDefiningOp<SummaryOp>();
@@ -108,6 +109,21 @@ public:
     emitLambda(out_, fmt::format("const int {} = seek({}, ", out_.declare(op), operands()),
                *op.getBody(), ");");
   }
+
+  void emit(SeekOnOp op) {
+    const std::string name = out_.fresh(nameOf(op.getNext()));
+    emitLambda(out_, fmt::format("const Search {} = seekOn({}, ", name, operands()), *op.getBody(),
+               ");");
+    for (auto [result, field] :
+         llvm::zip(op.getResults(), std::array{".next", ".tested", ".passed"}))
+      out_.bind(result, name + field);
+  }
+
+  // ---- Counts ----
+
+  void emit(SignalOp op) { out_.line("signalCount<{}>({});", op.getReleases(), operands()); }
+  void emit(CountOp) { define("countAt({})", operands()); }
+  void emit(AwaitCountOp) { define("awaitCount({})", operands()); }
 
   // ---- Matmuls ----
 
@@ -266,8 +282,8 @@ void emitTileOp(Source& out, Operation* op) {
             PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
             FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, WritePartOp,
             TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp,
-            FinishStoresOp, attn::LookupOp, LookupOp, RangeOp, LeastOp, SeekOp>(
-          [&](auto typed) { TileEmitter(out, op).emit(typed); });
+            FinishStoresOp, attn::LookupOp, LookupOp, ArrangeOp, RangeOp, LeastOp, SeekOp, SeekOnOp,
+            SignalOp, CountOp, AwaitCountOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

@@ -32,6 +32,7 @@ bool Instance::execute(Operation* op) {
   if (isa<tile::AcquireOp>(op)) return receive(op, portOf(op).acquire());
   if (auto arrival = dyn_cast<tile::AwaitOp>(op)) return await(arrival);
   if (isa<tile::PingPongWaitOp>(op)) return waitForPingPong();
+  if (auto wait = dyn_cast<tile::AwaitCountOp>(op)) return awaitCount(wait);
   perform(op);
   return true;
 }
@@ -43,6 +44,8 @@ void Instance::perform(Operation* any) {
           [](auto) {})
       .Case([&](tile::CtaOp op) { scope_.bind(op, Array::ofInteger(cta_.index)); })
       .Case([&](tile::NextWorkOp op) { nextWork(op); })
+      .Case([&](tile::SignalOp op) { countOf(op) += static_cast<int32_t>(role_.getWarps()); })
+      .Case([&](tile::CountOp op) { scope_.bind(op, Array::ofInteger(countOf(op))); })
       .Case([&](tile::OpenOp op) { open(op); })
       .Case([&](tile::CopyOp op) {
         const Copy copy{op.getSource().getAsOpaquePointer(), cornerOf(op), boundsOf(op.getBounds()),
@@ -118,6 +121,16 @@ void Instance::nextWork(tile::NextWorkOp op) {
   if (taken.count >= total) throw Fault("takes more than the total of {} work indices", total);
   scope_.bind(op, Array::ofInteger(taken.count));
   taken = {op, taken.count + 1, total};
+}
+
+int32_t& Instance::countOf(Operation* op) const {
+  return countAt(scope_.tensor(op->getOperand(0)), scope_.integer(op->getOperand(1)));
+}
+
+bool Instance::awaitCount(tile::AwaitCountOp op) {
+  if (countOf(op) < scope_.integer(op.getLeast())) return false;
+  scope_.bind(op, scope_.array(op.getPassed()));
+  return true;
 }
 
 // ---- Rings -------------------------------------------------------------------------------------
@@ -255,6 +268,9 @@ std::string Instance::describeWait() const {
   if (isa<tile::AwaitOp>(next()))
     return atBarrier_ ? "waits for the other instances at a barrier"
                       : portOf(next()).describeAwait();
+  if (auto wait = dyn_cast<tile::AwaitCountOp>(next()))
+    return fmt::format("waits for a count of {}, which only later CTAs could raise from {}",
+                       scope_.integer(wait.getLeast()), countOf(wait));
   const int64_t holder = cta_.signals % peers();
   const bool gone = llvm::any_of(cta_.instances, [&](const std::unique_ptr<Instance>& other) {
     return other->role_ == role_ && other->number_ == holder && !other->next();

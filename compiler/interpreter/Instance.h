@@ -55,12 +55,14 @@ private:
   [[nodiscard]] Slot slotOf(mlir::Operation* op) const {
     return scope_.get<Slot>(op->getOperand(1));
   }
+  [[nodiscard]] std::int32_t& countOf(mlir::Operation* op) const;
   [[nodiscard]] std::int64_t bankOf(mlir::Value bank, std::uint64_t banks) const;
   [[nodiscard]] std::int64_t peers() const;
 
   void perform(mlir::Operation* op);
   bool receive(mlir::Operation* op, std::optional<Slot> slot);
   bool await(tile::AwaitOp op);
+  bool awaitCount(tile::AwaitCountOp op);
   bool waitForPingPong();
   void signalPingPong();
   void nextWork(tile::NextWorkOp op);

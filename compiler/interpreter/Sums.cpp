@@ -46,6 +46,19 @@ void fill(const Tensor& tensor, float value) {
                         .broadcast(box.rows(), box.columns()));
 }
 
+void clearRows(const Tensor& sums, Tensor::Corner corner) {
+  constexpr std::int64_t kRows = 64;
+  if (corner.row % kRows != 0)
+    throw Fault("is misaligned: row {} must be a multiple of {}", corner.row, kRows);
+  sums.store(corner, Array::ofFloat(0).broadcast(kRows, sums.view.sizes[3]));
+}
+
+std::int32_t& countAt(const Tensor& counts, std::int64_t index) {
+  if (index < 0 || index >= counts.view.sizes[0])
+    throw Fault("is out of range: count {} of {}", index, counts.view.sizes[0]);
+  return static_cast<std::int32_t*>(counts.view.data)[index];
+}
+
 void addTile(Tensor sums, Tensor::Corner corner, std::int64_t end, const Array& tile) {
   sums = rowsBefore(sums, corner.row, end);
   const std::scoped_lock lock(adding());

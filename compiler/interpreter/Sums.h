@@ -11,6 +11,12 @@ Tensor rowsBefore(Tensor tensor, std::int64_t row, std::int64_t end);
 /// Integers become zeros.
 void fill(const Tensor& tensor, float value);
 
+/// As tile.clear_rows.
+void clearRows(const Tensor& sums, Tensor::Corner corner);
+
+/// An element of a buffer of i32, for tile.signal and its readers.
+std::int32_t& countAt(const Tensor& counts, std::int64_t index);
+
 /// Drops what lies past the last row and column.
 void addTile(Tensor sums, Tensor::Corner corner, std::int64_t end, const Array& tile);
 

@@ -15,6 +15,8 @@
 
 #include <llvm/ADT/TypeSwitch.h>
 
+#include <bit>
+
 using namespace mlir;
 
 namespace attnc::interpreter {
@@ -65,7 +67,14 @@ bool TileTask::execute(Operation* op) {
   else if (auto entry = dyn_cast<tile::EntryOp>(op))
     readEntry(entry, scope_);
   else if (auto search = dyn_cast<tile::SeekOp>(op))
-    scope_.bind(search, Array::ofInteger(seek(search)));
+    scope_.bind(search, Array::ofInteger(seek(search.getBodyRegion(),
+                                              {.tested = scope_.integer(search.getBegin())},
+                                              scope_.integer(search.getEnd()))
+                                             .next));
+  else if (auto further = dyn_cast<tile::SeekOnOp>(op))
+    seekOn(further);
+  else if (auto rows = dyn_cast<tile::ClearRowsOp>(op))
+    clearRows(scope_.tensor(rows.getSums()), cornerOf(rows));
   else if (auto range = dyn_cast<tile::LeastOp>(op))
     scope_.bind(range, Array::ofFloat(least(range)));
   else if (op->getNumResults() == 1)
@@ -84,6 +93,7 @@ Item TileTask::compute(Operation* any) const {
         return scope_.tensor(op.getSums()).load(cornerOf(op), shape.rows, shape.columns);
       })
       .Case([&](tile::LookupOp op) { return lookUpTile(op); })
+      .Case([&](tile::ArrangeOp op) { return scope_.array(op.getInput()); })
       .Case([&](tile::FillOp op) {
         return scope_.array(op.getValue()).broadcast(shape.rows, shape.columns);
       })
@@ -219,17 +229,27 @@ Item TileTask::slice(tile::SliceOp op) const {
   return view;
 }
 
-int64_t TileTask::seek(tile::SeekOp op) const {
+TileTask::Search TileTask::seek(Region& test, Search from, int64_t end) const {
   constexpr int64_t kAtOnce = 32;
-  const int64_t end = scope_.integer(op.getEnd());
-  for (int64_t first = scope_.integer(op.getBegin()); first < end; first += kAtOnce) {
-    const int64_t count = std::min(kAtOnce, end - first);
-    const Array holds = evaluateRegion(op.getBodyRegion(), Array::iota(first, 1, count),
-                                       {2, {}, {1, count}}, scope_);
-    for (int64_t n = 0; n < count; ++n)
-      if (holds.row<int32_t>()[n]) return first + n;
+  auto [next, tested, passed] = from;
+  for (; passed == 0 && tested < end; tested += kAtOnce) {
+    const int64_t count = std::min(kAtOnce, end - tested);
+    const Array holds =
+        evaluateRegion(test, Array::iota(tested, 1, count), {2, {}, {1, count}}, scope_);
+    for (int64_t n = 0; n < count; ++n) passed |= holds.row<int32_t>()[n] != 0 ? 1U << n : 0;
   }
-  return end;
+  next = passed == 0 ? end : tested - kAtOnce + std::countr_zero(passed);
+  return {next, tested, passed & (passed - 1)};
+}
+
+void TileTask::seekOn(tile::SeekOnOp op) {
+  const Search found = seek(op.getBodyRegion(),
+                            {.tested = scope_.integer(op.getTested()),
+                             .passed = static_cast<uint32_t>(scope_.integer(op.getPassed()))},
+                            scope_.integer(op.getEnd()));
+  scope_.bind(op.getNext(), Array::ofInteger(found.next));
+  scope_.bind(op.getNowTested(), Array::ofInteger(found.tested));
+  scope_.bind(op.getNowPassed(), Array::ofInteger(static_cast<int32_t>(found.passed)));
 }
 
 float TileTask::least(tile::LeastOp op) const {

@@ -40,7 +40,12 @@ private:
   [[nodiscard]] Item compute(mlir::Operation* op) const;
   [[nodiscard]] Array lookUpTile(tile::LookupOp op) const;
   [[nodiscard]] Item slice(tile::SliceOp op) const;
-  [[nodiscard]] std::int64_t seek(tile::SeekOp op) const;
+  struct Search {
+    std::int64_t next, tested;
+    std::uint32_t passed;
+  };
+  [[nodiscard]] Search seek(mlir::Region& test, Search from, std::int64_t end) const;
+  void seekOn(tile::SeekOnOp op);
   [[nodiscard]] float least(tile::LeastOp op) const;
   void map(tile::MapOp op);
   [[nodiscard]] Array withOuter(mlir::Value input, mlir::Value worth) const;

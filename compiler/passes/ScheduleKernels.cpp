@@ -81,8 +81,13 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
 
 LogicalResult scheduleKernels(attn::GraphOp graph, const LoweringOptions& options) {
   simplify(graph);
-  for (tile::KernelOp kernel : llvm::make_early_inc_range(graph.getOps<tile::KernelOp>()))
-    if (!kernel.getGrid() && failed(scheduleKernel(kernel, options.gpu))) return failure();
+  // Attentions go first, since they may take work from the pointwise kernels beside them.
+  for (const bool pointwise : {false, true})
+    for (const tile::KernelOp kernel :
+         llvm::filter_to_vector(graph.getOps<tile::KernelOp>(), [&](tile::KernelOp kernel) {
+           return !kernel.getGrid() && kernel.getSchedule().getFields().empty() == pointwise;
+         }))
+      if (failed(scheduleKernel(kernel, options.gpu))) return failure();
   simplify(graph);
   planInKernels(graph);
   llvm::for_each(graph.getOps<tile::KernelOp>(), countSweeps);

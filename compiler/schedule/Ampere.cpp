@@ -75,7 +75,8 @@ private:
   void runItem(Band& band, const WorkOrder& order, ValueRange ports) {
     item_ = order.item(b_, b_.make<tile::CtaOp>("workIndex"));
     end_ = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item_));
-    begin_ = parts_.firstIteration(b_, item_, end_);
+    search_ = parts_.firstIteration(b_, item_, end_);
+    begin_ = search_.front();
 
     for (auto [load, port] : llvm::zip(parts_.stationary, ports))
       fill(port, load, Value(), hasWork());
@@ -129,8 +130,8 @@ private:
   /// Extends `iterations` to all those for which the first of them starts copies.
   Values iterationsFrom(Values iterations) {
     while (static_cast<int64_t>(iterations.size()) <= (streams_ - 1 + depth_ - held_) / streams_) {
-      const Value next = b_.add(iterations.back(), 1);
-      iterations.push_back(parts_.filter ? parts_.seek(b_, item_, next, end_) : next);
+      if (parts_.filter) search_ = parts_.seekAfter(b_, item_, search_, end_);
+      iterations.push_back(parts_.filter ? search_.front() : b_.add(iterations.back(), 1));
     }
     return iterations;
   }
@@ -163,11 +164,13 @@ private:
       });
     // Finding an iteration takes work, so those that are known go round the loop too.
     state.append(first);
+    state.append(search_.begin() + 1, search_.end());
     state.push_back(hasWork());
     state = b_.loopWhile(state, [&](ValueRange values) {
       const ValueRange iterations = values.slice(carried, first.size());
       Values later(iterations);
-      later.push_back(parts_.seek(b_, item_, b_.add(iterations.back(), 1), end_));
+      later.append(
+          parts_.seekAfter(b_, item_, values.drop_front(carried + first.size() - 1), end_));
       Values next = body(band, iterations, values.take_front(carried));
       next.append(later.begin() + 1, later.end());
       next.push_back(b_.less(later[1], end_));
@@ -292,6 +295,7 @@ private:
   Item item_;
   Value port_, weightsPort_, statisticsPort_, begin_, end_;
   llvm::SetVector<Value> exchanged_; ///< of the original's weights
+  Values search_;                    ///< for the latest iteration that is known
   Values weightsSlots_;
   SmallVector<tile::MapOp> statistics_;
   DenseMap<Value, Value> wholes_; ///< in shared memory, of those and of the stationary operands

@@ -16,7 +16,7 @@ void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& sch
 void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order);
 
-/// Sets the attributes that choose among the ways to store, copy and release.
+/// Sets the attributes that choose among the ways to store, copy, look up and release.
 void selectInstructions(tile::KernelOp kernel);
 
 /// Has each tile scheduler work out what its items would look up by their request. Leaves unused

@@ -55,6 +55,21 @@ void selectForRuns(tile::CopyOp op) {
   if (acquire && acquire == op->getPrevNode()) acquire.setDeferred(true);
 }
 
+/// Lets the loads run up to the last wait for a GEMM before their use.
+void deferArranging(tile::LookupOp op) {
+  tile::WaitOp last;
+  auto uses = [&](Operation* later) {
+    return llvm::any_of(op->getUsers(), [&](Operation* user) { return later->isAncestor(user); });
+  };
+  for (Operation* later = op->getNextNode(); later != nullptr && !uses(later);
+       later = later->getNextNode())
+    if (isa<tile::WaitOp>(later)) last = cast<tile::WaitOp>(later);
+  if (!last || op.getRaw()) return;
+  auto arranged = Builder(op.getLoc(), last).make<tile::ArrangeOp>(nameOf(op), op);
+  op.getResult().replaceAllUsesExcept(arranged, arranged);
+  op.setRaw(true);
+}
+
 } // namespace
 
 void selectInstructions(tile::KernelOp kernel) {
@@ -65,6 +80,7 @@ void selectInstructions(tile::KernelOp kernel) {
     llvm::TypeSwitch<Operation*>(any)
         .Case([](tile::StoreOp op) { op.setWay(wayOf(op)); })
         .Case([](tile::CopyOp op) { selectForRuns(op); })
+        .Case([](tile::LookupOp op) { deferArranging(op); })
         .Case([&](tile::ReleaseOp op) { op.setElect(isTight); });
   });
 }

@@ -183,20 +183,20 @@ bool KernelParts::isPlainScalar(Value value) const {
   return true;
 }
 
-Value KernelParts::seek(Builder& b, Item item, Value from, Value end) const {
+Values KernelParts::seekAfter(Builder& b, Item item, ValueRange last, Value end) const {
   IRMapping mapping = at(item);
   cloneFromItem(b, *this, filter, mapping);
-  auto op = b.make<tile::SeekOp>("nextBlock", b.getI32Type(), from, end);
+  auto op = b.make<tile::SeekOnOp>("nextBlock", last[1], last[2], end);
   const Builder::Guard guard(b);
   Block& body = loop->getRegion(0).front();
   mapping.map(body.getArgument(0), b.enter(op.getBodyRegion(), {"block"})->getArgument(0));
   tile::YieldOp::create(b, b.cloneSlice(filter, body, mapping));
-  return op;
+  return op.getResults();
 }
 
-Value KernelParts::firstIteration(Builder& b, Item item, Value end) const {
+Values KernelParts::firstIteration(Builder& b, Item item, Value end) const {
   const Value begin = recompute(b, scf::ForOp(loop).getLowerBound(), at(item));
-  return filter ? setName(seek(b, item, begin, end), "firstBlock") : begin;
+  return filter ? seekAfter(b, item, {begin, begin, b.i32(0)}, end) : Values{begin};
 }
 
 Value KernelParts::recompute(Builder& b, Value value, IRMapping mapping) const {

@@ -42,10 +42,10 @@ struct KernelParts {
   /// Whether `value` is plain arithmetic and look-ups on the item's arguments and the loop's index.
   [[nodiscard]] bool isPlainScalar(Value value) const;
 
-  /// The first iteration from `from` on that passes the filter, or else `end`.
-  Value seek(Builder& b, Item item, Value from, Value end) const;
-  /// The iteration with which an item starts.
-  Value firstIteration(Builder& b, Item item, Value end) const;
+  /// The iteration with which an item starts. Under a filter, the state of the search follows it.
+  Values firstIteration(Builder& b, Item item, Value end) const;
+  /// The same for the next that passes the filter, or else `end`, from what the `last` began with.
+  Values seekAfter(Builder& b, Item item, mlir::ValueRange last, Value end) const;
 
   /// Clones the scalar that `value` is in the original, for the arguments in `mapping`.
   Value recompute(Builder& b, Value value, mlir::IRMapping mapping) const;

@@ -96,6 +96,16 @@ Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
   return rowsFrom(b, setName(own[0], "batch"), setName(own[1], "head"), b.i32(0), step_);
 }
 
+Value WorkOrder::inOrder(Builder& host) const {
+  return leadingHeads_ ? host.mul(leadingHeads_, tiles_) : total_;
+}
+
+Value WorkOrder::span(Builder& host) const {
+  if (!together_) return host.mul(tiles_, leadingHeads_ ? sharers_ - 1 : 0);
+  const Value later = host.mul(host.add(host.div(allHeads_, together_), -1), together_);
+  return host.mul(host.sub(allHeads_, later), tiles_); // the first group is the largest
+}
+
 Value WorkOrder::count(Builder& b) const {
   if (!list_) return total_;
   const Value listed = attn::LookupOp::create(b, list_, Values{b.i32(0), b.i32(0)}, 1);

@@ -22,6 +22,12 @@ public:
   [[nodiscard]] Value total() const { return total_; }
   [[nodiscard]] bool isUneven() const { return leadingHeads_ || together_ || list_; }
 
+  /// Whether heads start in their own order. Then each of the first `inOrder` items lies within
+  /// `span` of where it would with no heads going together. Both are for the host.
+  [[nodiscard]] bool goesByHeads() const { return !list_ && !batches_; }
+  Value inOrder(Builder& host) const;
+  Value span(Builder& host) const;
+
   /// The number of items, in a kernel.
   Value count(Builder& b) const;
   /// Builds `body` for the CTAs that have an item to start on.

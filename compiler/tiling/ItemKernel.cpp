@@ -65,8 +65,8 @@ void ItemKernel::open(tile::ScheduleAttr schedule, Value heads, Value headSplits
   const Value all = list_ ? b.i32(step_) : b.size(type_.getDim(attn::kRow));
   kernel_ = tile::KernelOp::create(b, schedule, Value(), 1, IntegerAttr());
   b.enter(kernel_.getBodyRegion());
-  auto items =
-      tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->items : Value(), Value());
+  auto items = tile::ItemsOp::create(b, batches, heads, all, step_, list_ ? list_->items : Value(),
+                                     Value(), headSplits);
   item_ = b.enter(items.getBodyRegion(), {"batch", "head", "row", "rowEnd"});
   const ValueRange at = item_->getArguments();
   Value head = at[1];

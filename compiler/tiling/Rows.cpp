@@ -11,6 +11,8 @@ namespace attnc {
 namespace {
 
 constexpr int64_t kRows = 64, kColumns = 32;
+/// A reduction stores nothing meanwhile, so it needs more loads in flight.
+constexpr int64_t kMostReduced = 128;
 
 class RowsTiler {
 public:
@@ -26,7 +28,7 @@ public:
     if (type.getRank() == 3) {
       put(evaluate(result, b_.i32(0), 1, type.getElementType()), b_.i32(0));
     } else {
-      overColumns(type.getDim(attn::kColumn).factor, {}, [&](Value column, ValueRange) {
+      overColumns(type.getDim(attn::kColumn).factor, kColumns, {}, [&](Value column, ValueRange) {
         put(evaluate(result, column, kColumns, type.getElementType()), column);
         return Values();
       });
@@ -49,11 +51,11 @@ private:
     kernel_.scatterAdd(b_.map("terms", inputs, onlyInside).getResult(), sink_, column, wide);
   }
 
-  Values overColumns(int64_t width, ValueRange initial,
+  Values overColumns(int64_t width, int64_t step, ValueRange initial,
                      function_ref<Values(Value, ValueRange)> body) {
-    return b_.loop("part", b_.i32(0), b_.i32((width + kColumns - 1) / kColumns), initial,
+    return b_.loop("part", b_.i32(0), b_.i32((width + step - 1) / step), initial,
                    [&](Value part, ValueRange carried) {
-                     return body(setName(b_.mul(part, kColumns), "column"), carried);
+                     return body(setName(b_.mul(part, step), "column"), carried);
                    });
   }
 
@@ -72,22 +74,24 @@ private:
 
   /// Folds the parts of a row into one, element by element, and then reduces that.
   Value reduce(Region& region, int64_t width, bool sums) {
+    const int64_t parts = std::max<int64_t>(llvm::divideCeilSigned(width, kMostReduced), 1);
+    const int64_t step =
+        std::max<int64_t>(llvm::divideCeilSigned(width, parts * kColumns), 1) * kColumns;
     const Value neutral = b_.f32(sums ? 0 : -INFINITY);
     const Value start =
-        b_.make<tile::FillOp>("folded", b_.tileType(kRows, kColumns, b_.getF32Type()), neutral);
-    const Value folded = overColumns(width, start, [&](Value column, ValueRange carried) {
-      const Value columns = b_.make<tile::IotaOp>(
-          "columns", b_.tileType(1, kColumns, b_.getI32Type()), column, /*wide=*/true);
+        b_.make<tile::FillOp>("folded", b_.tileType(kRows, step, b_.getF32Type()), neutral);
+    const Value folded = overColumns(width, step, start, [&](Value column, ValueRange carried) {
+      const Value columns = b_.make<tile::IotaOp>("columns", b_.tileType(1, step, b_.getI32Type()),
+                                                  column, /*wide=*/true);
       auto merge = [&](ValueRange x) {
-        const Value inside =
-            width % kColumns == 0 ? b_.boolean(true) : b_.less(x[2], b_.i32(width));
+        const Value inside = width % step == 0 ? b_.boolean(true) : b_.less(x[2], b_.i32(width));
         const Value own = b_.select(inside, x[1], neutral);
         return sums ? b_.fold<arith::AddFOp>(x[0], own) : b_.fold<arith::MaximumFOp>(x[0], own);
       };
-      return Values{
-          b_.map("folded",
-                 {carried[0], evaluate(region, column, kColumns, b_.getF32Type()), columns}, merge)
-              .getResult()};
+      return Values{b_.map("folded",
+                           {carried[0], evaluate(region, column, step, b_.getF32Type()), columns},
+                           merge)
+                        .getResult()};
     })[0];
     return sums ? Value(b_.make<tile::RowSumOp>("sum", folded))
                 : b_.make<tile::RowMaxOp>("largest", folded, /*propagateNan=*/true);

@@ -112,6 +112,11 @@ LogicalResult SeekOp::verify() {
                                   IntegerType::get(getContext(), 1));
 }
 
+LogicalResult SeekOnOp::verify() {
+  return attn::verifyScalarRegion(getBodyRegion(), "test", getEnd().getType(),
+                                  IntegerType::get(getContext(), 1));
+}
+
 LogicalResult RoleOp::verify() {
   if (getBody()->getNumArguments() != 1 || !getBody()->getArgument(0).getType().isInteger(32))
     return emitOpError("needs its body to take one i32, the instance's number");

@@ -62,6 +62,26 @@ def Tile_SeekOp : Tile_DeviceOp<"seek", [Pure, SingleBlock]> {
   let hasVerifier = 1;
 }
 
+def Tile_SeekOnOp : Tile_DeviceOp<"seek_on", [Pure, SingleBlock]> {
+  let summary = "A `tile.seek` that goes on from the one before, and tests no index twice";
+  let description = [{
+    Indices before `tested` have been tested. Of the last 32, `passed` has a bit for each that holds and is
+    yet to be given. The results are the next index, or else `end`, and those two anew.
+
+    ```mlir
+    %next, %tested2, %passed2 = tile.seek_on %tested, %passed to %end {
+    ^bb0(%block: i32):
+      tile.yield %mayBeVisible : i1
+    }
+    ```
+  }];
+  let arguments = (ins I32:$tested, I32:$passed, I32:$end);
+  let results = (outs I32:$next, I32:$nowTested, I32:$nowPassed);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "$tested `,` $passed `to` $end attr-dict-with-keyword custom<Body>($bodyRegion)";
+  let hasVerifier = 1;
+}
+
 def Tile_RoleOp : Tile_OrderedOp<"role", [NoTerminator, SingleBlock, HasParent<"KernelOp">]> {
   let summary = "Warps that run one program";
   let description = [{

@@ -48,7 +48,8 @@ LogicalResult verifyTiledBuffer(BufferOp buffer) {
   const attn::TensorType type = buffer.getType();
   if (type.getRank() == 4 && type.getElementType().isF32() &&
       type.getDim(attn::kColumn).isStatic() && !buffer.getTimes() &&
-      llvm::all_of(buffer->getUsers(), llvm::IsaPred<ClearOp, AddProductOp, AddOp, CollectOp>))
+      llvm::all_of(buffer->getUsers(),
+                   llvm::IsaPred<ClearOp, ClearRowsOp, AddProductOp, AddOp, CollectOp>))
     return success();
   return buffer.emitOpError("is tiled, so it holds f32 of rank 4 and a fixed width, which are only "
                             "cleared, added to and collected");
@@ -57,6 +58,8 @@ LogicalResult verifyTiledBuffer(BufferOp buffer) {
 LogicalResult ClearOp::verify() {
   return getBuffer().getDefiningOp<BufferOp>() ? success() : emitOpError("needs a tile.buffer");
 }
+
+LogicalResult ClearRowsOp::verify() { return verifyTiled(*this, getSums(), 64, 16); }
 
 LogicalResult AddProductOp::verify() {
   const Matrix a = matrixOf(getA()), b = matrixOf(getB());

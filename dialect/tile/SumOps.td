@@ -7,6 +7,13 @@ def Tile_ClearOp : Tile_HostOp<"clear", [MemoryEffects<[MemWrite]>]> {
   let hasVerifier = 1;
 }
 
+def Tile_ClearRowsOp : Tile_DeviceOp<"clear_rows", [MemoryEffects<[MemWrite]>]> {
+  let summary = "A warpgroup fills 64 rows of a tiled buffer with zeros, from a multiple of 64 on";
+  let arguments = (ins Attn_Tensor:$sums, I32:$batch, I32:$head, I32:$row);
+  let assemblyFormat = "$sums `[` $batch `,` $head `,` $row `]` attr-dict `:` type($sums)";
+  let hasVerifier = 1;
+}
+
 def Tile_AddProductOp : Tile_DeviceOp<"add_product", [MemoryEffects<[MemRead, MemWrite]>]> {
   let summary = "Adds `transpose(a) * b` to rows of a tiled buffer, in any order with other items";
   let description = [{

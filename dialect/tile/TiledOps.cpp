@@ -53,10 +53,24 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
   return success();
 }
 
-/// Wide runs of columns are another layout, so nothing in their kernel may assume the usual one.
-LogicalResult verifyColumnRuns(KernelOp kernel) {
+/// Whether it is a branch that no tile leaves, nor enters unless it is the same all over.
+bool standsApart(Operation* branch) {
+  if (!isa<scf::IfOp>(branch) || branch->getNumResults() > 0) return false;
+  auto takesTile = [&](Operation* op) {
+    return WalkResult(failure(llvm::any_of(op->getOperands(), [&](Value x) {
+      return isa<TileType>(x.getType()) && !x.getDefiningOp<FillOp>() &&
+             !branch->isAncestor(x.getParentRegion()->getParentOp());
+    })));
+  };
+  return !branch->walk(takesTile).wasInterrupted();
+}
+
+/// Wide runs of columns are another layout, so nothing that they can meet may assume the usual one.
+LogicalResult verifyColumnRuns(Operation* root) {
   bool wide = false, usual = false;
-  kernel.getBodyRegion().walk([&](Operation* op) {
+  const WalkResult walk = root->walk<WalkOrder::PreOrder>([&](Operation* op) {
+    if (op != root && standsApart(op))
+      return failed(verifyColumnRuns(op)) ? WalkResult::interrupt() : WalkResult::skip();
     auto iota = dyn_cast<IotaOp>(op);
     auto store = dyn_cast<StoreOp>(op);
     const int64_t columns = iota    ? iota.getType().getColumns()
@@ -67,9 +81,10 @@ LogicalResult verifyColumnRuns(KernelOp kernel) {
     usual |=
         (isWide ? columns % 32 != 0 : columns > 1) ||
         isa<MatmulOp, MatmulAsyncOp, KeepColumnsOp, SliceOp, ReadOp, StoreAsyncOp, CollectOp>(op);
+    return WalkResult::advance();
   });
-  if (!wide || !usual) return success();
-  return kernel.emitOpError("mixes wide runs of columns, which need a multiple of 32, with others");
+  if (!wide || !usual) return failure(walk.wasInterrupted());
+  return root->emitOpError("mixes wide runs of columns, which need a multiple of 32, with others");
 }
 
 /// Once offsets are assigned, the areas lie apart and within the kernel's total.
@@ -192,12 +207,19 @@ Type lookedUpTypeOf(attn::TensorType table) {
 LogicalResult LookupOp::verify() {
   const attn::TensorType table = getTable().getType();
   const auto rank = static_cast<uint64_t>(table.getRank());
+  if (getRaw() && !llvm::all_of((*this)->getUsers(), llvm::IsaPred<ArrangeOp>))
+    return emitOpError("is raw, so only a tile.arrange may use it");
   if (getIndices().size() == rank && getRowAxis() < rank && getColumnAxis() < rank &&
       getRowAxis() != getColumnAxis() && getType().getElementType() == lookedUpTypeOf(table) &&
       getType().getRows() > 1 && getType().getColumns() > kPartialSums)
     return success();
   return emitOpError("reads a whole matrix along two axes of floats or booleans, with an index for "
                      "each axis");
+}
+
+LogicalResult ArrangeOp::verify() {
+  auto lookup = getInput().getDefiningOp<LookupOp>();
+  return lookup && lookup.getRaw() ? success() : emitOpError("needs a raw tile.lookup");
 }
 
 LogicalResult SummaryOp::verify() {

@@ -107,6 +107,9 @@ def Tile_ItemsOp : Tile_Op<"items", [
     take longest, not its last. `together` asks for the heads of all batches to go in groups of so many, at least 1,
     of which the first also has those left over. Neither changes a result.
 
+    A `tile.add_product` at the item's batch adds only to the same part of the buffer's heads as the item's head is of
+    `heads`. With `splits`, each so many heads count as one for that.
+
     ```mlir
     tile.items %B, %H, %M step 128 {
     ^bb0(%batch: i32, %head: i32, %row: i32, %rowEnd: i32):
@@ -114,11 +117,13 @@ def Tile_ItemsOp : Tile_Op<"items", [
     ```
   }];
   let arguments = (ins I32:$batches, I32:$heads, I32:$rows, Tile_Count<16, 1024>:$step,
-                       Optional<Attn_Tensor>:$listed, Optional<I32>:$together, UnitAttr:$front);
+                       Optional<Attn_Tensor>:$listed, Optional<I32>:$together,
+                       Optional<I32>:$splits, UnitAttr:$front);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $batches `,` $heads `,` $rows `step` $step (`listed` $listed^ `:` custom<Tensor>(type($listed)))?
-    (`together` $together^)? (`front` $front^)? attr-dict-with-keyword custom<Body>($bodyRegion)
+    (`together` $together^)? (`splits` $splits^)? (`front` $front^)?
+    attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
@@ -192,18 +197,27 @@ def Tile_LookupOp : Tile_DeviceOp<"lookup", [Pure]> {
   let description = [{
     `indices` are those of the tile's first element. The tile has the table's type, except that
     booleans become `f16` zeros and ones. Where either axis is contiguous and aligned, 16-bit floats and booleans
-    are read eight at a time.
+    are read eight at a time. A `raw` one only starts those loads, and a `tile.arrange` alone uses it.
 
     ```mlir
     %bias = tile.lookup %table[%h, %row, %key] along 1, 2 : [H, M, N] bf16 -> <128x64xbf16>
     ```
   }];
   let arguments = (ins Attn_Tensor:$table, Variadic<I32>:$indices, Tile_Count<0, 7>:$rowAxis,
-                       Tile_Count<0, 7>:$columnAxis);
+                       Tile_Count<0, 7>:$columnAxis, UnitAttr:$raw);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = [{
-    $table `[` $indices `]` `along` $rowAxis `,` $columnAxis attr-dict `:` type($table) `->` type($result)
+    $table `[` $indices `]` `along` $rowAxis `,` $columnAxis (`raw` $raw^)? attr-dict
+    `:` type($table) `->` type($result)
   }];
+  let hasVerifier = 1;
+}
+
+def Tile_ArrangeOp : Tile_DeviceOp<"arrange", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Waits for a raw `tile.lookup`, and passes each element to the thread that holds it";
+  let arguments = (ins Tile_Tile:$input);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
   let hasVerifier = 1;
 }
 
@@ -216,7 +230,8 @@ def Tile_IotaOp : Tile_DeviceOp<"iota", [Pure]> {
     ```
 
     `wide` changes no value. It gives each thread runs of eight columns, not two, for 16-byte
-    accesses. It is for kernels with no matmul, and there for all column indices and stores, or none.
+    accesses. It is for a kernel with no matmul, or such a branch that no tile enters or leaves, and there
+    for all column indices and stores, or none.
   }];
   let arguments = (ins I32:$first, UnitAttr:$wide);
   let results = (outs Tile_Tile:$result);
@@ -254,7 +269,8 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
 
 def Tile_YieldOp : Tile_Op<"yield", [
     Pure, Terminator,
-    ParentOneOf<["SchedulerOp", "SplitOp", "PlanOp", "MapOp", "LeastOp", "MergeOp", "SeekOp", "TabulateOp"]>]> {
+    ParentOneOf<["SchedulerOp", "SplitOp", "PlanOp", "MapOp", "LeastOp", "MergeOp", "SeekOp", "SeekOnOp",
+                 "TabulateOp"]>]> {
   let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";

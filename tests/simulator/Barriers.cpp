@@ -1,4 +1,4 @@
-// Named barriers, and mbarriers in shared memory.
+// Named barriers, mbarriers in shared memory, and words that a warp polls.
 #include "tests/simulator/Machine.h"
 
 #include <fmt/format.h>
@@ -99,6 +99,22 @@ void mbarrierWait(u32 address, u32 parity) {
                      }};
       },
       &own);
+}
+
+int loadWatched(u64 address) {
+  const auto* word = reinterpret_cast<const int*>(global(address, 4));
+  if (thread().index % kLanes == 0) thread().warp->watched = {word, *word};
+  return *word;
+}
+
+void sleepUntilChanged() {
+  together(
+      [](Warp& warp) {
+        const auto [word, seen] = warp.watched;
+        warp.wait = {[seen] { return fmt::format("a count to pass {}", seen); },
+                     [word, seen] { return *word != seen; }};
+      },
+      nullptr);
 }
 
 } // namespace sim

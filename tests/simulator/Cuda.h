@@ -106,6 +106,15 @@ inline u32 fmaOfPairs(Type type, u32 a, u32 b, u32 c) {
   return pairOf(type, at(16), at(0));
 }
 
+inline u32 extremesOfPairs(Type type, u32 a, u32 b, bool greatest) {
+  const auto at = [&](int bit) {
+    const float x = decode(type, a >> bit), y = decode(type, b >> bit);
+    const bool isLess = x < y || (x == y && __builtin_signbit(x));
+    return x != x || y != y ? x + y : isLess == greatest ? y : x;
+  };
+  return pairOf(type, at(16), at(0));
+}
+
 /// `mov` between a register and its halves.
 template <int Half, class Whole> void move(Whole& whole, u64 low, u64 high) {
   whole = high << Half | low;

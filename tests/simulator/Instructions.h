@@ -70,6 +70,9 @@ void barrierArrive(u32 name, u32 threads);
 void mbarrierInit(u32 address, u32 count);
 void mbarrierArrive(u32 address, u32 expectedBytes);
 void mbarrierWait(u32 address, u32 parity);
+/// A warp that sleeps wakes when the word that it last loaded in this way has changed.
+int loadWatched(u64 address);
+void sleepUntilChanged();
 
 // ---- cp.async and TMA ----
 

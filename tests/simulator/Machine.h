@@ -75,6 +75,7 @@ struct Warp {
   std::array<Product, 64> products;
   u32 productCount = 0;
   bool isFenced = false;
+  std::pair<const int*, int> watched; ///< a word, and what it held
 
   [[nodiscard]] bool hasExited() const;
   /// A lane's, in an Action.

@@ -14,6 +14,9 @@ _MODELS = {
     r"(?P<t>sqrt|tanh|sin|cos)\.approx\.f32": "{0} = {t}f({1})",
     r"div\.full\.f32": "{0} = {1} / {2}",
     r"(?P<t>min|max)\.NaN\.f32": "{0} = {1} != {1} || {2} != {2} ? {1} + {2} : f{t}f({1}, {2})",
+    r"(?P<op>min|max)\.NaN\.(?P<t>f16|bf16)x2": (
+        "{0} = sim::extremesOfPairs(sim::Type::{t}, {1}, {2}, {op}(0, 1))"
+    ),
     r"cvt\.rn\.(?P<t>f16|bf16)x2\.f32": "{0} = sim::pairOf(sim::Type::{t}, {1}, {2})",
     r"cvt\.rn\.satfinite\.e4m3x2\.f32": "{0} = sim::pairOf(sim::Type::e4m3, {1}, {2})",
     r"cvt\.f32\.(?P<t>f16|bf16)": "{0} = sim::decode(sim::Type::{t}, {1})",
@@ -36,6 +39,9 @@ _MODELS = {
     rf"ld\.global{_HINTS}\.v[24]\.[uf]32": "sim::loadGlobal({{{0:&}}}, {1})",
     r"st\.global\.v4\.u32": "sim::storeGlobal({0}, {{{1:&}}})",
     r"red\.global\.add(?:\.v4)?\.f32": "sim::addGlobal({0}, {{{1:&}}})",
+    r"red(?:\.release\.gpu)?\.global\.add\.s32": "atomicAdd((int*){0}, {1})",
+    r"ld\.acquire\.gpu\.global\.s32": "{0} = sim::loadWatched({1})",
+    r"nanosleep\.u32": "sim::sleepUntilChanged()",
     r"atom\.global\.add\.u64": "{0} = atomicAdd((u64*){1}, {2})",
     r"atom\.global\.cas\.b64": (
         "{0} = sim::replace((u64*){1}, *(u64*){1} == {2} ? {3} : *(u64*){1})"

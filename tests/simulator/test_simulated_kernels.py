@@ -75,6 +75,9 @@ BACKWARD = [
         )
     ),
     ("h100", "--head-dim 20 --heads 7 --kv-heads 1 --varlen --batch 2 --mask i//70==j//70"),
+    # With enough heads for the consumers to pre- and postprocess some.
+    ("h100", "--head-dim 72 --heads 12 --batch 2 --schedule loop=dkdvdq-warpgroup"),
+    ("h100", "--head-dim 32 --heads 3 --batch 50 --causal --sinks --schedule loop=dkdvdq"),
 ]
 
 

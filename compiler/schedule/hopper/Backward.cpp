@@ -73,6 +73,9 @@ void Backward::runItem() {
   endItem();
   releaseStationary();
   cloneEpilogue(foreignResult());
+  if (plan_.interleaving)
+    plan_.interleaving->runTiles(b_, fetchNext("nextItem").getThird(), instance_,
+                                 schedule_.loop == Loop::DkDvDq ? schedule_.instances() : 1);
 }
 
 } // namespace attnc

@@ -221,10 +221,13 @@ void Consumer::release(ArrayRef<Channel> channels, ValueRange slots) {
 void Consumer::awaitNext(size_t count) {
   next_.slots = await(ArrayRef(plan_.early).take_front(count));
   if (!parts_.filter) return;
-  auto message =
-      b_.make<tile::FetchOp>("nextBlock", streamPorts_[plan_.early.front().ring], next_.slots[0]);
+  tile::FetchOp message = fetchNext("nextBlock");
   next_.index = {message.getFirst()};
   next_.continues = {isSet(b_, message.getSecond(), "continues")};
+}
+
+tile::FetchOp Consumer::fetchNext(StringRef name) {
+  return b_.make<tile::FetchOp>(name, streamPorts_[plan_.early.front().ring], next_.slots[0]);
 }
 
 void Consumer::takeNext() {

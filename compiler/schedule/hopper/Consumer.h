@@ -73,6 +73,8 @@ protected:
   void release(llvm::ArrayRef<Channel> channels, mlir::ValueRange slots);
   /// Awaits the first `count` early operands of the next iteration, which may be the next item's.
   void awaitNext(size_t count);
+  /// The message that came with the first of those.
+  tile::FetchOp fetchNext(llvm::StringRef name);
   /// Makes those the early operands that GEMMs read.
   void takeNext();
   /// The place among the early operands of the one that `gemm` reads.

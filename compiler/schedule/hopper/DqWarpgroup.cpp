@@ -30,6 +30,7 @@ public:
       });
       release(dsPorts_, last);
       release(keyPorts_, item);
+      if (plan_.interleaving) plan_.interleaving->signalAdded(b_, place[0], place[1]);
       return receive("item", keyPorts_);
     });
   }

@@ -86,13 +86,17 @@ private:
   // Each iteration awaits the next one's slots early, while a GEMM hides the barriers' latency.
   void laterIteration(Value index) {
     const Values lateInUse = late_;
+    // A tile of a table takes longer to arrive than the GEMMs hide.
+    const bool looksUpFirst = !loop_.getOps<tile::LookupOp>().empty();
+    auto scalars = [&] { cloneScalars(index, [&] { return b_.boolean(false); }); };
+    if (looksUpFirst) scalars();
     pingPong([&] {
       issue(leading_);
       startFirstGemms();
       issue(trailing_);
     });
     carryState(loop_.getRegionIterArgs());
-    cloneScalars(index, [&] { return b_.boolean(false); });
+    if (!looksUpFirst) scalars();
 
     const bool roomAhead = schedule_.stages > 1;
     bool summed = false, lateAwaited = false, earlyAwaited = false;

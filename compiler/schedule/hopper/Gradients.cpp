@@ -72,6 +72,10 @@ protected:
     if (dq) addDq(dq);
   }
 
+  void endItem() override {
+    if (plan_.interleaving) plan_.interleaving->signalAdded(b_, place_[0], place_[1]);
+  }
+
 private:
   /// Frees the operands that second GEMMs read, or those that they don't.
   void releaseStreams(bool ofSecondGemms) {

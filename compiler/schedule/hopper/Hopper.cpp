@@ -5,6 +5,7 @@
 #include "compiler/schedule/Families.h"
 #include "compiler/support/Places.h"
 
+#include <llvm/ADT/ScopeExit.h>
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
 
 #include <numeric>
@@ -169,7 +170,11 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   if (!passed) return failure();
   makeTensorMaps(b, plan);
   plan.grid = setName(b.min(order.total(), b.make<tile::ProcessorsOp>("processors")), "ctas");
-  if (order.isUneven()) plan.counter = b.make<tile::CounterOp>("counter");
+  plan.interleaving = Interleaving::of(b, parts, order, plan.grid);
+  const llvm::scope_exit cleanup([&] {
+    if (plan.interleaving) plan.interleaving->finish();
+  });
+  if (order.isUneven() || plan.interleaving) plan.counter = b.make<tile::CounterOp>("counter");
 
   auto kernel = tile::KernelOp::create(b, tile::KernelOp(parts.kernel).getSchedule(), plan.grid, 1,
                                        IntegerAttr());

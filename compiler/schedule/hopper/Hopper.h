@@ -12,12 +12,14 @@
 //
 // An item's place travels with its first stationary operand. After the last item come empty slots,
 // whose product is discarded. Where iterations are filtered, the producer finds them, and the first
-// operand of each says which it is, and whether it continues an item.
+// operand of each says which it is, and whether it continues an item. For an Interleaving, an
+// item's first such operand also gives its work index.
 #pragma once
 
 #include "compiler/choose/HopperSpec.h"
 #include "compiler/schedule/Band.h"
 #include "compiler/schedule/WorkOrder.h"
+#include "compiler/schedule/hopper/Interleaving.h"
 #include "compiler/support/PackedRows.h"
 
 namespace attnc {
@@ -51,6 +53,7 @@ struct HopperPlan {
   llvm::SmallVector<tile::MapOp> rowStatistics;
   Value statisticsRing;
   Value pRing, dsRing; ///< from one consumer to the other, and to whoever multiplies for dQ
+  std::optional<Interleaving> interleaving;
 
   /// Whether the first GEMMs add the row statistics to their products, so that no thread reads
   /// them.

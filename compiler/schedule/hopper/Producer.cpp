@@ -22,11 +22,12 @@ public:
 
   void run() {
     total_ = plan_.order.count(b_);
-    b_.repeat(Values{b_.make<tile::CtaOp>("workIndex")}, [&](ValueRange workIndex) {
-      const Value next = feed(workIndex.front());
-      return Values{next, b_.less(next, total_)};
-    });
-    start(std::nullopt, b_.i32(0));
+    const Values past =
+        b_.repeat(Values{b_.make<tile::CtaOp>("workIndex")}, [&](ValueRange workIndex) {
+          const Value next = feed(workIndex.front());
+          return Values{next, b_.less(next, total_)};
+        });
+    start(std::nullopt, b_.i32(0), past.front());
   }
 
 private:
@@ -71,12 +72,14 @@ private:
     tile::PublishOp::create(b_, statisticsPort_, slot, /*converged=*/plan_.addsStatistics());
   }
 
-  void sendEarly(std::optional<Item> item, Value iteration, bool continues) {
+  /// With a work index, the iteration starts its item.
+  void sendEarly(std::optional<Item> item, Value iteration, Value workIndex = {}) {
     const Value zero = b_.i32(0);
     if (statisticsPort_ && (item || plan_.schedule.loop == Loop::DkDvDqWarpgroup))
       sendRowStatistics(item.value_or(Item{zero, zero, zero, zero}), iteration);
-    sendBlocks(plan_.early, item, iteration,
-               parts_.filter ? Values{iteration, b_.i32(continues ? 1 : 0), zero, zero} : Values());
+    const bool tells = plan_.interleaving && workIndex;
+    const Values message{iteration, b_.i32(workIndex ? 0 : 1), tells ? workIndex : zero, zero};
+    sendBlocks(plan_.early, item, iteration, parts_.filter || tells ? message : Values());
   }
 
   Values stationaryPlace(const Channel& channel, Item item, int64_t band) {
@@ -95,17 +98,17 @@ private:
   }
 
   /// Sends what the first GEMMs of an item need; with no item, the signal to stop.
-  void start(std::optional<Item> item, Value iteration) {
+  void start(std::optional<Item> item, Value iteration, Value workIndex) {
     if (plan_.stationaryComeEarly()) {
       sendStationary(item);
-      sendEarly(item, iteration, /*continues=*/false);
+      sendEarly(item, iteration, workIndex);
       return;
     }
     // The previous item's are in use until its last iteration, so have the next ones near.
     for (int band = 0; item && band < plan_.schedule.bands(); ++band)
       for (const Channel& channel : plan_.stationary)
         prefetch(channel, stationaryPlace(channel, *item, band));
-    sendEarly(item, iteration, /*continues=*/false);
+    sendEarly(item, iteration, workIndex);
     sendStationary(item);
   }
 
@@ -121,10 +124,11 @@ private:
 
   /// Sends each iteration after the first, with the late operands of the one before. Gives the
   /// last.
-  Value sendLaterIterations(Item item, Value first, Value end) {
+  Value sendLaterIterations(Item item, const Values& found, Value end) {
+    const Value first = found.front();
     auto send = [&](Value previous, Value iteration) {
       sendBlocks(plan_.late, item, previous);
-      sendEarly(item, iteration, /*continues=*/true);
+      sendEarly(item, iteration);
     };
     if (!parts_.filter) {
       b_.loop("block", b_.add(first, 1), end, {}, [&](Value iteration, ValueRange) {
@@ -133,23 +137,26 @@ private:
       });
       return b_.add(end, -1);
     }
-    auto after = [&](Value iteration) {
-      const Value next = parts_.seek(b_, item, b_.add(iteration, 1), end);
-      return Values{iteration, next, setName(b_.less(next, end), "found")};
+    auto after = [&](ValueRange last) {
+      Values next = parts_.seekAfter(b_, item, last, end);
+      next.push_back(setName(b_.less(next.front(), end), "found"));
+      next.insert(next.begin(), last.front());
+      return next;
     };
-    return b_.loopWhile(after(first), [&](ValueRange iterations) {
+    return b_.loopWhile(after(found), [&](ValueRange iterations) {
       send(iterations[0], iterations[1]);
-      return after(iterations[1]);
+      return after(iterations.drop_front());
     })[0];
   }
 
   Value feed(Value workIndex) {
-    const Item item = plan_.order.item(b_, workIndex);
+    Item item = plan_.order.item(b_, workIndex);
+    if (plan_.interleaving) item = plan_.interleaving->awaitUnit(b_, item);
     const Value end =
         parts_.recompute(b_, scf::ForOp(parts_.loop).getUpperBound(), parts_.at(item));
     end_ = end;
-    const Value first = parts_.firstIteration(b_, item, end);
-    start(item, first);
+    const Values first = parts_.firstIteration(b_, item, end);
+    start(item, first.front(), workIndex);
     const Value last = sendLaterIterations(item, first, end);
     const Value next = nextIndex(workIndex); // before the last copy, which waits for a slot anyway
     sendBlocks(plan_.late, item, last);
