@@ -36,9 +36,13 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& sc
   front_ = items.getFront();
   heads_ = items.getHeads();
   rows_ = items.getRows();
-  allHeads_ = setName(host.mul(items.getBatches(), heads_), "allHeads");
+  auto product = [&](Value a, Value b, StringRef name) {
+    const Value both = host.mul(a, b);
+    return both == a ? a : setName(both, name);
+  };
+  allHeads_ = product(items.getBatches(), heads_, "allHeads");
   tiles_ = setName(ceilDiv(host, rows_, host.i32(step_)), "itemsPerHead");
-  total_ = setName(host.mul(allHeads_, tiles_), "items");
+  total_ = product(allHeads_, tiles_, "items");
   const ValueRange arguments = items.getBody()->getArguments();
   list_ = items.getListed();
   together_ = list_ ? Value() : items.getTogether();

@@ -53,9 +53,9 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
   return success();
 }
 
-/// Whether it is a branch that no tile leaves, nor enters unless it is the same all over.
+/// Whether it is a branch or a loop that no tile leaves, nor enters unless it is the same all over.
 bool standsApart(Operation* branch) {
-  if (!isa<scf::IfOp>(branch) || branch->getNumResults() > 0) return false;
+  if (!isa<scf::IfOp, scf::ForOp>(branch) || branch->getNumResults() > 0) return false;
   auto takesTile = [&](Operation* op) {
     return WalkResult(failure(llvm::any_of(op->getOperands(), [&](Value x) {
       return isa<TileType>(x.getType()) && !x.getDefiningOp<FillOp>() &&

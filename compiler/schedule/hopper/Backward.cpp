@@ -74,7 +74,7 @@ void Backward::runItem() {
   releaseStationary();
   cloneEpilogue(foreignResult());
   if (plan_.interleaving)
-    plan_.interleaving->runTiles(b_, fetchNext("nextItem").getThird(), instance_,
+    plan_.interleaving->runPairs(b_, fetchNext("nextItem").getThird(), instance_,
                                  schedule_.loop == Loop::DkDvDq ? schedule_.instances() : 1);
 }
 

@@ -9,6 +9,13 @@ namespace attnc {
 namespace {
 
 constexpr int64_t kRows = 64, kWarps = 4, kSixteenths = 16;
+/// With fewer queries, items are too short to hide the waits for counts.
+constexpr int64_t kLeastRows = 512;
+
+/// The pairs that come with so many work indices.
+Value pairsAt(Builder& b, Value rate, Value count) {
+  return b.div(b.mul(rate, count), b.i32(kSixteenths));
+}
 
 /// Those of a pointwise kernel that goes over plain tiles of a warpgroup's height.
 tile::ItemsOp plainItemsOf(Operation* launch) {
@@ -45,10 +52,16 @@ bool needsResultOf(tile::ItemsOp items, Operation* kernel) {
   return kernel->walk(isUsed).wasInterrupted();
 }
 
-void cloneItem(Builder& b, tile::ItemsOp items, Item item) {
-  IRMapping mapping;
-  mapping.map(items.getBody()->getArguments(), item.values());
-  for (Operation& op : *items.getBody()) b.clone(op, mapping);
+/// All that writes nothing comes first, so that the loads of both are in flight at once.
+void cloneItems(Builder& b, tile::ItemsOp items, const std::array<Item, 2>& pair) {
+  std::array<IRMapping, 2> mappings;
+  for (auto [mapping, item] : llvm::zip(mappings, pair))
+    mapping.map(items.getBody()->getArguments(), item.values());
+  auto isStore = [](tile::StoreOp) { return WalkResult::interrupt(); };
+  for (const bool stores : {false, true})
+    for (Operation& op : *items.getBody())
+      for (IRMapping& mapping : mappings)
+        if (op.walk(isStore).wasInterrupted() == stores) b.clone(op, mapping);
 }
 
 /// A stage 3 kernel like that of `model`, with `count` work items.
@@ -109,7 +122,7 @@ std::optional<Interleaving> Interleaving::of(Builder& host, const KernelParts& p
   return self;
 }
 
-// An item's tiles come at least two waves before it, so that it seldom waits. From the last heads'
+// An item's pairs come at least two waves before it, so that it seldom waits. From the last heads'
 // first item on, all are done, since those go together.
 void Interleaving::share(Builder& host, const WorkOrder& order) {
   const Value zero = host.i32(0), one = host.i32(1);
@@ -117,35 +130,33 @@ void Interleaving::share(Builder& host, const WorkOrder& order) {
   auto upOver = [&](Value a, Value b) {
     return host.fold<arith::CeilDivSIOp>(a, host.max(b, one));
   };
-  auto tilesAt = [&](Value rate, Value count) {
-    return host.mul(host.div(host.mul(rate, count), host.i32(kSixteenths)), 2);
-  };
   const Value heads =
       items_.getSplits() ? over(items_.getHeads(), items_.getSplits()) : Value(items_.getHeads());
   units_ = setName(host.mul(items_.getBatches(), heads), "units");
   itemsPerUnit_ = setName(over(order.total(), units_), "itemsPerUnit");
-  tilesPerHead_ = setName(upOver(tiles_.getRows(), host.i32(kRows)), "tilesPerHead");
-  tilesPerUnit_ = setName(host.mul(over(tiles_.getHeads(), heads), tilesPerHead_), "tilesPerUnit");
-  allTiles_ = setName(host.mul(units_, tilesPerUnit_), "allTiles");
+  pairsPerHead_ = setName(upOver(tiles_.getRows(), host.i32(2 * kRows)), "pairsPerHead");
+  pairsPerUnit_ = setName(host.mul(over(tiles_.getHeads(), heads), pairsPerHead_), "pairsPerUnit");
+  allPairs_ = setName(host.mul(units_, pairsPerUnit_), "allPairs");
 
-  const Value even = host.mul(tilesPerUnit_, kSixteenths / 2), waves = host.mul(ctas_, 2);
-  const Value span = host.add(order.span(host), itemsPerUnit_);
-  const Value least = upOver(even, itemsPerUnit_);
-  const Value first = host.add(tilesAt(least, host.add(waves, span)), 4); // with room for rounding
-  const Value window = host.max(host.sub(order.inOrder(host), waves), zero);
-  const Value rest = host.mul(host.max(host.sub(allTiles_, first), zero), kSixteenths / 2);
-  preRate_ =
-      setName(host.min(host.max(upOver(rest, window), least), host.mul(least, 2)), "preRate");
-  ahead_ =
-      setName(host.min(host.max(host.sub(allTiles_, tilesAt(preRate_, window)), first), allTiles_),
-              "ahead");
-
+  // The items that can take any.
+  const Value isLong = host.min(over(tiles_.getRows(), host.i32(kLeastRows)), one);
+  const Value waves = host.mul(ctas_, 2), span = host.add(order.span(host), itemsPerUnit_);
   lag_ = setName(host.add(ctas_, span), "lag");
+  const Value early = host.mul(host.max(host.sub(order.inOrder(host), waves), zero), isLong);
+  const Value late = host.mul(host.max(host.sub(order.total(), lag_), zero), isLong);
+
+  const Value even = host.mul(pairsPerUnit_, kSixteenths), least = upOver(even, itemsPerUnit_);
+  const Value first = host.add(pairsAt(host, least, host.add(waves, span)), 2); // for rounding
+  const Value rest = host.mul(host.max(host.sub(allPairs_, first), zero), kSixteenths);
+  preRate_ = setName(host.min(host.max(upOver(rest, early), least), host.mul(least, 2)), "preRate");
+  ahead_ = setName(
+      host.min(host.max(host.sub(allPairs_, pairsAt(host, preRate_, early)), first), allPairs_),
+      "ahead");
   postRate_ = setName(over(even, itemsPerUnit_), "postRate");
-  postEnd_ = setName(tilesAt(postRate_, host.max(host.sub(order.total(), lag_), zero)), "postEnd");
+  postEnd_ = setName(pairsAt(host, postRate_, late), "postEnd");
 
   const auto type = attn::TensorType::get(host.getContext(), attn::Dim{1}, host.getI32Type());
-  counts_ = host.make<tile::BufferOp>("counts", type, host.add(host.mul(units_, 2), allTiles_));
+  counts_ = host.make<tile::BufferOp>("counts", type, host.add(host.mul(units_, 2), allPairs_));
 }
 
 void Interleaving::cutKernels(Builder& host) const {
@@ -153,12 +164,12 @@ void Interleaving::cutKernels(Builder& host) const {
   makeKernel(host, tiles_, ahead_, [&](Value index) { preprocess(host, index); });
   Builder b(host.getLoc(), tile::ItemsOp(tiles_).getParentOp());
   // From the last, which are the likeliest to be left, and to be in the L2 cache.
-  makeKernel(b, tiles_, allTiles_, [&](Value rank) {
-    const Value index = setName(b.sub(b.add(allTiles_, -1), rank), "tile");
+  makeKernel(b, tiles_, allPairs_, [&](Value rank) {
+    const Value index = setName(b.sub(b.add(allPairs_, -1), rank), "pair");
     const Value done = b.branch(b.less(index, postEnd_), b.i32(0), [&] {
       return Values{b.make<attn::LookupOp>("done", counts_, placeOf(b, kPostprocessed, index), 1)};
     })[0];
-    b.when(b.less(done, b.i32(kWarps)), [&] { cloneItem(b, tiles_, tileAt(b, index)); });
+    b.when(b.less(done, b.i32(kWarps)), [&] { cloneItems(b, tiles_, pairAt(b, index)); });
   });
 }
 
@@ -177,61 +188,69 @@ Value Interleaving::unitOf(Builder& b, Value batch, Value head) const {
   return setName(items.getSplits() ? b.div(flat, items.getSplits()) : flat, "unit");
 }
 
-Item Interleaving::tileAt(Builder& b, Value index) const {
+// Where a head's tiles are odd, the last is done twice.
+std::array<Item, 2> Interleaving::pairAt(Builder& b, Value index) const {
   tile::ItemsOp tiles = tiles_;
-  const Value flat = b.div(index, tilesPerHead_);
-  const Value row = setName(b.mul(b.rem(index, tilesPerHead_), kRows), "tileRow");
-  return {setName(b.div(flat, tiles.getHeads()), "tileBatch"),
-          setName(b.rem(flat, tiles.getHeads()), "tileHead"), row,
-          b.min(b.add(row, kRows), tiles.getRows())};
+  const Value flat = b.div(index, pairsPerHead_);
+  const Value batch = setName(b.div(flat, tiles.getHeads()), "pairBatch");
+  const Value head = setName(b.rem(flat, tiles.getHeads()), "pairHead");
+  const Value first = setName(b.mul(b.rem(index, pairsPerHead_), 2 * kRows), "pairRow");
+  const Value next = b.add(first, kRows);
+  auto from = [&](Value row) {
+    return Item{batch, head, row, b.min(b.add(row, kRows), tiles.getRows())};
+  };
+  return {from(first), from(b.select(b.less(next, tiles.getRows()), next, first))};
 }
 
 void Interleaving::preprocess(Builder& b, Value index) const {
-  const Item at = tileAt(b, index);
-  tile::ClearRowsOp::create(b, sums_, at.batch, at.head, at.row);
-  for (const tile::ItemsOp items : pre_) cloneItem(b, items, at);
+  const std::array<Item, 2> pair = pairAt(b, index);
+  for (const tile::ItemsOp items : pre_) cloneItems(b, items, pair);
+  for (const Item& at : pair) tile::ClearRowsOp::create(b, sums_, at.batch, at.head, at.row);
 }
 
 Item Interleaving::awaitUnit(Builder& b, Item item) const {
   const Value unit = unitOf(b, item.batch, item.head);
-  const Value tiles = b.min(b.sub(b.mul(b.add(unit, 1), tilesPerUnit_), ahead_), tilesPerUnit_);
+  const Value pairs = b.min(b.sub(b.mul(b.add(unit, 1), pairsPerUnit_), ahead_), pairsPerUnit_);
   item.batch = b.make<tile::AwaitCountOp>("batch", counts_, placeOf(b, kPreprocessed, unit),
-                                          b.mul(tiles, kWarps), item.batch);
+                                          b.mul(pairs, kWarps), item.batch);
   return item;
 }
 
 void Interleaving::signalAdded(Builder& b, Value batch, Value head) const {
   const Value unit = unitOf(b, batch, head);
-  b.when(b.less(b.mul(unit, tilesPerUnit_), postEnd_),
+  b.when(b.less(b.mul(unit, pairsPerUnit_), postEnd_),
          [&] { tile::SignalOp::create(b, counts_, placeOf(b, kAdded, unit), /*releases=*/true); });
 }
 
-void Interleaving::runTiles(Builder& b, Value workIndex, Value instance, int adders) const {
-  auto forOwn = [&](Value turn, Value rate, Value first, Value end,
-                    function_ref<void(Value)> body) {
-    auto pairs = [&](Value n) {
-      return b.div(b.mul(b.max(n, b.i32(0)), rate), b.i32(kSixteenths));
-    };
-    b.loop("pair", pairs(turn), pairs(b.add(turn, 1)), {}, [&](Value pair, ValueRange) {
-      const Value index = setName(b.add(b.add(b.mul(pair, 2), instance), first), "tile");
-      b.when(b.less(index, end), [&] { body(index); });
-      return Values();
+// Either waits twice for memory, so each consumer takes one kind.
+void Interleaving::runPairs(Builder& b, Value workIndex, Value instance, int adders) const {
+  auto forEach = [&](Value turn, Value rate, Value first, Value end,
+                     function_ref<void(Value)> body) {
+    auto from = [&](Value n) { return b.add(pairsAt(b, rate, b.max(n, b.i32(0))), first); };
+    return b.loop("pair", from(turn), b.min(from(b.add(turn, 1)), end), {},
+                  [&](Value index, ValueRange) {
+                    body(index);
+                    return Values();
+                  });
+  };
+  auto countOf = [&](Count count, Value index) {
+    return placeOf(b, count, b.div(index, pairsPerUnit_));
+  };
+  auto pre = [&](Value index) {
+    preprocess(b, index);
+    tile::SignalOp::create(b, counts_, countOf(kPreprocessed, index), /*releases=*/true);
+  };
+  auto post = [&](Value index) {
+    const Value added = b.make<tile::CountOp>("added", counts_, countOf(kAdded, index));
+    b.when(b.equal(added, b.mul(itemsPerUnit_, adders * kWarps)), [&] {
+      cloneItems(b, tiles_, pairAt(b, index));
+      tile::SignalOp::create(b, counts_, placeOf(b, kPostprocessed, index), /*releases=*/false);
     });
   };
   const Value turn = setName(b.sub(workIndex, ctas_), "turn");
-  forOwn(turn, preRate_, ahead_, allTiles_, [&](Value index) {
-    preprocess(b, index);
-    tile::SignalOp::create(b, counts_, placeOf(b, kPreprocessed, b.div(index, tilesPerUnit_)),
-                           /*releases=*/true);
-  });
-  forOwn(b.sub(turn, lag_), postRate_, b.i32(0), postEnd_, [&](Value index) {
-    const Value added =
-        b.make<tile::CountOp>("added", counts_, placeOf(b, kAdded, b.div(index, tilesPerUnit_)));
-    b.when(b.equal(added, b.mul(itemsPerUnit_, adders * kWarps)), [&] {
-      cloneItem(b, tiles_, tileAt(b, index));
-      tile::SignalOp::create(b, counts_, placeOf(b, kPostprocessed, index), /*releases=*/false);
-    });
-  });
+  b.choose(
+      b.equal(instance, b.i32(0)), [&] { return forEach(turn, preRate_, ahead_, allPairs_, pre); },
+      [&] { return forEach(b.sub(turn, lag_), postRate_, b.i32(0), postEnd_, post); });
 }
 
 } // namespace attnc

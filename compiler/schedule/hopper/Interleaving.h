@@ -5,8 +5,9 @@
 // earlier ones. The two kernels keep the first heads and the last.
 //
 // A *unit* is the query heads that an item adds to. Each work index that a CTA takes brings some
-// tiles with it, and an item waits only for tiles that came with lower indices, which running CTAs
-// hold. Postprocessing never waits: a tile whose unit is unfinished is left to the kernel.
+// *pairs* of tiles with it, and an item waits only for those that came with lower indices, which
+// running CTAs hold. Postprocessing never waits: a pair of an unfinished unit is left to the
+// kernel.
 #pragma once
 
 #include "compiler/schedule/WorkOrder.h"
@@ -24,8 +25,8 @@ public:
   Item awaitUnit(Builder& b, Item item) const;
   /// For each of the `adders` instances that add to the sums, after an item's last terms.
   void signalAdded(Builder& b, Value batch, Value head) const;
-  /// One of two consumers' share of the tiles that come with a work index.
-  void runTiles(Builder& b, Value workIndex, Value instance, int adders) const;
+  /// One of two consumers' share of the pairs that come with a work index.
+  void runPairs(Builder& b, Value workIndex, Value instance, int adders) const;
 
   /// Drops the kernels' old bodies.
   void finish();
@@ -39,16 +40,16 @@ private:
 
   [[nodiscard]] Value placeOf(Builder& b, Count count, Value index) const;
   [[nodiscard]] Value unitOf(Builder& b, Value batch, Value head) const;
-  [[nodiscard]] Item tileAt(Builder& b, Value index) const;
+  [[nodiscard]] std::array<Item, 2> pairAt(Builder& b, Value index) const;
   void preprocess(Builder& b, Value index) const;
 
   tile::ItemsOp items_, tiles_; ///< of the attention, and of postprocessing
   Value sums_;
   llvm::SmallVector<tile::ItemsOp> pre_;
 
-  // What the host works out. Rates are in sixteenths of a pair of tiles for each work index.
-  Value ctas_, counts_, units_, itemsPerUnit_, tilesPerHead_, tilesPerUnit_, allTiles_;
-  Value ahead_, preRate_; ///< the tiles that the first kernel keeps
+  // What the host works out. Rates are in sixteenths of a pair for each work index.
+  Value ctas_, counts_, units_, itemsPerUnit_, pairsPerHead_, pairsPerUnit_, allPairs_;
+  Value ahead_, preRate_; ///< the pairs that the first kernel keeps
   Value lag_, postRate_, postEnd_;
 };
 
