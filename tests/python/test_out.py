@@ -106,8 +106,9 @@ def test_a_wrong_out_is_refused(device, parts):
     }.items():
         with pytest.raises(attnc.Error, match=words):
             call(out)
-    with pytest.raises(RuntimeError, match=r"overlaps itself|single memory location"):
-        call(q[:1].clone().expand_as(q))
+    for strides in (0, 64, 32, 1), (32, 32, 32, 1):
+        with pytest.raises(attnc.InvalidArgumentError, match="overlaps itself"):
+            call(q.clone().as_strided(q.shape, strides))
     with pytest.raises(attnc.UnsupportedError, match="a call with out"):
         call(q.clone(), q.clone().requires_grad_())
     with pytest.raises(TypeError, match=r"out must be a torch\.Tensor"):

@@ -317,3 +317,7 @@ def test_combine(fa3, device, dtype):
         out, lse = fa3.flash_attn_combine(parts, lses, given, dtype)
         torch.testing.assert_close((out, lse), (want, lses.logsumexp(0)))
     assert out is own
+    inside = parts.view(dtype).flatten()[: own.numel()].view_as(own)
+    for wrong in inside, own.as_strided(own.shape, (64, 64, 64, 1)):
+        with pytest.raises(attnc.InvalidArgumentError, match="overlaps"):
+            fa3.flash_attn_combine(parts, lses, wrong, dtype)

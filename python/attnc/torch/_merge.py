@@ -94,14 +94,22 @@ def _in_groups(
         for n in range(0, len(outs), _MOST_PARTS)
     ]
     merged, lse = merge_attention(*zip(*groups, strict=True))
+    return rounded_into(out, merged.to(outs[0].dtype), lse, [*outs, *lses]), lse
+
+
+def rounded_into(
+    out: Tensor | None, rounded: Tensor, lse: Tensor, parts: Sequence[Tensor]
+) -> Tensor:
+    """Puts a merge of `parts` in any `out`. Merging one part is a copy with a launch's checks."""
     if out is None:
-        return merged.to(outs[0].dtype), lse
-    _check_apart(out, [*outs, *lses])
-    return out.copy_(merged), lse
+        return rounded
+    if not is_dynamo_compiling():
+        _check_apart(out, parts)
+    return merge_attention([rounded], [lse], out=out)[0]
 
 
 def _check_apart(out: Tensor, parts: Sequence[Tensor]) -> None:
-    """As a launch does, for an `out` that no kernel writes."""
+    """As a launch does, for inputs that the last launch doesn't see."""
 
     def span(x: Tensor) -> range:
         last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))

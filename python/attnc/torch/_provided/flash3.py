@@ -14,7 +14,7 @@ from torch import Tensor
 from attnc._errors import InvalidArgumentError
 from attnc.torch import _flash, _kvcache
 from attnc.torch._eager.arguments import NO_WINDOW, Window, expect
-from attnc.torch._merge import merge_attention
+from attnc.torch._merge import merge_attention, rounded_into
 from attnc.torch._provided.conventions import forward_only, window_of
 from attnc.torch._provided.latent import are_adjacent, as_latent, joined
 from attnc.torch._provided.rotary import positions_of, rotated_at, split_qkv
@@ -267,10 +267,9 @@ def flash_attn_combine(
     dtype = out_dtype or out_partial.dtype
     direct = out if dtype == out_partial.dtype else None
     merged, lse = merge_attention(out_partial.unbind(), lse_partial.mT.unbind(), out=direct)
-    if out is None or out is direct:
-        return merged.to(dtype), lse.mT
-    expect("out", out, merged.shape, [dtype])
-    return out.copy_(merged), lse.mT
+    if direct is None:
+        merged = rounded_into(out, merged.to(dtype), lse, [out_partial, lse_partial])
+    return merged, lse.mT
 
 
 def get_scheduler_metadata(
