@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import math
+import pickle
 import sys
 
 import pytest
@@ -57,17 +58,22 @@ def turned(x, angles, interleaved):
     return x
 
 
-def test_the_modules_look_installed(fa2):
+def test_the_modules_look_installed(fa2, fa3):
     from flash_attn.bert_padding import pad_input
     from flash_attn.flash_attn_interface import flash_attn_func
     from flash_attn.layers.rotary import RotaryEmbedding
+    from flash_attn_3 import flash_attn_interface
 
     at.provide_flash_attn()
     assert sys.modules["flash_attn"] is fa2 and flash_attn_func is fa2.flash_attn_func
     assert fa2.bert_padding.pad_input is pad_input and issubclass(RotaryEmbedding, torch.nn.Module)
     assert importlib.util.find_spec("flash_attn_interface")
     assert importlib.metadata.version("flash_attn") == fa2.__version__
-    assert "flash-attn-3" in importlib.metadata.packages_distributions()["flash_attn_interface"]
+    assert flash_attn_interface.flash_attn_func is fa3.flash_attn_func
+    owners = importlib.metadata.packages_distributions()
+    assert owners["flash_attn_interface"] == owners["flash_attn_3"] == ["flash-attn-3"]
+    for function in fa2.flash_attn_func, fa3.flash_attn_func, pad_input:  # a model may hold one
+        assert pickle.loads(pickle.dumps(function)) is function
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("flash_attn.ops")
 

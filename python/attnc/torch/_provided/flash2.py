@@ -50,6 +50,7 @@ def _provided(function: Callable[..., Any]) -> Callable[..., Any]:
             return forward_only("a call with block_table", call, list(named.values()))
         return function(**named)
 
+    provided.__module__ = __name__  # where pickle finds it
     signature = vars(provided)["__signature__"] = whole.replace(parameters=parameters)
     return provided
 

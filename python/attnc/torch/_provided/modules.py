@@ -14,10 +14,11 @@ from attnc._errors import InvalidArgumentError
 from attnc.torch._provided import flash2, flash3, padding, rotary
 
 _ORIGIN = "attnc"
-# By the name to import: the distribution, and the release whose interface this is.
-_PACKAGES = {
-    "flash_attn": ("flash-attn", "2.8.3"),
-    "flash_attn_interface": ("flash-attn-3", "3.0.0"),
+_RELEASES = {"flash-attn": "2.8.3", "flash-attn-3": "3.0.0"}  # whose interfaces these are
+_PACKAGES = {  # each name to import, and its distribution
+    "flash_attn": "flash-attn",
+    "flash_attn_3": "flash-attn-3",
+    "flash_attn_interface": "flash-attn-3",
 }
 _MODULES = {  # each after its parent
     "flash_attn": flash2,
@@ -25,6 +26,8 @@ _MODULES = {  # each after its parent
     "flash_attn.bert_padding": padding,
     "flash_attn.layers": None,
     "flash_attn.layers.rotary": rotary,
+    "flash_attn_3": None,
+    "flash_attn_3.flash_attn_interface": flash3,
     "flash_attn_interface": flash3,
 }
 
@@ -32,11 +35,11 @@ _MODULES = {  # each after its parent
 class _Distribution(importlib.metadata.Distribution):
     """Programs ask the metadata whether FlashAttention is there, and how new it is."""
 
-    def __init__(self, package: str) -> None:
-        name, version = _PACKAGES[package]
+    def __init__(self, name: str) -> None:
+        version = _RELEASES[name]
         self._texts = {
             "METADATA": f"Name: {name}\nVersion: {version}\nSummary: provided by attnc\n",
-            "top_level.txt": package,
+            "top_level.txt": "\n".join(x for x in _PACKAGES if _PACKAGES[x] == name),
         }
 
     def read_text(self, filename: str) -> str | None:
@@ -52,9 +55,9 @@ class _Finder(importlib.metadata.DistributionFinder):
 
     def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
         wanted = getattr(context, "name", None)
-        for package, (name, _) in _PACKAGES.items():
+        for name in _RELEASES:
             if wanted is None or re.sub(r"[-_.]+", "-", wanted).lower() == name:
-                yield _Distribution(package)
+                yield _Distribution(name)
 
 
 _FINDER = _Finder()
@@ -78,14 +81,14 @@ def _module(name: str, source: ModuleType | None) -> ModuleType:
     if source:
         vars(module).update({x: getattr(source, x) for x in ("__doc__", *source.__all__)})
     if name in _PACKAGES:
-        vars(module)["__version__"] = _PACKAGES[name][1]
+        vars(module)["__version__"] = _RELEASES[_PACKAGES[name]]
     return module
 
 
 def provide_flash_attn(*, override: bool = False) -> None:
-    """Makes `flash_attn` and `flash_attn_interface` importable in this process, running attnc.
+    """Makes `flash_attn`, `flash_attn_3` and `flash_attn_interface` importable, running attnc.
 
-    Call it before the imports of the code that needs them.
+    It holds for the process. Call it before the imports of the code that needs them.
 
     Args:
         override: hide an installation of FlashAttention. Code that has imported it keeps it.
