@@ -249,6 +249,19 @@ def test_padded_batches_with_used_lengths(fa3, device):
     torch.testing.assert_close(lse[1, :, :7].double(), want_lse, rtol=1e-3, atol=1e-2)
 
 
+def test_descales_leave_16_bit_tensors_alone(fa3):
+    q, k, v = randn("cpu", 3, 2, 9, 2, 32).requires_grad_()
+    descales = {f"{x}_descale": torch.full((2, 2), 3.0) for x in "qkv"}
+    want = each(q, k, v)
+    assert_rows_near(fa3.flash_attn_with_kvcache(q, k, v, **descales), want)
+    assert_rows_near(fa3.flash_attn_varlen_func(q, k, v, None, None, 9, 9, **descales), want)
+    assert_rows_near(out := fa3.flash_attn_func(q, k, v, **descales), want)
+    assert_rows_near(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, want)))
+    codes = v.detach().to(torch.float8_e4m3fn)
+    out = fa3.flash_attn_func(q, k, codes, **descales)
+    assert_rows_near(out, each(q, k, 3 * codes.float()))
+
+
 def test_grouped_heads_in_one_tensor_train(fa3):
     qkv = randn("cpu", 2, 20, 8, 32).requires_grad_()
     out = fa3.flash_attn_qkvpacked_func(qkv, causal=True, attention_chunk=8, num_heads_q=4)

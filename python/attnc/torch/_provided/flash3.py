@@ -31,6 +31,16 @@ __all__ = [
 _Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
+def _applied(qkv: tuple[Tensor, Tensor, Tensor], descales: _Descales) -> _Descales:
+    """Only codes are scaled. Engines pass a layer's scales beside 16-bit tensors too."""
+    q, k, v = (scale if _holds_codes(x) else None for x, scale in zip(qkv, descales, strict=True))
+    return q, k, v
+
+
+def _holds_codes(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype.itemsize == 1
+
+
 def _scores(
     scale: float | None, causal: bool, window: Window, chunk: int, cap: float, descales: _Descales
 ) -> dict[str, Any]:
@@ -58,10 +68,9 @@ def _attend(
         )
         return results[:2] if isinstance(results, tuple) else results
 
-    is_narrow = getattr(qkv[0], "dtype", None) == torch.float8_e4m3fn
-    if qv is None and not is_narrow and all(x is None for x in descales):
+    if qv is None and not any(_holds_codes(x) for x in qkv):
         return call()
-    return forward_only("a call with qv, FP8 or descales", call, (*qkv, qv))
+    return forward_only("a call with qv or FP8", call, (*qkv, qv))
 
 
 def _packed(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,7 +100,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """As attnc's. `qv` adds qv v^T to the products, and `return_attn_probs` gives (out, lse)."""
-    descales = q_descale, k_descale, v_descale
+    descales = _applied((q, k, v), (q_descale, k_descale, v_descale))
     function = functools.partial(
         _flash.flash_attn_func,
         deterministic=deterministic,
@@ -156,7 +165,7 @@ def flash_attn_varlen_func(
         (q, cu_seqlens_q), qv = _packed(q), None if qv is None else _packed(qv)[0]
     if cu_seqlens_k is None:
         (k, cu_seqlens_k), v = _packed(k), _packed(v)[0]
-    descales = q_descale, k_descale, v_descale
+    descales = _applied((q, k, v), (q_descale, k_descale, v_descale))
     function = functools.partial(
         _flash.flash_attn_varlen_func,
         cu_seqlens_q=cu_seqlens_q,
@@ -213,7 +222,7 @@ def flash_attn_with_kvcache(
 
     `return_softmax_lse` gives (out, lse) and two empty tensors, in the place of KV splits' sums.
     """
-    descales = q_descale, k_descale, v_descale
+    descales = _applied((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     scores = _scores(softmax_scale, causal, window_size, attention_chunk, softcap, descales)
     if k is not None and v is not None and cu_seqlens_q is not None and k.ndim == 4:
         (k, cu_seqlens_k_new), v = _packed(k), _packed(v)[0]
