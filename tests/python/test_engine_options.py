@@ -97,6 +97,16 @@ def test_an_option_of_another_function_is_refused():
         at.flash_attn_func(q, q, q, attention_chunk=-1)
 
 
+def test_a_wrong_window_or_length_is_named():
+    q, starts = randn("cpu", 1, 4, 2, 32), ints("cpu", [0, 4])
+    for window in 3, (1.5, 0):
+        for function in at.flash_attn_func, at.flash_attn_with_kvcache:
+            with pytest.raises(TypeError, match=r"window_size is .*; it must be \(left, right\)"):
+                function(q, q, q, window_size=window)
+    with pytest.raises(TypeError, match="max_seqlen_k must be an integer"):
+        at.flash_attn_varlen_func(q[0], q[0], q[0], starts, starts, 4, None)
+
+
 @pytest.mark.parametrize("window", [None, (None, None), (7, None), (None, 3), (None, -3)], ids=str)
 def test_none_is_no_limit(window):
     q, k, v = randn("cpu", 3, 1, 30, 2, 32)

@@ -311,6 +311,18 @@ def test_a_step_over_pages(fa3, device, form, causal):
     assert lse.shape == (4, 6)
 
 
+def test_tables_that_do_not_fit_the_new_keys_are_refused(fa3):
+    q, k, v = randn("cpu", 3, 2, 1, 2, 32)
+    caches, angles = randn("cpu", 2, 2, 8, 2, 32), randn("cpu", 8, 16)
+    step = {"k": k, "v": v, "cache_seqlens": 3}
+    rotary = {"rotary_cos": angles, "rotary_sin": angles, "rotary_seqlens": ints("cpu", [1])}
+    with pytest.raises(attnc.InvalidArgumentError, match=r"positions are \[1\]; .* \[2\]"):
+        fa3.flash_attn_with_kvcache(q, *caches, **step, **rotary)
+    packed = {"cu_seqlens_q": offsets("cpu", [1, 1]), "cu_seqlens_k_new": offsets("cpu", [0, 2])}
+    with pytest.raises(attnc.InvalidArgumentError, match=r"k is \[2, 1, 2, 32\]"):
+        fa3.flash_attn_with_kvcache(q[:, 0], *caches, **step, **packed)
+
+
 def test_a_step_in_fp8(fa3, device):
     q, k, v = randn(device, 3, 2, 3, 2, 64, dtype=torch.float8_e4m3fn)
     caches = randn(device, 2, 2, 40, 2, 64, dtype=q.dtype)

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError
 from attnc.torch._eager import detours
-from attnc.torch._eager.arguments import NO_WINDOW, RETURN_LSE, Window
+from attnc.torch._eager.arguments import RETURN_LSE, Window, as_window
 from attnc.torch._eager.dropout import checked_share
 from attnc.torch._eager.prepared import autocast
 from attnc.torch._eager.subclasses import has_kind
@@ -39,8 +39,10 @@ def _attend(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _whole(length: Any) -> Any:
+def _whole(name: str, length: Any) -> Any:
     """A traced call keeps a tensor or a symbol, which its op reads."""
+    if length is None:
+        raise TypeError(f"{name} must be an integer, not None; an estimate will do")
     return length if is_dynamo_compiling() else int(length)
 
 
@@ -101,7 +103,7 @@ def flash_attn_func(
     scores = (
         softmax_scale,
         causal,
-        NO_WINDOW if window_size is None else tuple(window_size),
+        window_size if type(window_size) is tuple else as_window(window_size),
         softcap,
     )
     settings = "dense", *scores, False, 0, None, None, return_attn_probs
@@ -156,10 +158,10 @@ def flash_attn_varlen_func(
     scores = (
         softmax_scale,
         causal,
-        NO_WINDOW if window_size is None else tuple(window_size),
+        window_size if type(window_size) is tuple else as_window(window_size),
         softcap,
     )
-    longest = _whole(max_seqlen_q), _whole(max_seqlen_k)
+    longest = _whole("max_seqlen_q", max_seqlen_q), _whole("max_seqlen_k", max_seqlen_k)
     settings = "varlen", *scores, False, 0, *longest, return_attn_probs
     return _attend(given, settings, dropout_p, deterministic, extras)
 

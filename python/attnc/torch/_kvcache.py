@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
-from attnc.torch._eager.arguments import NO_WINDOW, Window
+from attnc.torch._eager.arguments import Window, as_window
 from attnc.torch._serve import Extras, attend
 
 
@@ -75,8 +75,8 @@ def flash_attn_with_kvcache(
         (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx,
          cache_leftpad, block_table, cu_seqlens_q, None, alibi_slopes),
         ("kvcache", softmax_scale, causal,
-         NO_WINDOW if window_size is None else tuple(window_size), softcap, rotary_interleaved,
-         num_splits, max_seqlen_q, None, return_softmax_lse),
+         window_size if type(window_size) is tuple else as_window(window_size), softcap,
+         rotary_interleaved, num_splits, max_seqlen_q, None, return_softmax_lse),
         **extras,
     )
     # fmt: on

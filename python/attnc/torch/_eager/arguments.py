@@ -122,8 +122,24 @@ def check_kinds(given: Given, settings: Settings) -> None:
             check_plain(settings.label(field), item, "q", given.q)
 
 
+def _not_a_window(window: object) -> TypeError:
+    return TypeError(
+        f"window_size is {window}; it must be (left, right), each an integer, with -1 for no limit"
+    )
+
+
+def as_window(window: Any) -> tuple[Any, ...]:
+    if window is None:
+        return NO_WINDOW
+    if isinstance(window, int | float):
+        raise _not_a_window(window)
+    return tuple(window)
+
+
 def sides_of(window: Sequence[Any]) -> list[int]:
     """With -1 for no limit."""
+    if any(isinstance(side, float) for side in window):
+        raise _not_a_window(window)
     return [-1 if side is None else operator.index(side) for side in window]
 
 

@@ -1,19 +1,17 @@
 """Where both FlashAttentions differ from attnc's own functions."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from attnc.torch._eager.arguments import NO_WINDOW
+from attnc.torch._eager.arguments import as_window, sides_of
 from attnc.torch._eager.autograd import without_gradient
 
 
 def window_of(window_size: Sequence[Any] | None) -> tuple[int, ...]:
     """Any negative side is no limit."""
-    sides = NO_WINDOW if window_size is None else window_size
-    return tuple(-1 if side is None else max(operator.index(side), -1) for side in sides)
+    return tuple(max(side, -1) for side in sides_of(as_window(window_size)))
 
 
 def forward_only(what: str, call: Callable[[], Any], inputs: Sequence[Any]) -> Any:

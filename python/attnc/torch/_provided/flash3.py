@@ -224,7 +224,8 @@ def flash_attn_with_kvcache(
     """
     descales = _applied((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     scores = _scores(softmax_scale, causal, window_size, attention_chunk, softcap, descales)
-    if k is not None and v is not None and cu_seqlens_q is not None and k.ndim == 4:
+    packs_only_queries = cu_seqlens_q is not None and cu_seqlens_k_new is None
+    if k is not None and v is not None and packs_only_queries and k.ndim == 4:
         (k, cu_seqlens_k_new), v = _packed(k), _packed(v)[0]
     if rotary_cos is not None and rotary_sin is not None and k is not None:
         if rotary_cos.itemsize == 1:

@@ -56,6 +56,12 @@ def positions_of(
 
     A packed row of no sequence gets 0.
     """
+    sequences = len(x) if cu_seqlens is None else len(cu_seqlens) - 1
+    if isinstance(first, Tensor) and first.shape != (sequences,):
+        raise InvalidArgumentError(
+            f"the first rotary positions are {list(first.shape)}; they must be [{sequences}], with "
+            "one for each sequence"
+        )
     rows = torch.arange(x.shape[-3], device=x.device)
     if cu_seqlens is None:
         return rows * advances + (first[:, None] if isinstance(first, Tensor) else first)
