@@ -143,6 +143,58 @@ def test_the_weights_under_dropout_are_those_that_were_used(fa2, device, packed)
     assert_rows_near(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, want)))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_separate_passes_train_a_ring(fa2, device, packed):
+    """Each block of keys gets the merged output and LSE, and so its share of the gradients."""
+    q, dout = randn(device, 2, 2, 20, 4, 32)
+    k, v = randn(device, 2, 2, 40, 2, 32)
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    want = each(*leaves, causal=True)
+    wanted = torch.autograd.grad(want, leaves, dout.double())
+
+    passes, starts = fa2.flash_attn_interface, offsets(device, [20, 20])
+    forward, backward, lengths = passes._flash_attn_forward, passes._flash_attn_backward, ()
+    blocks = list(zip(k.chunk(2, 1), v.chunk(2, 1), strict=True))
+    if packed:
+        forward, backward = passes._flash_attn_varlen_forward, passes._flash_attn_varlen_backward
+        q, dout, lengths = q.flatten(0, 1), dout.flatten(0, 1), (starts, starts, 20, 20)
+        blocks = [[x.flatten(0, 1) for x in block] for block in blocks]
+    options = [
+        (*lengths, 0.0, 32**-0.5, causal, -1, -1, 0.0, None, False) for causal in (False, True)
+    ]
+    parts = [forward(q, *block, *own)[:2] for block, own in zip(blocks, options, strict=True)]
+    out, lse = at.merge_attention(*zip(*parts, strict=True))
+    assert_rows_near(out.view_as(want), want)
+
+    shares = [[torch.full_like(x, math.nan) for x in (q, *block)] for block in blocks]
+    for block, share, own in zip(blocks, shares, options, strict=True):
+        backward(dout, q, *block, out, lse.mT.contiguous().mT, *share, *own)
+    dq, dk, dv = ([x.view(2, 20, -1, 32) for x in pair] for pair in zip(*shares, strict=True))
+    for got, right in zip((sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)), wanted, strict=True):
+        assert_rows_near(got, right.double())
+
+
+def test_the_separate_passes_share_their_dropout(fa2, device):
+    passes, (q, k, v, dout) = fa2.flash_attn_interface, randn(device, 4, 1, 24, 2, 32)
+    options = 0.25, 32**-0.5, False, -1, -1, 0.0, None
+    out, lse, signed, state = passes._wrapped_flash_attn_forward(q, k, v, *options, True)
+    weights = scores_and_values(q[0], k[0], v[0], 0, {})[0].softmax(-1) * (signed[0] > 0) / 0.75
+    assert_rows_near(out[0], torch.einsum("hij,jhd->ihd", weights, v[0].double()))
+
+    dv = torch.empty_like(v)
+    arguments = dout, q, k, v, out, lse, None, None, dv, *options, False
+    products = passes._wrapped_flash_attn_backward(*arguments, state)
+    assert_rows_near(dv[0], torch.einsum("hij,ihd->jhd", weights, dout[0].double()))
+    torch.testing.assert_close(products, (dout.float() * out.float()).sum(-1).mT)
+    with pytest.raises(attnc.InvalidArgumentError, match="pass the rng_state"):
+        passes._flash_attn_backward(*arguments)
+    with pytest.raises(attnc.InvalidArgumentError, match=r"softmax_lse is \[1, 24, 2\]"):
+        passes._flash_attn_backward(*arguments[:5], lse.mT, *arguments[6:], state)
+    out = passes._flash_attn_forward(q.clone().requires_grad_(), k, v, *options, False)[0]
+    with pytest.raises(attnc.UnsupportedError, match="on its own"):
+        out.sum().backward()
+
+
 def test_they_compile(fa2, fa3):
     q, k, v = randn("cpu", 3, 2, 20, 2, 32)
 

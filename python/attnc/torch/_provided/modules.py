@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from attnc._errors import InvalidArgumentError
-from attnc.torch._provided import flash2, flash3, padding, rotary
+from attnc.torch._provided import flash2, flash3, padding, passes, rotary
 
 _ORIGIN = "attnc"
 _RELEASES = {"flash-attn": "2.8.3", "flash-attn-3": "3.0.0"}  # whose interfaces these are
@@ -20,15 +20,15 @@ _PACKAGES = {  # each name to import, and its distribution
     "flash_attn_3": "flash-attn-3",
     "flash_attn_interface": "flash-attn-3",
 }
-_MODULES = {  # each after its parent
-    "flash_attn": flash2,
-    "flash_attn.flash_attn_interface": flash2,
-    "flash_attn.bert_padding": padding,
-    "flash_attn.layers": None,
-    "flash_attn.layers.rotary": rotary,
-    "flash_attn_3": None,
-    "flash_attn_3.flash_attn_interface": flash3,
-    "flash_attn_interface": flash3,
+_MODULES: dict[str, list[ModuleType]] = {  # each after its parent
+    "flash_attn": [flash2],
+    "flash_attn.flash_attn_interface": [flash2, passes],
+    "flash_attn.bert_padding": [padding],
+    "flash_attn.layers": [],
+    "flash_attn.layers.rotary": [rotary],
+    "flash_attn_3": [],
+    "flash_attn_3.flash_attn_interface": [flash3],
+    "flash_attn_interface": [flash3],
 }
 
 
@@ -74,11 +74,11 @@ def _other_than_ours(package: str) -> str | None:
     return spec.origin or ", ".join(spec.submodule_search_locations or [])
 
 
-def _module(name: str, source: ModuleType | None) -> ModuleType:
+def _module(name: str, sources: list[ModuleType]) -> ModuleType:
     is_package = any(other.startswith(f"{name}.") for other in _MODULES)
     spec = ModuleSpec(name, None, origin=_ORIGIN, is_package=is_package)
     module = importlib.util.module_from_spec(spec)
-    if source:
+    for source in reversed(sources):  # the first gives its docstring
         vars(module).update({x: getattr(source, x) for x in ("__doc__", *source.__all__)})
     if name in _PACKAGES:
         vars(module)["__version__"] = _RELEASES[_PACKAGES[name]]
@@ -105,8 +105,8 @@ def provide_flash_attn(*, override: bool = False) -> None:
             )
         for name in [x for x in sys.modules if x.partition(".")[0] == package]:
             del sys.modules[name]
-    for name, source in _MODULES.items():
-        module = sys.modules[name] = sys.modules.get(name) or _module(name, source)
+    for name, sources in _MODULES.items():
+        module = sys.modules[name] = sys.modules.get(name) or _module(name, sources)
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, module)
