@@ -116,6 +116,21 @@ def test_a_wrong_out_is_refused(device, parts):
     assert q.equal(before)
 
 
+def test_an_out_may_not_overlap_an_input_that_is_copied():
+    q, out = randn("cpu", 2, 1, 1, 2, 32)
+    codes = out.view(torch.float8_e4m3fn)[..., :32]
+    caches = torch.zeros(2, 1, 4, 2, 32).to(codes.dtype)
+    with pytest.raises(attnc.InvalidArgumentError, match="address range of k or v"):
+        at.flash_attn_with_kvcache(q, *caches, codes, codes.clone(), cache_seqlens=1, out=out)
+    wide = q.float()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert at.flash_attn_func(wide, q, q, out=out).equal(q)
+        with pytest.raises(attnc.InvalidArgumentError, match="address range of q, k or v"):
+            at.flash_attn_func(wide, q, q, out=wide.view(q.dtype)[..., :32])
+    parts, lses = [q.to("meta")] * 40, [torch.zeros(1, 2, 1, device="meta")] * 40
+    assert at.merge_attention(parts, lses, out=out.to("meta"))[0].is_meta
+
+
 @pytest.mark.parametrize("parts", [16, 31, 32, 70])
 def test_a_merge_of_many_parts_is_rounded_once(device, parts):
     outs = randn(device, parts, 2, 5, 3, 32).requires_grad_()

@@ -11,6 +11,7 @@ from attnc._errors import InvalidArgumentError
 from attnc.torch._eager import detours
 from attnc.torch._eager.arguments import RETURN_LSE, Window, as_window
 from attnc.torch._eager.dropout import checked_share
+from attnc.torch._eager.overlap import check_apart
 from attnc.torch._eager.prepared import autocast
 from attnc.torch._eager.subclasses import has_kind
 from attnc.torch._serve import Extras, attend, check_keywords
@@ -32,6 +33,7 @@ def _attend(
 ) -> Any:
     dropout = checked_share(dropout_p) if dropout_p else 0.0
     if torch._C._is_any_autocast_enabled():
+        check_apart(extras.get("out"), "q, k or v", given[:3])
         given = (*map(_autocast, given[:3]), *given[3:])
     results = attend(given, settings, dropout, deterministic, **extras)
     if settings[RETURN_LSE]:  # FlashAttention's third result is weights, which attnc never stores

@@ -15,6 +15,7 @@ from attnc.torch._eager import detours
 from attnc.torch._eager.arguments import FLOATS, as_given, check_plain, expect, heads_first
 from attnc.torch._eager.launcher import DTYPES, Launcher, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact, expanded
+from attnc.torch._eager.overlap import check_apart
 from attnc.torch._eager.subclasses import is_wrapper
 
 _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
@@ -103,23 +104,8 @@ def rounded_into(
     """Puts a merge of `parts` in any `out`. Merging one part is a copy with a launch's checks."""
     if out is None:
         return rounded
-    if not is_dynamo_compiling():
-        _check_apart(out, parts)
+    check_apart(out, "a part", parts)
     return merge_attention([rounded], [lse], out=out)[0]
-
-
-def _check_apart(out: Tensor, parts: Sequence[Tensor]) -> None:
-    """As a launch does, for inputs that the last launch doesn't see."""
-
-    def span(x: Tensor) -> range:
-        last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize if x.numel() else 0)
-
-    own = span(out)
-    if any(max(own.start, x.start) < min(own.stop, x.stop) for x in map(span, parts)):
-        raise InvalidArgumentError(
-            "out overlaps the address range of a part; give it memory of its own"
-        )
 
 
 def merge_attention(

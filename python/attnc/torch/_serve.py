@@ -30,6 +30,7 @@ from attnc.torch._eager.arguments import (
 from attnc.torch._eager.checking import ALWAYS_CHECKS, is_capturing
 from attnc.torch._eager.extents import extents_of
 from attnc.torch._eager.launcher import are_transforms_active, refuse_gradients
+from attnc.torch._eager.overlap import check_apart
 from attnc.torch._eager.requests import PreparedRequests, similarity
 from attnc.torch._eager.subclasses import is_wrapper, start_of
 
@@ -275,6 +276,7 @@ def attend(
                 scales = k_descale, v_descale
                 increment_version([x for x in scales if isinstance(x, Tensor) and x.ndim > 2])
             if prepared.appends_codes:
+                check_apart(out, "k or v", (given[NEW_KEYS], given[NEW_VALUES]))
                 _copies = prepared.widen_new_keys(given, at)
         results = prepared.run(at, slots, check)
         if out is not None:
