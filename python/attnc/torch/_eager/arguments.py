@@ -131,7 +131,7 @@ def _not_a_window(window: object) -> TypeError:
 def as_window(window: Any) -> tuple[Any, ...]:
     if window is None:
         return NO_WINDOW
-    if isinstance(window, int | float):
+    if type(window) in (int, float):
         raise _not_a_window(window)
     return tuple(window)
 
