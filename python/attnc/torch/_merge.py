@@ -15,6 +15,7 @@ from attnc.torch._eager import detours
 from attnc.torch._eager.arguments import FLOATS, as_given, check_plain, expect, heads_first
 from attnc.torch._eager.launcher import DTYPES, Launcher, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact, expanded
+from attnc.torch._eager.overlap import check_apart
 from attnc.torch._eager.subclasses import is_wrapper
 
 _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
@@ -94,24 +95,17 @@ def _in_groups(
         for n in range(0, len(outs), _MOST_PARTS)
     ]
     merged, lse = merge_attention(*zip(*groups, strict=True))
+    return rounded_into(out, merged.to(outs[0].dtype), lse, [*outs, *lses]), lse
+
+
+def rounded_into(
+    out: Tensor | None, rounded: Tensor, lse: Tensor, parts: Sequence[Tensor]
+) -> Tensor:
+    """Puts a merge of `parts` in any `out`. Merging one part is a copy with a launch's checks."""
     if out is None:
-        return merged.to(outs[0].dtype), lse
-    _check_apart(out, [*outs, *lses])
-    return out.copy_(merged), lse
-
-
-def _check_apart(out: Tensor, parts: Sequence[Tensor]) -> None:
-    """As a launch does, for an `out` that no kernel writes."""
-
-    def span(x: Tensor) -> range:
-        last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize if x.numel() else 0)
-
-    own = span(out)
-    if any(max(own.start, x.start) < min(own.stop, x.stop) for x in map(span, parts)):
-        raise InvalidArgumentError(
-            "out overlaps the address range of a part; give it memory of its own"
-        )
+        return rounded
+    check_apart(out, "a part", parts)
+    return merge_attention([rounded], [lse], out=out)[0]
 
 
 def merge_attention(
