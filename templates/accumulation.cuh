@@ -6,13 +6,6 @@ INLINE u32 outerAddress(u32 scratch, int k) {
   return scratch + warpInRole() * 16 * 128 + laneIndex() * 16 + (k % 4 * 512 + k / 4 * 64 * 128);
 }
 
-INLINE void loadOuter(u32* x, u32 address) {
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-               : "r"(address)
-               : "memory");
-}
-
 template <int Columns, class Rows>
 INLINE Tile<float, 64, Columns> promote(Tile<float, 64, Columns> sums, const Rows& worth,
                                         const Rows& gain, const Rows& newWorth, bool filled,
@@ -21,7 +14,7 @@ INLINE Tile<float, 64, Columns> promote(Tile<float, 64, Columns> sums, const Row
   __syncwarp();
   UNROLL for (int k = 0; k < Columns / 16; ++k) {
     u32 words[4]{};
-    if (filled) loadOuter(words, outerAddress(scratch, k));
+    if (filled) loadWords<4, 16>(words, outerAddress(scratch, k));
     UNROLL for (int i = 0; i < 4; ++i) {
       float* const x = sums.x + 8 * k + 2 * i;
       UNROLL for (int n = 0; n < 2; ++n)
@@ -40,7 +33,7 @@ INLINE Tile<float, 64, Columns> addOuter(Tile<float, 64, Columns> sums, const Ro
                                          u32 scratch) {
   UNROLL for (int k = 0; k < Columns / 16; ++k) {
     u32 words[4];
-    loadOuter(words, outerAddress(scratch, k));
+    loadWords<4, 16>(words, outerAddress(scratch, k));
     UNROLL for (int i = 0; i < 8; ++i)
       sums.x[8 * k + i] =
           fmaf(worth.x[i / 2 % 2], Format<f16>::unpack(words[i / 2], i % 2), sums.x[8 * k + i]);

@@ -108,36 +108,18 @@ template <bool Transposed, class Matrix> INLINE void fragmentsOfB(u32* x, Matrix
   }
 }
 
-// The same from 8-bit codes.
-template <bool Transposed, class T, class Code, int Rows, int Columns, int Pitch>
-INLINE void fragmentsOfCodes(u32* x, Shared<Code, Rows, Columns, Pitch> b, int n, int k);
-
-// The type in which a product is taken.
-template <class A> struct ElementOf;
-template <class T, int Rows, int Columns> struct ElementOf<Tile<T, Rows, Columns>> {
-  using Type = T;
-};
-template <class T, int Rows, int Columns, int Pitch>
-struct ElementOf<Shared<T, Rows, Columns, Pitch>> {
-  using Type = T;
-};
-
 // a b + d, or with Transposed, a b^T + d.
-template <bool Transposed, class A, class B, int BRows, int BColumns, int Pitch, int Rows,
+template <bool Transposed, class A, class T, int BRows, int BColumns, int Pitch, int Rows,
           int Columns>
-INLINE Tile<float, Rows, Columns> multiply(const A& a, Shared<B, BRows, BColumns, Pitch> b,
+INLINE Tile<float, Rows, Columns> multiply(const A& a, Shared<T, BRows, BColumns, Pitch> b,
                                            Tile<float, Rows, Columns> d) {
-  using T = typename ElementOf<A>::Type;
   UNROLL for (int k = 0; k < (Transposed ? BColumns : BRows) / kStep<T>; ++k) {
     u32 left[Rows / 16][4];
     UNROLL for (int m = 0; m < Rows / 16; ++m)
       fragmentOf(left[m], a, m, k);
     UNROLL for (int n = 0; n < Columns / 16; ++n) {
       u32 right[4];
-      if constexpr (kSame<B, T>)
-        fragmentsOfB<Transposed>(right, b, n, k);
-      else
-        fragmentsOfCodes<Transposed, T>(right, b, n, k);
+      fragmentsOfB<Transposed>(right, b, n, k);
       UNROLL for (int i = 0; i < Rows / 8; ++i)
         Mma<T>::run(d.x + i / 2 * Columns / 2 + 8 * n + i % 2 * 4, left[i / 2], right + i % 2 * 2);
     }

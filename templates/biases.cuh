@@ -18,18 +18,6 @@ INLINE void widenBooleans(u32* x) {
   }
 }
 
-// Word n of each of a row's four lanes goes to lane n.
-INLINE void transposeInQuad(u32* x) {
-  UNROLL for (int lanes = 1; lanes <= 2; lanes *= 2) {
-    const bool upper = laneIndex() & lanes;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      if (i & lanes) continue;
-      const u32 other = __shfl_xor_sync(~0u, upper ? x[i] : x[i + lanes], lanes);
-      x[i] = upper ? other : x[i], x[i + lanes] = upper ? x[i + lanes] : other;
-    }
-  }
-}
-
 // Of an 8x8 matrix, of which each lane has a pair.
 INLINE u32 transposed(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

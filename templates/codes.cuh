@@ -55,19 +55,26 @@ INLINE u32 decodePair(const u32* words, int n, float scale) {
   return Scaled ? Format<T>::pack(low * scale, high * scale) : Format<T>::pack(low, high);
 }
 
-// Integer codes 2 n and 2 n + 1 of a run, which fit T's fraction, as a pair of T.
-template <class T, int Bits> INLINE u32 widenIntegers(const u32* words, int n) {
+// The integer codes at the low ends of both halves, which fit T's fraction, as a pair of T.
+template <class T, int Bits> INLINE u32 integersOf(u32 both) {
   constexpr u32 kTwice = 0x10001, kSign = 1 << (Bits - 1);
   constexpr u32 kOne = kSame<T, f16> ? 0x3c00 : 0x3f80;
   constexpr u32 kZero = (kSame<T, f16> ? 0x6400 : 0x4300) | kSign; // whose last place is 1
+  u32 biased; // ptxas would take two instructions for two constants
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
+      : "=r"(biased)
+      : "r"(both), "n"((2 * kSign - 1) * kTwice), "n"(kZero * kTwice));
+  return fmaOfPairs<T>(biased, kOne * kTwice, (kZero | 0x8000) * kTwice);
+}
+
+// The same for codes 2 n and 2 n + 1 of a run.
+template <class T, int Bits> INLINE u32 widenIntegers(const u32* words, int n) {
   const auto alignedAt = [&](int bit) { // the word in which the code at that bit begins a byte
     return __funnelshift_r(words[bit / 32], words[min(bit / 32 + 1, Bits / 2 - 1)], bit % 8);
   };
   const int low = 2 * n * Bits, high = low + Bits;
-  const u32 both =
-      __byte_perm(alignedAt(low), alignedAt(high), low / 8 % 4 | (4 + high / 8 % 4) << 8);
-  return fmaOfPairs<T>((both & (2 * kSign - 1) * kTwice) ^ kZero * kTwice, kOne * kTwice,
-                       (kZero | 0x8000) * kTwice);
+  return integersOf<T, Bits>(
+      __byte_perm(alignedAt(low), alignedAt(high), low / 8 % 4 | (4 + high / 8 % 4) << 8));
 }
 
 // A run of 16 codes as eight pairs of T, each rounded once. Integers with a 16-bit scale are
@@ -89,37 +96,6 @@ INLINE void decodeRun(u32* pairs, const u32* words, float scale) {
     UNROLL for (int n = 0; n < 8; ++n)
       pairs[n] = decodePair<T, Code, Bits, Scaled>(words, n, scale);
   }
-}
-
-// ldmatrix takes two codes for one element. So of the 2 N things (pairs of columns, or columns)
-// that N lanes share, lane i gets 2 i and 2 i + 1, where mma wants i and N + i. Two shuffles mend
-// that.
-template <bool Transposed, class T, class Code, int Rows, int Columns, int Pitch>
-INLINE void fragmentsOfCodes(u32* x, Shared<Code, Rows, Columns, Pitch> b, int n, int k) {
-  const int lane = laneIndex(), unit = Transposed ? k : n;
-  const u32 address =
-      b.unitAddress(lane % 16, 0, 16 * (Transposed ? n : k), unit / 2) ^ unit % 2 * 16;
-  u32 upper, lower;
-  if constexpr (Transposed)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(upper), "=r"(lower)
-                 : "r"(address)
-                 : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(upper), "=r"(lower)
-                 : "r"(address)
-                 : "memory");
-  constexpr int kApart = Transposed ? 1 : 4, kHalf = Transposed ? 2 : 4;
-  constexpr u32 kEven = Transposed ? 0x5410 : 0x6420, kOdd = Transposed ? 0x7632 : 0x7531;
-  const int own = lane / kApart % (2 * kHalf), odd = own % 2;
-  const int source = lane + (own / 2 + odd * kHalf - own) * kApart;
-  const u32 first = __shfl_sync(~0u, __byte_perm(upper, lower, own < kHalf ? kEven : kOdd), source);
-  const u32 second = __shfl_sync(~0u, __byte_perm(upper, lower, own < kHalf ? kOdd : kEven),
-                                 source ^ kHalf * kApart);
-  const u32 words[]{odd ? second : first, odd ? first : second};
-  UNROLL for (int i = 0; i < 4; ++i)
-    x[i] = decodePair<T, Code, 8, false>(words, Transposed ? i % 2 * 2 + i / 2 : i, 1);
 }
 
 // To nearest even. An 8-bit type saturates, and an integer takes NaN as 0.

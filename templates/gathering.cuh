@@ -82,17 +82,6 @@ INLINE void moveRows(Matrix to, int first, Gathered<View<T, 4>, Find>& from, Row
                                rowOrNull(from.source, at, rows.wantsOwn()));
 }
 
-// Codes that stay codes are copied in twos.
-template <int Count, int Width, Manner How, int Rows, int Columns, class Code, class Scale,
-          class Find>
-INLINE void moveRows(Shared<Code, Rows, Columns> to, int first,
-                     Gathered<Dequantized<8, 0, Code, Scale>, Find>& from, RowSpan rows) {
-  const Place at = from.find(rows.batch, rows.head, rows.row + laneIndex());
-  copyFound<Count, Width / 2, How>(
-      Shared<u16, Rows, Columns / 2>{to.address}, first, 0, rows.count,
-      reinterpret_cast<const u16*>(rowOrNull(from.source.codes, at, rows.wantsOwn())));
-}
-
 template <int Count, int Width, int Rows, class T, class Find>
 INLINE void prepareRows(Gathered<View<T, 4>, Find>& from, RowSpan rows) {
   from.looksAhead = true;

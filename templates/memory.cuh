@@ -155,6 +155,25 @@ INLINE void storeShared(u32 address, const u32* x) {
                : "memory");
 }
 
+// From an address that is a multiple of any power of two that divides `Alignment`, up to 16.
+template <int Count, int Alignment> INLINE void loadWords(u32* x, u32 address) {
+  constexpr int kAtOnce = Alignment % 16 == 0 ? 4 : Alignment % 8 == 0 ? 2 : 1;
+  UNROLL for (int n = 0; n < Count; n += kAtOnce, x += kAtOnce, address += 4 * kAtOnce) {
+    if constexpr (kAtOnce == 4)
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                   : "r"(address)
+                   : "memory");
+    else if constexpr (kAtOnce == 2)
+      asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(x[0]), "=r"(x[1])
+                   : "r"(address)
+                   : "memory");
+    else
+      asm volatile("ld.shared.u32 %0, [%1];" : "=r"(x[0]) : "r"(address) : "memory");
+  }
+}
+
 INLINE void loadFragment(u32* x, u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])

@@ -237,6 +237,18 @@ template <class Out, int Column, class In> INLINE Out columnsOf(const In& in) {
   return out;
 }
 
+// Word n of each of a row's four lanes goes to lane n.
+template <class Word> INLINE void transposeInQuad(Word* x) {
+  UNROLL for (int lanes = 1; lanes <= 2; lanes *= 2) {
+    const bool upper = laneIndex() & lanes;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (i & lanes) continue;
+      const Word other = __shfl_xor_sync(~0u, upper ? x[i] : x[i + lanes], lanes);
+      x[i] = upper ? other : x[i], x[i + lanes] = upper ? x[i + lanes] : other;
+    }
+  }
+}
+
 template <bool PropagateNan = false, int Rows, int Columns>
 INLINE Tile<float, Rows, 1> rowMax(const Tile<float, Rows, Columns>& in) {
   auto larger = [](float a, float b) { return PropagateNan ? maximumOf(a, b) : fmaxf(a, b); };

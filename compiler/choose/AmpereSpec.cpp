@@ -1,11 +1,23 @@
 #include "compiler/choose/AmpereSpec.h"
 
+#include "dialect/tile/Codes.h"
+
 #include <bit>
 
 namespace attnc {
 namespace {
 
 using Values = std::vector<int>;
+
+/// Kept codes are summed in another order, which would change a row's bits.
+bool canKeepCodes(const Problem& problem, const Schedule& s) {
+  auto fits = [](Problem::Codes codes, int columns) {
+    return codes.bits != 0 && tile::isReadInStretches(codes.bits, codes.group, columns);
+  };
+  return !problem.invariant && fits(problem.keyCodes, problem.keySize) &&
+         (problem.valueSize == 0 || (paddedValueSize(problem, s) == problem.valueSize &&
+                                     fits(problem.valueCodes, problem.valueSize / s.columnSplits)));
+}
 
 class AmpereSpec : public FamilySpec {
 public:
@@ -28,8 +40,8 @@ public:
     search.triesLoops(problem.gradient ? std::vector{Loop::Gradient, Loop::DkDv, Loop::DkDvDq}
                                        : std::vector{Loop::Forward});
 
-    const bool hasWholePanels = problem.valueSize <= kMaxProductColumns || problem.valueSize > 384;
-    search.tries<&Schedule::keepsCodes>({streams && problem.plainCodes && hasWholePanels ? 1 : 0});
+    search.derives<&Schedule::keepsCodes>(
+        [&](const Schedule& s) { return streams && canKeepCodes(problem, s) ? 1 : 0; });
     search.tries<&Schedule::readsOnce>({streams ? 1 : 0});
     search.derivesWorkItems(/*leastKeys=*/64);
   }
@@ -41,10 +53,10 @@ public:
       return "a gradient holds its keys for an iteration, so it needs two stages";
     if ((s.keepsCodes != 0 || s.readsOnce != 0) && !problem.cached)
       return "keepsCodes and readsOnce are for gathered keys";
-    if (s.keepsCodes != 0 &&
-        (!problem.plainCodes || paddedValueSize(problem, s) % (s.columnSplits > 1 ? 256 : 1) != 0))
-      return "keepsCodes=1 needs 8-bit keys and values with no scales by token, whose halves are "
-             "whole panels";
+    if (s.keepsCodes != 0 && !canKeepCodes(problem, s))
+      return "keepsCodes=1 needs codes of which an eighth of a row is whole pairs of bytes with "
+             "one "
+             "scale, and no batch invariance";
     if (exchangedTiles(s) > 0 && s.parts > 1) return "weights that warps share come in one part";
     if (s.splitsWeights() && s.blockN < 32) return "two warps can't share a block of 16 keys";
     if (s.bandRows > 32 || s.blockM % s.bandRows != 0) return "a warp takes 16 or 32 queries";
@@ -82,6 +94,7 @@ public:
     const int each = gpu.registersPerProcessor / (32 * s.instances() * s.resident) / 8 * 8;
     const int rest = problem.gradient && each <= 128 ? 32
                      : s.splitsWeights()             ? 48
+                     : s.keepsCodes != 0             ? 48
                      : exchangedTiles(s) > 0         ? 64
                                                      : 72;
     return std::min(each, 256) - rest;

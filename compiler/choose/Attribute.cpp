@@ -75,18 +75,25 @@ bool fitsQueries(attn::AttentionOp op, Value operand) {
   return attn::isHalf(type) || (type == own && isa<FloatType>(own) && takesByteWeights(op));
 }
 
+Problem::Codes codesOf(Value tensor) {
+  const tile::CodeType code = tensor ? tile::codeOf(tensor) : nullptr;
+  if (!code) return {};
+  return {static_cast<int>(code.getBits()), static_cast<int>(code.getGroup()),
+          static_cast<int>(code.getRowBytes())};
+}
+
 void addLayouts(Problem& problem, attn::AttentionOp op) {
   const attn::TensorType query = op.getQuery().getType();
   int64_t group = query.getDim(attn::kHead).factor;
-  problem.plainCodes = true;
   for (const auto shared : {op.getKey(), op.getValue()}) {
     if (!shared) continue;
     group = std::gcd(group, op.getSummedHeads() * query.getDim(attn::kHead).factor /
                                 shared.getType().getDim(attn::kHead).factor);
     problem.dequantized |= isDequantized(shared) && !problem.byteKeys;
-    problem.plainCodes &= static_cast<bool>(tile::plainCodesOf(shared));
   }
   if (group * query.getDim(attn::kRow).factor <= kMaxSize) problem.group = static_cast<int>(group);
+  problem.keyCodes = codesOf(op.getKey());
+  problem.valueCodes = codesOf(op.getValue());
   problem.sharesValues = op.getValue() == op.getKey();
   problem.cached = isView(op.getKey()) || (problem.gradient && isView(op.getQuery()));
   problem.gathered = llvm::any_of(op.getOperands(), isGathered);

@@ -32,12 +32,16 @@ struct Problem {
   bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
   bool gathered = false;     ///< TMA can't load whole tiles of some operand
   bool dequantized = false;  ///< keys or values
-  bool plainCodes = false;   ///< both are 8-bit codes with no scales of their own
   bool scattered = false;    ///< its output goes through a scatter that TMA can't follow
   bool ragged = false;       ///< only the device knows how many queries a batch has
   bool mergeable = false;    ///< KV splits can be merged by their LSEs
   bool invariant = false;    ///< nothing may depend on the other batches
   bool folds = false;        ///< it is also a softmax with values, whose keys come in KeyChunks
+
+  /// Of keys or values that are dequantized: as `!tile.code` has them.
+  struct Codes {
+    int bits = 0, group = 0, rowBytes = 0;
+  } keyCodes, valueCodes;
 
   bool byteKeys = false;   ///< queries and keys are multiplied as 8-bit codes
   bool floatKeys = false;  ///< which are e4m3

@@ -45,7 +45,7 @@ struct Schedule {
   int storeColumns = 0; ///< that TMA stores at a time; 0 stores from registers
   int lazyMaximum = 1;  ///< 1: the maximum is sought only in peaked rows
   int resident = 1;     ///< CTAs that share an SM
-  int keepsCodes = 0;   ///< 1: 8-bit codes stay so in shared memory, and each warp widens them
+  int keepsCodes = 0;   ///< 1: codes stay packed in shared memory, and each warp widens them
   int readsOnce = 0;    ///< 1: gathered keys and values needn't stay in the L2 cache
   int packedHeads = 0;  ///< 1: the query heads that share their keys go in one tile
   int splits = 1;       ///< the most KV splits of a tile

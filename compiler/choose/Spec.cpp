@@ -49,14 +49,15 @@ const FamilySpec& specOf(Family family) {
 
 OperandBytes::OperandBytes(const Problem& problem, const Schedule& s) {
   const int keyPairs = paddedKeySize(problem, s) / (problem.byteKeys ? 2 : 1);
-  const int perPair = s.keepsCodes != 0 ? 2 : 1; // elements in two bytes
+  auto kept = [&](Problem::Codes codes) { return roundUp(s.blockN * codes.rowBytes, 1024); };
   query = matrixBytes(s.blockM, keyPairs);
   dpQuery = matrixBytes(s.blockM, paddedDpSize(problem, s));
-  keys = matrixBytes(s.blockN, keyPairs / perPair);
+  keys = s.keepsCodes != 0 ? kept(problem.keyCodes) : matrixBytes(s.blockN, keyPairs);
   values = readsKeysOnce(problem, s) ? 0
+           : s.keepsCodes != 0       ? kept(problem.valueCodes)
            : problem.byteValues
                ? roundUp(matrixBytes(paddedValueSize(problem, s), s.blockN / 2), 1024)
-               : matrixBytes(s.blockN, paddedValueSize(problem, s) / perPair);
+               : matrixBytes(s.blockN, paddedValueSize(problem, s));
   dpKeys = matrixBytes(s.blockN, paddedDpSize(problem, s));
 }
 

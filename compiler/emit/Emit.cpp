@@ -27,6 +27,13 @@ bool multipliesBytes(attn::GraphOp graph) {
   return graph.walk(isNarrow).wasInterrupted();
 }
 
+bool keepsCodes(attn::GraphOp graph) {
+  auto isCoded = [](tile::CopyOp copy) {
+    return WalkResult(failure(isa<tile::CodeType>(copy.getMatrix().getElementType())));
+  };
+  return graph.walk(isCoded).wasInterrupted();
+}
+
 /// Kernels, after the primitives that they need.
 std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const Source& kernels) {
   std::string text =
@@ -58,6 +65,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   if (hasAny<attn::GatherOp>(graph)) {
     add(templates::layouts);
     add(templates::gathering);
+    if (warps == 1 && keepsCodes(graph)) add(templates::coded);
   }
   if (hasAny<tile::SchedulerOp>(graph)) add(templates::lists);
   if (hasAny<tile::FoldOp, tile::MergeOp>(graph)) add(templates::folding);

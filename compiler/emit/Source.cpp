@@ -66,6 +66,10 @@ std::string cppType(Type type) {
   if (auto tile = dyn_cast<tile::TileType>(type))
     return fmt::format("Tile<{}, {}, {}>", cppType(tile.getElementType()), tile.getRows(),
                        tile.getColumns());
+  if (auto code = dyn_cast<tile::CodeType>(type))
+    return fmt::format("Coded<{}, {}, {}, {}, {}, {}, {}>", cppType(code.getNumber()),
+                       cppType(code.getStored()), code.getBits(), code.getWidth(), code.getGroup(),
+                       cppType(code.getScale()), code.getRowBytes());
   if (isa<tile::SlotType>(type)) return "Slot";
   if (attn::isHalf(type)) return type.isF16() ? "f16" : "bf16";
   if (type.isF32()) return "float";

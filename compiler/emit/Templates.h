@@ -5,8 +5,8 @@
 
 namespace attnc::templates {
 
-extern const std::string_view tiles, memory, tables, biases, ampere, hopper, tma, codes, layouts,
-    gathering, splits, plans, lists, folding, merging, spare, sums, tiled, counts, statistics,
-    sharing, exchange, narrow, accumulation;
+extern const std::string_view tiles, memory, tables, biases, ampere, hopper, tma, codes, coded,
+    layouts, gathering, splits, plans, lists, folding, merging, spare, sums, tiled, counts,
+    statistics, sharing, exchange, narrow, accumulation;
 
 } // namespace attnc::templates

@@ -238,7 +238,10 @@ public:
     out_.line("prefetchRows<{}, {}>({});", cppType(typeOf(tensor).getElementType()),
               widthOf(tensor), operands());
   }
-  void emit(ReadOp) { define("toRegisters({})", operands()); }
+  void emit(ReadOp op) {
+    define("{}Registers({})", op.getStrided() ? "stridedTo" : "to", operands());
+  }
+  void emit(UnstrideOp) { define("unstrided({})", operands()); }
   void emit(StoreOp op) {
     const bool matrix = op.getTarget().getType().getRank() == 4;
     out_.line("store{}{}({}, {});", op.getWide() ? "Wide" : "",
@@ -281,9 +284,10 @@ void emitTileOp(Source& out, Operation* op) {
             KeepColumnsOp, SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, CtaOp, NextWorkOp, StartOp,
             PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
             FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, WritePartOp,
-            TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, StoreOp, ScratchOp, StoreAsyncOp,
-            FinishStoresOp, attn::LookupOp, LookupOp, ArrangeOp, RangeOp, LeastOp, SeekOp, SeekOnOp,
-            SignalOp, CountOp, AwaitCountOp>([&](auto typed) { TileEmitter(out, op).emit(typed); });
+            TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, UnstrideOp, StoreOp, ScratchOp,
+            StoreAsyncOp, FinishStoresOp, attn::LookupOp, LookupOp, ArrangeOp, RangeOp, LeastOp,
+            SeekOp, SeekOnOp, SignalOp, CountOp, AwaitCountOp>(
+          [&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 
 } // namespace attnc

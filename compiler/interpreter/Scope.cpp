@@ -43,6 +43,7 @@ DType elementTypeOf(Type type) {
     type = tensor.getElementType();
   else if (!type.isIntOrFloat())
     type = tile::matrixOf(type).elementType;
+  if (const auto code = dyn_cast<tile::CodeType>(type)) type = code.getNumber();
   if (isa<Float8E4M3FNType>(type)) return DType::E4M3;
   if (isa<Float8E5M2Type>(type)) return DType::E5M2;
   if (type.isInteger(8)) return type.isUnsignedInteger() ? DType::U8 : DType::I8;

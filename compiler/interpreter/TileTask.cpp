@@ -93,7 +93,7 @@ Item TileTask::compute(Operation* any) const {
         return scope_.tensor(op.getSums()).load(cornerOf(op), shape.rows, shape.columns);
       })
       .Case([&](tile::LookupOp op) { return lookUpTile(op); })
-      .Case([&](tile::ArrangeOp op) { return scope_.array(op.getInput()); })
+      .Case<tile::ArrangeOp, tile::UnstrideOp>([&](auto op) { return scope_.array(op.getInput()); })
       .Case([&](tile::FillOp op) {
         return scope_.array(op.getValue()).broadcast(shape.rows, shape.columns);
       })

@@ -89,7 +89,11 @@ private:
     for (auto [load, port] : llvm::zip(parts_.stationary, ports))
       receiveStationary(band, load, port);
 
-    band.map(loop_.getResults(), runIterations(band, iterations));
+    Values results = runIterations(band, iterations);
+    for (auto [result, yielded] : llvm::zip(results, loop_.getYieldedValues()))
+      if (takesCodes(yielded.getDefiningOp()))
+        result = b_.make<tile::UnstrideOp>(nameOf(yielded), result);
+    band.map(loop_.getResults(), results);
     for (Operation* op = loop_->getNextNode(); op != nullptr; op = op->getNextNode())
       band.clone(*op);
   }
@@ -100,13 +104,19 @@ private:
   /// What a slot holds of a load.
   [[nodiscard]] tile::SharedType slotTypeOf(tile::LoadOp load) const {
     const tile::SharedType type = sharedTypeOf(load);
-    const Type codes = tile::plainCodesOf(load.getSource());
+    const Type codes = tile::codeOf(load.getSource());
     if (schedule_.keepsCodes == 0 || !codes || !llvm::is_contained(parts_.streamed, load))
       return type;
     return tile::SharedType::get(type.getContext(), type.getRows(), type.getColumns(), codes);
   }
   [[nodiscard]] bool converts(tile::LoadOp load) const {
     return isDequantized(load.getSource()) && attn::isHalf(slotTypeOf(load).getElementType());
+  }
+
+  [[nodiscard]] bool takesCodes(Operation* op) const {
+    auto matmul = dyn_cast_if_present<tile::MatmulOp>(op);
+    return matmul &&
+           isa<tile::CodeType>(slotTypeOf(KernelParts::loadOf(matmul.getB())).getElementType());
   }
 
   Value ring(StringRef name, int64_t depth, int64_t bytes) {
@@ -187,7 +197,9 @@ private:
                                         band.rowOffset(), b_.i32(0));
     if (schedule_.queryInRegisters != 0 &&
         (!schedule_.splitsWeights() || load == parts_.stationary.front()))
-      rows = b_.make<tile::ReadOp>(nameOf(load), rows);
+      rows = b_.make<tile::ReadOp>(
+          nameOf(load), rows,
+          llvm::any_of(load->getUsers(), [&](Operation* user) { return takesCodes(user); }));
     band.map(load.getResult(), rows);
     wholes_[load] = whole;
   }

@@ -231,7 +231,7 @@ LogicalResult CopyOp::verify() {
   if (getOnce() && !(lockstep && gathers))
     return emitOpError("has `once` only for a gather into a lockstep ring");
   if (getKeeps() != 0 && !copiesRuns()) return emitOpError("has `keeps` only for gathered runs");
-  if (lockstep && matrix.elementType == plainCodesOf(tensor))
+  if (lockstep && gathers && matrix.elementType == codeOf(tensor))
     matrix.elementType = cast<attn::TensorType>(tensor.getType()).getElementType();
   if (!map) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);
   const auto run = static_cast<int64_t>(map.getRows());

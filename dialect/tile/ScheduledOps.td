@@ -332,7 +332,7 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
     each aligned run of that many rows lies together. All the warps of a role that isn't `solo`
     share the work.
 
-    A gather of 8-bit codes with no scales may go into a lockstep ring as it is. With `once`, a gather's
+    A gather of codes may go into a lockstep ring as `!tile.code`. With `once`, a gather's
     rows are the first to leave the L2 cache. For runs, `keeps` has a bit for each of a place's batch, head and
     row that is looked up for 32 runs at once, and kept for the copies that follow.
 
@@ -380,9 +380,20 @@ def Tile_PrefetchRowsOp : Tile_OrderedOp<"prefetch_rows"> {
 
 def Tile_ReadOp : Tile_DeviceOp<"read", [MemoryEffects<[MemRead]>, InferTypeOpAdaptor]> {
   let summary = "Moves a matrix from shared memory to registers";
-  let arguments = (ins Tile_Shared:$input);
+  let description = [{
+    `strided` changes no value. It orders the columns as a matmul with transposed `!tile.code` takes them.
+  }];
+  let arguments = (ins Tile_Shared:$input, UnitAttr:$strided);
   let results = (outs Tile_Tile:$result);
-  let assemblyFormat = "$input attr-dict `:` type($input)";
+  let assemblyFormat = "$input (`strided` $strided^)? attr-dict `:` type($input)";
+}
+
+def Tile_UnstrideOp : Tile_DeviceOp<"unstride", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Brings a sum of products with `!tile.code` values into the usual register layout";
+  let description = [{ Until then its columns are strided, so only whole rows of it may be scaled. }];
+  let arguments = (ins Tile_Tile:$input);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
 }
 
 def Tile_ScratchOp : Tile_OrderedOp<"scratch", [HasParent<"KernelOp">]> {

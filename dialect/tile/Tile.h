@@ -68,8 +68,8 @@ inline constexpr int64_t kMergedRows = 8;
 /// What a tile.put of such tiles takes of a slot.
 int64_t handedBytes(mlir::TypeRange tiles);
 
-/// The type of the codes that a view reads, if each is a byte and has no scale.
-mlir::Type plainCodesOf(mlir::Value tensor);
+/// The codes that a view reads; null if it reads none.
+CodeType codeOf(mlir::Value tensor);
 
 /// The tensor in memory behind a tensor map, a gather or a dequantization.
 mlir::Value storageOf(mlir::Value tensor);

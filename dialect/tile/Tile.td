@@ -44,17 +44,35 @@ def Tile_Tile : Tile_MatrixType<"Tile", "tile"> {
   }];
 }
 
+def Tile_Code : Tile_Type<"Code", "code"> {
+  let summary = "element of a shared matrix that stays as an `attn.dequantize` finds it";
+  let description = [{
+    It gives the type of the numbers, that of the codes and their bits, the codes in a row and in a group
+    of one scale, which is 0 with no scales, and the scales' type. A row holds its codes and then its scales, and takes an
+    odd number of 16 bytes.
+
+    ```mlir
+    !tile.shared<32x128x!tile.code<bf16, ui8, 4, 128, 32, f16>>
+    ```
+  }];
+  let parameters = (ins "::mlir::Type":$number, "::mlir::Type":$stored, "int64_t":$bits,
+                        "int64_t":$width, "int64_t":$group, "::mlir::Type":$scale);
+  let assemblyFormat = "`<` params `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    int64_t getRowBytes() const;
+  }];
+}
+
 def Tile_Shared : Tile_MatrixType<"Shared", "shared"> {
   let summary = "matrix in shared memory";
   let description = [{
     16-bit elements, in panels of 64 columns under the 128-byte swizzle. Or 8-bit codes, in panels of
-    128.
+    128. Or rows of `!tile.code`, one after another.
   }];
   let extraClassDeclaration = [{
-    int64_t getPanelColumns() const { return 1024 / getElementType().getIntOrFloatBitWidth(); }
-    int64_t getBytes() const {
-      return getRows() * ((getColumns() + getPanelColumns() - 1) / getPanelColumns()) * 128;
-    }
+    int64_t getPanelColumns() const { return attn::isByte(getElementType()) ? 128 : 64; }
+    int64_t getBytes() const;
   }];
 }
 

@@ -96,11 +96,31 @@ LogicalResult TileType::verify(function_ref<InFlightDiagnostic()> emitError, int
 LogicalResult SharedType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
                                  int64_t columns, Type elementType) {
   if (isMatrixSize(rows) && isMatrixSize(columns) &&
-      (attn::isHalf(elementType) ||
-       (attn::isByte(elementType) && !elementType.isUnsignedInteger())))
+      (attn::isMultipliable(elementType) || isa<CodeType>(elementType)))
     return success();
-  return emitError()
-         << "a shared matrix has 16-bit floats or 8-bit codes, in multiples of 16 up to 1024";
+  return emitError() << "a shared matrix has 16-bit floats or codes, in multiples of 16 up to 1024";
+}
+
+int64_t SharedType::getBytes() const {
+  if (const auto code = dyn_cast<CodeType>(getElementType()))
+    return llvm::divideCeilSigned(getRows() * code.getRowBytes(), 1024) * 1024;
+  return getRows() * llvm::divideCeilSigned(getColumns(), getPanelColumns()) * 128;
+}
+
+LogicalResult CodeType::verify(function_ref<InFlightDiagnostic()> emitError, Type number,
+                               Type stored, int64_t bits, int64_t width, int64_t group,
+                               Type scale) {
+  if (attn::isHalf(number) && attn::isByte(stored) && (bits == 4 || bits == 6 || bits == 8) &&
+      isMatrixSize(width) && (group == 0 || (isMatrixSize(group) && width % group == 0)) &&
+      (attn::isHalf(scale) || scale.isF32()))
+    return success();
+  return emitError() << "a code is one that attn.dequantize can read";
+}
+
+int64_t CodeType::getRowBytes() const {
+  const int64_t scales = getGroup() == 0 ? 0 : getWidth() / getGroup();
+  const int64_t bits = getWidth() * getBits() + scales * getScale().getIntOrFloatBitWidth();
+  return (llvm::divideCeilSigned(bits, 128) | 1) * 16;
 }
 
 LogicalResult PendingType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
@@ -111,13 +131,16 @@ LogicalResult PendingType::verify(function_ref<InFlightDiagnostic()> emitError, 
                         "to 256";
 }
 
-Type plainCodesOf(Value tensor) {
-  auto gather = tensor.getDefiningOp<attn::GatherOp>();
-  while (gather && gather.getSource().getDefiningOp<attn::GatherOp>())
-    gather = gather.getSource().getDefiningOp<attn::GatherOp>();
-  auto codes = (gather ? gather.getSource() : tensor).getDefiningOp<attn::DequantizeOp>();
-  if (!codes || codes.getScales() || codes.getBits().value_or(8) != 8) return {};
-  return codes.getCodes().getType().getElementType();
+CodeType codeOf(Value tensor) {
+  while (auto gather = tensor.getDefiningOp<attn::GatherOp>()) tensor = gather.getSource();
+  auto op = tensor.getDefiningOp<attn::DequantizeOp>();
+  if (!op) return {};
+  const attn::TensorType scales = op.getScales() ? op.getScales().getType() : nullptr;
+  const int64_t width = op.getType().getDim(attn::kColumn).factor;
+  return CodeType::get(op.getContext(), op.getTo(), op.getCodes().getType().getElementType(),
+                       op.getBits().value_or(8), width,
+                       scales ? width / scales.getDim(attn::kColumn).factor : 0,
+                       scales ? scales.getElementType() : Float32Type::get(op.getContext()));
 }
 
 Value storageOf(Value tensor) {

@@ -1,5 +1,6 @@
 // Result types, verifiers and folders of the ops of stage 3.
 #include "dialect/attn/ScalarOps.h"
+#include "dialect/tile/Codes.h"
 #include "dialect/tile/Verify.h"
 
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
@@ -117,8 +118,14 @@ LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Va
   const Matrix left = matrixOf(a), result = matrixOf(op->getResult(0));
   Matrix right = matrixOf(b);
   if (transposeB) std::swap(right.rows, right.columns);
-  if (isa<MatmulOp>(op) && attn::isHalf(left.elementType) && attn::isByte(right.elementType))
-    right.elementType = left.elementType;
+  const auto code = dyn_cast<CodeType>(right.elementType);
+  if (code && isa<MatmulOp>(op)) right.elementType = code.getNumber();
+  auto read = a.getDefiningOp<ReadOp>();
+  if (isa<TileType>(a.getType()) && (code && transposeB) != (read && read.getStrided()))
+    return op->emitOpError("needs a strided tile.read beside transposed codes, and nowhere else");
+  if (code && !isReadInStretches(code.getBits(), code.getGroup(), matrixOf(b).columns))
+    return op->emitOpError(
+        "needs each eighth of a row of codes to be whole pairs of bytes with one scale");
   if (!attn::isMultipliable(left.elementType) || left.elementType != right.elementType ||
       !result.elementType.isF32())
     return op->emitOpError("multiplies matrices of one 16-bit type, e4m3 or i8 into f32");

@@ -357,7 +357,7 @@ def Tile_MatmulOp : Tile_DeviceOp<"matmul", [MemoryEffects<[MemRead]>]> {
   let summary = "`a * b + addend`, in `f32`";
   let description = [{
     At stage 4 this is `mma.sync`, by one warp, with `b` in shared memory. Operands have one 16-bit
-    type, or `b` is codes that are widened to it. Or both are `f8E4M3FN`, or with no addend both `i8`:
+    type, or `b` is `!tile.code` that is widened to it. Or both are `f8E4M3FN`, or with no addend both `i8`:
     that takes `transpose_b`, and a multiple of 32 columns. At stage 3, an addend of one row goes to
     every row.
 

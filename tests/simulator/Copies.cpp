@@ -11,15 +11,15 @@ namespace {
 
 constexpr u32 kUnit = SharedMemory::kUnit, kRowBytes = 128;
 
-/// A unit of shared memory, and as much of it as exists in global memory.
+/// A unit or a word of shared memory, and as much of it as exists in global memory.
 struct Transfer {
   u32 shared;
   char* global;
-  u32 bytes;
+  u32 bytes, size = kUnit;
 
   void load(SharedMemory& memory) const {
-    char* unit = memory.endWriting(shared);
-    std::fill(std::copy_n(global, bytes, unit), unit + kUnit, 0);
+    char* unit = memory.endWriting(shared, size);
+    std::fill(std::copy_n(global, bytes, unit), unit + size, 0);
   }
 };
 
@@ -56,10 +56,10 @@ std::vector<Transfer> unitsOfBox(u64 address, std::initializer_list<u32> coordin
 } // namespace
 
 void copyAsync(u32 to, u64 from, u32 size, u32 bytesRead) {
-  if (size != kUnit || bytesRead > size) fail("a cp.async of other than 16 bytes isn't modelled");
+  if ((size != kUnit && size != 4) || bytesRead > size) fail("a cp.async of other than 4 or 16 bytes isn't modelled");
   SharedMemory& memory = block().shared;
-  memory.startWriting(to);
-  const Transfer unit{to, bytesRead == 0 ? nullptr : global(from, bytesRead, kUnit), bytesRead};
+  memory.startWriting(to, size);
+  const Transfer unit{to, bytesRead == 0 ? nullptr : global(from, bytesRead, size), bytesRead, size};
   thread().copies.add([unit, &memory] { unit.load(memory); });
 }
 

@@ -115,6 +115,14 @@ inline u32 extremesOfPairs(Type type, u32 a, u32 b, bool greatest) {
   return pairOf(type, at(16), at(0));
 }
 
+/// `lop3`: each bit of the result is the bit of `table` that those of a, b and c number.
+inline u32 lookUpBits(u32 a, u32 b, u32 c, u32 table) {
+  u32 result = 0;
+  for (u32 row = 0; row < 8; ++row)
+    if (table >> row & 1) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+  return result;
+}
+
 /// `mov` between a register and its halves.
 template <int Half, class Whole> void move(Whole& whole, u64 low, u64 high) {
   whole = high << Half | low;

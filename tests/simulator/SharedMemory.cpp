@@ -12,7 +12,7 @@ const char* SharedMemory::read(u32 address, u32 bytes) {
     fail(fmt::format("byte {} is outside the {} of shared memory", offset, bytes_.size()));
   if (address % bytes != 0)
     fail(fmt::format("byte {} of shared memory isn't aligned to {}", offset, bytes));
-  if (usersOf(address).hasWriter)
+  if ((usersOf(address).written & bitsOf(address, bytes)) != 0)
     fail(fmt::format("byte {} of shared memory is used before a copy into it is awaited", offset));
   return at(address);
 }
@@ -37,13 +37,13 @@ const char* SharedMemory::endReading(u32 address) {
   return at(address);
 }
 
-void SharedMemory::startWriting(u32 address) {
-  write(address, kUnit);
-  usersOf(address).hasWriter = true;
+void SharedMemory::startWriting(u32 address, u32 bytes) {
+  write(address, bytes);
+  usersOf(address).written |= bitsOf(address, bytes);
 }
 
-char* SharedMemory::endWriting(u32 address) {
-  usersOf(address).hasWriter = false;
+char* SharedMemory::endWriting(u32 address, u32 bytes) {
+  usersOf(address).written &= ~bitsOf(address, bytes);
   return at(address);
 }
 

@@ -17,17 +17,18 @@ public:
   const char* read(u32 address, u32 bytes);
   char* write(u32 address, u32 bytes);
 
-  /// Of a unit. Between a start and its end, nothing may write it; nor read one that is written.
+  /// Of a unit, or a word of it. Between a start and its end, nothing may write it; nor read one that is written.
   const char* startReading(u32 address);
   const char* endReading(u32 address);
-  void startWriting(u32 address);
-  char* endWriting(u32 address);
+  void startWriting(u32 address, u32 bytes = kUnit);
+  char* endWriting(u32 address, u32 bytes = kUnit);
 
 private:
   struct Users {
     u32 readers = 0;
-    bool hasWriter = false;
+    u32 written = 0; ///< a bit for each byte
   };
+  static u32 bitsOf(u32 address, u32 bytes) { return ((1U << bytes) - 1) << address % kUnit; }
   Users& usersOf(u32 address) { return users_[(address - kSharedBase) / kUnit]; }
   char* at(u32 address) { return &bytes_[address - kSharedBase]; }
 

@@ -26,6 +26,7 @@ _MODELS = {
     ),
     r"fma\.rn\.(?P<t>f16|bf16)x2": "{0} = sim::fmaOfPairs(sim::Type::{t}, {1}, {2}, {3})",
     r"neg\.f16x2": "{0} = {1} ^ 0x80008000",
+    r"lop3\.b32": "{0} = sim::lookUpBits({1}, {2}, {3}, {4})",
     r"prmt\.b32": "{0} = sim::permute({1}, {2}, {3})",
     r"mov\.b(?P<t>32|64)": "sim::move<{t} / 2>({0}, {1})",
     r"selp\.b32": "{0} = {3} ? {1} : {2}",
@@ -46,7 +47,7 @@ _MODELS = {
     r"atom\.global\.cas\.b64": (
         "{0} = sim::replace((u64*){1}, *(u64*){1} == {2} ? {3} : *(u64*){1})"
     ),
-    r"ld\.shared\.v[24]\.[ub]32": "sim::loadShared({{{0:&}}}, {1})",
+    r"ld\.shared(?:\.v[24])?\.[ub]32": "sim::loadShared({{{0:&}}}, {1})",
     r"st\.shared(?:\.v[24])?\.[ub]32": "sim::storeShared({0}, {{{1:&}}})",
     # Whole warps.
     r"elect\.sync": "{0} = sim::elect()",
@@ -71,7 +72,7 @@ _MODELS = {
     r"mbarrier\.arrive\.expect_tx\.shared::cta\.b64": "sim::mbarrierArrive({1}, {2})",
     r"mbarrier\.try_wait\.parity\.shared::cta\.b64": "sim::mbarrierWait({1}, {2}), {0} = true",
     # Asynchronous copies.
-    rf"cp\.async\.cg\.shared\.global{_HINTS}": "sim::copyAsync({0}, {1}, {2}, {3})",
+    rf"cp\.async\.c[ag]\.shared\.global{_HINTS}": "sim::copyAsync({0}, {1}, {2}, {3})",
     r"cp\.async\.commit_group": "sim::commitCopies()",
     r"cp\.async\.wait_group": "sim::waitForCopies({0})",
     r"cp\.async\.mbarrier\.arrive\.shared::cta\.b64": "sim::arriveAfterCopies({0})",
