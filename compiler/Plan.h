@@ -79,6 +79,9 @@ struct Step {
   /// It waits only before it ends, and relies on the last step that doesn't overlap to have waited
   /// for all before that. If that one was skipped, it is launched in the ordinary way.
   bool overlaps = false;
+  /// It only lists work in the workspace, from sizes, lengths and offsets. No other step changes
+  /// that.
+  bool listsWork = false;
   std::vector<Parameter> parameters;
 };
 

@@ -78,6 +78,7 @@ struct Arguments {
   std::span<const std::int64_t> symbols;
   std::span<const TensorView> tensors;
   std::span<const double> scalars;
+  bool isPlanned = false; ///< the workspace already holds the lists of work
 };
 
 } // namespace attnc

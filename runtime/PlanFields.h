@@ -47,10 +47,11 @@ struct PlanFields {
     visit("box_rows", boxRows), visit("offset", offset);
   }
   static void fields(Step& step, const auto& visit) {
-    auto& [kernel, grid, threads, sharedBytes, isDependentLaunch, overlaps, parameters] = step;
+    auto& [kernel, grid, threads, sharedBytes, isDependentLaunch, overlaps, listsWork, parameters] =
+        step;
     visit("kernel", kernel), visit("grid", grid), visit("threads", threads);
     visit("shared_bytes", sharedBytes), visit("launches_early", isDependentLaunch);
-    visit("overlaps", overlaps), visit("parameters", parameters);
+    visit("overlaps", overlaps), visit("lists_work", listsWork), visit("parameters", parameters);
   }
   static void fields(Staging& staging, const auto& visit) {
     auto& [tensor, kernel] = staging;

@@ -74,6 +74,14 @@ INLINE void copyFound(Shared<T, Rows, Columns> to, int first, int lane, int coun
   }
 }
 
+// Codes go in twos.
+template <int Count, int Width, Manner How, int Rows, int Columns>
+INLINE void copyFound(Shared<e4m3, Rows, Columns> to, int first, int lane, int count,
+                      const u8* mine) {
+  copyFound<Count, Width / 2, How>(Shared<u16, Rows, Columns / 2>{to.address}, first, lane, count,
+                                   reinterpret_cast<const u16*>(mine));
+}
+
 template <int Count, int Width, Manner How, class Matrix, class T, class Find>
 INLINE void moveRows(Matrix to, int first, Gathered<View<T, 4>, Find>& from, RowSpan rows) {
   const Place at = How == kFrugal ? from.placeFrom(rows.batch, rows.head, rows.row)
@@ -301,11 +309,12 @@ template <class Matrix, int Width, int Warps, int Run, int Looked, bool Acquires
 INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int head, int row,
                        int begin, int end, From& from) {
   using Own = Shares<Matrix::kRows, Warps>;
+  constexpr int kBox = 128 / sizeof *from.source.data;
   if (!from.looksAhead && row >= begin && row + Matrix::kRows <= end) {
     Place at[Own::kEach / Run];
     findRuns<Matrix::kRows, Run, Looked>(at, from, batch, head, row, port.warp * Own::kEach);
     if (Acquires) port.acquire();
-    return port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run>(
+    return port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run, kBox>(
         slot, port.warp * Own::kEach, map, at);
   }
   if (Acquires) port.acquire();
@@ -319,7 +328,8 @@ INLINE void copyInRuns(Port& port, Slot slot, const Map& map, int batch, int hea
     const auto copyRun = [&](int lane, bool exists) {
       const auto of = [&](int x) { return __shfl_sync(~0u, exists ? x : -Run, lane); };
       const Place at[]{{of(mine.batch), of(mine.head), of(mine.row)}};
-      port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run>(slot, first + lane, map, at);
+      port.template copyBoxes<Matrix::kRows, Matrix::kColumns, Run, kBox>(slot, first + lane, map,
+                                                                          at);
     };
     if (present == ~0u >> (32 - Own::kAtOnce)) {
       UNROLL for (int lane = 0; lane < Own::kAtOnce; lane += Run)

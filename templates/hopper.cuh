@@ -149,7 +149,7 @@ struct Port : Buffers<Depth, Bytes, Offset> {
     if (leads()) copyBoxes<Rows, Columns, Rows, kPanel<T>>(slot, 0, map, at);
   }
   // BoxRows rows from each place, to a matrix's rows from `first` on.
-  template <int Rows, int Columns, int BoxRows, int Panel = 64, int Boxes, class Map>
+  template <int Rows, int Columns, int BoxRows, int Panel, int Boxes, class Map>
   INLINE void copyBoxes(Slot slot, int first, const Map& map, const Place (&at)[Boxes]) {
     copied += Boxes * ((Columns + Panel - 1) / Panel) * BoxRows * 128;
     if (!electOne()) return;

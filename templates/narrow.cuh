@@ -32,8 +32,16 @@ INLINE u32 takeDigit(u64& number, u32 base) {
   return digit;
 }
 
-// A thread transposes 16 rows of 8 columns, and a warp covers whole sectors on both sides. Row r of
-// those goes to the place of a thread's column r in a word.
+// One byte of each of 16 rows' words. Row r goes to the place of a thread's column r in a word.
+template <class Word> INLINE void columnOfRows(u32* words, int byte, Word wordOf) {
+  const auto pair = [&](int r) {
+    return __byte_perm(wordOf(r), wordOf(r + 1), 0x5140 + byte / 2 * 0x2222);
+  };
+  UNROLL for (int t = 0; t < 4; ++t)
+    words[t] = __byte_perm(pair(2 * t), pair(8 + 2 * t), 0x5410 + byte % 2 * 0x2222);
+}
+
+// A thread transposes 16 rows of 8 columns, and a warp covers whole sectors on both sides.
 template <int Width, int Block>
 INLINE void transposeBlocks(const View<e4m3, 4>& from, const View<e4m3, 4>& to) {
   constexpr int kStrips = (Width + 31) / 32;
@@ -52,14 +60,8 @@ INLINE void transposeBlocks(const View<e4m3, 4>& from, const View<e4m3, 4>& to) 
                     ? *reinterpret_cast<const uint2*>(from.rowAt(batch, head, first + r) + column)
                     : uint2{};
     UNROLL for (int c = 0; c < 8; ++c) {
-      const auto pair = [&](int r) {
-        const u32 selector = c % 4 < 2 ? 0x5140 : 0x7362;
-        return c < 4 ? __byte_perm(rows[r].x, rows[r + 1].x, selector)
-                     : __byte_perm(rows[r].y, rows[r + 1].y, selector);
-      };
       u32 words[4];
-      UNROLL for (int t = 0; t < 4; ++t)
-        words[t] = __byte_perm(pair(2 * t), pair(8 + 2 * t), c % 2 == 0 ? 0x5410 : 0x7632);
+      columnOfRows(words, c % 4, [&](int r) { return c < 4 ? rows[r].x : rows[r].y; });
       store16Bytes(to.rowAt(batch * blocks + block, head, column + c) + 16 * group, words);
     }
   }

@@ -34,7 +34,7 @@ public:
     if (!problem.gradient)
       search.tries<&Schedule::lazyMaximum>(
           streams || problem.weighted || problem.invariant ? Values{0} : Values{1, 0});
-    search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8}
+    search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8, 12}
                                       : waits ? Values{1, 2, 3, 4}
                                               : Values{1, 2, 3});
     search.triesLoops(problem.gradient ? std::vector{Loop::Gradient, Loop::DkDv, Loop::DkDvDq}

@@ -68,9 +68,11 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
 bool fitsQueries(attn::AttentionOp op, Value operand) {
   const Type type = typeOf(operand).getElementType(), own = typeOf(op.getQuery()).getElementType();
   if (attn::isHalf(own)) return type == own;
-  if (!attn::isMultipliable(own) || op.getGradient() || op.getValue() == op.getKey() ||
-      operand.getDefiningOp<attn::GatherOp>())
-    return false;
+  if (!attn::isMultipliable(own) || op.getGradient() || op.getValue() == op.getKey()) return false;
+  auto isGather = [](Value x) { return x && x.getDefiningOp<attn::GatherOp>(); };
+  if (llvm::any_of(op.getOperands(), isGather))
+    return isGather(op.getKey()) && isGather(op.getValue()) && type == own && isa<FloatType>(own) &&
+           takesByteWeights(op);
   if (operand != op.getValue()) return type == own;
   return attn::isHalf(type) || (type == own && isa<FloatType>(own) && takesByteWeights(op));
 }
@@ -99,8 +101,8 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   problem.gathered = llvm::any_of(op.getOperands(), isGathered);
   problem.packedKeys = PackedRows::of(op.getKey()).has_value();
   problem.ragged = !raggedUsers(op).empty();
-  problem.mergeable =
-      op.getValue() && !problem.byteKeys && op.getReduction() == attn::Reduction::Softmax;
+  problem.mergeable = op.getValue() && (problem.cached || !problem.byteKeys) &&
+                      op.getReduction() == attn::Reduction::Softmax;
   for (Operation* user : op->getUsers())
     if (auto scatter = dyn_cast<attn::ScatterOp>(user)) {
       problem.scattered |= scatter.getInput() != op.getStatistic() &&

@@ -26,7 +26,7 @@ Family usualFamily(const Problem& problem, const FixedFields& fixed) {
   const std::vector<Loop> loops = fixedLoopsFor(problem, fixed);
   if (loops == std::vector{Loop::SharedP}) return Family::Hopper;
   if (problem.canShareP() && loops != std::vector{Loop::Forward}) return Family::Hopper;
-  const bool streams = problem.isMemoryBound() && !problem.invariant;
+  const bool streams = problem.isMemoryBound() && !problem.invariant && !problem.byteKeys;
   return streams || problem.sharesValues ? Family::Ampere : Family::Hopper;
 }
 

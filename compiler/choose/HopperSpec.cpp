@@ -9,8 +9,10 @@ constexpr int kControlBytes = 32; // for each slot of a ring with barriers
 
 void searchForward(const Problem& problem, Search& search) {
   // Beside three consumers, a producer lacks the registers to gather, and packed sequences
-  // are often short. Tables and sparse patterns mostly come in blocks of 64 or 128.
-  const bool staysSmall = problem.cached || problem.ragged || problem.sparse;
+  // are often short. Tables and sparse patterns mostly come in blocks of 64 or 128, but
+  // narrow heads need a third consumer to cover the softmax.
+  const bool staysSmall = problem.cached || problem.ragged ||
+                          (problem.sparse && (problem.keySize > 64 || problem.triangular));
   search.tries<&Schedule::blockM>(staysSmall ? Values{128, 64} : Values{128, 64, 192, 256});
   const bool seesFewKeys = problem.hasShortSequences() || problem.packsWindow();
   search.triesBlocksOfKeys(seesFewKeys           ? Values{64, 32, 16}
@@ -53,6 +55,8 @@ void searchGradient(const Problem& problem, Search& search) {
 const char* forwardFault(const Problem& problem, const Schedule& s) {
   if (problem.byteValues && (s.parts == 1 ? s.blockN % 32 : s.blockN % 128) != 0)
     return "e4m3 values come in multiples of 32 keys, or of 64 for each of two parts";
+  if (problem.byteValues && problem.cached && s.blockN > 128)
+    return "gathered e4m3 values come in blocks of up to 128";
   if (s.loop == Loop::SharedP && !problem.canShareP())
     return "loop=shared-p is for over 256 values that lead the keys, under a mask of bounds alone";
   if (s.loop == Loop::SharedP &&
@@ -151,7 +155,7 @@ public:
                                    const Gpu&) const override {
     constexpr std::array kBudget{0, 208, 192, 128, 80};
     constexpr int kBesideCodes = 176;
-    if (problem.dequantized && s.instances() == 2) return kBesideCodes;
+    if (problem.passesThrough() && s.instances() == 2) return kBesideCodes;
     const bool isTight = problem.byteValues && problem.valueSize > kMostWithRoom &&
                          !problem.sparse && problem.scoreRegisters == 0;
     return kBudget[isTight && s.instances() == 2 ? 1 : s.instances()];

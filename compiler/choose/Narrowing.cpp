@@ -1,5 +1,6 @@
 #include "compiler/choose/Narrowing.h"
 
+#include "compiler/choose/Attribute.h"
 #include "compiler/support/Places.h"
 
 #include <mlir/IR/Matchers.h>
@@ -19,18 +20,32 @@ bool holdsFloats(Value codes) {
   return codes && isa<Float8E4M3FNType>(typeOf(codes).getElementType());
 }
 
-/// The codes of `tensor` as f16, through the same gathers. Null unless they have no scales.
-Value asF16(Value tensor, Operation* before) {
-  Operation* op = tensor.getDefiningOp();
-  auto gather = dyn_cast_if_present<attn::GatherOp>(op);
-  const Value source = gather ? asF16(gather.getSource(), before) : codesOf(tensor);
-  if (!source) return {};
-  OpBuilder b(before);
-  Operation* copy = b.clone(*op);
+/// Null unless `tensor` is such codes, perhaps gathered.
+Value codesBehind(Value tensor) {
+  auto gather = tensor ? tensor.getDefiningOp<attn::GatherOp>() : nullptr;
+  return gather ? codesBehind(gather.getSource()) : codesOf(tensor);
+}
+
+/// Those codes through the same gathers: as they are, or else as f16.
+Value reread(OpBuilder& b, Value tensor, bool asF16) {
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  const Value source = gather ? reread(b, gather.getSource(), asF16) : codesOf(tensor);
+  if (!gather && !asF16) return source;
+  Operation* copy = b.clone(*tensor.getDefiningOp());
+  const Type element = asF16 ? b.getF16Type() : typeOf(source).getElementType();
   copy->setOperand(0, source);
-  if (!gather) cast<attn::DequantizeOp>(copy).setTo(b.getF16Type());
-  copy->getResult(0).setType(typeOf(tensor).withElementType(b.getF16Type()));
+  if (!gather) cast<attn::DequantizeOp>(copy).setTo(element);
+  copy->getResult(0).setType(typeOf(tensor).withElementType(element));
   return copy->getResult(0);
+}
+
+void rereadAll(attn::AttentionOp op, bool asF16) {
+  OpBuilder b(op);
+  const Value keys = reread(b, op.getKey(), asF16);
+  op.getValueMutable().assign(op.getValue() == op.getKey() ? keys
+                                                           : reread(b, op.getValue(), asF16));
+  op.getKeyMutable().set(keys);
+  op.getQueryMutable().set(reread(b, op.getQuery(), asF16));
 }
 
 bool isPlainSoftmax(attn::AttentionOp op) {
@@ -38,17 +53,22 @@ bool isPlainSoftmax(attn::AttentionOp op) {
          matchPattern(yielded(op.getWeight()), m_OneFloat());
 }
 
-/// f16 holds every code, and a softmax's weights, and takes a quarter of bf16's instructions to
-/// make.
-void widenToF16(attn::AttentionOp op) {
-  if (!op.getValue() || !isPlainSoftmax(op) || !typeOf(op.getQuery()).getElementType().isBF16())
-    return;
-  const Value queries = asF16(op.getQuery(), op), keys = queries ? asF16(op.getKey(), op) : Value();
-  const Value values = !keys || op.getValue() == op.getKey() ? keys : asF16(op.getValue(), op);
-  if (!values) return;
+/// For whole sequences, whose values a first pass can transpose or widen.
+bool narrowInPlace(attn::AttentionOp op, bool hopper) {
+  const Value queries = codesOf(op.getQuery()), keys = codesOf(op.getKey());
+  if (!queries || !keys || op.getValue() == op.getKey() || !raggedUsers(op).empty() ||
+      (op.getValue() && op.getValue().getDefiningOp<attn::GatherOp>()))
+    return false;
+  const Type type = typeOf(queries).getElementType();
+  if (type != typeOf(keys).getElementType() ||
+      !(type.isInteger(8) || (holdsFloats(queries) && hopper)))
+    return false;
   op.getQueryMutable().set(queries);
   op.getKeyMutable().set(keys);
-  op.getValueMutable().assign(values);
+  const Value values = codesOf(op.getValue());
+  if (holdsFloats(queries) && holdsFloats(values) && takesByteWeights(op))
+    op.getValueMutable().assign(values);
+  return true;
 }
 
 } // namespace
@@ -68,21 +88,23 @@ bool takesByteWeights(attn::AttentionOp op) {
 
 void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fixed) {
   const bool hopper = gpu.family == Family::Hopper && fixed.allowsHopper();
-  const Value queries = codesOf(op.getQuery()), keys = codesOf(op.getKey());
-  // A cache of codes is widened, so a batch-invariant graph widens them in any layout.
-  if (op->getParentOfType<attn::GraphOp>().getBatchInvariant() || op.getGradient()) return;
-  if (!queries || !keys || op.getValue() == op.getKey() || !raggedUsers(op).empty() ||
-      (op.getValue() && op.getValue().getDefiningOp<attn::GatherOp>()))
-    return widenToF16(op);
-  const Type type = typeOf(queries).getElementType();
-  if (type != typeOf(keys).getElementType() ||
-      !(type.isInteger(8) || (holdsFloats(queries) && hopper)))
-    return widenToF16(op);
-  op.getQueryMutable().set(queries);
-  op.getKeyMutable().set(keys);
-  const Value values = codesOf(op.getValue());
-  if (holdsFloats(queries) && holdsFloats(values) && takesByteWeights(op))
-    op.getValueMutable().assign(values);
+  // Decoding widens codes, so a batch-invariant graph does in any layout.
+  if (op->getParentOfType<attn::GraphOp>().getBatchInvariant() || op.getGradient() ||
+      narrowInPlace(op, hopper))
+    return;
+  const std::array codes{codesBehind(op.getQuery()), codesBehind(op.getKey()),
+                         codesBehind(op.getValue())};
+  if (llvm::is_contained(codes, Value()) || !isPlainSoftmax(op)) return;
+  auto isGather = [](Value x) { return x.getDefiningOp<attn::GatherOp>(); };
+  const std::optional<Problem> problem = problemOf(op);
+  if (!problem) return;
+  if (hopper && llvm::all_of(codes, holdsFloats) && isGather(op.getKey()) &&
+      isGather(op.getValue()) && !problem->sharesValues && takesByteWeights(op) &&
+      !problem->isMemoryBound())
+    rereadAll(op, /*asF16=*/false);
+  // f16 holds every code and weight, and takes a quarter of bf16's instructions to make.
+  else if (typeOf(op.getQuery()).getElementType().isBF16())
+    rereadAll(op, /*asF16=*/true);
 }
 
 } // namespace attnc

@@ -74,6 +74,9 @@ struct Problem {
     return sliding && keySize <= 64 && group > 1 && !cached && !byteKeys && scoreRegisters == 0;
   }
 
+  /// Whether rows pass through the registers of Hopper's producer, to be converted or transposed.
+  [[nodiscard]] bool passesThrough() const { return dequantized || (byteValues && cached); }
+
   /// Whether two warpgroups can each take half of the output, from one P and one load of the keys.
   [[nodiscard]] bool canShareP() const {
     return sharesValues && valueSize > kMaxProductColumns && !sparse && !gradient;

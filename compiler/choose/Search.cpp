@@ -68,8 +68,8 @@ void Search::derivesWorkItems(int leastKeys) {
   const bool mayBeShort =
       readsCache ? problem.ragged || problem.queries <= kLongestChunk
                  : problem.ragged && (!problem.packedKeys || problem.queries <= Problem::kShort);
-  const bool packs =
-      problem.group > 1 && !problem.byteKeys && (mayBeShort || hasFewRows || problem.packsWindow());
+  const bool packs = problem.group > 1 && (problem.cached || !problem.byteKeys) &&
+                     (mayBeShort || hasFewRows || problem.packsWindow());
   tries<&Schedule::packedHeads>({packs ? 1 : 0});
   const bool fillsGpu = !mayBeShort && problem.queries * problem.group >= kManyRows;
   if (problem.mergeable)

@@ -25,8 +25,8 @@ const char* shapeFault(const Problem& problem, const Schedule& s, const Gpu& gpu
     return "only a Hopper GPU has the warpgroups of family=hopper";
   if (isBackward(s.loop) != problem.gradient)
     return problem.gradient ? "a gradient needs a backward loop" : "this is no gradient";
-  if (problem.byteKeys && (s.packedHeads != 0 || s.splits > 1))
-    return "8-bit queries take no packed heads and no split keys";
+  if (problem.byteKeys && !problem.cached && (s.packedHeads != 0 || s.splits > 1))
+    return "8-bit queries on whole sequences take no packed heads and no split keys";
   if (const char* fault = problem.gradient ? gradientFault(problem, s) : nullptr) return fault;
   if (s.splits > 1 && !problem.mergeable)
     return "only a softmax with values, into tensors of its own, can have its keys split";

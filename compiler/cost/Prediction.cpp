@@ -101,7 +101,7 @@ double helperSeconds(const AttentionFacts& facts, const WorkItems& items, const 
     bytes += constants.memory.mergedOutput * items.splits * facts.batch * facts.heads * facts.rows *
              problem.valueSize;
   }
-  if (problem.byteValues) {
+  if (problem.byteValues && !problem.cached) {
     microseconds += k.helper;
     bytes += 2 * streamedRows(facts) * problem.valueSize;
   }

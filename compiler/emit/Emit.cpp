@@ -66,6 +66,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     add(templates::layouts);
     add(templates::gathering);
     if (warps == 1 && keepsCodes(graph)) add(templates::coded);
+    if (warps > 1 && narrow) add(templates::transposing);
   }
   if (hasAny<tile::SchedulerOp>(graph)) add(templates::lists);
   if (hasAny<tile::FoldOp, tile::MergeOp>(graph)) add(templates::folding);

@@ -38,7 +38,9 @@ bool emit(Source& out, tile::CopyOp op) {
                                         matrix.rows, matrix.columns, widthOf(op.getSource()));
   const std::string operands = out.list(op->getOperands());
   auto acquire = dyn_cast_if_present<tile::AcquireOp>(op->getPrevNode());
-  if (auto map = op.getSource().getDefiningOp<tile::TensorMapOp>())
+  if (op.getTransposed())
+    out.line("copyTransposed<{}, {}>({});", matrix.rows, matrix.columns, operands);
+  else if (auto map = op.getSource().getDefiningOp<tile::TensorMapOp>())
     out.line("copyInRuns<{}, {}, {}, {:#05b}, {}>({}, {});", shape, copiers(op), map.getRows(),
              op.getKeeps(), acquire && acquire.getDeferred(), operands, out[map.getTensor()]);
   else if (tile::ringOf(op.getPort()).getLockstep())

@@ -321,6 +321,7 @@ LogicalResult Planner::addStep(Operation* op, const std::string& name, const Gpu
   if (!grid)
     return op->emitOpError("has a grid that a plan can't express: use +, -, *, /, min and max");
   step.grid = *grid;
+  step.listsWork = isa<tile::SplitOp>(op);
   step.overlaps = step.isDependentLaunch && op->hasAttr(kOverlaps);
   for (auto [value, parameterName] : llvm::zip(parameters, parameterNames)) {
     step.parameters.push_back(parameterOf(value));

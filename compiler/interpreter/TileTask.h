@@ -1,6 +1,7 @@
 // Runs the ops of stage 3.
 #pragma once
 
+#include "compiler/interpreter/Narrow.h"
 #include "compiler/interpreter/Task.h"
 
 namespace attnc::interpreter {
@@ -25,7 +26,10 @@ protected:
   /// All rows, where there are no bounds.
   [[nodiscard]] std::array<std::int64_t, 2> boundsOf(mlir::ValueRange bounds) const;
   template <typename Op> [[nodiscard]] Array load(Op op, mlir::Type matrix) const {
-    return load(op.getSource(), cornerOf(op), op.getBounds(), tile::matrixOf(matrix));
+    tile::Matrix shape = tile::matrixOf(matrix);
+    if (op.getTransposed()) std::swap(shape.rows, shape.columns);
+    const Array rows = load(op.getSource(), cornerOf(op), op.getBounds(), shape);
+    return op.getTransposed() ? transposed(rows) : rows;
   }
   template <typename Op> void store(Op op) const {
     Tensor::Corner corner = cornerOf(op);

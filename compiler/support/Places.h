@@ -15,12 +15,8 @@ inline bool isView(Value tensor) {
   return llvm::isa_and_present<attn::GatherOp, attn::DequantizeOp>(tensor.getDefiningOp());
 }
 
-/// Whether a view reads codes.
-inline bool isDequantized(Value tensor) {
-  return isView(tensor) &&
-         attn::isByte(
-             llvm::cast<attn::TensorType>(tile::storageOf(tensor).getType()).getElementType());
-}
+/// Whether a view reads codes as 16-bit numbers.
+inline bool isDequantized(Value tensor) { return static_cast<bool>(tile::codeOf(tensor)); }
 
 /// Whether a view reads codes, or looks rows up one by one, as through a page table.
 bool isSlowToFind(Value tensor);

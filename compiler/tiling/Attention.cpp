@@ -160,11 +160,13 @@ private:
     return b_.select(isUsual, both, scale);
   }
 
-  /// Beside 8-bit keys, values come from a pass that transposes their blocks, or widens them.
+  /// Beside whole sequences of 8-bit keys, values come from a pass that transposes their blocks, or
+  /// widens them.
   Value prepareValues() {
     const Value values = op_.getValue();
     if (problem_.sharesValues) return keySource_;
-    if (!problem_.byteKeys || !(problem_.byteValues || isView(values))) return loadable(b_, values);
+    if (!problem_.byteKeys || problem_.cached || !(problem_.byteValues || isView(values)))
+      return loadable(b_, values);
     if (!problem_.byteValues) {
       const Value wide = b_.make<tile::BufferOp>("wideValues", values.getType(), Value());
       tile::WidenOp::create(b_, values, wide);
@@ -205,6 +207,11 @@ private:
 
   /// Past the last key, it reads past a block's last row, which gives zeros.
   Value loadTransposed(Value key, int64_t columns) {
+    if (problem_.cached) {
+      const Value values = load("values", valueSource_, key, columns, schedule_.blockN, reach_);
+      values.getDefiningOp<tile::LoadOp>().setTransposed(true);
+      return values;
+    }
     const Value exists = b_.less(key, b_.size(typeOf(op_.getKey()).getDim(attn::kRow)));
     const Value block = b_.select(exists, b_.div(key, b_.i32(schedule_.blockN)), b_.i32(0));
     return load("values", valueSource_, b_.select(exists, b_.i32(0), b_.i32(columns)), columns,

@@ -32,12 +32,12 @@ LogicalResult verifyMove(Operation* op, TensorType from, TensorType to) {
 
 LogicalResult GatherOp::verify() {
   const Type element = getType().getElementType();
-  // A kernel stores into a cache through a gather of it.
-  const bool isStoredInto = llvm::all_of(getResult().getUsers(), [](Operation* user) {
-    return user->getName().getStringRef() == "tile.store";
+  // A kernel stores into a cache through a gather of it, and may multiply the codes in one.
+  const bool staysCodes = llvm::all_of(getResult().getUsers(), [](Operation* user) {
+    return isa<AttentionOp, GatherOp>(user) || user->getName().getDialectNamespace() == "tile";
   });
   if (getSource().getType().getElementType() != element ||
-      !(isHalf(element) || element.isF32() || (isByte(element) && isStoredInto)))
+      !(isHalf(element) || element.isF32() || (isByte(element) && staysCodes)))
     return emitOpError("takes and gives f16, bf16 or f32 alike; dequantize 8-bit tensors first");
   if (failed(verifyMove(*this, getSource().getType(), getType()))) return failure();
   return placeOf(*this).getLength() ? emitOpError("takes no length; bound the keys by a mask")

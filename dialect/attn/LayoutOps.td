@@ -90,7 +90,8 @@ def Attn_DequantizeOp : Attn_TensorOp<"dequantize"> {
 
     Where both queries and keys are `i8` codes, or on Hopper both `f8E4M3FN`, with no `scales` and no
     gather, the tensor cores multiply the codes themselves. If the values of a plain softmax are such
-    `f8E4M3FN` too, and at most 256 wide, its weights are rounded to that type.
+    `f8E4M3FN` too, and at most 256 wide, its weights are rounded to that type. Then all three may be
+    gathered, unless so few queries share their keys that memory sets the speed.
 
     ```mlir
     %keys = attn.dequantize %codes, %scales bits 4 : [P, H, 16, 64] ui8, [P, H, 16, 4] f16 to bf16

@@ -230,6 +230,9 @@ LogicalResult CopyOp::verify() {
                        "a gather into any other");
   if (getOnce() && !(lockstep && gathers))
     return emitOpError("has `once` only for a gather into a lockstep ring");
+  if (getTransposed() &&
+      (failed(verifyInWarpgroup(*this)) || failed(verifyTransposed(*this, getSource(), matrix))))
+    return failure();
   if (getKeeps() != 0 && !copiesRuns()) return emitOpError("has `keeps` only for gathered runs");
   if (lockstep && gathers && matrix.elementType == codeOf(tensor))
     matrix.elementType = cast<attn::TensorType>(tensor.getType()).getElementType();

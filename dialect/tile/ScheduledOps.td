@@ -344,11 +344,12 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
   let arguments = (ins Tile_Port:$port, Tile_Slot:$slot,
                        AnyTypeOf<[Tile_TensorMap, Attn_Tensor]>:$source, I32:$batch, I32:$head,
                        I32:$row, Variadic<I32>:$bounds, TypeAttrOf<Tile_Shared>:$matrix,
-                       UnitAttr:$once, DefaultValuedAttr<Tile_Count<0, 7>, "0">:$keeps);
+                       UnitAttr:$once, DefaultValuedAttr<Tile_Count<0, 7>, "0">:$keeps,
+                       UnitAttr:$transposed);
   let assemblyFormat = [{
     $source `[` $batch `,` $head `,` $row `]` (`within` ` ` `[` $bounds^ `]`)?
-    `to` $port `[` $slot `]` `as` $matrix (`once` $once^)? (`keeps` $keeps^)? attr-dict
-    `:` type($source)
+    `to` $port `[` $slot `]` `as` $matrix (`once` $once^)? (`keeps` $keeps^)?
+    (`transposed` $transposed^)? attr-dict `:` type($source)
   }];
   let extraClassDeclaration = [{
     /// Whether it copies gathered rows by TMA, a run at a time.

@@ -262,7 +262,18 @@ LogicalResult ItemsOp::verify() {
   return emitOpError("needs its body to take a batch, a head and two rows, all i32");
 }
 
+LogicalResult verifyTransposed(Operation* op, Value source, Matrix matrix) {
+  auto gather = source.getDefiningOp<attn::GatherOp>();
+  if (gather && isa<Float8E4M3FNType>(matrix.elementType) && matrix.columns % 32 == 0 &&
+      matrix.columns <= 128 && gather.getType().getRank() == 4 &&
+      matrix.rows == gather.getType().getDim(attn::kColumn).factor)
+    return success();
+  return op->emitOpError("transposes 32, 64, 96 or 128 whole rows of a gather of e4m3");
+}
+
 LogicalResult LoadOp::verify() {
+  if (getTransposed() && failed(verifyTransposed(*this, getSource(), matrixOf(getType()))))
+    return failure();
   if (failed(verifyRowBounds(*this, getSource(), getBounds().size()))) return failure();
   return verifyAccess(*this, getSource().getType(), matrixOf(getType()));
 }

@@ -133,17 +133,18 @@ def Tile_LoadOp : Tile_DeviceOp<"load", [MemoryEffects<[MemRead]>]> {
   let description = [{
     A source that is an `attn.gather`, straight of a tensor or of its `attn.dequantize`, takes
     `within [begin, end]`, and no other does. Its rows outside that range are zeros, and not read.
+    Up to 128 gathered rows of `f8E4M3FN` may be read `transposed`, as `tile.transpose` leaves a block.
 
     ```mlir
     %keys = tile.load %k[%batch, %head, %row] : [B, H, N, 72] bf16 -> <128x80xbf16>
     ```
   }];
   let arguments = (ins Attn_Tensor:$source, I32:$batch, I32:$head, I32:$row,
-                       Variadic<I32>:$bounds);
+                       Variadic<I32>:$bounds, UnitAttr:$transposed);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = [{
-    $source `[` $batch `,` $head `,` $row `]` (`within` ` ` `[` $bounds^ `]`)? attr-dict
-    `:` type($source) `->` type($result)
+    $source `[` $batch `,` $head `,` $row `]` (`within` ` ` `[` $bounds^ `]`)?
+    (`transposed` $transposed^)? attr-dict `:` type($source) `->` type($result)
   }];
   let hasVerifier = 1;
 }

@@ -15,6 +15,9 @@ mlir::LogicalResult verifyAccess(mlir::Operation* op, attn::TensorType tensor, M
 /// A gathered tensor comes with two bounds on its rows, and no other with any.
 mlir::LogicalResult verifyRowBounds(mlir::Operation* op, mlir::Value tensor, size_t given);
 
+/// A transposed matrix is all the columns of up to 128 gathered rows of e4m3.
+mlir::LogicalResult verifyTransposed(mlir::Operation* op, mlir::Value source, Matrix matrix);
+
 mlir::LogicalResult verifyInWarpgroup(mlir::Operation* op);
 
 mlir::LogicalResult verifyTiledBuffer(BufferOp buffer);

@@ -244,7 +244,8 @@ def _load() -> ctypes.CDLL:
     declare("call_create", status, handle, POINTER(Arguments), new_handle)
     # An array of addresses is passed as bytes, which are several times quicker to make.
     declare("call_workspace_size", status, handle, c_char_p, POINTER(c_size_t))
-    declare("call_launch", status, handle, c_char_p, c_void_p, c_size_t, c_void_p)
+    for launch in "call_launch", "call_launch_planned":
+        declare(launch, status, handle, c_char_p, c_void_p, c_size_t, c_void_p)
     declare("call_destroy", None, handle)
     declare("tune", status, handle, POINTER(Arguments), POINTER(TuneOptions), new_handle)
     declare("tuning_name", c_char_p, handle)

@@ -212,4 +212,13 @@ attnc_status attnc_call_launch(const attnc_call* call, void* const* data, void* 
   });
 }
 
+attnc_status attnc_call_launch_planned(const attnc_call* call, void* const* data, void* workspace,
+                                       size_t workspace_size, void* stream) {
+  return api::guarded([&] {
+    Binding binding = placed(api::required(call, "call"), &api::required(data, "data"));
+    binding.setPlanned();
+    call->executable->run(call->device, binding, workspace, workspace_size, stream);
+  });
+}
+
 void attnc_call_destroy(attnc_call* call) { delete call; }

@@ -216,7 +216,8 @@ void Binding::checkAddresses(const void* workspace, std::size_t workspaceBytes) 
 Arguments Binding::arguments() const {
   return {std::span(symbols_).first(signature_->symbols.size()),
           {tensors_.data(), tensors_.size()},
-          {scalars_.data(), scalars_.size()}};
+          {scalars_.data(), scalars_.size()},
+          isPlanned_};
 }
 
 } // namespace attnc

@@ -49,6 +49,9 @@ public:
   /// Moves the tensors to other addresses, one for each.
   void setData(void* const* data);
 
+  /// Says that the workspace holds the lists of work that these arguments would give.
+  void setPlanned() { isPlanned_ = true; }
+
   /// Refuses a null or misaligned address, and an output or workspace that overlaps a tensor.
   /// Updated inputs may interleave, as keys and values do in one pool.
   void checkAddresses(const void* workspace = nullptr, std::size_t workspaceBytes = 0) const;
@@ -72,6 +75,7 @@ private:
   llvm::SmallVector<double, kMaxScalars> scalars_;
   llvm::SmallVector<TensorView, kMaxArguments> tensors_;
   llvm::SmallVector<Reach, kMaxArguments> reaches_;
+  bool isPlanned_ = false;
 };
 
 } // namespace attnc

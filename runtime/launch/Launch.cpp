@@ -147,7 +147,8 @@ struct Launch {
   /// `hasWaited` says whether what an overlapping step relies on holds, and is kept up to date.
   void runStep(std::size_t which, bool& hasWaited) const {
     const Step& step = plan.steps[which];
-    const std::int32_t blocks = int32(numbers.grid(which), "grid");
+    const std::int32_t blocks =
+        step.listsWork && arguments.isPlanned ? 0 : int32(numbers.grid(which), "grid");
     const bool mayStartEarly = !step.overlaps || hasWaited;
     hasWaited = blocks > 0 || (step.overlaps && hasWaited);
     if (blocks <= 0) return;

@@ -239,3 +239,15 @@ TEST_CASE_METHOD(Sample, "checking and launching allocate nothing") {
   CHECK(before > 0);
   CHECK(after == before);
 }
+
+TEST_CASE_METHOD(Sample, "a planned launch leaves out the steps that list work") {
+  const bool isPlanned = GENERATE(false, true);
+  Plan plan = samplePlan();
+  plan.steps.resize(2, plan.steps[0]);
+  plan.steps[0].listsWork = true;
+  const Launcher listing(compiledFor(90, plan));
+  Binding binding(plan.signature, tensors);
+  if (isPlanned) binding.setPlanned();
+  listing.launch(mock::kH100, binding.arguments(), workspace, workspaceBytes, nullptr);
+  CHECK(driver.launches.size() == (isPlanned ? 1 : 2));
+}

@@ -58,13 +58,13 @@ Value sourceOf(Builder& host, Value tensor, int64_t rows) {
   constexpr int64_t kSwizzleRows = 8, kWarps = 4, kLanes = 32;
   auto gather = tensor.getDefiningOp<attn::GatherOp>();
   const int64_t run = gather ? runOf(gather, std::gcd(rows / kWarps, kLanes)) : rows;
-  return run % kSwizzleRows == 0 && !isDequantized(tensor) ? tensorMapOf(host, tensor, run)
-                                                           : tensor;
+  return run % kSwizzleRows == 0 ? tensorMapOf(host, tensor, run) : tensor;
 }
 
 void makeTensorMaps(Builder& host, HopperPlan& plan) {
   for (Channel& channel : llvm::concat<Channel>(plan.stationary, plan.early, plan.late)) {
-    const Value tensor = channel.load.getSource();
+    const Value tensor = channel.source = channel.load.getSource();
+    if (channel.passesThrough()) continue;
     if (isView(tensor) && isZeroInteger(channel.load.getBounds().front()))
       channel.packed = PackedRows::of(tensor);
     const int64_t rows = channel.type.getRows();
@@ -140,8 +140,7 @@ void declareSharedMemory(Builder& b, HopperPlan& plan) {
 
 Needs needsOf(const HopperPlan& plan) {
   const auto streams = llvm::concat<const Channel>(plan.early, plan.late);
-  if (llvm::any_of(streams, [](const Channel& c) { return isDequantized(c.source); }))
-    return Needs::ForCodes;
+  if (llvm::any_of(streams, std::mem_fn(&Channel::passesThrough))) return Needs::ForCodes;
   if (llvm::any_of(streams, [&](const Channel& c) { return c.gathers() && plan.findsAhead(c); }))
     return Needs::ForProducer;
   return plan.parts.outerColumns > kMostWithRoom && !plan.parts.filter ? Needs::ForConsumers

@@ -34,6 +34,11 @@ struct Channel {
 
   /// Whether the producer finds its rows, a few at a time.
   [[nodiscard]] bool gathers() const { return !packed && isView(tile::LoadOp(load).getSource()); }
+  /// Whether its rows pass through the producer's registers, to be converted or transposed.
+  [[nodiscard]] bool passesThrough() const {
+    tile::LoadOp op = load;
+    return op.getTransposed() || isDequantized(op.getSource());
+  }
   [[nodiscard]] std::string name(llvm::StringRef suffix = "") const {
     return (nameOf(load->getResult(0)) + suffix).str();
   }

@@ -2,6 +2,7 @@
 
 #include "compiler/support/Launches.h"
 #include "compiler/support/Places.h"
+#include "compiler/support/Tensors.h"
 
 using namespace mlir;
 
@@ -84,6 +85,9 @@ std::optional<Interleaving> Interleaving::of(Builder& host, const KernelParts& p
                                              const WorkOrder& order, Value ctas) {
   if (parts.dqProducts.empty() || !order.goesByHeads()) return std::nullopt;
   tile::AddProductOp dq = parts.dqProducts.front();
+  // Narrow heads' items, and those that a filter thins, end too soon to hide the pairs.
+  constexpr int64_t kNarrow = 64;
+  if (parts.filter || widthOf(dq.getSums()) <= kNarrow) return std::nullopt;
   Operation* const kernel = parts.kernel;
   const SmallVector<Operation*> launches = launchesOf(kernel->getParentOfType<attn::GraphOp>());
   const auto* const own = llvm::find(launches, kernel);

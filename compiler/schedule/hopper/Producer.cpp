@@ -45,7 +45,8 @@ private:
     if (!message.empty()) tile::PostOp::create(b_, port, slot, message);
     if (!place.empty())
       tile::CopyOp::create(b_, port, slot, channel.source, place[0], place[1], place[2],
-                           place.drop_front(3), channel.type);
+                           place.drop_front(3), channel.type, /*once=*/false, /*keeps=*/0,
+                           tile::LoadOp(channel.load).getTransposed());
     tile::PublishOp::create(b_, port, slot);
   }
 
@@ -60,7 +61,7 @@ private:
       send(streamPorts_[channel.ring], channel,
            item ? placeOf(channel, parts_.at(*item, iteration)) : Values(),
            std::exchange(message, {}));
-      if (item && plan_.findsAhead(channel) && !isDequantized(channel.source))
+      if (item && plan_.findsAhead(channel) && !channel.passesThrough())
         parts_.prepareAfter(b_, channel.load, *item, iteration, end_);
     }
   }

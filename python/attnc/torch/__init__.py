@@ -12,6 +12,7 @@ check_version("torch", torch.__version__)
 from attnc.torch import _routing
 from attnc.torch._backend import registration as _registration
 from attnc.torch._eager import detours as _detours
+from attnc.torch._eager.step import Step
 from attnc.torch._sdpa import scaled_dot_product_attention
 
 _detours.rerouted, _detours.on_dtensors = _routing.rerouted, _routing.on_dtensors
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Fused",
+    "Step",
     "compile_report",
     "dequantize_cache",
     "flash_attn_func",

@@ -452,6 +452,13 @@ ATTNC_API attnc_status attnc_call_workspace_size(const attnc_call* call, void* c
 ATTNC_API attnc_status attnc_call_launch(const attnc_call* call, void* const* data, void* workspace,
                                          size_t workspace_size, void* stream);
 
+/* The same, less the planning of KV splits, so that a step's layers plan once. The workspace must
+ * be as the last launch of this call on this stream left it, which had the same lengths and
+ * offsets. */
+ATTNC_API attnc_status attnc_call_launch_planned(const attnc_call* call, void* const* data,
+                                                 void* workspace, size_t workspace_size,
+                                                 void* stream);
+
 ATTNC_API void attnc_call_destroy(attnc_call* call);
 
 /* ---- Tuning ---- */

@@ -164,6 +164,11 @@ public:
               void* stream = nullptr) const {
     detail::check(attnc_call_launch(get(), data, workspace, workspaceSize, stream));
   }
+
+  void launchPlanned(void* const* data, void* workspace, std::size_t workspaceSize,
+                     void* stream = nullptr) const {
+    detail::check(attnc_call_launch_planned(get(), data, workspace, workspaceSize, stream));
+  }
 };
 
 /// Times schedules for a kernel's graph, and keeps the winner for kernels that are compiled later.

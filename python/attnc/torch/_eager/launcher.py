@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from attnc import _library as c
 from attnc._errors import UnsupportedError
 from attnc._handles import Attention, Call, Handle, Kernel, Layout, Place, tuners
+from attnc.torch._eager import step
 
 DTYPES = {
     torch.float16: (c.CODE_FLOAT, 16, 1),
@@ -121,6 +122,11 @@ class Launcher:
         self.outputs = [(tuple(shape), tuple(strides), dtype) for shape, strides, dtype in outputs]
         self._index, self._device = place[1], device
         self._on_cpu = place[0] == c.DEVICE_CPU
+        self._lengths = [
+            n
+            for n, (dtype, (shape, _)) in enumerate(self.tensors)
+            if dtype == torch.int32 and len(shape) == 1
+        ]
 
     def changed(self, layouts: dict[int, Layout], scalars: Sequence[float]) -> "Launcher":
         """With these inputs' layouts, of the same ranks. It is far cheaper than a new one."""
@@ -154,6 +160,17 @@ class Launcher:
         ]
         self._call.check_requests(attention, [*addresses, *(x.data_ptr() for x in results)])
 
+    def _launch_in(self, current: step.Step, addresses: list[int], size: int, stream: int) -> None:
+        lengths = tuple(addresses[n] for n in self._lengths)
+        key = self, lengths, size, stream, torch.cuda.is_current_stream_capturing()
+        planned = current.workspaces.get(key)
+        workspace = _empty_on_gpu((size,), (1,), torch.uint8) if planned is None else planned
+        launch = _launch if planned is None else c.library.attnc_call_launch_planned
+        packed = self._pack(*addresses)
+        c.check(launch(self._call.pointer, packed, workspace.data_ptr(), size, stream))
+        if planned is None and all(map(current.holds, lengths)):
+            current.workspaces[key] = workspace
+
     # These allocators skip PyTorch's dispatcher, which would take longer than the launch.
     def launch(self, addresses: list[int], aligned: bool) -> list[Tensor]:
         """`addresses` are the inputs'. `aligned`: each is a multiple of 16."""
@@ -175,6 +192,9 @@ class Launcher:
         packed = self._pack(*addresses)
         size = self._workspace_size if aligned else self._call.workspace_size(packed)
         stream = _native._cuda_getCurrentRawStream(self._index)
+        if self._lengths and (current := step.current.get()):
+            self._launch_in(current, addresses, size, stream)
+            return results
         workspace = size and _native._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
             status = _launch(self._call.pointer, packed, workspace, size, stream)
