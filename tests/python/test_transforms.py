@@ -22,6 +22,11 @@ ENTRIES = {
         q, k, v, lambda s, b, h, i, j: s + table[i, j]
     ),
     "fuse": at.fuse(biased),
+    "flash": lambda q, k, v, table: at.flash_attn_func(
+        *(x.transpose(1, 2) for x in (q, k, v)),
+        causal=True,
+        score_mod=lambda s, b, h, i, j: s + table[i, j],
+    ).transpose(1, 2),
 }
 each_entry = pytest.mark.parametrize("name", ENTRIES)
 
@@ -61,10 +66,29 @@ def test_gradients_for_each_sample(device, name):
         near(grad(loss)(q[:, :, n], k, v, table[n]), want[0])
 
 
+def test_packed_sequences_for_each_sample(device):
+    """Each entry has its own offsets, and one tensor for its keys and values."""
+
+    def loss(q, k, sinks, offsets):
+        out = at.flash_attn_varlen_func(q, k, k, offsets, offsets, 9, 9, causal=True, sinks=sinks)
+        return out.float().sin().sum()
+
+    (q, k), sinks = randn(device, 2, 2, 12, 2, 16), torch.randn(2, device=device)
+    offsets = torch.tensor([[0, 3, 12], [0, 8, 11]], dtype=torch.int32, device=device)
+    each = vmap(grad(loss, (0, 1, 2)), (0, 0, None, 0))(q, k, sinks, offsets)
+    total = grad(lambda x: vmap(loss, (0, 0, None, 0))(q, x, sinks, offsets).sum())(k)
+    for n in range(2):
+        own = [x.clone().requires_grad_() for x in (q[n], k[n], sinks)]
+        want = torch.autograd.grad(loss(*own, offsets[n]), own)
+        near([x[n] for x in (*each, total)], [*want, want[1]])
+
+
 def test_what_the_transforms_lack_is_refused():
     q = randn("cpu", 3, 1, 4, 2, 16)
     with pytest.raises(attnc.UnsupportedError, match="vmap"):
-        vmap(at.flash_attn_func)(q, q, q)
+        vmap(at.flash_attn_with_kvcache)(q, q, q)
+    with pytest.raises(attnc.UnsupportedError, match="with out doesn't run under"):
+        vmap(lambda x: at.flash_attn_func(x, x, x, out=torch.empty_like(x)))(q)
     first = grad(lambda x: sdpa(x, x, x).float().square().sum())
     with pytest.raises(attnc.UnsupportedError, match="second derivative"):
         grad(lambda x: first(x).float().sum())(q[0])

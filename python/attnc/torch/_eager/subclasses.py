@@ -16,6 +16,8 @@ def is_wrapper(item: object) -> bool:
 
 def start_of(tensor: Tensor) -> int:
     """Tells tensors that start at one place from others, on `meta` too, where no address does."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # its entries may lie anywhere
+        return id(tensor)
     return tensor.data_ptr() + (tensor.untyped_storage()._cdata << 48 if tensor.is_meta else 0)
 
 
