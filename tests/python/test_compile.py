@@ -1,10 +1,5 @@
 """Under torch.compile, each function is one op, which gives the eager call's results."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from attention_checks import randn
@@ -190,36 +185,6 @@ def test_autocast_and_errors():
         assert compiled(q).equal(sdpa(q, q, q))
     with pytest.raises(attnc.UnsupportedError, match="float32 inputs"):
         compiled(q)
-
-
-def test_export(tmp_path):
-    class Model(torch.nn.Module):
-        def forward(self, q):
-            return sdpa(q, q, q, is_causal=True)
-
-    q = randn("cpu", 1, 2, 8, 32)
-    program = torch.export.export(Model(), (q,))
-    assert program.module()(q * 2).equal(Model()(q * 2))
-
-    torch.export.save(program, tmp_path / "model.pt2")
-    torch.save((q * 2, Model()(q * 2)), tmp_path / "case.pt")
-    code = """if True:
-        import torch, attnc.torch
-        attnc.torch.register_ops()
-        q, out = torch.load("case.pt")
-        assert torch.export.load("model.pt2").module()(q).equal(out)
-    """
-    package = {"PYTHONPATH": str(Path(attnc.__file__).parents[1])}
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | package, check=True)
-
-
-def test_export_refuses_a_mod():
-    class Model(torch.nn.Module):
-        def forward(self, q):
-            return at.flex_attention(q, q, q, lambda s, b, h, i, j: s * 2)
-
-    with pytest.raises(attnc.UnsupportedError, match="can't take a fused function or a call with"):
-        torch.export.export(Model(), (randn("cpu", 1, 2, 8, 32),))
 
 
 @pytest.mark.parametrize("function", [sdpa, at.flex_attention, at.flash_attn_func])

@@ -62,6 +62,7 @@ def variants(device):
             "score_mod": lambda s, b, h, i, j: 5 * torch.tanh(s / 5) - slopes[h] * (i - j).abs()
         },
         "a term for each row": {"score_mod": lambda s, b, h, i, j: s + rows[i]},
+        "detached": {"score_mod": lambda s, b, h, i, j: s + s.detach().sin()},
     }
 
 
@@ -279,7 +280,8 @@ def test_every_rank_refuses_a_bad_ring(device):
     refused("enable_gqa", ring_attention, q.repeat(1, 2, 1, 1), k, v)
     refused("to_local", ring_attention, *spread(device, (q, k, v), [Shard(2)]))
     refused("cumsum", ring_attention, q, k, v, lambda s, b, h, i, j: s.cumsum(0))
-    refused("detach", ring_attention, *leaves((q, k, v)), lambda s, b, h, i, j: s + s.detach())
+    by_value = torch.ones(2, device=device, requires_grad=True)
+    refused("scores' values", ring_attention, q, k, v, lambda s, b, h, i, j: by_value[(s > 0) * 1])
     slopes = torch.rand(2, device=device, requires_grad=True)
     hidden = weakref.ref(slopes)
     refused("can't follow", ring_attention, q, k, v, lambda s, b, h, i, j: s * hidden()[h])

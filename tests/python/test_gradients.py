@@ -331,8 +331,9 @@ class Doubled(torch.autograd.Function):
 
 
 def unrecorded(q, k, v):
+    k = k.clone()
     with torch.no_grad():
-        k = k * 2
+        k *= 2
     return (q @ k.mT).softmax(-1) @ v
 
 
@@ -340,7 +341,7 @@ def test_what_has_no_gradient_is_refused_by_name():
     q, k, v = (x.requires_grad_() for x in random_inputs("cpu", 1, 2, 20, 20, 16))
     learned, heat = torch.ones(2, requires_grad=True), torch.tensor(2.0, requires_grad=True)
     starts = torch.tensor([0, 2], dtype=torch.int32)
-    plain = at.fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v.detach())
+    plain = at.fuse(unrecorded)
     for words, call in {
         "by the scores' values": lambda: at.flex_attention(
             q, k, v, lambda s, b, h, i, j: s + learned[s.long().clamp(0, 1)]
@@ -350,8 +351,7 @@ def test_what_has_no_gradient_is_refused_by_name():
         ),
         "maximum": lambda: at.fuse(lambda q, k: (q @ k.mT).amax(-1))(q, k),
         "return_key_weights": lambda: at.flash_attn_func(q, k, v, return_key_weights=True),
-        "detach": lambda: plain(q, k, v),
-        "no_grad": lambda: at.fuse(unrecorded)(q, k, v),
+        "no_grad.. to change a tensor in place": lambda: plain(q, k, v),
         "autograd.Function": lambda: at.fuse(lambda q, k, v: Doubled.apply(q @ k.mT) @ v)(q, k, v),
         "for scale": lambda: sdpa(q, k, v, scale=heat),
         "for softcap": lambda: at.flash_attn_func(q, k, v, softcap=heat),

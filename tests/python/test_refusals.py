@@ -44,6 +44,7 @@ def test_names_the_line_the_op_and_the_reason(qkv, message):
 
 def test_the_compilers_refusal_names_the_line(qkv):
     def function(q, k, v):
+        q = F.dropout(q, 0.5)  # so that neither product can be computed beforehand
         return ((q @ k.mT) * (q @ v.mT)).softmax(-1) @ v
 
     with pytest.raises(attnc.InvalidGraphError, match=r"test_refusals\.py:\d+"):

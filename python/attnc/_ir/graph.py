@@ -64,6 +64,8 @@ class Graph:
         self.symbols: dict[str, Node] = {}
         self.lengths: list[str] = []
         self.lines: list[tuple[str, Place | None]] = []
+        # For each: whether it gives scores, and the sizes whose product counts its terms.
+        self.matmuls: dict[Tensor, tuple[bool, tuple[Node, ...]]] = {}
         self._names = {"out", "lse"}
         self._ops: dict[tuple[str, ...], Tensor] = {}
 

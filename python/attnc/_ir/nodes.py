@@ -112,6 +112,8 @@ class Source(NamedTuple):
     held: Array | None = None
     is_seed: bool = False  # each call draws another in the place of `held`
     is_low_part: bool = False  # it is what rounding the float64 tensor to float32 takes away
+    twin_of: int | None = None  # it is that source, detached
+    compute: Callable[[Sequence[Any]], Array] | None = None  # gives it from a call's slots
 
 
 class Site(NamedTuple):
@@ -151,6 +153,12 @@ class Trace:
         self.refused: str | None = None  # the first refusal, which the function may have caught
         self.deterministic = False  # a nested call asked for it
         self.alters_gradients: str | None = None  # by what; the graph holds only the values
+        self.records = False  # autograd is on where the call starts
+        self.needs_gradient: Callable[[int], bool] = lambda _: False  # of a source; it is a guard
+        self.twins: dict[int, int] = {}  # each source's detached one
+        self.frozen: dict[Node, Node] = {}  # and each formula's
+        self.products: list[Any] = []  # the tensors that matmuls gave
+        self.revision = 0  # formulas of an earlier one read products that are now stored
 
     def example(self, node: Node) -> Any:
         with self._untraced():

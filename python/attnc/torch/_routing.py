@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnc._errors import UnsupportedError
 from attnc.torch._eager.subclasses import has_kind, is_wrapper, refuse_wrapper
 
 _STAND_INS = "FakeTensor", "FunctionalTensor"
@@ -64,17 +63,9 @@ def rerouted(
         from attnc.torch._jagged import on_jagged
 
         return on_jagged(args, options)
-    has_mods = name in ("flex", "fuse") or options.get("score_mod") or options.get("mask_mod")
     if has_kind(_STAND_INS, items):  # torch.export, without Dynamo
-        if has_mods:
-            raise UnsupportedError(
-                "torch.export can't take a fused function or a call with a mod, which a "
-                "Transformers model's mask may become; use torch.compile, or export with "
-                "PyTorch's own attention"
-            )
-        from attnc.torch._compile.op_calls import as_op
+        from attnc.torch._compile.exporting import exported
 
-        results = as_op(name, args, options, {})
-        return results if name == "flash" else results[0] if len(results) == 1 else tuple(results)
+        return exported(name, function, args, options)
     refuse_wrapper("an argument", next(filter(is_wrapper, items)))
     return None

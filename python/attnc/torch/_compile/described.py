@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
+from attnc.torch._compile.scripts import function_of
 from attnc.torch._eager.arguments import (
     BLOCK_TABLE,
     CU_SEQLENS_Q,
@@ -31,7 +32,7 @@ graphs: dict[str, Callable[..., Any]] = {}  # the user's functions, by a digest 
 
 
 class Closure(NamedTuple):
-    """One of `graphs`, with its arguments. For a mod, a string numbers one of its own."""
+    """One of `graphs`, or a script, with its arguments. For a mod, a string numbers its own."""
 
     digest: str
     captured: Sequence[Any]
@@ -64,7 +65,7 @@ def _mod(graph: Callable[..., Any], captured: Sequence[Any]) -> Callable[..., An
 
 
 def _whole(graph: Callable[..., Any], captured: Sequence[Any]) -> Callable[..., Any]:
-    return lambda: graph(None, *captured)
+    return lambda: [x for x in graph(None, *captured) if x is not None]
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -125,12 +126,14 @@ class Described:
             return item
         if "graph" not in item:
             return tensors[item["tensor"]] if "tensor" in item else numbers[item["number"]]
-        if item["graph"] not in graphs:
+        digest = item["graph"]
+        graph = function_of(digest) if digest.startswith("[") else graphs.get(digest)
+        if graph is None:
             raise UnsupportedError(
                 "this graph calls a mod or a fused function of another process; compile it here"
             )
         bind = _whole if self._name == "fuse" else _mod
-        return bind(graphs[item["graph"]], self._decoded(tensors, numbers, item["captured"]))
+        return bind(graph, self._decoded(tensors, numbers, item["captured"]))
 
     def _arguments(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[Any, Any]:
         decoded = functools.partial(self._decoded, tensors, numbers)
@@ -175,7 +178,7 @@ class Described:
 
     def _all_results(self, args: Any, options: dict[str, Any], first: Tensor) -> list[Tensor]:
         if self._name == "fuse":
-            with torch.no_grad(), self._autocast(first.device):
+            with torch.no_grad(), self._autocast(first.device), first.device:
                 return [x.new_empty(x.shape) for x in args[0]()]
         if self._name == "merge":
             return [parts[0].new_empty(parts[0].shape) for parts in args]

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from attnc.torch._compile import op_calls
+from attnc.torch._compile.scripting import index_without_reading
 from attnc.torch._eager.block_mask import FULL, as_mask_mod, blocks_of, row_entry
 from attnc.torch._eager.subclasses import is_ordinary
 from attnc.torch._flex import schedule_of
@@ -24,17 +25,8 @@ _state = {"fusing": False}
 
 
 class _IndexWithoutReading(TorchFunctionMode):
-    """PyTorch reads an index of no dimensions on the host, which Dynamo can't."""
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__:
-            key = args[1] if isinstance(args[1], tuple) else (args[1],)
-            tensors = [x for x in key if isinstance(x, Tensor)]
-            single = all(isinstance(x, (Tensor, int)) for x in key)
-            if tensors and single and all(x.ndim == 0 for x in tensors):
-                widened = tuple(x.unsqueeze(0) if isinstance(x, Tensor) else x for x in key)
-                return func(args[0], widened).squeeze(0)
-        return func(*args, **(kwargs or {}))
+        return index_without_reading(func, args, kwargs or {})
 
 
 def _enter_mode() -> None:
@@ -66,12 +58,15 @@ def _lifted(mod: Callable[..., Any], takes_score: bool, device: torch.device) ->
     return op_calls.mod(body, *arguments, indices=tuple(arguments))[0]
 
 
-def _call_op(name: str, args: Any, options: dict[str, Any], device: torch.device) -> list[Tensor]:
+def with_mods(
+    name: str, args: Any, options: dict[str, Any], device: torch.device, lift: Any
+) -> list[Tensor]:
+    """`lift` turns a mod into what `as_op` takes."""
     mods = {}
     for key in "score_mod", "mask_mod":
         mod = options.pop(key, None)
         if mod is not None:
-            mods[key] = _lifted(mod, key == "score_mod", device)
+            mods[key] = lift(mod, key == "score_mod", device)
     return op_calls.as_op(name, args, options, mods)
 
 
@@ -92,7 +87,7 @@ def _with_blocks(score_mod: Any, mask_mod: Any, block_mask: Any, query: Tensor, 
     return sound, visible
 
 
-def _flex(args: Any, options: dict[str, Any]) -> Any:
+def flex_as_op(args: Any, options: dict[str, Any], lift: Any) -> Any:
     block_mask, aux = options.pop("block_mask"), options.pop("return_aux")
     if block_mask is not None:
         mods = _with_blocks(options["score_mod"], options["mask_mod"], block_mask, args[0], args[1])
@@ -101,11 +96,12 @@ def _flex(args: Any, options: dict[str, Any]) -> Any:
     options["return_max"] = aux is not None and bool(aux.max_scores)
     if aux is not None:
         options["return_lse"] = aux.lse
-    out, *others = _call_op("flex", args, options, args[0].device)
+    out, *others = with_mods("flex", args, options, args[0].device, lift)
     if aux is None:
         return (out, others[0]) if others else out
     return out, sys.modules[type(aux).__module__].AuxOutput(
-        lse=others[0] if aux.lse else None, max_scores=others[-1] if aux.max_scores else None
+        lse=others[0] if aux.lse else None,
+        max_scores=others[-1].detach() if aux.max_scores else None,
     )
 
 
@@ -137,8 +133,8 @@ def traced(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:
     if name == "fuse":
         return _fuse(function, args, options)
     if name == "flex":
-        return _flex(args, options)
-    results = _call_op(name, args, options, given[0].device)
+        return flex_as_op(args, options, _lifted)
+    results = with_mods(name, args, options, given[0].device, _lifted)
     if name == "flash":
         return results
     return results[0] if len(results) == 1 else tuple(results)

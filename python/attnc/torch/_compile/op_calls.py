@@ -5,7 +5,7 @@ guards on the rest. The op hands that graph's code to attnc's own tracer.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,12 @@ from torch._higher_order_ops.base_hop import BaseHOP
 from attnc._errors import UnsupportedError
 from attnc.torch._compile.described import Closure, describe, graphs
 from attnc.torch._compile.ops import ops, write
+from attnc.torch._compile.scripting import scripted
 from attnc.torch._eager.arguments import FUNCTION, NEW_KEYS, RETURN_LSE
 from attnc.torch._eager.dropout import draw_seed
 from attnc.torch._eager.launcher import refuse_gradients
+
+_RANDOM = "dropout", "scaled_dot_product_attention"
 
 
 def _fix_floats(graph: Any, captured: Sequence[Any]) -> list[Any]:
@@ -50,7 +53,11 @@ def digest_of(graph: Any) -> str:
 
 def _closure(graph: Any, captured: Sequence[Any]) -> Closure:
     captured = _fix_floats(graph, captured)
-    return Closure(digest_of(graph), captured)
+    digest = digest_of(graph)
+    if not torch.compiler.is_exporting():
+        return Closure(digest, captured)
+    device = next((x.device for x in captured if isinstance(x, Tensor)), torch.device("cpu"))
+    return scripted(lambda: graph(*captured), device, captured)[0]
 
 
 def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trains: bool) -> Any:
@@ -61,6 +68,19 @@ def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trai
     return ops.attention(call, tensors, numbers, seeds, needed)
 
 
+def fused_as_op(closure: Closure, options: dict[str, Any], calls: Iterable[Any]) -> list[Tensor]:
+    """`calls` are those that the function makes."""
+    draws = sum(any(x in str(call) for x in _RANDOM) for call in calls)
+    return list(_emit(*describe("fuse", [closure], options), draws, torch.is_grad_enabled()))
+
+
+def _like(node: Any, result: Tensor) -> Tensor:
+    """Detached if Dynamo saw it so. An export has no guards on what needs a gradient."""
+    is_detached = not getattr(node.meta.get("example_value"), "requires_grad", True)
+    stops = is_detached and result.requires_grad and not torch.compiler.is_exporting()
+    return result.detach() if stops else result
+
+
 class _Mod(BaseHOP):
     """Gives a stand-in for a mod's result, which carries the mod to `as_op`."""
 
@@ -68,22 +88,23 @@ class _Mod(BaseHOP):
         """The operands are those of the `indices` that it uses, and its captures, in any order."""
         places = {id(x): str(n) for n, x in enumerate(options["indices"])}
         stand_in: Any = torch.empty(())
-        stand_in.closure = _closure(subgraph, [places.get(id(x), x) for x in operands])
+        digest, captured = _closure(subgraph, operands)
+        stand_in.closure = Closure(digest, [places.get(id(x), x) for x in captured])
         return (stand_in,)
 
 
 class _Fuse(BaseHOP):
     def __call__(self, subgraph: Any, *operands: Any, **options: Any) -> Any:
-        random = "dropout", "scaled_dot_product_attention"
-        draws = sum(any(x in str(node.target) for x in random) for node in subgraph.graph.nodes)
-        call = describe("fuse", [_closure(subgraph, operands)], options)
-        return tuple(_emit(*call, draws, torch.is_grad_enabled()))
+        closure, graph = _closure(subgraph, operands), subgraph.graph
+        found = iter(fused_as_op(closure, options, (x.target for x in graph.nodes)))
+        # PyTorch 2.8 keeps a None among the results.
+        return tuple(x and _like(x, next(found)) for x in graph.output_node().args[0])
 
 
 mod, fuse = _Mod("attnc_mod"), _Fuse("attnc_fuse")
 
 
-def as_op(name: str, args: Any, options: dict[str, Any], mods: dict[str, Tensor]) -> list[Tensor]:
+def as_op(name: str, args: Any, options: dict[str, Any], mods: dict[str, Any]) -> list[Tensor]:
     """The results of one of the calls that `described` knows, where `mods` are from `mod`."""
     # Dynamo's own pass has only the stand-ins, which say whether a gradient flows.
     options = options | {key: getattr(x, "closure", x) for key, x in mods.items()}

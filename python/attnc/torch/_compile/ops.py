@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import _FlopCounterMode
 
 from attnc._errors import UnsupportedError
 from attnc.torch._compile.described import described
 from attnc.torch._eager import replay
+from attnc.torch._eager.subclasses import is_wrapper
 
 _CALL = "str call, Tensor[] tensors, SymInt[] numbers"
 _CACHES = 1, 2  # their places among a call's tensors
@@ -31,6 +33,15 @@ def _define(name: str, arguments: str, run: Any, fake: Any, results: str = "Tens
     _library.define(f"{name}({_CALL}, {arguments}) -> {results}", tags=tags)
     _library.impl(name, torch.compiler.disable(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"attnc::{name}", fake, lib=_library)
+
+    def counted(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """A mode is off while an op runs, and this one must see the launch."""
+        if any(is_wrapper(x) for x in args[1]):
+            return op(*args, **kwargs)
+        with mode:
+            return run(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(f"attnc::{name}", _FlopCounterMode, counted, lib=_library)
 
 
 def _attention(call: str, tensors: Tensors, numbers: Any, seeds: Tensors, needed: Any) -> Tensors:

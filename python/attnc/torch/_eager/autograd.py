@@ -101,6 +101,8 @@ def _gradients(
             [(x.dtype, as_given(x)) for x in given] + results,
             forward.scalars,
             [(*layout, dtype) for dtype, layout in results],
+            forward.counter,
+            is_backward=True,
         )
     return _run(launcher, given)
 
@@ -129,11 +131,20 @@ def _backward(
     return _gradients(launcher, names, deterministic, (*inputs, *results), wanted)
 
 
+def _as_launched(saved: Sequence[Tensor], launcher: Launcher) -> list[Tensor]:
+    """A head's maximum is saved without those of its rows, which no gradient reads."""
+    outputs = [x.detach() for x in saved]
+    for n, (shape, _, _) in enumerate(launcher.outputs[: len(saved)]):
+        if outputs[n].ndim < len(shape):
+            outputs[n] = outputs[n].new_full(shape, torch.nan)
+    return outputs
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launcher: Launcher, deterministic: bool, *inputs: Tensor) -> Any:
         saved = saved_results.get()
-        outputs = [x.detach() for x in saved] if saved else _run(launcher, inputs)
+        outputs = _as_launched(saved, launcher) if saved else _run(launcher, inputs)
         ctx.launcher, ctx.deterministic = launcher, deterministic
         ctx.save_for_backward(*inputs, *outputs)
         ctx.set_materialize_grads(False)

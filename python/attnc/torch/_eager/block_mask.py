@@ -78,7 +78,10 @@ def _table(mask: Any, columns: int) -> Tensor:
     state = columns, stream, [(id(t), t._version) for t in lists]
     known = _tables.get(mask)
     if known is None or known.state != state:
-        known = _tables[mask] = _Built(state, lists, build_table(lists, columns))
+        if torch.compiler.is_exporting():  # a fake table mustn't be kept
+            return build_table(lists, columns)
+        with torch._C._DisableTorchDispatch():  # a selective checkpoint's two runs must be alike
+            known = _tables[mask] = _Built(state, lists, build_table(lists, columns))
     return known.table
 
 

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from attnc import _library as c
 from attnc._errors import UnsupportedError
 from attnc._handles import Attention, Call, Handle, Kernel, Layout, Place, tuners
+from attnc.torch._eager import flops
 
 DTYPES = {
     torch.float16: (c.CODE_FLOAT, 16, 1),
@@ -111,8 +112,11 @@ class Launcher:
         tensors: Sequence[tuple[torch.dtype, Layout]],
         scalars: Sequence[float],
         outputs: Sequence[Output],
+        counter: flops.Counter | None = None,
+        is_backward: bool = False,
     ) -> None:
         place = place_of(device)
+        self.counter, self._is_backward = counter, is_backward
         self.kernel, self.tensors, self.scalars = kernel, tensors, scalars
         self.backward: dict[object, Launcher] = {}  # by the gradients wanted, and strides
         self._call = Call(kernel, place, [(DTYPES[t], layout) for t, layout in tensors], scalars)
@@ -154,6 +158,15 @@ class Launcher:
         ]
         self._call.check_requests(attention, [*addresses, *(x.data_ptr() for x in results)])
 
+    def _count(self, addresses: list[int]) -> None:
+        if self.counter and (self._on_cpu or _native._cuda_getDevice() == self._index):
+            inputs, numbers = self.kernel.names
+            placed = zip(inputs, self.tensors, addresses, strict=False)
+            tensors = {name: (layout, address) for name, (_, layout), address in placed}
+            scalars = dict(zip(numbers, self.scalars, strict=False))
+            launch = flops.Launch(tensors, scalars, self._device)
+            flops.report(self.counter, launch, self._is_backward)
+
     # These allocators skip PyTorch's dispatcher, which would take longer than the launch.
     def launch(self, addresses: list[int], aligned: bool) -> list[Tensor]:
         """`addresses` are the inputs'. `aligned`: each is a multiple of 16."""
@@ -161,6 +174,7 @@ class Launcher:
             raise UnsupportedError("attnc has no forward-mode derivative; use backward()")
         if _native._len_torch_dispatch_stack() or _native._is_tracing():
             _refuse_recording()
+            self._count(addresses)
         if self._on_cpu:
             return self._run_on_cpu(addresses)
         if _native._cuda_getDevice() != self._index:

@@ -1,5 +1,6 @@
 """Attention on tensors of one set of shapes and strides, with all that they decide worked out."""
 
+import functools
 import math
 
 import torch
@@ -9,6 +10,7 @@ from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Attention, Layout, compile_attention, length_class
 from attnc.torch._eager.dropout import SEED, draw_seed
+from attnc.torch._eager.flops import standard_work
 from attnc.torch._eager.launcher import (
     DTYPES,
     Launcher,
@@ -148,7 +150,8 @@ class PreparedAttention:
         scalars = [] if scale is None else [scale]
         if dropout:
             scalars = [q.shape[3] ** -0.5 if scale is None else scale, dropout]
-        self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars, outputs)
+        counter = functools.partial(standard_work, v.shape[3])
+        self._launcher = Launcher(kernel, inputs[0].device, tensors, scalars, outputs, counter)
 
     def for_keys(self, key: Tensor, value: Tensor) -> "PreparedAttention":
         """For a key and a value with other strides, and another length of the same class."""

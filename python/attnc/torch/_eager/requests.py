@@ -1,5 +1,6 @@
 """A batch of requests with one set of shapes and strides, and all that they decide worked out."""
 
+import functools
 import operator
 from typing import Any
 
@@ -21,6 +22,7 @@ from attnc.torch._eager.arguments import (
     result_type,
 )
 from attnc.torch._eager.dropout import SEED, draw_seed
+from attnc.torch._eager.flops import standard_work
 from attnc.torch._eager.formats import widened
 from attnc.torch._eager.launcher import Launcher, Output, place_of, refuse_gradients, twin
 from attnc.torch._eager.layouts import compact
@@ -124,7 +126,8 @@ class PreparedRequests:
         tensors += [(dtype, written) for (_, _, dtype), written in outputs]
         self._has_out = given.out is not None  # which the launcher then takes as a last input
         allocated = [x for x, _ in outputs[self._has_out :]]
-        self._launcher = Launcher(kernel, device, tensors, scalars, allocated)
+        counter = functools.partial(standard_work, translation.value_size)
+        self._launcher = Launcher(kernel, device, tensors, scalars, allocated, counter)
         self.appends_codes, self._half = self._attention.append_codes, result_type(given.q)
         self._sources = [(Given._fields.index(feed.field), feed.offset) for feed in feeds]
         self._mods = mods

@@ -10,5 +10,8 @@
 6. `cache` keeps the `program` for as long as all that the trace relied on still holds. A saved
    graph keeps those assumptions as its `conditions`.
 
+Between 2 and 4, `detaching` stops gradients, and `side_products` and `maxima` leave to PyTorch what
+must come before or after a kernel.
+
 The formulas are `attnc._ir`'s, as are `uses`, `faults` and `conditions`.
 """

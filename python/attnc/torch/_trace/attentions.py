@@ -15,6 +15,7 @@ from attnc._ir.uses import unknown
 from attnc.torch._eager.block_mask import FULL, Blocks, as_mask_mod, row_entry
 from attnc.torch._eager.extents import HAS_SCORES, IS_EXACT, WINDOW_LEFT, WINDOW_RIGHT
 from attnc.torch._eager.layouts import attention_shapes
+from attnc.torch._trace.detaching import as_in_this_mode, detached
 from attnc.torch._trace.dispatch import place_of, unwrap, wrap
 from attnc.torch._trace.numbers import concrete, is_number, node_of
 from attnc.torch._trace.ops import elementwise, layers, layout, reductions
@@ -90,11 +91,14 @@ def _results(
 ) -> Any:
     out = layers.weighted_values(scores, value, dropout_p)
     out.order = concrete(order) or out.order
-    reducers: list[Callable[..., Value]] = [reductions.logsumexp, reductions.amax]
+    # As in PyTorch, the maximum has no gradient.
+    reducers: list[Callable[..., Value]] = [
+        reductions.logsumexp,
+        lambda *args: detached(reductions.amax(*args)),
+    ]
     statistics = zip(reducers, extras, strict=False)
-    return wrap(out), *(
-        wrap(reduce(scores, -1)) if wanted else None for reduce, wanted in statistics
-    )
+    results = out, *(reduce(scores, -1) if wanted else None for reduce, wanted in statistics)
+    return tuple(wrap(as_in_this_mode(x)) for x in results)
 
 
 def mods(score_mod: Mod | None, mask_mod: Mod | None, extents: Any = None) -> Any:

@@ -8,14 +8,17 @@ import torch
 
 from attnc._errors import InvalidArgumentError, InvalidGraphError
 from attnc._handles import Kernel, Layout, Place, compile_text
-from attnc._ir.nodes import evaluate
+from attnc._ir.nodes import Source, evaluate
 from attnc.torch._eager.autograd import launch_recorded
 from attnc.torch._eager.dropout import draw_seed
+from attnc.torch._eager.flops import work_of
 from attnc.torch._eager.launcher import Launcher, are_transforms_active, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact
 from attnc.torch._eager.subclasses import refuse_wrapper
 from attnc.torch._trace.dtypes import LEAST_FLOAT32, stored_as
 from attnc.torch._trace.program import Program, layout_of
+
+Fetch = Callable[[Any], torch.Tensor]
 
 
 def _kernel(program: Program, hints: dict[str, int], place: Place, schedule: str | None) -> Kernel:
@@ -35,15 +38,25 @@ class Inputs:
         self.tensors: list[tuple[torch.dtype, Layout]] = []
         self.scalars = [value(node) for node in program.graph.scalars]
         # For each input: the slot of its source, what to do to that first, and the view's offset.
-        self._inputs: list[tuple[int, Callable[[Any], torch.Tensor] | None, int]] = []
+        self._inputs: list[tuple[int, Fetch | None, int]] = []
         self._slots: set[int] = set()
         self._held_trains = False
+        self.computed: dict[Any, int] = {}  # what gives each stored product, and its slot
         for view in program.views:
             source = program.sources[view.source]
+            if source.compute:  # after the call's own slots
+                self.computed.setdefault(source.compute, -1 - len(self.computed))
+                shape = [value(size) for size in source.shape]
+                layout, offset = layout_of(view, compact(shape).strides, value)
+                self.tensors.append((source.dtype, layout))
+                self._add(
+                    source, self.computed[source.compute], None, offset * source.dtype.itemsize
+                )
+                continue
             tensor = slots[source.slot] if source.held is None else source.held
             refuse_wrapper(source.name, tensor)
             dtype = stored_as(tensor.dtype)
-            fetch: Callable[[Any], torch.Tensor] | None = None
+            fetch: Fetch | None = None
             if source.is_seed:
                 fetch = _drawing(device)
             elif source.is_low_part and source.held is not None:
@@ -52,7 +65,7 @@ class Inputs:
                 fetch = functools.partial(_low_part, device=device)
             elif source.held is not None:
                 fetch = _holding(tensor, device, dtype)
-                self._held_trains |= tensor.requires_grad
+                self._held_trains |= tensor.requires_grad and source.twin_of is None
             elif tensor.device != device and (tensor.ndim or tensor.device.type != "cpu"):
                 raise InvalidArgumentError(
                     f"{source.name} is on {tensor.device}, and other tensors are on {device}; "
@@ -64,13 +77,18 @@ class Inputs:
                 fetch = _kept_finite
             elif tensor.dtype != dtype or tensor.is_neg():
                 fetch = functools.partial(torch.Tensor.to, device=device, dtype=dtype, copy=True)
-            if source.held is None:
-                self._slots.add(source.slot)
             # Only a call may advance the generator, or the first would differ from its repeats.
             read = fetch(tensor) if fetch and not source.is_seed else tensor
             layout, offset = layout_of(view, read.stride(), value)
             self.tensors.append((dtype, layout))
-            self._inputs.append((source.slot, fetch, offset * dtype.itemsize))
+            self._add(source, source.slot, fetch, offset * dtype.itemsize)
+
+    def _add(self, source: Source, slot: int, fetch: Fetch | None, offset: int) -> None:
+        if source.twin_of is not None:
+            fetch = functools.partial(_detached, fetch)
+        elif source.held is None:
+            self._slots.add(slot)
+        self._inputs.append((slot, fetch, offset))
 
     def trains(self, slots: Sequence[Any]) -> bool:
         """Whether autograd must record this call."""
@@ -111,7 +129,8 @@ class Bound:
             written = Layout(tuple(map(value, output.extents)), tuple(map(value, output.strides)))
             tensors.append((output.dtype, written))
         kernel = _kernel(program, program.hints(value), place_of(device), schedule)
-        self._launcher = Launcher(kernel, device, tensors, self._inputs.scalars, outputs)
+        work, scalars = work_of(program.graph.matmuls, value), self._inputs.scalars
+        self._launcher = Launcher(kernel, device, tensors, scalars, outputs, lambda _: work)
 
     def __call__(self, slots: Sequence[Any], deterministic: bool = False) -> list[torch.Tensor]:
         if self._inputs.trains(slots):
@@ -121,14 +140,28 @@ class Bound:
         return self._launcher.launch(addresses, bits & 15 == 0)
 
 
+class _BoundWithProducts(Bound):
+    def __call__(self, slots: Sequence[Any], deterministic: bool = False) -> list[torch.Tensor]:
+        products = [compute(slots) for compute in self._inputs.computed]
+        return super().__call__([*slots, *products[::-1]], deterministic)
+
+
+def bind(program: Program, slots: Sequence[Any], schedule: str | None) -> Bound:
+    stores = any(program.sources[view.source].compute for view in program.views)
+    return (_BoundWithProducts if stores else Bound)(program, slots, schedule)
+
+
+def _detached(fetch: Fetch | None, tensor: Any) -> torch.Tensor:
+    read: torch.Tensor = fetch(tensor) if fetch else tensor
+    return read.detach()
+
+
 def _kept_finite(doubles: torch.Tensor) -> torch.Tensor:
     """As float32. An overflow would hide a score that a finite bias only lowers."""
     return torch.where(doubles.isinf(), doubles, doubles.clamp(min=LEAST_FLOAT32)).float()
 
 
-def _holding(
-    tensor: torch.Tensor, device: torch.device, dtype: torch.dtype
-) -> Callable[[Any], torch.Tensor]:
+def _holding(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> Fetch:
     if tensor.dtype == torch.float64:
         tensor = _kept_finite(tensor)
     if (tensor.device.type, device.type) == ("cpu", "cuda") and not tensor.requires_grad:
@@ -151,5 +184,5 @@ def _low_part(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return low if low.device == device or low.ndim else _filled(low, device, low.dtype)
 
 
-def _drawing(device: torch.device) -> Callable[[Any], torch.Tensor]:
+def _drawing(device: torch.device) -> Fetch:
     return lambda _: draw_seed(device)

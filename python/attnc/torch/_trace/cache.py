@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from torch._C import _DisableTorchDispatch
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
@@ -10,7 +11,7 @@ from attnc._handles import forgetters
 from attnc._ir.nodes import Node, evaluate
 from attnc.torch._eager.checking import ALWAYS_CHECKS
 from attnc.torch._trace.blame import Results, blame
-from attnc.torch._trace.bound import Bound
+from attnc.torch._trace.bound import bind as bind_program
 from attnc.torch._trace.modes import ambient_modes
 from attnc.torch._trace.program import Program
 from attnc.torch._trace.steps import computed, follow
@@ -57,7 +58,8 @@ class _Entry:
         if bound is None:
             if len(self.bound) >= _MAX_BOUND:
                 self.bound.clear()
-            bound = self.bound[key] = bind(self.traced.program, slots, setting)
+            with _DisableTorchDispatch():  # a selective checkpoint's two runs must be alike
+                bound = self.bound[key] = bind(self.traced.program, slots, setting)
         return bound
 
 
@@ -92,7 +94,7 @@ def find(
 def run(family: Hashable, call: Call, schedule: str | None, deterministic: bool = False) -> Any:
     if is_dynamo_compiling():
         return _run_uncompiled(family, call, schedule, deterministic)
-    traced, bound, slots = find(family, call, Program, Bound, schedule)
+    traced, bound, slots = find(family, call, Program, bind_program, schedule)
     results = bound(slots, deterministic)
     if ALWAYS_CHECKS:
         blame(traced.program, results, lambda: run_anew(call, schedule))
@@ -111,7 +113,7 @@ def trace_anew(
 
 def run_anew(call: Call, schedule: str | None) -> Results:
     traced, slots = trace_anew(call)
-    return Bound(traced.program, slots, schedule)(slots)
+    return bind_program(traced.program, slots, schedule)(slots)
 
 
 _run_uncompiled = _disable_dynamo(run)  # torch.compile must not trace the tracer

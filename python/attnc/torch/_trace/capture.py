@@ -21,6 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attnc._ir.nodes import Place, Symbol, current, new_symbol
+from attnc.torch._eager.launcher import are_transforms_active
 from attnc.torch._trace import attentions, libraries, modules, subclasses
 from attnc.torch._trace.containers import ContainerProxy
 from attnc.torch._trace.dispatch import Memory, Traced, Tracing, wrap
@@ -48,6 +49,11 @@ _CODE = operator.attrgetter("__code__")
 
 def _tensor_kind(x: torch.Tensor) -> tuple[Any, ...]:
     return type(x), x.dtype, x.device, x.ndim, x.layout, x.is_nested, x.is_neg()
+
+
+def _may_need_gradient(x: torch.Tensor) -> bool:
+    """A mapped tensor hides whether it does."""
+    return x.requires_grad or are_transforms_active()
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -105,6 +111,15 @@ class Capture:
         self._trusted: dict[int, Any] = {}
         self._reads: collections.Counter[tuple[int, str]] = collections.Counter()
         self._modes = ambient_modes()
+        self.trace.records = torch.is_grad_enabled()
+        self.trace.needs_gradient = functools.cache(self._needs_gradient)
+
+    def _needs_gradient(self, number: int) -> bool:
+        source = self.trace.sources[number]
+        if source.held is not None:
+            with torch._C.DisableTorchFunction():
+                return bool(source.held.requires_grad)
+        return bool(source.compute or self.observe(source.slot, _may_need_gradient))
 
     def route(self) -> Route:
         distinct = [slot for slot, _, _ in self.by_identity.values()] if self.compared else []
@@ -137,6 +152,7 @@ class Capture:
         for table in self.trace.slots, self.by_identity, self._by_path:
             table.clear()
         self.functions = Functions(self)
+        self.trace.needs_gradient = lambda _: False
 
     def _add(self, step: Step, value: Any) -> int:
         self.steps.append(step)

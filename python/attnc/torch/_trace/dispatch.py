@@ -17,8 +17,10 @@ from torch.overrides import TorchFunctionMode
 from attnc._errors import UnsupportedError
 from attnc._ir.algebra import at_place
 from attnc._ir.nodes import Place, current, refusal
-from attnc.torch._trace import strides, subclasses
+from attnc.torch._trace import recipes, strides, subclasses
+from attnc.torch._trace.detaching import as_in_this_mode, detached, has_gradient
 from attnc.torch._trace.modes import has_users_mode
+from attnc.torch._trace.naming import CONSTANTS
 from attnc.torch._trace.numbers import BINARY_OPERATORS, concrete, is_number
 from attnc.torch._trace.ops import OPS, VIEWS
 from attnc.torch._trace.ops.factories import causal_bias, is_causal_bias
@@ -27,10 +29,13 @@ from attnc.torch._trace.values import Value, as_value, cast, source_value
 _OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # attnc's folder
 PACKAGES = os.path.dirname(torch.__file__) + os.sep, _OWN + os.sep
 _NEEDS_CONTENTS = ("bool", "int", "float", "index", "contains")
-_CONSTANTS = ("tensor", "as_tensor", "linspace", "logspace")
 # They return the tensor itself where it has the type already.
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "double", "long", "int", "bool")
 _NO_OPS = ("cpu", "cuda", "positive", "__pos__")
+_SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
+_PRODUCTS = ("matmul", "__matmul__", "__rmatmul__", "bmm", "mm", "baddbmm", "einsum")
+_PROPERTIES: dict[str, Any] = {x: operator.attrgetter(x) for x in ("T", "mT")}
+_PROPERTIES["detach"] = torch.detach
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -115,7 +120,7 @@ def _origin(tensor: Traced) -> Any:
 
 def wrap(item: Any, memory: Memory | None = None) -> Any:
     if isinstance(item, Value):
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             tensor = torch.empty(0, device="cpu").as_subclass(Traced)
         tensor.traced_value, tensor.traced_memory = item, memory or Memory()
         tensor.traced_version, tensor.traced_attributes = tensor.traced_memory.version, {}
@@ -147,10 +152,29 @@ def unwrap(item: Any) -> Any:
     return item
 
 
+def _loses_gradient(value: Value) -> bool:
+    is_float = value.dtype.is_floating_point
+    return is_float and not torch.is_grad_enabled() and has_gradient(value.anywhere())
+
+
+def _with_gradient_of_op(name: str, args: Any, options: dict[str, Any], result: Any) -> Any:
+    """Under no_grad(), an op that returns its own operand keeps that one's gradient."""
+    if name == "detach":
+        return detached(result)
+    if (name == "contiguous" or "memory_format" in options) and _loses_gradient(result):
+        current().alters_gradients = "no_grad() on an op that may or may not copy"
+    first: Any = args[0] if args else options.get("input")
+    if (name == "dropout" and result is first) or (name == "flatten" and result.rank == first.rank):
+        return result
+    return as_in_this_mode(result)
+
+
 def _overwrite(target: Any, result: Value) -> Any:
     if type(target) is not Traced or target.traced_memory.is_input:
         raise refusal("would change one of the function's inputs; use the op that makes a copy")
     old = target.traced_value
+    if _loses_gradient(old):  # PyTorch would keep that of the old numbers
+        current().alters_gradients = "no_grad() to change a tensor in place"
     target.traced_value = OPS["expand_as"](cast(result, old.dtype), old)
     if target.traced_base:
         base, key = target.traced_base
@@ -183,8 +207,11 @@ def _gathers(key: Any) -> bool:
     return isinstance(key, list)
 
 
-def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    in_place = bool(kwargs.pop("inplace", False)) or name == "__setitem__"
+def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], real: Any = None) -> Any:
+    """`real` is PyTorch's own function, if that is known."""
+    in_place = name == "__setitem__"
+    if kwargs.pop("inplace", False):
+        in_place, real = True, real and functools.partial(real, inplace=True)
     if name not in OPS and name.removesuffix("_") in OPS.keys() - VIEWS:
         name, in_place = name.removesuffix("_"), True
     if name.startswith("__i") and name[3:-2] in BINARY_OPERATORS:
@@ -198,17 +225,25 @@ def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         )
     if name not in OPS or kwargs.pop("out", None) is not None:
         raise refusal("this op can't be traced; compute it outside the function, and pass it in")
-    if name == "detach" or not torch.is_grad_enabled():
-        current().alters_gradients = "detach() or no_grad()"
     values = unwrap(args)
-    options = {_KEYWORDS.get(key, key): unwrap(item) for key, item in kwargs.items()}
+    named = {key: unwrap(item) for key, item in kwargs.items()}
+    options = {_KEYWORDS.get(key, key): item for key, item in named.items()}
+    known = len(current().sources)
     try:
         inspect.signature(OPS[name]).bind(*values, **options)
         result = OPS[name](*values, **options)
     except (AttributeError, TypeError) as error:
         raise refusal(f"can't be traced with these arguments: {error}") from None
+    result = _with_gradient_of_op(name, values, options, result)
     if in_place:
-        return _overwrite(args[0], result)
+        _overwrite(args[0], result)
+        result, real = args[0].traced_value, real and functools.partial(recipes.on_a_copy, real)
+    if real and not any(source.is_seed for source in current().sources[known:]):
+        recipes.note(result, real, values, named)
+    if name in _PRODUCTS:
+        current().products.append(result)
+    if in_place:
+        return args[0]
     if name not in VIEWS or not args or not isinstance(args[0], torch.Tensor):
         return wrap(result)
     if name in _CASTS and isinstance(result, Value) and result.dtype == values[0].dtype:
@@ -237,8 +272,12 @@ def _tensors_in(items: Any) -> Iterator[Any]:
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
+    return _call(name, None, args, kwargs)
+
+
+def _call(name: str, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with at_place(place_of(name.strip("_"))), torch._C.DisableTorchFunction():
-        result = _run(name, args, kwargs)
+        result = _run(name, args, kwargs, real)
     operands = list(_tensors_in((*args, *kwargs.values())))
     for n, tensor in enumerate(_tensors_in((result,))):
         if not any(tensor is x for x in operands):
@@ -254,12 +293,12 @@ def call(name: str, *args: Any, **kwargs: Any) -> Any:
 def _constant(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A tensor of numbers that stand in the code."""
     if function.__name__.endswith("tensor") and (is_number(args[0]) or type(args[0]) is Traced):
-        if type(args[0]) is Traced:
-            if function.__name__ == "as_tensor":
-                return _run("to", args, kwargs)
-            current().alters_gradients = "torch.tensor() on a tensor"
-        value = as_value(unwrap(args[0]))
-        return wrap(cast(value, kwargs.get("dtype") or value.dtype))
+        if type(args[0]) is Traced and function.__name__ == "as_tensor":
+            return _run("to", args, kwargs, function)
+        value = as_value(given := unwrap(args[0]))
+        value = detached(cast(value, kwargs.get("dtype") or value.dtype))
+        recipes.note(value, function, [given], kwargs)
+        return wrap(value)
     options = {key: concrete(item) for key, item in kwargs.items()} | {"device": "cpu"}
     return wrap(source_value("constants", function(*concrete(args), **options), None))
 
@@ -285,18 +324,18 @@ class Tracing(TorchFunctionMode):
         name = getattr(func, "__name__", str(func))
         if name == "__get__":
             name = func.__self__.__name__
-        if name in ("device", "promote_types", "_set_grad_enabled"):
+        if name in ("device", "promote_types", *_SWITCHES):
             return func(*args, **kwargs)
         if name == "_assert" and not isinstance(args[0], torch.Tensor):
             return func(bool(args[0]), *args[1:], **kwargs)
         if isinstance(func, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
             name = str(func).removeprefix("aten.").removesuffix(".default")
-        if name in _CONSTANTS and args:
+        if name in CONSTANTS and args:
             with at_place(place_of(name)), torch._C.DisableTorchFunction():
                 return _constant(func, args, kwargs)
         if name not in OPS:
             name = name.removeprefix("special_").removeprefix("linalg_")
-        return call(name, *args, **kwargs)
+        return _call(name, func, args, dict(kwargs))
 
 
 @functools.cache
@@ -305,7 +344,7 @@ def _method(name: str, real: Callable[..., Any] | None = None) -> Callable[..., 
 
     def method(*args: Any, **kwargs: Any) -> Any:
         if real is None or not has_users_mode():
-            return call(name, *args, **kwargs)
+            return _call(name, real or _PROPERTIES.get(name), args, kwargs)
         current().reusable = False
         return real(*args, **kwargs)  # by way of that mode, to `Tracing`
 
@@ -320,7 +359,7 @@ def direct(item: Any) -> Any:
 
 
 def _rows(tensor: Traced) -> Iterator[Any]:
-    yield from call("unbind", tensor)
+    yield from _call("unbind", torch.unbind, (tensor,), {})
 
 
 def _requires_grad(tensor: Traced) -> Any:
@@ -360,7 +399,9 @@ for _name in (*OPS, *(f"{name}_" for name in OPS), *(f"__i{name}__" for name in 
     if callable(getattr(torch.Tensor, _name, None)):
         setattr(Traced, _name, _method(_name, getattr(torch.Tensor, _name)))
 for _name, _member in {
-    "where": lambda self, condition, other: call("where", condition, self, other),
+    "where": lambda self, condition, other: _call(
+        "where", torch.where, (condition, self, other), {}
+    ),
     "new_tensor": _new_tensor,
     "is_contiguous": _is_contiguous,
     "grad": _of_input("grad"),

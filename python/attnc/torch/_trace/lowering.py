@@ -278,7 +278,9 @@ class Lowering:
         a = self.cast(self.tensor(query, rows, _ALL_AXES), element, query)
         b = self._shared(key, keys, element)
         text = f"attn.matmul {a.name}, {b.name} transpose_b : {a.type}, {b.type}"
-        return self.graph.op(text, frame.dims, "f32", node)
+        product = self.graph.op(text, frame.dims, "f32", node)
+        self.graph.matmuls[product] = True, (*frame.extents, var.args[0])
+        return product
 
     def _mix(self, node: Node, frame: Frame) -> Tensor:
         var, weights, value, precision = node.args
@@ -292,7 +294,9 @@ class Lowering:
         element = _half_type(precision.attr)
         b = self._shared(value, values._replace(is_partial=False), element)
         text = f"attn.matmul {a.name}, {b.name} : {a.type}, {b.type}"
-        return self.graph.op(text, frame.dims, "f32", node)
+        product = self.graph.op(text, frame.dims, "f32", node)
+        self.graph.matmuls[product] = False, (*frame.extents, var.args[0])
+        return product
 
 
 def _half_type(dtype: torch.dtype) -> str:

@@ -19,6 +19,7 @@ from attnc.torch._trace import attentions, cache
 from attnc.torch._trace.blame import blame
 from attnc.torch._trace.bound import Inputs
 from attnc.torch._trace.cache import family_of
+from attnc.torch._trace.detaching import Thawing
 from attnc.torch._trace.lowering import selected, unrolled
 from attnc.torch._trace.program import Program
 from attnc.torch._trace.tracer import Call
@@ -81,10 +82,10 @@ class Regions(Program):
         formulas = {is_mask: resolve(value.at(index)) for is_mask, value in given.items()}
         if any(node.has_checks for node in formulas.values()):
             formulas = _guarded(formulas, resolve(reach.at(index)))
-        self._regions = {}
+        self._regions, thawing = {}, Thawing([*formulas.values()])
         for is_mask, node in formulas.items():
             with at_place(given.get(is_mask, mods[0]).place):
-                lines = _Region(self.graph).write(biases.guarded_scores(node))
+                lines = _Region(self.graph).write(thawing(biases.guarded_scores(node)))
             name = "mask_region" if is_mask else "score_region"
             self._regions[name] = "\n".join(line for line, _ in lines).encode()
 

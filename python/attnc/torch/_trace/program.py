@@ -12,9 +12,10 @@ from attnc._ir.conditions import conditions_of
 from attnc._ir.frames import Frame
 from attnc._ir.graph import Graph, Stale, Tensor, View, fixed
 from attnc._ir.nodes import AXES, Node, Place, current, refusal
+from attnc.torch._trace.detaching import Thawing
 from attnc.torch._trace.dtypes import TYPES
 from attnc.torch._trace.lowering import Lowering
-from attnc.torch._trace.roles import arrange
+from attnc.torch._trace.roles import arrange, index_of
 from attnc.torch._trace.values import Value
 
 MAX_TENSORS = 64
@@ -34,11 +35,12 @@ class Output(NamedTuple):
     strides: tuple[Node, ...]
 
 
-def _lower(value: Value, lowering: Lowering) -> Output:
+def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
     if value.dtype not in TYPES or not value.dtype.is_floating_point:
         raise refusal(f"a result is {value.dtype}; it must be float16, bfloat16 or float32")
     graph = lowering.graph
     element, extents, strides = arrange(value)
+    element = thawing(element)
     batch, heads, rows, columns = extents
     dims = (
         graph.dim(batch, "B"),
@@ -90,14 +92,15 @@ class Program:
     def _write(self, results: Sequence[Value], exact: bool) -> None:
         graph = self.graph = Graph(exact)
         lowering = Lowering(graph)
+        thawing = Thawing([value.at(index_of(value)) for value in results])
         self.outputs: list[Output] = []
         for value in results:
             with at_place(value.place):
-                output = _lower(value, lowering)
+                output = _lower(value, lowering, thawing)
             while any(output.tensor == x.tensor for x in self.outputs):  # a graph returns each once
                 output = output._replace(tensor=lowering.copy(output.tensor))
             self.outputs.append(output)
-        if not any("attn.matmul" in line for line, _ in graph.lines):
+        if not graph.matmuls:
             raise refusal(
                 "no result comes from a product of queries and keys, so it isn't attention"
             )

@@ -31,8 +31,8 @@ def _uses(element: Node) -> _Uses | None:
     scores, keys, rows = set[str](), set[str](), set[str]()
     passes = [
         node
-        for node in walk(element, lambda node: node.op != "scores" and not _is_pass(node))
-        if _is_pass(node)
+        for node in walk(element, lambda node: node.op != "scores" and not is_pass(node))
+        if is_pass(node)
     ]
     for node in passes:
         key, weights = node.args[0].attr, node.args[1]
@@ -46,7 +46,7 @@ def _uses(element: Node) -> _Uses | None:
     return _Uses(frozenset(scores), frozenset(keys), frozenset(rows - keys)) if passes else None
 
 
-def _is_pass(node: Node) -> bool:
+def is_pass(node: Node) -> bool:
     return node.op in BINDERS and node.op != "scores" and node.args[1].per_score
 
 
@@ -101,11 +101,15 @@ def _groups(variables: list[Node], element: Node, rank: int) -> list[list[Node]]
     return [rest[:cut], rest[cut:], rows, columns]
 
 
+def index_of(value: Value) -> list[Node]:
+    """A variable for each axis of a result."""
+    shape = map(sizes.as_size, value.shape)
+    return [const(0) if s is const(1) else variable(s, f"o{n}") for n, s in enumerate(shape)]
+
+
 def arrange(value: Value) -> Arranged:
-    shape = [sizes.as_size(size) for size in value.shape]
-    index = [s if s is const(1) else variable(s, f"o{n}") for n, s in enumerate(shape)]
+    shape, index = [sizes.as_size(size) for size in value.shape], index_of(value)
     variables = [var for var in index if var.op == "var"]
-    index = [var if var.op == "var" else const(0) for var in index]
     element = guarded(resolve(value.at(index)))
     if element.per_score:
         for node in filter(_mixes_heads, walk(element)):

@@ -14,12 +14,16 @@ import torch
 
 from attnc._errors import UnsupportedError
 from attnc._ir.algebra import at_place
-from attnc._ir.nodes import Place, Trace, active, refusal
+from attnc._ir.nodes import Place, Trace, active, current, refusal
 from attnc.torch._trace import subclasses
 from attnc.torch._trace.capture import Capture
+from attnc.torch._trace.detaching import has_gradient
 from attnc.torch._trace.dispatch import PACKAGES, Traced, place_of, unwrap
+from attnc.torch._trace.maxima import by_rows
 from attnc.torch._trace.modes import beneath_users_modes
 from attnc.torch._trace.program import Program
+from attnc.torch._trace.roles import index_of
+from attnc.torch._trace.side_products import store_side_products
 from attnc.torch._trace.steps import Route
 from attnc.torch._trace.values import Value
 
@@ -28,6 +32,8 @@ _STAND_INS = re.compile(
     r"\b(ObjectProxy|ContainerProxy|Number|Traced|_Type|_Super)\b|match pattern"
 )
 _one_at_a_time = threading.RLock()  # since all threads share that limit
+
+Pack = Callable[[list[torch.Tensor]], Any]
 
 
 class Call(NamedTuple):
@@ -40,7 +46,7 @@ class Call(NamedTuple):
 
 class Recording(NamedTuple):
     program: Program
-    pack: Callable[[list[torch.Tensor]], Any]  # gives the results the form that the function did
+    pack: Pack  # gives the results the form that the function did
     route: Route
     tensors: list[int]  # slots
     kept: list[Any]
@@ -59,7 +65,7 @@ def _names(call: Call) -> list[str]:
     return [*named, *["input"] * (count - len(named)), *call.keywords]
 
 
-def _flatten(result: Any, values: dict[int, Value]) -> Callable[[list[torch.Tensor]], Any]:
+def _flatten(result: Any, values: dict[int, Value]) -> Pack:
     """Fills `values` by the id of each tensor, so one that is returned twice is computed once."""
     if isinstance(result, torch.Tensor):
         if type(result) is Traced and (names := list(result.traced_attributes)):
@@ -146,6 +152,26 @@ def _refuse_identity_of_numbers(capture: Capture) -> None:
             raise refusal(f"compares the number {number.name} with `is`; use ==, or None")
 
 
+def _for_a_kernel(results: list[Value], pack: Pack) -> tuple[list[Value], Pack]:
+    """What the kernel is to give, and a `pack` that also does the rest."""
+    store_side_products(results)
+    steps: list[tuple[int, Callable[[torch.Tensor], torch.Tensor]]] = []
+    for n, value in enumerate(results):
+        element = value.at(index_of(value))  # which makes the twins that it reads
+        if current().twins and not has_gradient(element):
+            steps.append((n, torch.Tensor.detach))
+        if found := by_rows(value):
+            results[n] = found[0]
+            steps.append((n, found[1]))
+
+    def finish(tensors: list[torch.Tensor]) -> Any:
+        for n, step in steps:
+            tensors[n] = step(tensors[n])
+        return pack(tensors)
+
+    return results, finish if steps else pack
+
+
 def trace_call(
     call: Call, exact: bool = False, kind: type[Program] = Program, merges: bool = False
 ) -> tuple[Recording, list[Any]]:
@@ -170,6 +196,9 @@ def trace_call(
         pack = _flatten(result, values)
         if not values:
             raise refusal("returned no tensor")
-        program = kind(list(values.values()), exact)
+        results = list(values.values())
+        if kind is Program:
+            results, pack = _for_a_kernel(results, pack)
+        program = kind(results, exact)
         notes = capture.route(), capture.tensors, capture.kept
         return Recording(program, pack, *notes, trace.reusable), list(trace.slots)

@@ -37,24 +37,27 @@ class Value:
     ) -> None:
         self._shape = tuple(shape)
         self._formula = formula
-        self._elements: dict[Index, Node] = {}
+        self._elements: dict[tuple[int, Index], Node] = {}
         self.dtype = dtype
         self.name = ""  # of the tensor that it is, if the function was given it
         self.rank = len(self._shape)
         self.trace = current()
         self.place = self.trace.place
         self.order: Sequence[int] = range(self.rank)  # of a result's axes in memory
+        self.recipe: Any = None  # a Recipe, or else the slot or the tensor that it is
+        self.detaches: Value | None = None  # it is that one, detached
+        self.stored: Value | None = None  # the table that is read in its place
 
     @property
     def shape(self) -> tuple[Node, ...]:
         return tuple(resolve(size) for size in self._shape)
 
     def at(self, index: Sequence[Node]) -> Node:
-        index = tuple(index)
-        if index not in self._elements:
+        key = self.trace.revision, tuple(index)
+        if key not in self._elements:
             with at_place(self.place):
-                self._elements[index] = self._formula(index)
-        return self._elements[index]
+                self._elements[key] = (self.stored.at if self.stored else self._formula)(key[1])
+        return self._elements[key]
 
     def anywhere(self) -> Node:
         """The element at new variables."""
@@ -108,7 +111,7 @@ def source_value(name: str, tensor: torch.Tensor, slot: int | None) -> Value:
         return narrowed(node, dtype) if dtype == torch.uint32 else node  # it is read as an int32
 
     value = Value([sizes.as_size(size) for size in shape], dtype, load)
-    value.name = name
+    value.name, value.recipe = name, tensor if slot is None else slot
     return value
 
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
+from attnc._ir.nodes import current
 from attnc.torch._flex import flex_attention
 from attnc.torch._trace import cache
 from attnc.torch._trace.blame import blame
-from attnc.torch._trace.bound import Bound
+from attnc.torch._trace.bound import Bound, bind
 from attnc.torch._trace.cache import family_of
 from attnc.torch._trace.program import Program
 from attnc.torch._trace.tracer import Call
@@ -34,6 +35,7 @@ def _partial(
     query: Any, key: Any, value: Any, score_mod: Any, mask_mod: Any, scale: Any, grouped: bool
 ) -> Any:
     """A trace rounds only what it returns, so this output keeps the accumulator's float32."""
+    current().needs_gradient = lambda _: True  # the backward pass runs it on other tensors
     out, lse = flex_attention(
         query, key, value, score_mod, None, scale, grouped, return_lse=True, mask_mod=mask_mod
     )
@@ -67,7 +69,7 @@ class ChunkAttention:
         family = "ring", *map(family_of, mods)
         args = *operands, *(moved(mod, origin) for mod in mods), variant.scale, variant.grouped
         call = Call(_partial, args, ())
-        traced, self._bound, slots = cache.find(family, call, Program, Bound, variant.schedule)
+        traced, self._bound, slots = cache.find(family, call, Program, bind, variant.schedule)
         self._program, self._schedule = traced.program, variant.schedule
         for source in self._program.sources:
             if source.held is not None and source.held.requires_grad and torch.is_grad_enabled():
@@ -92,7 +94,7 @@ class ChunkAttention:
             slots[place] = tensor
         bound: Bound = self._bound
         if [tensor.stride() for tensor in tensors] != self._strides:  # as after offloading
-            bound = Bound(self._program, slots, self._schedule)
+            bound = bind(self._program, slots, self._schedule)
         return bound(slots)
 
     def check_gradients(self, operands: Sequence[Tensor], tables: Sequence[Tensor]) -> None:

@@ -8,6 +8,7 @@ import torch
 from attnc._ir import integers, proofs, sizes, uses
 from attnc._ir.algebra import apply, resolve
 from attnc._ir.nodes import Node, const, current, intern, refusal, walk
+from attnc.torch._trace.detaching import detached
 from attnc.torch._trace.numbers import is_number, node_of
 from attnc.torch._trace.ops import elementwise, factories, layout, reductions
 from attnc.torch._trace.ops.layout import replaced
@@ -173,10 +174,11 @@ def scatter(input: Value, dim: Any, index: Value, value: Any = None, *, src: Any
     if (
         isinstance(index, reductions.TopIndices)
         and (axis, layout.size(input)) == (index.along, layout.size(index.source))
-        and (value is index.values or is_number(value))
+        and (is_number(value) or index.values in (value, value.detaches))
     ):
         least = index.least()
-        new = index.source if value is index.values else cast(value, input.dtype)
+        source = index.source if value is index.values else detached(index.source)
+        new = cast(value, input.dtype) if is_number(value) else source
         return elementwise.where(elementwise.compare("lt", index.source, least), input, new)
     if isinstance(value, Value):
         raise refusal("only a number can be scattered; scatter a tensor outside the function")
