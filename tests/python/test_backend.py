@@ -119,6 +119,23 @@ def sigmoid(q, k, v):
     return torch.sigmoid(q @ k.mT / 4 - 3) @ v
 
 
+def sink_by_lse(q, k, v):
+    s = q @ k.mT / 4
+    share = (s.float().logsumexp(-1, keepdim=True) - 3).sigmoid().to(v.dtype)
+    return (s.softmax(-1) @ v) * share
+
+
+def halves_of_the_heads(q, k, v):
+    p = (q @ k.mT / 4).softmax(-1)
+    return (p[:, :1] - 0.3 * p[:, 1:]) @ v[:, :1]
+
+
+def projected_by_einsum(q, k, v):
+    weights = v[0].transpose(0, 1)[:16] / 4
+    q, k = (torch.einsum("bic,chd->bhid", x[:, 0], weights) for x in (q, k))
+    return (q @ k.mT / 4).softmax(-1) @ v
+
+
 SPELLINGS = [textbook, in_place, by_batches, spelled_out, grouped, differential]
 SPELLINGS += [unused_weights, sdpa, checkpointed, changed_afterwards, sigmoid]
 
@@ -128,6 +145,24 @@ def test_any_spelling_is_taken_at_any_length(device, function):
     fast = compiled(function, strict=True, dynamic=True)
     for length in 21, 37:
         assert_like_eager(fast, function, *randn(device, 3, 4, 2, length, 16))
+    assert taken() == [True]
+
+
+@pytest.mark.parametrize("function", [sink_by_lse, halves_of_the_heads, projected_by_einsum])
+def test_where_a_region_starts_and_ends(device, function):
+    assert_like_eager(compiled(function, strict=True), function, *randn(device, 3, 2, 2, 21, 16))
+    assert taken() == [True]
+
+
+def test_einops():
+    einops = pytest.importorskip("einops")
+
+    def layer(q, k, v):
+        s = q @ einops.repeat(k[:, 0], "b j d -> b 2 d j") / 4
+        p = einops.rearrange(s, "b h i j -> (b h) i j").softmax(-1)
+        return einops.rearrange(p @ v.flatten(0, 1), "(b h) i d -> b i (h d)", h=2)
+
+    assert_like_eager(compiled(layer, strict=True), layer, *randn("cpu", 3, 2, 2, 21, 16))
     assert taken() == [True]
 
 
@@ -213,6 +248,69 @@ def test_a_dynamic_head_size_may_grow_past_the_limit():
     for length in 40, 600:
         assert_like_eager(fast, across_channels, *randn("cpu", 3, 2, 3, length, 16))
     assert taken() == [True, False]
+
+
+class Clipped(nn.Module):
+    """It keeps each head's greatest score, as QK-clip needs."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.top = way, nn.Buffer(torch.zeros(2))
+
+    def forward(self, q, k, v):
+        s = q @ k.mT / 4
+        s.masked_fill_(~causal(q), -math.inf)
+        if self.way == "no_grad":
+            with torch.no_grad():
+                self.top.copy_(s.amax((0, 2, 3)))
+        elif self.way == "early":
+            self.top.copy_(s.flatten(2).max(-1).values.detach().amax(0))
+        out = s.softmax(-1) @ v
+        if self.way == "late":
+            self.top.copy_(s.amax((0, 2, 3)).detach())
+        return out
+
+
+@pytest.mark.parametrize("way", ["no_grad", "early", "late"])
+def test_the_greatest_score_may_be_kept(way):
+    model, inputs = Clipped(way), randn("cpu", 3, 2, 2, 21, 16)
+    assert_like_eager(compiled(model, strict=True), model, *inputs)
+    got = model.top.clone()
+    model(*inputs.float())
+    torch.testing.assert_close(got, model.top, atol=0.02, rtol=0.01)
+    assert not got.requires_grad
+
+
+def test_a_mode_that_is_restored_between_the_products():
+    def layer(q, k, v):
+        p = (q @ k.mT / 4).softmax(-1)
+        with torch.no_grad():
+            scale = v.abs().amax()
+        return p @ (v / scale)
+
+    def half_recorded(q, k, v):
+        with torch.no_grad():
+            s = q @ k.mT / 4
+        return s.softmax(-1) @ (v + q)
+
+    for function in layer, half_recorded:
+        assert_like_eager(compiled(function), function, *randn("cpu", 3, 2, 2, 21, 16))
+    assert taken() == [True, False]
+
+
+def test_a_layer_may_ask_which_of_its_own_kernels_would_run():
+    def asking(q, k, v):
+        is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(q)
+        out, weights = weights_returned(q, k, v)
+        return out * (1 + is_wrapped + torch.backends.mps.is_available()), weights
+
+    def layer(*inputs):
+        return asking(*inputs)[0]
+
+    inputs = randn("cpu", 3, 2, 2, 21, 16)
+    assert_like_eager(compiled(layer, strict=True), layer, *inputs)
+    mapped = torch.compile(torch.vmap(layer), backend="eager")
+    assert mapped(*inputs).equal(torch.vmap(layer)(*inputs))
 
 
 def test_a_chain_of_products_is_no_attention():

@@ -10,8 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from attnc._errors import Error, UnsupportedError
 from attnc.torch._backend import nodes
+from attnc.torch._backend.memory import Memory
 from attnc.torch._backend.nodes import hint, name_of, storages_of, value_of
-from attnc.torch._backend.regions import Memory
 from attnc.torch._compile import op_calls
 from attnc.torch._fused_function import Fused
 
@@ -51,7 +51,8 @@ class Extraction:
         given = (x for node in self._members for x in node.all_input_nodes if x not in members)
         self._inputs = sorted(dict.fromkeys(given), key=lambda x: not nodes.tensors_of(x))
         self._check_values()
-        self._trains = any(value_of(x).requires_grad for x in self._results)
+        self.trains = any(value_of(x).requires_grad for x in self._results)
+        self._has_learners = any(x.requires_grad for y in self._inputs for x in nodes.tensors_of(y))
         self._check_order()
         self._function = self._as_function()
         self._try()
@@ -71,19 +72,32 @@ class Extraction:
 
     def _check_order(self) -> None:
         memory, order = self._memory, self._memory.order
-        span = range(min(map(order.__getitem__, self._moved)), order[self._place])
-        for n in memory.modes:
-            if n in span:
-                raise refusal(memory.nodes[n], "autocast or autograd is switched within it")
-        for user in (x for result in self._results for x in result.users if x not in self._moved):
-            if order[user] in span:
-                raise refusal(user, "this needs one of its results before the others are made")
-        read, made = storages_of(self._inputs), storages_of(self._moved)
+        span = range(order[self._members[0]], order[self._place])
+        own = memory.modes[self._place]
+        for node in self._members:
+            modes = memory.modes[node]
+            if node not in self._moved and not self.trains:  # its gradient stays where it is
+                modes = modes._replace(has_gradient=own.has_gradient)
+            if modes != own and nodes.tensors_of(node):
+                raise refusal(node, "autocast or autograd is switched within it")
+        self._delayed: list[Node] = []  # they need a result, and so must follow the call
+        waited = set(self._results)
+        for node in memory.nodes[span.start : span.stop]:
+            if node not in self._moved and not waited.isdisjoint(node.all_input_nodes):
+                if node in self._members or not memory.may_repeat(node, self._place):
+                    raise refusal(node, "this needs one of its results before the others are made")
+                self._delayed.append(node)
+                waited.add(node)
+        if not set(self._delayed).isdisjoint(self._inputs):
+            raise refusal(self._delayed[0], "this needs one of its results to make another")
+        read, made = storages_of(self._inputs), storages_of(self._members)
         for node, written in memory.writes.items():
-            if node in self._moved:
+            if node in self._members:
                 is_harmful = bool(written & read or written - made)
             elif order[node] in span:
-                is_harmful = bool(written & (read | made))
+                early = [x for x in self._members if order[x] < order[node]]
+                operands = (x for member in early for x in member.all_input_nodes)
+                is_harmful = bool(written & storages_of([*early, *operands]))
             else:  # results that shared their memory no longer would
                 is_harmful = sum(bool(written & storages_of([x])) for x in self._results) > 1
             if is_harmful:
@@ -120,7 +134,7 @@ class Extraction:
         """Runs it once on zeros, and its gradients, which also compiles their kernels."""
         forward = type(self._function).forward
         try:
-            with torch.inference_mode(False), torch.set_grad_enabled(self._trains):
+            with torch.inference_mode(False), torch.set_grad_enabled(self.trains):
                 operands = [_stand_in(value_of(x)) for x in self._operands]
                 with self._memory.autocast_at(self._place):
                     results = Fused(forward)(None, *operands)
@@ -144,7 +158,7 @@ class Extraction:
         """A copy, if the backward pass needs a tensor that a later op changes."""
         order, place = self._memory.order, self._memory.order[self._place]
         later = (x for writer, x in self._memory.writes.items() if order[writer] > place)
-        changes = self._trains and any(x & storages_of([original]) for x in later)
+        changes = self.trains and any(x & storages_of([original]) for x in later)
         return node.graph.call_method("clone", (node,)) if changes else node
 
     def replace(self, module: GraphModule) -> None:
@@ -163,8 +177,12 @@ class Extraction:
                     "permute", (graph.call_function(operator.getitem, (call, n)), back)
                 )
                 new = self._kept(new, result)
+                if not value_of(result).requires_grad and self._has_learners:
+                    new = graph.call_method("detach", (new,))
                 result.replace_all_uses_with(new, lambda user: user not in self._moved)
                 new.meta = result.meta.copy()
+        for node in self._delayed:
+            self._place.prepend(node)
         for node in reversed(self._members):
-            if not node.users:
+            if not node.users and (node in self._moved or node not in self._memory.writes):
                 graph.erase_node(node)

@@ -11,8 +11,8 @@ from torch.fx import GraphModule, Node, map_arg
 from attnc._errors import UnsupportedError
 from attnc._ir.nodes import active
 from attnc.torch._backend.extraction import Extraction, refusal
+from attnc.torch._backend.memory import Memory
 from attnc.torch._backend.nodes import value_of
-from attnc.torch._backend.regions import Memory
 from attnc.torch._compile.described import graphs
 from attnc.torch._compile.op_calls import digest_of
 from attnc.torch._eager.block_mask import UNLIMITED, build_table

@@ -14,8 +14,8 @@ from torch.nn.functional import multi_head_attention_forward
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from attnc.torch._backend.memory import Memory
 from attnc.torch._backend.nodes import tensors_of, value_of
-from attnc.torch._backend.regions import Memory
 
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}
 

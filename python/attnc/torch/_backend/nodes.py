@@ -17,7 +17,7 @@ SDPA = "scaled_dot_product_attention"
 VIEWS = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "clone"),
     *("transpose", "swapaxes", "permute", "movedim", "mT", "numpy_T", "getattr", "getitem"),
-    *("expand", "repeat", "repeat_interleave"),
+    *("expand", "repeat", "repeat_interleave", "rearrange"),
 }
 CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 SCALINGS = {"mul", "div", "truediv"}
@@ -71,7 +71,10 @@ def multiplies_activations(node: Node) -> bool:
     factors = [value_of(x) for x in factors_of(node)]
     if len(factors) < 2 or any(not isinstance(x, Tensor) or x.ndim < 3 for x in factors):
         return False
-    return name_of(node) == "einsum" or hint(factors[0].shape[-1]) != 1
+    if name_of(node) != "einsum":
+        return bool(hint(factors[0].shape[-1]) != 1)
+    given, arrow, kept = str(node.args[0]).replace(" ", "").partition("->")
+    return not arrow or bool(set(kept).intersection(*given.split(",")[-2:]))
 
 
 def sets_mode(node: Node) -> bool:
@@ -88,8 +91,28 @@ def is_opaque(node: Node) -> bool:
         return False
     kinds = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
     module = str(getattr(node.target, "__module__", None) or "torch").lstrip("_")
+    if module == "einops.einops" and name_of(node) in ("rearrange", "repeat"):
+        return False
     return isinstance(node.target, kinds) or not module.startswith(
         ("torch", "operator", "builtins", "math")
+    )
+
+
+def nodes_within(node: Node) -> list[Node]:
+    """Those of an autograd.Function's forward pass."""
+    if name_of(node) != "autograd_function_apply":
+        return []
+    body: Any = node.args[0]
+    return list(getattr(node.graph.owning_module, body.target).graph.nodes)
+
+
+def is_repeatable(node: Node) -> bool:
+    """Whether the same operands give the same result."""
+    name = name_of(node)
+    return not (
+        is_opaque(node)
+        or any(x in name for x in ("rand", "dropout", "bernoulli", "multinomial"))
+        or name.startswith(("empty", "new_empty", "normal", "item"))
     )
 
 
@@ -101,7 +124,8 @@ def storages_of(nodes: Iterable[Any]) -> set[StorageWeakRef]:
 def written_by(node: Node) -> set[StorageWeakRef]:
     """The memory that it may change. Of an op that isn't known, that is all that ever changes."""
     name = name_of(node)
-    if not name or str(getattr(node.target, "__module__", "")).startswith(__package__):
+    is_own = str(getattr(node.target, "__module__", "")).startswith(__package__)
+    if not name or is_own or name == "attnc_fuse":
         return set()
     if name in _UPDATES or (name.endswith("_") and name not in ("and_", "or_", "not_")):
         return storages_of(tree_leaves(node.args[:1]))

@@ -1,52 +1,16 @@
 """Finds the nodes that hold one attention's scores, and those around them that may join."""
 
-import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from attnc.torch._backend import nodes
-from attnc.torch._backend.nodes import count_of, hint, name_of, operands_of, storages_of, value_of
+from attnc.torch._backend.memory import Memory
+from attnc.torch._backend.nodes import count_of, hint, name_of, operands_of, value_of
 
 _PROJECTIONS = {"linear", "conv1d", "conv2d", "conv3d", "addmm", "mm", "embedding"}
-
-
-class Memory:
-    """The order of a graph's nodes, and which of them change what."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.nodes = list(graph.nodes)
-        self.order = {node: n for n, node in enumerate(self.nodes)}
-        self.writes = {node: found for node in self.nodes if (found := nodes.written_by(node))}
-        self._changed = set().union(*self.writes.values())
-        self.modes = [self.order[node] for node in self.nodes if nodes.sets_mode(node)]
-
-    def in_order(self, members: Iterable[Node]) -> list[Node]:
-        return sorted(members, key=self.order.__getitem__)
-
-    def autocast_at(self, place: Node) -> contextlib.ExitStack:
-        """Enters what the graph has entered by then."""
-        before = [self.nodes[n] for n in self.modes if n < self.order[place]]
-        left = {x.args[0] for x in before if name_of(x) == "_exit_autocast"}
-        stack = contextlib.ExitStack()
-        for node in before:
-            if name_of(node) == "_enter_autocast" and node not in left:
-                stack.enter_context(torch.autocast(*node.args))
-        return stack
-
-    def may_repeat(self, node: Node, place: Node) -> bool:
-        """Whether running it again just before `place` gives what it gave."""
-        span = range(self.order[node], self.order[place])
-        return not (
-            nodes.is_opaque(node)
-            or any(x in name_of(node) for x in ("rand", "dropout", "bernoulli", "multinomial"))
-            or name_of(node).startswith(("empty", "new_empty", "normal", "item"))
-            or self._changed & storages_of([node, *node.all_input_nodes])
-            or any(n in span for n in self.modes)
-        )
 
 
 @dataclass
@@ -61,6 +25,7 @@ class Region:
     def is_attention(self) -> bool:
         """As a reader would say, whether or not it fuses. A mere chain of products isn't."""
         names = {name_of(x) for x in self.scores | self.ends}
+        names |= {name_of(x) for end in self.ends for x in nodes.nodes_within(end)}
         if names & {"softmax", nodes.SDPA}:
             return True
         plain = nodes.PRODUCTS | nodes.VIEWS | nodes.CASTS | {"div", "truediv", "size"}
@@ -100,8 +65,12 @@ def region_of(seed: Node) -> Region:
         weights = value_of(operands_of(node)[1]) if name_of(node) in ("linear", "conv2d") else None
         return weights is not None and hint(weights.shape[1]) == hint(value_of(seed).shape[1])
 
+    def is_some_heads(node: Node) -> bool:
+        shapes = [[*map(hint, x.shape[-2:])] for y in (seed, node) for x in nodes.tensors_of(y)]
+        return len(shapes) > 1 and 1 not in shapes[0] and all(x == shapes[0] for x in shapes)
+
     def holds_scores(node: Node) -> bool:
-        if count_of(node) < count or nodes.is_opaque(node):
+        if (count_of(node) < count and not is_some_heads(node)) or nodes.is_opaque(node):
             return False
         return not _multiplies(node) or (value_of(seed).ndim == 4 and mixes_heads(node))
 
@@ -127,18 +96,29 @@ def core_of(region: Region, memory: Memory) -> set[Node]:
     return members | _closure(members, lambda x: after.intersection(x.all_input_nodes))
 
 
+def statistic_of(end: Node, region: Region, memory: Memory) -> tuple[set[Node], set[Node]] | None:
+    """The nodes that give one end, and those that serve it alone, unless the attention needs it."""
+    core, moved = core_of(region, memory), with_layouts_after({end}, memory)
+    if is_seed(end) or nodes.is_opaque(end) or any(core.intersection(x.users) for x in moved):
+        return None
+    writers = (x for x in core if x in memory.writes and memory.order[x] < memory.order[end])
+    members = _closure([*moved, *writers], lambda x: core.intersection(x.all_input_nodes))
+    return (members, moved) if all(map(nodes.is_repeatable, members)) else None
+
+
 def with_layouts_after(core: set[Node], memory: Memory) -> set[Node]:
     """The kernel then writes the layout that is read next, and divides by a late row sum."""
     members = set(core)
     for node in memory.nodes[min(map(memory.order.__getitem__, core)) :]:
         operands, value = operands_of(node), value_of(node)
         if (
-            name_of(node) in nodes.VIEWS | nodes.CASTS | nodes.SCALINGS | {"add", "clamp"}
+            name_of(node) in nodes.VIEWS | nodes.CASTS | nodes.SCALINGS | {"add", "clamp", "detach"}
             and isinstance(value, Tensor)
             and value.is_floating_point()
             and operands
             and all(x in members and set(x.users) <= {node, *members} for x in operands)
             and count_of(node) == max(map(count_of, operands))
+            and all(memory.shares_modes(x, node) for x in operands)
         ):
             members.add(node)
     return members

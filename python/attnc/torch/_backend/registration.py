@@ -10,16 +10,12 @@ from typing import Any
 _REGISTRY = "torch._dynamo.backends.registry"
 
 
-def backend(module: Any, inputs: Any, **settings: Any) -> Any:
-    """The package's entry point names this too."""
-    from attnc.torch._backend.rewriting import compile_graph
-
-    return compile_graph(module, inputs, **settings)
-
-
 def _add_to(registry: ModuleType) -> None:
-    if "attnc" not in registry._BACKENDS:  # else its entry point is being loaded
-        registry.register_backend(backend, name="attnc")
+    """As the package's own entry point, which a checkout lacks."""
+    from importlib.metadata import EntryPoint
+
+    entry = EntryPoint("attnc", f"{__package__}.entry:backend", "torch_dynamo_backends")
+    registry._BACKENDS.setdefault("attnc", entry)
 
 
 class _Watcher(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -13,9 +13,10 @@ from attnc._handles import MAX_HEAD_SIZE
 from attnc.torch._backend import nodes, regions
 from attnc.torch._backend.extraction import Extraction, refusal
 from attnc.torch._backend.flex import take_flex
+from attnc.torch._backend.memory import Memory
 from attnc.torch._backend.multihead import inline_multihead
 from attnc.torch._backend.nodes import name_of, value_of
-from attnc.torch._backend.regions import Memory, Region
+from attnc.torch._backend.regions import Region
 from attnc.torch._backend.report import Finding, findings
 
 _CHECKPOINT = "tag_activation_checkpoint"
@@ -68,6 +69,36 @@ def _extraction_of(region: Region, memory: Memory) -> Extraction:
     return Extraction(core, core, memory)
 
 
+def _take_statistics(module: GraphModule, region: Region) -> bool:
+    """Gives a call of its own to each result with no gradient, such as the greatest score, which
+    may be taken under no_grad(), or be stored before the weights meet their values."""
+    took = False
+    for end in Memory(module.graph).in_order(region.ends):
+        memory = Memory(module.graph)
+        if end not in memory.order or not (
+            found := regions.statistic_of(end, regions.region_of(region.seeds[0]), memory)
+        ):
+            continue
+        for members in regions.with_sources(found[0], memory, masks=True), found[0]:
+            with contextlib.suppress(UnsupportedError):
+                if not (extraction := Extraction(members, found[1], memory)).trains:
+                    extraction.replace(module)
+                    took = True
+                break
+    return took
+
+
+def _take(module: GraphModule, region: Region) -> None:
+    try:
+        extraction = _extraction_of(region, Memory(module.graph))
+    except UnsupportedError:
+        is_hopeless = not region.meets_values or any(map(nodes.is_opaque, region.ends))
+        if is_hopeless or not _take_statistics(module, region):
+            raise
+        extraction = _extraction_of(regions.region_of(region.seeds[0]), Memory(module.graph))
+    extraction.replace(module)
+
+
 def _rewrite(module: GraphModule) -> Iterator[Finding]:
     inline_multihead(module)
     _simplify(module)
@@ -86,7 +117,7 @@ def _rewrite(module: GraphModule) -> Iterator[Finding]:
                 continue
             elif (region := regions.region_of(node)).is_attention:
                 done.update(region.seeds, region.ends)
-                _extraction_of(region, Memory(module.graph)).replace(module)
+                _take(module, region)
             else:
                 continue
         except UnsupportedError as error:
