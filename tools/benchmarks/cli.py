@@ -32,6 +32,7 @@ COMMANDS = {
     "record": ("recording", "record the timings that the model of time is fitted to"),
     "fit": ("fitting", "fit the model's constants to those timings; needs no GPU"),
     "models": ("models", "whole Transformers models"),
+    "compiled": ("compiled", "a training step of GPT-2, with and without the compile back end"),
     "vllm": ("engine.command", "vLLM on attnc, beside its own FlashAttention back end"),
     "accuracy": ("accuracy", "the error on a pretrained model's Q, K and V"),
     "perplexity": ("perplexity", "a pretrained model's perplexity with each format of the cache"),

@@ -8,16 +8,9 @@ import argparse
 import collections
 import fnmatch
 import gc
-import json
-import multiprocessing
 import os
-import resource
-import signal
 import sys
-import time
 import warnings
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a checkpoint
@@ -29,38 +22,7 @@ import torch
 import transformers
 
 from families.models import Result, check
-
-MEMORY_BYTES, CPU_SECONDS, BATCH = 4 << 30, 60, 50
-
-
-def _work(names: list[str], answer: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
-    for name in names:
-        limit = int(time.process_time()) + CPU_SECONDS
-        resource.setrlimit(resource.RLIMIT_CPU, (limit, resource.getrlimit(resource.RLIMIT_CPU)[1]))
-        answer.send(check(name))
-
-
-def check_apart(names: list[str]) -> Iterator[Result]:
-    """A worker takes a batch of types. If it dies, another goes on after the one at fault."""
-    context = multiprocessing.get_context("fork")  # which saves importing PyTorch each time
-    while names:
-        answers, answer = context.Pipe(duplex=False)
-        worker = context.Process(target=_work, args=(names[:BATCH], answer), daemon=True)
-        worker.start()
-        answer.close()
-        for name in names[:BATCH]:
-            names = names[1:]
-            try:
-                yield answers.recv()
-            except EOFError:
-                worker.join()
-                if worker.exitcode in (-signal.SIGXCPU, -signal.SIGKILL):
-                    yield Result(name, "not run", "it passed the limit on time or memory")
-                else:
-                    yield Result(name, "WRONG", f"it crashed, with status {worker.exitcode}")
-                break
-        worker.join()
+from families.workers import check_all
 
 
 def summarize(results: list[Result]) -> None:
@@ -87,17 +49,9 @@ def main() -> int:
     torch.set_num_threads(1)
     gc.freeze()  # or each worker's collector would copy every page
 
-    with options.results.open("a+") as file:
-        file.seek(0)
-        known = {x.model_type: x for x in (Result(**json.loads(line)) for line in file)}
-        fresh = check_apart([name for name in names if name not in known])
-        for name in names:
-            if name not in known:
-                known[name] = next(fresh)
-                print(json.dumps(known[name]._asdict()), file=file, flush=True)
-            print(f"{name:32} {known[name].verdict:16} {known[name].note}", flush=True)
-    summarize([known[name] for name in names])
-    return any(known[name].verdict == "WRONG" for name in names)
+    results = check_all(check, Result, names, options.results)
+    summarize(results)
+    return any(x.verdict == "WRONG" for x in results)
 
 
 if __name__ == "__main__":

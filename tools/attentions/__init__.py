@@ -1,0 +1,1 @@
+"""Checks the back end of torch.compile on the attention layers of other packages."""
