@@ -27,6 +27,13 @@ bool multipliesBytes(attn::GraphOp graph) {
   return graph.walk(isNarrow).wasInterrupted();
 }
 
+bool keepsCodes(attn::GraphOp graph) {
+  auto isCoded = [](tile::CopyOp copy) {
+    return WalkResult(failure(isa<tile::CodeType>(copy.getMatrix().getElementType())));
+  };
+  return graph.walk(isCoded).wasInterrupted();
+}
+
 /// Kernels, after the primitives that they need.
 std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const Source& kernels) {
   std::string text =
@@ -35,8 +42,8 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   add(templates::tiles);
   add(templates::memory);
   const bool narrow = multipliesBytes(graph) || hasAny<tile::WidenOp, tile::TransposeOp>(graph);
-  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, tile::LeastOp, attn::GatherOp,
-                       tile::LookupOp>(graph))
+  if (narrow || hasAny<attn::LookupOp, tile::SummaryOp, tile::SeekOp, tile::SeekOnOp, tile::LeastOp,
+                       attn::GatherOp, tile::LookupOp>(graph))
     add(templates::tables);
   if (hasAny<tile::LookupOp>(graph)) add(templates::biases);
   if (warps > 1) add(templates::tma);
@@ -44,6 +51,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   if (warps > 1) add(wgmmaWrappers(graph));
   if (hasAny<tile::ClearOp, tile::AtomicAddOp, tile::ConvertOp>(graph)) add(templates::sums);
   if (hasAny<tile::AddOp, tile::CollectOp, tile::WritePartOp>(graph)) add(templates::tiled);
+  if (hasAny<tile::SignalOp, tile::CountOp, tile::AwaitCountOp>(graph)) add(templates::counts);
   if (hasAny<tile::TabulateOp, tile::RowOp>(graph)) add(templates::statistics);
   if (warps > 1 && hasAny<tile::WriteOp, tile::FenceOp, tile::ResidueOp>(graph))
     add(templates::sharing);
@@ -57,6 +65,7 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   if (hasAny<attn::GatherOp>(graph)) {
     add(templates::layouts);
     add(templates::gathering);
+    if (warps == 1 && keepsCodes(graph)) add(templates::coded);
   }
   if (hasAny<tile::SchedulerOp>(graph)) add(templates::lists);
   if (hasAny<tile::FoldOp, tile::MergeOp>(graph)) add(templates::folding);

@@ -75,7 +75,8 @@ private:
   void runItem(Band& band, const WorkOrder& order, ValueRange ports) {
     item_ = order.item(b_, b_.make<tile::CtaOp>("workIndex"));
     end_ = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item_));
-    begin_ = parts_.firstIteration(b_, item_, end_);
+    search_ = parts_.firstIteration(b_, item_, end_);
+    begin_ = search_.front();
 
     for (auto [load, port] : llvm::zip(parts_.stationary, ports))
       fill(port, load, Value(), hasWork());
@@ -88,7 +89,11 @@ private:
     for (auto [load, port] : llvm::zip(parts_.stationary, ports))
       receiveStationary(band, load, port);
 
-    band.map(loop_.getResults(), runIterations(band, iterations));
+    Values results = runIterations(band, iterations);
+    for (auto [result, yielded] : llvm::zip(results, loop_.getYieldedValues()))
+      if (takesCodes(yielded.getDefiningOp()))
+        result = b_.make<tile::UnstrideOp>(nameOf(yielded), result);
+    band.map(loop_.getResults(), results);
     for (Operation* op = loop_->getNextNode(); op != nullptr; op = op->getNextNode())
       band.clone(*op);
   }
@@ -99,13 +104,19 @@ private:
   /// What a slot holds of a load.
   [[nodiscard]] tile::SharedType slotTypeOf(tile::LoadOp load) const {
     const tile::SharedType type = sharedTypeOf(load);
-    const Type codes = tile::plainCodesOf(load.getSource());
+    const Type codes = tile::codeOf(load.getSource());
     if (schedule_.keepsCodes == 0 || !codes || !llvm::is_contained(parts_.streamed, load))
       return type;
     return tile::SharedType::get(type.getContext(), type.getRows(), type.getColumns(), codes);
   }
   [[nodiscard]] bool converts(tile::LoadOp load) const {
     return isDequantized(load.getSource()) && attn::isHalf(slotTypeOf(load).getElementType());
+  }
+
+  [[nodiscard]] bool takesCodes(Operation* op) const {
+    auto matmul = dyn_cast_if_present<tile::MatmulOp>(op);
+    return matmul &&
+           isa<tile::CodeType>(slotTypeOf(KernelParts::loadOf(matmul.getB())).getElementType());
   }
 
   Value ring(StringRef name, int64_t depth, int64_t bytes) {
@@ -129,8 +140,8 @@ private:
   /// Extends `iterations` to all those for which the first of them starts copies.
   Values iterationsFrom(Values iterations) {
     while (static_cast<int64_t>(iterations.size()) <= (streams_ - 1 + depth_ - held_) / streams_) {
-      const Value next = b_.add(iterations.back(), 1);
-      iterations.push_back(parts_.filter ? parts_.seek(b_, item_, next, end_) : next);
+      if (parts_.filter) search_ = parts_.seekAfter(b_, item_, search_, end_);
+      iterations.push_back(parts_.filter ? search_.front() : b_.add(iterations.back(), 1));
     }
     return iterations;
   }
@@ -163,11 +174,13 @@ private:
       });
     // Finding an iteration takes work, so those that are known go round the loop too.
     state.append(first);
+    state.append(search_.begin() + 1, search_.end());
     state.push_back(hasWork());
     state = b_.loopWhile(state, [&](ValueRange values) {
       const ValueRange iterations = values.slice(carried, first.size());
       Values later(iterations);
-      later.push_back(parts_.seek(b_, item_, b_.add(iterations.back(), 1), end_));
+      later.append(
+          parts_.seekAfter(b_, item_, values.drop_front(carried + first.size() - 1), end_));
       Values next = body(band, iterations, values.take_front(carried));
       next.append(later.begin() + 1, later.end());
       next.push_back(b_.less(later[1], end_));
@@ -184,7 +197,9 @@ private:
                                         band.rowOffset(), b_.i32(0));
     if (schedule_.queryInRegisters != 0 &&
         (!schedule_.splitsWeights() || load == parts_.stationary.front()))
-      rows = b_.make<tile::ReadOp>(nameOf(load), rows);
+      rows = b_.make<tile::ReadOp>(
+          nameOf(load), rows,
+          llvm::any_of(load->getUsers(), [&](Operation* user) { return takesCodes(user); }));
     band.map(load.getResult(), rows);
     wholes_[load] = whole;
   }
@@ -292,6 +307,7 @@ private:
   Item item_;
   Value port_, weightsPort_, statisticsPort_, begin_, end_;
   llvm::SetVector<Value> exchanged_; ///< of the original's weights
+  Values search_;                    ///< for the latest iteration that is known
   Values weightsSlots_;
   SmallVector<tile::MapOp> statistics_;
   DenseMap<Value, Value> wholes_; ///< in shared memory, of those and of the stationary operands

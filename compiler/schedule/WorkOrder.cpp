@@ -36,9 +36,13 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& sc
   front_ = items.getFront();
   heads_ = items.getHeads();
   rows_ = items.getRows();
-  allHeads_ = setName(host.mul(items.getBatches(), heads_), "allHeads");
+  auto product = [&](Value a, Value b, StringRef name) {
+    const Value both = host.mul(a, b);
+    return both == a ? a : setName(both, name);
+  };
+  allHeads_ = product(items.getBatches(), heads_, "allHeads");
   tiles_ = setName(ceilDiv(host, rows_, host.i32(step_)), "itemsPerHead");
-  total_ = setName(host.mul(allHeads_, tiles_), "items");
+  total_ = product(allHeads_, tiles_, "items");
   const ValueRange arguments = items.getBody()->getArguments();
   list_ = items.getListed();
   together_ = list_ ? Value() : items.getTogether();
@@ -94,6 +98,16 @@ Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
     return Values{b.add(b.sub(entry, before), turn.rank), turn.head};
   });
   return rowsFrom(b, setName(own[0], "batch"), setName(own[1], "head"), b.i32(0), step_);
+}
+
+Value WorkOrder::inOrder(Builder& host) const {
+  return leadingHeads_ ? host.mul(leadingHeads_, tiles_) : total_;
+}
+
+Value WorkOrder::span(Builder& host) const {
+  if (!together_) return host.mul(tiles_, leadingHeads_ ? sharers_ - 1 : 0);
+  const Value later = host.mul(host.add(host.div(allHeads_, together_), -1), together_);
+  return host.mul(host.sub(allHeads_, later), tiles_); // the first group is the largest
 }
 
 Value WorkOrder::count(Builder& b) const {

@@ -112,6 +112,11 @@ LogicalResult SeekOp::verify() {
                                   IntegerType::get(getContext(), 1));
 }
 
+LogicalResult SeekOnOp::verify() {
+  return attn::verifyScalarRegion(getBodyRegion(), "test", getEnd().getType(),
+                                  IntegerType::get(getContext(), 1));
+}
+
 LogicalResult RoleOp::verify() {
   if (getBody()->getNumArguments() != 1 || !getBody()->getArgument(0).getType().isInteger(32))
     return emitOpError("needs its body to take one i32, the instance's number");
@@ -226,7 +231,7 @@ LogicalResult CopyOp::verify() {
   if (getOnce() && !(lockstep && gathers))
     return emitOpError("has `once` only for a gather into a lockstep ring");
   if (getKeeps() != 0 && !copiesRuns()) return emitOpError("has `keeps` only for gathered runs");
-  if (lockstep && matrix.elementType == plainCodesOf(tensor))
+  if (lockstep && gathers && matrix.elementType == codeOf(tensor))
     matrix.elementType = cast<attn::TensorType>(tensor.getType()).getElementType();
   if (!map) return verifyAccess(*this, cast<attn::TensorType>(tensor.getType()), matrix);
   const auto run = static_cast<int64_t>(map.getRows());

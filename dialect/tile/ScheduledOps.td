@@ -62,6 +62,26 @@ def Tile_SeekOp : Tile_DeviceOp<"seek", [Pure, SingleBlock]> {
   let hasVerifier = 1;
 }
 
+def Tile_SeekOnOp : Tile_DeviceOp<"seek_on", [Pure, SingleBlock]> {
+  let summary = "A `tile.seek` that goes on from the one before, and tests no index twice";
+  let description = [{
+    Indices before `tested` have been tested. Of the last 32, `passed` has a bit for each that holds and is
+    yet to be given. The results are the next index, or else `end`, and those two anew.
+
+    ```mlir
+    %next, %tested2, %passed2 = tile.seek_on %tested, %passed to %end {
+    ^bb0(%block: i32):
+      tile.yield %mayBeVisible : i1
+    }
+    ```
+  }];
+  let arguments = (ins I32:$tested, I32:$passed, I32:$end);
+  let results = (outs I32:$next, I32:$nowTested, I32:$nowPassed);
+  let regions = (region SizedRegion<1>:$bodyRegion);
+  let assemblyFormat = "$tested `,` $passed `to` $end attr-dict-with-keyword custom<Body>($bodyRegion)";
+  let hasVerifier = 1;
+}
+
 def Tile_RoleOp : Tile_OrderedOp<"role", [NoTerminator, SingleBlock, HasParent<"KernelOp">]> {
   let summary = "Warps that run one program";
   let description = [{
@@ -312,7 +332,7 @@ def Tile_CopyOp : Tile_PortOp<"copy"> {
     each aligned run of that many rows lies together. All the warps of a role that isn't `solo`
     share the work.
 
-    A gather of 8-bit codes with no scales may go into a lockstep ring as it is. With `once`, a gather's
+    A gather of codes may go into a lockstep ring as `!tile.code`. With `once`, a gather's
     rows are the first to leave the L2 cache. For runs, `keeps` has a bit for each of a place's batch, head and
     row that is looked up for 32 runs at once, and kept for the copies that follow.
 
@@ -360,9 +380,20 @@ def Tile_PrefetchRowsOp : Tile_OrderedOp<"prefetch_rows"> {
 
 def Tile_ReadOp : Tile_DeviceOp<"read", [MemoryEffects<[MemRead]>, InferTypeOpAdaptor]> {
   let summary = "Moves a matrix from shared memory to registers";
-  let arguments = (ins Tile_Shared:$input);
+  let description = [{
+    `strided` changes no value. It orders the columns as a matmul with transposed `!tile.code` takes them.
+  }];
+  let arguments = (ins Tile_Shared:$input, UnitAttr:$strided);
   let results = (outs Tile_Tile:$result);
-  let assemblyFormat = "$input attr-dict `:` type($input)";
+  let assemblyFormat = "$input (`strided` $strided^)? attr-dict `:` type($input)";
+}
+
+def Tile_UnstrideOp : Tile_DeviceOp<"unstride", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Brings a sum of products with `!tile.code` values into the usual register layout";
+  let description = [{ Until then its columns are strided, so only whole rows of it may be scaled. }];
+  let arguments = (ins Tile_Tile:$input);
+  let results = (outs Tile_Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
 }
 
 def Tile_ScratchOp : Tile_OrderedOp<"scratch", [HasParent<"KernelOp">]> {

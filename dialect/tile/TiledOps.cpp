@@ -1,5 +1,6 @@
 // Result types, verifiers and folders of the ops of stage 3.
 #include "dialect/attn/ScalarOps.h"
+#include "dialect/tile/Codes.h"
 #include "dialect/tile/Verify.h"
 
 #include <mlir/Dialect/Utils/StaticValueUtils.h>
@@ -53,10 +54,24 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
   return success();
 }
 
-/// Wide runs of columns are another layout, so nothing in their kernel may assume the usual one.
-LogicalResult verifyColumnRuns(KernelOp kernel) {
+/// Whether it is a branch or a loop that no tile leaves, nor enters unless it is the same all over.
+bool standsApart(Operation* branch) {
+  if (!isa<scf::IfOp, scf::ForOp>(branch) || branch->getNumResults() > 0) return false;
+  auto takesTile = [&](Operation* op) {
+    return WalkResult(failure(llvm::any_of(op->getOperands(), [&](Value x) {
+      return isa<TileType>(x.getType()) && !x.getDefiningOp<FillOp>() &&
+             !branch->isAncestor(x.getParentRegion()->getParentOp());
+    })));
+  };
+  return !branch->walk(takesTile).wasInterrupted();
+}
+
+/// Wide runs of columns are another layout, so nothing that they can meet may assume the usual one.
+LogicalResult verifyColumnRuns(Operation* root) {
   bool wide = false, usual = false;
-  kernel.getBodyRegion().walk([&](Operation* op) {
+  const WalkResult walk = root->walk<WalkOrder::PreOrder>([&](Operation* op) {
+    if (op != root && standsApart(op))
+      return failed(verifyColumnRuns(op)) ? WalkResult::interrupt() : WalkResult::skip();
     auto iota = dyn_cast<IotaOp>(op);
     auto store = dyn_cast<StoreOp>(op);
     const int64_t columns = iota    ? iota.getType().getColumns()
@@ -67,9 +82,10 @@ LogicalResult verifyColumnRuns(KernelOp kernel) {
     usual |=
         (isWide ? columns % 32 != 0 : columns > 1) ||
         isa<MatmulOp, MatmulAsyncOp, KeepColumnsOp, SliceOp, ReadOp, StoreAsyncOp, CollectOp>(op);
+    return WalkResult::advance();
   });
-  if (!wide || !usual) return success();
-  return kernel.emitOpError("mixes wide runs of columns, which need a multiple of 32, with others");
+  if (!wide || !usual) return failure(walk.wasInterrupted());
+  return root->emitOpError("mixes wide runs of columns, which need a multiple of 32, with others");
 }
 
 /// Once offsets are assigned, the areas lie apart and within the kernel's total.
@@ -102,8 +118,14 @@ LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Va
   const Matrix left = matrixOf(a), result = matrixOf(op->getResult(0));
   Matrix right = matrixOf(b);
   if (transposeB) std::swap(right.rows, right.columns);
-  if (isa<MatmulOp>(op) && attn::isHalf(left.elementType) && attn::isByte(right.elementType))
-    right.elementType = left.elementType;
+  const auto code = dyn_cast<CodeType>(right.elementType);
+  if (code && isa<MatmulOp>(op)) right.elementType = code.getNumber();
+  auto read = a.getDefiningOp<ReadOp>();
+  if (isa<TileType>(a.getType()) && (code && transposeB) != (read && read.getStrided()))
+    return op->emitOpError("needs a strided tile.read beside transposed codes, and nowhere else");
+  if (code && !isReadInStretches(code.getBits(), code.getGroup(), matrixOf(b).columns))
+    return op->emitOpError(
+        "needs each eighth of a row of codes to be whole pairs of bytes with one scale");
   if (!attn::isMultipliable(left.elementType) || left.elementType != right.elementType ||
       !result.elementType.isF32())
     return op->emitOpError("multiplies matrices of one 16-bit type, e4m3 or i8 into f32");
@@ -192,12 +214,19 @@ Type lookedUpTypeOf(attn::TensorType table) {
 LogicalResult LookupOp::verify() {
   const attn::TensorType table = getTable().getType();
   const auto rank = static_cast<uint64_t>(table.getRank());
+  if (getRaw() && !llvm::all_of((*this)->getUsers(), llvm::IsaPred<ArrangeOp>))
+    return emitOpError("is raw, so only a tile.arrange may use it");
   if (getIndices().size() == rank && getRowAxis() < rank && getColumnAxis() < rank &&
       getRowAxis() != getColumnAxis() && getType().getElementType() == lookedUpTypeOf(table) &&
       getType().getRows() > 1 && getType().getColumns() > kPartialSums)
     return success();
   return emitOpError("reads a whole matrix along two axes of floats or booleans, with an index for "
                      "each axis");
+}
+
+LogicalResult ArrangeOp::verify() {
+  auto lookup = getInput().getDefiningOp<LookupOp>();
+  return lookup && lookup.getRaw() ? success() : emitOpError("needs a raw tile.lookup");
 }
 
 LogicalResult SummaryOp::verify() {

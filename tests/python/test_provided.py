@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import math
+import pickle
 import sys
 
 import pytest
@@ -57,17 +58,22 @@ def turned(x, angles, interleaved):
     return x
 
 
-def test_the_modules_look_installed(fa2):
+def test_the_modules_look_installed(fa2, fa3):
     from flash_attn.bert_padding import pad_input
     from flash_attn.flash_attn_interface import flash_attn_func
     from flash_attn.layers.rotary import RotaryEmbedding
+    from flash_attn_3 import flash_attn_interface
 
     at.provide_flash_attn()
     assert sys.modules["flash_attn"] is fa2 and flash_attn_func is fa2.flash_attn_func
     assert fa2.bert_padding.pad_input is pad_input and issubclass(RotaryEmbedding, torch.nn.Module)
     assert importlib.util.find_spec("flash_attn_interface")
     assert importlib.metadata.version("flash_attn") == fa2.__version__
-    assert "flash-attn-3" in importlib.metadata.packages_distributions()["flash_attn_interface"]
+    assert flash_attn_interface.flash_attn_func is fa3.flash_attn_func
+    owners = importlib.metadata.packages_distributions()
+    assert owners["flash_attn_interface"] == owners["flash_attn_3"] == ["flash-attn-3"]
+    for function in fa2.flash_attn_func, fa3.flash_attn_func, pad_input:  # a model may hold one
+        assert pickle.loads(pickle.dumps(function)) is function
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("flash_attn.ops")
 
@@ -135,6 +141,58 @@ def test_the_weights_under_dropout_are_those_that_were_used(fa2, device, packed)
     out, want = out.view_as(q), torch.stack(wanted)
     assert_rows_near(out, want)
     assert_rows_near(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, want)))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_separate_passes_train_a_ring(fa2, device, packed):
+    """Each block of keys gets the merged output and LSE, and so its share of the gradients."""
+    q, dout = randn(device, 2, 2, 20, 4, 32)
+    k, v = randn(device, 2, 2, 40, 2, 32)
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    want = each(*leaves, causal=True)
+    wanted = torch.autograd.grad(want, leaves, dout.double())
+
+    passes, starts = fa2.flash_attn_interface, offsets(device, [20, 20])
+    forward, backward, lengths = passes._flash_attn_forward, passes._flash_attn_backward, ()
+    blocks = list(zip(k.chunk(2, 1), v.chunk(2, 1), strict=True))
+    if packed:
+        forward, backward = passes._flash_attn_varlen_forward, passes._flash_attn_varlen_backward
+        q, dout, lengths = q.flatten(0, 1), dout.flatten(0, 1), (starts, starts, 20, 20)
+        blocks = [[x.flatten(0, 1) for x in block] for block in blocks]
+    options = [
+        (*lengths, 0.0, 32**-0.5, causal, -1, -1, 0.0, None, False) for causal in (False, True)
+    ]
+    parts = [forward(q, *block, *own)[:2] for block, own in zip(blocks, options, strict=True)]
+    out, lse = at.merge_attention(*zip(*parts, strict=True))
+    assert_rows_near(out.view_as(want), want)
+
+    shares = [[torch.full_like(x, math.nan) for x in (q, *block)] for block in blocks]
+    for block, share, own in zip(blocks, shares, options, strict=True):
+        backward(dout, q, *block, out, lse.mT.contiguous().mT, *share, *own)
+    dq, dk, dv = ([x.view(2, 20, -1, 32) for x in pair] for pair in zip(*shares, strict=True))
+    for got, right in zip((sum(dq), torch.cat(dk, 1), torch.cat(dv, 1)), wanted, strict=True):
+        assert_rows_near(got, right.double())
+
+
+def test_the_separate_passes_share_their_dropout(fa2, device):
+    passes, (q, k, v, dout) = fa2.flash_attn_interface, randn(device, 4, 1, 24, 2, 32)
+    options = 0.25, 32**-0.5, False, -1, -1, 0.0, None
+    out, lse, signed, state = passes._wrapped_flash_attn_forward(q, k, v, *options, True)
+    weights = scores_and_values(q[0], k[0], v[0], 0, {})[0].softmax(-1) * (signed[0] > 0) / 0.75
+    assert_rows_near(out[0], torch.einsum("hij,jhd->ihd", weights, v[0].double()))
+
+    dv = torch.empty_like(v)
+    arguments = dout, q, k, v, out, lse, None, None, dv, *options, False
+    products = passes._wrapped_flash_attn_backward(*arguments, state)
+    assert_rows_near(dv[0], torch.einsum("hij,ihd->jhd", weights, dout[0].double()))
+    torch.testing.assert_close(products, (dout.float() * out.float()).sum(-1).mT)
+    with pytest.raises(attnc.InvalidArgumentError, match="pass the rng_state"):
+        passes._flash_attn_backward(*arguments)
+    with pytest.raises(attnc.InvalidArgumentError, match=r"softmax_lse is \[1, 24, 2\]"):
+        passes._flash_attn_backward(*arguments[:5], lse.mT, *arguments[6:], state)
+    out = passes._flash_attn_forward(q.clone().requires_grad_(), k, v, *options, False)[0]
+    with pytest.raises(attnc.UnsupportedError, match="on its own"):
+        out.sum().backward()
 
 
 def test_they_compile(fa2, fa3):
@@ -243,6 +301,19 @@ def test_padded_batches_with_used_lengths(fa3, device):
     torch.testing.assert_close(lse[1, :, :7].double(), want_lse, rtol=1e-3, atol=1e-2)
 
 
+def test_descales_leave_16_bit_tensors_alone(fa3):
+    q, k, v = randn("cpu", 3, 2, 9, 2, 32).requires_grad_()
+    descales = {f"{x}_descale": torch.full((2, 2), 3.0) for x in "qkv"}
+    want = each(q, k, v)
+    assert_rows_near(fa3.flash_attn_with_kvcache(q, k, v, **descales), want)
+    assert_rows_near(fa3.flash_attn_varlen_func(q, k, v, None, None, 9, 9, **descales), want)
+    assert_rows_near(out := fa3.flash_attn_func(q, k, v, **descales), want)
+    assert_rows_near(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, want)))
+    codes = v.detach().to(torch.float8_e4m3fn)
+    out = fa3.flash_attn_func(q, k, codes, **descales)
+    assert_rows_near(out, each(q, k, 3 * codes.float()))
+
+
 def test_grouped_heads_in_one_tensor_train(fa3):
     qkv = randn("cpu", 2, 20, 8, 32).requires_grad_()
     out = fa3.flash_attn_qkvpacked_func(qkv, causal=True, attention_chunk=8, num_heads_q=4)
@@ -292,6 +363,18 @@ def test_a_step_over_pages(fa3, device, form, causal):
     assert lse.shape == (4, 6)
 
 
+def test_tables_that_do_not_fit_the_new_keys_are_refused(fa3):
+    q, k, v = randn("cpu", 3, 2, 1, 2, 32)
+    caches, angles = randn("cpu", 2, 2, 8, 2, 32), randn("cpu", 8, 16)
+    step = {"k": k, "v": v, "cache_seqlens": 3}
+    rotary = {"rotary_cos": angles, "rotary_sin": angles, "rotary_seqlens": ints("cpu", [1])}
+    with pytest.raises(attnc.InvalidArgumentError, match=r"positions are \[1\]; .* \[2\]"):
+        fa3.flash_attn_with_kvcache(q, *caches, **step, **rotary)
+    packed = {"cu_seqlens_q": offsets("cpu", [1, 1]), "cu_seqlens_k_new": offsets("cpu", [0, 2])}
+    with pytest.raises(attnc.InvalidArgumentError, match=r"k is \[2, 1, 2, 32\]"):
+        fa3.flash_attn_with_kvcache(q[:, 0], *caches, **step, **packed)
+
+
 def test_a_step_in_fp8(fa3, device):
     q, k, v = randn(device, 3, 2, 3, 2, 64, dtype=torch.float8_e4m3fn)
     caches = randn(device, 2, 2, 40, 2, 64, dtype=q.dtype)
@@ -317,3 +400,7 @@ def test_combine(fa3, device, dtype):
         out, lse = fa3.flash_attn_combine(parts, lses, given, dtype)
         torch.testing.assert_close((out, lse), (want, lses.logsumexp(0)))
     assert out is own
+    inside = parts.view(dtype).flatten()[: own.numel()].view_as(own)
+    for wrong in inside, own.as_strided(own.shape, (64, 64, 64, 1)):
+        with pytest.raises(attnc.InvalidArgumentError, match="overlaps"):
+            fa3.flash_attn_combine(parts, lses, wrong, dtype)

@@ -9,9 +9,10 @@ from typing_extensions import Unpack
 
 from attnc._errors import InvalidArgumentError
 from attnc.torch._eager import detours
-from attnc.torch._eager.arguments import NO_WINDOW, RETURN_LSE, Window
+from attnc.torch._eager.arguments import RETURN_LSE, Window, as_window
 from attnc.torch._eager.dropout import checked_share
 from attnc.torch._eager.launcher import are_transforms_active
+from attnc.torch._eager.overlap import check_apart
 from attnc.torch._eager.prepared import autocast
 from attnc.torch._eager.subclasses import has_kind
 from attnc.torch._serve import Extras, attend, check_keywords
@@ -33,6 +34,7 @@ def _attend(
 ) -> Any:
     dropout = checked_share(dropout_p) if dropout_p else 0.0
     if torch._C._is_any_autocast_enabled():
+        check_apart(extras.get("out"), "q, k or v", given[:3])
         given = (*map(_autocast, given[:3]), *given[3:])
     try:
         results = attend(given, settings, dropout, deterministic, **extras)
@@ -47,8 +49,10 @@ def _attend(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _whole(length: Any) -> Any:
+def _whole(name: str, length: Any) -> Any:
     """A traced call keeps a tensor or a symbol, which its op reads."""
+    if length is None:
+        raise TypeError(f"{name} must be an integer, not None; an estimate will do")
     return length if is_dynamo_compiling() else int(length)
 
 
@@ -109,7 +113,7 @@ def flash_attn_func(
     scores = (
         softmax_scale,
         causal,
-        NO_WINDOW if window_size is None else tuple(window_size),
+        window_size if type(window_size) is tuple else as_window(window_size),
         softcap,
     )
     settings = "dense", *scores, False, 0, None, None, return_attn_probs
@@ -164,10 +168,10 @@ def flash_attn_varlen_func(
     scores = (
         softmax_scale,
         causal,
-        NO_WINDOW if window_size is None else tuple(window_size),
+        window_size if type(window_size) is tuple else as_window(window_size),
         softcap,
     )
-    longest = _whole(max_seqlen_q), _whole(max_seqlen_k)
+    longest = _whole("max_seqlen_q", max_seqlen_q), _whole("max_seqlen_k", max_seqlen_k)
     settings = "varlen", *scores, False, 0, *longest, return_attn_probs
     return _attend(given, settings, dropout_p, deterministic, extras)
 

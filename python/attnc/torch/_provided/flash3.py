@@ -14,7 +14,7 @@ from torch import Tensor
 from attnc._errors import InvalidArgumentError
 from attnc.torch import _flash, _kvcache
 from attnc.torch._eager.arguments import NO_WINDOW, Window, expect
-from attnc.torch._merge import merge_attention
+from attnc.torch._merge import merge_attention, rounded_into
 from attnc.torch._provided.conventions import forward_only, window_of
 from attnc.torch._provided.latent import are_adjacent, as_latent, joined
 from attnc.torch._provided.rotary import positions_of, rotated_at, split_qkv
@@ -29,6 +29,16 @@ __all__ = [
 ]
 
 _Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def _applied(qkv: tuple[Tensor, Tensor, Tensor], descales: _Descales) -> _Descales:
+    """Only codes are scaled. Engines pass a layer's scales beside 16-bit tensors too."""
+    q, k, v = (scale if _holds_codes(x) else None for x, scale in zip(qkv, descales, strict=True))
+    return q, k, v
+
+
+def _holds_codes(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype.itemsize == 1
 
 
 def _scores(
@@ -58,10 +68,9 @@ def _attend(
         )
         return results[:2] if isinstance(results, tuple) else results
 
-    is_narrow = getattr(qkv[0], "dtype", None) == torch.float8_e4m3fn
-    if qv is None and not is_narrow and all(x is None for x in descales):
+    if qv is None and not any(_holds_codes(x) for x in qkv):
         return call()
-    return forward_only("a call with qv, FP8 or descales", call, (*qkv, qv))
+    return forward_only("a call with qv or FP8", call, (*qkv, qv))
 
 
 def _packed(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,7 +100,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """As attnc's. `qv` adds qv v^T to the products, and `return_attn_probs` gives (out, lse)."""
-    descales = q_descale, k_descale, v_descale
+    descales = _applied((q, k, v), (q_descale, k_descale, v_descale))
     function = functools.partial(
         _flash.flash_attn_func,
         deterministic=deterministic,
@@ -156,7 +165,7 @@ def flash_attn_varlen_func(
         (q, cu_seqlens_q), qv = _packed(q), None if qv is None else _packed(qv)[0]
     if cu_seqlens_k is None:
         (k, cu_seqlens_k), v = _packed(k), _packed(v)[0]
-    descales = q_descale, k_descale, v_descale
+    descales = _applied((q, k, v), (q_descale, k_descale, v_descale))
     function = functools.partial(
         _flash.flash_attn_varlen_func,
         cu_seqlens_q=cu_seqlens_q,
@@ -213,9 +222,10 @@ def flash_attn_with_kvcache(
 
     `return_softmax_lse` gives (out, lse) and two empty tensors, in the place of KV splits' sums.
     """
-    descales = q_descale, k_descale, v_descale
+    descales = _applied((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     scores = _scores(softmax_scale, causal, window_size, attention_chunk, softcap, descales)
-    if k is not None and v is not None and cu_seqlens_q is not None and k.ndim == 4:
+    packs_only_queries = cu_seqlens_q is not None and cu_seqlens_k_new is None
+    if k is not None and v is not None and packs_only_queries and k.ndim == 4:
         (k, cu_seqlens_k_new), v = _packed(k), _packed(v)[0]
     if rotary_cos is not None and rotary_sin is not None and k is not None:
         if rotary_cos.itemsize == 1:
@@ -267,10 +277,9 @@ def flash_attn_combine(
     dtype = out_dtype or out_partial.dtype
     direct = out if dtype == out_partial.dtype else None
     merged, lse = merge_attention(out_partial.unbind(), lse_partial.mT.unbind(), out=direct)
-    if out is None or out is direct:
-        return merged.to(dtype), lse.mT
-    expect("out", out, merged.shape, [dtype])
-    return out.copy_(merged), lse.mT
+    if direct is None:
+        merged = rounded_into(out, merged.to(dtype), lse, [out_partial, lse_partial])
+    return merged, lse.mT
 
 
 def get_scheduler_metadata(
