@@ -227,8 +227,8 @@ def attend(
         check_kinds(Given(*given), Settings(*settings))
         if are_transforms_active():
             raise UnsupportedError(
-                "FlashAttention's functions don't run under torch.vmap or torch.func; call "
-                "scaled_dot_product_attention or flex_attention"
+                "flash_attn_with_kvcache doesn't run under torch.vmap or torch.func; call "
+                "flash_attn_func or flash_attn_varlen_func"
             ) from None
         raise
     if wrapped:
