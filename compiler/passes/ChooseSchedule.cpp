@@ -9,6 +9,8 @@
 #include "compiler/choose/PerKernel.h"
 #include "compiler/passes/Passes.h"
 
+#include <llvm/ADT/ScopeExit.h>
+
 using namespace mlir;
 
 namespace attnc {
@@ -94,6 +96,11 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
   });
   llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
   DenseSet<Operation*> done;
+  // Until the end, a joined gradient has a placeholder for a schedule, so no other leader takes it.
+  SmallVector<attn::AttentionOp> joined;
+  const llvm::scope_exit cleanup([&] {
+    for (attn::AttentionOp op : joined) op.removeScheduleAttr();
+  });
   SmallVector<Chosen> kernels;
   for (attn::AttentionOp op : ops) {
     if (done.contains(op)) continue;
@@ -112,7 +119,11 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
       kernels.push_back({*problem, schedule, op.getReduction() == attn::Reduction::Softmax});
       if (earlier && options.schedule.empty()) refuseUnused(fixed, kernels.back());
-      done.insert_range(FusedGradients(op, fusedGradients(schedule.loop)).members());
+      for (attn::AttentionOp member : FusedGradients(op, fusedGradients(schedule.loop)).members()) {
+        done.insert(member);
+        if (member != op)
+          joined.emplace_back(member).setScheduleAttr(UnitAttr::get(op.getContext()));
+      }
       op.setScheduleAttr(tile::ScheduleAttr::get(
           op.getContext(), gpu.name,
           toString(schedule, problem->cached || problem->ragged || problem->gradient)));

@@ -41,6 +41,7 @@ def test_the_kernels_are_those_of_plain_cuda(cli):
     [
         *((name, "C identifier") for name in ("", "2d", "a-b", "a b", "../a", "a\n#x", "naïve")),
         *((name, "reserves") for name in ("int", "class", "main", "__x", "_X", "errno")),
+        *((name, "C library") for name in ("exp", "select")),
         ("attnc_launcher_k", "clash"),
         ("x" * 300, "longer than 200"),
     ],

@@ -41,6 +41,12 @@ def straight_through(q, k, v):
     return (s + (s.tanh() - s).detach()).softmax(-1) @ v
 
 
+def straight_through_weights(q, k, v):
+    s = scores(q, k)
+    p = s.softmax(-1)
+    return p @ v + (2 * s).softmax(-1).detach() @ v - p.detach() @ v
+
+
 def teacher(q, k, v):
     p = scores(q, k).softmax(-1)
     with torch.no_grad():
@@ -59,7 +65,16 @@ def same_tensor(q, k, v):
 
 
 @pytest.mark.parametrize(
-    "function", [stabilized, fixed_total, straight_through, teacher, scaled_by_norms, same_tensor]
+    "function",
+    [
+        stabilized,
+        fixed_total,
+        straight_through,
+        straight_through_weights,
+        teacher,
+        scaled_by_norms,
+        same_tensor,
+    ],
 )
 def test_gradients_are_eager_pytorchs(device, function):
     check_fused(function, *inputs(device))

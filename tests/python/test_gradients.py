@@ -105,6 +105,14 @@ def test_one_tensor_in_several_roles(function):
     )
 
 
+def test_two_attentions_over_the_same_operands(device):
+    def twice(q, k, v):
+        s = q @ k.mT / 4
+        return s.softmax(-1) @ v + (2 * s).softmax(-1) @ v
+
+    check_fused(twice, *(randn(device, 2, 3, 70, 16) for _ in "qkv"))
+
+
 def test_upstream_gradients_with_any_strides():
     qkv = [x.requires_grad_() for x in random_inputs("cpu", 2, 2, 16, 20, 16)]
     for function in sdpa, at.flex_attention:

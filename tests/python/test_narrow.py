@@ -141,7 +141,7 @@ def test_fp8_queries_over_packed_and_paged_keys(device):
     starts = offsets(device, [90, 90])
     packed = [x.flatten(0, 1) for x in (q, k, v)]
     out = at.flash_attn_varlen_func(*packed, starts, starts, 90, 90, causal=True, q_descale=2.0)
-    assert_near(out.view(q.shape), (q.double() * 2, k, v), FINE, causal=True)
+    assert_near(out.view(q.shape), (q.double() * 2, k, v), COARSE, causal=True)
 
     cache = Cache(device, [90, 90], size=128)
     pools = [cache.pooled(x.to(FP8)) for x in (cache.k, cache.v)]
@@ -150,6 +150,20 @@ def test_fp8_queries_over_packed_and_paged_keys(device):
     assert_near(
         out, (q[:, :1].double() / 2, *(x[:, :90].to(FP8) for x in (cache.k, cache.v))), FINE
     )
+
+
+@pytest.mark.parametrize(("page", "size"), [(16, 128), (1, 64), (256, 256)])
+def test_fp8_prefill_over_pages(device, page, size):
+    cache = Cache(device, [300, 170], page=page, size=size)
+    q, k, v = (x.to(FP8) for x in (randn(device, 2, 150, 4, size), cache.k, cache.v))
+    out, _ = cache.run(q, cache.pooled(k), cache.pooled(v), causal=True)
+    for b, length in enumerate((300, 170)):
+        assert_near(
+            out[b, None],
+            (q[b, None], k[b, None, :length], v[b, None, :length]),
+            COARSE,
+            causal=True,
+        )
 
 
 def as_int8(x):

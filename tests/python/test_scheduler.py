@@ -8,6 +8,8 @@ from attention_checks import randn
 from serving_checks import Cache, assert_requests, offsets
 
 import attnc
+import attnc.torch as at
+from attnc._library import library
 
 STEPS = {
     "a chunk of a long prompt": ([70], [2500]),
@@ -50,3 +52,29 @@ def test_a_layer_needs_four_kernels_for_all_its_batches(cuda, group):
         pools = cache.pooled(cache.k), cache.pooled(cache.v)
         run(cache, pools, q, [1] * count, max_seqlen_q=longest)
     assert 1 <= loaded() - before <= 4
+
+
+def test_a_steps_layers_plan_once(device, monkeypatch):
+    planned, launch = [], library.attnc_call_launch_planned
+    monkeypatch.setattr(
+        library, "attnc_call_launch_planned", lambda *x: planned.append(x) or launch(*x)
+    )
+    queries, keys = STEPS["one more"]
+    layers = [Cache(device, keys, heads=1, size=32) for _ in range(3)]
+    q, lengths = randn(device, sum(queries), 4, 32), layers[0].lengths
+    starts, others = offsets(device, queries), offsets(device, queries[::-1])
+
+    def attend(starts):
+        options = {"cu_seqlens_q": starts, "max_seqlen_q": 40, "cache_seqlens": lengths}
+        return torch.stack([cache.run(q, causal=True, **options)[0] for cache in layers])
+
+    wanted = attend(starts), attend(others)
+    with at.Step(starts, lengths):
+        assert attend(starts).equal(wanted[0]) and attend(others).equal(wanted[1])
+    assert attend(starts).equal(wanted[0])
+    assert len(planned) == (0 if device == "cpu" else 2)
+
+
+def test_a_step_takes_only_tensors():
+    with pytest.raises(TypeError, match="takes tensors, not list"):
+        at.Step([1, 2])

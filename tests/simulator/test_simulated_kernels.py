@@ -40,6 +40,11 @@ FORWARD = [
     "--page-size 16 --varlen --batch 2 --seq 70 --kv-seq 500 --causal --kv-dtype e4m3",
     "--page-size 8 --seq 70 --kv-seq 300 --causal --kv-dtype int6 --head-dim 192 --dtype f16",
     "--decode --latent --heads 16 --kv-seq 300 --page-size 64 --kv-dtype e4m3",
+    "--decode --page-size 16 --kv-seq 400 --kv-dtype int4 --head-dim 256 --dtype f16",
+    "--decode --page-size 16 --kv-seq 400 --seq 3 --kv-dtype int8 --head-dim 64 --kv-scales 32",
+    "--fp8 --page-size 16 --varlen --batch 2 --seq 150 --kv-seq 400 --causal",
+    "--fp8 --page-size 1 --seq 70 --kv-seq 1100 --head-dim 64 --schedule splits=3",
+    "--fp8 --varlen --batch 3 --seq 170 --window 60,0 --head-dim 96",
     "--fp8 --seq 200 --kv-seq 1000",
     "--fp8 --seq 200 --causal --scale-block 64",
     "--int8-qk --seq 200 --causal --head-dim 64",
@@ -75,9 +80,12 @@ BACKWARD = [
         )
     ),
     ("h100", "--head-dim 20 --heads 7 --kv-heads 1 --varlen --batch 2 --mask i//70==j//70"),
-    # With enough heads for the consumers to pre- and postprocess some.
-    ("h100", "--head-dim 72 --heads 12 --batch 2 --schedule loop=dkdvdq-warpgroup"),
-    ("h100", "--head-dim 32 --heads 3 --batch 50 --causal --sinks --schedule loop=dkdvdq"),
+    # With enough heads and rows for the consumers to pre- and postprocess some.
+    ("h100", "--head-dim 72 --heads 6 --seq 520 --causal --schedule loop=dkdvdq-warpgroup"),
+    (
+        "h100",
+        "--head-dim 80 --heads 2 --batch 3 --seq 512 --window 99,0 --sinks --schedule loop=dkdvdq",
+    ),
 ]
 
 
@@ -98,8 +106,9 @@ def test_forward(attnc, gpu, flags):
 
 @pytest.mark.parametrize(("gpu", "flags"), BACKWARD)
 def test_backward(attnc, tmp_path, gpu, flags):
-    options = "--gpu", gpu, "--backward", "--lse", "--seq", 200, "--dump-dir", "dumps"
-    attnc("emit", *options, *with_heads(flags), "-o", "kernels.cu")
+    options = "--gpu", gpu, "--backward", "--lse", "--dump-dir", "dumps"
+    length = () if "--seq" in flags else ("--seq", 200)
+    attnc("emit", *options, *length, *with_heads(flags), "-o", "kernels.cu")
     [graph] = tmp_path.glob("dumps/*choose-schedule.mlir")
     attnc("run", graph, "--gpu", gpu, "--device", "cpu", "--stage", 2, "-o", "wanted")
     attnc("run", graph, "--gpu", gpu, "--device", "cuda", "-o", "got", **seed_of(flags))

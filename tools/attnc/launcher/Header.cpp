@@ -7,9 +7,11 @@
 
 #include <llvm/ADT/STLExtras.h>
 #include <llvm/ADT/StringExtras.h>
+#include <llvm/Support/DynamicLibrary.h>
 #include <llvm/Support/xxhash.h>
 
 #include <algorithm>
+#include <gnu/lib-names.h>
 #include <set>
 
 namespace attnc::cli {
@@ -32,6 +34,12 @@ constexpr llvm::StringRef kReserved =
 
 bool isReserved(llvm::StringRef name) {
   return llvm::is_contained(llvm::split(kReserved, ' '), name);
+}
+
+bool isInLibc(const std::string& name) {
+  return llvm::any_of(std::array{LIBC_SO, LIBM_SO}, [&](const char* library) {
+    return llvm::sys::DynamicLibrary::getPermanentLibrary(library).getAddressOfSymbol(name.c_str());
+  });
 }
 
 bool isWordCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
@@ -158,6 +166,7 @@ void checkLauncherName(std::string_view name) {
       name[0] == '_' && (name.size() == 1 || name[1] == '_' || llvm::isUpper(name[1]));
   if (isReserved(name) || isCompilers || name == "main" || name == "std" || name == "NULL")
     refuseName("C or C++ reserves it");
+  if (isInLibc(std::string(name))) refuseName("the C library has a function of that name");
   if (name == "attnc" || name.starts_with("attnc_launcher_"))
     refuseName("attnc's own names would clash with it");
 }
