@@ -26,7 +26,10 @@ public:
     const bool streams = problem.isMemoryBound();
     const bool waits = problem.gradient && problem.isTiny();
     search.tries<&Schedule::blockM>(streams ? Values{16, 32} : Values{128, 64, 32, 16});
-    search.triesBlocksOfKeys({128, 64, 32, 16}, /*invariant=*/64);
+    // Converting kept codes takes many warps to hide, and blocks of 16 pay too much for their
+    // softmax.
+    const bool converts = streams && !problem.sharesValues && canKeepCodes(problem, Schedule());
+    search.triesBlocksOfKeys(converts ? Values{32} : Values{128, 64, 32, 16}, /*invariant=*/64);
     search.tries<&Schedule::stages>(problem.gradient ? Values{2} : Values{1, 2});
     if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
     search.tries<&Schedule::bandRows>(streams || waits ? Values{16} : Values{16, 32});
@@ -34,9 +37,9 @@ public:
     if (!problem.gradient)
       search.tries<&Schedule::lazyMaximum>(
           streams || problem.weighted || problem.invariant ? Values{0} : Values{1, 0});
-    search.tries<&Schedule::resident>(streams ? Values{1, 2, 3, 4, 6, 8, 12}
-                                      : waits ? Values{1, 2, 3, 4}
-                                              : Values{1, 2, 3});
+    Values resident = streams ? Values{1, 2, 3, 4, 6, 8} : Values{1, 2, 3};
+    if (converts || waits) resident.push_back(converts ? 12 : 4);
+    search.tries<&Schedule::resident>(resident);
     search.triesLoops(problem.gradient ? std::vector{Loop::Gradient, Loop::DkDv, Loop::DkDvDq}
                                        : std::vector{Loop::Forward});
 
@@ -55,8 +58,7 @@ public:
       return "keepsCodes and readsOnce are for gathered keys";
     if (s.keepsCodes != 0 && !canKeepCodes(problem, s))
       return "keepsCodes=1 needs codes of which an eighth of a row is whole pairs of bytes with "
-             "one "
-             "scale, and no batch invariance";
+             "one scale, and no batch invariance";
     if (exchangedTiles(s) > 0 && s.parts > 1) return "weights that warps share come in one part";
     if (s.splitsWeights() && s.blockN < 32) return "two warps can't share a block of 16 keys";
     if (s.bandRows > 32 || s.blockM % s.bandRows != 0) return "a warp takes 16 or 32 queries";

@@ -9,10 +9,8 @@ constexpr int kControlBytes = 32; // for each slot of a ring with barriers
 
 void searchForward(const Problem& problem, Search& search) {
   // Beside three consumers, a producer lacks the registers to gather, and packed sequences
-  // are often short. Tables and sparse patterns mostly come in blocks of 64 or 128, but
-  // narrow heads need a third consumer to cover the softmax.
-  const bool staysSmall = problem.cached || problem.ragged ||
-                          (problem.sparse && (problem.keySize > 64 || problem.triangular));
+  // are often short. Tables and sparse patterns mostly come in blocks of 64 or 128.
+  const bool staysSmall = problem.cached || problem.ragged || problem.sparse;
   search.tries<&Schedule::blockM>(staysSmall ? Values{128, 64} : Values{128, 64, 192, 256});
   const bool seesFewKeys = problem.hasShortSequences() || problem.packsWindow();
   search.triesBlocksOfKeys(seesFewKeys           ? Values{64, 32, 16}

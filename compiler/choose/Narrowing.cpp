@@ -98,9 +98,11 @@ void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fix
   auto isGather = [](Value x) { return x.getDefiningOp<attn::GatherOp>(); };
   const std::optional<Problem> problem = problemOf(op);
   if (!problem) return;
-  if (hopper && llvm::all_of(codes, holdsFloats) && isGather(op.getKey()) &&
-      isGather(op.getValue()) && !problem->sharesValues && takesByteWeights(op) &&
-      !problem->isMemoryBound())
+  // Up to this size the softmax sets the speed, and e4m3 weights only add to its work.
+  constexpr int kNarrow = 64;
+  if (hopper && problem->keySize > kNarrow && llvm::all_of(codes, holdsFloats) &&
+      isGather(op.getKey()) && isGather(op.getValue()) && !problem->sharesValues &&
+      takesByteWeights(op) && !problem->isMemoryBound())
     rereadAll(op, /*asF16=*/false);
   // f16 holds every code and weight, and takes a quarter of bf16's instructions to make.
   else if (typeOf(op.getQuery()).getElementType().isBF16())

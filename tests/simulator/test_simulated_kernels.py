@@ -43,7 +43,7 @@ FORWARD = [
     "--decode --page-size 16 --kv-seq 400 --kv-dtype int4 --head-dim 256 --dtype f16",
     "--decode --page-size 16 --kv-seq 400 --seq 3 --kv-dtype int8 --head-dim 64 --kv-scales 32",
     "--fp8 --page-size 16 --varlen --batch 2 --seq 150 --kv-seq 400 --causal",
-    "--fp8 --page-size 1 --seq 70 --kv-seq 1100 --head-dim 64 --schedule splits=3",
+    "--fp8 --page-size 1 --seq 70 --kv-seq 1100 --head-dim 80 --schedule splits=3",
     "--fp8 --varlen --batch 3 --seq 170 --window 60,0 --head-dim 96",
     "--fp8 --seq 200 --kv-seq 1000",
     "--fp8 --seq 200 --causal --scale-block 64",
