@@ -1,5 +1,6 @@
 // Canonicalize. Needs: any graph. Gives: no foldable, repeated or unused op, so that equal values
 // are one value.
+#include "compiler/gradient/Tape.h"
 #include "compiler/passes/Passes.h"
 
 #include <mlir/IR/Dominance.h>
@@ -20,6 +21,25 @@ void simplify(attn::GraphOp graph) {
   IRRewriter rewriter(graph.getContext());
   DominanceInfo dominance(graph);
   eliminateCommonSubExpressions(rewriter, dominance, graph);
+}
+
+void copyRepeatedOutputs(attn::GraphOp graph) {
+  Operation* end = graph.getBody()->getTerminator();
+  Builder host(graph.getLoc(), end);
+  DenseMap<Value, Value> latest;
+  for (OpOperand& output : end->getOpOperands()) {
+    auto [entry, isFirst] = latest.try_emplace(output.get(), output.get());
+    if (isFirst) continue;
+    const Value source = entry->second;
+    Operation* op = source.getDefiningOp();
+    entry->second =
+        isa<attn::ScatterAddOp>(op)
+            ? host.clone(*op)->getResult(0)
+            : gradient::rows(host, "copy", typeOf(source), [&](Builder& b, ValueRange at) {
+                return gradient::read(b, source, at);
+              });
+    output.set(entry->second);
+  }
 }
 
 LogicalResult canonicalize(attn::GraphOp graph, const LoweringOptions&) {

@@ -58,26 +58,6 @@ Value resultFor(Tape& tape, Value input) {
   return gradient::zeros(tape.host, type);
 }
 
-/// Equal gradients are one value by now, and each output needs its own.
-void copyRepeatedOutputs(attn::GraphOp graph) {
-  Operation* end = graph.getBody()->getTerminator();
-  Builder host(graph.getLoc(), end);
-  DenseMap<Value, Value> latest;
-  for (OpOperand& output : end->getOpOperands()) {
-    auto [entry, isFirst] = latest.try_emplace(output.get(), output.get());
-    if (isFirst) continue;
-    const Value source = entry->second;
-    Operation* op = source.getDefiningOp();
-    entry->second =
-        isa<attn::ScatterAddOp>(op)
-            ? host.clone(*op)->getResult(0)
-            : gradient::rows(host, "copy", typeOf(source), [&](Builder& b, ValueRange at) {
-                return gradient::read(b, source, at);
-              });
-    output.set(entry->second);
-  }
-}
-
 void sweep(attn::GraphOp graph, std::span<const std::string> names) {
   llvm::SetVector<Value> wanted;
   for (const std::string& name : names)

@@ -25,9 +25,6 @@ void trim(attn::AttentionOp op) {
 
 LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
   Operation* end = graph.getBody()->getTerminator();
-  if (llvm::SmallDenseSet<Value>(end->operand_begin(), end->operand_end()).size() !=
-      end->getNumOperands())
-    return end->emitOpError("returns one tensor twice; return it once");
   try {
     fusion::Pool pool(graph.getLoc());
     fusion::Reader reader(pool);
@@ -48,6 +45,7 @@ LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
     trim(op);
   simplify(graph);
   if (llvm::count_if(graph.getOps<attn::AttentionOp>(), hardenMask) > 0) simplify(graph);
+  copyRepeatedOutputs(graph);
   return success();
 }
 

@@ -20,4 +20,7 @@ mlir::LogicalResult differentiate(attn::GraphOp graph, std::span<const std::stri
 /// Folds, merges equal ops and drops unused ones. It never changes control flow.
 void simplify(attn::GraphOp graph);
 
+/// Equal outputs of a fused graph are one value after `simplify`. This gives each its own.
+void copyRepeatedOutputs(attn::GraphOp graph);
+
 } // namespace attnc

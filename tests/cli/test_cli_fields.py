@@ -22,8 +22,8 @@ def emit(flags, schedule):
         ("", "splitFill=200"),
         ("--decode", "splits=1,splitFill=200"),
         ("--decode", "packedHeads=1"),
-        ("--decode --kv-dtype int4", "stages=3"),
-        ("--decode --kv-dtype int4", "spareSlot=1"),
+        ("--decode --kv-dtype int4 --head-dim 96", "stages=3"),
+        ("--decode --kv-dtype int4 --head-dim 96", "spareSlot=1"),
         ("--fp8", "splits=4"),
         (BACKWARD, "splits=4"),
         (BACKWARD, "lazyMaximum=0"),
@@ -74,7 +74,7 @@ def test_a_graph_with_no_attention(cli):
 
 
 def test_a_whole_schedule_may_name_every_field(cli):
-    flags = "--decode --kv-dtype int4"
+    flags = "--decode --kv-dtype int4 --head-dim 96"
     cuda = cli("emit", "--gpu", "h100", *flags.split()).stdout
     fields = dict(re.findall(r"(\w+)=(\w+)", re.search(r"// family=.*\n(//.*\n)*", cuda)[0]))
     fields |= {"stages": 2, "splits": 1, "splitFill": 200}

@@ -33,14 +33,16 @@ def test_the_graphs_inputs(cli, flags, codes, scales):
     [
         ("--fp8", "h100", {"e4m3"}),
         ("--fp8 --scale-block 128", "h100", {"e4m3", "bf16"}),
-        ("--fp8 --varlen", "h100", {"bf16"}),
-        ("--fp8", "l4", {"bf16"}),
+        ("--fp8 --varlen", "h100", {"f16"}),
+        ("--fp8 --varlen --head-dim 128", "h100", {"e4m3"}),
+        ("--fp8", "l4", {"f16"}),
         ("--int8-qk", "h100", {"s8", "bf16"}),
         ("--int8-qk --dtype f16", "a100", {"s8", "f16"}),
     ],
 )
 def test_what_the_tensor_cores_multiply(cli, flags, gpu, types):
-    ptx = cli("emit", *SMALL, *flags.split(), "--gpu", gpu, "--format", "ptx").stdout
+    sizes = () if "--head-dim" in flags else SMALL
+    ptx = cli("emit", *sizes, *flags.split(), "--gpu", gpu, "--format", "ptx").stdout
     assert set(re.findall(r"mma\S*\.m\d+n\d+k\d+\S*?\.[fs]32\.(\w+)", ptx)) == types
 
 

@@ -113,6 +113,17 @@ def test_two_attentions_over_the_same_operands(device):
     check_fused(twice, *(randn(device, 2, 3, 70, 16) for _ in "qkv"))
 
 
+def test_results_that_are_equal(device):
+    def equals(q, k, v):
+        outs = [(q @ k.mT / 4).softmax(-1) @ v for _ in range(2)]
+        totals = [(q @ k.mT / 4).logsumexp(-1) for _ in range(3)]
+        return *outs, outs[0].transpose(1, 2), outs[0].clone(), *totals
+
+    qkv = [randn(device, 2, 3, 70, 16) for _ in "qkv"]
+    assert "Schedule" in at.fuse(equals).explain(*qkv)  # which goes as far as a launch plan
+    check_fused(equals, *qkv)
+
+
 def test_upstream_gradients_with_any_strides():
     qkv = [x.requires_grad_() for x in random_inputs("cpu", 2, 2, 16, 20, 16)]
     for function in sdpa, at.flex_attention:

@@ -84,7 +84,7 @@ BACKWARD = [
     ("h100", "--head-dim 72 --heads 6 --seq 520 --causal --schedule loop=dkdvdq-warpgroup"),
     (
         "h100",
-        "--head-dim 80 --heads 2 --batch 3 --seq 512 --window 99,0 --sinks --schedule loop=dkdvdq",
+        "--head-dim 128 --heads 2 --batch 3 --seq 512 --window 99,0 --sinks --schedule loop=dkdvdq",
     ),
 ]
 

@@ -15,10 +15,3 @@ attn.graph @g(%table: [M, N] f32) {
   %t = attn.sum %table : [M, N] f32
   attn.return %t : [M, 1] f32
 }
-
-// -----
-
-attn.graph @g(%q: [B, H, M, 64] f16) {
-  // expected-error @below {{returns one tensor twice}}
-  attn.return %q, %q : [B, H, M, 64] f16, [B, H, M, 64] f16
-}

@@ -33,6 +33,11 @@ def _rewritten(root: Node, done: dict[Node, Node], rule: Callable[[Node], Node |
     return done[root]
 
 
+def assume_gradients() -> None:
+    """Has the current trace take every source to need one."""
+    current().needs_gradient = lambda _: True
+
+
 def _is_tracked(node: Node) -> bool:
     """Whether it is a leaf to which a gradient flows. A mod's `score` may always be."""
     trace = current()

@@ -20,7 +20,8 @@ _LIBRARIES = {
     *("logging", "math", "operator", "torch", "typing", "warnings"),
     *("enum", "_functools", "_operator"),
 }
-_OWN = ("attnc.torch._trace.attentions", "attnc.torch._flex")  # their functions take stand-ins
+# Their functions take stand-ins, or work on the trace itself.
+_OWN = ("attnc.torch._trace.attentions", "attnc.torch._trace.detaching", "attnc.torch._flex")
 _READS_SETTING = re.compile(r"_?(is|are|get|current)_\w+|\w+_(enabled|seed|count)")
 _WRITES_SETTING = re.compile(r"_?(set|use|enable)_\w+|(manual_)?seed(_all)?")
 # The cache tells these modes apart by itself, and the others' answers never change.

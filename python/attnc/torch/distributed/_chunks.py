@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from attnc._errors import UnsupportedError
-from attnc._ir.nodes import current
 from attnc.torch._flex import flex_attention
 from attnc.torch._trace import cache
 from attnc.torch._trace.blame import blame
 from attnc.torch._trace.bound import Bound, bind
 from attnc.torch._trace.cache import family_of
+from attnc.torch._trace.detaching import assume_gradients
 from attnc.torch._trace.program import Program
 from attnc.torch._trace.tracer import Call
 from attnc.torch.distributed._mods import Mod, Origin, moved
@@ -35,7 +35,7 @@ def _partial(
     query: Any, key: Any, value: Any, score_mod: Any, mask_mod: Any, scale: Any, grouped: bool
 ) -> Any:
     """A trace rounds only what it returns, so this output keeps the accumulator's float32."""
-    current().needs_gradient = lambda _: True  # the backward pass runs it on other tensors
+    assume_gradients()  # the backward pass runs it on other tensors
     out, lse = flex_attention(
         query, key, value, score_mod, None, scale, grouped, return_lse=True, mask_mod=mask_mod
     )
