@@ -56,10 +56,12 @@ std::vector<Transfer> unitsOfBox(u64 address, std::initializer_list<u32> coordin
 } // namespace
 
 void copyAsync(u32 to, u64 from, u32 size, u32 bytesRead) {
-  if ((size != kUnit && size != 4) || bytesRead > size) fail("a cp.async of other than 4 or 16 bytes isn't modelled");
+  if ((size != kUnit && size != 4) || bytesRead > size)
+    fail("a cp.async of other than 4 or 16 bytes isn't modelled");
   SharedMemory& memory = block().shared;
   memory.startWriting(to, size);
-  const Transfer unit{to, bytesRead == 0 ? nullptr : global(from, bytesRead, size), bytesRead, size};
+  const Transfer unit{to, bytesRead == 0 ? nullptr : global(from, bytesRead, size), bytesRead,
+                      size};
   thread().copies.add([unit, &memory] { unit.load(memory); });
 }
 

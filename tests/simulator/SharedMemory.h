@@ -17,7 +17,8 @@ public:
   const char* read(u32 address, u32 bytes);
   char* write(u32 address, u32 bytes);
 
-  /// Of a unit, or a word of it. Between a start and its end, nothing may write it; nor read one that is written.
+  /// Of a unit, or a word of it. Between a start and its end, nothing may write it; nor read one
+  /// that is written.
   const char* startReading(u32 address);
   const char* endReading(u32 address);
   void startWriting(u32 address, u32 bytes = kUnit);
