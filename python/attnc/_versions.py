@@ -10,13 +10,13 @@ OLDEST = {"torch": (2, 8), "transformers": (5, 4)}
 VLLM = (0, 26), (0, 36)
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def check_version(package: str, version: str) -> None:
     major, minor = OLDEST[package]
-    found_major, found_minor = _release(version)
+    found_major, found_minor = release(version)
     if found_major != major or found_minor < minor:
         raise ImportError(
             f"attnc.{package} needs {package} {major}.{minor} or a later {major}.x, and this is "
@@ -26,7 +26,7 @@ def check_version(package: str, version: str) -> None:
 
 def check_vllm(version: str) -> None:
     """Raises no ImportError, whose message vLLM would drop."""
-    if _release(version) not in VLLM:
+    if release(version) not in VLLM:
         tested = [f"{major}.{minor}" for major, minor in VLLM]
         raise UnsupportedError(
             f"attnc's back end needs vLLM {' or '.join(tested)}, and this is {version}; run "

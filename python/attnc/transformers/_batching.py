@@ -9,13 +9,18 @@ from torch import Tensor
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from attnc._errors import UnsupportedError
+from attnc._versions import release
 from attnc.torch import flash_attn_varlen_func
 from attnc.transformers._attention import attention, in_halves
 from attnc.transformers._masking import make_mask
 from attnc.transformers._options import check_options
 
+_RELEASE = release(transformers.__version__)
+# The releases in which its batching changed. Before the last, attention updates the cache.
+_KEEPS_WINDOWS, _DROPS_PREFIX, _UPDATES_IN_LAYERS = (5, 17), (5, 19), (5, 24)
+
 # What a model's config names while it is batched. Transformers builds no masks for a name with
-# "flash" in it. Its earlier releases put "paged|" before any name themselves.
+# "flash" in it, or in its earlier releases for one with this prefix.
 _BATCHED, _PAGED = "attnc_flash", "paged|attnc"
 _BOOKKEEPING = {"read_index", "write_index", "logits_indices", "logits_processor_args"}
 
@@ -78,36 +83,42 @@ def _attend(
     return out[None], None
 
 
-def _attend_either_way(*args: Any, **options: Any) -> tuple[Tensor, None]:
-    """The manager also makes an ordinary call, to learn what the layers cache."""
-    function: Any = _attend if "read_index" in options else attention
-    results: tuple[Tensor, None] = function(*args, **options)
-    return results
+def _update_by_indices(module: Any, key: Tensor, value: Tensor, options: dict[str, Any]) -> Any:
+    kind = _layer_type(module)
+    if kind != "full_attention" and _RELEASE < _KEEPS_WINDOWS:
+        raise UnsupportedError(
+            f"the paged cache of Transformers {transformers.__version__} gives a window the "
+            "wrong keys after a long prompt; upgrade it, or use generate()"
+        )
+    for name in "cu_seq_lens_k", "max_seqlen_k":
+        if isinstance(options[name], dict):
+            options[name] = options[name][kind]
+    options["max_length_q"] = options.pop("max_seqlen_q")
+    options["max_length_k"] = options.pop("max_seqlen_k")
+    indices = options["read_index"], options["write_index"]
+    rows = options["cache"].update(key, value, module.layer_idx, *indices)
+    return [x.transpose(0, 1)[None] for x in rows]
 
 
-def _update_and_attend(
+def _attend_either_way(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """Under "paged|", the layer leaves the cache to its attention."""
-    if "read_index" in options:
-        if _layer_type(module) != "full_attention":
-            raise UnsupportedError(
-                f"the paged cache of Transformers {transformers.__version__} gives a window the "
-                "wrong keys after a long prompt; upgrade it, or use generate()"
-            )
-        indices = options["read_index"], options["write_index"]
-        rows = options["cache"].update(key, value, module.layer_idx, *indices)
-        key, value = (x.transpose(0, 1)[None] for x in rows)
-        options["max_length_q"] = options.pop("max_seqlen_q")
-        options["max_length_k"] = options.pop("max_seqlen_k")
+    """The manager also makes an ordinary call, to learn what the layers cache."""
+    if "read_index" not in options:
+        return attention(module, query, key, value, *args, **options)
+    if _RELEASE < _DROPS_PREFIX:
+        key, value = _update_by_indices(module, key, value, options)
+    elif _RELEASE < _UPDATES_IN_LAYERS:
+        key, value = options["cache"].update(key, value, module.layer_idx, options)
     return _attend(module, query, key, value, *args, **options)
 
 
 def register_batching() -> None:
     """The manager admits only names that it knows, and has no hook for others."""
     transformers.AttentionInterface.register(_BATCHED, _attend_either_way)
-    transformers.AttentionMaskInterface.register(_BATCHED, make_mask)
-    transformers.AttentionInterface.register(_PAGED, _update_and_attend)
+    if _RELEASE >= _UPDATES_IN_LAYERS:  # earlier ones would build a mask at each step
+        transformers.AttentionMaskInterface.register(_BATCHED, make_mask)
+    transformers.AttentionInterface.register(_PAGED, _attend_either_way)
     original = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
     if original is None:
         return
@@ -116,7 +127,8 @@ def register_batching() -> None:
     def switch(manager: Any, model: Any, *args: Any, **options: Any) -> None:
         if model.config._attn_implementation == "attnc":
             # set_attn_implementation would try to load FlashAttention for this name.
-            model.config._attn_implementation, manager._original_attn_impl = _BATCHED, "attnc"
+            name = _PAGED if _RELEASE < _DROPS_PREFIX else _BATCHED
+            model.config._attn_implementation, manager._original_attn_impl = name, "attnc"
         else:
             original(manager, model, *args, **options)
 
