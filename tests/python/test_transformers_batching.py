@@ -5,6 +5,7 @@ import torch
 import transformers
 from test_transformers import pair, tokens
 
+from attnc import UnsupportedError
 from attnc.torch._eager import launcher
 
 
@@ -26,4 +27,6 @@ def test_generate_batch_gives_the_likeliest_tokens(device, kind, monkeypatch):
         ids = torch.tensor([result.prompt_ids + new[:-1]], device=device)
         logits = eager(ids).logits[0, -6:]
         assert (logits.amax(-1) - logits[range(6), new]).max() < 0.02 * logits.std()
-    assert ours.config._attn_implementation == "attnc"
+    if ours.config._attn_implementation != "attnc":  # as the first releases leave it
+        with pytest.raises(UnsupportedError, match="set_attn_implementation"):
+            ours(ids)

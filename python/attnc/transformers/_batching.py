@@ -21,7 +21,7 @@ _KEEPS_WINDOWS, _DROPS_PREFIX, _UPDATES_IN_LAYERS = (5, 17), (5, 19), (5, 24)
 
 # What a model's config names while it is batched. Transformers builds no masks for a name with
 # "flash" in it, or in its earlier releases for one with this prefix.
-_BATCHED, _PAGED = "attnc_flash", "paged|attnc"
+_NAME = "paged|attnc" if _RELEASE < _DROPS_PREFIX else "attnc_flash"
 _BOOKKEEPING = {"read_index", "write_index", "logits_indices", "logits_processor_args"}
 
 
@@ -100,25 +100,31 @@ def _update_by_indices(module: Any, key: Tensor, value: Tensor, options: dict[st
     return [x.transpose(0, 1)[None] for x in rows]
 
 
-def _attend_either_way(
+def _update_and_attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """The manager also makes an ordinary call, to learn what the layers cache."""
-    if "read_index" not in options:
-        return attention(module, query, key, value, *args, **options)
-    if _RELEASE < _DROPS_PREFIX:
+    """An ordinary call has no mask here, so `_attend` refuses it."""
+    if "read_index" in options and _RELEASE < _DROPS_PREFIX:
         key, value = _update_by_indices(module, key, value, options)
-    elif _RELEASE < _UPDATES_IN_LAYERS:
+    elif "read_index" in options:
         key, value = options["cache"].update(key, value, module.layer_idx, options)
     return _attend(module, query, key, value, *args, **options)
 
 
+def _attend_either_way(*args: Any, **options: Any) -> tuple[Tensor, None]:
+    """The manager also makes an ordinary call, to learn what the layers cache."""
+    function: Any = _attend if "read_index" in options else attention
+    results: tuple[Tensor, None] = function(*args, **options)
+    return results
+
+
 def register_batching() -> None:
     """The manager admits only names that it knows, and has no hook for others."""
-    transformers.AttentionInterface.register(_BATCHED, _attend_either_way)
-    if _RELEASE >= _UPDATES_IN_LAYERS:  # earlier ones would build a mask at each step
-        transformers.AttentionMaskInterface.register(_BATCHED, make_mask)
-    transformers.AttentionInterface.register(_PAGED, _attend_either_way)
+    if _RELEASE < _UPDATES_IN_LAYERS:  # which would use a mask function at each step
+        transformers.AttentionInterface.register(_NAME, _update_and_attend)
+    else:
+        transformers.AttentionInterface.register(_NAME, _attend_either_way)
+        transformers.AttentionMaskInterface.register(_NAME, make_mask)
     original = getattr(ContinuousBatchingManager, "switch_to_cb_friendly_attn", None)
     if original is None:
         return
@@ -127,8 +133,7 @@ def register_batching() -> None:
     def switch(manager: Any, model: Any, *args: Any, **options: Any) -> None:
         if model.config._attn_implementation == "attnc":
             # set_attn_implementation would try to load FlashAttention for this name.
-            name = _PAGED if _RELEASE < _DROPS_PREFIX else _BATCHED
-            model.config._attn_implementation, manager._original_attn_impl = name, "attnc"
+            model.config._attn_implementation, manager._original_attn_impl = _NAME, "attnc"
         else:
             original(manager, model, *args, **options)
 
