@@ -102,11 +102,13 @@ public:
                       : slopes_.results.pack(host_, plainCopy(host_, op, Value()).getStatistic());
     if (sink_ && !total) slopes_.lse = sink_->totalFrom(host_, slopes_.lse);
     if (mayHideByBias(op.getScore())) slopes_.totals = totalsOf(host_, slopes_);
+    const Value exact = upstream && tablesMagnifyDelta() ? deltaOverKeys() : Value();
     auto product = [&](Builder& b, ValueRange at) {
-      return upstream ? times(b, read(b, upstream, at), read(b, out, at)) : Value();
+      if (exact || !upstream) return read(b, exact, at);
+      return times(b, read(b, upstream, at), read(b, out, at));
     };
-    slopes_.offset = rowSums(host_, "delta", typeOf(slopes_.lse), upstream ? widthOf(upstream) : 1,
-                             product, slopes_.offset);
+    slopes_.offset = rowSums(host_, "delta", typeOf(slopes_.lse),
+                             exact || !upstream ? 1 : widthOf(upstream), product, slopes_.offset);
   }
 
   void run() {
@@ -153,6 +155,26 @@ private:
             dOut_ ? Values{dOut_, op_.getValue()} : Values(),
             Value(),
             std::move(term)};
+  }
+
+  /// A delta from the rounded output keeps a row's ds from adding up to zero. A table's gradient
+  /// gets that rest times its rate, which for ALiBi's slopes is a position.
+  bool tablesMagnifyDelta() {
+    return llvm::any_of(op_.getScore().getOps<attn::LookupOp>(), [&](attn::LookupOp lookup) {
+      return tape_.isActive(lookup.getTable()) &&
+             isNonzero(lookup.getLoc(), 1, [&](Builder& b, ValueRange x) {
+               const Value rate = Inlined(b, op_.getScore(), x).derivative(lookup);
+               return isBounded(rate, x) ? Value() : rate;
+             });
+    });
+  }
+
+  /// dO . O, as the sum of each weight times its dO . v.
+  Value deltaOverKeys() {
+    const Element term = [&](Builder& b, ValueRange x) {
+      return times(b, slopes_.weight(b, x), x[1]);
+    };
+    return slopes_.results.pack(host_, build(overKeys("products", rowsOf(domain_), term)));
   }
 
   /// The result is f32 where it has more heads than `target`, and those are still to be added.

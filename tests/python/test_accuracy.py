@@ -173,6 +173,26 @@ def test_key_weights_of_packed_rows_that_a_finite_score_hides(device):
     assert not weights[:, 80:].any()
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("term", [lambda s, j: j, lambda s, j: s + 200])
+def test_the_gradient_of_a_factor_on_a_large_term(device, term, deterministic):
+    def layer(q, k, v, factors):
+        j = torch.arange(q.shape[2], device=q.device)
+        s = (q @ k.mT / 8).to(factors.dtype)
+        s = s + factors[:, None, None] * term(s, j)
+        return s.masked_fill(j > j[:, None], -math.inf).softmax(-1).to(v.dtype) @ v
+
+    def gradient(function, *inputs):
+        factors = inputs[-1].requires_grad_()
+        return torch.autograd.grad(function(*inputs), factors, upstream.to(inputs[0].dtype))[0]
+
+    *inputs, upstream = torch.randn(4, 1, 4, 512, 64, device=device).bfloat16()
+    inputs.append(2.0 ** -torch.arange(1, 5, device=device))
+    want = gradient(layer, *(x.double() for x in inputs))
+    got = gradient(at.fuse(layer, deterministic=deterministic), *inputs)
+    assert (got - want).norm() < 2e-3 * want.norm()
+
+
 def test_gradients_of_rows_that_a_captured_number_hides(device):
     def layer(q, k, v, low):
         i = torch.arange(q.shape[2], device=q.device)
