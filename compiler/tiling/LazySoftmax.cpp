@@ -9,6 +9,7 @@
 // its block is redone.
 #include "compiler/tiling/Softmax.h"
 
+#include <cfloat>
 #include <cmath>
 
 using namespace mlir;
@@ -22,13 +23,14 @@ public:
 
   Values start() override {
     Values state = Softmax::start();
-    state.append({fill("excess", 0, tile::kPartialSums), fill("limit", -1, 1), b_.boolean(false)});
+    state.append({fill("excess", 0, tile::kPartialSums), fill("limit", -1, 1), b_.i32(0)});
     return state;
   }
 
   Values advance(Values& state, Value& output, Value scores, const Iteration& iteration) override {
     const Value earlier = state[0];
-    const Value seeks = setName(b_.either(iteration.isFirst, state[kSeeks]), "seeks");
+    const Value seeks =
+        setName(b_.either(iteration.isFirst, b_.less(b_.i32(0), state[kRun])), "seeks");
     const Values begun = b_.branch(seeks, {scores, shiftOf(earlier), earlier, earlier}, [&] {
       const Value largest = b_.make<tile::RowMaxOp>("largest", scores);
       const Value maximum = combine<arith::MaxNumFOp>("maximum", earlier, largest);
@@ -49,13 +51,16 @@ public:
         when(redo, high, [&](Block& x) { weighAnew(x, begun[0]); });
         when(b_.negate(redo), high, [&](Block& x) { noteRounding(x); });
       });
-      const Value rose = anyRow("anyRose", {own.state[0], earlier},
-                                [&](ValueRange x) { return exceeds(x[0], x[1]); });
+      const Value rose = anyRose(earlier, own.state[0]);
       when(b_.both(rose, b_.negate(iteration.isFirst)), own, [&](Block& x) { shrink(x, earlier); });
-      const Value total = b_.make<tile::RowSumOp>("blockTotal", own.sums());
-      own.state[kLimit] = raisedLimit(own.state, total);
-      own.state[kSeeks] = setName(
-          b_.either(b_.negate(seeks), isPeaked(total, begun[3], own.state[0])), "seeksNext");
+      own.state[kRun] = setName(b_.add(own.state[kRun], 1), "run");
+      when(isTested(own.state[kRun]), own, [&](Block& x) {
+        const Value total = b_.make<tile::RowSumOp>("blockTotal", x.sums());
+        x.state[kLimit] = raisedLimit(x.state, total);
+        const Value goesOn =
+            b_.either(b_.negate(seeks), isPeaked(total, begun[3], x.state[0], earlier));
+        x.state[kRun] = b_.select(goesOn, x.state[kRun], b_.i32(0));
+      });
     });
     state = block.state, output = block.output;
     state[kSoftmaxTotal] =
@@ -71,7 +76,7 @@ protected:
 
 private:
   /// The rest of the state. The excess is what rounding has added to the total.
-  enum : std::uint8_t { kExcess = 2, kLimit, kSeeks };
+  enum : std::uint8_t { kExcess = 2, kLimit, kRun };
 
   /// The limit, over the sum of the largest block.
   static constexpr float kMargin = 1.4F;
@@ -80,6 +85,10 @@ private:
   static constexpr float kPeaked = 0.8F;
   /// A block whose weights add up to less than this adds nothing to a row's error.
   static constexpr float kNegligible = 0x1p-10F;
+  /// Where the maximum gains this power of two in each block, the limit wouldn't hold for long.
+  static constexpr float kRising = 0.25F;
+  /// A run of seeking blocks that is this long is likely to go on, and is tested only this often.
+  static constexpr int kLongRun = 4;
 
   /// What a block's branches may change.
   struct Block {
@@ -105,6 +114,11 @@ private:
     block.weights = ValueRange(all).take_front(block.weights.size());
     block.state = ValueRange(all).slice(block.weights.size(), block.state.size());
     if (block.output) block.output = all.back();
+  }
+
+  Value isTested(Value run) {
+    const Value isDue = b_.less(b_.fold<arith::AndIOp>(run, b_.i32(kLongRun - 1)), b_.i32(1));
+    return setName(b_.either(b_.less(run, b_.i32(kLongRun)), isDue), "isTested");
   }
 
   /// Up to this partial sum, every weight fits its type, and the output has room in f32.
@@ -148,14 +162,18 @@ private:
     });
   }
 
-  /// For a block with this `total` and this `largest` score.
-  Value isPeaked(Value total, Value largest, Value maximum) {
+  /// For a block with this `total` and this `largest` score. Rising rows count too.
+  Value isPeaked(Value total, Value largest, Value maximum, Value earlier) {
     const Value flat = b_.f32(kPeaked * std::sqrt(static_cast<float>(schedule_.blockN)));
-    return b_.make<tile::MostOp>(
-        "isPeaked", rows("flags", {total, largest, maximum}, [&](ValueRange x) {
-          return b_.both(exceeds(product(b_.fold<math::Exp2Op>(gap(x[1], x[2])), flat), x[0]),
-                         exceeds(x[0], b_.f32(kNegligible)));
-        }));
+    auto test = [&](ValueRange x) {
+      const Value rises =
+          b_.both(exceeds(gap(x[2], x[3]), b_.f32(kRising)), exceeds(x[3], b_.f32(-FLT_MAX)));
+      return b_.either(rises,
+                       b_.both(exceeds(product(b_.fold<math::Exp2Op>(gap(x[1], x[2])), flat), x[0]),
+                               exceeds(x[0], b_.f32(kNegligible))));
+    };
+    return b_.make<tile::MostOp>("isPeaked",
+                                 rows("flags", {total, largest, maximum, earlier}, test));
   }
 };
 
