@@ -10,14 +10,6 @@ INLINE void loadEight(u32* x, const bool* address) {
   asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(address));
 }
 
-// Makes four pairs of f16 from those two.
-INLINE void widenBooleans(u32* x) {
-  UNROLL for (int i = 3; i >= 0; --i) {
-    const u32 pair = __byte_perm(x[i / 2], 0, i % 2 == 0 ? 0x4140 : 0x4342);
-    x[i] = (pair + 0x00ff00ff >> 8 & 0x00010001) * 0x3c00;
-  }
-}
-
 // Of an 8x8 matrix, of which each lane has a pair.
 INLINE u32 transposed(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -48,13 +40,58 @@ template <class Out, bool Flipped, class Element> struct LookedUp {
 
   INLINE Out arranged() const {
     Out out = tile;
-    if constexpr (sizeof(Element) < 4) {
+    if constexpr (sizeof(Element) == 2) {
       if (!isInRuns) return out;
       UNROLL for (int n = 0; n < out.kWords; ++n) {
-        if (n % 4 == 0 && sizeof(Element) == 1) widenBooleans(out.x + n);
         if (n % 4 == 0) transposeInQuad(out.x + n);
         if (Flipped) out.x[n] = transposed(out.x[n]);
       }
+    }
+    return out;
+  }
+};
+
+// A tile of zeros and ones. Of its word 4 n + m, half h is bit n % 8 + 8 h of bits[n / 8][m].
+template <class Out> struct BitTile {
+  static constexpr int R = Out::R, C = Out::C;
+  u32 bits[(Out::kWords + 31) / 32][4];
+
+  INLINE float at(int r, int c) const {
+    const int word = Out::index(r, c) / 2;
+    return bits[word / 32][word % 4] & 1 << word / 4 % 8 + c % 2 * 8 ? 1 : 0;
+  }
+  INLINE operator Out() const {
+    return map<Out>([](float x) { return x; }, *this);
+  }
+};
+
+// Booleans change lanes as bits, eight runs at a time.
+template <class Out, bool Flipped> struct LookedUp<Out, Flipped, bool> {
+  Out tile;
+  bool isInRuns = false;
+
+  INLINE BitTile<Out> arranged() const {
+    BitTile<Out> out{};
+    if (!isInRuns) {
+      UNROLL for (int i = 0; i < Out::kWords; ++i)
+        out.bits[i / 32][i % 4] |= (tile.x[i] >> 10 & 1 | tile.x[i] >> 18 & 256) << i / 4 % 8;
+      return out;
+    }
+    const int lane = laneIndex();
+    UNROLL for (int first = 0; first < Out::kWords; first += 32) {
+      u32 bytes[2]{};
+      UNROLL for (int i = 0; i < min(Out::kWords - first, 32) / 2; ++i) {
+        const u32 x = tile.x[first + i / 2 * 4 + i % 2];
+        bytes[i % 2] |= (((x & 0x7f7f7f7f) + 0x7f7f7f7f | x) & 0x80808080) >> 7 - i / 2;
+      }
+      const auto from = [&](int source, u32 selector) {
+        return __byte_perm(__shfl_sync(~0u, bytes[0], source), __shfl_sync(~0u, bytes[1], source),
+                           selector);
+      };
+      UNROLL for (int m = 0; m < 4; ++m)
+        out.bits[first / 32][m] = Flipped ? __byte_perm(from(lane % 4 * 8 + m, lane / 4),
+                                                        from(lane % 4 * 8 + 4 + m, lane / 4), 0x40)
+                                          : from(lane / 4 * 4 + m, lane % 4 * 0x22 + 0x10);
     }
     return out;
   }
