@@ -180,6 +180,7 @@ struct Port : Buffers<Depth, Bytes, Offset> {
                  : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
                  : "r"(full(slot) + 16)
                  : "memory");
+    __syncwarp(); // one lane releases the slot for all
     return {{uniform(a), uniform(b), uniform(c), uniform(d)}};
   }
   // A warpgroup's tiles pass through a slot as they lie in its threads, in runs of words.
