@@ -163,13 +163,14 @@ class Launcher:
         ]
         self._call.check_requests(attention, [*addresses, *(x.data_ptr() for x in results)])
 
-    def _launch_in(self, current: step.Step, addresses: list[int], size: int, stream: int) -> None:
+    def _launch_in(
+        self, current: step.Step, addresses: list[int], packed: bytes, size: int, stream: int
+    ) -> None:
         lengths = tuple(addresses[n] for n in self._lengths)
         key = self, lengths, size, stream, torch.cuda.is_current_stream_capturing()
         planned = current.workspaces.get(key)
         workspace = _empty_on_gpu((size,), (1,), torch.uint8) if planned is None else planned
         launch = _launch if planned is None else c.library.attnc_call_launch_planned
-        packed = self._pack(*addresses)
         c.check(launch(self._call.pointer, packed, workspace.data_ptr(), size, stream))
         if planned is None and all(map(current.holds, lengths)):
             current.workspaces[key] = workspace
@@ -206,7 +207,7 @@ class Launcher:
         size = self._workspace_size if aligned else self._call.workspace_size(packed)
         stream = _native._cuda_getCurrentRawStream(self._index)
         if self._lengths and (current := step.current.get()):
-            self._launch_in(current, addresses, size, stream)
+            self._launch_in(current, addresses, packed, size, stream)
             return results
         workspace = size and _native._cuda_cudaCachingAllocator_raw_alloc(size, stream)
         try:
