@@ -28,7 +28,7 @@ target_link_libraries(attnc_frontend PUBLIC attnc_targets PRIVATE attnc_llvm)
 
 add_library(attnc_compiler STATIC
   Program.cpp
-  analysis/FiniteMasks.cpp analysis/FusedGradients.cpp analysis/Intervals.cpp
+  analysis/FiniteMasks.cpp analysis/FusedPasses.cpp analysis/Intervals.cpp
   analysis/MaskBounds.cpp analysis/RealIntervals.cpp
   choose/Attribute.cpp choose/Narrowing.cpp choose/Shortlist.cpp
   cost/Prediction.cpp cost/WorkItems.cpp

@@ -47,7 +47,7 @@ struct Stretches<Coded<T, Code, Bits, Width, Group, Scale, RowBytes>, Words> {
   static constexpr bool kIsInteger = !kSame<Code, e4m3> && !kSame<Code, e5m2>;
   // Whether the codes fit T's fraction, and the scales its range.
   static constexpr bool kInPairs =
-      kIsInteger && (kSame<T, f16> ? Group == 0 || kSame<Scale, f16> : Bits < 8);
+      kIsInteger && (Group == 0 || (kSame<T, f16> ? kSame<Scale, f16> : Bits < 8));
   u32 words[2][Words];
   float scales[2];
   u32 heads, tails; // that add up to the scales
@@ -107,6 +107,14 @@ struct Stretches<Coded<T, Code, Bits, Width, Group, Scale, RowBytes>, Words> {
 template <int Count, class Scale>
 INLINE void copyScales(u32 to, const typename Stored<Scale>::Element* from, i64 stride) {
   constexpr int kPerWord = Format<Scale>::kPaired ? 2 : 1;
+  constexpr int kBytes = Count * sizeof *from;
+  if constexpr (kBytes == 8 || kBytes == 16)
+    if (stride == 1 && u64(from) % kBytes == 0) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+                   "n"(kBytes), "r"(from ? kBytes : 0)
+                   : "memory");
+      return;
+    }
   if (kPerWord == 1 || (Count % 2 == 0 && stride == 1 && u64(from) % 4 == 0)) {
     UNROLL for (int n = 0; n < Count; n += kPerWord)
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to + n / kPerWord * 4),
@@ -232,6 +240,27 @@ multiply(const A& a,
     }
   }
   return d;
+}
+
+// Bytes can't be scaled in bf16, and f32 takes half as long again. So a row's one scale goes to its
+// scores, or to its weights.
+template <bool Transposed, class A, int Width, class Scale, int RowBytes, int BRows, int BColumns,
+          int Pitch, int Rows, int Columns>
+INLINE Tile<float, Rows, Columns>
+multiply(const A& a,
+         Shared<Coded<bf16, i8, 8, Width, Width, Scale, RowBytes>, BRows, BColumns, Pitch> b,
+         Tile<float, Rows, Columns> d) {
+  const Shared<Coded<bf16, i8, 8, Width, 0, Scale, RowBytes>, BRows, BColumns, Pitch> codes{
+      b.address, b.column};
+  Tile<float, 1, BRows> scales;
+  UNROLL for (int c = 0; c < scales.C; ++c)
+    scales.x[c] = b.scaleOf(firstColumn() + columnOf(c), 0);
+  if constexpr (Transposed)
+    return map<decltype(d)>([](float x, float scale, float sum) { return fmaf(x, scale, sum); },
+                            multiply<true>(a, codes, filled<decltype(d)>(0)), scales, d);
+  else
+    return multiply<false>(map<A>([](float x, float scale) { return x * scale; }, a, scales), codes,
+                           d);
 }
 
 // A thread has a quarter of each row, and gives each 8 columns of that to its four lanes.

@@ -55,16 +55,22 @@ INLINE u32 decodePair(const u32* words, int n, float scale) {
   return Scaled ? Format<T>::pack(low * scale, high * scale) : Format<T>::pack(low, high);
 }
 
-// The integer codes at the low ends of both halves, which fit T's fraction, as a pair of T.
+// (x & Mask) ^ Flip, in both halves. ptxas would take two instructions for two constants.
+template <u32 Mask, u32 Flip> INLINE u32 maskAndFlip(u32 x) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "n"(Mask * 0x10001), "n"(Flip * 0x10001));
+  return x;
+}
+
+// The integer codes at the low ends of both halves, as a pair of T. The sign of a byte lies past a
+// bf16's fraction, where it doubles what is subtracted.
 template <class T, int Bits> INLINE u32 integersOf(u32 both) {
-  constexpr u32 kTwice = 0x10001, kSign = 1 << (Bits - 1);
-  constexpr u32 kOne = kSame<T, f16> ? 0x3c00 : 0x3f80;
-  constexpr u32 kZero = (kSame<T, f16> ? 0x6400 : 0x4300) | kSign; // whose last place is 1
-  u32 biased; // ptxas would take two instructions for two constants
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
-      : "=r"(biased)
-      : "r"(both), "n"((2 * kSign - 1) * kTwice), "n"(kZero * kTwice));
-  return fmaOfPairs<T>(biased, kOne * kTwice, (kZero | 0x8000) * kTwice);
+  constexpr u32 kSign = 1 << (Bits - 1), kOnes = kSame<T, f16> ? 0x3c003c00 : 0x3f803f80;
+  constexpr u32 kBase = kSame<T, f16> ? 0x6400 : 0x4300; // whose last place is 1
+  if constexpr (kSame<T, bf16> && Bits == 8)
+    return fmaOfPairs<T>(maskAndFlip<kSign - 1, kBase>(both), kOnes,
+                         maskAndFlip<kSign, kBase | 0x8000>(both));
+  return fmaOfPairs<T>(maskAndFlip<2 * kSign - 1, kBase | kSign>(both), kOnes,
+                       (kBase | kSign | 0x8000) * 0x10001);
 }
 
 // The same for codes 2 n and 2 n + 1 of a run.

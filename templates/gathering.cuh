@@ -74,12 +74,13 @@ INLINE void copyFound(Shared<T, Rows, Columns> to, int first, int lane, int coun
   }
 }
 
-// Codes go in twos.
-template <int Count, int Width, Manner How, int Rows, int Columns>
-INLINE void copyFound(Shared<e4m3, Rows, Columns> to, int first, int lane, int count,
-                      const u8* mine) {
-  copyFound<Count, Width / 2, How>(Shared<u16, Rows, Columns / 2>{to.address}, first, lane, count,
-                                   reinterpret_cast<const u16*>(mine));
+// Other elements go as the 16-bit ones that fill their bytes.
+template <int Count, int Width, Manner How, class T, int Rows, int Columns, class Element>
+INLINE void copyFound(Shared<T, Rows, Columns> to, int first, int lane, int count,
+                      const Element* mine) {
+  copyFound<Count, Width * sizeof *mine / 2, How>(
+      Shared<u16, Rows, Columns * sizeof *mine / 2>{to.address}, first, lane, count,
+      reinterpret_cast<const u16*>(mine));
 }
 
 template <int Count, int Width, Manner How, class Matrix, class T, class Find>

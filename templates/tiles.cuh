@@ -18,7 +18,7 @@ template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 template <class T> constexpr bool kIsByte = kSame<T, i8> || kSame<T, e4m3> || kSame<T, e5m2>;
 // Of an operand of a matmul: the columns in a panel of shared memory, and in one instruction.
-template <class T> constexpr int kPanel = kIsByte<T> ? 128 : 64;
+template <class T> constexpr int kPanel = kIsByte<T> ? 128 : kSame<T, float> ? 32 : 64;
 template <class T> constexpr int kStep = kPanel<T> / 4;
 
 #define INLINE __device__ __forceinline__

@@ -201,8 +201,9 @@ Interval Intervals::lookUp(attn::LookupOp op) {
                         b_.getI32Type());
     };
     first.push_back(narrowed(range.low));
-    last.push_back(narrowed(range.high));
     cell.push_back(spanOf(index) >= kLeastCell ? spanOf(index) : 1);
+    const bool isOneCell = cell.back() > 1 && llvm::is_contained(ranges_, index);
+    last.push_back(isOneCell ? first.back() : narrowed(range.high));
   }
   return rangeIn(b_, op.getTable(), cell, first, last);
 }

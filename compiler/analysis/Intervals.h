@@ -15,7 +15,7 @@ struct Interval {
   explicit operator bool() const { return static_cast<bool>(low); }
 };
 
-/// Indices `first` to `last`, of which there are at most `count`.
+/// Indices `first` to `last`, which lie between two neighbouring multiples of `count`.
 struct IndexRange {
   Value first, last;
   int64_t count = 0;

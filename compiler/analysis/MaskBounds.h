@@ -9,7 +9,7 @@ namespace attnc {
 /// Rows `first` to `last` of one batch and head.
 struct RowRange {
   Value batch, head, first, last;
-  int64_t count = 0; ///< at most
+  int64_t count = 0; ///< as in an IndexRange
 };
 
 /// Intervals over one tile, for a block whose last four arguments are a score's indices. They

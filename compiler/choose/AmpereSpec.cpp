@@ -79,10 +79,10 @@ public:
 
   [[nodiscard]] int tileRegisters(const Problem& problem, const Schedule& s) const override {
     // Weights that go on to shared memory needn't be held.
-    const int held = exchangedTiles(s) > 0 ? 0 : s.blockN / 2;
+    const int held = exchangedTiles(s) > 0 || problem.floats ? 0 : s.blockN / 2;
     if (problem.gradient) return s.bandRows / 16 * (gradientRegisters(problem, s) + held);
     // The textbook softmax makes P in place; otherwise the scores outlive it.
-    const int weights = s.lazyMaximum == 0 ? 0 : s.blockN / 4;
+    const int weights = s.lazyMaximum == 0 ? 0 : s.blockN / (problem.floats ? 2 : 4);
     // Codes of keys and of values wait in registers for an iteration.
     const int each = s.blockN * paddedKeySize(problem, s) / 128 / s.instances();
     const int codes = convertsCodes(problem, s) ? 2 * std::min(each, 32) : 0;

@@ -3,7 +3,7 @@
 #include "compiler/choose/Narrowing.h"
 
 #include "compiler/analysis/FiniteMasks.h"
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 
 #include "compiler/Error.h"
 #include "compiler/Signature.h"
@@ -67,9 +67,8 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
 /// Beside 8-bit queries and keys, values are 16-bit, or e4m3 like them under a plain softmax.
 bool fitsQueries(attn::AttentionOp op, Value operand) {
   const Type type = typeOf(operand).getElementType(), own = typeOf(op.getQuery()).getElementType();
-  if (attn::isHalf(own)) return type == own;
+  if (attn::isHalf(own) || own.isF32()) return type == own;
   if (!attn::isMultipliable(own) || op.getGradient() || op.getValue() == op.getKey()) return false;
-  auto isGather = [](Value x) { return x && x.getDefiningOp<attn::GatherOp>(); };
   if (llvm::any_of(op.getOperands(), isGather))
     return isGather(op.getKey()) && isGather(op.getValue()) && type == own && isa<FloatType>(own) &&
            takesByteWeights(op);
@@ -101,8 +100,8 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   problem.gathered = llvm::any_of(op.getOperands(), isGathered);
   problem.packedKeys = PackedRows::of(op.getKey()).has_value();
   problem.ragged = !raggedUsers(op).empty();
-  problem.mergeable = op.getValue() && (problem.cached || !problem.byteKeys) &&
-                      op.getReduction() == attn::Reduction::Softmax;
+  problem.mergeable =
+      op.getValue() && problem.canGather() && op.getReduction() == attn::Reduction::Softmax;
   for (Operation* user : op->getUsers())
     if (auto scatter = dyn_cast<attn::ScatterOp>(user)) {
       problem.scattered |= scatter.getInput() != op.getStatistic() &&
@@ -162,8 +161,9 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     if (fitsQueries(op, operand) && width.isStatic() && width.factor <= widest &&
         valueSize <= kMaxHeadSize)
       continue;
-    op.emitOpError() << "needs operands that are all f16 or all bf16, with head sizes up to "
-                     << kMaxHeadSize;
+    op.emitOpError()
+        << "needs operands that are all f16, all bf16 or all f32, with head sizes up to "
+        << kMaxHeadSize;
     return std::nullopt;
   }
   auto graph = op->getParentOfType<attn::GraphOp>();
@@ -181,7 +181,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
                               ? kLikelyLength
                               : likely(query.getDim(attn::kRow), kLikelyLength);
   const int64_t batch = std::clamp<int64_t>(kLikelyTokens / std::max<int64_t>(queries, 1), 1, 16);
-  const FusedGradients fused(op);
+  const FusedPasses fused(op);
   Problem problem{
       .keySize = static_cast<int>(widthOf(op.getQuery())),
       .valueSize = static_cast<int>(valueSize),
@@ -195,6 +195,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
                likely(query.getDim(attn::kHead), kLikelyHeads),
       .queries = queries,
       .keys = likely(key.getDim(attn::kRow), kLikelyLength),
+      .floats = query.getElementType().isF32(),
       .byteKeys = attn::isByte(query.getElementType()),
       .floatKeys = isa<Float8E4M3FNType>(query.getElementType()),
       .byteValues = op.getValue() && attn::isByte(typeOf(op.getValue()).getElementType()),
@@ -202,7 +203,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .summedHeads = static_cast<int>(op.getSummedHeads()),
       .fusable = fused.fusable(),
       .factored = fused.isFactored(),
-      .addsTerms = static_cast<bool>(FusedGradients(fused.dq ? fused.dq : op).terms),
+      .addsTerms = static_cast<bool>(FusedPasses(fused.dq ? fused.dq : op).terms),
   };
   if (invariant) {
     problem.heads = batch * kLikelyHeads;
@@ -211,6 +212,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     problem.folds = folds;
   }
   addLayouts(problem, op);
+  problem.mergeable &= !fused.maximum;
   addRegionCosts(problem, op, mask);
   return problem;
 }

@@ -16,6 +16,7 @@ bool fixesAny(const FixedFields& fixed) {
 /// A warpgroup would waste most of its 64 rows on a memory-bound problem. Of Hopper's forward
 /// loops, only Loop::SharedP reads keys once where they are the values too.
 Family usualFamily(const Problem& problem, const FixedFields& fixed) {
+  if (problem.floats) return Family::Ampere;
   if (problem.isTiny() && !problem.byteKeys && !problem.invariant &&
       (problem.gradient || !problem.sharesValues) && !fixesAny(fixed))
     return Family::Ampere;

@@ -36,7 +36,11 @@ void searchForward(const Problem& problem, Search& search) {
 }
 
 void searchGradient(const Problem& problem, Search& search) {
-  search.tries<&Schedule::blockM>({128, 64});
+  // At narrow heads the softmax sets the speed, and a third consumer fills the others' gaps. A
+  // fused dQ, which takes two, is faster still.
+  const bool hasRoom = std::max(problem.keySize, problem.dpSize) <= 64 && problem.fusable < 2 &&
+                       !problem.sparse && !problem.sliding && !problem.cached && !problem.biased;
+  search.tries<&Schedule::blockM>(hasRoom ? Values{128, 64, 192} : Values{128, 64});
   // Above size 128, blocks of 128 seldom fit, and those of 64 leave shared memory the limit.
   search.tries<&Schedule::blockN>(problem.keySize > 128 && !problem.sparse
                                       ? Values{128, 96, 64, 32, 16}

@@ -95,7 +95,6 @@ void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fix
   const std::array codes{codesBehind(op.getQuery()), codesBehind(op.getKey()),
                          codesBehind(op.getValue())};
   if (llvm::is_contained(codes, Value()) || !isPlainSoftmax(op)) return;
-  auto isGather = [](Value x) { return x.getDefiningOp<attn::GatherOp>(); };
   const std::optional<Problem> problem = problemOf(op);
   if (!problem) return;
   // Up to this size the softmax sets the speed, and e4m3 weights only add to its work.

@@ -43,6 +43,7 @@ struct Problem {
     int bits = 0, group = 0, rowBytes = 0;
   } keyCodes, valueCodes;
 
+  bool floats = false;     ///< all operands are f32
   bool byteKeys = false;   ///< queries and keys are multiplied as 8-bit codes
   bool floatKeys = false;  ///< which are e4m3
   bool byteValues = false; ///< so are weights and values
@@ -73,6 +74,10 @@ struct Problem {
   [[nodiscard]] bool packsWindow() const {
     return sliding && keySize <= 64 && group > 1 && !cached && !byteKeys && scoreRegisters == 0;
   }
+
+  /// Whether its rows can be gathered, as packed heads and KV splits need. 8-bit queries on whole
+  /// sequences can't.
+  [[nodiscard]] bool canGather() const { return cached || !byteKeys; }
 
   /// Whether rows pass through the registers of Hopper's producer, to be converted or transposed.
   [[nodiscard]] bool passesThrough() const { return dequantized || (byteValues && cached); }

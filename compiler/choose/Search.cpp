@@ -68,7 +68,7 @@ void Search::derivesWorkItems(int leastKeys) {
   const bool mayBeShort =
       readsCache ? problem.ragged || problem.queries <= kLongestChunk
                  : problem.ragged && (!problem.packedKeys || problem.queries <= Problem::kShort);
-  const bool packs = problem.group > 1 && (problem.cached || !problem.byteKeys) &&
+  const bool packs = problem.group > 1 && problem.canGather() &&
                      (mayBeShort || hasFewRows || problem.packsWindow());
   tries<&Schedule::packedHeads>({packs ? 1 : 0});
   const bool fillsGpu = !mayBeShort && problem.queries * problem.group >= kManyRows;
@@ -84,6 +84,7 @@ void Search::derivesWorkItems(int leastKeys) {
 void Search::triesBlocksOfKeys(const std::vector<int>& usual, int invariant) {
   const int widest = std::max(problem_.keySize, problem_.valueSize);
   const int halvings = (widest > 128 ? 1 : 0) + (problem_.weighted ? 1 : 0) +
+                       (problem_.floats ? 1 : 0) +
                        (widest > kMaxProductColumns && !problem_.sharesValues ? 1 : 0);
   tries<&Schedule::blockN>(problem_.keepsBits() ? std::vector{std::max(invariant >> halvings, 16)}
                                                 : usual);

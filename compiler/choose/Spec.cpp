@@ -23,9 +23,13 @@ const char* gradientFault(const Problem& problem, const Schedule& s) {
 const char* shapeFault(const Problem& problem, const Schedule& s, const Gpu& gpu) {
   if (s.family == Family::Hopper && gpu.family != Family::Hopper)
     return "only a Hopper GPU has the warpgroups of family=hopper";
+  if (problem.floats &&
+      (s.family == Family::Hopper || s.queryInRegisters != 0 || exchangedTiles(s) > 0))
+    return "f32 operands need family=ampere, queryInRegisters=0, and weights that stay in their "
+           "warp";
   if (isBackward(s.loop) != problem.gradient)
     return problem.gradient ? "a gradient needs a backward loop" : "this is no gradient";
-  if (problem.byteKeys && !problem.cached && (s.packedHeads != 0 || s.splits > 1))
+  if (!problem.canGather() && (s.packedHeads != 0 || s.splits > 1))
     return "8-bit queries on whole sequences take no packed heads and no split keys";
   if (const char* fault = problem.gradient ? gradientFault(problem, s) : nullptr) return fault;
   if (s.splits > 1 && !problem.mergeable)
@@ -48,17 +52,18 @@ const FamilySpec& specOf(Family family) {
 }
 
 OperandBytes::OperandBytes(const Problem& problem, const Schedule& s) {
-  const int keyPairs = paddedKeySize(problem, s) / (problem.byteKeys ? 2 : 1);
+  const int halves = problem.floats ? 2 : 1;
+  const int keyPairs = halves * paddedKeySize(problem, s) / (problem.byteKeys ? 2 : 1);
   auto kept = [&](Problem::Codes codes) { return roundUp(s.blockN * codes.rowBytes, 1024); };
   query = matrixBytes(s.blockM, keyPairs);
-  dpQuery = matrixBytes(s.blockM, paddedDpSize(problem, s));
+  dpQuery = matrixBytes(s.blockM, halves * paddedDpSize(problem, s));
   keys = s.keepsCodes != 0 ? kept(problem.keyCodes) : matrixBytes(s.blockN, keyPairs);
   values = readsKeysOnce(problem, s) ? 0
            : s.keepsCodes != 0       ? kept(problem.valueCodes)
            : problem.byteValues
                ? roundUp(matrixBytes(paddedValueSize(problem, s), s.blockN / 2), 1024)
-               : matrixBytes(s.blockN, paddedValueSize(problem, s));
-  dpKeys = matrixBytes(s.blockN, paddedDpSize(problem, s));
+               : matrixBytes(s.blockN, halves * paddedValueSize(problem, s));
+  dpKeys = matrixBytes(s.blockN, halves * paddedDpSize(problem, s));
 }
 
 int forwardRegisters(const Problem& problem, const Schedule& s, int weights, int codes) {

@@ -34,7 +34,10 @@ struct Work {
         fills(2 * (keys * keySize + s.blockN * valueSize) / kSharedBytesPerCycle),
         reads(fills +
               (s.queryInRegisters != 0 ? 0 : 2 * s.bandRows * keySize / kSharedBytesPerCycle)),
-        softmax(problem.scoreCost * s.bandRows * keys / kExponentialsPerCycle) {}
+        softmax(problem.scoreCost * s.bandRows * keys / kExponentialsPerCycle) {
+    // Three products for one, of twice the bytes, which are read and written once more to be split.
+    if (problem.floats) gemms *= 3, fills *= 6, reads *= 2;
+  }
 
   double keySize, valueSize; ///< the first GEMM's depth and the second's width, in pairs of bytes
   int keys;                  ///< of a block, whose scores one instance works out
@@ -142,7 +145,9 @@ Cycles memoryBoundCycles(const Problem& problem, const Work& work, const Schedul
 double cyclesPerKey(const Problem& problem, double iteration, const Schedule& s, const Gpu& gpu,
                     const Constants& constants) {
   const auto& k = constants.memoryBound;
-  const double bytes = (problem.dequantized ? 1 : 2) *
+  const double bytes = (problem.dequantized ? 1
+                        : problem.floats    ? 4
+                                            : 2) *
                        (problem.keySize + (readsKeysOnce(problem, s) ? 0 : problem.valueSize));
   const double memory = bytes / (1e3 * gpu.gigabytesPerSecond / gpu.processors / gpu.megahertz);
   // A warp that has no queries is idle, unless it converts codes.
@@ -168,8 +173,9 @@ double unfusedCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
       (fused < 1 && problem.fusable > 0 ? both : 0) +
       (fused < 2 && problem.fusable > 1 ? (problem.addsTerms ? 0 : both) + problem.keySize : 0);
   const auto rows = static_cast<double>(std::max<std::int64_t>(problem.queries, 1));
-  return (problem.triangular ? 0.5 : 1) * (s.family == Family::Hopper ? k.hopper : k.ampere) *
-             depth / multiplyAddsPerCycle(gpu) +
+  return (problem.triangular ? 0.5 : 1) * (problem.floats ? 3 : 1) *
+             (s.family == Family::Hopper ? k.hopper : k.ampere) * depth /
+             multiplyAddsPerCycle(gpu) +
          (fused > 1
               ? k.dqSum * (problem.summedHeads > 1 ? k.dqSumOfGroup : 1) * problem.keySize / rows
               : 0);
@@ -180,6 +186,7 @@ double unfusedCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
 double peakTeraflops(const Problem& problem, const Gpu& gpu) {
   const double bytes =
       (problem.byteKeys ? problem.keySize : 0) + (problem.byteValues ? problem.valueSize : 0);
+  if (problem.floats) return gpu.teraflops / 3;
   return gpu.teraflops / (1 - bytes / 2 / (problem.keySize + problem.valueSize));
 }
 

@@ -49,6 +49,10 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
   if (warps > 1) add(templates::tma);
   add(warps > 1 ? templates::hopper : templates::ampere);
   if (warps > 1) add(wgmmaWrappers(graph));
+  if (const std::optional<Type> products = graph.getProducts(); products && warps == 1) {
+    add(fmt::format("constexpr bool kRoundsToTf32 = {};\n", products->isTF32()));
+    add(templates::floats);
+  }
   if (hasAny<tile::ClearOp, tile::AtomicAddOp, tile::ConvertOp>(graph)) add(templates::sums);
   if (hasAny<tile::AddOp, tile::CollectOp, tile::WritePartOp>(graph)) add(templates::tiled);
   if (hasAny<tile::SignalOp, tile::CountOp, tile::AwaitCountOp>(graph)) add(templates::counts);

@@ -133,7 +133,8 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::Sqrt:
     return isRough(op) ? "fastSqrt({3})" : isUniform(op) ? "sqrtf({3})" : "rootOf({3})";
   case Kind::Rsqrt: return "rsqrtf({3})";
-  case Kind::Tanh: return "fastTanh({3})";
+  case Kind::Tanh:
+    return op->getParentOfType<attn::GraphOp>().getProducts() ? "tanhf({3})" : "fastTanh({3})";
   case Kind::Sin: return isRough(op) ? "fastSin({3})" : "sinf({3})";
   case Kind::Cos: return isRough(op) ? "fastCos({3})" : "cosf({3})";
   case Kind::Erf: return "erff({3})";

@@ -241,6 +241,9 @@ public:
   void emit(ReadOp op) {
     define("{}Registers({})", op.getStrided() ? "stridedTo" : "to", operands());
   }
+  void emit(SplitFloatsOp op) {
+    define("splitFloats<{}>({})", op->getParentOfType<KernelOp>().getThreads(), operands());
+  }
   void emit(UnstrideOp) { define("unstrided({})", operands()); }
   void emit(StoreOp op) {
     const bool matrix = op.getTarget().getType().getRank() == 4;
@@ -284,9 +287,9 @@ void emitTileOp(Source& out, Operation* op) {
             KeepColumnsOp, SliceOp, MatmulOp, MatmulAsyncOp, WaitOp, CtaOp, NextWorkOp, StartOp,
             PingPongOp, PingPongWaitOp, PingPongSignalOp, RingOp, OpenOp, AcquireOp, PublishOp,
             FenceOp, ReleaseOp, PostOp, AwaitOp, FetchOp, PutOp, GetOp, WriteOp, WritePartOp,
-            TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, UnstrideOp, StoreOp, ScratchOp,
-            StoreAsyncOp, FinishStoresOp, attn::LookupOp, LookupOp, ArrangeOp, RangeOp, LeastOp,
-            SeekOp, SeekOnOp, SignalOp, CountOp, AwaitCountOp>(
+            TabulateOp, RowOp, ViewOp, CopyOp, PrefetchOp, ReadOp, SplitFloatsOp, UnstrideOp,
+            StoreOp, ScratchOp, StoreAsyncOp, FinishStoresOp, attn::LookupOp, LookupOp, ArrangeOp,
+            RangeOp, LeastOp, SeekOp, SeekOnOp, SignalOp, CountOp, AwaitCountOp>(
           [&](auto typed) { TileEmitter(out, op).emit(typed); });
 }
 

@@ -2,7 +2,7 @@
 
 #include "compiler/choose/Narrowing.h"
 
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/choose/Attribute.h"
 #include "compiler/choose/PerKernel.h"
 #include "compiler/cost/Prediction.h"
@@ -59,7 +59,7 @@ public:
     setSizes(graph);
     // In choose-schedule's order, since an op is fused only with those that have no schedule yet.
     auto ops = llvm::filter_to_vector(graph.getOps<attn::AttentionOp>(), [](attn::AttentionOp op) {
-      return FusedGradients(op).fusable() > 0;
+      return FusedPasses(op).fusable() > 0;
     });
     llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
     DenseSet<Operation*> done;
@@ -199,7 +199,7 @@ private:
     SmallVector<Operation*> members;
     double depth = facts.problem.keySize + facts.problem.dpSize;
     for (attn::AttentionOp member :
-         FusedGradients(op, fusedGradients(facts.schedule.loop)).members()) {
+         FusedPasses(op, fusedGradients(facts.schedule.loop)).members()) {
       members.push_back(member);
       facts.scoreOps =
           std::max(facts.scoreOps, opsByScore(member.getScore()) + opsByScore(member.getWeight()));

@@ -56,7 +56,9 @@ Exprs plainIndices(Pool& pool, attn::TensorType type, Use last) {
   return indices;
 }
 
-Type halfTypeOf(attn::MatmulOp product) {
+Type operandTypeOf(attn::MatmulOp product) {
+  const Type f32 = Float32Type::get(product.getContext());
+  if (product->getParentOfType<attn::GraphOp>().getProducts()) return f32;
   llvm::SetVector<Value> tensors(product->operand_begin(), product->operand_end());
   for (size_t n = 0; n < tensors.size(); ++n) {
     const auto type = dyn_cast<attn::TensorType>(tensors[n].getType());
@@ -64,7 +66,7 @@ Type halfTypeOf(attn::MatmulOp product) {
     if (Operation* op = tensors[n].getDefiningOp())
       op->walk([&](Operation* inner) { tensors.insert_range(inner->getOperands()); });
   }
-  throw Refusal{product.getLoc(), "queries and keys must be f16 or bf16, not f32; cast them"};
+  return f32;
 }
 
 // A later shift may be made of an earlier one, so it goes first.
@@ -230,7 +232,7 @@ Expr Streaming::times(Expr weights, Value values, attn::TensorType type, int dep
 
   // Weights are rounded for the matmul, and in f16 they may be in range only as they are written.
   // So there, no factor moves out of them but that of a softmax.
-  auto isF16 = [](const RowPass& own) { return own.product && halfTypeOf(own.product).isF16(); };
+  auto isF16 = [](const RowPass& own) { return own.product && operandTypeOf(own.product).isF16(); };
   auto asWritten = [&] {
     return output(passOver(Reduction::Sum, weights, pool_.real(1)), pool_.real(1), values, type);
   };

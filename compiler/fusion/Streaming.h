@@ -16,8 +16,9 @@ namespace attnc::fusion {
 /// The indices of a tensor's element, with `last` along its last axis. A size of 1 has index 0.
 Exprs plainIndices(Pool& pool, attn::TensorType type, Use last);
 
-/// The 16-bit type of the nearest tensor that a product's operands are computed from.
-mlir::Type halfTypeOf(attn::MatmulOp product);
+/// That of the nearest 16-bit tensor that a product's operands are computed from. It is f32 if
+/// there is none, or if the graph has `products`.
+mlir::Type operandTypeOf(attn::MatmulOp product);
 
 /// Terms that were subtracted from scores, each with a value that would serve as well.
 using Shifts = llvm::SmallVector<std::pair<Expr, Expr>>;

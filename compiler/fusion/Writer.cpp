@@ -144,7 +144,7 @@ Value Writer::tensorOf(Expr node) {
   // A softmax's output is a mean of values, so their type holds it. Any other may be too large.
   const bool isMean = pass.reduction == attn::Reduction::Softmax && pass.weight->equals(1);
   const attn::TensorType type =
-      isMean ? pass.output.withElementType(halfTypeOf(pass.product)) : pass.output;
+      isMean ? pass.output.withElementType(operandTypeOf(pass.product)) : pass.output;
   Node plain = *node;
   plain.operands = plainIndices(pool_, type, kColumn);
   const Expr own = pool_.make(plain);
@@ -177,21 +177,22 @@ std::optional<Writer::Operand> Writer::asView(attn::TensorType type, Expr e, Rol
   return Operand{stored(rest->value), productOf(pool_, steady)};
 }
 
-Writer::Operand Writer::operand(Value tensor, Role role, Type half, Value key) {
+Writer::Operand Writer::operand(Value tensor, Role role, Type element, Value key) {
   const Location location = tensor.getLoc();
-  if (const Type own = typeOf(tensor).getElementType(); attn::isHalf(own) && own != half)
+  if (const Type own = typeOf(tensor).getElementType();
+      attn::isHalf(own) && attn::isHalf(element) && own != element)
     throw Refusal{location, "queries, keys and values must be all f16 or all bf16; cast them"};
   const attn::Dim width = typeOf(tensor).getDim(attn::kColumn);
   if (!width.isStatic() || width.factor > (role == Role::Values ? kMaxHeadSize : kMaxLatentSize))
     throw Refusal{location, "a head size must be a number up to 512, not " + width.str()};
   if (const std::optional<Operand> view =
-          asView(typeOf(tensor).withElementType(half), reader_.element(tensor), role, key))
+          asView(typeOf(tensor).withElementType(element), reader_.element(tensor), role, key))
     return *view;
 
   while (isa_and_present<attn::CastOp>(tensor.getDefiningOp()) ||
          (role != Role::Query && tensor.getDefiningOp<attn::RepeatHeadsOp>()))
     tensor = tensor.getDefiningOp()->getOperand(0);
-  const attn::TensorType type = typeOf(tensor).withElementType(half);
+  const attn::TensorType type = typeOf(tensor).withElementType(element);
   const Expr e = reader_.element(tensor);
   Factors varying, uniform;
   for (const Factor factor : factorsOf(pool_, e))
@@ -200,11 +201,11 @@ Writer::Operand Writer::operand(Value tensor, Role role, Type half, Value key) {
   if ((rest->kind == Node::Kind::Element || rest->kind == Node::Kind::Lookup) &&
       rest->value.getType() == type && rest->operands == plainIndices(pool_, type, kColumn))
     return {stored(rest->value), productOf(pool_, uniform)};
-  if (!operands_.contains({tensor, half})) {
+  if (!operands_.contains({tensor, element})) {
     const Value computed = materialize(type, e, location);
-    operands_[{tensor, half}] = computed;
+    operands_[{tensor, element}] = computed;
   }
-  return {operands_[{tensor, half}], pool_.real(1)};
+  return {operands_[{tensor, element}], pool_.real(1)};
 }
 
 attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, Expr output,
@@ -213,12 +214,12 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   const Location location = named("", product.getLoc());
   const llvm::SaveAndRestore deeper(depth_, depth_ + 1);
   if (depth_ > kMaxNesting) throw Refusal{location, "at most 16 passes may feed each other"};
-  const Type half = halfTypeOf(product);
-  const Operand query = operand(product.getA(), Role::Query, half);
-  const Operand key = operand(product.getB(), Role::Key, half);
+  const Type element = operandTypeOf(product);
+  const Operand query = operand(product.getA(), Role::Query, element);
+  const Operand key = operand(product.getB(), Role::Key, element);
   Value value;
   if (pass.values) {
-    const Operand values = operand(pass.values, Role::Values, half, key.tensor);
+    const Operand values = operand(pass.values, Role::Values, element, key.tensor);
     value = values.tensor;
     Expr scaled = pool_.scalar(Op::MulF, {output, values.factor});
     if (values.factor->usesAny(kBatch)) { // an empty request's scale may be anything
@@ -261,7 +262,7 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   fill(regions[2], indices({{s, "s"}}, kKey, "j"), weight, 1, location);
   fill(regions[3], indices({{output, "o"}, {statistic, "statistic"}}, kColumn, "c"), epilogue, 2,
        location);
-  if (!exact_) approximate(regions[0]), approximate(regions[2]);
+  if (!exact_ && !element.isF32()) approximate(regions[0]), approximate(regions[2]);
   if (checked.holds != nullptr)
     fill(regions[4], indices({}, kKey, "j"), checked.holds, 1, location);
 

@@ -34,7 +34,7 @@ private:
   Value rows(attn::TensorType type, Expr e, mlir::Location location);
   enum class Role : std::uint8_t { Query, Key, Values };
   /// Values may be the leading columns of `key`.
-  Operand operand(Value tensor, Role role, mlir::Type half, Value key = {});
+  Operand operand(Value tensor, Role role, mlir::Type element, Value key = {});
   std::optional<Operand> asView(attn::TensorType type, Expr e, Role role, Value key);
   Value fresh(Value tensor, mlir::Type element);
   Value read(Builder& b, Value table, mlir::ValueRange indices, int64_t run);

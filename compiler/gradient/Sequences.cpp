@@ -1,6 +1,6 @@
 #include "compiler/gradient/Sequences.h"
 
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/support/Places.h"
 
 using namespace mlir;

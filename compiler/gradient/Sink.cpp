@@ -1,6 +1,6 @@
 #include "compiler/gradient/Sink.h"
 
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/gradient/Slopes.h"
 #include "compiler/support/Places.h"
 

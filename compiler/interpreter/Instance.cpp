@@ -94,6 +94,7 @@ void Instance::perform(Operation* any) {
         portOf(op).checkOwn(slotOf(op));
         scope_.bind(op, SharedView{slotOf(op), matrixTypeOf(op.getType())});
       })
+      .Case([&](tile::SplitFloatsOp op) { scope_.bind(op, scope_.get<SharedView>(op.getInput())); })
       .Case([&](tile::ReleaseOp op) { release(op); })
       .Case([&](tile::StoreAsyncOp op) { storeAsync(op); })
       .Case([&](tile::FinishStoresOp) { unfinishedStore_ = nullptr; })

@@ -22,6 +22,18 @@ using namespace mlir;
 namespace attnc::interpreter {
 namespace {
 
+/// To nearest, and ties away from zero.
+Array inTf32(const Array& floats) {
+  Array result(DType::F32, floats.rows(), floats.columns());
+  std::transform(
+      floats.row<float>(), floats.row<float>() + floats.size(), result.row<float>(), [](float x) {
+        return std::isnan(x)
+                   ? x
+                   : std::bit_cast<float>((std::bit_cast<uint32_t>(x) + 0x1000) & ~0x1fffU);
+      });
+  return result;
+}
+
 Value tensorBehind(Value source) {
   auto map = source.getDefiningOp<tile::TensorMapOp>();
   return map ? map.getTensor() : source;
@@ -196,7 +208,12 @@ Array TileTask::read(Value matrix) const {
 }
 
 Array TileTask::multiply(Value a, Value b, bool transposeB, Value addend, bool transposeA) const {
-  const Array left = transposeA ? transposed(read(a)) : read(a), right = read(b);
+  auto operand = [&](Value matrix) {
+    const std::optional<Type> products =
+        matrix.getParentRegion()->getParentOfType<attn::GraphOp>().getProducts();
+    return products && products->isTF32() ? inTf32(read(matrix)) : read(matrix);
+  };
+  const Array left = transposeA ? transposed(operand(a)) : operand(a), right = operand(b);
   Array result(DType::F32, left.rows(), transposeB ? right.rows() : right.columns());
   const Array start = addend ? read(addend).broadcast(result.rows(), result.columns()) : Array();
   Product{.a = left.row<float>(),

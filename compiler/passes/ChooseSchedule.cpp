@@ -2,7 +2,7 @@
 // or is joined to a gradient that has, and takes the codes that the GPU can multiply. Refuses a
 // fixed field that no kernel takes.
 #include "compiler/Refuse.h"
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/choose/Attribute.h"
 #include "compiler/choose/Choice.h"
 #include "compiler/choose/Narrowing.h"
@@ -92,7 +92,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
   const Gpu& gpu = *options.gpu;
   // An op that may lead others chooses before them.
   auto ops = llvm::filter_to_vector(graph.getOps<attn::AttentionOp>(), [](attn::AttentionOp op) {
-    return FusedGradients(op).fusable() > 0;
+    return FusedPasses(op).fusable() > 0;
   });
   llvm::append_range(ops, graph.getOps<attn::AttentionOp>());
   DenseSet<Operation*> done;
@@ -119,7 +119,7 @@ LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& option
       const Schedule schedule = chooseSchedule(*problem, gpu, fixed);
       kernels.push_back({*problem, schedule, op.getReduction() == attn::Reduction::Softmax});
       if (earlier && options.schedule.empty()) refuseUnused(fixed, kernels.back());
-      for (attn::AttentionOp member : FusedGradients(op, fusedGradients(schedule.loop)).members()) {
+      for (attn::AttentionOp member : FusedPasses(op, fusedGradients(schedule.loop)).members()) {
         done.insert(member);
         if (member != op)
           joined.emplace_back(member).setScheduleAttr(UnitAttr::get(op.getContext()));

@@ -25,6 +25,9 @@ void trim(attn::AttentionOp op) {
 
 LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
   Operation* end = graph.getBody()->getTerminator();
+  for (attn::MatmulOp product : graph.getOps<attn::MatmulOp>())
+    if (product.getTransposeB() && !graph.getProducts() && fusion::operandTypeOf(product).isF32())
+      graph.setProducts(Float32Type::get(graph.getContext()));
   try {
     fusion::Pool pool(graph.getLoc());
     fusion::Reader reader(pool);

@@ -190,9 +190,16 @@ private:
     return state;
   }
 
+  Value view(tile::LoadOp load, Value port, Value slot) {
+    const tile::SharedType type = slotTypeOf(load);
+    const Value whole = b_.make<tile::ViewOp>(nameOf(load), type, port, slot);
+    if (!type.getElementType().isF32()) return whole;
+    return b_.make<tile::SplitFloatsOp>(nameOf(load), whole);
+  }
+
   void receiveStationary(Band& band, tile::LoadOp load, Value port) {
     const Value slot = await("slot", port, depth_ - held_, load == parts_.stationary.front());
-    const Value whole = b_.make<tile::ViewOp>(nameOf(load), sharedTypeOf(load), port, slot);
+    const Value whole = view(load, port, slot);
     Value rows = b_.make<tile::SliceOp>(nameOf(load), sharedTypeOf(load, schedule_.bandRows), whole,
                                         band.rowOffset(), b_.i32(0));
     if (schedule_.queryInRegisters != 0 &&
@@ -263,8 +270,7 @@ private:
               await((nameOf(load) + "Slot").str(), port_, depth_ - 2 * held_, slots.empty()));
         for (auto [load, slot] : llvm::zip(arriving, slots)) {
           fillStream(iterations, position++ + depth_ - held_);
-          blocks[load] =
-              b_.make<tile::ViewOp>(nameOf(load->getResult(0)), slotTypeOf(load), port_, slot);
+          blocks[load] = view(load, port_, slot);
         }
         if (statisticsPort_ && !statistics) {
           statistics = await("statisticsSlot", statisticsPort_, 0, /*isFirst=*/false);

@@ -76,8 +76,6 @@ LogicalResult sortLoad(KernelParts& parts, tile::LoadOp load) {
     if (!parts.isPlainScalar(index) ||
         (streams ? !notePlacing(parts, index) : dependsOn(index, rows) && index != load.getRow()))
       return refuse(load, "its place must follow from the batch, the head and the loop's index");
-  if (!attn::isMultipliable(load.getType().getElementType()))
-    return refuse(load, "only 8-bit and 16-bit operands go through shared memory");
   auto shifted = load.getRow().getDefiningOp<arith::AddIOp>();
   const bool ownRows =
       load.getRow() == rows.front() ||

@@ -15,6 +15,8 @@ inline bool isView(Value tensor) {
   return llvm::isa_and_present<attn::GatherOp, attn::DequantizeOp>(tensor.getDefiningOp());
 }
 
+inline bool isGather(Value tensor) { return tensor && tensor.getDefiningOp<attn::GatherOp>(); }
+
 /// Whether a view reads codes as 16-bit numbers.
 inline bool isDequantized(Value tensor) { return static_cast<bool>(tile::codeOf(tensor)); }
 

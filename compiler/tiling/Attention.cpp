@@ -1,5 +1,6 @@
 // attn.attention as a kernel: for each work item, a loop over blocks of keys.
 #include "compiler/analysis/FiniteMasks.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/choose/Narrowing.h"
 #include "compiler/support/LseResidual.h"
 #include "compiler/tiling/KeyCheck.h"
@@ -46,12 +47,14 @@ bool readsEachScore(Region& region, Value value) {
 
 class Tiler {
 public:
-  Tiler(attn::AttentionOp op, const Problem& problem, const Schedule& schedule, Packing packing)
+  Tiler(attn::AttentionOp op, attn::AttentionOp maximum, const Problem& problem,
+        const Schedule& schedule, Packing packing)
       : op_(op), problem_(problem), schedule_(schedule), packing_(packing), kernel_(op, packing),
         b_(kernel_.b),
         weightType_(op.getValue() ? typeOf(op.getValue()).getElementType() : b_.getF32Type()),
         score_(yielded(op.getScore())) {
     if (problem.folds) chunks_ = {int64_t{schedule.splitBlocks} * schedule.blockN};
+    if (maximum) maximum_.emplace(b_, maximum, packing, /*asGathers=*/false);
   }
 
   void run(const Gpu& gpu) {
@@ -75,6 +78,7 @@ public:
     // Ampere's warps wait for their first keys here, and a short item has no other time to spare.
     if (check_ && schedule_.family == Family::Ampere) check_->tryAtOnce();
 
+    if (maximum_) recurrence_ = withMaximum(b_, schedule_, std::move(recurrence_), scale_);
     Values state = recurrence_->start();
     // Where blocks may be skipped, the loop remembers the chunk of the last that it visited.
     const bool remembers = chunks_ && MaskBounds(op_.getMask()).hasRemainder();
@@ -109,6 +113,7 @@ public:
     // After the loop, the check finds its tables in the L1 cache.
     if (check_) state[kSoftmaxTotal] = check_->poison(state[kSoftmaxTotal]);
     storeResults(state, output);
+    if (maximum_) maximum_->replace();
     kernel_.finish();
   }
 
@@ -130,6 +135,7 @@ private:
       score_ = product.getLhs();
     }
     if (problem_.byteKeys) scale = withDescales(scale);
+    scale_ = scale;
     const Value log2Scale =
         b_.make<arith::MulFOp>("log2Scale", scale, b_.f32(std::numbers::log2e_v<float>));
     return onlineSoftmax(b_, schedule_,
@@ -381,6 +387,9 @@ private:
                     0, b_.i32(0));
     }
     if (op_.getStatistic()) kernel_.store(ending.statistic, op_.getNumResults() - 1, b_.i32(0));
+    if (maximum_)
+      tile::StoreOp::create(b_, ending.maximum, maximum_->targetsOf(0).front(), kernel_.rows.batch,
+                            kernel_.rows.head, kernel_.rows.first, b_.i32(0), false);
   }
 
   attn::AttentionOp op_;
@@ -391,7 +400,9 @@ private:
   Builder& b_;
   Type weightType_;
   Value score_; ///< the value of the score region that goes to the recurrence
+  Value scale_; ///< what a softmax multiplies that by
   std::unique_ptr<Recurrence> recurrence_;
+  std::optional<Destinations> maximum_; ///< of a pass that shares this kernel
   std::optional<KeyChunks> chunks_;
   std::optional<KeyCheck> check_;
   Value isOdd_, oddFactor_; ///< see withDescales
@@ -406,9 +417,10 @@ private:
 void tileAttentionOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                      const Gpu& gpu) {
   const Packing packing{schedule.packedHeads != 0 ? problem.group : 1};
+  const attn::AttentionOp maximum = FusedPasses(op).maximum;
   for (Region& region : op->getRegions())
     if (!region.empty()) packing.apply(region);
-  Tiler(op, problem, schedule, packing).run(gpu);
+  Tiler(op, maximum, problem, schedule, packing).run(gpu);
 }
 
 } // namespace attnc

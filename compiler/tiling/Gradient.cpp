@@ -1,6 +1,6 @@
 // Gradients as a kernel: plain sums over blocks of keys, several of which may share their scores.
 // The loop goes over the keys once for each head that is summed.
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/choose/HopperSpec.h"
 #include "compiler/support/PackedRows.h"
 #include "compiler/tiling/Hoisting.h"
@@ -44,12 +44,12 @@ void collect(attn::AttentionOp op, Value sums, int64_t columns, StringRef gpu) {
 
 class GradientTiler {
 public:
-  GradientTiler(const FusedGradients& fused, const Problem& problem, const Schedule& schedule,
+  GradientTiler(const FusedPasses& fused, const Problem& problem, const Schedule& schedule,
                 Sink sink)
       : fused_(fused), op_(fused.leader), problem_(problem), schedule_(schedule), sink_(sink),
         kernel_(op_, {}, /*asGathers=*/schedule.storeColumns == 0), b_(kernel_.b),
         score_(op_.getScore()), indices_(indicesOf(score_)),
-        half_(op_.getQuery().getType().getElementType()),
+        operandType_(op_.getQuery().getType().getElementType()),
         partColumns_(schedule.blockN / schedule.parts) {
     if (fused_.dv) {
       dv_.emplace(b_, fused_.dv, Packing(), /*asGathers=*/schedule.storeColumns == 0);
@@ -149,7 +149,7 @@ private:
              ValueRange bounds) {
     const int64_t group =
         typeOf(like).getDim(attn::kHead).factor / typeOf(stream.source).getDim(attn::kHead).factor;
-    return b_.make<tile::LoadOp>(stream.name, b_.tileType(rows, stream.columns, half_),
+    return b_.make<tile::LoadOp>(stream.name, b_.tileType(rows, stream.columns, operandType_),
                                  stream.source, kernel_.rows.batch, b_.div(head, b_.i32(group)),
                                  row, isView(stream.source) ? bounds : ValueRange());
   }
@@ -214,7 +214,7 @@ private:
   }
 
   Value rounded(Value tile) {
-    return b_.map("weights", tile, [](ValueRange x) { return x[0]; }, half_).getResult();
+    return b_.map("weights", tile, [](ValueRange x) { return x[0]; }, operandType_).getResult();
   }
 
   /// Each of `roots` for one part, as `element`, or what `finish` makes of it. That is done on both
@@ -270,7 +270,7 @@ private:
   void accumulate(Values& state, size_t n, ValueRange parts, Value key) {
     for (auto [part, weights] : llvm::enumerate(parts)) {
       const Value values = b_.make<tile::SliceOp>(
-          "values", b_.tileType(partColumns_, streams_[streamOf(n)].columns, half_),
+          "values", b_.tileType(partColumns_, streams_[streamOf(n)].columns, operandType_),
           loaded_[streamOf(n)], b_.i32(static_cast<int64_t>(part) * partColumns_), b_.i32(0));
       state[n] = b_.make<tile::MatmulOp>("output", state[n].getType(), weights, values,
                                          /*transposeB=*/false, state[n]);
@@ -293,7 +293,7 @@ private:
       const Values own = llvm::map_to_vector(
           products, [&](Value whole) { return b_.columnsOf(whole, column, partColumns_); });
       const Value first = b_.add(key, column);
-      const Type element = op_.getValue() && !fused_.terms ? half_ : b_.getF32Type();
+      const Type element = op_.getValue() && !fused_.terms ? operandType_ : b_.getF32Type();
       for (auto [parts, part] :
            llvm::zip(weights, weigh(blocks, wanted_, own, first, verdict, element)))
         parts.push_back(part);
@@ -344,7 +344,7 @@ private:
       what.tiles.append(
           {{roots_[0], kept[n]}, {score_.getArgument(1), b_.columnsOf(dp, column, partColumns_)}});
       what.value = roots_[1];
-      what.element = half_;
+      what.element = operandType_;
       part = kernel_.map("weights", what);
     }
     accumulate(state, 1, parts, key);
@@ -361,7 +361,7 @@ private:
       kernel_.store(b_.make<tile::RowSumOp>("rowTotal", state[0]), 0, b_.i32(0));
   }
 
-  FusedGradients fused_;
+  FusedPasses fused_;
   attn::AttentionOp op_;
   Problem problem_;
   Schedule schedule_;
@@ -370,7 +370,7 @@ private:
   Builder& b_;
   Region& score_;
   RegionIndices indices_;
-  Type half_;
+  Type operandType_;
   int64_t partColumns_;
   std::optional<Destinations> dv_;
   Values roots_;  ///< dV's score, and the leader's
@@ -392,7 +392,7 @@ private:
 
 void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule& schedule,
                     const Gpu& gpu, const Sinks& sinks) {
-  const FusedGradients fused(op, fusedGradients(schedule.loop));
+  const FusedPasses fused(op, fusedGradients(schedule.loop));
   if (Operation* last = fused.last(); last != op) op->moveAfter(last);
   if (fused.dq) fused.dq->moveAfter(op);
   GradientTiler(fused, problem, schedule, sinks.lookup(fused.terms ? fused.terms : op)).run(gpu);

@@ -1,6 +1,6 @@
 #include "compiler/tiling/PartialSums.h"
 
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/choose/Spec.h"
 #include "compiler/support/PackedRows.h"
 

@@ -1,4 +1,4 @@
-// What the recurrences share, and the three that aren't a softmax.
+// What the recurrences share, and those that aren't a softmax.
 #include "compiler/tiling/Recurrence.h"
 
 using namespace mlir;
@@ -40,6 +40,38 @@ public:
   }
 
   Ending finish(ValueRange state) override { return {Value(), state[0]}; }
+};
+
+class WithMaximum : public RunningMax {
+public:
+  WithMaximum(Builder& b, const Schedule& schedule, std::unique_ptr<Recurrence> softmax,
+              Value scale)
+      : RunningMax(b, schedule), softmax_(std::move(softmax)), scale_(scale) {}
+
+  Values start() override {
+    Values state = softmax_->start();
+    state.append(RunningMax::start());
+    return state;
+  }
+
+  Values advance(Values& state, Value& output, Value scores, const Iteration& iteration) override {
+    Values own{state.pop_back_val()};
+    RunningMax::advance(own, output, scores, iteration);
+    Values weights = softmax_->advance(state, output, scores, iteration);
+    state.append(own);
+    return weights;
+  }
+
+  Ending finish(ValueRange state) override {
+    Ending ending = softmax_->finish(state.drop_back());
+    auto scaled = [&](ValueRange x) { return b_.fold<arith::MulFOp>(x[0], scale_); };
+    ending.maximum = b_.map("maximum", state.back(), scaled).getResult();
+    return ending;
+  }
+
+private:
+  std::unique_ptr<Recurrence> softmax_;
+  Value scale_;
 };
 
 /// Finds the k-th largest score a bit at a time, from the top, among integers that order as floats
@@ -131,6 +163,11 @@ std::unique_ptr<Recurrence> runningSum(Builder& b, const Schedule& schedule, Typ
 
 std::unique_ptr<Recurrence> runningMax(Builder& b, const Schedule& schedule) {
   return std::make_unique<RunningMax>(b, schedule);
+}
+
+std::unique_ptr<Recurrence> withMaximum(Builder& b, const Schedule& schedule,
+                                        std::unique_ptr<Recurrence> softmax, Value scale) {
+  return std::make_unique<WithMaximum>(b, schedule, std::move(softmax), scale);
 }
 
 std::unique_ptr<Recurrence> rankSearch(Builder& b, const Schedule& schedule, Value rank) {

@@ -40,6 +40,7 @@ public:
     Value factor; ///< for each row of the output; null for 1
     Value statistic;
     Value shift, total; ///< of a softmax, whose statistic is shift + log(total)
+    Value maximum;      ///< see withMaximum
   };
   virtual Ending finish(mlir::ValueRange state) = 0;
   /// The output after the loop, with any part that was kept elsewhere.
@@ -75,6 +76,9 @@ std::unique_ptr<Recurrence> onlineSoftmax(Builder& b, const Schedule& schedule,
                                           const SoftmaxOptions& options);
 std::unique_ptr<Recurrence> runningSum(Builder& b, const Schedule& schedule, mlir::Type weightType);
 std::unique_ptr<Recurrence> runningMax(Builder& b, const Schedule& schedule);
+/// `softmax`, with the exact maximum of its scores times `scale` beside it.
+std::unique_ptr<Recurrence> withMaximum(Builder& b, const Schedule& schedule,
+                                        std::unique_ptr<Recurrence> softmax, Value scale);
 std::unique_ptr<Recurrence> rankSearch(Builder& b, const Schedule& schedule, Value rank);
 
 } // namespace attnc

@@ -20,7 +20,10 @@ Values Softmax::advance(Values& state, Value& output, Value scores,
   Values weights =
       weighShifted(shifted[0], shifted[1], moved(state[kSoftmaxTotal], earlier, maximum)[0]);
   state[kSoftmaxTotal] = weights.pop_back_val();
-  if (output) output = moved(output, earlier, maximum)[0];
+  if (!output) return weights;
+  // Where converting codes sets the speed, every instruction counts.
+  const Value rose = schedule_.keepsCodes != 0 ? anyRose(earlier, maximum) : b_.boolean(true);
+  output = b_.branch(rose, output, [&] { return moved(output, earlier, maximum); })[0];
   return weights;
 }
 
@@ -72,6 +75,10 @@ Value Softmax::anyRow(StringRef name, ValueRange inputs, Builder::ElementFunctio
 
 Value Softmax::raised(Value maximum, Value scores) {
   return combine<arith::MaxNumFOp>("maximum", maximum, b_.make<tile::RowMaxOp>("largest", scores));
+}
+
+Value Softmax::anyRose(Value from, Value to) {
+  return anyRow("anyRose", {to, from}, [&](ValueRange x) { return exceeds(x[0], x[1]); });
 }
 
 Value Softmax::shrinkage(Value from, Value to) {

@@ -38,6 +38,7 @@ protected:
   Value rows(llvm::StringRef name, mlir::ValueRange inputs, Builder::ElementFunction body);
   Value anyRow(llvm::StringRef name, mlir::ValueRange inputs, Builder::ElementFunction test);
   Value raised(Value maximum, Value scores);
+  Value anyRose(Value from, Value to);
   Value inverseOf(Value total); ///< or 0 for 0
   Value shrinkage(Value from, Value to);
   /// `tiles`, which count from the maximum `from`, as they would from `to`.

@@ -1,7 +1,7 @@
 #include "compiler/tiling/WorkList.h"
 
 #include "compiler/KvSplits.h"
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 #include "compiler/support/Places.h"
 
 using namespace mlir;

@@ -129,6 +129,9 @@ ParseResult GraphOp::parse(OpAsmParser& parser, OperationState& state) {
     properties.batchInvariant = builder.getUnitAttr();
   if (succeeded(parser.parseOptionalKeyword("deterministic")))
     properties.deterministic = builder.getUnitAttr();
+  if (succeeded(parser.parseOptionalKeyword("products")) &&
+      parser.parseAttribute(properties.products))
+    return failure();
   if (succeeded(parser.parseOptionalKeyword("requires")) &&
       parser.parseAttribute(properties.conditions))
     return failure();
@@ -180,6 +183,7 @@ void GraphOp::print(OpAsmPrinter& printer) {
   }
   printer << (getBatchInvariant() ? " batch_invariant" : "")
           << (getDeterministic() ? " deterministic" : "");
+  if (getProducts()) printer << " products " << *getProducts();
   if (getConditions()) {
     continueLine();
     printer << "requires " << getConditionsAttr();
@@ -198,6 +202,8 @@ LogicalResult GraphOp::verify() {
   const size_t inputs = getBody()->getNumArguments();
   if (getInputNames().size() != inputs || getInputTraits().size() != inputs)
     return emitOpError("needs a name and traits for each input");
+  if (getProducts() && !isa<Float32Type, FloatTF32Type>(*getProducts()))
+    return emitOpError("has products in f32 or tf32");
   auto end = getBody()->empty() ? nullptr : dyn_cast<ReturnOp>(getBody()->back());
   if (!end || (end.getOutputs().empty() && llvm::all_of(*getBody(), onlyComputes)))
     return emitOpError("must end with an attn.return of at least one tensor, unless it updates an "

@@ -17,6 +17,10 @@ def Attn_GraphOp : Attn_Op<"graph", [
     With `deterministic` after that, a backward pass adds in a fixed order, so its results repeat bit
     for bit. A forward pass always does.
 
+    With `products f32` after that, the operands of every matmul stay `f32`, and with `products tf32`
+    they are rounded to TF32. Otherwise they are rounded to the 16-bit type that they come from, and a
+    graph with a product that comes from none has `products f32`.
+
     `requires` comes last, and lists comparisons of symbols and scalars. A launch that breaks one is
     refused. They are computed in doubles, with Python's `+ - * / // %`, `min`, `max`, `abs` and
     `pow`.
@@ -34,6 +38,7 @@ def Attn_GraphOp : Attn_Op<"graph", [
   let arguments = (ins StrAttr:$name, StrArrayAttr:$inputNames, DictArrayAttr:$inputTraits,
                        StrArrayAttr:$outputNames, DictionaryAttr:$hints,
                        UnitAttr:$batchInvariant, UnitAttr:$deterministic,
+                       OptionalAttr<TypeAttr>:$products,
                        OptionalAttr<StrArrayAttr>:$conditions);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let hasCustomAssemblyFormat = 1;

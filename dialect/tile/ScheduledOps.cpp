@@ -252,6 +252,15 @@ LogicalResult PrefetchOp::verify() {
   return map ? verifyRowBounds(*this, map.getTensor(), 0) : emitOpError("needs a tile.tensor_map");
 }
 
+LogicalResult SplitFloatsOp::verify() {
+  auto view = getInput().getDefiningOp<ViewOp>();
+  if (view && view->hasOneUse() && ringOf(view.getPort()).getLockstep() &&
+      getType().getElementType().isF32() && (*this)->getParentOfType<attn::GraphOp>().getProducts())
+    return success();
+  return emitOpError("must be the only user of a view of f32 in a lockstep ring, in a graph with "
+                     "`products`");
+}
+
 LogicalResult ReadOp::inferReturnTypes(MLIRContext* context, std::optional<Location> at, Adaptor op,
                                        SmallVectorImpl<Type>& results) {
   const auto input = dyn_cast<SharedType>(op.getInput().getType());

@@ -389,6 +389,18 @@ def Tile_ReadOp : Tile_DeviceOp<"read", [MemoryEffects<[MemRead]>, InferTypeOpAd
   let assemblyFormat = "$input (`strided` $strided^)? attr-dict `:` type($input)";
 }
 
+def Tile_SplitFloatsOp : Tile_OrderedOp<"split_floats", [AllTypesMatch<["input", "result"]>]> {
+  let summary = "Rewrites a whole `f32` view of a lockstep ring as the tensor cores take it";
+  let description = [{
+    All of the CTA's warps do that together, in place, and then wait for each other. Matmuls read
+    `f32` only through its result, and nothing else reads its input.
+  }];
+  let arguments = (ins Tile_Shared:$input);
+  let results = (outs Tile_Shared:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input)";
+  let hasVerifier = 1;
+}
+
 def Tile_UnstrideOp : Tile_DeviceOp<"unstride", [Pure, AllTypesMatch<["input", "result"]>]> {
   let summary = "Brings a sum of products with `!tile.code` values into the usual register layout";
   let description = [{ Until then its columns are strided, so only whole rows of it may be scaled. }];

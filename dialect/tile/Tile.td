@@ -67,11 +67,12 @@ def Tile_Code : Tile_Type<"Code", "code"> {
 def Tile_Shared : Tile_MatrixType<"Shared", "shared"> {
   let summary = "matrix in shared memory";
   let description = [{
-    16-bit elements, in panels of 64 columns under the 128-byte swizzle. Or 8-bit codes, in panels of
-    128. Or rows of `!tile.code`, one after another.
+    Elements of 8, 16 or 32 bits, in panels 128 bytes wide, under the 128-byte swizzle. Or rows of `!tile.code`, one after another.
   }];
   let extraClassDeclaration = [{
-    int64_t getPanelColumns() const { return attn::isByte(getElementType()) ? 128 : 64; }
+    int64_t getPanelColumns() const {
+      return attn::isByte(getElementType()) ? 128 : getElementType().isF32() ? 32 : 64;
+    }
     int64_t getBytes() const;
   }];
 }

@@ -96,9 +96,9 @@ LogicalResult TileType::verify(function_ref<InFlightDiagnostic()> emitError, int
 LogicalResult SharedType::verify(function_ref<InFlightDiagnostic()> emitError, int64_t rows,
                                  int64_t columns, Type elementType) {
   if (isMatrixSize(rows) && isMatrixSize(columns) &&
-      (attn::isMultipliable(elementType) || isa<CodeType>(elementType)))
+      (attn::isMultipliable(elementType) || isa<Float32Type, CodeType>(elementType)))
     return success();
-  return emitError() << "a shared matrix has 16-bit floats or codes, in multiples of 16 up to 1024";
+  return emitError() << "a shared matrix has floats or codes, in multiples of 16 up to 1024";
 }
 
 int64_t SharedType::getBytes() const {

@@ -126,9 +126,19 @@ LogicalResult verifyProduct(Operation* op, Value a, Value b, bool transposeB, Va
   if (code && !isReadInStretches(code.getBits(), code.getGroup(), matrixOf(b).columns))
     return op->emitOpError(
         "needs each eighth of a row of codes to be whole pairs of bytes with one scale");
-  if (!attn::isMultipliable(left.elementType) || left.elementType != right.elementType ||
-      !result.elementType.isF32())
-    return op->emitOpError("multiplies matrices of one 16-bit type, e4m3 or i8 into f32");
+  const bool isFloat = left.elementType.isF32();
+  if (!(attn::isMultipliable(left.elementType) || isFloat) ||
+      left.elementType != right.elementType || !result.elementType.isF32())
+    return op->emitOpError("multiplies matrices of one float type, or of i8, into f32");
+  if (isFloat && (!isa<MatmulOp>(op) || !op->getParentOfType<attn::GraphOp>().getProducts() ||
+                  (op->getParentOfType<RoleOp>() && isa<SharedType>(a.getType()) != transposeB)))
+    return op->emitOpError("multiplies f32 only in a graph with `products`, and with `a` in shared "
+                           "memory just where `b` is transposed");
+  for (Value matrix : {a, b}) {
+    while (auto slice = matrix.getDefiningOp<SliceOp>()) matrix = slice.getInput();
+    if (isFloat && isa<SharedType>(matrix.getType()) && !matrix.getDefiningOp<SplitFloatsOp>())
+      return op->emitOpError("reads f32 in shared memory only through a tile.split_floats");
+  }
   if (attn::isByte(left.elementType) &&
       (!transposeB || left.columns % 32 != 0 || (addend && left.elementType.isInteger())))
     return op->emitOpError("multiplies 8-bit matrices along a multiple of 32 columns of both, and "

@@ -23,7 +23,7 @@ void read(std::string_view name, attnc_dtype given, DType& value) {
   if (given.code == 0 && given.bits == 0 && given.lanes == 0) return;
   const std::optional<DType> known = typeOf(given);
   if (!known && name == "dtype")
-    refuse("attention on dtype {} is not supported; use f16 or bf16", describe(given));
+    refuse("attention on dtype {} is not supported; use f16, bf16 or f32", describe(given));
   if (!known)
     refuse("{} is {}; use {}", name, describe(given),
            name == "slot_dtype" ? "i32 or i64" : "f32, f16 or bf16");

@@ -180,10 +180,10 @@ def test_products_of_widened_halves(name, dtype):
         lambda q, k, v, x: (q.float() @ k.float().mT - 20).exp() @ v.float(),
     ],
 )
-def test_a_product_that_needs_float32_is_refused(layer):
+def test_a_product_that_needs_float32_gets_it(layer):
     inputs = *random_inputs("cpu", 1, 2, 30, 30, 16, torch.float16), torch.rand(30, 16)
-    with pytest.raises(attnc.UnsupportedError, match=r"matmul: a product of torch\.float32"):
-        fuse(layer)(*inputs)
+    assert "products f32" in fuse(layer).graph(*inputs)
+    assert relative(fuse(layer)(*inputs), layer(*inputs).double()) < 2e-3
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def output_and_gradients(model, call, given):
     [
         *((name, [True] * 2) for name in ("llama", "gpt2", "gemma2", "beit")),
         ("t5", [True] * 6),
-        ("gptj", [False] * 2),  # multiplies in float32
+        ("gptj", [True] * 2),  # multiplies in float32
     ],
 )
 def test_eager_attention_is_taken(model_type, taken):

@@ -183,8 +183,9 @@ def test_autocast_and_errors():
     compiled = torch.compile(lambda q: sdpa(q, q, q), backend="aot_eager", fullgraph=True)
     with torch.autocast("cpu", torch.bfloat16):
         assert compiled(q).equal(sdpa(q, q, q))
-    with pytest.raises(attnc.UnsupportedError, match="float32 inputs"):
-        compiled(q)
+    assert compiled(q).equal(sdpa(q, q, q))
+    with pytest.raises(attnc.UnsupportedError, match="float64 inputs"):
+        compiled(q.double())
 
 
 @pytest.mark.parametrize("function", [sdpa, at.flex_attention, at.flash_attn_func])

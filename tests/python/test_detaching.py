@@ -159,6 +159,13 @@ def test_the_greatest_scores_while_training(device, name):
         assert_like_eager(at.fuse(layer), layer, inputs(device, batch))
 
 
+def test_the_greatest_scores_cost_no_second_product():
+    def kernels(layer):
+        return at.fuse(layer).explain(*inputs("cpu")).count("Chosen from")
+
+    assert kernels(clipping(MAXIMA["row"])) == kernels(lambda q, k, v: scores(q, k).softmax(-1) @ v)
+
+
 @pytest.mark.skipif(not hasattr(pytorchs, "AuxRequest"), reason="needs a later PyTorch")
 def test_flex_attentions_max_scores(device):
     def ours(q, k, v):

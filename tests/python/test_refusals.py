@@ -66,9 +66,9 @@ def test_function_with_no_attention(qkv):
         fuse(lambda q, k, v: k + v)(*qkv)
 
 
-def test_float32_products(qkv):
-    with pytest.raises(attnc.UnsupportedError, match="bfloat16"):
-        fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v)(*(t.float() for t in qkv))
+def test_float64_products(qkv):
+    with pytest.raises(attnc.UnsupportedError, match="float32"):
+        fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v)(*(t.double() for t in qkv))
 
 
 def test_gradients(qkv):

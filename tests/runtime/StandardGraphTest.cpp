@@ -52,7 +52,7 @@ TEST_CASE("impossible options are refused") {
   CHECK_REFUSED(buildGraph({.headSize = 513}), "head size is 513; it must be from 1 to 512");
   CHECK_REFUSED(buildGraph({.valueSize = 0}), "value size is 0");
   CHECK_REFUSED(buildGraph({.groupSize = -1}), "group size is -1");
-  CHECK_REFUSED(buildGraph({.type = DType::F32}), "use f16 or bf16");
+  CHECK_REFUSED(buildGraph({.type = DType::I32}), "f16");
   CHECK_REFUSED(buildGraph({.scale = NAN}), "must be finite");
   CHECK_REFUSED(buildGraph({.queryLengthHint = kMaxSize + 1}), "query length");
 }

@@ -56,8 +56,8 @@ std::vector<Transfer> unitsOfBox(u64 address, std::initializer_list<u32> coordin
 } // namespace
 
 void copyAsync(u32 to, u64 from, u32 size, u32 bytesRead) {
-  if ((size != kUnit && size != 4) || bytesRead > size)
-    fail("a cp.async of other than 4 or 16 bytes isn't modelled");
+  if ((size != kUnit && size != 8 && size != 4) || bytesRead > size)
+    fail("a cp.async moves 4, 8 or 16 bytes");
   SharedMemory& memory = block().shared;
   memory.startWriting(to, size);
   const Transfer unit{to, bytesRead == 0 ? nullptr : global(from, bytesRead, size), bytesRead,

@@ -15,7 +15,7 @@ using u64 = unsigned long long;
 /// A vector operand: the addresses of 32-bit registers.
 using Registers = std::initializer_list<void*>;
 
-enum class Type : u8 { f16, bf16, e4m3, s8 };
+enum class Type : u8 { f16, bf16, tf32, e4m3, s8 };
 
 // ---- The thread ----
 

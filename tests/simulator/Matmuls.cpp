@@ -13,7 +13,9 @@ namespace {
 
 constexpr u32 kRows = 16, kStepBytes = 32, kMostColumns = 256;
 
-u32 bytesOf(Type type) { return type == Type::f16 || type == Type::bf16 ? 2 : 1; }
+u32 bytesOf(Type type) {
+  return type == Type::tf32 ? 4 : type == Type::f16 || type == Type::bf16 ? 2 : 1;
+}
 
 u32 wordAt(const void* word) {
   u32 bits = 0;

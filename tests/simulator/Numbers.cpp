@@ -59,6 +59,7 @@ float decode(Type type, u32 bits) {
   switch (type) {
   case Type::f16: return kF16Values[bits & 0xffff];
   case Type::bf16: return std::bit_cast<float>(bits << 16);
+  case Type::tf32: return std::bit_cast<float>(bits & ~0x1fffU);
   case Type::e4m3: return kE4m3Values[bits & 0xff];
   case Type::s8: break;
   }

@@ -4,7 +4,7 @@ import re
 
 # For each instruction, its C++. {0} is its first operand, {t} a part of its name, and a vector
 # operand is a list of its elements, or with `:&` of their addresses. An address loses its brackets.
-_TYPE = r"(?P<t>f16|bf16|e4m3|s8)"
+_TYPE = r"(?P<t>f16|bf16|tf32|e4m3|s8)"
 _HINTS = r"(?:\.L[12]::\w+)*"
 _MODELS = {
     # Arithmetic. The approximations are as exact as the host's.
@@ -19,6 +19,7 @@ _MODELS = {
     ),
     r"cvt\.rn\.(?P<t>f16|bf16)x2\.f32": "{0} = sim::pairOf(sim::Type::{t}, {1}, {2})",
     r"cvt\.rn\.satfinite\.e4m3x2\.f32": "{0} = sim::pairOf(sim::Type::e4m3, {1}, {2})",
+    r"cvt\.rna\.tf32\.f32": "{0} = {1} != {1} ? 0x7fffe000 : __float_as_uint({1}) + 0x1000 & ~0x1fff",
     r"cvt\.f32\.(?P<t>f16|bf16)": "{0} = sim::decode(sim::Type::{t}, {1})",
     r"cvt\.rn\.f16x2\.e4m3x2": (
         "{0} = sim::pairOf(sim::Type::f16, sim::decode(sim::Type::e4m3, {1} >> 8), "
@@ -60,7 +61,7 @@ _MODELS = {
     ),
     r"movmatrix\.sync\.aligned\.m8n8\.trans\.b16": "{0} = sim::transposeMatrix({1})",
     r"stmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16": "sim::storeMatrices({0}, {{{1:&}}})",
-    rf"mma\.sync\.aligned\.m16n8k(?:16|32)\.row\.col\.[fs]32\.{_TYPE}\.(?P=t)\.[fs]32": (
+    rf"mma\.sync\.aligned\.m16n8k(?:8|16|32)\.row\.col\.[fs]32\.{_TYPE}\.(?P=t)\.[fs]32": (
         "sim::mma(sim::Type::{t}, {{{0:&}}}, {{{1:&}}}, {{{2:&}}}, {{{3:&}}})"
     ),
     # Barriers.

@@ -171,7 +171,7 @@ void addGraphFlags(CLI::App& command, GraphOptions& graph, DefaultSizes defaults
   flags.size("--head-dim", graph.headDim,
              fmt::format("Size of a query or key, up to {} (128)", kMaxHeadSize));
   flags.size("--v-dim", graph.valueDim, "Size of a value (as --head-dim)");
-  flags.parsed("--dtype", "bf16|f16", graph.type, parseType,
+  flags.parsed("--dtype", "bf16|f16|f32", graph.type, parseType,
                "Type of Q, K, V and the output (bf16)");
   flags.either("causal", graph.causal, "Hide each query's later keys",
                "Don't, although --model is a decoder");

@@ -314,8 +314,14 @@ Text checkedText(const StandardGraph& graph) {
   const std::int64_t keyGroup = inRange("the group size", graph.groupSize, kMaxGroupSize);
   const std::int64_t valueGroup = inRange("the group size of the values",
                                           graph.valueGroupSize.value_or(keyGroup), kMaxGroupSize);
-  if (graph.type != DType::F16 && graph.type != DType::BF16)
-    refuse("attention on {} is not supported; use f16 or bf16", nameOf(graph.type));
+  if (graph.type != DType::F16 && graph.type != DType::BF16 && graph.type != DType::F32)
+    refuse("attention on {} is not supported; use f16, bf16 or f32", nameOf(graph.type));
+  if (graph.type == DType::F32 &&
+      (graph.hasInt8Products ||
+       std::ranges::any_of(
+           std::array{graph.queryFormat, graph.keyFormat, graph.valueFormat},
+           [](const CacheFormat& x) { return x.codes != CacheFormat::Codes::Plain; })))
+    refuse("codes can't be read as f32; use f16 or bf16");
   Text out{.graph = graph,
            .queries = {'q', graph.queryFormat, 1, headSize},
            .keys = {'k', graph.keyFormat, keyGroup, headSize},

@@ -32,6 +32,8 @@ LogicalResult sortMatmuls(HopperPlan& plan) {
     const bool isFirst =
         KernelParts::loadOf(matmul.getA()) && startsAnew && plan.secondGemms.empty();
     const tile::LoadOp load = KernelParts::loadOf(matmul.getB());
+    if (tile::matrixOf(matmul.getB()).elementType.isF32())
+      return matmul.emitOpError("can't be scheduled: f32 operands need family=ampere");
     auto feeds = [&](const Channel& channel) { return channel.load == load; };
     const bool rereads = llvm::any_of(plan.early, feeds);
     if (!isFirst &&

@@ -66,6 +66,7 @@ class Graph:
         self.lines: list[tuple[str, Place | None]] = []
         # For each: whether it gives scores, and the sizes whose product counts its terms.
         self.matmuls: dict[Tensor, tuple[bool, tuple[Node, ...]]] = {}
+        self.multiplies_floats = False  # as float32
         self._names = {"out", "lse"}
         self._ops: dict[tuple[str, ...], Tensor] = {}
 

@@ -60,7 +60,7 @@ def flex_attention(
     """Attention with a function of each score and a mask, as PyTorch's function of this name.
 
     Args:
-        query: [batch, heads, queries, size], float16 or bfloat16, with any strides.
+        query: [batch, heads, queries, size], float16, bfloat16 or float32, with any strides.
         key: [batch, heads, keys, size]. A batch of 1 broadcasts.
         value: [batch, heads, keys, value size].
         score_mod: gives the new score from (score, batch, head, query, key).

@@ -119,7 +119,7 @@ def scaled_dot_product_attention(
     """softmax(scale * query @ key.mT) @ value, as torch.nn.functional's function of this name.
 
     Args:
-        query: [..., heads, queries, size], float16 or bfloat16, with any strides.
+        query: [..., heads, queries, size], float16, bfloat16 or float32, with any strides.
         key: [..., heads, keys, size]. Leading dimensions broadcast.
         value: [..., heads, keys, value size].
         attn_mask: broadcasts to the scores. True marks those that are visible; floats are added.
@@ -149,12 +149,13 @@ def scaled_dot_product_attention(
         dropout_p = checked_share(dropout_p)
     if scale is not None:
         scale = constant("scale", scale)
-    if attn_mask is not None:
-        from attnc.torch._masked import masked_attention
+    if attn_mask is not None or getattr(query, "dtype", None) is torch.float32:
+        from attnc.torch._traced_sdpa import traced_attention
 
         options = dropout_p, is_causal, scale, enable_gqa, return_lse, deterministic, schedule
-        masked: Tensor = masked_attention((query, key, value), attn_mask, *options)
-        return masked
+        if attn_mask is not None or autocast(query) is query:
+            traced: Tensor = traced_attention((query, key, value), attn_mask, *options)
+            return traced
     try:
         if _is_any_autocast_enabled():
             query, key, value = autocast(query), autocast(key), autocast(value)

@@ -169,7 +169,7 @@ typedef struct attnc_cache_format {
  * dense, keys past a request's length or behind the window of all its queries are never read. */
 typedef struct attnc_attention_options {
   size_t struct_size;
-  attnc_dtype dtype;        /* float16 or bfloat16; all zero means bfloat16 */
+  attnc_dtype dtype;        /* float16, bfloat16 or float32; all zero means bfloat16 */
   int32_t causal;           /* ATTNC_CAUSAL_* */
   int64_t head_size;        /* of Q and K: 1 to 512, or to 576 with `latent` */
   int64_t value_size;       /* of V and the output; 0 means head_size */

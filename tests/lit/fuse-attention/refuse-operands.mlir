@@ -1,15 +1,6 @@
 // RUN: attnc-opt %s --fuse-attention %{verify}
 // Operands that tensor cores can't take are refused where they are made.
 
-attn.graph @g(%q: [B, H, M, 64] f32, %k: [B, H, N, 64] f32) {
-  // expected-error @below {{queries and keys must be f16 or bf16, not f32}}
-  %s = attn.matmul %q, %k transpose_b : [B, H, M, 64] f32, [B, H, N, 64] f32
-  %lse = attn.logsumexp %s : [B, H, M, N] f32
-  attn.return %lse : [B, H, M] f32
-}
-
-// -----
-
 attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
   // expected-error @below {{must be all f16 or all bf16}}
   %other = attn.cast %k : [B, H, N, 64] f16 to bf16

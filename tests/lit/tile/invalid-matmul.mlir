@@ -4,7 +4,7 @@
 attn.graph @g(%q: [B, H, M, 64] f16, %f: f32) {
   tile.kernel <"h100", ""> {
     %t = tile.fill %f : <64x64xf32>
-    // expected-error @below {{multiplies matrices of one 16-bit type, e4m3 or i8 into f32}}
+    // expected-error @below {{multiplies f32 only in a graph with `products`}}
     %p = tile.matmul %t, %t : !tile.tile<64x64xf32>, !tile.tile<64x64xf32> -> <64x64xf32>
   }
   attn.return %q : [B, H, M, 64] f16

@@ -16,8 +16,8 @@
 
 // -----
 
-// expected-error @below {{a shared matrix has 16-bit floats}}
-!t = !tile.shared<64x64xf32>
+// expected-error @below {{a shared matrix has floats or codes}}
+!t = !tile.shared<64x64xi32>
 
 // -----
 

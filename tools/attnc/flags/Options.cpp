@@ -97,7 +97,9 @@ Window parseWindow(std::string_view flag, std::string_view text) {
 
 DType parseType(std::string_view flag, std::string_view text) {
   if (const auto type = halfTypeNamed(text)) return *type;
-  refuse("{} is '{}'; use bf16 (bfloat16) or f16 (fp16, float16)", flag, printable(text));
+  if (llvm::is_contained({"f32", "fp32", "float32"}, text)) return DType::F32;
+  refuse("{} is '{}'; use bf16 (bfloat16), f16 (fp16, float16) or f32 (fp32, float32)", flag,
+         printable(text));
 }
 
 Assignments<std::string> parseAssignments(std::string_view flag, std::string_view text) {

@@ -78,8 +78,7 @@ void noteWhatIsLeftOpen(const GraphOptions& flags, const Model& model, const Gra
   if (model.scalesAlibi && graph.alibi == true)
     note("this model adds ALiBi's bias before the scale: pass its slopes times the scale");
   if (!flags.type && !model.dtype.empty() && !halfTypeNamed(model.dtype))
-    note(fmt::format("the model is {}, and kernels take bf16 or f16: using bf16 (--dtype chooses)",
-                     printable(model.dtype)));
+    note(fmt::format("the model is {}: using bf16 (--dtype chooses)", printable(model.dtype)));
   if (model.encoderDecoder && !flags.causal && !graph.isCausal())
     note("the model has an encoder and a decoder: using the encoder's attention (--causal takes "
          "the decoder's)");

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
 from attnc._handles import Attention, Layout, compile_attention, length_class
+from attnc.torch._eager.arguments import FLOATS
 from attnc.torch._eager.dropout import SEED, draw_seed
 from attnc.torch._eager.flops import standard_work
 from attnc.torch._eager.launcher import (
@@ -64,10 +65,10 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor) -> None:
         )
     if query.dtype == torch.float8_e4m3fn:
         raise UnsupportedError("FP8 inputs need descales; pass them to attnc.torch.flash_attn_func")
-    if query.dtype not in (torch.float16, torch.bfloat16):
+    if query.dtype not in FLOATS:
         raise UnsupportedError(
-            f"{query.dtype} inputs are not supported; cast them to torch.bfloat16 or "
-            "torch.float16, or use torch.autocast"
+            f"{query.dtype} inputs are not supported; cast them to torch.bfloat16, torch.float16 "
+            "or torch.float32"
         )
 
 

@@ -270,7 +270,7 @@ class Lowering:
             query, key = key, query
         if not frame.keys or "c" in query.free or "r" in key.free:
             raise refusal(_NOT_ATTENTION)
-        element = _half_type(precision.attr)
+        element = self._operand_type(precision.attr)
         rows = frame.with_width(fixed(var.args[0]))
         keys = rows.along(ROW, frame.extents[COLUMN], frame.dims[COLUMN])
         query = substitute(query, {var.attr: rows.var(COLUMN)})
@@ -291,18 +291,18 @@ class Lowering:
         a = self.tensor(body, scores, _ALL_AXES)
         values = frame.along(ROW, scores.extents[COLUMN], scores.dims[COLUMN])
         value = substitute(value, {var.attr: values.var(ROW)})
-        element = _half_type(precision.attr)
+        element = self._operand_type(precision.attr)
         b = self._shared(value, values._replace(is_partial=False), element)
         text = f"attn.matmul {a.name}, {b.name} : {a.type}, {b.type}"
         product = self.graph.op(text, frame.dims, "f32", node)
         self.graph.matmuls[product] = False, (*frame.extents, var.args[0])
         return product
 
-
-def _half_type(dtype: torch.dtype) -> str:
-    if dtype not in HALVES:
-        raise refusal(
-            f"a product of {dtype} tensors would be rounded to 16 bits; cast its operands to "
-            "torch.bfloat16 or torch.float16, or use torch.autocast"
-        )
-    return TYPES[dtype]
+    def _operand_type(self, dtype: torch.dtype) -> str:
+        if dtype not in (*HALVES, torch.float32):
+            raise refusal(
+                f"a product of {dtype} tensors would be rounded; cast its operands to "
+                "torch.float32, torch.bfloat16 or torch.float16"
+            )
+        self.graph.multiplies_floats |= dtype == torch.float32
+        return TYPES[dtype]

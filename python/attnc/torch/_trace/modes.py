@@ -39,11 +39,21 @@ def _autocast_types() -> Hashable:
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in enabled)
 
 
+if hasattr(_native, "_get_fp32_precision_getter"):
+
+    def allows_tf32() -> bool:
+        return bool(_native._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
+else:
+    allows_tf32 = _native._get_cublas_allow_tf32
+
+
 def ambient_modes() -> Hashable:
     """A trace serves only calls that share these."""
     return (
         torch.get_default_dtype(),
         torch.is_grad_enabled(),
+        allows_tf32(),
         _is_any_autocast_enabled() and _autocast_types(),
         _count_modes() > 0 and has_users_mode(),
     )

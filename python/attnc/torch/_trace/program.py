@@ -15,6 +15,8 @@ from attnc._ir.nodes import AXES, Node, Place, current, refusal
 from attnc.torch._trace.detaching import Thawing
 from attnc.torch._trace.dtypes import TYPES
 from attnc.torch._trace.lowering import Lowering
+from attnc.torch._trace.modes import allows_tf32
+from attnc.torch._trace.ops.widened import rounds_widened_weights
 from attnc.torch._trace.roles import arrange, index_of
 from attnc.torch._trace.values import Value
 
@@ -53,6 +55,7 @@ def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
     if is_lse and value.dtype == torch.float32 and dims[3] == "1":
         tensor = lowering.reduction(element, frame, keepdim=False)
         return Output(value.shape, value.order, value.dtype, tensor, extents[:3], strides[:3])
+    graph.multiplies_floats |= value.dtype == torch.float32 and rounds_widened_weights(element)
     tensor = lowering.tensor(convert(element, "float"), frame, frozenset(AXES))
     tensor = lowering.cast(tensor, TYPES[value.dtype], element)
     return Output(value.shape, value.order, value.dtype, tensor, extents, strides)
@@ -86,6 +89,7 @@ class Program:
         self.sources, self.symbols, self.guards = trace.sources, trace.symbols, trace.guards
         self.device, self.alters_gradients = trace.device, trace.alters_gradients
         self.deterministic, self.checks = trace.deterministic, trace.checks
+        self._floats = "tf32" if self.device.type == "cuda" and allows_tf32() else "f32"
         self.views = [view for view, _ in self.graph.views]
         self.conditions = conditions_of(self.graph) if exact else []
 
@@ -155,6 +159,7 @@ class Program:
         if len(results) > 1 and len(results[1].dims) == 3:
             names[1] = "lse"
         hinted = ", ".join(f"{x} = {n}" for x, n in hints.items())
+        products = f" products {self._floats}" if graph.multiplies_floats else ""
         listed = ", ".join(map(_quoted, self.conditions))
         requires = f"\n    requires [{listed}]" if listed else ""
 
@@ -167,7 +172,7 @@ class Program:
             [
                 f"attn.graph @{name}(",
                 ",\n".join(f"    {line}" for line in self.declarations(defaults)) + ")",
-                f"    -> ({', '.join(names)}) hints {{{hinted}}}{requires} {{",
+                f"    -> ({', '.join(names)}) hints {{{hinted}}}{products}{requires} {{",
                 *(f"  {located(*line)}" for line in graph.lines),
                 f"  attn.return {', '.join(t.name for t in results)} : "
                 + ", ".join(t.type for t in results),

@@ -1,4 +1,4 @@
-"""Products of float32 or float64 tensors. The tensor cores take 16 bits, which must be enough."""
+"""Products of float32 or float64 tensors. They take 16 bits where that loses nothing."""
 
 from collections.abc import Sequence
 
@@ -52,8 +52,12 @@ def _is_normalized(weights: Node) -> bool:
     return any(x.op in ("sum", "logsumexp") and x.args[1].per_score for x in parts)
 
 
+def rounds_widened_weights(result: Node) -> bool:
+    return any(x.op == "mix" and x.args[-1].op == "widened" for x in walk(result))
+
+
 def widened_dot(var: Node, a: Node, b: Node, rows: Sequence[Node], dtype: torch.dtype) -> Node:
-    """In 16 bits if its operands were widened from those. Else it keeps `dtype`, which is refused.
+    """In 16 bits if its operands were widened from those. Else it keeps `dtype`.
 
     Weights are rounded to the values' type. Those of float16 must add up to one, or they may leave
     its range.

@@ -1,4 +1,4 @@
-"""scaled_dot_product_attention with an attn_mask, which goes through the tracer."""
+"""scaled_dot_product_attention with an attn_mask or in float32, which goes through the tracer."""
 
 from typing import Any
 
@@ -11,9 +11,19 @@ from attnc.torch._trace import attentions, cache
 from attnc.torch._trace.tracer import Call
 
 
-def masked_attention(
+def _checked(mask: Tensor) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a torch.Tensor, not {type(mask).__name__}")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise InvalidArgumentError(f"attn_mask is {mask.dtype}; it must hold booleans or floats")
+    if 0 in mask.stride()[:-2]:  # the kernel needn't examine an expanded mask's repeats
+        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
+    return mask
+
+
+def traced_attention(
     operands: tuple[Tensor, Tensor, Tensor],
-    mask: Tensor,
+    mask: Tensor | None,
     dropout: float,
     causal: bool,
     scale: float | None,
@@ -23,14 +33,9 @@ def masked_attention(
     schedule: str | None,
 ) -> Any:
     query, key, value = checked_operands(*operands)
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"attn_mask must be a torch.Tensor, not {type(mask).__name__}")
-    if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise InvalidArgumentError(f"attn_mask is {mask.dtype}; it must hold booleans or floats")
-    if 0 in mask.stride()[:-2]:  # the kernel needn't examine an expanded mask's repeats
-        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
+    mask = None if mask is None else _checked(mask)
     heads_inside = query.ndim == 4 and query.stride(1) < query.stride(2)
-    keeps_lse = bool(return_lse) or trains(query, key, value, mask)
+    keeps_lse = bool(return_lse) or trains(query, key, value, query if mask is None else mask)
     args = (
         query,
         key,

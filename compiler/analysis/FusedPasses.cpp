@@ -1,7 +1,8 @@
-#include "compiler/analysis/FusedGradients.h"
+#include "compiler/analysis/FusedPasses.h"
 
 #include "compiler/analysis/Likeness.h"
 #include "compiler/support/PackedRows.h"
+#include "compiler/support/Places.h"
 
 #include <mlir/IR/Matchers.h>
 
@@ -72,8 +73,24 @@ bool isDq(attn::AttentionOp leader, attn::AttentionOp op) {
          areAlike(leader.getScore(), op.getScore(), true);
 }
 
+attn::AttentionOp maximumBeside(attn::AttentionOp softmax) {
+  if (softmax.getReduction() != attn::Reduction::Softmax ||
+      llvm::any_of(softmax.getOperands(), isView) || !raggedUsers(softmax).empty() ||
+      attn::isByte(softmax.getQuery().getType().getElementType()) ||
+      softmax->getParentOfType<attn::GraphOp>().getBatchInvariant())
+    return {};
+  for (Operation* later = softmax->getNextNode(); later != nullptr; later = later->getNextNode())
+    if (auto op = dyn_cast<attn::AttentionOp>(later);
+        op && op.getReduction() == attn::Reduction::Max && !op.getScheduleAttr() &&
+        op.getQuery() == softmax.getQuery() && op.getKey() == softmax.getKey() &&
+        llvm::none_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>) &&
+        areAlike(softmax.getScore(), op.getScore()) && areAlike(softmax.getMask(), op.getMask()))
+      return op;
+  return {};
+}
+
 /// Whether the ops can all run where the last of them stands. A scatter goes along with its op.
-bool canMeet(const FusedGradients& fused) {
+bool canMeet(const FusedPasses& fused) {
   Operation* last = fused.last();
   auto comesLater = [&](Operation* user) {
     return last->isBeforeInBlock(last->getBlock()->findAncestorOpInBlock(*user));
@@ -110,7 +127,8 @@ bool areAlike(Region& first, Region& second, bool swapped) {
   });
 }
 
-FusedGradients::FusedGradients(attn::AttentionOp pass, int most) : leader(pass) {
+FusedPasses::FusedPasses(attn::AttentionOp pass, int most) : leader(pass) {
+  maximum = maximumBeside(leader);
   if (leader.getDp().empty() || !leader.getValue()) return;
   auto find = [&](attn::AttentionOp& other, auto fits) {
     for (attn::AttentionOp op : leader->getBlock()->getOps<attn::AttentionOp>()) {
@@ -126,13 +144,13 @@ FusedGradients::FusedGradients(attn::AttentionOp pass, int most) : leader(pass) 
   if (!dv) find(terms, isTerms);
 }
 
-SmallVector<attn::AttentionOp, 3> FusedGradients::members() const {
-  SmallVector<attn::AttentionOp, 3> ops{leader, dv, dq, terms};
+SmallVector<attn::AttentionOp, 3> FusedPasses::members() const {
+  SmallVector<attn::AttentionOp, 3> ops{leader, dv, dq, terms, maximum};
   llvm::erase(ops, nullptr);
   return ops;
 }
 
-Operation* FusedGradients::last() const {
+Operation* FusedPasses::last() const {
   const auto ops = members();
   return *llvm::max_element(ops, [](Operation* a, Operation* b) { return a->isBeforeInBlock(b); });
 }
@@ -162,7 +180,7 @@ Value cofactorOf(Value product, Value factor) {
   return op.getLhs() == factor ? op.getRhs() : op.getLhs();
 }
 
-bool FusedGradients::isFactored() const {
+bool FusedPasses::isFactored() const {
   if (!dv) return false;
   Region both;
   IRMapping mapping;

@@ -1,4 +1,4 @@
-// Finds the gradients that can share one kernel, since they compute the same scores.
+// Finds the passes that can share one kernel, since they compute the same scores.
 #pragma once
 
 #include "compiler/support/Builder.h"
@@ -19,10 +19,10 @@ Value cofactorOf(Value product, Value factor);
 /// Whether an op has values, and an epilogue that is at most a factor.
 bool isLinear(attn::AttentionOp op);
 
-struct FusedGradients {
+struct FusedPasses {
   /// Looks for at most `most` gradients to fuse with a pass that has dP, among the ops with no
   /// schedule.
-  explicit FusedGradients(attn::AttentionOp pass, int most = 2);
+  explicit FusedPasses(attn::AttentionOp pass, int most = 2);
 
   [[nodiscard]] int fusable() const { return (dv ? 1 : 0) + (dq ? 1 : 0); }
   /// The ops that there are, in this order.
@@ -41,6 +41,8 @@ struct FusedGradients {
   /// Has the leader's operands and mask, and gives a table's terms: beside dQ in a kernel of its
   /// own.
   attn::AttentionOp terms;
+  /// Stands after a softmax that leads, and finds the row maxima of its scores.
+  attn::AttentionOp maximum;
 };
 
 } // namespace attnc
