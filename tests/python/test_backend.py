@@ -357,15 +357,16 @@ def test_pytorchs_flex_attention(device, blocks):
     assert [x.reason for x in at.compile_report()] == [None]
 
 
-def test_float32_is_left_unless_autocast_narrows_it():
+def test_float32_is_taken_and_float64_is_left():
     def narrowed(q, k, v):
         with torch.autocast("cpu", torch.bfloat16):
             return textbook(q, k, v)
 
     inputs = randn("cpu", 3, 2, 2, 21, 16).float()
-    assert compiled(textbook)(*inputs).equal(textbook(*inputs))
+    torch.testing.assert_close(compiled(textbook)(*inputs), textbook(*inputs))
     torch.testing.assert_close(compiled(narrowed)(*inputs), narrowed(*inputs), atol=0.03, rtol=0.03)
-    assert taken() == [False, True]
+    assert compiled(textbook)(*inputs.double()).equal(textbook(*inputs.double()))
+    assert taken() == [True, True, False]
 
 
 def test_dropout_draws_anew_and_its_gradient_has_the_same_pattern():
@@ -395,3 +396,42 @@ def test_importing_registers_it_and_doesnt_import_dynamo():
 assert "torch._dynamo" not in sys.modules
 assert "attnc" in torch.compiler.list_backends()"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_transform_is_left_right():
+    def loss(q):
+        return ((q @ q.mT).softmax(-1) @ q).sin().sum() + q.cos().sum()
+
+    q, gradient = torch.randn(1, 2, 9, 16), torch.func.grad(loss)
+    torch.testing.assert_close(compiled(gradient)(q), gradient(q))
+    assert "torch.func" in at.compile_report()[0].reason
+
+
+def test_an_op_whose_result_is_unused_still_writes():
+    def layer(q):
+        out = ((q @ q.mT).softmax(-1) @ q)[0].clone()
+        F.embedding(torch.tensor([0, 1]), out, max_norm=0.1)
+        return out
+
+    q = torch.randn(2, 9, 16)
+    torch.testing.assert_close(compiled(layer)(q), layer(q))
+
+
+def test_attention_with_no_batch_is_taken_and_a_classifier_is_no_attention():
+    head = nn.Parameter(torch.randn(5, 16))
+
+    def layer(q, k):
+        out = (q @ k.T).softmax(-1) @ k
+        return (out @ head.T).softmax(-1), (out @ q.T).softmax(-1)
+
+    q, k = torch.randn(9, 16), torch.randn(12, 16)
+    torch.testing.assert_close(compiled(layer)(q, k), layer(q, k), atol=1e-4, rtol=1e-4)
+    assert taken() == [True]
+
+
+def test_attention_inside_cond_is_reported():
+    def layer(q):
+        return torch.cond(q.sum() > 0, lambda x: (x @ x).softmax(-1) @ x, torch.sin, (q,))
+
+    compiled(layer)(torch.randn(1, 2, 16, 16))
+    assert "inside `cond`" in at.compile_report()[0].reason

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 from torch.fx import Graph, GraphModule, Node
 
 from attnc._errors import Error, UnsupportedError
@@ -62,6 +63,8 @@ class Extraction:
             value = value_of(node)
             is_number = isinstance(value, int | float | torch.SymInt | torch.SymFloat)
             if isinstance(value, Tensor):
+                if debug_unwrap(value) is not value:  # type: ignore[no-untyped-call]
+                    raise refusal(node, "it is under torch.vmap or torch.func")
                 is_plain = type(value).__name__ == "FakeTensor" and value.layout == torch.strided
                 if not is_plain or value.device.type not in ("cpu", "cuda"):
                     raise refusal(node, "this isn't a plain tensor on the CPU or a CUDA device")

@@ -25,6 +25,7 @@ _UPDATES = {
     *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
     *("iand", "ior", "ixor", "ilshift", "irshift"),
 }
+_STATEFUL = "norm", "embedding", "fake_quant", "rrelu"
 _TORCH = Path(torch.__file__).parent
 
 
@@ -64,12 +65,23 @@ def factors_of(node: Node) -> list[Node]:
     return [x for x in given if isinstance(x, Node) and tensors_of(x)][-2:]
 
 
+def _is_weight(node: Node) -> bool:
+    """A parameter, or a view or a cast of one."""
+    while name_of(node) in VIEWS | CASTS | {"t"} and operands_of(node):
+        node = operands_of(node)[0]
+    return isinstance(value_of(node), torch.nn.Parameter)
+
+
 def multiplies_activations(node: Node) -> bool:
     """A projection has a matrix of weights, with no batch, and an outer product adds nothing up."""
     if name_of(node) not in PRODUCTS:
         return False
     factors = [value_of(x) for x in factors_of(node)]
-    if len(factors) < 2 or any(not isinstance(x, Tensor) or x.ndim < 3 for x in factors):
+    if len(factors) < 2 or any(not isinstance(x, Tensor) or x.ndim < 2 for x in factors):
+        return False
+    if any(x.ndim == 2 for x in factors) and (
+        name_of(node) == "einsum" or any(map(_is_weight, factors_of(node)))
+    ):
         return False
     if name_of(node) != "einsum":
         return bool(hint(factors[0].shape[-1]) != 1)
@@ -96,6 +108,12 @@ def is_opaque(node: Node) -> bool:
     return isinstance(node.target, kinds) or not module.startswith(
         ("torch", "operator", "builtins", "math")
     )
+
+
+def may_keep_state(node: Node) -> bool:
+    """Whether it may change an operand with no sign in its name, as running statistics are."""
+    name = name_of(node)
+    return is_opaque(node) or name.startswith("_") or any(x in name for x in _STATEFUL)
 
 
 def nodes_within(node: Node) -> list[Node]:
@@ -132,7 +150,7 @@ def written_by(node: Node) -> set[StorageWeakRef]:
     if "out" in node.kwargs:
         return storages_of(tree_leaves(node.kwargs["out"]))
     changed = [x for x in operands_of(node) if any(map(_has_changed, tensors_of(x)))]
-    if is_opaque(node) or "norm" in name:  # a norm may keep running statistics
+    if may_keep_state(node):
         return storages_of(changed)
     is_own_input = any(value_of(x) is value_of(node) for x in changed)  # as under `inplace=True`
     return storages_of([node]) if is_own_input and name not in VIEWS | CASTS else set()

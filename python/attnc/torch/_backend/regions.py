@@ -26,10 +26,14 @@ class Region:
         """As a reader would say, whether or not it fuses. A mere chain of products isn't."""
         names = {name_of(x) for x in self.scores | self.ends}
         names |= {name_of(x) for end in self.ends for x in nodes.nodes_within(end)}
-        if names & {"softmax", nodes.SDPA}:
+        if nodes.SDPA in names:
             return True
+        # A product with one matrix is more often a classifier's, or a loss's.
+        has_batches = all(value_of(x).ndim > 2 for x in nodes.factors_of(self.seeds[0]))
+        if "softmax" in names:
+            return has_batches or self.meets_values
         plain = nodes.PRODUCTS | nodes.VIEWS | nodes.CASTS | {"div", "truediv", "size"}
-        return self.meets_values and not names <= plain
+        return has_batches and self.meets_values and not names <= plain
 
     @property
     def meets_values(self) -> bool:
@@ -52,6 +56,10 @@ def _multiplies(node: Node) -> bool:
 
 def is_seed(node: Node) -> bool:
     return name_of(node) == nodes.SDPA or nodes.multiplies_activations(node)
+
+
+def after(seed: Node) -> set[Node]:
+    return _closure([seed], lambda node: node.users)
 
 
 def region_of(seed: Node) -> Region:

@@ -30,11 +30,23 @@ def _simplify(module: GraphModule) -> None:
         value = value_of(node)
         if isinstance(value, torch.SymInt) and first.setdefault(value.node.expr, node) is not node:
             node.replace_all_uses_with(first[value.node.expr])
+    scores = {
+        x for seed in filter(regions.is_seed, module.graph.nodes) for x in regions.after(seed)
+    }
     for node in reversed(module.graph.nodes):
-        is_pure = not (nodes.is_opaque(node) or nodes.written_by(node) or "norm" in name_of(node))
-        is_derived = any(value_of(x) is not None for x in node.all_input_nodes)
-        if is_pure and is_derived and not node.users and value_of(node) is not None:
+        is_pure = not (nodes.may_keep_state(node) or nodes.written_by(node))
+        if node in scores and is_pure and not node.users and value_of(node) is not None:
             module.graph.erase_node(node)
+
+
+def _attentions_within(module: GraphModule, node: Node) -> Iterator[Node]:
+    """In the graphs that an op such as `torch.cond` calls."""
+    for argument in node.all_input_nodes:
+        body = getattr(module, str(argument.target), None) if argument.op == "get_attr" else None
+        for inner in body.graph.nodes if isinstance(body, GraphModule) else ():
+            yield from _attentions_within(inner.graph.owning_module, inner)
+            if regions.is_seed(inner) and regions.region_of(inner).is_attention:
+                yield inner
 
 
 def _guard_head_size(seed: Node) -> None:
@@ -106,6 +118,10 @@ def _rewrite(module: GraphModule) -> Iterator[Finding]:
     for node in list(module.graph.nodes):
         if name_of(node) == _CHECKPOINT:
             yield from _rewrite(getattr(module, node.args[0].target))
+        elif name_of(node) != "autograd_function_apply":
+            for seed in _attentions_within(module, node):
+                reason = refusal(seed, f"it is inside `{name_of(node)}`")
+                yield Finding(*nodes.place_of(seed), str(reason))
         try:
             if name_of(node) in _FAST_PATHS:
                 raise UnsupportedError(
