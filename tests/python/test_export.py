@@ -153,3 +153,18 @@ def test_a_script_names_only_ops_that_are_traced(step):
 
     with pytest.raises(attnc.InvalidArgumentError, match="export it again"):
         function_of(json.dumps([1, [step], []]))
+
+
+@pytest.mark.parametrize(
+    "function", [at.scaled_dot_product_attention, at.flex_attention, at.flash_attn_func]
+)
+def test_a_program_that_was_exported_without_gradients_trains(function):
+    class Layer(torch.nn.Module):
+        def forward(self, q):
+            return function(q, q, q)
+
+    q = torch.randn(2, 2, 9, 16).bfloat16()
+    program = torch.export.export(Layer(), (q,)).module()
+    q.requires_grad_()
+    got, want = (torch.autograd.grad(f(q).sum(), q) for f in (program, Layer()))
+    torch.testing.assert_close(got, want)

@@ -144,7 +144,11 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launcher: Launcher, deterministic: bool, *inputs: Tensor) -> Any:
         saved = saved_results.get()
-        outputs = _as_launched(saved, launcher) if saved else _run(launcher, inputs)
+        # A program that was exported with no gradients has left its LSE out.
+        if saved and len(saved) >= len(launcher.outputs):
+            outputs = _as_launched(saved, launcher)
+        else:
+            outputs = _run(launcher, inputs)
         ctx.launcher, ctx.deterministic = launcher, deterministic
         ctx.save_for_backward(*inputs, *outputs)
         ctx.set_materialize_grads(False)
