@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import attnc
 import attnc.torch as at
 
 BOUND = 3e-5
@@ -112,3 +113,27 @@ def test_the_switch_for_tf32_holds_on_a_gpu(device, tf32):
 def test_autocast_still_narrows():
     with torch.autocast("cpu", torch.bfloat16):
         assert at.scaled_dot_product_attention(*operands("cpu")).dtype == torch.bfloat16
+
+
+def test_jagged_tensors(device):
+    rows = [torch.randn(n, 2, 16, device=device) for n in (3, 70)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    for got, own in zip(at.scaled_dot_product_attention(x, x, x).unbind(), rows, strict=True):
+        want = F.scaled_dot_product_attention(*[own.double().transpose(0, 1)] * 3)
+        assert (got - want).norm() < BOUND * want.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_arguments_are_checked_as_in_16_bits(dtype):
+    x = torch.zeros(1, 1, 2, 513, dtype=dtype)
+    with pytest.raises(attnc.InvalidArgumentError, match="size is 513"):
+        at.scaled_dot_product_attention(x, x, x)
+    with pytest.raises(attnc.InvalidArgumentError, match="scale is inf"):
+        at.scaled_dot_product_attention(*[x[..., :8]] * 3, scale=math.inf)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_check_passes_a_gradient_that_is_zero(dtype):
+    fused = at.fuse(lambda q, k, v, bias: (q @ (k + bias).mT / 8).softmax(-1) @ v)
+    given = (x.to(dtype).requires_grad_() for x in (*operands("cpu"), torch.randn(64)))
+    assert fused.check(*given)["gradient of argument 3"] < 0.05

@@ -1,6 +1,7 @@
 """Ways to look at a fused function: as plain PyTorch, beside that, and in the CLI's report."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from attnc._errors import Error
 
 RUNS_PLAINLY = os.environ.get("ATTNC_FUSE") == "0"
 _TOLERANCE = 0.05  # plain PyTorch rounds every step to 16 bits, which costs it about 0.01
+_ODD_FACTOR, _NOISE = 1.37, 0.2
 
 
 def _tensors_in(tree: Any) -> list[Tensor]:
@@ -41,10 +43,10 @@ def _leaves_behind(results: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def _error(got: Tensor, want: Tensor) -> float:
+def _error(got: Tensor, want: Tensor, floor: float = 0) -> float:
     """Where plain PyTorch's isn't finite, as in a row with no key, nothing is compared."""
     got, want = (x.detach().double().where(want.isfinite(), 0) for x in (got, want))
-    return float((got - want).norm() / want.norm().clamp(min=1e-6))
+    return float((got - want).norm() / want.norm().clamp(min=max(floor, 1e-6)))
 
 
 def check(
@@ -63,13 +65,16 @@ def check(
         names = {id(x): f"argument {n}" for n, x in (*enumerate(args), *kwargs.items())}
         pairs = [pair for pair in pairs if pair[1].requires_grad]
         upstream = [torch.randn_like(x) for _, x in pairs]
-        ours, theirs = (
-            torch.autograd.grad(side, leaves, upstream, retain_graph=True, materialize_grads=True)
-            for side in zip(*pairs, strict=True)
-        )
-        for n, (leaf, *gradients) in enumerate(zip(leaves, ours, theirs, strict=True)):
+        derive = functools.partial(torch.autograd.grad, retain_graph=True, materialize_grads=True)
+        ours, theirs = (derive(side, leaves, upstream) for side in zip(*pairs, strict=True))
+        # A gradient that is truly zero, as a bias on all keys has, is only rounding, and so doesn't
+        # scale with the upstream one. Its error counts beside the largest gradient.
+        scaled = derive([x for _, x in pairs], leaves, [x * _ODD_FACTOR for x in upstream])
+        largest = max(float(x.double().nan_to_num(0, 0, 0).norm()) for x in theirs)
+        for n, leaf in enumerate(leaves):
+            is_noise = _error(scaled[n] / _ODD_FACTOR, theirs[n]) > _NOISE
             name = names.get(id(leaf), f"tensor {n}, of shape {list(leaf.shape)}")
-            errors[f"gradient of {name}"] = _error(*gradients)
+            errors[f"gradient of {name}"] = _error(ours[n], theirs[n], largest * is_noise)
     if wrong := [f"{name} by {x:.2g}" for name, x in errors.items() if not x <= _TOLERANCE]:
         raise AssertionError("the fused function differs from the plain one: " + "; ".join(wrong))
     return errors

@@ -1,12 +1,14 @@
 """scaled_dot_product_attention with an attn_mask or in float32, which goes through the tracer."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnc._errors import InvalidArgumentError
-from attnc.torch._eager.prepared import checked_operands, trains
+from attnc._handles import MAX_HEAD_SIZE
+from attnc.torch._eager.prepared import check_scale, checked_operands, trains
 from attnc.torch._trace import attentions, cache
 from attnc.torch._trace.tracer import Call
 
@@ -33,6 +35,12 @@ def traced_attention(
     schedule: str | None,
 ) -> Any:
     query, key, value = checked_operands(*operands)
+    check_scale(scale)
+    for name, size in ("head", query.shape[-1:]), ("value", value.shape[-1:]):
+        if math.prod(size) > MAX_HEAD_SIZE:
+            raise InvalidArgumentError(
+                f"the {name} size is {size[0]}; it must be from 1 to {MAX_HEAD_SIZE}"
+            )
     mask = None if mask is None else _checked(mask)
     heads_inside = query.ndim == 4 and query.stride(1) < query.stride(2)
     keeps_lse = bool(return_lse) or trains(query, key, value, query if mask is None else mask)

@@ -72,6 +72,11 @@ def _check_dtypes(query: Tensor, key: Tensor, value: Tensor) -> None:
         )
 
 
+def check_scale(scale: float | None) -> None:
+    if scale is not None and not math.fabs(scale) <= _LARGEST_FLOAT:
+        raise InvalidArgumentError(f"scale is {scale}; it must be finite as a float32")
+
+
 def checked_operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The three after autocasting. The tracer checks their shapes and devices."""
     if not type(query) is type(key) is type(value) is Tensor:
@@ -112,8 +117,7 @@ class PreparedAttention:
         _check_devices(*inputs)
         place = place_of(inputs[0].device)
         _check_dtypes(*inputs)
-        if scale is not None and not math.fabs(scale) <= _LARGEST_FLOAT:
-            raise InvalidArgumentError(f"scale is {scale}; it must be finite as a float32")
+        check_scale(scale)
 
         given = [Layout(tuple(tensor.shape), tensor.stride()) for tensor in inputs]
         shapes = attention_shapes(given[0].shape, given[1].shape, given[2].shape, grouped)

@@ -88,7 +88,10 @@ class Translation:
 
     def _read_queries(self) -> None:
         q, offsets = self._given.q, self._given.cu_seqlens_q
-        if q.dtype not in (torch.float16, torch.bfloat16, torch.float8_e4m3fn):
+        has_cache = self._settings.function == "kvcache" or self._given.block_table is not None
+        if q.dtype not in (torch.float16, torch.bfloat16, torch.float8_e4m3fn) and (
+            has_cache or q.dtype != torch.float32
+        ):
             raise UnsupportedError(
                 f"{q.dtype} queries are not supported; cast them to torch.bfloat16, torch.float16 "
                 "or torch.float8_e4m3fn"
