@@ -138,13 +138,14 @@ INLINE void includeRuns(const u32 (&runs)[Runs][4], Include include) {
     include(low), include(low >> 16), include(high), include(high >> 16);
 }
 
-// Each CTA, of 128 threads, takes a cell: in runs of 16 bytes, where those are whole and aligned.
-template <int... Cell, class T, class Bound, int Rank>
+// Each Threads of a CTA's 128 take a cell: in runs of 16 bytes, where those are whole and aligned.
+template <int Threads, int... Cell, class T, class Bound, int Rank>
 INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& summary) {
   using Element = typename Stored<T>::Element;
   constexpr int kCell[]{Cell...}, kLast = Rank - 1, kFull = 16 / sizeof(Element);
   constexpr int kRun = kCell[kLast] % kFull == 0 ? kFull : 1;
-  u32 cell = blockIdx.x;
+  const u32 thread = threadIdx.x % Threads;
+  u32 cell = blockIdx.x * (128 / Threads) + threadIdx.x / Threads; // past the last, they start over
   Bound* target = summary.data;
   int first[Rank];
   UNROLL for (int axis = kLast; axis >= 0; cell /= summary.sizes[axis--]) {
@@ -169,33 +170,34 @@ INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& s
     starts |= table.sizes[axis] > 1 ? table.strides[axis] : 0;
   if (kRun > 1 && table.strides[kLast] == 1 && starts % kRun == 0) {
     // With no branch among them, several loads are in flight.
-    NO_UNROLL for (u32 base = threadIdx.x * kRun; base < kElements; base += kAtOnce * 128 * kRun) {
-      constexpr u32 kNeeded = (kElements + 128 * kRun - 1) / (128 * kRun);
+    NO_UNROLL for (u32 base = thread * kRun; base < kElements; base += kAtOnce * Threads * kRun) {
+      constexpr u32 kNeeded = (kElements + Threads * kRun - 1) / (Threads * kRun);
       u32 words[kNeeded < kAtOnce ? kNeeded : kAtOnce][4], n = base;
       UNROLL for (u32* const x : words) {
         asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                      : "l"(rowOfRun(n) + first[kLast] + min(int(n % kCell[kLast]), width - kRun)));
-        n += 128 * kRun;
+        n += Threads * kRun;
       }
       includeRuns<T>(words, include);
     }
   } else {
-    _Pragma("unroll 8") for (u32 n = threadIdx.x; n < kElements; n += 128)
+    _Pragma("unroll 8") for (u32 n = thread; n < kElements; n += Threads)
         include(loadGlobal(rowOfRun(n) + (first[kLast] + min(int(n % kCell[kLast]), width - 1)) *
                                              table.strides[kLast]));
   }
-  UNROLL for (int lanes = 16; lanes > 0; lanes /= 2)
+  UNROLL for (int lanes = Threads < 32 ? Threads / 2 : 16; lanes > 0; lanes /= 2)
     bounds.include(Bound(__shfl_xor_sync(~0u, +bounds.low, lanes)),
                    Bound(__shfl_xor_sync(~0u, +bounds.high, lanes)));
-  __shared__ i64 ofWarps[8];
-  if (laneIndex() == 0)
-    ofWarps[threadIdx.x / 16] = bounds.low, ofWarps[threadIdx.x / 16 + 1] = bounds.high;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  UNROLL for (int n = 2; n < 8; n += 2)
-    bounds.include(ofWarps[n], ofWarps[n + 1]);
-  target[0] = bounds.low, target[1] = bounds.high;
+  if constexpr (Threads > 32) {
+    __shared__ i64 ofWarps[8];
+    if (laneIndex() == 0)
+      ofWarps[threadIdx.x / 16] = bounds.low, ofWarps[threadIdx.x / 16 + 1] = bounds.high;
+    __syncthreads();
+    UNROLL for (int n = 2; n < 8; n += 2)
+      bounds.include(ofWarps[n], ofWarps[n + 1]);
+  }
+  if (thread == 0 && cell == 0) target[0] = bounds.low, target[1] = bounds.high;
 }
 
 template <int Axis, int Rank, class T, int Axes>

@@ -145,7 +145,8 @@ void emitSummaryKernel(Source& out, Planner& planner, tile::SummaryOp summary,
   out.open("extern \"C\" __global__ void {}({} table, {} summary) {{", name,
            parameterType(summary.getTable()), parameterType(summary));
   if (early) emitStart(out, summary);
-  out.line("summarize<{}>(table, summary);", fmt::join(summary.getCell(), ", "));
+  out.line("summarize<{}, {}>(table, summary);", kSummaryThreads / cellsAtOnce(summary),
+           fmt::join(summary.getCell(), ", "));
   out.close();
   out.line("");
 }

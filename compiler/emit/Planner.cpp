@@ -260,6 +260,9 @@ void Planner::addStep(tile::SummaryOp summary, const std::string& name, bool isD
     llvm::append_range(step.grid.terms, size.terms);
     step.grid.terms.push_back({Op::Multiply});
   }
+  if (const int cells = cellsAtOnce(summary); cells > 1)
+    step.grid.terms.insert(step.grid.terms.end(),
+                           {{Op::Constant, static_cast<double>(cells)}, {Op::CeilDivide}});
   plan_.steps.push_back(std::move(step));
 }
 

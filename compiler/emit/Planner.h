@@ -22,7 +22,13 @@ inline mlir::Type boundTypeOf(attn::TensorType table) {
   return element.isInteger() ? element : mlir::IntegerType::get(table.getContext(), 32);
 }
 
-inline constexpr int kSummaryThreads = 128; ///< for each cell
+inline constexpr int kSummaryThreads = 128;
+
+/// How many cells a CTA of a summary's kernel takes.
+inline int cellsAtOnce(tile::SummaryOp summary) {
+  constexpr int64_t kSmall = 256;
+  return llvm::product_of(summary.getCell()) <= kSmall ? 16 : 1;
+}
 
 class Planner {
 public:

@@ -16,7 +16,8 @@ constexpr int64_t kMostReduced = 128;
 
 class RowsTiler {
 public:
-  RowsTiler(attn::RowsOp op, Sink sink) : op_(op), sink_(sink), kernel_(op), b_(kernel_.b) {}
+  RowsTiler(attn::RowsOp op, Sink sink, Packing packing)
+      : op_(op), sink_(sink), kernel_(op, packing), b_(kernel_.b) {}
 
   void run(StringRef gpu) {
     const attn::TensorType type = op_.getType();
@@ -104,8 +105,26 @@ private:
   Values reduced_;
 };
 
+/// A number for each of a few queries, as in decoding, would leave a CTA for each head idle.
+Packing packingOf(attn::RowsOp op, const Sink& sink) {
+  constexpr int64_t kFewRows = 8;
+  const attn::TensorType type = op.getType();
+  if (type.getRank() != 3 || op.getBodies().size() != 1 || sink.place != nullptr ||
+      llvm::any_of(op->getUsers(), llvm::IsaPred<attn::ScatterOp>))
+    return {};
+  const attn::Dim rows = type.getDim(attn::kRow);
+  auto graph = op->getParentOfType<attn::GraphOp>();
+  const int64_t likely =
+      rows.factor * (rows.isStatic() ? 1 : graph.getHint(rows.symbol).value_or(kRows));
+  return {likely <= kFewRows ? type.getDim(attn::kHead).factor : 1};
+}
+
 } // namespace
 
-void tileRowsOp(attn::RowsOp op, StringRef gpu, const Sink& sink) { RowsTiler(op, sink).run(gpu); }
+void tileRowsOp(attn::RowsOp op, StringRef gpu, const Sink& sink) {
+  const Packing packing = packingOf(op, sink);
+  packing.apply(op.getBodies().back());
+  RowsTiler(op, sink, packing).run(gpu);
+}
 
 } // namespace attnc
