@@ -20,7 +20,7 @@ target_link_libraries(attnc_targets PUBLIC attnc_base)
 add_library(attnc_frontend STATIC
   frontend/formula/Arithmetic.cpp frontend/formula/Formula.cpp frontend/formula/Tokens.cpp
   frontend/formula/Vocabulary.cpp
-  frontend/standard/Checks.cpp frontend/standard/Formats.cpp frontend/standard/Inputs.cpp
+  frontend/standard/Checks.cpp frontend/standard/Chosen.cpp frontend/standard/Formats.cpp frontend/standard/Inputs.cpp
   frontend/standard/Layouts.cpp frontend/standard/Merge.cpp frontend/standard/Narrow.cpp
   frontend/standard/Ops.cpp frontend/standard/Region.cpp frontend/standard/Rotary.cpp
   frontend/standard/Scores.cpp frontend/standard/StandardGraph.cpp frontend/standard/Write.cpp)

@@ -81,6 +81,9 @@ constexpr void forEachOption(auto visit) {
   row("packed_new_keys", &C::packed_new_keys, &G::packsNewKeys);
   row("hold_query_positions", &C::hold_query_positions, &G::holdsQueryPositions);
   row("latent", &C::latent, &G::isLatent, {.word = "latent"});
+  row("tail_size", &C::tail_size, &G::tailSize);
+  row("like_flash_mla", &C::like_flash_mla, &G::isLikeFlashMla);
+  row("return_max_scores", &C::return_max_scores, &G::returnsMaxScores);
   row("batch_invariant", &C::batch_invariant, &G::isBatchInvariant);
   row("return_key_weights", &C::return_key_weights, &G::returnsKeyWeights);
   row("return_lse", &C::return_lse, &G::returnsLse, {.word = "lse"});
@@ -106,8 +109,8 @@ inline Choices choicesOf(Rotary) {
   return {"ATTNC_ROTARY", {"none", "half", "interleaved"}};
 }
 inline Choices choicesOf(KeyLayout) {
-  static_assert(static_cast<int>(KeyLayout::Packed) == ATTNC_KEYS_PACKED);
-  return {"ATTNC_KEYS", {"dense", "cache", "paged", "packed"}};
+  static_assert(static_cast<int>(KeyLayout::Chosen) == ATTNC_KEYS_CHOSEN);
+  return {"ATTNC_KEYS", {"dense", "cache", "paged", "packed", "chosen"}};
 }
 inline Choices choicesOf(KeyLengths) {
   static_assert(static_cast<int>(KeyLengths::Same) == ATTNC_LENGTHS_SAME);

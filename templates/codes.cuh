@@ -130,8 +130,27 @@ template <class T> INLINE typename Stored<T>::Element encode(float x) {
 template <int Bits, int Group, class Code, class Scale> struct Dequantized {
   View<Code, 4> codes;
   View<Scale, 4> scales;
+  static constexpr int kTail = 0;
 };
 template <int Bits, int Group, class Code, class Scale = float>
 INLINE auto dequantized(const View<Code, 4>& codes, const View<Scale, 4>& scales = {}) {
   return Dequantized<Bits, Group, Code, Scale>{codes, scales};
+}
+
+// Each row goes on with Tail numbers.
+template <class Codes, int Tail, class T> struct WithTail : Codes {
+  View<T, 4> tail;
+  static constexpr int kTail = Tail;
+};
+template <int Bits, int Group, int Tail, class Code, class Scale, class T>
+INLINE auto dequantized(const View<Code, 4>& codes, const View<Scale, 4>& scales,
+                        const View<T, 4>& tail) {
+  return WithTail<Dequantized<Bits, Group, Code, Scale>, Tail, T>{{codes, scales}, tail};
+}
+
+// From the low bits of a word. A byte is e8m0.
+template <class Scale> INLINE float scaleFrom(u32 bits) {
+  if constexpr (Format<Scale>::kPaired) return Format<Scale>::unpack(bits, 0);
+  if constexpr (kSame<Scale, u8>) bits = bits << 23 | u32(bits == 0 || bits == 255) << 22;
+  return __uint_as_float(bits);
 }

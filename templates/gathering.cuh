@@ -123,7 +123,9 @@ template <int Runs> struct CodeRun {
 
 template <class Element> INLINE void startScale(u32& bits, const Element* row, i64 offset) {
   const void* const scale = row ? static_cast<const void*>(row + offset) : zeroCodes;
-  if constexpr (sizeof(Element) == 2)
+  if constexpr (sizeof(Element) == 1)
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(scale));
+  else if constexpr (sizeof(Element) == 2)
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(scale));
   else
     asm volatile("ld.global.u32 %0, [%1];" : "=r"(bits) : "l"(scale));
@@ -181,6 +183,17 @@ template <int Bytes> INLINE void fetchIntoL2(const void* row) {
         "prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(row) + min(at, Bytes - 1)));
 }
 
+template <int Width, int Bits, int Group, class Code, class Scale>
+INLINE void fetchIntoL2(const Dequantized<Bits, Group, Code, Scale>& from, Place at, bool wanted) {
+  fetchIntoL2<Width * Bits / 8>(rowOrNull(from.codes, at, wanted));
+}
+template <int Width, class Codes, int Tail, class T>
+INLINE void fetchIntoL2(const WithTail<Codes, Tail, T>& from, Place at, bool wanted) {
+  fetchIntoL2<Width>(static_cast<const Codes&>(from), at, wanted);
+  fetchIntoL2<2 * Tail>(rowOrNull(from.tail, at, wanted));
+  fetchIntoL2<1>(rowOrNull(from.scales, at, wanted));
+}
+
 // Each run's registers go to a later run as soon as it is converted. `meanwhile` follows the first.
 template <int Count, int Width, class T, int Rows, int Columns, int Bits, int Group, class Code,
           class Scale, class Meanwhile>
@@ -191,8 +204,7 @@ INLINE void convertCodes(Shared<T, Rows, Columns> to, int first, int count, Code
     const int n = step % Steps::kAtOnce;
     const CodeRun<Width / 16> own(step);
     const u32 bits = Group == Width ? __shfl_sync(~0u, runs.scales[0], own.row) : runs.scales[n];
-    float scale = __uint_as_float(bits);
-    if constexpr (Format<Scale>::kPaired) scale = Format<Scale>::unpack(bits, 0);
+    const float scale = scaleFrom<Scale>(bits);
     u32 pairs[8];
     decodeRun<T, Code, Bits, Scale, Group != 0>(pairs, runs.words[n], scale);
     if (step == 0) meanwhile();
@@ -208,18 +220,16 @@ INLINE void convertCodes(Shared<T, Rows, Columns> to, int first, int count, Code
 
 // A producer holds no codes from one matrix to the next, since the wait for its keys would wait for
 // its values too. It has the next matrix's rows brought into the L2 cache instead.
-template <int Count, int Width, Manner How, class T, int Rows, int Columns, int Bits, int Group,
-          class Code, class Scale, class Find>
-INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
-                     Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
+template <int Count, int Width, Manner How, class Matrix, class From>
+INLINE void moveCodes(Matrix to, int first, From& from, RowSpan rows) {
   if constexpr (How == kFrugal) {
     CodeRuns runs;
     loadCodes<Count, Width>(runs, from.source, from.placeFrom(rows.batch, rows.head, rows.row),
                             rows.wantsOwn());
-    rows.row += Rows;
+    rows.row += Matrix::kRows;
     from.startFinding(rows.batch, rows.head, rows.row);
     convertCodes<Count, Width>(to, first, rows.count, runs, from.source, [&] {
-      fetchIntoL2<Width * Bits / 8>(rowOrNull(from.source.codes, from.place, rows.wantsOwn()));
+      fetchIntoL2<Width>(from.source, from.place, rows.wantsOwn());
     });
   } else {
     if (!from.loaded.is(rows.batch, rows.head, rows.row) || from.loadedBegin != rows.begin ||
@@ -232,11 +242,35 @@ INLINE void moveRows(Shared<T, Rows, Columns> to, int first,
   }
 }
 
+// A tail is copied while the codes are converted.
+template <int Count, int Width, Manner How, class T, int Rows, int Columns, class Codes, class Find,
+          int Tail = Codes::kTail>
+INLINE void moveRows(Shared<T, Rows, Columns> to, int first, Gathered<Codes, Find>& from,
+                     RowSpan rows) {
+  if constexpr (Tail == 0) {
+    moveCodes<Count, Width, How>(to, first, from, rows);
+  } else {
+    constexpr int kCodes = Width - Tail;
+    const Place at = How == kFrugal ? from.placeFrom(rows.batch, rows.head, rows.row)
+                                    : from.find(rows.batch, rows.head, rows.row + laneIndex());
+    if constexpr (Columns > kCodes)
+      copyFound<Count, Tail, How>(Shared<T, Rows, Columns - kCodes>{to.address + 2 * kCodes * Rows},
+                                  first, 0, rows.count,
+                                  rowOrNull(from.source.tail, at, rows.wantsOwn()));
+    moveCodes<Count, kCodes, How>(
+        Shared<T, Rows, (Columns < kCodes ? Columns : kCodes)>{to.address}, first, from, rows);
+    if constexpr (How != kFrugal) {
+      asm volatile("cp.async.commit_group;" ::: "memory");
+      asm volatile("cp.async.wait_group 0;" ::: "memory");
+    }
+  }
+}
+
 // The rows after these are found meanwhile, on the chance that they come next.
-template <int Count, int Width, int Rows, int Bits, int Group, class Code, class Scale, class Find>
-INLINE void prepareRows(Gathered<Dequantized<Bits, Group, Code, Scale>, Find>& from, RowSpan rows) {
-  loadCodes<Count, Width>(from.runs, from.source, from.placeFrom(rows.batch, rows.head, rows.row),
-                          rows.wantsOwn());
+template <int Count, int Width, int Rows, class Codes, class Find, int Tail = Codes::kTail>
+INLINE void prepareRows(Gathered<Codes, Find>& from, RowSpan rows) {
+  loadCodes<Count, Width - Tail>(from.runs, from.source,
+                                 from.placeFrom(rows.batch, rows.head, rows.row), rows.wantsOwn());
   from.loaded = {rows.batch, rows.head, rows.row};
   from.loadedBegin = rows.begin, from.loadedEnd = rows.end;
   from.startFinding(rows.batch, rows.head, rows.row + Rows);

@@ -75,7 +75,8 @@ bool isDq(attn::AttentionOp leader, attn::AttentionOp op) {
 
 attn::AttentionOp maximumBeside(attn::AttentionOp softmax) {
   if (softmax.getReduction() != attn::Reduction::Softmax ||
-      llvm::any_of(softmax.getOperands(), isView) || !raggedUsers(softmax).empty() ||
+      (llvm::any_of(softmax.getOperands(), isView) && !isChosen(softmax.getKey())) ||
+      !raggedUsers(softmax).empty() ||
       attn::isByte(softmax.getQuery().getType().getElementType()) ||
       softmax->getParentOfType<attn::GraphOp>().getBatchInvariant())
     return {};
@@ -138,8 +139,10 @@ FusedPasses::FusedPasses(attn::AttentionOp pass, int most) : leader(pass) {
       other = nullptr;
     }
   };
-  if (most > 0) find(dv, isDv);
-  if (leader->getParentOfType<attn::GraphOp>().getDeterministic()) return;
+  // Sums in a fixed order take each pass that adds to them twice, at a place of their own.
+  const bool isOrdered = leader->getParentOfType<attn::GraphOp>().getDeterministic();
+  if (most > 0 && !(isOrdered && llvm::any_of(leader.getOperands(), isChosen))) find(dv, isDv);
+  if (isOrdered) return;
   if (most > 1 && dv) find(dq, isDq);
   if (!dv) find(terms, isTerms);
 }

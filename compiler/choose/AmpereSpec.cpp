@@ -29,7 +29,9 @@ public:
     // Converting kept codes takes many warps to hide, and blocks of 16 pay too much for their
     // softmax.
     const bool converts = streams && !problem.sharesValues && canKeepCodes(problem, Schedule());
-    search.triesBlocksOfKeys(converts ? Values{32} : Values{128, 64, 32, 16}, /*invariant=*/64);
+    const bool isTight = problem.dequantized && problem.valueSize > kMaxProductColumns;
+    search.triesBlocksOfKeys(converts ? Values{32} : Values{128, 64, 32, 16},
+                             /*invariant=*/isTight ? 32 : 64);
     search.tries<&Schedule::stages>(problem.gradient ? Values{2} : Values{1, 2});
     if (!search.fixed().has<&Schedule::stages>()) search.tries<&Schedule::spareSlot>({0, 1});
     search.tries<&Schedule::bandRows>(streams || waits ? Values{16} : Values{16, 32});
@@ -45,7 +47,7 @@ public:
 
     search.derives<&Schedule::keepsCodes>(
         [&](const Schedule& s) { return streams && canKeepCodes(problem, s) ? 1 : 0; });
-    search.tries<&Schedule::readsOnce>({streams ? 1 : 0});
+    search.tries<&Schedule::readsOnce>({streams && !problem.chosen ? 1 : 0});
     search.derivesWorkItems(/*leastKeys=*/64);
   }
 

@@ -53,6 +53,16 @@ void addRegionCosts(Problem& problem, attn::AttentionOp op, const MaskBounds& ma
   if (readsTables(op.getScore()) || (mask.hasRemainder() && readsTables(op.getMask())) ||
       problem.weighted)
     problem.scoreRegisters = kMostRegisters;
+  // A list is read only in the few blocks that have padding, or a fault.
+  auto readsList = [](Region& region) {
+    return llvm::all_of(region.getOps<attn::LookupOp>(), [&](attn::LookupOp lookup) {
+      return lookup.getType().isInteger() &&
+             !dependsOn(lookup, region.getArguments().drop_back().back());
+    });
+  };
+  if (problem.chosen && !problem.weighted && special <= 1 && readsList(op.getScore()) &&
+      readsList(op.getMask()))
+    problem.scoreRegisters = 0;
   if (problem.weighted && !op.getWeight().getArgument(0).use_empty()) problem.scoreRegisters += 8;
   auto isByScore = [](attn::LookupOp lookup) {
     return isa<FloatType>(lookup.getType()) ||
@@ -78,7 +88,7 @@ bool fitsQueries(attn::AttentionOp op, Value operand) {
 
 Problem::Codes codesOf(Value tensor) {
   const tile::CodeType code = tensor ? tile::codeOf(tensor) : nullptr;
-  if (!code) return {};
+  if (!code || !tile::canStayCodes(tensor)) return {};
   return {static_cast<int>(code.getBits()), static_cast<int>(code.getGroup()),
           static_cast<int>(code.getRowBytes())};
 }
@@ -97,6 +107,7 @@ void addLayouts(Problem& problem, attn::AttentionOp op) {
   problem.valueCodes = codesOf(op.getValue());
   problem.sharesValues = op.getValue() == op.getKey();
   problem.cached = isView(op.getKey()) || (problem.gradient && isView(op.getQuery()));
+  problem.chosen = isChosen(op.getKey());
   problem.gathered = llvm::any_of(op.getOperands(), isGathered);
   problem.packedKeys = PackedRows::of(op.getKey()).has_value();
   problem.ragged = !raggedUsers(op).empty();
@@ -149,8 +160,8 @@ LogicalResult verifyTarget(Operation* op, const Gpu& scheduled, const Gpu& targe
 
 std::optional<Problem> problemOf(attn::AttentionOp op) {
   const attn::TensorType query = op.getQuery().getType(), key = op.getKey().getType();
-  const int64_t widest =
-      !op.getValue() || op.getValue() == op.getKey() ? kMaxLatentSize : kMaxHeadSize;
+  const bool isLatent = !op.getValue() || op.getValue() == op.getKey() || op.getGradient();
+  const int64_t widest = isLatent ? kMaxLatentSize : kMaxHeadSize;
   const int64_t valueSize =
       op.getValue() ? cast<attn::TensorType>(op.getOut().getType()).getDim(attn::kColumn).factor
                     : 0;
@@ -159,7 +170,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
     const auto type = cast<attn::TensorType>(operand.getType());
     const attn::Dim width = type.getDim(attn::kColumn);
     if (fitsQueries(op, operand) && width.isStatic() && width.factor <= widest &&
-        valueSize <= kMaxHeadSize)
+        (valueSize <= kMaxHeadSize || op.getGradient()))
       continue;
     op.emitOpError()
         << "needs operands that are all f16, all bf16 or all f32, with head sizes up to "
@@ -188,7 +199,7 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       .dpSize = op.getDp().empty() ? 0 : static_cast<int>(widthOf(op.getDp()[0])),
       .triangular = mask.boundsKeys(),
       .sliding = mask.beginFollowsRow(),
-      .sparse = mask.hasRemainder() || maskedExponentOf(op),
+      .sparse = (mask.hasRemainder() || maskedExponentOf(op)) && !isChosen(op.getKey()),
       .weighted =
           op.getValue() && !matchPattern(op.getWeight().front().back().getOperand(0), m_OneFloat()),
       .heads = likely(query.getDim(attn::kBatch), batch) *

@@ -30,6 +30,7 @@ struct Problem {
   bool sharesValues = false; ///< the values are the keys' leading columns
   bool cached = false;       ///< the keys are gathered or dequantized
   bool packedKeys = false;   ///< they are whole sequences, end to end, and no cache
+  bool chosen = false;       ///< each batch or head picks its own from keys that all share
   bool gathered = false;     ///< TMA can't load whole tiles of some operand
   bool dequantized = false;  ///< keys or values
   bool scattered = false;    ///< its output goes through a scatter that TMA can't follow

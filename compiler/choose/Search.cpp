@@ -7,6 +7,8 @@ namespace {
 constexpr std::int64_t kFewRows = 512;
 /// From this many on, one head of keys does.
 constexpr std::int64_t kManyRows = 32768;
+/// So do this many lists of chosen keys, which are about equally long.
+constexpr std::int64_t kEnoughLists = 512;
 /// Up to this many queries over a cache, a partial tile for each head would cost too much.
 constexpr std::int64_t kLongestChunk = 1024;
 /// In keys, of a softmax that folds. A prefill pays for each chunk, and decoding waits for one.
@@ -72,8 +74,10 @@ void Search::derivesWorkItems(int leastKeys) {
                      (mayBeShort || hasFewRows || problem.packsWindow());
   tries<&Schedule::packedHeads>({packs ? 1 : 0});
   const bool fillsGpu = !mayBeShort && problem.queries * problem.group >= kManyRows;
+  const bool hasManyLists = problem.chosen && problem.heads / problem.group >= kEnoughLists;
   if (problem.mergeable)
-    tries<&Schedule::splits>({(readsCache && !fillsGpu) || hasFewRows ? 128 : 1});
+    tries<&Schedule::splits>(
+        {((readsCache && !fillsGpu) || hasFewRows) && !hasManyLists ? 128 : 1});
   derives<&Schedule::splitBlocks>([&](const Schedule& s) {
     if (problem.folds) return std::max(1, kShortestChunk / s.blockN);
     return s.splits == 1 ? 1 : std::max(1, leastKeys / s.blockN);

@@ -18,8 +18,9 @@ std::string copiers(Operation* op) {
 
 bool emit(Source& out, attn::DequantizeOp op) {
   const std::string arguments = out.list(op->getOperands());
-  out.line("const auto {} = dequantized<{}, {}>({});", out.declare(op, "codes"),
-           op.getBits().value_or(8), op.getScales() ? widthOf(op) / widthOf(op.getScales()) : 0,
+  const tile::CodeType code = tile::codeOf(op);
+  out.line("const auto {} = dequantized<{}, {}{}>({});", out.declare(op, "codes"), code.getBits(),
+           code.getGroup(), op.getTail() ? fmt::format(", {}", widthOf(op.getTail())) : "",
            arguments);
   return true;
 }

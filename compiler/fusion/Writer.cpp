@@ -64,9 +64,11 @@ Value Writer::stored(Value tensor) {
         fresh(scatter.getInput(), attn::isByte(element) ? host_.getF32Type() : element));
   } else if (isLeaf(tensor)) {
     for (OpOperand& operand : op->getOpOperands()) {
-      // Scales are looked up where the codes are, not through a layout of their own.
-      const bool isScales = operand.getOperandNumber() == 1 && isView(operand.get());
-      operand.set(isScales ? fresh(operand.get(), host_.getF32Type()) : stored(operand.get()));
+      // Scales and a tail are found where the codes are, not through a layout of their own.
+      const unsigned number = operand.getOperandNumber();
+      const Type element = number == 1 ? host_.getF32Type() : typeOf(tensor).getElementType();
+      operand.set(number > 0 && isView(operand.get()) ? fresh(operand.get(), element)
+                                                      : stored(operand.get()));
     }
   } else {
     const Value computed = fresh(tensor, typeOf(tensor).getElementType());

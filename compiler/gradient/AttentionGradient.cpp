@@ -92,7 +92,7 @@ public:
     const Value out = Sequences::stored(op.getOut()),
                 statistic = Sequences::stored(total ? total->getResult(0) : op.getStatistic());
     const Value upstream = out ? tape.gradient(out, domain_.getElementType()) : Value();
-    dOut_ = slopes_.results.spread(host_, upstream);
+    dOut_ = slopes_.results.spread(host_, asWideAsValues(upstream));
     slopes_.offset = statistic ? tape.gradient(statistic, host_.getF32Type()) : Value();
     if (op.getReduction() != Reduction::Softmax) return;
     // The output is saved if the graph returns it, and then only its LSE may need another pass.
@@ -147,6 +147,18 @@ private:
     bool dropsSpareRows = false; ///< it is packed, so its mask needn't know where its rows end
   };
 
+  /// Where the values are the keys' leading columns, the other columns count as values whose
+  /// output has no gradient.
+  Value asWideAsValues(Value upstream) {
+    if (!upstream || widthOf(upstream) == widthOf(op_.getValue())) return upstream;
+    const attn::TensorType type =
+        resized(typeOf(upstream), attn::kColumn, {widthOf(op_.getValue())});
+    return rows(host_, "padded", type, [&](Builder& b, ValueRange at) {
+      return b.select(b.less(at[attn::kColumn], b.i32(widthOf(upstream))), read(b, upstream, at),
+                      b.f32(0));
+    });
+  }
+
   Pass overKeys(StringRef name, Type type, Element term) {
     return {name,
             type,
@@ -184,14 +196,18 @@ private:
       length = [this](Builder& b, Value batch) {
         return Inlined(b, op_.getMask(), Values(4, batch))[keyLimit_.getRhs()];
       };
-    const Sequences keys = Sequences::ofOperand(target, length);
+    auto chosen = isChosen(target) ? target.getDefiningOp<attn::GatherOp>() : nullptr;
+    if (chosen && isView(chosen.getSource()))
+      throw Refusal{chosen.getLoc(), "gradients don't pass through a gather of a gather"};
+    const Sequences keys = chosen ? Sequences() : Sequences::ofOperand(target, length);
     const attn::TensorType type = resized(typeOf(target), attn::kHead, headsOfKeyPasses());
-    pass.type = type == typeOf(target) ? type : type.withElementType(host_.getF32Type());
+    pass.type = type == typeOf(target) && !chosen ? type : type.withElementType(host_.getF32Type());
     pass.rows = forEachHead(op_.getKey());
     pass.columns = op_.getQuery();
     if (pass.factor && dOut_) pass.dp = {forEachHead(op_.getValue()), dOut_};
     pass.isTransposed = true;
     pass.dropsSpareRows = static_cast<bool>(keys);
+    if (chosen) return tape_.addByRow(chosen, build(pass));
     tape_.add(Sequences::stored(target), keys.pack(host_, build(pass)));
   }
 
@@ -305,9 +321,6 @@ void separateEpilogue(attn::AttentionOp op) {
 void differentiate(Tape& tape, attn::AttentionOp op) {
   if (op.getReduction() > Reduction::Sum)
     throw Refusal{op.getLoc(), "a maximum's gradient isn't supported"};
-  if (op.getValue() && widthOf(op.getOut()) != widthOf(op.getValue()))
-    throw Refusal{op.getLoc(), "gradients of values that are the keys' leading columns aren't "
-                               "supported; pass the values as a tensor of their own"};
   AttentionGradient(tape, op).run();
 }
 

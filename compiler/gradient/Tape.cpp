@@ -1,5 +1,7 @@
 #include "compiler/gradient/Tape.h"
 
+#include "compiler/support/Places.h"
+
 #include <mlir/IR/Matchers.h>
 
 using namespace mlir;
@@ -90,33 +92,49 @@ void Tape::addByPlace(attn::LookupOp lookup, Value terms) {
     throw Refusal{lookup.getLoc(), describe(lookup.getTable()) +
                                        " is looked up by the scores' "
                                        "values, and such gradients aren't supported"};
-  placed_[lookup.getTable()].emplace_back(lookup, terms);
+  auto indices = [lookup](Builder& b, ValueRange at) mutable {
+    Region& region = *lookup->getParentRegion();
+    Values arguments(region.getNumArguments() - 4, b.f32(0));
+    llvm::append_range(arguments, at);
+    const Inlined body(b, region, arguments);
+    Values clamped;
+    for (auto [index, dim] : llvm::zip(lookup.getIndices(), lookup.getTable().getType().getShape()))
+      clamped.push_back(b.max(b.min(body[index], b.add(b.size(dim), -1)), b.i32(0)));
+    return clamped;
+  };
+  placed_[lookup.getTable()].push_back({terms, indices});
+}
+
+void Tape::addByRow(attn::GatherOp gather, Value terms) {
+  const int64_t group =
+      typeOf(terms).getDim(attn::kHead).factor / gather.getType().getDim(attn::kHead).factor;
+  auto indices = [gather, group](Builder& b, ValueRange at) mutable {
+    const Place place = placeIn(b, gather, {at[0], b.div(at[1], b.i32(group)), at[2]});
+    const Value exists = isInside(b, place, gather.getSource().getType());
+    return Values{b.select(exists, place.batch, b.i32(-1)), place.head, place.row, at[3]};
+  };
+  placed_[gather.getSource()].push_back({terms, indices, /*mayMiss=*/true});
 }
 
 Value Tape::scatterAdd(Value table, Type element) {
-  const auto lookups = std::exchange(placed_[table], {});
+  const auto all = std::exchange(placed_[table], {});
   placed_.erase(table);
   const attn::TensorType type = typeOf(table);
   auto op = host.make<attn::ScatterAddOp>(
       "gradient", type.withElementType(element),
-      llvm::to_vector_of<Value>(llvm::make_second_range(lookups)), lookups.size());
-  for (auto [source, place] : llvm::zip(llvm::make_first_range(lookups), op.getPlaces())) {
-    attn::LookupOp lookup = source;
-    fill(place, op.getLoc(), 0, [&](Builder& b, ValueRange at) {
-      Region& region = *lookup->getParentRegion();
-      Values arguments(region.getNumArguments() - 4, b.f32(0));
-      llvm::append_range(arguments, at);
-      const Inlined body(b, region, arguments);
-      Value offset = b.integer(0, b.getI64Type());
-      for (auto [index, dim] : llvm::zip(lookup.getIndices(), type.getShape())) {
-        const Value size = b.size(dim),
-                    inside = b.max(b.min(body[index], b.add(size, -1)), b.i32(0));
-        offset = b.add(b.mul(offset, b.convert(size, b.getI64Type())),
-                       b.convert(inside, b.getI64Type()));
-      }
-      return offset;
+      llvm::map_to_vector(all, [](const Placed& x) { return x.terms; }), all.size());
+  for (auto [n, placed] : llvm::enumerate(all))
+    fill(op.getPlaces()[n], op.getLoc(), 0, [&](Builder& b, ValueRange at) {
+      const Type i64 = b.getI64Type();
+      const Values indices = placed.indices(b, at);
+      Value offset = b.integer(0, i64);
+      for (auto [index, dim] : llvm::zip(indices, type.getShape()))
+        offset = b.add(b.mul(offset, b.convert(b.size(dim), i64)), b.convert(index, i64));
+      constexpr int64_t kNowhere = -(int64_t{1} << 62); // nor in any copy of the sums
+      return placed.mayMiss
+                 ? b.select(b.less(indices[0], b.i32(0)), b.integer(kNowhere, i64), offset)
+                 : offset;
     });
-  }
   return op;
 }
 

@@ -34,6 +34,9 @@ public:
   /// Adds `terms`, each to the element of its table that `lookup` reads at the term's indices. They
   /// are the last four arguments of the look-up's region.
   void addByPlace(attn::LookupOp lookup, Value terms);
+  /// Adds each row of `terms` to the row of its source that a gather of chosen rows reads there.
+  /// They may have several heads for each of the gather's.
+  void addByRow(attn::GatherOp gather, Value terms);
   /// The sum of the terms, or null if there are none.
   Value gradient(Value tensor, mlir::Type element);
 
@@ -52,12 +55,19 @@ private:
     Value stored;
   };
 
+  /// Terms, and the indices in a table of the element that each goes to.
+  struct Placed {
+    Value terms;
+    std::function<Values(Builder&, mlir::ValueRange)> indices;
+    bool mayMiss = false; ///< a negative first index stands for no element
+  };
+
   Value scatterAdd(Value table, mlir::Type element);
 
   attn::GraphOp graph_;
   llvm::DenseSet<Value> active_;
   llvm::DenseMap<Value, llvm::SmallVector<Term, 2>> terms_;
-  llvm::DenseMap<Value, llvm::SmallVector<std::pair<attn::LookupOp, Value>, 1>> placed_;
+  llvm::DenseMap<Value, llvm::SmallVector<Placed, 1>> placed_;
 };
 
 inline bool isReturned(Value tensor) {

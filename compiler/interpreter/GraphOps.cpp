@@ -293,7 +293,8 @@ Array computeBox(Value result, const Box& box, ArrayRef<Piece> operands, const S
           .Case([&](attn::ConcatOp op) { return ownColumns(computeConcat(op, operands)); })
           .Case([&](attn::GatherOp op) { return computeGather(op, box, scope); })
           .Case([&](attn::DequantizeOp op) {
-            return ownColumns(dequantize(op, first.values, operands.back().values));
+            return ownColumns(dequantize(
+                op, llvm::map_to_vector(operands, [](const Piece& x) { return x.values; })));
           })
           .Case([&](attn::RowsOp op) { return computeRows(op, box, scope); })
           .Case([&](attn::LogSumExpOp) {

@@ -16,7 +16,7 @@ Array readRows(Value source, Tensor::Corner corner, int64_t count, const Scope& 
   };
   auto op = source.getDefiningOp<attn::DequantizeOp>();
   if (!op) return read(source);
-  return dequantize(op, read(op.getCodes()), op.getScales() ? read(op.getScales()) : Array());
+  return dequantize(op, llvm::map_to_vector(op->getOperands(), read));
 }
 
 } // namespace
@@ -85,11 +85,19 @@ void Places::write(const Array& rows, const Tensor& target, int64_t column) cons
   });
 }
 
-Array dequantize(attn::DequantizeOp op, const Array& codes, const Array& scales) {
+Array dequantize(attn::DequantizeOp op, ArrayRef<Array> operands) {
   const auto bits = static_cast<int>(op.getBits().value_or(8));
-  const Array numbers = bits == 8 ? codes : unpackCodes(codes, bits);
-  return (op.getScales() ? scaleGroups(numbers, scales) : numbers)
-      .rounded(elementTypeOf(op.getTo()));
+  Array numbers = bits == 8 ? operands[0] : unpackCodes(operands[0], bits);
+  if (op.getScales()) {
+    const bool isPower = op.getScales().getType().getElementType().isUnsignedInteger();
+    numbers = scaleGroups(numbers, isPower ? powersOfTwo(operands[1]) : operands[1]);
+  }
+  numbers = numbers.rounded(elementTypeOf(op.getTo()));
+  if (!op.getTail()) return numbers;
+  Array whole(DType::F32, numbers.rows(), numbers.columns() + operands[2].columns());
+  whole.copyColumns(numbers, {.count = numbers.columns()});
+  whole.copyColumns(operands[2], {.count = operands[2].columns(), .to = numbers.columns()});
+  return whole;
 }
 
 } // namespace attnc::interpreter

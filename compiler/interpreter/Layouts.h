@@ -37,6 +37,6 @@ private:
 };
 
 /// As `attn.dequantize`, for whole rows. `scales` is unused where the op has none.
-Array dequantize(attn::DequantizeOp op, const Array& codes, const Array& scales);
+Array dequantize(attn::DequantizeOp op, llvm::ArrayRef<Array> operands);
 
 } // namespace attnc::interpreter

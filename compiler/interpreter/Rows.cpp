@@ -127,6 +127,15 @@ Array unpackCodes(const Array& bytes, int bits) {
   return codes;
 }
 
+Array powersOfTwo(const Array& exponents) {
+  Array result(DType::F32, exponents.rows(), exponents.columns());
+  std::transform(exponents.row<float>(), exponents.row<float>() + exponents.size(),
+                 result.row<float>(), [](float byte) {
+                   return byte == 255 ? kNan : std::ldexp(1.0F, static_cast<int>(byte) - 127);
+                 });
+  return result;
+}
+
 Array scaleGroups(const Array& codes, const Array& scales) {
   Array result(DType::F32, codes.rows(), codes.columns());
   const int64_t size = codes.columns() / scales.columns();

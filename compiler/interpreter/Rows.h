@@ -15,6 +15,8 @@ Array kthLargest(const Array& scores, std::int64_t k);
 
 // The steps of `attn.dequantize`.
 Array unpackCodes(const Array& bytes, int bits);
+/// Of e8m0 bytes.
+Array powersOfTwo(const Array& exponents);
 /// Each of a row's scales multiplies an equal share of it.
 Array scaleGroups(const Array& codes, const Array& scales);
 

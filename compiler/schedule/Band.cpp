@@ -37,6 +37,12 @@ void Band::moveColumns(Operation* op, int64_t columns) const {
                  }).getResult());
     return;
   }
+  if (auto add = dyn_cast<tile::AtomicAddOp>(op)) {
+    const Value wide = b.convert(offset, b.getI64Type());
+    auto moved = [&](ValueRange x) { return b.add(x[0], wide); };
+    add.getPlacesMutable().set(b.map("places", add.getPlaces(), moved).getResult());
+    return;
+  }
   auto lookup = dyn_cast<tile::LookupOp>(op);
   OpOperand& first =
       lookup ? lookup.getIndicesMutable()[lookup.getColumnAxis()] : op->getOpOperands().back();
@@ -94,6 +100,9 @@ void Band::clone(Operation& op) {
   op.walk([&](Operation* inner) {
     if (auto store = dyn_cast<tile::StoreOp>(inner))
       moveColumns(mapping_.lookup(inner), store.getValue().getType().getColumns());
+    else if (auto add = dyn_cast<tile::AtomicAddOp>(inner);
+             add && add.getPlaces().getType().getColumns() == 1)
+      moveColumns(mapping_.lookup(inner), add.getValues().getType().getColumns());
     else if (isa<tile::IotaOp, tile::LookupOp, tile::KeepColumnsOp>(inner))
       moveColumns(mapping_.lookup(inner), tile::matrixOf(inner->getResult(0)).columns);
   });

@@ -173,8 +173,8 @@ bool KernelParts::isPlainScalar(Value value) const {
     Operation* op = next.getDefiningOp();
     if (llvm::is_contained(scf::ForOp(loop).getRegionIterArgs(), next)) return false;
     if (op == nullptr || !kernel->isAncestor(op) || !seen.insert(op).second) continue;
-    if (!attn::scalarKindOf(op) &&
-        !isa<attn::DimOp, attn::LookupOp, tile::RangeOp, tile::LeastOp, tile::EntryOp>(op))
+    if (!attn::scalarKindOf(op) && !isa<attn::DimOp, attn::LookupOp, tile::RangeOp, tile::LeastOp,
+                                        tile::SeekOp, tile::EntryOp>(op))
       return false;
     llvm::append_range(pending, inputsOf(op));
   }

@@ -17,6 +17,12 @@ inline bool isView(Value tensor) {
 
 inline bool isGather(Value tensor) { return tensor && tensor.getDefiningOp<attn::GatherOp>(); }
 
+/// Whether a tensor is an `attn.gather` of chosen rows, or a view of one.
+inline bool isChosen(Value tensor) {
+  auto gather = tensor ? tensor.getDefiningOp<attn::GatherOp>() : nullptr;
+  return gather && (gather.getChosen() || isChosen(gather.getSource()));
+}
+
 /// Whether a view reads codes as 16-bit numbers.
 inline bool isDequantized(Value tensor) { return static_cast<bool>(tile::codeOf(tensor)); }
 

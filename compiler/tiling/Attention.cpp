@@ -81,7 +81,7 @@ public:
     if (maximum_) recurrence_ = withMaximum(b_, schedule_, std::move(recurrence_), scale_);
     Values state = recurrence_->start();
     // Where blocks may be skipped, the loop remembers the chunk of the last that it visited.
-    const bool remembers = chunks_ && MaskBounds(op_.getMask()).hasRemainder();
+    const bool remembers = chunks_ && !problem_.chosen && MaskBounds(op_.getMask()).hasRemainder();
     if (remembers) state.insert(state.begin(), b_.i32(0));
     if (op_.getValue())
       state.push_back(

@@ -45,8 +45,9 @@ void collect(attn::AttentionOp op, Value sums, int64_t columns, StringRef gpu) {
 class GradientTiler {
 public:
   GradientTiler(const FusedPasses& fused, const Problem& problem, const Schedule& schedule,
-                Sink sink)
-      : fused_(fused), op_(fused.leader), problem_(problem), schedule_(schedule), sink_(sink),
+                const Sinks& sinks)
+      : fused_(fused), op_(fused.leader), problem_(problem), schedule_(schedule), sinks_(sinks),
+        sink_(sinks.lookup(op_.getValue() ? fused.terms : op_)),
         kernel_(op_, {}, /*asGathers=*/schedule.storeColumns == 0), b_(kernel_.b),
         score_(op_.getScore()), indices_(indicesOf(score_)),
         operandType_(op_.getQuery().getType().getElementType()),
@@ -101,7 +102,8 @@ public:
     // A window's items then follow each other through the L2 too. From the last keys, grouped heads
     // take up to a quarter longer.
     if (blocks.favoursFront(overQueries)) kernel_.markFront();
-    if (sums_ || sink_.place != nullptr) blocks.hideSpareRows();
+    if (sums_ || llvm::any_of(fused_.members(), [&](Operation* op) { return sinks_.contains(op); }))
+      blocks.hideSpareRows();
     for (Stream& stream : streams_)
       if (isView(stream.source)) stream.bounds = blocks.boundsFor(stream.source);
     for (auto [tensor, stream] : llvm::zip(stationary, streams_))
@@ -351,12 +353,26 @@ private:
     return state;
   }
 
+  /// The columns that pad a row are NaN if its weights are.
+  Value withZerosPast(Value tile, int64_t width) {
+    const int64_t count = tile::matrixOf(tile).columns;
+    if (count == width) return tile;
+    const Value columns =
+        b_.make<tile::IotaOp>("columns", b_.tileType(1, count, b_.getI32Type()), b_.i32(0));
+    auto keep = [&](ValueRange x) {
+      return b_.select(b_.less(x[1], b_.i32(width)), x[0], b_.f32(0));
+    };
+    return b_.map("result", {tile, columns}, keep).getResult();
+  }
+
   void finish(ValueRange state, PartialSums& partials) {
-    const Type f32 = b_.getF32Type();
-    if (dv_)
-      partials.store(applyEpilogue(kernel_, fused_.dv, state.front(), f32), dv_->targetsOf(0));
-    if (op_.getValue())
-      partials.store(applyEpilogue(kernel_, op_, state.back(), f32), kernel_.targetsOf(0));
+    auto store = [&](attn::AttentionOp op, Value sums, ValueRange targets) {
+      const Value result = applyEpilogue(kernel_, op, sums, b_.getF32Type());
+      if (!sinks_.contains(op)) return partials.store(result, targets);
+      kernel_.scatterAdd(withZerosPast(result, widthOf(op.getOut())), sinks_.at(op), b_.i32(0));
+    };
+    if (dv_) store(fused_.dv, state.front(), dv_->targetsOf(0));
+    if (op_.getValue()) store(op_, state.back(), kernel_.targetsOf(0));
     if (op_.getStatistic())
       kernel_.store(b_.make<tile::RowSumOp>("rowTotal", state[0]), 0, b_.i32(0));
   }
@@ -365,7 +381,8 @@ private:
   attn::AttentionOp op_;
   Problem problem_;
   Schedule schedule_;
-  Sink sink_;
+  const Sinks& sinks_;
+  Sink sink_; ///< of the scores' terms
   ItemKernel kernel_;
   Builder& b_;
   Region& score_;
@@ -395,7 +412,7 @@ void tileGradientOp(attn::AttentionOp op, const Problem& problem, const Schedule
   const FusedPasses fused(op, fusedGradients(schedule.loop));
   if (Operation* last = fused.last(); last != op) op->moveAfter(last);
   if (fused.dq) fused.dq->moveAfter(op);
-  GradientTiler(fused, problem, schedule, sinks.lookup(fused.terms ? fused.terms : op)).run(gpu);
+  GradientTiler(fused, problem, schedule, sinks).run(gpu);
   if (fused.terms) fused.terms->erase();
 }
 

@@ -27,6 +27,10 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
     reach.some = {reach.some.begin ? b_.max(reach.some.begin, own.begin) : own.begin,
                   b_.min(reach.some.end, own.end)};
   }
+  // A list is padded at its end, and a loop that skips nothing else is faster.
+  const bool isList = isChosen(op.getKey());
+  if (isList && mask_.hasRemainder() && maySkip_) reach.some.end = endOfShown(reach.some);
+  maySkip_ &= !isList;
   visible_ = reach.all;
   // With no key in reach, the loop's one block is the one outside.
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
@@ -54,7 +58,7 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   Region& score = op.getScore();
   const bool positional =
       dependsOn(score.front().back().getOperand(0), score.getArguments().back());
-  if (op.getReduction() != attn::Reduction::Softmax ||
+  if (op.getReduction() != attn::Reduction::Softmax || isList ||
       op->getParentOfType<attn::GraphOp>().getBatchInvariant() ||
       !(positional || mask_.hasBegin() || mask_.hasRemainder()))
     return;
@@ -72,6 +76,18 @@ KeyRange KeyBlocks::ofBatch(Builder& b, attn::AttentionOp op, Value batch, Value
   if (!mask.hasPlainBounds()) return {zero, keys};
   const KeyRange some = mask.reach(b, {batch, zero, zero, b.add(rows, -1), kMaxSize}, keys).some;
   return {some.begin ? some.begin : zero, some.end};
+}
+
+Value KeyBlocks::endOfShown(KeyRange keys) {
+  const Value size = b_.i32(blockSize_), end = b_.ceilDiv(b_.max(keys.end, b_.i32(0)), size);
+  const Value first = keys.begin ? b_.min(b_.div(keys.begin, size), end) : b_.i32(0);
+  auto hidden = b_.make<tile::SeekOp>("hidden", b_.getI32Type(), b_.i32(0), b_.sub(end, first));
+  {
+    const Builder::Guard guard(b_);
+    const Value back = b_.enter(hidden.getBodyRegion(), {"back"})->getArgument(0);
+    tile::YieldOp::create(b_, judgeByMask(b_.mul(b_.sub(b_.add(end, -1), back), size)).visited);
+  }
+  return setName(b_.min(b_.mul(b_.sub(end, hidden), size), keys.end), "shownEnd");
 }
 
 KeyRange KeyBlocks::chunkSplit(attn::AttentionOp op, KeyChunks chunks) {
@@ -97,7 +113,7 @@ KeyRange KeyBlocks::evenSplit() {
 }
 
 void KeyBlocks::skipFaint(attn::AttentionOp op, const Problem& problem, int64_t group) {
-  if (const Value exponent = maskedExponentOf(op))
+  if (const Value exponent = maskedExponentOf(op); exponent && !problem.chosen)
     faint_.emplace(kernel_, op, exponent, problem, blockSize_, group);
 }
 

@@ -74,6 +74,7 @@ private:
   Verdict judgeByMask(Value key);
   /// Of an index below twice the period.
   Value wrapped(Value index, Value period);
+  Value endOfShown(KeyRange keys);
   KeyRange evenSplit();
   KeyRange chunkSplit(attn::AttentionOp op, KeyChunks chunks);
   Value isCut(Value key, int64_t count);

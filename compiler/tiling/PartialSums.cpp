@@ -39,8 +39,9 @@ Place storedPlace(Builder& b, Value target, Place at) {
 PartialSums::PartialSums(ItemKernel& kernel, ArrayRef<attn::AttentionOp> ops,
                          const Problem& problem, const Schedule& schedule, const Gpu& gpu)
     : kernel_(kernel), b_(kernel.b), group_(problem.summedHeads) {
-  if (group_ == 1 || problem.invariant || !llvm::all_of(ops, isLinear) ||
-      !llvm::all_of(ops, fillsOneBuffer))
+  if (group_ == 1 || problem.invariant ||
+      llvm::any_of(attn::AttentionOp(ops.front()).getOperands(), isChosen) ||
+      !llvm::all_of(ops, isLinear) || !llvm::all_of(ops, fillsOneBuffer))
     return;
   attn::AttentionOp op = ops.front();
   auto size = [&](Value tensor, int axis) {

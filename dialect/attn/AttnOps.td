@@ -400,9 +400,10 @@ def Attn_RowsOp : Attn_Op<"rows", [Pure, HasParent<"GraphOp">]> {
 def Attn_ScatterAddOp : Attn_Op<"scatter_add", [Pure, HasParent<"GraphOp">]> {
   let summary = "Adds up terms by their places in a table: the gradient of look-ups (internal)";
   let description = [{
-    Each operand is all that an `attn.rows` or an `attn.attention` gives, and is never stored. Its region
+    Each operand is all that an `attn.rows` or a gradient's `attn.attention` gives, and is never stored. Its region
     takes `(b, h, i, c)`, and says as an `i64` to which element of the result that term goes, counting
-    in row-major order. A term for no element is dropped.
+    in row-major order. A term for no element is dropped. The columns of an attention with values go to
+    a whole row of the result, in order.
   }];
   let arguments = (ins Variadic<Attn_Tensor>:$terms);
   let results = (outs Attn_Tensor:$result);

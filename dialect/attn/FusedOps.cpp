@@ -129,8 +129,11 @@ LogicalResult ScatterAddOp::verify() {
   for (auto [terms, place] : llvm::zip(getTerms(), getPlaces())) {
     auto pass = terms.getDefiningOp<AttentionOp>();
     if (!cast<TensorType>(terms.getType()).getElementType().isF32() ||
-        (pass ? pass.getValue() || pass.getStatistic() : !terms.getDefiningOp<RowsOp>()))
+        (pass ? !pass.getGradient() || pass.getStatistic() : !terms.getDefiningOp<RowsOp>()))
       return emitOpError("adds up the f32 of an attn.rows, or all the terms of an attn.attention");
+    if (pass && pass.getValue() &&
+        pass.getValue().getType().getShape().back() != getType().getShape().back())
+      return emitOpError("adds an attention's rows only to rows of their width");
     if (failed(verifyScalarRegion(place, "place", withIndices(getContext()),
                                   IntegerType::get(getContext(), 64))))
       return failure();

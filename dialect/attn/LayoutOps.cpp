@@ -93,13 +93,24 @@ LogicalResult DequantizeOp::inferReturnTypes(MLIRContext* context, std::optional
   if (op.getScales()) {
     const auto scales = dyn_cast<TensorType>(op.getScales().getType());
     if (!scales || scales.getShape().drop_back() != codes.getShape().drop_back() ||
-        !(isHalf(scales.getElementType()) || scales.getElementType().isF32()) ||
+        !(isHalf(scales.getElementType()) || scales.getElementType().isF32() ||
+          scales.getElementType().isUnsignedInteger(8)) ||
         !scales.getDim(kColumn).isStatic() ||
         shape.back().factor % (kCodeRun * scales.getDim(kColumn).factor) != 0)
       return emitOptionalError(at,
                                "attn.dequantize needs float scales for each row, that cut it "
                                "into groups of a multiple of ",
                                kCodeRun, " codes");
+  }
+  if (op.getTail()) {
+    const auto tail = dyn_cast<TensorType>(op.getTail().getType());
+    if (!tail || !op.getScales() || tail.getShape().drop_back() != codes.getShape().drop_back() ||
+        tail.getElementType() != op.getTo() || !tail.getDim(kColumn).isStatic() ||
+        (tail.getDim(kColumn).factor | shape.back().factor) % 64 != 0)
+      return emitOptionalError(at,
+                               "attn.dequantize takes a tail of its result's type for each row, "
+                               "after scaled codes; each is a multiple of 64 columns wide");
+    shape.back().factor += tail.getDim(kColumn).factor;
   }
   results.push_back(TensorType::get(context, shape, op.getTo()));
   return success();

@@ -18,6 +18,10 @@ def Attn_GatherOp : Attn_Op<"gather", [Pure, SingleBlock, HasParent<"GraphOp">]>
     Gathered keys and values that lie outside the bounds of a mask, such as `j < length[b]` or a
     window, are never read. They may hold NaN, or be in a page that was freed.
 
+    `chosen` marks rows that each batch or head picks from a source that they share, as sparse attention
+    does. Gradients pass through such a gather, and are added up in the source's rows. Its blocks are
+    all visited, up to the last that the mask may show.
+
     ```mlir
     %keys = attn.gather %pool : [P, H, 16, 128] bf16 -> [B, H, 16*W, 128] bf16 {
     ^bb0(%b: i32, %h: i32, %j: i32):
@@ -29,11 +33,11 @@ def Attn_GatherOp : Attn_Op<"gather", [Pure, SingleBlock, HasParent<"GraphOp">]>
     }
     ```
   }];
-  let arguments = (ins Attn_Tensor:$source);
+  let arguments = (ins Attn_Tensor:$source, UnitAttr:$chosen);
   let results = (outs Attn_Tensor:$result);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
-    $source attr-dict `:` type($source) `->` type($result) custom<Body>($bodyRegion)
+    $source (`chosen` $chosen^)? attr-dict `:` type($source) `->` type($result) custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;
 }
@@ -74,7 +78,7 @@ def Attn_ScatterOp : Attn_Op<"scatter", [
   let hasVerifier = 1;
 }
 
-def Attn_DequantizeOp : Attn_TensorOp<"dequantize"> {
+def Attn_DequantizeOp : Attn_TensorOp<"dequantize", [AttrSizedOperandSegments]> {
   let summary = "Reads a tensor of 8 bits or fewer as f16 or bf16";
   let description = [{
     Codes have rank 4, and are `f8E4M3FN`, `f8E5M2` or `i8`. Or they are signed integers of 4 or 6
@@ -83,7 +87,11 @@ def Attn_DequantizeOp : Attn_TensorOp<"dequantize"> {
 
     `scales` are floats with the codes' first three sizes. Their last axis cuts each row into equal
     groups of a multiple of 16 codes. An element is `code * scale`, rounded. For a scale by tensor
-    or head, multiply the result in an `attn.map`: that factor moves out of the matmul.
+    or head, multiply the result in an `attn.map`: that factor moves out of the matmul. Scales of `ui8`
+    are e8m0: each stands for 2 to the power of itself less 127.
+
+    After `then`, a `tail` of the result's type gives each row's last columns as they are, as in DeepSeek's
+    caches. It needs scales, and it and the codes are each a multiple of 64 columns wide.
 
     The result can only be gathered, repeated, sliced from its first column, and multiplied by a
     matrix. This op and `attn.scatter` are the only ones that take 8-bit tensors.
@@ -97,10 +105,11 @@ def Attn_DequantizeOp : Attn_TensorOp<"dequantize"> {
     %keys = attn.dequantize %codes, %scales bits 4 : [P, H, 16, 64] ui8, [P, H, 16, 4] f16 to bf16
     ```
   }];
-  let arguments = (ins Attn_Tensor:$codes, Optional<Attn_Tensor>:$scales,
+  let arguments = (ins Attn_Tensor:$codes, Optional<Attn_Tensor>:$scales, Optional<Attn_Tensor>:$tail,
                        OptionalAttr<I64Attr>:$bits, TypeAttr:$to);
   let assemblyFormat = [{
-    $codes (`,` $scales^)? (`bits` $bits^)? attr-dict
-    `:` type($codes) `` custom<OptionalTensor>(type($scales)) `to` $to
+    $codes (`,` $scales^)? (`bits` $bits^)? (`then` $tail^)? attr-dict
+    `:` type($codes) `` custom<OptionalTensor>(type($scales)) `` custom<OptionalTensor>(type($tail))
+    `to` $to
   }];
 }

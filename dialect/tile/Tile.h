@@ -70,6 +70,8 @@ int64_t handedBytes(mlir::TypeRange tiles);
 
 /// The codes that a view reads; null if it reads none.
 CodeType codeOf(mlir::Value tensor);
+/// Whether such a tensor's rows are codes and float scales alone.
+bool canStayCodes(mlir::Value tensor);
 
 /// The tensor in memory behind a tensor map, a gather or a dequantization.
 mlir::Value storageOf(mlir::Value tensor);

@@ -112,7 +112,7 @@ LogicalResult CodeType::verify(function_ref<InFlightDiagnostic()> emitError, Typ
                                Type scale) {
   if (attn::isHalf(number) && attn::isByte(stored) && (bits == 4 || bits == 6 || bits == 8) &&
       isMatrixSize(width) && (group == 0 || (isMatrixSize(group) && width % group == 0)) &&
-      (attn::isHalf(scale) || scale.isF32()))
+      (attn::isHalf(scale) || scale.isF32() || scale.isUnsignedInteger(8)))
     return success();
   return emitError() << "a code is one that attn.dequantize can read";
 }
@@ -136,11 +136,19 @@ CodeType codeOf(Value tensor) {
   auto op = tensor.getDefiningOp<attn::DequantizeOp>();
   if (!op) return {};
   const attn::TensorType scales = op.getScales() ? op.getScales().getType() : nullptr;
-  const int64_t width = op.getType().getDim(attn::kColumn).factor;
+  const int64_t width = op.getType().getDim(attn::kColumn).factor -
+                        (op.getTail() ? op.getTail().getType().getDim(attn::kColumn).factor : 0);
   return CodeType::get(op.getContext(), op.getTo(), op.getCodes().getType().getElementType(),
                        op.getBits().value_or(8), width,
                        scales ? width / scales.getDim(attn::kColumn).factor : 0,
                        scales ? scales.getElementType() : Float32Type::get(op.getContext()));
+}
+
+bool canStayCodes(Value tensor) {
+  const CodeType code = codeOf(tensor);
+  return isa<FloatType>(code.getScale()) &&
+         std::cmp_equal(code.getWidth(),
+                        cast<attn::TensorType>(tensor.getType()).getDim(attn::kColumn).factor);
 }
 
 Value storageOf(Value tensor) {

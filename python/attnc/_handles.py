@@ -79,6 +79,10 @@ class Attention(NamedTuple):
     used_keys: bool = False
     packed_new_keys: bool = False
     append_codes: bool = False
+    batch_hint: int = 0
+    tail_size: int = 0
+    like_flash_mla: bool = False
+    return_max_scores: bool = False
 
     def options(self) -> c.AttentionOptions:
         fields = self._asdict()

@@ -13,7 +13,9 @@ CODE_INT, CODE_UINT, CODE_FLOAT, CODE_BFLOAT, CODE_BOOL = 0, 1, 2, 4, 6
 CODE_FLOAT8_E4M3FN, CODE_FLOAT8_E5M2 = 10, 12
 CAUSAL_NONE, CAUSAL_TOP_LEFT, CAUSAL_BOTTOM_RIGHT = range(3)
 ROTARY_NONE, ROTARY_HALF, ROTARY_INTERLEAVED = range(3)
-KEYS_DENSE, KEYS_CACHE, KEYS_PAGED, KEYS_PACKED = range(4)
+KEYS_DENSE, KEYS_CACHE, KEYS_PAGED, KEYS_PACKED, KEYS_CHOSEN = range(5)
+# Two classes of the number of lists of chosen keys. Few must be split to fill a GPU.
+FEW_LISTS, MANY_LISTS = 64, 512
 LENGTHS_EACH, LENGTHS_OFFSETS, LENGTHS_SAME = range(3)
 CODES_PLAIN, CODES_E4M3, CODES_E5M2, CODES_INT8, CODES_INT6, CODES_INT4 = range(6)
 SCALES_NONE, SCALES_TENSOR, SCALES_HEAD, SCALES_TOKEN, SCALES_GROUP, SCALES_BLOCK = range(6)
@@ -111,6 +113,9 @@ class AttentionOptions(ctypes.Structure):
         ("used_keys", c_int32),
         ("packed_new_keys", c_int32),
         ("append_codes", c_int32),
+        ("tail_size", c_int64),
+        ("like_flash_mla", c_int32),
+        ("return_max_scores", c_int32),
     )
 
 

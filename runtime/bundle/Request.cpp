@@ -51,7 +51,7 @@ template <typename Value> std::string_view wordOf(const OptionTraits& traits, co
   return isSet(value) ? traits.word : "";
 }
 std::string_view wordOf(const OptionTraits&, KeyLayout layout) {
-  return std::array{"", "cache", "paged", "varlen"}.at(static_cast<std::size_t>(layout));
+  return std::array{"", "cache", "paged", "varlen", "chosen"}.at(static_cast<std::size_t>(layout));
 }
 
 /// Calls `visit` with the name and the value of each scalar's default that the graph has.
@@ -82,7 +82,10 @@ void canonicalize(StandardGraph& graph) {
   if (graph.causal != Causal::None || !readsPositions(graph)) graph.alignsBottomRight = false;
   graph.queryLengthHint = queryClass(graph);
   graph.keyLengthHint = keyClass(graph);
-  graph.batchHint = graph.headsHint = std::nullopt;
+  const bool hasFewLists =
+      graph.keyLayout == KeyLayout::Chosen && graph.batchHint.value_or(kManyLists) < kManyLists;
+  graph.batchHint = hasFewLists ? std::optional(kFewLists) : std::nullopt;
+  graph.headsHint = std::nullopt;
 }
 
 /// As `attnc bundle` reads a file that an application may pass on unchanged.

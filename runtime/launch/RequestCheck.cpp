@@ -10,12 +10,12 @@
 namespace attnc {
 namespace {
 
-/// A host copy of an i32 tensor of rank 1 or 2.
+/// A host copy of an i32 tensor of rank 1 to 3.
 class Table {
 public:
   Table() = default;
   Table(const TensorView& view, std::size_t rank, std::optional<int> device)
-      : strides_{view.strides[0], rank > 1 ? view.strides[1] : 0} {
+      : strides_{view.strides[0], rank > 1 ? view.strides[1] : 0, rank > 2 ? view.strides[2] : 0} {
     std::int64_t last = 0;
     for (std::size_t d = 0; d < rank; ++d) {
       if (view.sizes[d] == 0) return;
@@ -31,12 +31,12 @@ public:
       std::memcpy(entries_.data(), source, bytes);
   }
 
-  std::int64_t operator()(std::int64_t row, std::int64_t column = 0) const {
-    return entries_[row * strides_[0] + column * strides_[1] - first_];
+  std::int64_t operator()(std::int64_t row, std::int64_t column = 0, std::int64_t place = 0) const {
+    return entries_[row * strides_[0] + column * strides_[1] + place * strides_[2] - first_];
   }
 
 private:
-  std::array<std::int64_t, 2> strides_{};
+  std::array<std::int64_t, 3> strides_{};
   std::int64_t first_ = 0;
   std::vector<std::int32_t> entries_;
 };
@@ -53,6 +53,7 @@ public:
       : graph_(graph), signature_(signature), arguments_(arguments), device_(device) {}
 
   void run() {
+    if (graph_.keyLayout == KeyLayout::Chosen) return checkLists();
     const bool isPacked = graph_.keyLayout == KeyLayout::Packed;
     if (graph_.packsQueries) queryOffsets_ = {table("query_starts", 1), table("query_ends", 1)};
     if (isPacked || graph_.keyLengths == KeyLengths::Offsets)
@@ -141,6 +142,27 @@ private:
     if (left == -1 || (left < -1 && graph_.windowRight && scalar("window_right") < -1))
       return first;
     return std::max(first, own - left);
+  }
+
+  void checkLists() const {
+    if (graph_.isLikeFlashMla) return;
+    const std::size_t index = indexOf(signature_.tensors, "indices");
+    const TensorView& lists = arguments_.tensors[index];
+    if (signature_.tensors[index].type != DType::I32 || signature_.tensors[index].shape.size() != 3)
+      refuse("the kernel's 'indices' has another type; pass the options from which its graph was "
+             "made");
+    const std::int64_t slots = graph_.pageSize ? *graph_.pageSize * symbol("C") : symbol("N");
+    const Table used = graph_.hasUsedKeys ? table("keys_used", 1) : Table();
+    const Table entries(lists, 3, device_);
+    for (std::int64_t request = 0; request < lists.sizes[0]; ++request) {
+      const std::int64_t count = graph_.hasUsedKeys ? used(request) : lists.sizes[2];
+      if (count < 0 || count > lists.sizes[2])
+        blame(request, "it uses {} of its keys, but has {}", count, lists.sizes[2]);
+      for (std::int64_t n = 0; n < lists.sizes[1] * count; ++n)
+        if (const std::int64_t slot = entries(request, n / count, n % count); slot >= slots)
+          blame(request, "entry {} of its list is {}, but the pool has {} keys", n % count, slot,
+                slots);
+    }
   }
 
   void checkCache(std::int64_t request, std::int64_t queries) const {

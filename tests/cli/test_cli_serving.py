@@ -199,3 +199,11 @@ def test_flags_that_are_refused(cli, flags, says):
 def test_files_that_are_refused(cli, changes, flags, says):
     safetensors.save_file(paged_inputs()[0] | changes, "in.safetensors")
     cli.refuses("run", "--inputs", "in.safetensors", *flags.split(), says=says)
+
+
+@pytest.mark.parametrize("flags", ["--sinks --lse", "--page-size 8 --mask j%2==0 --kv-dtype int8"])
+def test_chosen_keys(cli, flags):
+    sizes = "--topk 40 --batch 2 --seq 3 --kv-seq 96 --heads 4 --kv-heads 2 --head-dim 32"
+    report = cli(*f"run --device cpu --check {sizes} {flags}".split()).stdout
+    assert "indices: [6, 2, 40] i32" in report
+    assert "check passed" in report

@@ -128,6 +128,8 @@ void addServingFlags(CLI::App& command, GraphOptions& graph) {
   flags.toggle("--decode", serving.decode, true,
                "The last --seq tokens (1) attend causally to a cache of up to --kv-seq keys");
   flags.size("--page-size", serving.pageSize, "The cache is a pool of pages of this many keys");
+  flags.size("--topk", serving.topK,
+             "Each query sees this many keys, which its list chooses from a pool of --kv-seq");
   flags.toggle("--varlen", serving.varlen, true,
                "Requests are packed end to end; --seq and --kv-seq are the longest");
   flags.toggle("--append", serving.append, true, "First write k_new and v_new into the cache");

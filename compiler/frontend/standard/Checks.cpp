@@ -96,7 +96,8 @@ private:
 
 Tensor writeChecks(Text& out, const Tensor& logits) {
   const StandardGraph& graph = out.graph;
-  if (graph.keyLayout == KeyLayout::Dense && !graph.packsQueries && graph.rotary == Rotary::None)
+  if (graph.keyLayout == KeyLayout::Chosen ||
+      (graph.keyLayout == KeyLayout::Dense && !graph.packsQueries && graph.rotary == Rotary::None))
     return logits;
   Tensor checked = logits.with({.name = "%checked"});
   openMap(out, checked, {{"%s", logits}});

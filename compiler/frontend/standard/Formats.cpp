@@ -155,10 +155,11 @@ Tensor writeDequantized(Text& out, const Quantized& pool, const Operand& operand
   Tensor numbers = pool.codes.with({.name = operand.name("Numbers"),
                                     .columns = std::to_string(operand.size),
                                     .element = std::string(nameOf(out.graph.type))});
-  out.line("  {} = attn.dequantize {}{}{} : {}{} to {}", numbers.name, pool.codes.name,
-           pool.scales ? ", " + pool.scales->name : "",
-           bits != 0 ? fmt::format(" bits {}", bits) : "", pool.codes.type(),
-           pool.scales ? ", " + pool.scales->type() : "", numbers.element);
+  std::string operands = pool.codes.name, types = pool.codes.type();
+  if (pool.scales) operands += ", " + pool.scales->name, types += ", " + pool.scales->type();
+  if (bits != 0) operands += fmt::format(" bits {}", bits);
+  if (operand.tail != 0) operands += " then " + out.tail().name, types += ", " + out.tail().type();
+  out.line("  {} = attn.dequantize {} : {} to {}", numbers.name, operands, types, numbers.element);
   return numbers;
 }
 

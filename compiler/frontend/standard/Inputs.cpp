@@ -67,7 +67,8 @@ void checkRotary(const StandardGraph& graph) {
 }
 
 void checkLayout(const StandardGraph& graph) {
-  if (graph.keyLayout == KeyLayout::Paged)
+  const bool isChosen = graph.keyLayout == KeyLayout::Chosen;
+  if (graph.keyLayout == KeyLayout::Paged || (isChosen && graph.pageSize))
     inRange("the page size", graph.pageSize.value_or(0), kMaxPageSize);
   else if (graph.pageSize)
     refuse("there is a page size but the keys aren't paged; choose that layout");
@@ -81,8 +82,8 @@ void checkLayout(const StandardGraph& graph) {
       refuse("only a cache takes {}; choose that layout for the keys, paged or not", what);
   if (graph.hasUsedQueries && !graph.packsQueries)
     refuse("only packed queries take counts of those in use; pack them");
-  if (graph.hasUsedKeys && graph.keyLayout != KeyLayout::Packed)
-    refuse("only packed keys take counts of those in use; a cache has its lengths");
+  if (graph.hasUsedKeys && graph.keyLayout != KeyLayout::Packed && !isChosen)
+    refuse("only packed or chosen keys take counts of those in use; a cache has its lengths");
   if ((graph.packsNewKeys || graph.appendsCodes) && !graph.appends)
     refuse("an option is for new keys, but nothing is appended");
   if (graph.appendsCodes && (graph.keyFormat.hasRowScales() || graph.valueFormat.hasRowScales()))
@@ -104,10 +105,11 @@ void checkFormat(const Operand& operand, std::string_view what) {
     refuse("the {} have a group size, but no scales by group; ask for those", what);
   if (const std::int64_t size = format.groupSize.value_or(0);
       format.scales == Scales::Group &&
-      (size < 1 || size % kCodeRun != 0 || operand.size % size != 0))
+      (size < 1 || size % kCodeRun != 0 || (operand.size - operand.tail) % size != 0))
     refuse("the {} have a scale for each {} codes; use a multiple of {} that divides {}", what,
-           size, kCodeRun, operand.size);
-  checkFloats(fmt::format("the scales of the {}", what), format.scaleType);
+           size, kCodeRun, operand.size - operand.tail);
+  if (format.scaleType != DType::U8 || !format.hasRowScales())
+    checkFloats(fmt::format("the scales of the {}", what), format.scaleType);
   if (format.scaleType != DType::F32 && format.scales != Scales::Head && !format.hasRowScales() &&
       !byBlock)
     refuse("the {} have a type for a tensor of scales, but no such tensor; ask for scales by head, "
@@ -137,6 +139,21 @@ void checkNarrow(const Text& out) {
     refuse("the head size is {}; int8 products need a multiple of {}", graph.headSize, kCodeRun);
 }
 
+/// What attnc reads, but doesn't write.
+void checkGivenFormats(const Text& out) {
+  const StandardGraph& graph = out.graph;
+  constexpr std::int64_t kPanel = 64;
+  const bool hasPowers =
+      graph.keyFormat.scaleType == DType::U8 || graph.valueFormat.scaleType == DType::U8;
+  if ((hasPowers || graph.tailSize) && graph.appends)
+    refuse("keys with a tail or with e8m0 scales can't be appended; write them before the call");
+  if (graph.tailSize && (!graph.keyFormat.hasRowScales() || out.keys.tail >= out.keys.size ||
+                         out.keys.tail < 1 || (out.keys.tail | out.keys.size) % kPanel != 0))
+    refuse("the tail has {} of {} columns; it follows codes with scales by token or group, and "
+           "both are multiples of {}",
+           out.keys.tail, out.keys.size, kPanel);
+}
+
 void checkLatent(const Text& out) {
   if (out.values.size > out.keys.size)
     refuse("the values are the keys' first {} columns, but the keys have {}", out.values.size,
@@ -159,6 +176,7 @@ std::vector<std::string> tensorInputs(const Text& out) {
     add(x.format.scales == Scales::Block, x.name("_scales"), out.blockScales(x));
     add(x.format.hasRowScales() && isStored(x), x.name("_scales"), out.rowScales(x).type());
   }
+  add(graph.tailSize.has_value(), "%k_tail", out.tail().type());
   for (const Operand& x : {out.keys, out.values})
     add(graph.appends && isStored(x), x.name("_new"), out.fresh(x).type());
   const bool hasOffsets =
@@ -173,6 +191,7 @@ std::vector<std::string> tensorInputs(const Text& out) {
   add(graph.hasSlots, "%slots", "[B] i32");
   add(graph.hasLeftPads, "%left_pads", "[B] i32");
   add(graph.keyLayout == KeyLayout::Paged, "%page_table", out.pageTable());
+  add(graph.keyLayout == KeyLayout::Chosen, "%indices", out.lists());
   add(graph.alibi, "%slopes", out.slopeTable());
   add(graph.sinks, "%sinks", out.sinkTable());
   for (const char* name : {"%cos", "%sin"})
@@ -218,11 +237,14 @@ std::string hints(const Text& out) {
     const std::int64_t value = (inRange(what, *hint, kMaxSize) + factor - 1) / factor;
     parts.push_back(fmt::format("{} = {}", symbol, value));
   };
-  add('B', "the batch size", graph.batchHint, 1);
-  add('H', "the number of heads", graph.headsHint, out.queryHeads);
+  const bool isChosen = graph.keyLayout == KeyLayout::Chosen;
+  add('B', "the batch size", isChosen ? graph.batchHint.value_or(8 * kManyLists) : graph.batchHint,
+      1);
+  add('H', "the number of heads", isChosen ? graph.headsHint.value_or(1) : graph.headsHint,
+      out.queryHeads);
   add('M', "the query length", graph.queryLengthHint, 1);
-  add(graph.pageSize ? 'W' : 'N', "the key length", graph.keyLengthHint,
-      graph.pageSize.value_or(1));
+  add(graph.pageSize || isChosen ? 'W' : 'N', "the key length", graph.keyLengthHint,
+      isChosen ? 1 : graph.pageSize.value_or(1));
   if (graph.appends && (graph.packsNewKeys || !graph.packsQueries))
     add('S', "the query length", graph.queryLengthHint, 1);
   return parts.empty() ? "" : fmt::format(" hints {{{}}}", fmt::join(parts, ", "));
@@ -253,19 +275,29 @@ Tensor Text::query() const {
 
 Tensor Text::stored(const Operand& operand) const {
   const int bits = packedBits(operand.format.codes);
-  const char* batch = graph.pageSize || graph.hasSlots ? "C" : "B";
+  const bool isOne = graph.keyLayout == KeyLayout::Packed || graph.keyLayout == KeyLayout::Chosen;
+  const std::int64_t codes = operand.size - operand.tail;
   return {operand.name(),
-          graph.keyLayout == KeyLayout::Packed ? "1" : batch,
+          graph.pageSize || graph.hasSlots ? "C"
+          : isOne                          ? "1"
+                                           : "B",
           heads(operand.group),
           graph.pageSize ? std::to_string(*graph.pageSize) : "N",
-          std::to_string(bits != 0 ? operand.size * bits / 8 : operand.size),
+          std::to_string(bits != 0 ? codes * bits / 8 : codes),
           std::string(nameOf(typeOf(operand.format.codes, graph.type)))};
 }
 
+Tensor Text::tail() const {
+  return stored(keys).with({.name = "%k_tail",
+                            .columns = std::to_string(keys.tail),
+                            .element = std::string(nameOf(graph.type))});
+}
+
 Tensor Text::rowScales(const Operand& operand) const {
+  const std::int64_t codes = operand.size - operand.tail;
   return stored(operand).with(
       {.name = operand.name("_scales"),
-       .columns = std::to_string(operand.size / operand.format.groupSize.value_or(operand.size)),
+       .columns = std::to_string(codes / operand.format.groupSize.value_or(codes)),
        .element = std::string(nameOf(operand.format.scaleType))});
 }
 
@@ -289,6 +321,8 @@ std::string Text::blockScales(const Operand& operand) const {
 }
 
 std::string Text::pageTable() const { return graph.hasSlots ? "[R, W] i32" : "[B, W] i32"; }
+
+std::string Text::lists() const { return fmt::format("[B, {}, W] i32", heads(keys.group)); }
 
 std::string Text::slopeTable() const {
   return fmt::format("[{}{}] f32", graph.slopesByRequest ? "B, " : "", heads(1));
@@ -324,14 +358,16 @@ Text checkedText(const StandardGraph& graph) {
     refuse("codes can't be read as f32; use f16 or bf16");
   Text out{.graph = graph,
            .queries = {'q', graph.queryFormat, 1, headSize},
-           .keys = {'k', graph.keyFormat, keyGroup, headSize},
+           .keys = {'k', graph.keyFormat, keyGroup, headSize, graph.tailSize.value_or(0)},
            .values = {'v', graph.valueFormat, valueGroup, valueSize},
            .queryHeads = inRange("the least common multiple of the group sizes",
                                  std::lcm(keyGroup, valueGroup), kMaxGroupSize)};
   checkPositions(graph);
   checkLayout(graph);
+  checkChosen(out);
   checkRotary(graph);
   checkNarrow(out);
+  checkGivenFormats(out);
   checkFormat(out.keys, "keys");
   if (graph.isLatent)
     checkLatent(out);
@@ -347,8 +383,9 @@ Text openGraph(const StandardGraph& graph) {
   if (graph.extraInputs) inputs.push_back(*graph.extraInputs);
   out.line("attn.graph @{}(", graph.name);
   out.line("    {})", fmt::to_string(fmt::join(inputs, ",\n    ")));
-  out.line("    -> (out{}{}){}{} {{", graph.returnsLse ? ", lse" : "",
-           graph.returnsKeyWeights ? ", key_weights" : "", hints(out),
+  out.line("    -> (out{}{}{}){}{} {{", graph.returnsLse ? ", lse" : "",
+           graph.returnsKeyWeights ? ", key_weights" : "",
+           graph.returnsMaxScores ? ", max_scores" : "", hints(out),
            graph.isBatchInvariant ? " batch_invariant" : "");
   return out;
 }

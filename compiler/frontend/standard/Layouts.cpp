@@ -163,6 +163,7 @@ Tensor writePool(Text& out, const Operand& operand) {
 
 Tensor writeGathered(Text& out, const Tensor& pool, std::string name) {
   const StandardGraph& graph = out.graph;
+  if (graph.keyLayout == KeyLayout::Chosen) return writeChosenRows(out, pool, std::move(name));
   const bool isNarrow =
       graph.hasInt8Products || graph.queryFormat.codes != CacheFormat::Codes::Plain;
   if (graph.keyLayout == KeyLayout::Dense && !graph.isLatent &&

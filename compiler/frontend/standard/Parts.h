@@ -49,6 +49,20 @@ Tensor writeGathered(Text& out, const Tensor& pool, std::string name);
 /// The same with a head for each query head, and zeros for the keys that no query sees.
 Tensor writeSeenKeys(Text& out, const Tensor& pool);
 
+// Chosen.cpp
+
+void checkChosen(const Text& out);
+
+/// A pool's rows in the order of each list.
+Tensor writeChosenRows(Text& out, const Tensor& pool, std::string name);
+
+/// In a region over the scores: the slot that entry %j of the list names, and whether that counts.
+std::string writeChosenKey(const Text& out, Region& region);
+std::string writeIsListed(Text& out, Region& region);
+
+/// Makes the scores of a slot past the pool NaN, if the keys are chosen.
+Tensor writeListChecks(Text& out, const Tensor& products);
+
 // Formats.cpp
 
 struct Quantized {

@@ -80,6 +80,7 @@ std::string Region::newCount() {
 }
 
 std::string Region::capacity() {
+  if (out_.graph.keyLayout == KeyLayout::Chosen) return define("%capacity", "attn.dim \"W\"");
   const std::int64_t page = out_.graph.pageSize.value_or(0);
   if (page == 0) return define("%capacity", "attn.dim \"N\"");
   return integer("%capacity", "muli", define("%pages", "attn.dim \"W\""), constant(page));
@@ -150,6 +151,13 @@ std::string Region::keyEnd() {
 std::string Region::keyCount() {
   if (out_.sharesLengths()) return "%n";
   if (out_.graph.keyLayout == KeyLayout::Dense) return define("%n", "attn.dim \"N\"");
+  if (out_.graph.keyLayout == KeyLayout::Chosen) {
+    std::string all = capacity();
+    if (!out_.graph.hasUsedKeys) return all;
+    if (out_.graph.isLikeFlashMla) return entry("%n", "keys_used", constant(0), all);
+    const std::string used = given("%keysUsed", "keys_used");
+    return select("%n", compare("%keysFit", "ule", used, all), used, all);
+  }
   const std::string end = keyEnd(), start = keyStart();
   if (out_.graph.keyLayout != KeyLayout::Packed)
     return start.empty() ? end : integer("%n", "subi", end, start);

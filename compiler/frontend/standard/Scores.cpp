@@ -32,13 +32,14 @@ Region openMask(Text& out, Tensor& scores, std::string_view name) {
 }
 
 /// `b`, `h`, `i`, `j`, `M` or `N`.
-std::string valueOf(Region& region, char letter) {
+std::string valueOf(const Text& out, Region& region, char letter) {
+  if (letter == 'j' && out.graph.keyLayout == KeyLayout::Chosen) return writeChosenKey(out, region);
   if (letter == 'M') return region.queryCount();
   return letter == 'N' ? region.keyCount() : region.index(letter);
 }
 
 void closeWithFormula(Text& out, Region region, std::string_view text, formula::Role role) {
-  const auto names = [&](char letter) { return valueOf(region, letter); };
+  const auto names = [&](char letter) { return valueOf(out, region, letter); };
   for (const std::string& op : formula::translate(text, role, names)) out.line("    {}", op);
   out.line("  }}");
 }
@@ -83,6 +84,10 @@ void writeWindowSide(Text& out, std::string_view side) {
 /// The conditions on where a key lies, as one mask.
 void writePositionMask(Text& out, Tensor& scores) {
   const StandardGraph& graph = out.graph;
+  if (graph.keyLayout == KeyLayout::Chosen) {
+    Region region = openMask(out, scores, "masked");
+    return out.yield(writeIsListed(out, region), "i1");
+  }
   const bool boundsKeys = graph.keyLayout != KeyLayout::Dense;
   const bool boundsQueries = graph.packsQueries && isSwapped(scores);
   const bool isRelative =
@@ -118,7 +123,12 @@ void writePositionMask(Text& out, Tensor& scores) {
 /// In a map: this head's %sink.
 void writeSink(Text& out, std::string_view name = "%sink") {
   out.line("    %h = attn.index 1");
-  out.line("    {} = attn.lookup %sinks[%h] : {}", name, out.sinkTable());
+  const bool mayBeInfinite = out.graph.isLikeFlashMla;
+  out.line("    {}{} = attn.lookup %sinks[%h] : {}", name, mayBeInfinite ? "Given" : "",
+           out.sinkTable());
+  if (!mayBeInfinite) return;
+  out.line("    %greatest = arith.constant 3.40282347E+38 : f32");
+  out.line("    {0} = arith.minimumf {0}Given, %greatest : f32", name);
 }
 
 /// In a map that has %sink and %top: exp(%sink - %top), as %share.
@@ -288,6 +298,17 @@ Tensor writeDropout(Text& out, Tensor weights) {
 }
 
 Tensor writeLse(Text& out, const Tensor& logits) {
+  if (out.graph.isLikeFlashMla) {
+    const Tensor ofKeys = writeLogSum(out, logits, "%keysLse", Rows::Queries);
+    Tensor lse = ofKeys.with({.name = "%lse"});
+    openMap(out, lse, {{"%s", ofKeys}});
+    out.line("    %none = arith.constant 0xFF800000 : f32");
+    out.line("    %isEmpty = arith.cmpf oeq, %s, %none : f32");
+    out.line("    %mark = arith.negf %none : f32");
+    out.line("    %marked = arith.select %isEmpty, %mark, %s : f32");
+    out.yield("%marked");
+    return lse;
+  }
   Tensor ofKeys = writeLogSum(out, logits, out.graph.sinks ? "%keysLse" : "%lse", Rows::Queries);
   if (!out.graph.sinks) return ofKeys;
   return writeByRequest(out, ofKeys, "%lse", Rows::Queries,

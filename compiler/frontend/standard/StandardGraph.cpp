@@ -23,6 +23,19 @@ Tensor writeOutput(Text& out, const Tensor& weights, const Tensor& values) {
   return isPacked ? writePacked(out, result, "%out", Rows::Queries) : result;
 }
 
+Tensor writeMaxScores(Text& out, const Tensor& logits) {
+  const Tensor column = logits.with({.name = "%greatestScores", .columns = "1"});
+  Tensor result = logits.with({.name = "%max_scores"});
+  result.columns.clear();
+  out.line("  {} = attn.max {} propagate_nan : {}", column.name, logits.name, logits.type());
+  out.line("  {} = attn.map -> {} {{", result.name, result.type());
+  for (int axis = 0; axis < 3; ++axis) out.line("    %at{0} = attn.index {0}", axis);
+  out.line("    %first = arith.constant 0 : i32");
+  out.line("    %own = attn.lookup {}[%at0, %at1, %at2, %first] : {}", column.name, column.type());
+  out.yield("%own");
+  return result;
+}
+
 void closeGraph(Text& out, const std::vector<Tensor>& results) {
   std::vector<std::string> names, types;
   for (const Tensor& result : results) {
@@ -51,8 +64,8 @@ std::string buildGraph(const StandardGraph& graph) {
                                : writeGathered(out, writePool(out, out.values), "%vRows");
   const Tensor values =
       writeRepeated(out, writeScaled(out, valueRows, out.values), "%values", out.values.group);
-  const Tensor logits = writeChecks(
-      out, writeMasks(out, writeScores(out, writeProducts(out, queries, keys, "%products"))));
+  const Tensor products = writeListChecks(out, writeProducts(out, queries, keys, "%products"));
+  const Tensor logits = writeChecks(out, writeMasks(out, writeScores(out, products)));
 
   std::vector<Tensor> results{
       writeOutput(out, writeDropout(out, writeWeights(out, logits)), values)};
@@ -62,6 +75,7 @@ std::string buildGraph(const StandardGraph& graph) {
     if (graph.returnsKeyWeights)
       results.push_back(writeKeyWeights(out, keyPool, queries, logits, lse));
   }
+  if (graph.returnsMaxScores) results.push_back(writeMaxScores(out, logits));
   closeGraph(out, results);
   return std::move(out.text);
 }

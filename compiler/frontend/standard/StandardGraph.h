@@ -20,6 +20,7 @@ enum class KeyLayout : std::uint8_t {
   Cache,  ///< [B, H, N, size], in use up to a length
   Paged,  ///< [C, H, pageSize, size], through page_table [B, W]
   Packed, ///< [1, H, N, size], from key_starts[b] to key_ends[b]
+  Chosen, ///< [1, H, N, size] or [C, H, pageSize, size], at the slots indices[b, h, j]
 };
 
 /// How a cache, paged or not, is told how many keys each request has in it.
@@ -55,8 +56,8 @@ struct CacheFormat {
 
 /// attnc.h lists its tensors and scalars, and says more of each option. Its symbols are B
 /// (requests), H (heads of K and V), M (queries), N (keys), P (rows of cos and sin), C (pages or
-/// slots of a cache), W (pages of a request), R (rows of a page table with slots), S (new keys),
-/// and Q, K and V (blocks with a scale).
+/// slots of a cache), W (pages or chosen keys of a request), R (rows of a page table with slots), S
+/// (new keys), and Q, K and V (blocks with a scale).
 struct StandardGraph {
   std::string name = "attention"; ///< an identifier
   DType type = DType::BF16;
@@ -94,7 +95,7 @@ struct StandardGraph {
 
   // Serving. Indices and lengths in all the features above are then each request's own.
   KeyLayout keyLayout = KeyLayout::Dense;
-  std::optional<std::int64_t> pageSize;     ///< for KeyLayout::Paged alone
+  std::optional<std::int64_t> pageSize;     ///< for KeyLayout::Paged, and optional for Chosen
   KeyLengths keyLengths = KeyLengths::Each; ///< for KeyLayout::Cache and Paged
   bool hasSlots = false;     ///< request b uses entry slots[b] of the cache, or of the page table
   bool hasLeftPads = false;  ///< its keys begin at left_pads[b], which its length counts
@@ -111,6 +112,10 @@ struct StandardGraph {
   bool packsNewKeys = false;   ///< k_new is [1, H, S, size], from new_starts[b] to new_ends[b]
   bool appendsCodes = false;   ///< k_new and v_new aren't divided by their scales
 
+  std::optional<std::int64_t> tailSize; ///< the keys' last columns, which k_tail holds unquantized
+  bool isLikeFlashMla = false;          ///< in its padding, and its LSE
+  bool returnsMaxScores = false;
+
   CacheFormat queryFormat;      ///< plain or e4m3; its scales by head are [B, H] too
   bool hasInt8Products = false; ///< Q and K are quantized first, with a scale for each row
 
@@ -126,6 +131,9 @@ struct StandardGraph {
     return alignsBottomRight || causal == Causal::BottomRight;
   }
 };
+
+/// Two classes of the number of lists of chosen keys. Few must have their keys split to fill a GPU.
+inline constexpr std::int64_t kFewLists = 64, kManyLists = 512;
 
 /// Joins attentions of the same queries to disjoint sets of keys. Its tensors are part0, lse0,
 /// part1, lse1 and so on, then out and lse: [B, H, M, valueSize] and [B, H, M] f32.

@@ -37,6 +37,7 @@ struct Operand {
   CacheFormat format;
   std::int64_t group; ///< query heads for each of its own
   std::int64_t size;
+  std::int64_t tail = 0; ///< of those columns, the last, which aren't codes
 
   [[nodiscard]] std::string name(std::string_view suffix = "") const {
     return fmt::format("%{}{}", letter, suffix);
@@ -72,6 +73,7 @@ struct Text {
   }
   /// The most keys that a request can have.
   [[nodiscard]] std::string capacity() const {
+    if (graph.keyLayout == KeyLayout::Chosen) return "W";
     if (graph.keyLayout != KeyLayout::Paged) return "N";
     return graph.pageSize == 1 ? "W" : fmt::format("{}*W", graph.pageSize.value_or(0));
   }
@@ -91,10 +93,12 @@ struct Text {
   [[nodiscard]] Tensor query() const;
   [[nodiscard]] Tensor stored(const Operand& operand) const;
   [[nodiscard]] Tensor rowScales(const Operand& operand) const;
+  [[nodiscard]] Tensor tail() const;
   [[nodiscard]] Tensor fresh(const Operand& operand) const;
   [[nodiscard]] std::string headScales(const Operand& operand) const;
   [[nodiscard]] std::string blockScales(const Operand& operand) const;
   [[nodiscard]] std::string pageTable() const;
+  [[nodiscard]] std::string lists() const;
   [[nodiscard]] std::string slopeTable() const;
   [[nodiscard]] std::string sinkTable() const;
   [[nodiscard]] std::string angleTable() const;

@@ -108,7 +108,13 @@ enum {
   ATTNC_KEYS_CACHE = 1, /* [batch, heads, capacity, size], in use up to a length */
   /* [pages, heads, page_size, size]. Key j of request b is in page page_table[b, j / page_size]. */
   ATTNC_KEYS_PAGED = 2,
-  ATTNC_KEYS_PACKED = 3 /* [1, heads, tokens, size], from key_starts[b] up to key_ends[b] */
+  ATTNC_KEYS_PACKED = 3, /* [1, heads, tokens, size], from key_starts[b] up to key_ends[b] */
+  /* A pool of [1, heads, tokens, size], or with page_size of pages. Key j of request b and head h
+   * is at the slot indices[b, h, j]: a token, or page * page_size + its place in the page. A
+   * negative slot is padding, and one past the pool makes its rows NaN. For a list for each query,
+   * make each query a request. There is no causal mask, window, ALiBi or rotary embedding, and in a
+   * formula j is the slot. A batch_hint below 512 has the lists split, to fill the GPU. */
+  ATTNC_KEYS_CHOSEN = 4
 };
 
 /* How many keys a request has in a cache, paged or not, before any are appended. */
@@ -146,22 +152,25 @@ enum {
  * Options hold it by value, so its size is final. It grows by new values of `codes` and `scales`,
  * which an earlier library refuses, and by fields for those at the end of the options. */
 typedef struct attnc_cache_format {
-  int32_t codes;           /* ATTNC_CODES_* */
-  int32_t scales;          /* ATTNC_SCALES_* */
-  int32_t group_size;      /* for ATTNC_SCALES_GROUP: a multiple of 16 that divides the size */
-  attnc_dtype scale_dtype; /* of k_scales or v_scales: any float; all zero means float32 */
+  int32_t codes;      /* ATTNC_CODES_* */
+  int32_t scales;     /* ATTNC_SCALES_* */
+  int32_t group_size; /* for ATTNC_SCALES_GROUP: a multiple of 16 that divides the size */
+  /* Of k_scales or v_scales: any float; all zero means float32. Those by token or group may be
+   * uint8, for e8m0, unless they are written. */
+  attnc_dtype scale_dtype;
 } attnc_cache_format;
 
 /* softmax(scale * Q K^T) V on [batch, heads, length, size] tensors, and its usual variants. The
  * graph has those of these that its options ask for, in this order:
- *   inputs   q, k, v, q_scales, k_scales, v_scales, k_new, v_new, query_starts, query_ends,
+ *   inputs   q, k, v, q_scales, k_scales, v_scales, k_tail, k_new, v_new, query_starts, query_ends,
  *            key_starts, key_ends, new_starts, new_ends, queries_used, keys_used, key_lengths,
- *            slots, left_pads, page_table, slopes, sinks, cos, sin, seed
- *   outputs  out, lse, key_weights
+ *            slots, left_pads, page_table, indices, slopes, sinks, cos, sin, seed
+ *   outputs  out, lse, key_weights, max_scores
  *   scalars  scale, window_left, window_right, softcap, key_length, q_scale, k_scale, v_scale,
  *            dropout
- * The inputs from query_starts to left_pads are int32 [batch], and page_table is int32
- * [batch, pages of a request]. attnc_kernel_parameter_sized lists a kernel's own.
+ * The inputs from query_starts to left_pads are int32 [batch], page_table is int32
+ * [batch, pages of a request], and indices int32 [batch, heads of K, count].
+ * attnc_kernel_parameter_sized lists a kernel's own.
  *
  * No value in those tables causes an access outside the tensors. A wrong length, offset, slot or
  * pad, or a new key past the capacity, makes the request's rows NaN, and a page that doesn't exist
@@ -211,7 +220,7 @@ typedef struct attnc_attention_options {
   /* Serving. Indices, lengths and alignment in all the options above are each request's own. An
    * engine wants ATTNC_CAUSAL_BOTTOM_RIGHT or align_bottom_right. */
   int32_t key_layout;  /* ATTNC_KEYS_* */
-  int64_t page_size;   /* for ATTNC_KEYS_PAGED: any, from 1 */
+  int64_t page_size;   /* for ATTNC_KEYS_PAGED or ATTNC_KEYS_CHOSEN: any, from 1 */
   int32_t key_lengths; /* ATTNC_LENGTHS_*, for ATTNC_KEYS_CACHE and ATTNC_KEYS_PAGED */
   int32_t slots;       /* request b uses entry slots[b] of the cache, or of the page table */
   int32_t left_pads;   /* its keys begin at left_pads[b] in the cache; its length counts the pad */
@@ -266,13 +275,23 @@ typedef struct attnc_attention_options {
   /* Of a request's packed queries, only the first queries_used[b] count. The others belong to no
    * request. A count beyond its span makes the request's rows NaN. */
   int32_t used_queries;
-  int32_t used_keys; /* likewise keys_used[b], for ATTNC_KEYS_PACKED */
+  int32_t used_keys; /* likewise keys_used[b], of packed or chosen keys */
   /* With append: k_new and v_new are [1, heads, tokens, size], however the queries lie. Request b
    * has those from new_starts[b] up to new_ends[b]. */
   int32_t packed_new_keys;
   /* With append: k_new and v_new hold codes, widened to the graph's dtype, so they aren't divided
    * by their scales. Those can't be by token or group. */
   int32_t append_codes;
+
+  /* The keys' last columns, a multiple of 64, aren't codes: k_tail holds them in the graph's dtype.
+   * The codes before them have scales by token or group, and nothing is appended. Views of one
+   * buffer give DeepSeek's rows of 656 and 584 bytes. */
+  int64_t tail_size;
+  /* For chosen keys. A slot past the pool is padding too, and keys_used is clamped. A sink may be
+   * plus infinity. The LSE leaves it out, and is plus infinity for an empty list. */
+  int32_t like_flash_mla;
+  /* For chosen keys. Adds each row's greatest score, as float32 [batch, heads, queries]. */
+  int32_t return_max_scores;
 } attnc_attention_options;
 
 /* Joins attentions of the same queries to disjoint sets of keys, by their LSEs. The tensors are

@@ -27,6 +27,7 @@ void setVariants(StandardGraph& graph, const GraphOptions& options) {
 
 /// Beside --no-causal, --causal-align places the variants that read positions.
 void setAlignment(StandardGraph& graph, const GraphOptions& options) {
+  if (options.serving.topK) return; // the lists hold only visible keys
   const Causal alignment = options.alignment.value_or(
       graph.keyLayout == KeyLayout::Dense ? Causal::TopLeft : Causal::BottomRight);
   if (options.isCausal()) {
@@ -77,6 +78,11 @@ GraphSource buildStandardGraph(const GraphOptions& options, DefaultSizes default
   const std::int64_t queries = options.seq.value_or(decodes ? 1 : defaults.seq);
   graph.queryLengthHint = queries;
   graph.keyLengthHint = options.kvSeq.value_or(decodes ? std::max(queries, defaults.seq) : queries);
+  if (options.serving.topK) {
+    graph.batchHint = std::min(options.batch.value_or(1) * queries, kMaxSize);
+    graph.queryLengthHint = 1;
+    graph.keyLengthHint = options.serving.topK;
+  }
   return {buildGraph(graph), "<flags>", options.kind, graph};
 }
 

@@ -33,7 +33,7 @@ struct CacheScales {
 
 struct ServingOptions {
   bool decode = false, varlen = false, append = false;
-  Size pageSize;
+  Size pageSize, topK;
   std::optional<CacheType> type;
   std::optional<CacheScales> scales;
   std::optional<DType> scaleType;
@@ -41,7 +41,7 @@ struct ServingOptions {
   bool fp8 = false;
   Size scaleBlock;
 
-  [[nodiscard]] bool hasCache() const { return decode || append || pageSize; }
+  [[nodiscard]] bool hasCache() const { return !topK && (decode || append || pageSize); }
 };
 
 struct GivenFlag {

@@ -111,6 +111,16 @@ void setRequestSizes(SymbolChoices& choices, const RequestSymbols& requests,
   if (choices.isOpen(requests.keys) && !requests.hasCache) set(requests.keys, "--seq", flags.seq);
 }
 
+/// The graph's hints have the other sizes of chosen keys.
+void setPoolSize(SymbolChoices& choices, const Signature& signature, const GraphOptions& flags) {
+  const std::int64_t page = flags.serving.pageSize.value_or(1);
+  const std::int64_t keys =
+      flags.kvSeq.value_or(std::max(flags.seq.value_or(1), flags.serving.topK.value_or(1)));
+  const int symbol = signature.tensors[1].shape[flags.serving.pageSize ? 0 : 2].symbol;
+  if (flags.kvSeq || choices.isOpen(symbol))
+    choices.set(symbol, (keys + page - 1) / page, "--kv-seq");
+}
+
 } // namespace
 
 SymbolValues chooseSymbols(const Signature& signature, const RunOptions& options,
@@ -123,7 +133,9 @@ SymbolValues chooseSymbols(const Signature& signature, const RunOptions& options
 
   const GraphOptions& flags = options.graph;
   const RequestSymbols requests(signature);
-  if (requests.batch < 0) {
+  if (flags.serving.topK) {
+    if (!stored) setPoolSize(choices, signature, flags);
+  } else if (requests.batch < 0) {
     choices.setDimension("--batch", flags.batch, 0, 0);
     choices.setDimension("--seq", flags.seq, 0, 2);
     choices.setDimension("--kv-seq", flags.kvSeq, 1, 2);

@@ -40,7 +40,9 @@ CacheFormat formatOf(const ServingOptions& options, const StandardGraph& graph) 
 } // namespace
 
 void setServing(StandardGraph& graph, const ServingOptions& options) {
-  if (options.hasCache())
+  if (options.topK)
+    graph.keyLayout = KeyLayout::Chosen;
+  else if (options.hasCache())
     graph.keyLayout = options.pageSize ? KeyLayout::Paged : KeyLayout::Cache;
   else if (options.varlen)
     graph.keyLayout = KeyLayout::Packed;

@@ -163,6 +163,9 @@ std::vector<HostTensor> Problem::makeInputs() const {
                                                   : stored.roundedTo(tensor.type));
     } else {
       inputs.push_back(makeInput(signature(), tensor, shapes_[inputs.size()], random));
+      if (tensor.name == "indices" && tensor.type == DType::I32 && tensor.shape.size() == 3 &&
+          shapes_[1].size() == 4)
+        fillLists(inputs.back(), shapes_[1][0] * shapes_[1][2], random);
       if (requests_) requests_->fill(inputs.back(), random);
     }
     inputs.back().name = tensor.name;

@@ -69,6 +69,13 @@ bool hasUsualValues(const Signature::Tensor& input) {
   return (input.name == "cos" || input.name == "sin") && input.shape.size() == 2;
 }
 
+void fillLists(HostTensor& lists, std::int64_t slots, std::mt19937_64& random) {
+  std::vector<std::int32_t> entries(lists.count(), -1);
+  if (slots > 0) std::ranges::generate(entries, [&] { return random() % slots; });
+  std::ranges::copy(std::as_bytes(std::span(entries)),
+                    reinterpret_cast<std::byte*>(lists.bytes.data()));
+}
+
 HostTensor makeInput(const Signature& signature, const Signature::Tensor& input, const Shape& shape,
                      std::mt19937_64& random) {
   HostTensor tensor = HostTensor::unwritten(input.name, input.type, shape);

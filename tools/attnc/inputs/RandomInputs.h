@@ -14,4 +14,7 @@ bool hasUsualValues(const Signature::Tensor& input);
 HostTensor makeInput(const Signature& signature, const Signature::Tensor& input, const Shape& shape,
                      std::mt19937_64& random);
 
+/// With any of a pool's slots, so that a list may repeat one.
+void fillLists(HostTensor& lists, std::int64_t slots, std::mt19937_64& random);
+
 } // namespace attnc::cli

@@ -31,6 +31,16 @@ std::vector<Request> requestsOf(const StandardGraph& graph,
   else
     requests.assign(q[0], {q[2]});
   for (Request& request : requests) request.keys = tensors[1].shape[2];
+  if (graph.keyLayout == KeyLayout::Chosen) {
+    const std::vector<std::int32_t> lists = integersOf(tensors, "indices");
+    const int64_t heads = tensors[1].shape[1],
+                  each = std::ssize(lists) / std::max<int64_t>(q[0], 1);
+    for (auto first = lists.begin(); Request& request : requests) {
+      request.keys = std::count_if(first, first + each, [](int slot) { return slot >= 0; }) /
+                     std::max<int64_t>(heads, 1);
+      first += each;
+    }
+  }
   if (graph.keyLayout == KeyLayout::Packed)
     for (std::size_t index = 0; const auto& [start, end] : spansOf(tensors, "key"))
       requests[index++].keys = end - start;
