@@ -133,6 +133,26 @@ def moba(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
     return causal(s.masked_fill(~(listed | (i // 64 == j // 64)), -math.inf)).softmax(-1) @ v
 
 
+def deepseek_v4(
+    q: Tensor, recent: Tensor, compressed: Tensor, chosen: Tensor, sinks: Tensor
+) -> Tensor:
+    """One softmax over a window of 32 keys, each query's chosen compressed ones, and a sink.
+
+    `q` is [queries, heads, size], keys are their own values, and -1 pads a list.
+    """
+    window = torch.arange(len(q), device=q.device)[:, None] - torch.arange(32, device=q.device)
+    rows = torch.cat([recent[window.clamp(min=0)], compressed[chosen.clamp(min=0)]], 1)
+    s = scores(q, rows).masked_fill(torch.cat([window, chosen], 1)[:, None] < 0, -math.inf)
+    return torch.cat([s, sinks[:, None].expand(len(q), -1, 1)], -1).softmax(-1)[..., :-1] @ rows
+
+
+def nsa_selected(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
+    """NSA's selected branch: the heads of a query, [queries, heads, size], share blocks of 4 keys."""
+    j = (4 * chosen[..., None] + torch.arange(4, device=q.device)).flatten(1)
+    later = j > torch.arange(len(q), device=q.device)[:, None]
+    return scores(q, k[j]).masked_fill(later[:, None], -math.inf).softmax(-1) @ v[j]
+
+
 def top_k(q: Tensor, k: Tensor, v: Tensor, count: int) -> Tensor:
     """Explicit sparse attention: each query keeps its best keys."""
     s = scores(q, k)
@@ -149,6 +169,8 @@ def examples(device: str, length: int = 300) -> dict[Callable[..., Tensor], list
     angles = torch.arange(length)[:, None] * 1e4 ** -torch.linspace(0, 1, 32)
     halves, pairs = angles.repeat(1, 2), angles[:, :16].repeat_interleave(2, -1)
     starts = torch.rand(2, length, device=device) < 0.02
+    tokens, lists = q[0].transpose(0, 1), torch.randint(76, (length, 12), device=device)
+    blocks = F.pad(lists % (length // 4), (1, 0))  # every query may see the first
     return {
         llama: [q, k[:, :2], v[:, :2], halves.cos().to(q), halves.sin().to(q)],
         gpt_j: [q, k, v, pairs.cos().to(q), pairs.sin().to(q)],
@@ -163,6 +185,8 @@ def examples(device: str, length: int = 300) -> dict[Callable[..., Tensor], list
         diff_transformer: [q, k, v, 0.3],
         sigmoid_attention: [q, k, v],
         moba: [q, k, v, torch.randint(length // 64, (2, 4, length, 2), device=device)],
+        deepseek_v4: [tokens, k[0, 0], k[0, 1, :75], lists - 1, randn(4)],
+        nsa_selected: [tokens, k[0, 0], v[0, 0], blocks],
         top_k: [q, k, v, 16],
     }
 

@@ -224,6 +224,15 @@ def softmax(element: Node, var: Node, row: Node) -> Node:
     return apply("div", apply("exp", apply("sub", element, top)), total)
 
 
+def selected(concat: Node) -> Node:
+    """A concatenation as a choice among its pieces."""
+    index, ends, pieces = parts_of(concat)
+    result = pieces[-1]
+    for end, piece in zip(ends[-2::-1], pieces[-2::-1], strict=True):
+        result = apply("select", apply("lt", index, end), piece, result)
+    return result
+
+
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
     if node.op == "concat":
         count = len(args) // 2

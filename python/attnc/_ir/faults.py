@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnc._ir import biases, uses
+from attnc._ir import biases, chosen, uses
 from attnc._ir.algebra import (
     apply,
     at_place,
@@ -222,9 +222,13 @@ class Faults:
         return visit(fault) if all(x.free.isdisjoint(columns) for x in indices) else None
 
     def _scores(self, node: Node, parts: list[_Guarded], fault: Node) -> _Guarded | None:
-        """A NaN in a hidden row of Q or K would reach the gradients of others."""
+        """A NaN in a hidden row of Q or K would reach the gradients of others.
+
+        And rows that are gathered as they are read can't be made NaN.
+        """
         may_hide = any(self._sites.get(x.attr) for x in walk(node) if x.op == "checked")
-        if not may_hide or not all(part.exact for part in parts):
+        are_rows = any(chosen.is_looked_up(x, node.args[0].free) for x in node.args[1:3])
+        if not (may_hide or are_rows) or not all(part.exact for part in parts):
             return None
         moved = self._of_row(node, fault, node.args[0].free)
         return _Guarded(_nan_if(moved, self._unchecked(node)), moved) if moved else None
@@ -232,7 +236,11 @@ class Faults:
     def _mix(self, node: Node, parts: list[_Guarded], _: Node) -> _Guarded | None:
         """A NaN in a hidden row of V would reach the other rows of its tile."""
         var, weights, values, precision = node.args
-        if parts[2].fault is const(False) or not parts[2].exact or not uses.shown(weights, 0.0):
+        if parts[2].fault is const(False) or not parts[2].exact:
+            return None
+        if not uses.shown(weights, 0.0) and not chosen.is_looked_up(
+            values, values.free - weights.free
+        ):
             return None
         moved = self._of_row(values, parts[2].fault, values.free - weights.free)
         if moved is None:

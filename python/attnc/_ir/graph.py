@@ -66,6 +66,8 @@ class Graph:
         self.lines: list[tuple[str, Place | None]] = []
         # For each: whether it gives scores, and the sizes whose product counts its terms.
         self.matmuls: dict[Tensor, tuple[bool, tuple[Node, ...]]] = {}
+        # The batch, heads and queries of each attention whose keys or values are chosen.
+        self.listing: set[tuple[str, ...]] = set()
         self.multiplies_floats = False  # as float32
         self._names = {"out", "lse"}
         self._ops: dict[tuple[str, ...], Tensor] = {}

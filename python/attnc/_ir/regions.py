@@ -57,6 +57,13 @@ class Region:
         label = [(f"^bb0({arguments}):", None)] if arguments else []
         return [*label, *self._lines, (f"  attn.yield {result.name} : {result.type}", None)]
 
+    def write_place(self, *place: Node) -> list[tuple[str, Place | None]]:
+        """The region of a gather."""
+        self._ops |= {f"attn.index {n}": f"%{self._stem}{n}" for n in range(3)}
+        arguments = ", ".join(f"{name}: i32" for name in self._ops.values())
+        names = ", ".join(self._index(self._value(x), lowest=-1).name for x in place)
+        return [(f"^bb0({arguments}):", None), *self._lines, (f"  attn.place {names}", None)]
+
     def write_in_graph(self, node: Node) -> str:
         """Writes a uniform integer outside any region, and gives its name."""
         self._stem = self._graph.unique("rank") + "."
@@ -99,9 +106,9 @@ class Region:
         kind = "i32" if within(a.range, INT32) and within(b.range, INT32) else "i64"
         return self._as(a, kind), self._as(b, kind)
 
-    def _index(self, x: Operand) -> Operand:
+    def _index(self, x: Operand, lowest: int = 0) -> Operand:
         if not within(x.range, INT32):
-            x = self._integer("max", x, self._constant(0, "i64"))
+            x = self._integer("max", x, self._constant(lowest, "i64"))
             x = self._integer("min", x, self._constant(MAX_SIZE, "i64"))
         return self._as(x, "i32")
 

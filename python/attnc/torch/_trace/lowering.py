@@ -5,12 +5,13 @@ import math
 import torch
 
 from attnc._ir import algebra, digits, integers, sizes
-from attnc._ir.algebra import apply, at_place, convert, resolve, substitute
+from attnc._ir.algebra import apply, at_place, convert, resolve, selected, substitute
 from attnc._ir.frames import BATCH, COLUMN, HEAD, ROW, Frame, view_of, whole_rows
 from attnc._ir.graph import Graph, Stale, Tensor, fixed
 from attnc._ir.nodes import AXES, REDUCTIONS, Node, const, intern, refusal, variable, walk
 from attnc._ir.regions import Region
 from attnc.torch._trace.dtypes import TYPES
+from attnc.torch._trace.gathers import Gathers
 from attnc.torch._trace.values import HALVES
 
 _ALL_AXES = frozenset(AXES)
@@ -32,15 +33,6 @@ def unrolled(reduction: Node) -> Node | None:
     return algebra.combine(reduction.op, terms or [convert(const(empty), reduction.kind)])
 
 
-def selected(concat: Node) -> Node:
-    """A concatenation as a choice among its pieces."""
-    index, ends, pieces = algebra.parts_of(concat)
-    result = pieces[-1]
-    for end, piece in zip(ends[-2::-1], pieces[-2::-1], strict=True):
-        result = apply("select", apply("lt", index, end), piece, result)
-    return result
-
-
 def _ranking_nan(kth: Node) -> Node:
     """attn.kth_largest takes NaN for minus infinity. Here it has a rank, first or last."""
     var, body, rank = kth.args
@@ -55,6 +47,7 @@ class Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._tensors: dict[tuple[Node, Frame], Tensor] = {}
+        self._gathers = Gathers(graph, self._whole)
 
     def tensor(self, node: Node, frame: Frame, axes: frozenset[str] = frozenset()) -> Tensor:
         """A float formula as a tensor, which has the frame's sizes at least along `axes`."""
@@ -242,7 +235,16 @@ class Lowering:
         dims = *parts[0].dims[:COLUMN], frame.dims[COLUMN]
         return self.graph.op(f"attn.concat {names}{how} : {types}", dims, parts[0].element, node)
 
-    def _shared(self, node: Node, frame: Frame, element: str) -> Tensor:
+    def _whole(self, node: Node, frame: Frame, element: str) -> Tensor:
+        return self.cast(self.tensor(node, frame, _ALL_AXES), element, node)
+
+    def _rows_for(self, node: Node, frame: Frame, element: str, queries: Frame) -> Tensor:
+        gathered = self._gathers.tensor(node, frame, element, queries.extents[ROW])
+        if gathered:
+            self.graph.listing.add(queries.dims[:COLUMN])
+        return gathered or self._whole(node, frame, element)
+
+    def _shared(self, node: Node, frame: Frame, element: str, queries: Frame) -> Tensor:
         """Keys or values, with each head that a group shares computed once."""
         head, heads = frame.var(HEAD), frame.extents[HEAD]
         groups = [x.args[1] for x in walk(node) if x.op == "floordiv" and x.args[0] is head]
@@ -259,10 +261,10 @@ class Lowering:
             first = integers.mul(inner.var(HEAD), size)
             shared = substitute(node, {"h": integers.add(first, member)})
             if member.attr not in shared.free:
-                once = self.cast(self.tensor(shared, inner, _ALL_AXES), element, node)
+                once = self._rows_for(shared, inner, element, queries)
                 text = f"attn.repeat_heads {once.name} by {size.attr} : {once.type}"
                 return self.graph.op(text, frame.dims, element, node)
-        return self.cast(self.tensor(node, frame, _ALL_AXES), element, node)
+        return self._rows_for(node, frame, element, queries)
 
     def _scores(self, node: Node, frame: Frame) -> Tensor:
         var, query, key, query_row, key_row, precision = node.args
@@ -275,8 +277,8 @@ class Lowering:
         keys = rows.along(ROW, frame.extents[COLUMN], frame.dims[COLUMN])
         query = substitute(query, {var.attr: rows.var(COLUMN)})
         key = substitute(key, {var.attr: keys.var(COLUMN), "c": keys.var(ROW)})
-        a = self.cast(self.tensor(query, rows, _ALL_AXES), element, query)
-        b = self._shared(key, keys, element)
+        a = self._whole(query, rows, element)
+        b = self._shared(key, keys, element, frame)
         text = f"attn.matmul {a.name}, {b.name} transpose_b : {a.type}, {b.type}"
         product = self.graph.op(text, frame.dims, "f32", node)
         self.graph.matmuls[product] = True, (*frame.extents, var.args[0])
@@ -292,7 +294,7 @@ class Lowering:
         values = frame.along(ROW, scores.extents[COLUMN], scores.dims[COLUMN])
         value = substitute(value, {var.attr: values.var(ROW)})
         element = self._operand_type(precision.attr)
-        b = self._shared(value, values._replace(is_partial=False), element)
+        b = self._shared(value, values._replace(is_partial=False), element, frame)
         text = f"attn.matmul {a.name}, {b.name} : {a.type}, {b.type}"
         product = self.graph.op(text, frame.dims, "f32", node)
         self.graph.matmuls[product] = False, (*frame.extents, var.args[0])

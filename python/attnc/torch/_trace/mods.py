@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attnc._ir import biases
-from attnc._ir.algebra import apply, at_place, resolve
+from attnc._ir.algebra import apply, at_place, resolve, selected
 from attnc._ir.faults import Faults
 from attnc._ir.graph import Graph
 from attnc._ir.nodes import BINDERS, Node, const, intern, refusal, variable
@@ -20,7 +20,7 @@ from attnc.torch._trace.blame import blame
 from attnc.torch._trace.bound import Inputs
 from attnc.torch._trace.cache import family_of
 from attnc.torch._trace.detaching import Thawing
-from attnc.torch._trace.lowering import selected, unrolled
+from attnc.torch._trace.lowering import unrolled
 from attnc.torch._trace.program import Program
 from attnc.torch._trace.tracer import Call
 from attnc.torch._trace.values import Value

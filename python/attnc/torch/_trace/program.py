@@ -1,17 +1,19 @@
 """A traced function as a graph: its text, and how to bind a call's tensors and numbers to it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from attnc._handles import Layout, length_class
+from attnc._handles import Layout, length_class, query_length_class
 from attnc._ir import sizes
 from attnc._ir.algebra import at_place, convert
 from attnc._ir.conditions import conditions_of
 from attnc._ir.frames import Frame
 from attnc._ir.graph import Graph, Stale, Tensor, View, fixed
 from attnc._ir.nodes import AXES, Node, Place, current, refusal
+from attnc._library import FEW_LISTS, MANY_LISTS
 from attnc.torch._trace.detaching import Thawing
 from attnc.torch._trace.dtypes import TYPES
 from attnc.torch._trace.lowering import Lowering
@@ -130,7 +132,14 @@ class Program:
         graph = self.graph
         if graph.exact:
             return {name: evaluate(extent) for name, extent in graph.symbols.items()}
-        return {name: length_class(evaluate(graph.symbols[name])) for name in graph.lengths}
+        hints = {name: length_class(evaluate(graph.symbols[name])) for name in graph.lengths}
+        for *lists, queries in sorted(graph.listing):
+            hints[queries] = query_length_class(evaluate(graph.symbols[queries]))
+            names = [x for dim in lists if (x := dim.rpartition("*")[2]) in graph.symbols]
+            count = math.prod(evaluate(graph.symbols[name]) for name in names)
+            likely = FEW_LISTS if count < MANY_LISTS else 8 * MANY_LISTS
+            hints = {name: 1 if n else likely for n, name in enumerate(names)} | hints
+        return hints
 
     def declarations(self, defaults: Evaluate | None = None) -> list[str]:
         """Of the input tensors, then the scalars."""

@@ -1,9 +1,9 @@
 """Finds which of a result's indices are the batch, the head, the query and the column."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from attnc._ir import integers, sizes
+from attnc._ir import chosen, integers, sizes
 from attnc._ir.algebra import at_place, resolve, substitute
 from attnc._ir.faults import guarded
 from attnc._ir.integers import flat_index, split_index
@@ -25,10 +25,12 @@ class _Uses(NamedTuple):
     scores: frozenset[str]
     keys: frozenset[str]
     rows: frozenset[str]
+    has_lists: bool  # each query chooses its keys, so that only heads can share them
 
 
 def _uses(element: Node) -> _Uses | None:
     scores, keys, rows = set[str](), set[str](), set[str]()
+    has_lists = False
     passes = [
         node
         for node in walk(element, lambda node: node.op != "scores" and not is_pass(node))
@@ -43,7 +45,12 @@ def _uses(element: Node) -> _Uses | None:
                 swapped = key in (a.free | a_row.free) and key not in (b.free | b_row.free)
                 keys |= (a if swapped else b).free
                 rows |= (b_row if swapped else a_row).free
-    return _Uses(frozenset(scores), frozenset(keys), frozenset(rows - keys)) if passes else None
+                has_lists |= chosen.reads_list(a if swapped else b, key)
+    if not passes:
+        return None
+    return _Uses(
+        frozenset(scores), frozenset(keys), frozenset(rows - keys), has_lists and rows <= keys
+    )
 
 
 def is_pass(node: Node) -> bool:
@@ -77,7 +84,8 @@ def _split(element: Node, var: Node) -> tuple[Node, Node] | None:
         assert after is not None
         if not {high.attr, low.attr} <= after.scores:
             return high, low
-        if var.attr in uses.keys and integers.mod(var, size) in nodes:
+        is_shared = uses.has_lists and low.attr not in after.keys
+        if var.attr in uses.keys and (is_shared or integers.mod(var, size) in nodes):
             grouping = grouping or (high, low)
     return grouping
 
@@ -99,6 +107,19 @@ def _groups(variables: list[Node], element: Node, rank: int) -> list[list[Node]]
     grouped = uses is not None and len(rest) > 2 and rest[-1].attr not in uses.keys
     cut = -2 if grouped else -1
     return [rest[:cut], rest[cut:], rows, columns]
+
+
+def _groupings(variables: list[Node], element: Node, value: Value) -> Iterator[list[list[Node]]]:
+    """Those to try, best first. The heads that share a list are the rows of its tiles."""
+    usual, uses = _groups(variables, element, value.rank), _uses(element)
+    if uses is not None and uses.has_lists:
+        stored = sorted(variables, key=lambda v: value.order.index(int(v.attr[1:].rstrip("hl"))))
+        rows = [v for v in stored if v.attr in uses.scores - uses.keys]
+        rest = [v for v in stored if v not in rows + usual[3]]
+        for cut in reversed(range(len(rest) + 1)):
+            if cut < len(rest) or len(rest) < 2:
+                yield [rest[:cut], rest[cut:], rows, usual[3]]
+    yield usual
 
 
 def index_of(value: Value) -> list[Node]:
@@ -134,18 +155,14 @@ def arrange(value: Value) -> Arranged:
         else:
             position += 1
 
-    groups = _groups(variables, element, value.rank)
-    extents = tuple(integers.product(var.args[0] for var in group) for group in groups)
-    roles: dict[str, Node] = {}
-    for name, extent, group in zip(AXES, extents, groups, strict=True):
-        own: Sequence[Node] = split_index(variable(extent, name), [var.args[0] for var in group])
-        roles |= {var.attr: part for var, part in zip(group, own, strict=True)}
-    strides = integers.linear(substitute(offset, roles))
-    if strides is None:
-        with at_place(value.place):
-            raise refusal(
-                "no kernel can write this layout; reorder the result outside the function"
-            )
-    return Arranged(
-        substitute(element, roles), extents, tuple(strides[0].get(n, const(0)) for n in AXES)
-    )
+    for groups in _groupings(variables, element, value):
+        extents = tuple(integers.product(var.args[0] for var in group) for group in groups)
+        roles: dict[str, Node] = {}
+        for name, extent, group in zip(AXES, extents, groups, strict=True):
+            own: Sequence[Node] = split_index(variable(extent, name), [x.args[0] for x in group])
+            roles |= {var.attr: part for var, part in zip(group, own, strict=True)}
+        if strides := integers.linear(substitute(offset, roles)):
+            steps = tuple(strides[0].get(n, const(0)) for n in AXES)
+            return Arranged(substitute(element, roles), extents, steps)
+    with at_place(value.place):
+        raise refusal("no kernel can write this layout; reorder the result outside the function")
