@@ -9,7 +9,16 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
 @pytest.mark.parametrize(
-    "page", ["compile.md", "narrow.md", "python.md", "serving.md", "training.md", "transformers.md"]
+    "page",
+    [
+        "compile.md",
+        "narrow.md",
+        "python.md",
+        "serving.md",
+        "sparse.md",
+        "training.md",
+        "transformers.md",
+    ],
 )
 def test_the_examples_run(page, device, tmp_path, monkeypatch):
     if page == "transformers.md":

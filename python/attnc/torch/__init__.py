@@ -30,6 +30,11 @@ if TYPE_CHECKING:
         flash_attn_varlen_kvpacked_func,
         flash_attn_varlen_qkvpacked_func,
     )
+    from attnc.torch._flash_mla import (
+        flash_mla_sparse_fwd,
+        flash_mla_with_kvcache,
+        get_mla_metadata,
+    )
     from attnc.torch._flex import flex_attention
     from attnc.torch._fuse import fuse
     from attnc.torch._fused_function import Fused
@@ -51,8 +56,11 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
     "flex_attention",
     "fuse",
+    "get_mla_metadata",
     "merge_attention",
     "provide_flash_attn",
     "quantize_cache",
@@ -68,8 +76,11 @@ _MODULES = {name: "_flash" for name in __all__ if name.endswith("_func")} | {
     "compile_report": "_backend.report",
     "dequantize_cache": "_quantize",
     "flash_attn_with_kvcache": "_kvcache",
+    "flash_mla_sparse_fwd": "_flash_mla",
+    "flash_mla_with_kvcache": "_flash_mla",
     "flex_attention": "_flex",
     "fuse": "_fuse",
+    "get_mla_metadata": "_flash_mla",
     "merge_attention": "_merge",
     "provide_flash_attn": "_provided.modules",
     "quantize_cache": "_quantize",
