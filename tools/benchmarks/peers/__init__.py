@@ -16,6 +16,7 @@ class Peer(NamedTuple):
 PEERS = {
     "cudnn": Peer("cuDNN", "torch"),
     "flash": Peer("FA2", "torch"),
+    "efficient": Peer("memory-efficient", "torch"),
     "flex": Peer("FlexAttention", "torch.nn.attention.flex_attention", compiles=True),
     "fa3": Peer("FA3", "vllm.vllm_flash_attn"),  # vLLM's build, which has no backward pass
     "fa4": Peer("FA4", "flash_attn.cute", compiles=True),

@@ -13,7 +13,11 @@ from benchmarks.contest import Contender
 from benchmarks.inputs import offsets
 from benchmarks.peers import load
 
-BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 def sdpa(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Call:

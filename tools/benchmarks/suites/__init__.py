@@ -3,11 +3,13 @@
 from benchmarks.suites import (
     decode,
     drawn,
+    floats,
     forward,
     fp8,
     graphs,
     masks,
     prefill,
+    sparse,
     training,
     variants,
 )
@@ -20,6 +22,9 @@ SUITES = {
     "graphs": graphs.SUITE,
     "training": training.SUITE,
     "variants-training": training.VARIANTS_SUITE,
+    "greatest-score": training.WATCHED_SUITE,
+    "float32": floats.SUITE,
+    "sparse": sparse.SUITE,
     "drawn-forward": drawn.suite(trains=False),
     "drawn-training": drawn.suite(trains=True),
     "decode": decode.SUITE,
