@@ -147,7 +147,7 @@ def deepseek_v4(
 
 
 def nsa_selected(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
-    """NSA's selected branch: the heads of a query, [queries, heads, size], share blocks of 4 keys."""
+    """NSA's selected branch, with blocks of 4 keys. `q` is [queries, heads, size]."""
     j = (4 * chosen[..., None] + torch.arange(4, device=q.device)).flatten(1)
     later = j > torch.arange(len(q), device=q.device)[:, None]
     return scores(q, k[j]).masked_fill(later[:, None], -math.inf).softmax(-1) @ v[j]

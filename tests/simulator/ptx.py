@@ -19,7 +19,9 @@ _MODELS = {
     ),
     r"cvt\.rn\.(?P<t>f16|bf16)x2\.f32": "{0} = sim::pairOf(sim::Type::{t}, {1}, {2})",
     r"cvt\.rn\.satfinite\.e4m3x2\.f32": "{0} = sim::pairOf(sim::Type::e4m3, {1}, {2})",
-    r"cvt\.rna\.tf32\.f32": "{0} = {1} != {1} ? 0x7fffe000 : __float_as_uint({1}) + 0x1000 & ~0x1fff",
+    r"cvt\.rna\.tf32\.f32": (
+        "{0} = {1} != {1} ? 0x7fffe000 : __float_as_uint({1}) + 0x1000 & ~0x1fff"
+    ),
     r"cvt\.f32\.(?P<t>f16|bf16)": "{0} = sim::decode(sim::Type::{t}, {1})",
     r"cvt\.rn\.f16x2\.e4m3x2": (
         "{0} = sim::pairOf(sim::Type::f16, sim::decode(sim::Type::e4m3, {1} >> 8), "

@@ -122,7 +122,7 @@ def _rows_of(node: Node) -> Rows:
     found = _Indices()
     element = found.replace(node)
     indices = sorted(found.variables, key=lambda index: "r" in index.free)
-    extents, place, axes = [], [], {}
+    extents, place, axes = [], [], dict[str, Node]()
     for name, group in zip(AXES, (indices[:-2], indices[-2:-1], indices[-1:]), strict=False):
         variables = [found.variables[index] for index in group]
         shape = [var.args[0] for var in variables]

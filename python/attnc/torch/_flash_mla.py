@@ -268,7 +268,7 @@ def _attend_to_cache(
     lists = lists.flatten(0, 1)[:, None]
     result, lse = _attend(q.flatten(0, 1), cache, counts, lists, sinks, own, settings)
     return (
-        result.unflatten(0, (batch, queries)) if out is None else out,
+        torch.unflatten(result, 0, (batch, queries)) if out is None else out,
         lse.view(batch, queries, heads).mT,
     )
 

@@ -1,6 +1,7 @@
 """Attention in float32, beside PyTorch's memory-efficient kernel, the only one that takes it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from attnc.torch import scaled_dot_product_attention
 from benchmarks.checks import is_attention
+from benchmarks.clock import Call
 from benchmarks.contest import Contender, Problem, Suite
 from benchmarks.peers import dense
 from benchmarks.suites.grid import Dense, grid
@@ -26,7 +28,7 @@ class Floats(Dense):
 
     def problem(self, device: str) -> Problem:
         q, k, v = map(self._operand, self.tensors(device))
-        forwards = {
+        forwards: dict[str, Callable[[], Call]] = {
             "attnc": lambda: partial(scaled_dot_product_attention, q, k, v, is_causal=self.causal),
             "efficient": partial(dense.sdpa, "efficient", q, k, v, self.causal),
         }

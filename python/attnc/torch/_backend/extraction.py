@@ -63,7 +63,7 @@ class Extraction:
             value = value_of(node)
             is_number = isinstance(value, int | float | torch.SymInt | torch.SymFloat)
             if isinstance(value, Tensor):
-                if debug_unwrap(value) is not value:  # type: ignore[no-untyped-call]
+                if debug_unwrap(value) is not value:
                     raise refusal(node, "it is under torch.vmap or torch.func")
                 is_plain = type(value).__name__ == "FakeTensor" and value.layout == torch.strided
                 if not is_plain or value.device.type not in ("cpu", "cuda"):

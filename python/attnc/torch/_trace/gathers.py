@@ -29,7 +29,7 @@ def _exceeds(a: Node, b: Node) -> bool:
 
 
 def _is_picked(node: Node) -> bool:
-    """Whether its rows are at places that differ from one batch or head to the next, by no stride."""
+    """Whether its rows' places differ from one batch or head to the next, by no stride."""
     indices = (x for load in walk(node) if load.op == "load" for x in load.args)
     return any(
         "r" in x.free and not x.free.isdisjoint("bh") and integers.linear(x) is None
