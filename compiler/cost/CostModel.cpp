@@ -186,7 +186,7 @@ double unfusedCycles(const Problem& problem, const Schedule& s, const Gpu& gpu,
 double peakTeraflops(const Problem& problem, const Gpu& gpu) {
   const double bytes =
       (problem.byteKeys ? problem.keySize : 0) + (problem.byteValues ? problem.valueSize : 0);
-  if (problem.floats) return gpu.teraflops / 3;
+  if (problem.floats) return gpu.teraflops / 3.0;
   return gpu.teraflops / (1 - bytes / 2 / (problem.keySize + problem.valueSize));
 }
 
