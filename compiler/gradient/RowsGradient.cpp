@@ -35,6 +35,18 @@ std::set<int64_t> distancesOf(Region& region, int64_t width, attn::LookupOp look
   return distances;
 }
 
+/// Whether it is work on a pool from which rows are chosen. The others may hold anything.
+bool feedsChosenRows(attn::RowsOp op) {
+  llvm::SetVector<Operation*> later;
+  later.insert(op);
+  for (size_t n = 0; n < later.size(); ++n)
+    for (Operation* user : later[n]->getUsers()) {
+      if (auto gather = dyn_cast<attn::GatherOp>(user); gather && gather.getChosen()) return true;
+      if (auto reader = user->getParentOfType<attn::RowsOp>()) later.insert(reader);
+    }
+  return false;
+}
+
 } // namespace
 
 void separateReductions(attn::RowsOp op) {
@@ -61,11 +73,18 @@ void differentiate(Tape& tape, attn::RowsOp op) {
   const Sequences results = Sequences::ofResults(op);
   const Value upstream = tape.gradient(Sequences::stored(op), op.getType().getElementType());
 
+  auto chain = [isPool = feedsChosenRows(op)](Builder& b, Value derivative, Value gradient) {
+    const Value product = times(b, derivative, gradient);
+    if (!isPool || !product) return product;
+    const Value isUnused = b.fold<arith::CmpFOp>(arith::CmpFPredicate::OEQ, gradient, b.f32(0));
+    return b.select(isUnused, b.f32(0), product);
+  };
+
   for (attn::LookupOp lookup : region.getOps<attn::LookupOp>()) {
     const Value table = lookup.getTable();
     auto slopeAt = [&](Builder& b, ValueRange at) {
       const Value slope =
-          times(b, Inlined(b, region, at).derivative(lookup), results.read(b, upstream, at));
+          chain(b, Inlined(b, region, at).derivative(lookup), results.read(b, upstream, at));
       if (!results || !slope) return slope;
       return b.select(b.less(at[attn::kRow], results.length()(b, at[attn::kBatch])), slope,
                       b.f32(0));
@@ -94,7 +113,7 @@ void differentiate(Tape& tape, attn::RowsOp op) {
         const Value source = b.max(b.min(body[lookup.getIndices().back()], b.i32(last)), b.i32(0));
         const Value reads = b.both(b.compare(Builder::Predicate::ult, column, b.i32(width)),
                                    b.equal(source, at[attn::kColumn]));
-        const Value slope = times(b, body.derivative(lookup), read(b, upstream, moved));
+        const Value slope = chain(b, body.derivative(lookup), read(b, upstream, moved));
         return b.select(reads, orZero(b, slope), b.f32(0));
       };
       tape.add(table, term, group);

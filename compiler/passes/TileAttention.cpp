@@ -85,8 +85,9 @@ private:
     auto addAll = [&](Value sums, Value largest) {
       for (auto [terms, place] : llvm::zip(op.getTerms(), op.getPlaces())) {
         if (!isOrdered) host.setInsertionPoint(terms.getDefiningOp()); // where it may be fused
-        sinks_[host.clone(*terms.getDefiningOp())] = {&place, sums, largest,
-                                                      op.getType().getShape().back()};
+        auto pass = terms.getDefiningOp<attn::AttentionOp>();
+        sinks_[host.clone(*terms.getDefiningOp())] = {
+            &place, sums, largest, op.getType().getShape().back(), pass && pass.getValue()};
       }
     };
     Value largest;

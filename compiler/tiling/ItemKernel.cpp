@@ -233,7 +233,7 @@ void ItemKernel::scatterAdd(Value terms, const Sink& sink, Value column, bool wi
                    tile::matrixOf(terms).columns, b.getI64Type(),         wide};
   // Terms past the last key are zeros, so with an element for each key nothing is clamped.
   if (auto pass = dyn_cast<attn::AttentionOp>(op_);
-      pass && (pass.getValue() ||
+      pass && (sink.takesRows ||
                (followsColumn(*sink.place) && dependsOn(places.value, places.indices.row) &&
                 sink.width == pass.getKey().getType().getDim(attn::kRow))))
     places.columns = 1;

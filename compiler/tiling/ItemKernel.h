@@ -45,7 +45,8 @@ Value fromLookedUp(Builder& b, Value element, mlir::Type type);
 struct Sink {
   mlir::Region* place = nullptr;
   Value sums, largest;
-  attn::Dim width; ///< of the table's last axis
+  attn::Dim width;        ///< of the table's last axis
+  bool takesRows = false; ///< each row of the terms goes to a row of the table
 };
 
 using Sinks = llvm::DenseMap<mlir::Operation*, Sink>;

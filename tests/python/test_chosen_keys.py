@@ -69,6 +69,26 @@ def worked_on_first(q, k, v, lists):
     return attend(q, F.normalize(k[own], dim=-1) * 4, (v * v.sigmoid())[own], lists[:, None] < 0)
 
 
+def normed_after(q, k, v, weight, lists):
+    keys = F.rms_norm(k[lists], weight.shape, weight, 1e-5)
+    return (q @ keys.mT / 6).softmax(-1) @ F.normalize(v[lists].tanh(), dim=-1)
+
+
+def scaled_and_biased(q, k, scales, bias, lists):
+    rows = k[lists] * scales[lists]
+    return (q @ rows.mT / 6 + bias[lists][:, None]).softmax(-1) @ rows
+
+
+def with_first_and_own(q, k, lists):
+    rows = torch.cat([k[lists], k[:4].expand(len(q), -1, -1), k[: len(q), None]], 1)
+    return (q @ rows.mT / 6).softmax(-1) @ rows
+
+
+def of_integers(q, codes, lists):
+    rows = codes[lists].to(q.dtype)
+    return (q @ rows.mT / 16).softmax(-1) @ rows
+
+
 def zeroed(q, kv, lists):
     rows = kv[lists].masked_fill(lists[..., None] < 0, 0)
     return (q @ rows.mT / 8).relu() @ rows
@@ -128,6 +148,20 @@ CASES = {
         lists_of(6, 30, below=56),
     ),
     worked_on_first: lambda: (*floats((6, 8, 32), (40, 32), (40, 32)), lists_of(6, 20, below=40)),
+    normed_after: lambda: (
+        *floats((6, 8, 32), (40, 32), (40, 32), (32,)),
+        lists_of(6, 20, below=40),
+    ),
+    scaled_and_biased: lambda: (
+        *floats((6, 8, 32), (40, 32), (40, 1), (40,)),
+        lists_of(6, 20, below=40),
+    ),
+    with_first_and_own: lambda: (*floats((6, 8, 32), (40, 32)), lists_of(6, 20, below=40)),
+    of_integers: lambda: (
+        torch.randn(6, 8, 32),
+        torch.randint(-4, 5, (40, 32), dtype=torch.int8),
+        lists_of(6, 20, below=40),
+    ),
     zeroed: lambda: (*floats((6, 8, 32), (40, 32)), lists_of(6, 20, below=40)),
     neighbours: lambda: floats((30, 4, 32), (30, 32), (30, 32)),
     one_pool: lambda: (*floats((13, 8, 64), (13, 64), (9, 64), (8,)), lists_of(13, 6, below=9)),
@@ -215,11 +249,50 @@ def test_an_index_past_the_end_spoils_its_row_alone(device, layer, beyond):
     assert out[:3].equal(right[:3])
 
 
+@pytest.mark.parametrize("filler", [0, math.nan])
+def test_rows_that_no_list_chooses_add_nothing_to_a_gradient(device, filler):
+    q, k, v, weight, lists = CASES[normed_after]()
+    k[30:], v[30:] = filler, filler
+    _, _, dk, dv, _ = assert_like_eager(normed_after, placed([q, k, v, weight, lists % 30], device))
+    assert not dk[30:].any()
+    assert not dv[30:].any()
+
+
+def test_a_norm_after_a_bad_index_spoils_its_row_alone(device):
+    *tensors, lists = placed(CASES[normed_after](), device)
+    lists[3, 5] = 40
+    spoiled = at.fuse(normed_after)(*tensors, lists).isnan().flatten(1)
+    assert spoiled[3].all()
+    assert spoiled.sum() == spoiled.shape[1]
+
+
+def test_a_list_that_picks_one_of_two_tables():
+    def layer(q, first, second, lists):
+        rows = F.embedding(lists, first), F.embedding(lists - len(first), second)
+        rows = torch.where(lists[..., None] < len(first), *rows)
+        return (q @ rows.mT / 4).softmax(-1) @ rows
+
+    q, first, second, lists = placed(
+        [*floats((3, 4, 16), (5, 16), (9, 16)), lists_of(3, 8, below=14, pads=False)], "cpu"
+    )
+    rows = torch.cat([first, second])[lists]
+    want = (q @ rows.mT / 4).softmax(-1) @ rows
+    assert (at.fuse(layer)(q, first, second, lists) - want).norm() < 0.02 * want.norm()
+
+
+def test_keys_from_a_codebook_are_no_copy_for_each_query():
+    def layer(q, book, codes):
+        return (q @ book[codes].mT / 4).softmax(-1) @ book[codes]
+
+    inputs = *floats((1, 2, 1, 16), (16,)), torch.randint(16, (1, 2, 200, 16))
+    assert_like_eager(layer, placed(inputs, "cpu"))
+
+
 def test_a_copy_for_each_query_is_refused():
     def layer(q, kv, lists):
         rows = kv[lists] + q[:, :1]
         return (q @ rows.mT).softmax(-1) @ rows
 
-    inputs = *floats((500, 2, 16), (100, 16)), lists_of(500, 64, below=100, pads=False)
-    with pytest.raises(attnc.UnsupportedError, match=r"test_chosen_keys.py:\d+: .*1,024,000 bytes"):
+    inputs = *floats((500, 2, 64), (100, 64)), lists_of(500, 64, below=100, pads=False)
+    with pytest.raises(attnc.UnsupportedError, match=r"test_chosen_keys.py:\d+: .*4,096,000 bytes"):
         at.fuse(layer)(*placed(inputs, "cpu"))

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from attnc._ir import algebra, integers
+from attnc._ir import algebra, integers, sizes
 from attnc._ir.algebra import apply, at_place, parts_of, rebuild, resolve, substitute
-from attnc._ir.nodes import AXES, BINDERS, Node, const, current, variable, walk
+from attnc._ir.graph import Stale
+from attnc._ir.nodes import AXES, BINDERS, Kind, Node, const, current, variable, walk
 
 _ROW_AXES = frozenset(AXES[:3])
 
@@ -22,9 +23,9 @@ class _Unlike(Exception):
     """Rows that share a place would differ."""
 
 
-def is_list(index: Node, key: str) -> bool:
+def is_list(index: Node, key: str, kind: Kind = "int") -> bool:
     """Whether an index is read from a tensor, by the variable `key`."""
-    return index.kind == "int" and any(x.op == "load" and key in x.free for x in walk(index))
+    return index.kind == kind and any(x.op == "load" and key in x.free for x in walk(index))
 
 
 def reads_list(operand: Node, key: str) -> bool:
@@ -32,7 +33,9 @@ def reads_list(operand: Node, key: str) -> bool:
 
 
 def is_looked_up(operand: Node, column: frozenset[str]) -> bool:
-    """Whether all of an operand's rows come from look-ups, whose checks it still has."""
+    """Whether an operand's rows, or a run of them, come wholly from look-ups that have checks."""
+    if operand.op == "concat" and operand.args[0].free.isdisjoint(column):
+        return any(is_looked_up(piece, column) for piece in parts_of(operand)[2])
     parts = list(walk(operand, lambda x: x.op != "checked"))
     return any(x.op == "checked" for x in parts) and not any(
         x.op == "load" and x.free > column for x in parts
@@ -55,6 +58,7 @@ class _Indices:
                 if not (rest := integers.sub(node, index)).free:
                     return integers.add(var, rest)
             if extent := extent or _extent_of(node):
+                self._join_sizes(node, resolve(extent))
                 return self.variables.setdefault(node, variable(resolve(extent)))
         if node.op == "var":
             raise _Unlike
@@ -68,6 +72,17 @@ class _Indices:
             with at_place(node.place):
                 self._done[node] = rebuild(node, args)
         return self._done[node]
+
+    def _join_sizes(self, index: Node, extent: Node) -> None:
+        """One list counts from the end of two tables alike only if they share their size."""
+        for other, var in self.variables.items():
+            size = var.args[0]
+            if (
+                index.op == other.op == "select"
+                and size is not extent
+                and sizes.equate(size, extent)
+            ):
+                raise Stale
 
 
 def _extent_of(index: Node) -> Node | None:
@@ -84,6 +99,18 @@ def _extent_of(index: Node) -> Node | None:
         if index.op == "mod"
         else integers.floordiv(integers.add(whole, integers.sub(divisor, 1)), divisor)
     )
+
+
+def _picks_a_table(node: Node) -> bool:
+    """The list may then go past the end of one, whose size is no bound for it."""
+    if node.op != "select" or node.kind != "float" or not is_list(node.args[0], "r", "bool"):
+        return False
+    sources = current().sources
+    shapes = [
+        {tuple(map(resolve, sources[x.attr].shape)) for x in walk(arm) if x.op == "load"}
+        for arm in node.args[1:]
+    ]
+    return shapes[0] != shapes[1] and not any(x.kind == "float" for x in walk(node.args[0]))
 
 
 def _joined(node: Node) -> Rows:
@@ -119,7 +146,12 @@ def _rows_of(node: Node) -> Rows:
                 rows = _rows_of(kept)
                 return rows._replace(exists=apply("and", holds, rows.exists))
 
+    if any(map(_picks_a_table, walk(node))):
+        raise _Unlike
     found = _Indices()
+    for part in walk(node):  # these give each index its extent
+        if part.op in ("load", "concat") and "c" in part.free:
+            found.replace(part)
     element = found.replace(node)
     indices = sorted(found.variables, key=lambda index: "r" in index.free)
     extents, place, axes = [], [], dict[str, Node]()

@@ -221,28 +221,56 @@ class Faults:
         indices = (x.args[1] for x in walk(operand) if x.op == "checked" and x.attr in self._sites)
         return visit(fault) if all(x.free.isdisjoint(columns) for x in indices) else None
 
-    def _scores(self, node: Node, parts: list[_Guarded], fault: Node) -> _Guarded | None:
+    def _of_looked_up(self, operand: Node, columns: frozenset[str]) -> Node | None:
+        """The fault of a row that comes through a sum, as a norm's does: that of its look-ups."""
+        parts = list(walk(operand))
+        checks = [x.args[1] for x in parts if x.op == "checked" and x.attr in self._sites]
+        choices = (x for x in parts if x.op in ("select", "concat") and x.kind == "float")
+        chooses = any(  # by a row's index, and so may pass its look-ups over
+            x.has_checks
+            and x.args[0].free.isdisjoint(columns)
+            and all(y.op not in REDUCTIONS for y in walk(x.args[0]))
+            for x in choices
+        )
+        if chooses or not all(x.free <= operand.free - columns for x in checks):
+            return None
+        return (
+            either(*map(self._unchecked, checks)) if chosen.is_looked_up(operand, columns) else None
+        )
+
+    def _moved(self, operand: Node, part: _Guarded, columns: frozenset[str]) -> Node | None:
+        """The fault of a whole row, if it can stand for those of the row's elements."""
+        if part.fault is const(False):
+            return part.fault
+        if part.exact:
+            return self._of_row(operand, part.fault, columns)
+        return self._of_looked_up(operand, columns)
+
+    def _scores(self, node: Node, parts: list[_Guarded], _: Node) -> _Guarded | None:
         """A NaN in a hidden row of Q or K would reach the gradients of others.
 
         And rows that are gathered as they are read can't be made NaN.
         """
         may_hide = any(self._sites.get(x.attr) for x in walk(node) if x.op == "checked")
         are_rows = any(chosen.is_looked_up(x, node.args[0].free) for x in node.args[1:3])
-        if not (may_hide or are_rows) or not all(part.exact for part in parts):
+        if not (may_hide or are_rows):
             return None
-        moved = self._of_row(node, fault, node.args[0].free)
-        return _Guarded(_nan_if(moved, self._unchecked(node)), moved) if moved else None
+        own = [self._moved(*pair, node.args[0].free) for pair in zip(node.args, parts, strict=True)]
+        if None in own:
+            return None
+        moved = either(*filter(None, own))
+        return _Guarded(_nan_if(moved, self._unchecked(node)), moved)
 
     def _mix(self, node: Node, parts: list[_Guarded], _: Node) -> _Guarded | None:
         """A NaN in a hidden row of V would reach the other rows of its tile."""
         var, weights, values, precision = node.args
-        if parts[2].fault is const(False) or not parts[2].exact:
+        if parts[2].fault is const(False):
             return None
         if not uses.shown(weights, 0.0) and not chosen.is_looked_up(
             values, values.free - weights.free
         ):
             return None
-        moved = self._of_row(values, parts[2].fault, values.free - weights.free)
+        moved = self._moved(values, parts[2], values.free - weights.free)
         if moved is None:
             return None
         spoiled = self.value(_on_each_score(weights, moved, var, var))

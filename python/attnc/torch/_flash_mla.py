@@ -27,6 +27,9 @@ _HALVES = torch.bfloat16, torch.float16
 _BYTES = torch.uint8, torch.int8, torch.float8_e4m3fn
 
 
+_REQUIRED = {"flash_mla_sparse_fwd": ("kv", "indices"), "flash_mla_with_kvcache": ("k_cache",)}
+
+
 class _Row(NamedTuple):
     """A quantized token: e4m3 codes, a scale for each group of them, and a bf16 tail."""
 
@@ -179,7 +182,9 @@ def _attend(
 
 
 def _check_tensors(function: str, q: Tensor, **others: Tensor | None) -> None:
-    present = {"q": q} | {name: x for name, x in others.items() if x is not None}
+    present = {"q": q} | {
+        name: x for name, x in others.items() if x is not None or name in _REQUIRED[function]
+    }
     for name, tensor in present.items():
         check_plain(name, tensor, "q", q)
         if tensor.requires_grad:
@@ -189,6 +194,11 @@ def _check_tensors(function: str, q: Tensor, **others: Tensor | None) -> None:
 
 
 def _check_options(q: Tensor, value_size: int, sinks: Tensor | None, out: Tensor | None) -> None:
+    if not 1 <= value_size <= q.shape[-1] or not q.shape[-2]:
+        raise InvalidArgumentError(
+            f"q is {list(q.shape)}, and the value size {value_size}; there must be a head, and "
+            "values of 1 to all of its columns"
+        )
     if sinks is not None:
         expect("attn_sink", sinks, [q.shape[-2]], [torch.float32])
     if out is not None:
@@ -258,6 +268,8 @@ def _attend_to_cache(
     batch, queries, heads, size = q.shape
     width = "bytes" if cache.dtype in _BYTES else size
     expect(f"{prefix}k_cache", cache, ["pages", "page size", 1, width], [q.dtype, *_BYTES])
+    if not cache.shape[1]:
+        raise InvalidArgumentError(f"{prefix}k_cache has pages of no tokens")
     expect(f"{prefix}indices", lists, [batch, queries, "count"], [torch.int32])
     if counts is not None:
         expect(f"{prefix}topk_length", counts, [batch], [torch.int32])

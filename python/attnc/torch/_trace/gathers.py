@@ -4,20 +4,20 @@ from collections.abc import Callable
 
 from attnc._ir import chosen, integers, sizes
 from attnc._ir.algebra import apply, resolve, selected, substitute
-from attnc._ir.frames import COLUMN, Frame
+from attnc._ir.frames import COLUMN, ROW, Frame
 from attnc._ir.graph import Graph, Tensor
 from attnc._ir.nodes import Node, const, current, refusal, walk
 from attnc._ir.regions import Region
 
 # A copy costs more than it saves, unless more queries than this share each of its rows.
 _FEW_QUERIES = 128
-# A copy with more elements than this for each of the function's own is a copy for each query.
-_MOST_GROWTH = 16
+# A copy that is so many times the size of its sources and the queries is one for each query.
+_MOST_GROWTH = 8
 
 
 def _elements_read(node: Node) -> Node:
-    """Of the tensors that a formula reads floats from."""
-    sources = sorted({x.attr for x in walk(node) if x.op == "load" and x.kind == "float"})
+    """Of the tensors that a formula reads."""
+    sources = sorted({x.attr for x in walk(node) if x.op == "load"})
     total = const(0)
     for source in sources:
         total = integers.add(total, integers.product(current().sources[source].shape))
@@ -60,7 +60,8 @@ class Gathers:
         if rows and not _exceeds(integers.product(rows.extents), read):
             self._written.append((node, frame, self._write(rows, frame, element, node)))
             return self._written[-1][2]
-        if _is_picked(node) and _exceeds(copied, integers.mul(read, _MOST_GROWTH)):
+        own = integers.add(read, integers.product(frame.along(ROW, queries, "").extents))
+        if _is_picked(node) and _exceeds(copied, integers.mul(own, _MOST_GROWTH)):
             size = sizes.example(copied) * (4 if element == "f32" else 2)
             raise refusal(
                 f"these keys or values would be copied for each query, which takes {size:,} bytes; "
