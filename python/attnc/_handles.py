@@ -22,6 +22,10 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
 
 
+# Two classes of the number of lists of chosen keys. Few must be split to fill a GPU.
+FEW_LISTS, MANY_LISTS = 64, 512
+
+
 class Format(NamedTuple):
     """How queries, keys or values are stored."""
 

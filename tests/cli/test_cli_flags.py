@@ -90,7 +90,7 @@ def test_dtype_spellings(cli, spelling, name):
         ("--seq 9007199254740992k", "to 536870912"),
         ("--head-dim 513", "512"),
         ("--v-dim 4096", "512"),
-        ("--dtype fp32", "use bf16"),
+        ("--dtype fp64", "use bf16"),
         ("--scale nan", "finite"),
         ("--scale 1e300", "finite"),
         ("--no-causal --causal-align top-left", "drop one"),

@@ -100,7 +100,7 @@ def test_bad_options(qkv, options, error, words):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda q, k, v: (q.float(), k.float(), v.float()), "torch.float32 inputs"),
+        (lambda q, k, v: (q.double(), k.double(), v.double()), "torch.float64 inputs"),
         (lambda q, k, v: (q, k.half(), v), "same dtype"),
         (lambda q, k, v: (q, k, v.to("meta")), "one device"),
         (lambda q, k, v: (q.to_sparse(), k, v), "query is nested or sparse"),

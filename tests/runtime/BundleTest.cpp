@@ -55,9 +55,9 @@ TEST_CASE("a newer bundle is refused with both formats, or with the field that i
   std::string body = file.substr(32);
   file[8] = 2;
   CHECK_REFUSED(Bundle(file, "sample"), "format 2, which is newer than the format 1");
-  body.replace(body.find("head_size"), 9, "tail_size");
+  body.replace(body.find("head_size"), 9, "next_size");
   CHECK_REFUSED(Bundle(sealBundle(body), "sample"),
-                "'tail_size' is no field that this attnc knows. It says that attnc 1.2.3 made it");
+                "'next_size' is no field that this attnc knows. It says that attnc 1.2.3 made it");
 }
 
 TEST_CASE("a stored plan that points outside itself is refused") {

@@ -171,7 +171,7 @@ TEST_CASE_METHOD(Paged, "checking names the request, and skips pages that no que
 }
 
 TEST_CASE_METHOD(Paged, "values that no enum has are refused") {
-  SECTION("layout") { options.key_layout = 4; }
+  SECTION("layout") { options.key_layout = 5; }
   SECTION("lengths") { options.key_lengths = -1; }
   SECTION("codes") { options.key_format.codes = 6; }
   SECTION("scales") { options.value_format.scales = 6; }

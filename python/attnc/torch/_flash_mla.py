@@ -11,7 +11,16 @@ from torch.autograd.graph import increment_version
 
 from attnc import _library as c
 from attnc._errors import InvalidArgumentError, UnsupportedError
-from attnc._handles import Attention, Format, Layout, compile_attention, forgetters, length_class
+from attnc._handles import (
+    FEW_LISTS,
+    MANY_LISTS,
+    Attention,
+    Format,
+    Layout,
+    compile_attention,
+    forgetters,
+    length_class,
+)
 from attnc.torch._eager.arguments import check_plain, expect
 from attnc.torch._eager.launcher import DTYPES, Launcher, constant, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact
@@ -127,7 +136,7 @@ def _prepared(
         positive_scale=scale >= torch.finfo(torch.float32).tiny,
         query_length_hint=1,
         key_length_hint=length_class(lists[0][2]),
-        batch_hint=0 if tokens >= c.MANY_LISTS else c.FEW_LISTS,
+        batch_hint=0 if tokens >= MANY_LISTS else FEW_LISTS,
         sinks=sinks is not None,
         key_layout=c.KEYS_CHOSEN,
         page_size=0 if with_max else page_size,

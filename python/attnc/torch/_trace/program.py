@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnc._handles import Layout, length_class, query_length_class
+from attnc._handles import FEW_LISTS, MANY_LISTS, Layout, length_class, query_length_class
 from attnc._ir import sizes
 from attnc._ir.algebra import at_place, convert
 from attnc._ir.conditions import conditions_of
 from attnc._ir.frames import Frame
 from attnc._ir.graph import Graph, Stale, Tensor, View, fixed
 from attnc._ir.nodes import AXES, Node, Place, current, refusal
-from attnc._library import FEW_LISTS, MANY_LISTS
 from attnc.torch._trace.detaching import Thawing
 from attnc.torch._trace.dtypes import TYPES
 from attnc.torch._trace.lowering import Lowering
