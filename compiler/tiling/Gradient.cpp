@@ -90,7 +90,8 @@ public:
     const PartialSums::Heads heads = partials.ownHeads();
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, heads.count);
     blocks.skipFaint(op_, problem_);
-    if (!problem_.invariant) blocks.alternate(int64_t{gpu.processors} * schedule_.resident);
+    if (!problem_.invariant)
+      blocks.alternate(int64_t{gpu.processors} * schedule_.resident, partials.drifts());
     if (sums_) blocks.stagger();
     dqRows_ = {kernel_.rows.batch, b_.i32(0), keys};
     if (packedDq) {

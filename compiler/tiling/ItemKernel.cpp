@@ -98,7 +98,7 @@ void ItemKernel::markFront() {
   if (list_) list_->markFront();
 }
 
-Value ItemKernel::goInWaves(int64_t ctas) {
+Value ItemKernel::goInWaves(int64_t ctas, Value drifts) {
   if (list_) return {};
   auto items = cast<tile::ItemsOp>(item_->getParentOp());
   Builder host = this->host();
@@ -108,7 +108,9 @@ Value ItemKernel::goInWaves(int64_t ctas) {
       host.mul(heads, host.fold<arith::CeilDivSIOp>(items.getRows(), host.i32(step_)));
   const Value groups =
       host.max(host.div(host.add(host.div(all, host.i32(ctas)), 1), host.i32(2)), one);
-  const Value together = setName(host.max(host.div(heads, groups), one), "together");
+  const Value wanted = host.div(heads, groups);
+  const Value together =
+      setName(host.max(drifts ? host.mul(wanted, host.sub(one, drifts)) : wanted, one), "together");
   const Value first =
       host.sub(host.add(heads, together), host.mul(host.div(heads, together), together));
   items.getTogetherMutable().assign(together);

@@ -72,7 +72,7 @@ public:
   void markFront();
   /// Has those go in groups of heads that fill `ctas` about twice, and gives the wave of its group
   /// that this item is in. Null for listed items.
-  Value goInWaves(int64_t ctas);
+  Value goInWaves(int64_t ctas, Value drifts);
 
   [[nodiscard]] mlir::ValueRange targetsOf(size_t result) const {
     return destinations_.targetsOf(result);

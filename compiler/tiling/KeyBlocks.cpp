@@ -117,8 +117,8 @@ void KeyBlocks::skipFaint(attn::AttentionOp op, const Problem& problem, int64_t 
     faint_.emplace(kernel_, op, exponent, problem, blockSize_, group);
 }
 
-void KeyBlocks::alternate(int64_t ctas) {
-  const Value wave = last_ ? kernel_.goInWaves(ctas) : Value();
+void KeyBlocks::alternate(int64_t ctas, Value drifts) {
+  const Value wave = last_ ? kernel_.goInWaves(ctas, drifts) : Value();
   if (!wave) return;
   const Value goesUp = b_.equal(b_.rem(wave, b_.i32(2)), b_.i32(1));
   way_ = setName(b_.select(goesUp, b_.i32(1), b_.i32(-1)), "way");

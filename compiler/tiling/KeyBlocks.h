@@ -24,7 +24,8 @@ public:
   /// Keeps items in step that sweep their blocks several times, so that they share them in the L2
   /// cache. A wave that starts together goes down from the last block, and so ends one by one,
   /// shortest first. The next starts one by one, longest first, goes up, and ends together.
-  void alternate(int64_t ctas);
+  /// Where `drifts` is 1, items go head by head instead.
+  void alternate(int64_t ctas, Value drifts);
 
   /// Has neighbouring items that would go in step start a few iterations apart, and wrap round.
   /// Their atomic adds to the same rows would otherwise queue up.

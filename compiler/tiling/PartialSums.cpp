@@ -53,6 +53,23 @@ PartialSums::PartialSums(ItemKernel& kernel, ArrayRef<attn::AttentionOp> ops,
                                              size(keys, attn::kRow), size(op.getKey(), attn::kRow)})
                         .value,
                     "headSplits");
+  if (schedule.loop == Loop::DkDvDqWarpgroup && problem.triangular && !problem.sliding &&
+      !problem.ragged && problem.keySize > 64 && group_ >= 4) {
+    constexpr int kManyWaves = 10, kFewestTiles = 12, kMostHeads = 4096;
+    const HostInt one{&b_, b_.i32(1)}, zero = one * 0;
+    auto reaches = [&](HostInt x, int least) { return min(x / least, one); };
+    const HostInt tiles = min((size(keys, attn::kRow) + (schedule.blockM - 1)) / schedule.blockM,
+                              zero + gpu.processors);
+    const HostInt items = min(size(keys, attn::kBatch), zero + kMostHeads) *
+                          min(size(keys, attn::kHead), zero + kMostHeads / 4) * tiles;
+    // The tiles of a longer sequence are one wave by themselves.
+    const HostInt drifts = reaches(items, kManyWaves * gpu.processors) *
+                           reaches(tiles, kFewestTiles) *
+                           (one - reaches(tiles, gpu.processors / 2));
+    drifts_ = setName(drifts.value, "drifts");
+    splits_ = setName(b_.max(splits_, (drifts * std::clamp(group_ / 4 - 1, 1, 3) + 1).value),
+                      "headSplits");
+  }
   isSplit_ = setName(b_.min(b_.add(splits_, -1), b_.i32(1)), "isSplit");
 }
 

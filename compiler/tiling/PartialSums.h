@@ -15,6 +15,10 @@ public:
   /// Work items for each group; null if that is always one.
   [[nodiscard]] Value splits() const { return splits_; }
 
+  /// 1 or 0, or null for never: whether a launch has so many waves that they would drift apart. Its
+  /// items then take fewer heads each, so that those which run at once fit the L2 cache anyway.
+  [[nodiscard]] Value drifts() const { return drifts_; }
+
   /// Of the query heads, those that the kernel's item goes through.
   struct Heads {
     Value first, count;
@@ -37,6 +41,7 @@ private:
   Builder& b_;
   int group_;
   Value splits_, isSplit_; ///< the second is 0 or 1
+  Value drifts_;
   llvm::SmallVector<Output, 2> outputs_;
 };
 

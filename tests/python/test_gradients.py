@@ -36,6 +36,19 @@ def test_standard_attention(device, heads, queries, keys, size, value_size, caus
     )
 
 
+def test_grouped_heads_in_many_waves(cuda):
+    """They are split for the L2 cache's sake, and a sequence alone isn't."""
+    qkv = [randn(cuda, 16, heads, 1500, 128).requires_grad_() for heads in (32, 8, 8)]
+    upstream = torch.randn_like(qkv[0])
+    for n in 0, 15:
+        whole, alone = (
+            torch.autograd.grad(sdpa(*x, is_causal=True, enable_gqa=True), x, gradient)
+            for x, gradient in ((qkv, upstream), ([x[n : n + 1] for x in qkv], upstream[n : n + 1]))
+        )
+        for got, want in zip(whole, alone, strict=True):
+            assert (got[n] - want[0]).norm() < 4e-3 * want.norm()
+
+
 @pytest.mark.parametrize("mask", ["causal", "stripes"])
 @pytest.mark.parametrize(
     ("size", "value_size", "dtype"),

@@ -191,9 +191,10 @@ def _attend(
 
 
 def _check_tensors(function: str, q: Tensor, **others: Tensor | None) -> None:
-    present = {"q": q} | {
-        name: x for name, x in others.items() if x is not None or name in _REQUIRED[function]
-    }
+    check_plain("q", q, "q", q)
+    for name in _REQUIRED[function]:
+        check_plain(name, others[name], "q", q)
+    present = {"q": q} | {name: x for name, x in others.items() if x is not None}
     for name, tensor in present.items():
         check_plain(name, tensor, "q", q)
         if tensor.requires_grad:
