@@ -143,6 +143,9 @@ def with_sources(members: set[Node], memory: Memory, masks: bool) -> set[Node]:
         name, operands = name_of(node), operands_of(node)
         if len(operands) != 1 or not isinstance(source := value_of(operands[0]), Tensor):
             return False
+        # Inductor joins the gradients of a tensor's parts in one pass, as for a packed Q, K and V.
+        if source.requires_grad and count_of(node) < count_of(operands[0]):
+            return False
         is_cheap = name in nodes.VIEWS | nodes.CASTS | nodes.SCALINGS
         return is_cheap and source.dtype.itemsize == 2 and memory.may_repeat(node, place)
 
