@@ -42,7 +42,8 @@ def time_suite(
         return suite.figures(problem.work, seconds)
 
     ours, rivals = [*suite.own, *schedules], peers.installed(rivals, note)
-    columns = [*ours, *rivals, *suite.more_columns] if suite.peers else [*suite.more_columns]
+    compares = suite.peers or len(suite.own) > 1
+    columns = [*ours, *rivals, *suite.more_columns] if compares else [*suite.more_columns]
     figures = tabulate(cases, row, columns, suite.unit)
     for schedule in schedules:
         summarize(figures, schedule, {"attnc": ["attnc"]})
