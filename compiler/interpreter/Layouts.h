@@ -36,7 +36,7 @@ private:
   llvm::SmallVector<Array, 4> indices_; ///< the operands of the `attn.place`, a column of each
 };
 
-/// As `attn.dequantize`, for whole rows. `scales` is unused where the op has none.
+/// As `attn.dequantize`, for whole rows of each of its operands.
 Array dequantize(attn::DequantizeOp op, llvm::ArrayRef<Array> operands);
 
 } // namespace attnc::interpreter

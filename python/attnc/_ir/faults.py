@@ -266,11 +266,10 @@ class Faults:
         var, weights, values, precision = node.args
         if parts[2].fault is const(False):
             return None
-        if not uses.shown(weights, 0.0) and not chosen.is_looked_up(
-            values, values.free - weights.free
-        ):
+        columns = values.free - weights.free
+        if not uses.shown(weights, 0.0) and not chosen.is_looked_up(values, columns):
             return None
-        moved = self._moved(values, parts[2], values.free - weights.free)
+        moved = self._moved(values, parts[2], columns)
         if moved is None:
             return None
         spoiled = self.value(_on_each_score(weights, moved, var, var))

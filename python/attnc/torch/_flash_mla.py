@@ -21,7 +21,7 @@ from attnc._handles import (
     forgetters,
     length_class,
 )
-from attnc.torch._eager.arguments import check_plain, expect
+from attnc.torch._eager.arguments import check_plain, expect, heads_first
 from attnc.torch._eager.launcher import DTYPES, Launcher, constant, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact
 from attnc.torch._eager.overlap import check_apart
@@ -34,9 +34,6 @@ _Description = tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None
 _View = tuple[torch.dtype, Layout, int]  # and its offset in bytes
 _HALVES = torch.bfloat16, torch.float16
 _BYTES = torch.uint8, torch.int8, torch.float8_e4m3fn
-
-
-_REQUIRED = {"flash_mla_sparse_fwd": ("kv", "indices"), "flash_mla_with_kvcache": ("k_cache",)}
 
 
 class _Row(NamedTuple):
@@ -119,8 +116,7 @@ def _prepared(
         views, tail = _quantized_views(row, *cache[:2]), row.tail
         key_format = Format(c.CODES_E4M3, c.SCALES_GROUP, row.group, DTYPES[row.scale])
     else:
-        order = 0, 2, 1, 3
-        views = [(dtype, Layout(*(tuple(x[n] for n in order) for x in cache[:2])), 0)]
+        views = [(dtype, heads_first(Layout(*cache[:2])), 0)]
 
     results = [(*(out[:2] if out else compact((tokens, heads, value_size))), dtype)]
     results += [(*compact((tokens, heads)), torch.float32)] * (1 + with_max)
@@ -190,13 +186,10 @@ def _attend(
     return [out, *results]
 
 
-def _check_tensors(function: str, q: Tensor, **others: Tensor | None) -> None:
-    check_plain("q", q, "q", q)
-    for name in _REQUIRED[function]:
-        check_plain(name, others[name], "q", q)
-    present = {"q": q} | {name: x for name, x in others.items() if x is not None}
+def _check_tensors(function: str, required: dict[str, Tensor], **optional: Tensor | None) -> None:
+    present = required | {name: x for name, x in optional.items() if x is not None}
     for name, tensor in present.items():
-        check_plain(name, tensor, "q", q)
+        check_plain(name, tensor, "q", required["q"])
         if tensor.requires_grad:
             refuse_gradients(f"{function}, though it has one for the same math through fuse")
     if (out := present.pop("out", None)) is not None:
@@ -252,8 +245,13 @@ def flash_mla_sparse_fwd(
     The statistics are float32 [queries, heads], in natural log. An empty list gives zeros, a
     `max_logits` of minus infinity, and an `lse` of plus infinity.
     """
-    tensors = {"kv": kv, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
-    _check_tensors("flash_mla_sparse_fwd", q, out=out, **tensors)
+    _check_tensors(
+        "flash_mla_sparse_fwd",
+        {"q": q, "kv": kv, "indices": indices},
+        out=out,
+        attn_sink=attn_sink,
+        topk_length=topk_length,
+    )
     expect("q", q, ["queries", "heads", "size"], _HALVES)
     expect("kv", kv, ["keys", 1, q.shape[2]], [q.dtype])
     expect("indices", indices, [len(q), 1, "count"], [torch.int32])
@@ -335,8 +333,7 @@ def flash_mla_with_kvcache(
     extras = extra_k_cache, extra_indices_in_kvcache, extra_topk_length
     _check_tensors(
         "flash_mla_with_kvcache",
-        q,
-        k_cache=k_cache,
+        {"q": q, "k_cache": k_cache},
         indices=indices,
         attn_sink=attn_sink,
         extra_k_cache=extra_k_cache,
