@@ -139,6 +139,10 @@ template <class T> struct Format {
 PAIRED_FORMAT(f16)
 PAIRED_FORMAT(bf16)
 
+template <class T> INLINE float roundedTo(float x) {
+  return Format<T>::unpack(Format<T>::pack(x, 0), 0);
+}
+
 // ---- Tiles in registers -------------------------------------------------------------------------
 
 // A tile lies as the

@@ -33,7 +33,8 @@ bool mayHoldFill(Value score) {
     if (isa_and_present<arith::SubFOp>(op))
       terms.insert(op->getOperand(0));
     else if (isa_and_present<arith::AddFOp, arith::MulFOp, arith::SelectOp, arith::MaximumFOp,
-                             attn::NanIfOp, attn::DetachOp>(op))
+                             attn::NanIfOp, attn::DetachOp, attn::RoundF16Op, attn::RoundBf16Op>(
+                 op))
       terms.insert_range(op->getOperands().take_back(2));
   }
   return false;

@@ -76,6 +76,10 @@ Interval Intervals::evaluateReal(Operation* op) {
   switch (kind) {
   case Kind::CmpF: return compareReals(cast<arith::CmpFOp>(op).getPredicate(), x[0], x[1]);
   case Kind::Detach: return x[0];
+  case Kind::RoundF16:
+    return {b_.fold<attn::RoundF16Op>(x[0].low), b_.fold<attn::RoundF16Op>(x[0].high)};
+  case Kind::RoundBf16:
+    return {b_.fold<attn::RoundBf16Op>(x[0].low), b_.fold<attn::RoundBf16Op>(x[0].high)};
   case Kind::NegF: return negated(x[0]);
   case Kind::Select: return chosen(x[0], x[1], x[2]);
   case Kind::NanIf: {

@@ -98,6 +98,8 @@ std::string patternOf(Operation* op, Kind kind) {
   case Kind::Random: return "randomOf({3}, {4})";
   case Kind::NanIf: return "({0} ? __int_as_float(0x7fffffff) : {1})";
   case Kind::Detach: return "{0}";
+  case Kind::RoundF16: return "roundedTo<f16>({3})";
+  case Kind::RoundBf16: return "roundedTo<bf16>({3})";
   case Kind::ShLI: return "{6}({7}({3}) << {1})";
   case Kind::ShRSI: return "({0} >> {1})";
   case Kind::ShRUI: return "{6}({7}({3}) >> {1})";

@@ -25,7 +25,7 @@ void approximate(Region& score) {
   DenseSet<Value> deciding;
   for (Operation& op : llvm::reverse(score.front().without_terminator())) {
     if (deciding.contains(op.getResult(0)) || !op.getResult(0).getType().isF32() ||
-        isa<math::FloorOp, math::CeilOp>(op))
+        isa<math::FloorOp, math::CeilOp, attn::RoundF16Op, attn::RoundBf16Op>(op))
       deciding.insert_range(op.getOperands());
     else if (isa<math::SqrtOp, math::PowFOp, math::SinOp, math::CosOp>(op))
       op.setAttr(cast<arith::ArithFastMathInterface>(op).getFastMathAttrName(),

@@ -85,6 +85,8 @@ Value chain(Builder& b, Kind kind, Value y, ValueRange x, ArrayRef<Value> d,
   case Kind::AbsF:
     return choice(b, is(x[0], Real::OGT), d[0],
                   choice(b, is(x[0], Real::OLT), minus(b, Value(), d[0]), Value()));
+  case Kind::RoundF16:
+  case Kind::RoundBf16: return d[0];
   case Kind::Detach:
   case Kind::Floor:
   case Kind::Ceil: return {};

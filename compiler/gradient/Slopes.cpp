@@ -119,7 +119,8 @@ bool addsUnknown(Region& score) {
       for (const Value factor : op->getOperands())
         if (scales ? dependsOn(factor, product) : llvm::none_of(op->getOperands(), isDistance))
           terms.insert(factor);
-    } else if (isa<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::SelectOp>(op)) {
+    } else if (isa<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::SelectOp, attn::RoundF16Op,
+                   attn::RoundBf16Op>(op)) {
       terms.insert_range(op->getOperands().take_back(2));
     }
   }
@@ -144,7 +145,8 @@ bool mayHideByBias(Region& score) {
       return true;
     if (isa_and_present<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp, arith::NegFOp,
                         arith::SelectOp, arith::MaxNumFOp, arith::MaximumFOp, arith::MinNumFOp,
-                        arith::MinimumFOp, attn::NanIfOp, attn::DetachOp>(op))
+                        arith::MinimumFOp, attn::NanIfOp, attn::DetachOp, attn::RoundF16Op,
+                        attn::RoundBf16Op>(op))
       terms.insert_range(op->getOperands().take_back(2));
   }
   return false;

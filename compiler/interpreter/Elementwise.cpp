@@ -172,6 +172,8 @@ Array applyToFloats(const ScalarOp& op, Arrays operands) {
         op.result, operands, [](float a, float b, float c) { return std::fma(a, b, c); });
   case Kind::NegF: return unary(std::negate());
   case Kind::AbsF: return unary([](float a) { return std::abs(a); });
+  case Kind::RoundF16: return unary([](float a) { return roundToF16(a); });
+  case Kind::RoundBf16: return unary([](float a) { return roundToBf16(a); });
   case Kind::Floor: return unary([](float a) { return std::floor(a); });
   case Kind::Ceil: return unary([](float a) { return std::ceil(a); });
   case Kind::Exp: return unary([](float a) { return std::exp(a); });

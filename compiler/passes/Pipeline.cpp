@@ -1,6 +1,7 @@
 #include "compiler/passes/Pipeline.h"
 
 #include "compiler/passes/Passes.h"
+#include "dialect/attn/ScalarOps.h"
 
 using namespace mlir;
 
@@ -48,10 +49,9 @@ ArrayRef<Pass> pipeline() { return kPasses; }
 
 Stage stageOf(attn::GraphOp graph) {
   auto onTensors = [](Operation& op) {
-    return isa<attn::AttnDialect>(op.getDialect()) &&
-           !isa<attn::DimOp, attn::RemainderOp, attn::RandomOp, attn::NanIfOp, attn::DetachOp,
-                attn::ReturnOp, attn::AttentionOp, attn::RowsOp, attn::ScatterAddOp, attn::GatherOp,
-                attn::ScatterOp, attn::DequantizeOp>(op);
+    return isa<attn::AttnDialect>(op.getDialect()) && !attn::scalarKindOf(&op) &&
+           !isa<attn::DimOp, attn::ReturnOp, attn::AttentionOp, attn::RowsOp, attn::ScatterAddOp,
+                attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op);
   };
   const bool fused = llvm::any_of(*graph.getBody(), llvm::IsaPred<attn::AttentionOp, attn::RowsOp>);
   auto kernels = graph.getOps<tile::KernelOp>();

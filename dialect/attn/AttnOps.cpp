@@ -10,6 +10,16 @@ constexpr int64_t kMaxGroup = 4096, kMaxWidth = int64_t{1} << 29;
 
 bool isFloatTensor(TensorType type) { return isa<FloatType>(type.getElementType()); }
 
+Attribute rounded(Attribute input, const llvm::fltSemantics& narrow) {
+  const auto number = dyn_cast_if_present<FloatAttr>(input);
+  if (!number) return {};
+  APFloat value = number.getValue();
+  bool isInexact = false;
+  for (const llvm::fltSemantics* to : {&narrow, &APFloat::IEEEsingle()})
+    value.convert(*to, APFloat::rmNearestTiesToEven, &isInexact);
+  return FloatAttr::get(number.getType(), value);
+}
+
 /// Reports against `location`, and gives nothing, if the shapes don't broadcast.
 std::optional<SmallVector<Dim>> broadcastShape(TypeRange types, Location location) {
   if (types.empty()) {
@@ -84,6 +94,12 @@ OpFoldResult NanIfOp::fold(FoldAdaptor op) {
   const auto condition = dyn_cast_if_present<BoolAttr>(op.getCondition());
   return condition && !condition.getValue() ? getInput() : Value();
 }
+
+OpFoldResult RoundF16Op::fold(FoldAdaptor op) {
+  return rounded(op.getInput(), APFloat::IEEEhalf());
+}
+
+OpFoldResult RoundBf16Op::fold(FoldAdaptor op) { return rounded(op.getInput(), APFloat::BFloat()); }
 
 OpFoldResult RepeatHeadsOp::fold(FoldAdaptor) { return getCount() == 1 ? getInput() : Value(); }
 

@@ -123,6 +123,21 @@ def Attn_DetachOp : Attn_Op<"detach", [Pure]> {
   let assemblyFormat = "$input attr-dict";
 }
 
+class Attn_RoundOp<string type> : Attn_Op<"round_" # type, [Pure]> {
+  let summary = "The nearest " # type # ", as an f32. Its derivative is 1";
+  let description = [{
+    ```mlir
+    %rounded = attn.round_}] # type # [{ %s
+    ```
+  }];
+  let arguments = (ins F32:$input);
+  let results = (outs F32:$result);
+  let assemblyFormat = "$input attr-dict";
+  let hasFolder = 1;
+}
+def Attn_RoundF16Op : Attn_RoundOp<"f16">;
+def Attn_RoundBf16Op : Attn_RoundOp<"bf16">;
+
 def Attn_RepeatHeadsOp : Attn_TensorOp<"repeat_heads"> {
   let summary = "Shares each head among a group";
   let description = [{

@@ -36,6 +36,8 @@ namespace attnc::attn {
   X(Random, "attn.random")                                                                         \
   X(NanIf, "attn.nan_if")                                                                          \
   X(Detach, "attn.detach")                                                                         \
+  X(RoundF16, "attn.round_f16")                                                                    \
+  X(RoundBf16, "attn.round_bf16")                                                                  \
   X(Bitcast, "arith.bitcast")                                                                      \
   X(AbsI, "math.absi")                                                                             \
   X(AddF, "arith.addf")                                                                            \

@@ -31,9 +31,8 @@ LogicalResult verifyPlace(KernelOp kernel, Operation* op) {
     if (!llvm::all_of(op->getResultTypes(), carried) ||
         !llvm::all_of(op->getOperandTypes(), carried))
       return op->emitOpError("can carry only scalars, tiles and slots");
-  } else if (!isa<TileDialect>(op->getDialect()) &&
-             !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp, attn::LookupOp, attn::RemainderOp,
-                  attn::RandomOp, attn::NanIfOp, attn::DetachOp>(op)) {
+  } else if (!isa<TileDialect>(op->getDialect()) && !attn::scalarKindOf(op) &&
+             !isa<scf::YieldOp, scf::ConditionOp, attn::DimOp, attn::LookupOp>(op)) {
     return op->emitOpError("can't be in a kernel");
   }
   if (!kernel.getGrid()) {

@@ -325,7 +325,7 @@ def test_numbers_are_rounded_as_pytorch_rounds_them():
     mask, ids = torch.tensor([0, -1e9, -1e4, 0] * 2).bfloat16(), NOW - 2 + torch.arange(8)
     want = layer(*map(exact, inputs), mask, ids, -1e9)
     assert_rows_near(fuse(layer)(*inputs, mask, ids, -1e9), want)
-    assert "-998244352.0" in fuse(layer).graph(*inputs, mask, ids, -1e9)
+    assert "attn.round_bf16" in fuse(layer).graph(*inputs, mask, ids, -1e9)
 
 
 def test_the_padding_row_of_an_embedding(device):

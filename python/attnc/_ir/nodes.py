@@ -22,6 +22,7 @@ AXES = "bhrc"  # the names of the variables for batch, head, row and column
 # Their arguments are the variable that they run over, then the formulas that use it.
 REDUCTIONS = frozenset({"sum", "amax", "any", "logsumexp", "kth"})
 BINDERS = REDUCTIONS | {"scores", "mix"}
+ROUNDINGS = {"torch.float16": "attn.round_f16", "torch.bfloat16": "attn.round_bf16"}
 
 
 def _extremum(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

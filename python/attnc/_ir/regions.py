@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attnc._ir import sizes
 from attnc._ir.algebra import apply, resolve
 from attnc._ir.graph import Graph, Tensor, fixed, float_literal
-from attnc._ir.nodes import AXES, Node, Place, const, current, refusal
+from attnc._ir.nodes import AXES, ROUNDINGS, Node, Place, const, current, refusal
 from attnc._ir.ranges import INT32, INT64, MAX_SIZE, Range, range_of, within
 
 _FLOAT_OPS = {
@@ -189,7 +189,7 @@ class Region:
         op, args = node.op, node.args
         if op in ("load", "read", "wrap"):
             return self._wrap(node) if op == "wrap" else self._lookup(node)
-        if op.startswith("torch."):  # a number that the host rounds, in a graph that is saved
+        if op == "torch.float32":  # a number that the host rounds, in a graph that is saved
             fixed(node)
         if op == "round_down":
             whole = self._value(apply("to_int", apply("floor", args[0])))
@@ -224,6 +224,8 @@ class Region:
             return self._op(f"attn.random {key.name}, {counter.name}", "i32", (0, INT32[1]))
         if op in ("nan_if", "detach"):
             return self._op(f"attn.{op} {names}", "f32")
+        if op in ROUNDINGS:
+            return self._op(f"{ROUNDINGS[op]} {names}", "f32")
         if op == "to_float":
             return self._op(f"arith.sitofp {names} : {first.type} to f32", "f32")
         if op == "to_int":

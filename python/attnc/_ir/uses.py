@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from attnc._errors import InvalidArgumentError
 from attnc._ir import proofs, sizes
 from attnc._ir.algebra import apply, at_place, negation, parts_of, resolve, substitute
-from attnc._ir.nodes import BINDERS, Node, Site, const, current, intern, refusal, walk
+from attnc._ir.nodes import BINDERS, ROUNDINGS, Node, Site, const, current, intern, refusal, walk
 from attnc._ir.proofs import conjuncts
 
 Context = tuple[Node, ...]  # conditions that hold wherever a value counts
@@ -62,6 +62,8 @@ def shown(node: Node, hidden: float) -> list[Node]:
     if op == "div" and hidden == 0:
         return [*shown(args[0], hidden), *_by_contents(args[1])]
     if (op == "sub" and hidden) or (op == "mul" and args[1].uniform):
+        return shown(args[0], hidden)
+    if op in ROUNDINGS:
         return shown(args[0], hidden)
     if op == "mul" and args[0].uniform:
         return shown(args[1], hidden)

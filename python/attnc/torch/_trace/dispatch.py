@@ -24,7 +24,7 @@ from attnc.torch._trace.naming import CONSTANTS
 from attnc.torch._trace.numbers import BINARY_OPERATORS, concrete, is_number
 from attnc.torch._trace.ops import OPS, VIEWS
 from attnc.torch._trace.ops.factories import causal_bias, is_causal_bias
-from attnc.torch._trace.values import Value, as_value, cast, source_value
+from attnc.torch._trace.values import Value, as_value, source_value, written_cast
 
 _OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))  # attnc's folder
 PACKAGES = os.path.dirname(torch.__file__) + os.sep, _OWN + os.sep
@@ -175,7 +175,7 @@ def _overwrite(target: Any, result: Value) -> Any:
     old = target.traced_value
     if _loses_gradient(old):  # PyTorch would keep that of the old numbers
         current().alters_gradients = "no_grad() to change a tensor in place"
-    target.traced_value = OPS["expand_as"](cast(result, old.dtype), old)
+    target.traced_value = OPS["expand_as"](written_cast(result, old.dtype), old)
     if target.traced_base:
         base, key = target.traced_base
         _overwrite(base, OPS["__setitem__"](unwrap(base), key, target.traced_value))
@@ -296,7 +296,7 @@ def _constant(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         if type(args[0]) is Traced and function.__name__ == "as_tensor":
             return _run("to", args, kwargs, function)
         value = as_value(given := unwrap(args[0]))
-        value = detached(cast(value, kwargs.get("dtype") or value.dtype))
+        value = detached(written_cast(value, kwargs.get("dtype") or value.dtype))
         recipes.note(value, function, [given], kwargs)
         return wrap(value)
     options = {key: concrete(item) for key, item in kwargs.items()} | {"device": "cpu"}

@@ -12,6 +12,7 @@ from attnc._ir.algebra import at_place, convert
 from attnc._ir.conditions import conditions_of
 from attnc._ir.frames import Frame
 from attnc._ir.graph import Graph, Stale, Tensor, View, fixed
+from attnc._ir.narrowing import before_rounding
 from attnc._ir.nodes import AXES, Node, Place, current, refusal
 from attnc.torch._trace.detaching import Thawing
 from attnc.torch._trace.dtypes import TYPES
@@ -43,7 +44,7 @@ def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
         raise refusal(f"a result is {value.dtype}; it must be float16, bfloat16 or float32")
     graph = lowering.graph
     element, extents, strides = arrange(value)
-    element = thawing(element)
+    element = thawing(before_rounding(element, value.dtype))
     batch, heads, rows, columns = extents
     dims = (
         graph.dim(batch, "B"),

@@ -10,6 +10,7 @@ import torch
 from attnc._errors import Error, InvalidArgumentError
 from attnc._ir import sizes
 from attnc._ir.algebra import apply, at_place, convert, resolve
+from attnc._ir.narrowing import rounded
 from attnc._ir.nodes import (
     Kind,
     Node,
@@ -175,7 +176,7 @@ def _sinks_in_float32(number: Node) -> bool:
 
 
 def cast(operand: Any, dtype: torch.dtype) -> Value:
-    """Floats keep float32's precision until they reach a matmul or a result."""
+    """As an op promotes its operands. Floats keep float32's precision."""
     value = as_value(operand)
     if value.dtype == dtype:
         return value
@@ -200,3 +201,11 @@ def cast(operand: Any, dtype: torch.dtype) -> Value:
         return node if fits else narrowed(node, dtype)
 
     return Value(value.shape, dtype, element)
+
+
+def written_cast(operand: Any, dtype: torch.dtype) -> Value:
+    """A cast that the function asks for, which rounds to 16 bits."""
+    value = cast(operand, dtype)
+    if dtype not in HALVES or value is operand:
+        return value
+    return Value(value.shape, dtype, lambda index: rounded(value.at(index), dtype))

@@ -7,7 +7,7 @@ import torch
 
 from attnc._ir.nodes import refusal
 from attnc.torch._trace.ops.registry import check_placement, op
-from attnc.torch._trace.values import Value, cast
+from attnc.torch._trace.values import Value, written_cast
 
 
 @op("to type_as", view=True)
@@ -20,7 +20,7 @@ def to(input: Value, *targets: Any, dtype: Any = None, **placement: Any) -> Valu
             dtype = target.dtype if isinstance(target, Value) else target
         elif not _is_placement(target):
             raise refusal(f"can't be traced with the type {target!r}; pass a torch.dtype")
-    return cast(input, dtype or input.dtype)
+    return written_cast(input, dtype or input.dtype)
 
 
 def _is_placement(target: Any) -> bool:

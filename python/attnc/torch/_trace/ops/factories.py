@@ -14,14 +14,15 @@ from attnc._ir.nodes import const, refusal
 from attnc.torch._trace.numbers import concrete, node_of
 from attnc.torch._trace.ops import elementwise, layout
 from attnc.torch._trace.ops.registry import check_placement, listed, op
-from attnc.torch._trace.values import Value, as_value, cast, mistake, promoted
+from attnc.torch._trace.values import Value, as_value, cast, mistake, promoted, written_cast
 
 
 @op("full")
 def full(size: Any, fill_value: Any, *, dtype: Any = None, **placement: Any) -> Value:
     check_placement(placement)
     dtype = dtype or as_value(fill_value).dtype
-    element = cast(cast(fill_value, torch.int64) if dtype == torch.uint8 else fill_value, dtype)
+    fill_value = cast(fill_value, torch.int64) if dtype == torch.uint8 else fill_value
+    element = written_cast(fill_value, dtype)
     shape = [sizes.as_size(node_of(extent)) for extent in size]
     return Value(shape, element.dtype, lambda _: element.at(()))
 
@@ -80,7 +81,7 @@ def arange(
         span = node_of(end - start if stride > 0 else start - end)
         count = integers.floordiv(integers.add(span, abs(stride) - 1), abs(stride))
     positions = Value([sizes.as_size(count)], torch.int64, lambda index: index[0])
-    return cast(elementwise.add(elementwise.mul(positions, step), start), dtype or natural)
+    return written_cast(elementwise.add(elementwise.mul(positions, step), start), dtype or natural)
 
 
 def _triangle(lower: bool, input: Value, diagonal: Any = 0) -> Value:

@@ -12,7 +12,7 @@ from attnc.torch._trace.ops import elementwise, layout
 from attnc.torch._trace.ops.layout import replaced
 from attnc.torch._trace.ops.lookups import gathered
 from attnc.torch._trace.ops.registry import listed, op
-from attnc.torch._trace.values import Index, Value, as_value, cast, mistake
+from attnc.torch._trace.values import Index, Value, as_value, mistake, written_cast
 
 
 def _end(given: Any, default: Node, size: Node) -> Node:
@@ -96,7 +96,7 @@ def _mask_of(items: tuple[Any, ...], rank: int) -> Value | None:
 @op("__setitem__")
 def setitem(input: Value, key: Any, value: Any) -> Value:
     """Gives the tensor as it is afterwards."""
-    new = cast(value, input.dtype)
+    new = written_cast(value, input.dtype)
     items = key if isinstance(key, tuple) else (key,)
     if new.rank == 0 and (mask := _mask_of(items, input.rank)):
         return elementwise.masked_fill(input, mask, new)

@@ -11,7 +11,7 @@ from attnc.torch._trace.ops import elementwise as e
 from attnc.torch._trace.ops import factories, layout, products, reductions
 from attnc.torch._trace.ops.dropout import dropout
 from attnc.torch._trace.ops.registry import checked, op
-from attnc.torch._trace.values import Value, cast, mistake
+from attnc.torch._trace.values import Value, cast, mistake, written_cast
 
 
 @op("sigmoid expit")
@@ -73,7 +73,7 @@ def _scaled(input: Value, shape: Any, eps: Any, weight: Value | None) -> Value:
     if tuple(layout.size(input)[-len(shape) :]) != tuple(shape):
         raise mistake(f"normalized_shape isn't the end of the shape {input}")
     result = e.mul(input, e.function("rsqrt", e.add(squares, eps)))
-    return result if weight is None else cast(e.mul(result, weight), input.dtype)
+    return result if weight is None else written_cast(e.mul(result, weight), input.dtype)
 
 
 @op("rms_norm")
@@ -88,7 +88,7 @@ def layer_norm(
 ) -> Value:
     mean = reductions.mean(input, list(range(-len(normalized_shape), 0)), keepdim=True)
     result = _scaled(e.sub(input, mean), normalized_shape, eps, weight)
-    return result if bias is None else cast(e.add(result, bias), input.dtype)
+    return result if bias is None else written_cast(e.add(result, bias), input.dtype)
 
 
 @op("normalize")

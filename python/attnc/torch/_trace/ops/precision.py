@@ -14,7 +14,7 @@ import torch
 
 from attnc._ir import biases, proofs, sizes
 from attnc._ir.algebra import apply, convert, parts_of
-from attnc._ir.nodes import BINDERS, Node, const, current, intern, refusal, walk
+from attnc._ir.nodes import BINDERS, ROUNDINGS, Node, const, current, intern, refusal, walk
 from attnc.torch._trace.numbers import concrete, is_number, node_of, number
 from attnc.torch._trace.ops import casts, elementwise, layers, reductions  # noqa: F401 (they fill OPS)
 from attnc.torch._trace.ops.registry import OPS
@@ -76,6 +76,8 @@ def _is_exact(node: Node) -> bool:
         return math.isnan(node.attr) or bool(ctypes.c_float(node.attr).value == node.attr)
     if whole := _whole(node):
         return proofs.stays_within(whole, _EXACT)
+    if node.op in ROUNDINGS:
+        return True
     if node.op == "load":
         return current().sources[node.attr].dtype is not torch.float64
     if node.op in ("neg", "abs", "checked"):

@@ -7,18 +7,27 @@ from typing import Any
 import torch
 
 from attnc._ir import algebra
+from attnc._ir.narrowing import before_rounding
 from attnc._ir.nodes import Node, const, current, intern, refusal, variable
 from attnc.torch._trace.ops import elementwise, layout
 from attnc.torch._trace.ops.registry import checked, listed, op
 from attnc.torch._trace.ops.widened import widened_dot
-from attnc.torch._trace.values import HALVES, Index, Value, broadcast, cast, mistake, promoted
+from attnc.torch._trace.values import (
+    HALVES,
+    Index,
+    Value,
+    broadcast,
+    mistake,
+    promoted,
+    written_cast,
+)
 
 
 def autocast(value: Value) -> Value:
     kind = current().device.type
     enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
     if enabled and value.dtype in (*HALVES, torch.float32):
-        return cast(value, torch.get_autocast_dtype(kind))
+        return written_cast(value, torch.get_autocast_dtype(kind))
     return value
 
 
@@ -52,7 +61,8 @@ def _contract(
         if dtype not in HALVES:
             return widened_dot(var, factors[0], factors[1], rows, dtype)
         precision = intern("precision", "int", attr=dtype)
-        return algebra.dot(var, factors[0], factors[1], rows, precision)
+        a, b = (before_rounding(factor, dtype, var) for factor in factors)
+        return algebra.dot(var, a, b, rows, precision)
 
     return Value([extents[label] for label in kept], dtype, element)
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from attnc._ir import algebra, integers, sizes
+from attnc._ir.narrowing import before_rounding
 from attnc._ir.nodes import Node, const, intern, refusal, variable
 from attnc.torch._trace.numbers import concrete, node_of, number
 from attnc.torch._trace.ops import elementwise, layout
 from attnc.torch._trace.ops.layout import replaced
 from attnc.torch._trace.ops.registry import listed, op
-from attnc.torch._trace.values import Index, Value, cast, mistake
+from attnc.torch._trace.values import Index, Value, cast, mistake, written_cast
 
 
 class Found(NamedTuple):
@@ -66,16 +67,23 @@ def _along(
 
 
 def _reduce(name: str, input: Value, dim: Any = None, keepdim: bool = False) -> Value:
-    axes = _axes(input, dim)
+    axes, dtype = _axes(input, dim), input.dtype
+
+    def reduced(_: Index, var: Node, term: Node) -> Node:
+        sums_weights = name == "sum" and term.per_score
+        return algebra.reduce(
+            name, var, before_rounding(term, dtype, var) if sums_weights else term
+        )
+
     for axis in reversed(axes):
-        input = _along(input, axis, lambda _, var, x: algebra.reduce(name, var, x), const(1))
+        input = _along(input, axis, reduced, const(1))
     return input if keepdim else layout.squeeze(input, axes)
 
 
 @op("sum")
 def total(input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
     dtype = dtype or (input.dtype if input.dtype.is_floating_point else torch.int64)
-    terms = cast(input, dtype)
+    terms = written_cast(input, dtype)
     if not dtype.is_floating_point:
         terms = cast(terms, torch.int64)
     return cast(_reduce("sum", terms, dim, keepdim), dtype)
@@ -201,7 +209,7 @@ def matrix_or_vector_norm(
 
 @op("softmax")
 def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> Value:
-    scores = cast(input, dtype or input.dtype)
+    scores = written_cast(input, dtype or input.dtype)
     if dim is None or not scores.dtype.is_floating_point:
         raise mistake("needs floats, and a dimension")
     if not scores.rank:
@@ -214,7 +222,7 @@ def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> 
 
 @op("log_softmax")
 def log_softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> Value:
-    scores = cast(input, dtype or input.dtype)
+    scores = written_cast(input, dtype or input.dtype)
     return elementwise.sub(scores, logsumexp(scores, dim, keepdim=True))
 
 
