@@ -18,8 +18,24 @@ struct HeadSplitRule {
   int ctas = 0;            ///< that run at once
   bool triangular = false; ///< a tile sees about half of its batch's queries
   bool packed = false;
+  bool mayDrift = false; ///< so wide a causal gradient depends on the L2 cache
 
   static constexpr int kMost = 32;
+
+  /// 1 or 0: whether a launch has so many waves that they would drift apart. Its items then take
+  /// fewer heads each, so that those which run at once fit the L2 cache anyway.
+  template <typename Int> Int drifts(const SummedWork<Int>& work) const {
+    using std::min;
+    constexpr int kManyWaves = 10, kFewestTiles = 12, kMostBatches = 4096, kMostHeads = 1024;
+    const Int zero = work.heads * 0, one = zero + 1;
+    const auto reaches = [&](Int x, int least) { return min(x / least, one); };
+    const Int tiles = min((work.keys + (blockM - 1)) / blockM, zero + ctas);
+    const Int items =
+        min(work.batches, zero + kMostBatches) * min(work.heads, zero + kMostHeads) * tiles;
+    // The tiles of a longer sequence are one wave by themselves.
+    return reaches(items, kManyWaves * ctas) * reaches(tiles, kFewestTiles) *
+           (one - reaches(tiles, ctas / 2));
+  }
 
   /// The number that should finish first, from 1 to the group's size. Times count steps of 32
   /// queries of one head, and sizes are capped where they no longer matter, to stay within 31 bits.
@@ -53,7 +69,8 @@ struct HeadSplitRule {
                            : ceilDiv(items * splits, ctas) * item;
       best = min(best, (time + (splits > 1 ? kLaunch : 0)) * kMost + (splits - 1));
     }
-    return best - best / kMost * kMost + 1;
+    const Int fastest = best - best / kMost * kMost + 1;
+    return mayDrift ? max(fastest, drifts(work) * std::clamp(group / 4 - 1, 1, 3) + 1) : fastest;
   }
 };
 

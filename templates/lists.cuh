@@ -13,14 +13,20 @@ INLINE void listTiles(int batches, const View<int, 2>& list, Tiles tilesOf, Bloc
   // Lengths that pass the host's bounds by so much that a count could wrap get no work at all.
   constexpr u32 kTooMany = 1u << 31;
   __shared__ u32 total;
-  if (threadIdx.x < kClasses) places[threadIdx.x] = 0, total = 0;
+  __shared__ u32 header[4];
+  if (threadIdx.x < kClasses) places[threadIdx.x] = 0, header[threadIdx.x % 4] = 0, total = 0;
   __syncthreads();
   NO_UNROLL for (bool counts = true;; counts = false) {
     const bool inOrder = !counts && total > capacity;
     if (inOrder && threadIdx.x != 0) return;
     NO_UNROLL for (int batch = threadIdx.x; batch < batches; batch += inOrder ? 1 : blockDim.x) {
       const u32 own = max(tilesOf(batch), 0);
-      const int rank = kClasses - 1 - ((__float_as_int(max(blocksOf(batch), 1)) >> 22) - 254);
+      const int blocks = max(blocksOf(batch), 1);
+      const int rank = kClasses - 1 - ((__float_as_int(blocks) >> 22) - 254);
+      if (const u32 tiles = min(own, 1024u); counts && tiles > 0) {
+        atomicMax(header + 1, min(blocks, 1024));
+        atomicAdd(header + 2, tiles * min(blocks, 1024)), atomicAdd(header + 3, tiles * tiles);
+      }
       int words[kWords]{batch, 0, 0, int(own), factsOf(batch)...};
       const u32 first = atomicAdd(places + (inOrder ? 0 : rank), own);
       if (counts && first + own >= kTooMany) total = kTooMany;
@@ -40,6 +46,7 @@ INLINE void listTiles(int batches, const View<int, 2>& list, Tiles tilesOf, Bloc
         if (const u64 earlier = __shfl_up_sync(~0u, upTo, lanes); laneIndex() >= lanes)
           upTo += earlier;
       places[2 * laneIndex()] = upTo - other - one, places[2 * laneIndex() + 1] = upTo - other;
+      if (laneIndex() > 0 && laneIndex() < 4) list.data[laneIndex()] = header[laneIndex()];
       if (laneIndex() == 31) {
         list.data[0] = upTo + total >= kTooMany ? 0 : min(u32(upTo), capacity);
         total = upTo + total >= kTooMany ? kTooMany : u32(upTo);

@@ -55,8 +55,14 @@ struct Rejection {
 std::optional<Rejection> rejectionOf(const Problem& problem, const Schedule& s, const Gpu& gpu);
 
 inline HeadSplitRule headSplitRule(const Problem& problem, const Schedule& s, const Gpu& gpu) {
-  return {problem.invariant ? 1 : problem.summedHeads, s.blockM, gpu.processors * s.resident,
-          problem.triangular, problem.ragged};
+  return {.group = problem.invariant ? 1 : problem.summedHeads,
+          .blockM = s.blockM,
+          .ctas = gpu.processors * s.resident,
+          .triangular = problem.triangular,
+          .packed = problem.ragged,
+          .mayDrift = s.loop == Loop::DkDvDqWarpgroup && problem.triangular && !problem.sliding &&
+                      !problem.ragged && problem.keySize > 64 && problem.summedHeads >= 4 &&
+                      !problem.invariant};
 }
 
 } // namespace attnc

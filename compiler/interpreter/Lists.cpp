@@ -29,11 +29,13 @@ public:
     ++count_;
   }
 
-  /// The rest of the first row is left as garbage, as on a GPU.
-  void finish() const {
-    if (list_.view.sizes[0] == 0) return;
-    list_.write({2, {}, {1, 1}}, Array::ofInteger(std::min(count_, capacityOf(list_))));
+  /// What is not in the header is left as garbage, as on a GPU.
+  void finish() {
+    header.front() = std::min(count_, capacityOf(list_));
+    if (list_.view.sizes[0] != 0) write(0, header);
   }
+
+  SmallVector<int64_t, 4> header{0};
 
 private:
   void write(int64_t row, ArrayRef<int64_t> entry) const {
@@ -52,6 +54,13 @@ void listTiles(tile::SchedulerOp op, ListWriter& list, const Scope& scope) {
   SmallVector<std::vector<int64_t>> facts;
   for (Region& fact : op.getFacts())
     facts.push_back(ofEachBatch(op.getBatches(), fact, INT32_MIN, scope));
+  std::array<uint32_t, 3> sums{};
+  for (auto [own, keys] : llvm::zip(tiles, blocks)) {
+    const auto count = static_cast<uint32_t>(std::min(own, tile::kMostInHeader));
+    const auto seen = static_cast<uint32_t>(count > 0 ? std::min(keys, tile::kMostInHeader) : 0);
+    sums = {std::max(sums[0], seen), sums[1] + count * seen, sums[2] + count * count};
+  }
+  for (const uint32_t sum : sums) list.header.push_back(static_cast<int32_t>(sum));
   auto order = llvm::to_vector(llvm::seq(std::ssize(tiles)));
   // A list that is cut off stays in order, so that a wrong request displaces none before it.
   if (llvm::sum_of(tiles) <= capacityOf(scope.tensor(op.getList())))

@@ -7,6 +7,11 @@ namespace {
 
 Value ceilDiv(Builder& host, Value a, Value b) { return host.fold<arith::CeilDivSIOp>(a, b); }
 
+Value product(Builder& b, Value x, Value y, StringRef name) {
+  const Value both = b.mul(x, y);
+  return both == x ? x : setName(both, name);
+}
+
 /// Of the items' heads, how many stream the same operands.
 int64_t sharersOf(const KernelParts& parts) {
   auto headsOf = [](tile::LoadOp load) {
@@ -26,6 +31,11 @@ bool readsTableOfHead(const KernelParts& parts) {
       .wasInterrupted();
 }
 
+bool mayIdleBands(const KernelParts& parts, const Schedule& s) {
+  return s.family == Family::Hopper && s.loop == Loop::Forward && s.bands() > 1 && s.splits == 1 &&
+         !parts.filter;
+}
+
 } // namespace
 
 WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& schedule,
@@ -33,29 +43,78 @@ WorkOrder::WorkOrder(Builder& host, const KernelParts& parts, const Schedule& sc
   tile::ItemsOp items = parts.items;
   scf::ForOp loop = parts.loop;
   step_ = static_cast<int64_t>(items.getStep());
+  blockN_ = schedule.blockN;
   front_ = items.getFront();
+  sliding_ = items.getSliding();
   heads_ = items.getHeads();
   rows_ = items.getRows();
-  auto product = [&](Value a, Value b, StringRef name) {
-    const Value both = host.mul(a, b);
-    return both == a ? a : setName(both, name);
-  };
-  allHeads_ = product(items.getBatches(), heads_, "allHeads");
-  tiles_ = setName(ceilDiv(host, rows_, host.i32(step_)), "itemsPerHead");
-  total_ = product(allHeads_, tiles_, "items");
-  const ValueRange arguments = items.getBody()->getArguments();
+  height_ = host.i32(step_);
+  allHeads_ = product(host, items.getBatches(), heads_, "allHeads");
   list_ = items.getListed();
   together_ = list_ ? Value() : items.getTogether();
-  if (!loop || together_) return;
-  if (!list_ && readsTableOfHead(parts)) batches_ = items.getBatches();
-  sharers_ = batches_ ? 1 : sharersOf(parts);
-  lastItems_ = schedule.lastItems(gpu);
-  if (list_) {
-    hasSplits_ = llvm::any_of(list_.getUsers(), llvm::IsaPred<tile::SplitOp>);
-  } else if (parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
-             dependsOn(loop.getUpperBound(), arguments)) {
-    leadingHeads_ = setName(leadingHeads(host, allHeads_, tiles_), "leadingHeads");
+  if (loop && !together_) {
+    if (!list_ && readsTableOfHead(parts)) batches_ = items.getBatches();
+    sharers_ = batches_ ? 1 : sharersOf(parts);
+    lastItems_ = schedule.lastItems(gpu);
+    hasSplits_ = list_ && llvm::any_of(list_.getUsers(), llvm::IsaPred<tile::SplitOp>);
+    const ValueRange arguments = items.getBody()->getArguments();
+    varies_ = !list_ && (parts.filter || dependsOn(loop.getLowerBound(), arguments) ||
+                         dependsOn(loop.getUpperBound(), arguments));
+    triangular_ = items.getTriangular();
+    if (mayIdleBands(parts, schedule)) {
+      heightRule_ = {schedule.bands(), schedule.bandRows, gpu.processors};
+      keys_ =
+          host.size(tile::LoadOp(parts.streamed.front()).getSource().getType().getDim(attn::kRow));
+    }
   }
+  if (heightRule_ && !list_) height_ = chosenHeight(host);
+  countItems(host);
+}
+
+void WorkOrder::countItems(Builder& b) {
+  tiles_ = setName(ceilDiv(b, rows_, height_), "itemsPerHead");
+  total_ = product(b, allHeads_, tiles_, "items");
+  if (varies_) leadingHeads_ = setName(leadingHeads(b, allHeads_, tiles_), "leadingHeads");
+}
+
+Value WorkOrder::gridFor(Builder& host, Value processors) const {
+  const Value ctas = host.min(total_, processors);
+  return heightRule_ && list_ ? host.min(host.mul(ctas, heightRule_->bands), processors) : ctas;
+}
+
+// A triangle takes half of its rows from the mean of their keys.
+TiledWork<IntCode> WorkOrder::workIn(Builder& b) const {
+  const IntCode zero{&b, b.i32(0)}, most = zero + TileHeightRule::kMostKeys;
+  auto less = [&](IntCode keys, IntCode rows) {
+    return triangular_ ? keys - min(rows, keys) / 2 : keys;
+  };
+  if (!list_) {
+    constexpr int kUsualWindow = 512;
+    const IntCode keys = min(zero.with(keys_), sliding_ ? zero + kUsualWindow : most);
+    return {zero.with(allHeads_), zero.with(rows_), keys, less(keys, zero.with(rows_))};
+  }
+  auto header = [&](int64_t column) {
+    return max(zero.with(attn::LookupOp::create(b, list_, Values{b.i32(0), b.i32(column)}, 1)),
+               zero);
+  };
+  auto mean = [&](int64_t column, int64_t unit) {
+    return min(header(column) / max(header(0), zero + 1), most) * static_cast<int>(unit);
+  };
+  return {header(0) * zero.with(heads_), zero.with(rows_), header(1) * static_cast<int>(blockN_),
+          less(mean(2, blockN_), mean(3, step_))};
+}
+
+Value WorkOrder::chosenHeight(Builder& b) const {
+  const TileHeightRule rule = heightRule_.value_or(TileHeightRule());
+  return setName((rule.bandsFor(workIn(b)) * rule.bandRows).value, "height");
+}
+
+WorkOrder WorkOrder::inRole(Builder& b) const {
+  WorkOrder order = *this;
+  if (!heightRule_ || !list_) return order;
+  order.height_ = chosenHeight(b);
+  order.countItems(b);
+  return order;
 }
 
 Value WorkOrder::leadingHeads(Builder& b, Value heads, Value tiles) const {
@@ -85,7 +144,8 @@ WorkOrder::Turn WorkOrder::turnInGroups(Builder& b, Value index) const {
 }
 
 Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
-  const Value entry = b.div(workIndex, heads_), head = b.rem(workIndex, heads_);
+  const Value whole = b.div(workIndex, tiles_), row = b.mul(b.rem(workIndex, tiles_), height_);
+  const Value entry = b.div(whole, heads_), head = b.rem(whole, heads_);
   auto field = [&](StringRef name, int64_t column) -> Value {
     return b.make<attn::LookupOp>(name, list_, Values{b.add(entry, 1), b.i32(column)}, 1);
   };
@@ -97,7 +157,7 @@ Item WorkOrder::listedItem(Builder& b, Value workIndex) const {
                              leadingHeads(b, heads_, tiles));
     return Values{b.add(b.sub(entry, before), turn.rank), turn.head};
   });
-  return rowsFrom(b, setName(own[0], "batch"), setName(own[1], "head"), b.i32(0), step_);
+  return rowsFrom(b, setName(own[0], "batch"), setName(own[1], "head"), row, height_);
 }
 
 Value WorkOrder::inOrder(Builder& host) const {
@@ -135,11 +195,15 @@ Item WorkOrder::item(Builder& b, Value workIndex) const {
   const Value inner = batches_ ? batches_ : heads_;
   const Value slow = b.div(head, inner), fast = b.rem(head, inner);
   return rowsFrom(b, setName(batches_ ? fast : slow, "batch"),
-                  setName(batches_ ? slow : fast, "head"), setName(b.mul(tile, step_), "row"),
-                  step_);
+                  setName(batches_ ? slow : fast, "head"), setName(b.mul(tile, height_), "row"),
+                  height_);
 }
 
 Item WorkOrder::rowsFrom(Builder& b, Value batch, Value head, Value row, int64_t rows) const {
+  return rowsFrom(b, batch, head, row, b.i32(rows));
+}
+
+Item WorkOrder::rowsFrom(Builder& b, Value batch, Value head, Value row, Value rows) const {
   return {batch, head, row, setName(b.min(b.add(row, rows), rows_), "rowEnd")};
 }
 

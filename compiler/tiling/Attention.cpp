@@ -66,6 +66,7 @@ public:
     const Value keys = b_.size(op_.getKey().getType().getDim(attn::kRow));
     kernel_.enter(cast<tile::ScheduleAttr>(op_.getScheduleAttr()), op_.getQuery().getType(),
                   schedule_.blockM, splittingOf(b_, op_, schedule_, gpu, chunks_));
+    kernel_.markMask(problem_.triangular, problem_.sliding);
     if (problem_.byteKeys) recurrence_ = makeRecurrence(); // its scale may be the item's own
     KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, b_.i32(recurrence_->sweeps()), chunks_);
     // Which blocks are faint depends on the tile's other rows.

@@ -98,6 +98,12 @@ void ItemKernel::markFront() {
   if (list_) list_->markFront();
 }
 
+void ItemKernel::markMask(bool triangular, bool sliding) {
+  auto items = cast<tile::ItemsOp>(item_->getParentOp());
+  items.setTriangular(triangular && !sliding);
+  items.setSliding(sliding);
+}
+
 Value ItemKernel::goInWaves(int64_t ctas, Value drifts) {
   if (list_) return {};
   auto items = cast<tile::ItemsOp>(item_->getParentOp());

@@ -70,6 +70,9 @@ public:
 
   /// Has the first rows' items go first.
   void markFront();
+  /// Notes how the number of keys varies among the rows.
+  void markMask(bool triangular, bool sliding);
+  [[nodiscard]] bool isListed() const { return list_.has_value(); }
   /// Has those go in groups of heads that fill `ctas` about twice, and gives the wave of its group
   /// that this item is in. Null for listed items.
   Value goInWaves(int64_t ctas, Value drifts);

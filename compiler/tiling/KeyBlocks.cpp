@@ -36,7 +36,8 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
   reach_ = {first, reach.some.end};
   Value any = b_.less(first, reach.some.end);
-  if (kernel.splits) any = b_.both(b_.less(kernel.rows.first, kernel.length), any);
+  if (kernel.isListed() && !op.getGradient())
+    any = b_.both(b_.less(kernel.rows.first, kernel.length), any);
   outside_ = setName(b_.add(b_.div(keys, size), 1), "outside");
   begin_ = setName(b_.select(any, b_.div(first, size), outside_), "firstBlock");
   iterationsEnd_ =

@@ -2,6 +2,7 @@
 
 #include "compiler/analysis/FusedPasses.h"
 #include "compiler/choose/Spec.h"
+#include "compiler/support/IntCode.h"
 #include "compiler/support/PackedRows.h"
 
 using namespace mlir;
@@ -10,23 +11,6 @@ namespace attnc {
 namespace {
 
 constexpr int64_t kMostColumns = 64; // that a thread has loads in flight for
-
-/// An integer that isn't negative, as the code that a launch's plan works it out by.
-struct HostInt {
-  Builder* b;
-  Value value;
-
-  [[nodiscard]] HostInt with(Value other) const { return {b, other}; }
-  HostInt operator+(HostInt y) const { return with(b->add(value, y.value)); }
-  HostInt operator-(HostInt y) const { return with(b->sub(value, y.value)); }
-  HostInt operator*(HostInt y) const { return with(b->mul(value, y.value)); }
-  HostInt operator/(HostInt y) const { return with(b->div(value, y.value)); }
-  HostInt operator+(int y) const { return *this + with(b->i32(y)); }
-  HostInt operator*(int y) const { return *this * with(b->i32(y)); }
-  HostInt operator/(int y) const { return *this / with(b->i32(y)); }
-  friend HostInt min(HostInt x, HostInt y) { return x.with(x.b->min(x.value, y.value)); }
-  friend HostInt max(HostInt x, HostInt y) { return x.with(x.b->max(x.value, y.value)); }
-};
 
 /// Where a row of a tile.store's target lies in its buffer.
 Place storedPlace(Builder& b, Value target, Place at) {
@@ -45,31 +29,14 @@ PartialSums::PartialSums(ItemKernel& kernel, ArrayRef<attn::AttentionOp> ops,
     return;
   attn::AttentionOp op = ops.front();
   auto size = [&](Value tensor, int axis) {
-    return HostInt{&b_, b_.size(typeOf(tensor).getDim(axis))};
+    return IntCode{&b_, b_.size(typeOf(tensor).getDim(axis))};
   };
   const Value keys = op.getQuery();
-  splits_ = setName(headSplitRule(problem, schedule, gpu)
-                        .splitsFor<HostInt>({size(keys, attn::kBatch), size(keys, attn::kHead),
-                                             size(keys, attn::kRow), size(op.getKey(), attn::kRow)})
-                        .value,
-                    "headSplits");
-  if (schedule.loop == Loop::DkDvDqWarpgroup && problem.triangular && !problem.sliding &&
-      !problem.ragged && problem.keySize > 64 && group_ >= 4) {
-    constexpr int kManyWaves = 10, kFewestTiles = 12, kMostHeads = 4096;
-    const HostInt one{&b_, b_.i32(1)}, zero = one * 0;
-    auto reaches = [&](HostInt x, int least) { return min(x / least, one); };
-    const HostInt tiles = min((size(keys, attn::kRow) + (schedule.blockM - 1)) / schedule.blockM,
-                              zero + gpu.processors);
-    const HostInt items = min(size(keys, attn::kBatch), zero + kMostHeads) *
-                          min(size(keys, attn::kHead), zero + kMostHeads / 4) * tiles;
-    // The tiles of a longer sequence are one wave by themselves.
-    const HostInt drifts = reaches(items, kManyWaves * gpu.processors) *
-                           reaches(tiles, kFewestTiles) *
-                           (one - reaches(tiles, gpu.processors / 2));
-    drifts_ = setName(drifts.value, "drifts");
-    splits_ = setName(b_.max(splits_, (drifts * std::clamp(group_ / 4 - 1, 1, 3) + 1).value),
-                      "headSplits");
-  }
+  const SummedWork<IntCode> work{size(keys, attn::kBatch), size(keys, attn::kHead),
+                                 size(keys, attn::kRow), size(op.getKey(), attn::kRow)};
+  const HeadSplitRule rule = headSplitRule(problem, schedule, gpu);
+  splits_ = setName(rule.splitsFor(work).value, "headSplits");
+  if (rule.mayDrift) drifts_ = setName(rule.drifts(work).value, "drifts");
   isSplit_ = setName(b_.min(b_.add(splits_, -1), b_.i32(1)), "isSplit");
 }
 

@@ -15,8 +15,7 @@ public:
   /// Work items for each group; null if that is always one.
   [[nodiscard]] Value splits() const { return splits_; }
 
-  /// 1 or 0, or null for never: whether a launch has so many waves that they would drift apart. Its
-  /// items then take fewer heads each, so that those which run at once fit the L2 cache anyway.
+  /// As HeadSplitRule has it, or null for never.
   [[nodiscard]] Value drifts() const { return drifts_; }
 
   /// Of the query heads, those that the kernel's item goes through.

@@ -5,7 +5,8 @@ def Tile_SchedulerOp : Tile_HostOp<"scheduler", [MemoryEffects<[MemRead, MemWrit
   let description = [{
     For each batch `b`, the regions give its tiles of rows, `t[b]`, at least 0, and the blocks of
     keys that one of them reads. Row 0 of the list begins with the number of rows that follow, as far
-    as they fit. Each holds `b`, the tile, how many of the batch's come before it, `t[b]`, and what
+    as they fit, and goes on with the most blocks, the sum of `t[b]` times the blocks, and that of `t[b]` squared. In those,
+    no count is above 1,024, and sums wrap. Each later row holds `b`, the tile, how many of the batch's come before it, `t[b]`, and what
     each region of `facts` gives for the batch.
 
     Batches come by falling blocks, to within a factor of 1.5, if all fit, and otherwise in order.

@@ -60,7 +60,8 @@ inline constexpr int64_t kAddendBytes = 16;
 /// Of the elements that a tile.lookup gives; null if it can't read the table.
 mlir::Type lookedUpTypeOf(attn::TensorType table);
 
-inline constexpr int64_t kListColumns = 4; ///< of a list of work, before any facts
+inline constexpr int64_t kMostInHeader = 1024; ///< of the counts that a tile.scheduler sums up
+inline constexpr int64_t kListColumns = 4;     ///< of a list of work, before any facts
 /// As tile.split, tile.plan and tile.merge describe them.
 inline constexpr int64_t kSplitBits = 9, kMostSplits = 256, kMostPartials = 1 << 22;
 inline constexpr int64_t kMergedRows = 8;

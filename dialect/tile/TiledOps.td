@@ -100,12 +100,13 @@ def Tile_ItemsOp : Tile_Op<"items", [
   let description = [{
     Runs its body, in any order, for each batch, each head and each run of `step` rows. The body
     gets the batch, the head, the first row, and `min(first + step, rows)`. The rows of every tile
-    that depends on the first row are independent, so a schedule may cut an item into bands.
+    that depends on the first row are independent, so a schedule may cut an item into bands, or into lower items.
 
     With a list from `tile.scheduler` or `tile.split`, only as many batches run as it has rows after its
     first. `front` says that a head's first rows
-    take longest, not its last. `together` asks for the heads of all batches to go in groups of so many, at least 1,
-    of which the first also has those left over. Neither changes a result.
+    take longest, not its last, `triangular` that each row sees a key more than the next, and `sliding` that all see a window
+    of about one length. `together` asks for the heads of all batches to go in groups of so many, at least 1,
+    of which the first also has those left over. None changes a result.
 
     A `tile.add_product` at the item's batch adds only to the same part of the buffer's heads as the item's head is of
     `heads`. With `splits`, each so many heads count as one for that.
@@ -118,11 +119,13 @@ def Tile_ItemsOp : Tile_Op<"items", [
   }];
   let arguments = (ins I32:$batches, I32:$heads, I32:$rows, Tile_Count<16, 1024>:$step,
                        Optional<Attn_Tensor>:$listed, Optional<I32>:$together,
-                       Optional<I32>:$splits, UnitAttr:$front);
+                       Optional<I32>:$splits, UnitAttr:$front, UnitAttr:$sliding,
+                       UnitAttr:$triangular);
   let regions = (region SizedRegion<1>:$bodyRegion);
   let assemblyFormat = [{
     $batches `,` $heads `,` $rows `step` $step (`listed` $listed^ `:` custom<Tensor>(type($listed)))?
-    (`together` $together^)? (`splits` $splits^)? (`front` $front^)?
+    (`together` $together^)? (`splits` $splits^)? (`front` $front^)? (`sliding` $sliding^)?
+    (`triangular` $triangular^)?
     attr-dict-with-keyword custom<Body>($bodyRegion)
   }];
   let hasVerifier = 1;

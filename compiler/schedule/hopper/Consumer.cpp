@@ -100,8 +100,9 @@ void Consumer::receiveItem(size_t count) {
   stationarySlots_.clear();
   stationaryTiles_.clear();
   while (stationarySlots_.size() < count) awaitNextStationary();
-  place_ = fetchMessage(b_, "item", "hasItem", stationaryPorts_[0], stationarySlots_[0]);
-  hasItem_ = {place_.pop_back_val()};
+  place_ = b_.make<tile::FetchOp>("item", stationaryPorts_[0], stationarySlots_[0]).getResults();
+  hasItem_ = {isSet(b_, place_.back(), "hasItem")};
+  if (!plan_.order.mayBeLower()) place_.pop_back();
 }
 
 void Consumer::forEachItem(function_ref<void()> body) {
@@ -117,6 +118,7 @@ void Consumer::forEachItem(function_ref<void()> body) {
 }
 
 Item Consumer::currentItem() {
+  if (plan_.order.mayBeLower()) return {place_[0], place_[1], place_[2], place_[3]};
   return plan_.order.rowsFrom(b_, place_[0], place_[1], place_[2], schedule_.blockM);
 }
 
@@ -126,7 +128,7 @@ Item Consumer::ownBand(Item item) {
 }
 
 void Consumer::nameItem() {
-  for (auto [value, name] : llvm::zip(place_, std::array{"batch", "head", "row"}))
+  for (auto [value, name] : llvm::zip(place_, std::array{"batch", "head", "row", "rowEnd"}))
     setName(value, name);
 }
 

@@ -119,7 +119,7 @@ protected:
   Value statisticsPort_, dsPort_;
 
   // What the consumer holds at the point being built.
-  Values place_, hasItem_; ///< the item's batch, head and row
+  Values place_, hasItem_; ///< the item's batch, head and row, and where its height varies, its end
   Values stationarySlots_, stationaryTiles_;
   Values early_, late_; ///< slots of this iteration; null until awaited
   /// What has come of the next iteration. Only a filtered one has an index, and says whether it

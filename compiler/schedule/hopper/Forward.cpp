@@ -42,11 +42,19 @@ public:
     state.append(next_.state());
     state.push_back(&products_);
     b_.repeat(flatten(state), [&](ValueRange carried) {
+      auto after = [&](auto step) {
+        unflatten(state, carried);
+        (this->*step)();
+        Values next = flatten(state);
+        next.append(hasItem_);
+        return next;
+      };
+      if (!plan_.order.mayBeLower()) return after(&Forward::runItem);
       unflatten(state, carried);
-      runItem();
-      Values next = flatten(state);
-      next.append(hasItem_);
-      return next;
+      const Item item = currentItem();
+      return b_.choose(
+          setName(b_.less(ownBand(item).row, item.rowEnd), "isUsed"),
+          [&] { return after(&Forward::runItem); }, [&] { return after(&Forward::passItem); });
     });
     finishStores();
   }
@@ -70,6 +78,34 @@ private:
     if (isEmpty) emptyIterations(idleFrom);
     idleIterations(idleFrom, end);
     finishItem();
+  }
+
+  /// A band that lies past its item's end only passes the slots and its turns on.
+  void passItem() {
+    const Item item = currentItem();
+    const Value end = parts_.recompute(b_, loop_.getUpperBound(), parts_.at(item));
+    release(plan_.early, next_.slots);
+    releaseStationary();
+    b_.loop("passed", b_.add(firstIndex(item), 1), end, {}, [&](Value, ValueRange) {
+      pingPong([] {});
+      release(plan_.late, await(plan_.late));
+      release(plan_.early, await(plan_.early));
+      return Values();
+    });
+    release(plan_.late, await(plan_.late));
+    awaitNext(plan_.early.size());
+    startNextItem([] {});
+    finishFirstGemms(0);
+  }
+
+  /// Its first GEMMs, in one turn with what `before` issues.
+  void startNextItem(function_ref<void()> before) {
+    if (plan_.stationaryComeEarly()) receiveItem(stationary_.size());
+    pingPong([&] {
+      before();
+      if (!plan_.stationaryComeEarly()) receiveItem(stationary_.size());
+      startFirstGemms();
+    });
   }
 
   void firstIteration() {
@@ -178,12 +214,7 @@ private:
 
   /// The last second GEMMs, the next item's first ones, and under those this item's epilogue.
   void finishItem() {
-    if (plan_.stationaryComeEarly()) receiveItem(stationary_.size());
-    pingPong([&] {
-      issue(plan_.secondGemms);
-      if (!plan_.stationaryComeEarly()) receiveItem(stationary_.size());
-      startFirstGemms();
-    });
+    startNextItem([&] { issue(plan_.secondGemms); });
     carryState(loop_.getResults());
     finishSecondGemms(loop_.getResults(), late_, products_.size());
     cloneEpilogue();
@@ -257,7 +288,7 @@ private:
 
 void buildForward(Builder& b, const HopperPlan& plan, Value instance) {
   Forward consumer(b, plan, instance);
-  plan.order.whenBusy(b, [&] { consumer.run(); });
+  plan.order.inRole(b).whenBusy(b, [&] { consumer.run(); });
 }
 
 } // namespace attnc

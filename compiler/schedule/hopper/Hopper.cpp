@@ -170,7 +170,7 @@ LogicalResult scheduleForHopper(Builder& b, const KernelParts& parts, const Sche
   const std::optional<int64_t> passed = sharesP ? sharedPBytes(plan) : 0;
   if (!passed) return failure();
   makeTensorMaps(b, plan);
-  plan.grid = setName(b.min(order.total(), b.make<tile::ProcessorsOp>("processors")), "ctas");
+  plan.grid = setName(order.gridFor(b, b.make<tile::ProcessorsOp>("processors")), "ctas");
   plan.interleaving = Interleaving::of(b, parts, order, plan.grid);
   const llvm::scope_exit cleanup([&] {
     if (plan.interleaving) plan.interleaving->finish();

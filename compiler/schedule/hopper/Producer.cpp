@@ -10,8 +10,8 @@ namespace {
 
 class Producer {
 public:
-  Producer(Builder& b, const HopperPlan& plan)
-      : b_(b), plan_(plan), parts_(plan.parts), streamPorts_(openStreams(b, plan)) {
+  Producer(Builder& b, const HopperPlan& plan, const WorkOrder& order)
+      : b_(b), plan_(plan), order_(order), parts_(plan.parts), streamPorts_(openStreams(b, plan)) {
     for (int band = 0; band < plan.schedule.bands(); ++band)
       for (const Channel& channel : plan.stationary)
         stationaryPorts_.push_back(
@@ -21,7 +21,7 @@ public:
   }
 
   void run() {
-    total_ = plan_.order.count(b_);
+    total_ = order_.count(b_);
     const Values past =
         b_.repeat(Values{b_.make<tile::CtaOp>("workIndex")}, [&](ValueRange workIndex) {
           const Value next = feed(workIndex.front());
@@ -89,8 +89,9 @@ private:
   }
 
   void sendStationary(std::optional<Item> item) {
-    const Values message =
-        item ? Values{item->batch, item->head, item->row, b_.i32(1)} : Values(4, b_.i32(0));
+    const Values message = item ? Values{item->batch, item->head, item->row,
+                                         order_.mayBeLower() ? item->rowEnd : b_.i32(1)}
+                                : Values(4, b_.i32(0));
     const Value* port = stationaryPorts_.begin();
     for (int band = 0; band < plan_.schedule.bands(); ++band)
       for (const Channel& channel : plan_.stationary)
@@ -151,7 +152,7 @@ private:
   }
 
   Value feed(Value workIndex) {
-    Item item = plan_.order.item(b_, workIndex);
+    Item item = order_.item(b_, workIndex);
     if (plan_.interleaving) item = plan_.interleaving->awaitUnit(b_, item);
     const Value end =
         parts_.recompute(b_, scf::ForOp(parts_.loop).getUpperBound(), parts_.at(item));
@@ -166,6 +167,7 @@ private:
 
   Builder& b_;
   const HopperPlan& plan_;
+  const WorkOrder& order_;
   const KernelParts& parts_;
   DenseMap<Value, Value> streamPorts_;
   Values stationaryPorts_; ///< band by band
@@ -176,8 +178,9 @@ private:
 } // namespace
 
 void buildProducer(Builder& b, const HopperPlan& plan) {
-  Producer producer(b, plan);
-  plan.order.whenBusy(b, [&] { producer.run(); });
+  const WorkOrder order = plan.order.inRole(b);
+  Producer producer(b, plan, order);
+  order.whenBusy(b, [&] { producer.run(); });
 }
 
 } // namespace attnc
