@@ -2,6 +2,7 @@
 
 #include "compiler/Signature.h"
 #include "compiler/analysis/Intervals.h"
+#include "compiler/support/Places.h"
 #include "dialect/attn/ScalarOps.h"
 
 #include <llvm/ADT/SetVector.h>
@@ -94,7 +95,58 @@ bool sparesAKey(attn::AttentionOp op, Value condition, bool spares) {
   return false;
 }
 
+/// Whether a number that only a launch knows is added to a score or takes its place: as it is, or
+/// times others like it and a choice. A factor on the product or on a distance is no such number.
+bool addsUnknown(Region& score) {
+  const Value product = score.getArgument(0);
+  llvm::SetVector<Value> terms;
+  terms.insert(yielded(score));
+  auto isDistance = [&](Value x) {
+    return !x.getDefiningOp<arith::SelectOp>() && !dependsOn(x, product) &&
+           dependsOn(x, score.getArguments().take_back(2));
+  };
+  for (size_t n = 0; n < terms.size(); ++n) {
+    Value term = terms[n];
+    Operation* op = term.getDefiningOp();
+    if (term == product || matchPattern(term, m_Constant())) continue;
+    if (term.getParentRegion() != &score || isa<attn::LookupOp>(op)) return true;
+    if (isa<arith::MulFOp, arith::DivFOp>(op)) {
+      const bool scales = dependsOn(term, product);
+      for (const Value factor : op->getOperands())
+        if (scales ? dependsOn(factor, product) : llvm::none_of(op->getOperands(), isDistance))
+          terms.insert(factor);
+    } else if (isa<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::SelectOp, attn::RoundF16Op,
+                   attn::RoundBf16Op>(op)) {
+      terms.insert_range(op->getOperands().take_back(2));
+    }
+  }
+  return false;
+}
+
 } // namespace
+
+bool mayHideByBias(Region& score) {
+  constexpr float kLarge = 1e4;
+  if (addsUnknown(score)) return true;
+  llvm::SetVector<Value> terms;
+  terms.insert(yielded(score));
+  for (size_t n = 0; n < terms.size(); ++n) {
+    if (APFloat constant(0.0F); matchPattern(terms[n], m_ConstantFloat(&constant)) &&
+                                constant.isFinite() &&
+                                std::abs(constant.convertToFloat()) >= kLarge)
+      return true;
+    Operation* op = terms[n].getDefiningOp();
+    if (isa_and_present<attn::LookupOp>(op) &&
+        dependsOn(terms[n], score.getArguments().take_back(2)))
+      return true;
+    if (isa_and_present<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp, arith::NegFOp,
+                        arith::SelectOp, arith::MaxNumFOp, arith::MaximumFOp, arith::MinNumFOp,
+                        arith::MinimumFOp, attn::NanIfOp, attn::DetachOp, attn::RoundF16Op,
+                        attn::RoundBf16Op>(op))
+      terms.insert_range(op->getOperands().take_back(2));
+  }
+  return false;
+}
 
 bool readsFloatMask(attn::LookupOp lookup) {
   const ValueRange at = lookup->getBlock()->getArguments().take_back(4);

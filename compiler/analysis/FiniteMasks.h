@@ -18,6 +18,10 @@ bool readsFloatMask(attn::LookupOp lookup);
 /// Whether a value is a large negative constant, or a scalar input that may be.
 bool mayBeFill(Value value);
 
+/// Whether all of a row's scores may be so low, as under a bias of -1e9, that its LSE has no bits
+/// left for the count of its keys. Its P then doesn't add up to 1.
+bool mayHideByBias(mlir::Region& score);
+
 /// Moves a condition to the mask where it makes scores the least float, and each row is sure to
 /// have a key that it spares. Says whether it did.
 bool hardenMask(attn::AttentionOp op);

@@ -1,10 +1,14 @@
 #include "compiler/fusion/Writer.h"
 
 #include "compiler/Signature.h"
+#include "compiler/analysis/FiniteMasks.h"
+#include "compiler/support/LseResidual.h"
 #include "compiler/support/Places.h"
 
 #include <llvm/ADT/SetVector.h>
 #include <llvm/Support/SaveAndRestore.h>
+
+#include <cfloat>
 
 using namespace mlir;
 
@@ -101,6 +105,49 @@ Expr Writer::statisticOf(const RowPass& pass) {
                      .type = host_.getF32Type(),
                      .operands = plainIndices(pool_, rowsOf(pass.domain), kColumn),
                      .pass = alone});
+}
+
+/// Adds to each difference with an LSE that is read from memory what its rounding has lost, if a
+/// bias may have left it no bits for the count of keys. The epilogue's `own` gets that anyway.
+Expr Writer::withResiduals(Expr e, Expr own) {
+  if (!e->usesAny(kStatistics) || shares_.contains(e)) return e;
+  auto residualOf = [&](Expr x) -> Expr {
+    if (x->is(Op::MaxNumF) && x->operands[1]->equals(-FLT_MAX)) x = x->operands[0];
+    const bool isLse = x->kind == Node::Kind::Statistic && x != own && x->pass->product &&
+                       x->pass->reduction == attn::Reduction::Softmax;
+    return isLse && mayHideByBias(tensorOf(x).getDefiningOp<attn::AttentionOp>().getScore())
+               ? lostBy(x)
+               : nullptr;
+  };
+  return pool_.rewrite(
+      e, [](Expr) { return nullptr; },
+      [&](Expr x) -> Expr {
+        if (!x->is(Op::SubF)) return nullptr;
+        Expr gap = pool_.make(*x);
+        for (auto [side, op] : llvm::zip(x->operands, std::array{Op::AddF, Op::SubF}))
+          if (const Expr residual = residualOf(side)) gap = pool_.scalar(op, {gap, residual});
+        return gap;
+      });
+}
+
+/// The logarithm of what its row's weights add up to. That pass skips rows whose LSE is precise.
+Expr Writer::lostBy(Expr lse) {
+  using Real = arith::CmpFPredicate;
+  const RowPass& pass = *lse->pass;
+  const Expr plain = statisticOf(pass), zero = pool_.real(0);
+  const Expr isCoarse =
+      pool_.scalar(Op::OrI, {pool_.compare(Real::OLT, plain, pool_.real(-kPreciseLse)),
+                             pool_.compare(Real::OGT, plain, pool_.real(kPreciseLse))});
+  const Expr floored = pool_.scalar(Op::MaxNumF, {plain, pool_.real(-FLT_MAX)});
+  const Expr share = pool_.scalar(
+      Op::Select,
+      {isCoarse, pool_.scalar(Op::Exp, pool_.scalar(Op::SubF, {pass.score, floored})), zero});
+  shares_.insert(share);
+  Node sum = *lse;
+  sum.pass = pool_.pass({attn::Reduction::Sum, pass.domain, pass.product, share});
+  const Expr total = pool_.make(sum);
+  return pool_.scalar(Op::Detach, pool_.scalar(Op::Select, {pool_.compare(Real::OGT, total, zero),
+                                                            pool_.scalar(Op::Log, total), zero}));
 }
 
 /// The output of an attention that can take all of `e` as its epilogue, if there is one.
@@ -243,12 +290,13 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   const Expr scaled =
       pool_.scalar(Op::MulF, {s, pool_.scalar(Op::MulF, {query.factor, key.factor})});
   const bool sums = pass.reduction == attn::Reduction::Sum;
-  const Checked checked = pass.reduction == attn::Reduction::Softmax ? splitCheck(pass.score)
-                                                                     : Checked{nullptr, pass.score};
+  const Expr written = withResiduals(pass.score);
+  const Checked checked =
+      pass.reduction == attn::Reduction::Softmax ? splitCheck(written) : Checked{nullptr, written};
   const Masked score =
       splitMask(pool_, pool_.replace(checked.rest, s, scaled), sums ? 0 : -INFINITY);
   const Expr weight =
-      pass.weight != nullptr ? pool_.replace(pass.weight, s, scaled) : pool_.real(1);
+      pass.weight != nullptr ? pool_.replace(withResiduals(pass.weight), s, scaled) : pool_.real(1);
 
   auto indices = [&](Arguments leading, Use last, StringRef name) {
     leading.append({{pool_.index(kBatch), "b"},
@@ -262,8 +310,8 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   fill(regions[0], indices({{s, "s"}}, kKey, "j"), score.rest, 1, location);
   fill(regions[1], indices({}, kKey, "j"), score.mask, 1, location);
   fill(regions[2], indices({{s, "s"}}, kKey, "j"), weight, 1, location);
-  fill(regions[3], indices({{output, "o"}, {statistic, "statistic"}}, kColumn, "c"), epilogue, 2,
-       location);
+  fill(regions[3], indices({{output, "o"}, {statistic, "statistic"}}, kColumn, "c"),
+       withResiduals(epilogue, statistic), 2, location);
   if (!exact_ && !element.isF32()) approximate(regions[0]), approximate(regions[2]);
   if (checked.holds != nullptr)
     fill(regions[4], indices({}, kKey, "j"), checked.holds, 1, location);
@@ -317,10 +365,10 @@ Value Writer::rows(attn::TensorType type, Expr e, Location location) {
   for (const Expr node : own) {
     const int64_t width = checkWidth(node->pass->domain.getDim(attn::kColumn));
     extents.push_back(node->pass->reduction == attn::Reduction::Sum ? width : -width);
-    fill(regions.emplace_back(), arguments, node->pass->score, 8, location);
+    fill(regions.emplace_back(), arguments, withResiduals(node->pass->score), 8, location);
     arguments.emplace_back(node, "reduced");
   }
-  fill(regions.emplace_back(), arguments, e, 8, location);
+  fill(regions.emplace_back(), arguments, withResiduals(e), 8, location);
   auto op = attn::RowsOp::create(host_, location, type, extents, regions.size());
   for (auto [target, source] : llvm::zip(op.getBodies(), regions)) target.takeBody(source);
   return op;

@@ -40,6 +40,8 @@ private:
   Value read(Builder& b, Value table, mlir::ValueRange indices, int64_t run);
   Value tensorOf(Expr node);
   Expr statisticOf(const RowPass& pass);
+  Expr withResiduals(Expr e, Expr own = nullptr);
+  Expr lostBy(Expr lse);
 
   void fill(mlir::Region& region, const Arguments& arguments, Expr e, int64_t run,
             mlir::Location location);
@@ -52,6 +54,7 @@ private:
   llvm::DenseMap<const RowPass*, Value> statistics_, outputs_;
   llvm::DenseMap<std::pair<Value, mlir::Type>, Value> operands_;
   llvm::DenseMap<Value, Value> stored_;
+  llvm::DenseSet<Expr> shares_; ///< the scores of the passes that find residuals
   int depth_ = 0;
 };
 

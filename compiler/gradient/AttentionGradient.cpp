@@ -1,6 +1,7 @@
 // The gradient of attn.attention, as more attentions that compute its scores again: dQ = ds K is a
 // pass over the keys, and dK = ds^T Q and dV = p^T dO are passes over the queries. A schedule may
 // fuse them in one kernel. Slopes.h says what ds is.
+#include "compiler/analysis/FiniteMasks.h"
 #include "compiler/gradient/Sink.h"
 #include "compiler/gradient/Slopes.h"
 #include "compiler/support/LseResidual.h"
@@ -14,9 +15,6 @@ namespace attnc::gradient {
 namespace {
 
 using attn::Reduction;
-
-/// Up to here, an LSE's rounding changes the weights by under 2^-16.
-constexpr float kPreciseLse = 256;
 
 bool hasEpilogue(attn::AttentionOp op) {
   return op.getValue() && yielded(op.getEpilogue()) != op.getEpilogue().getArgument(0);
@@ -102,6 +100,7 @@ public:
                       : slopes_.results.pack(host_, plainCopy(host_, op, Value()).getStatistic());
     if (sink_ && !total) slopes_.lse = sink_->totalFrom(host_, slopes_.lse);
     if (mayHideByBias(op.getScore())) slopes_.totals = totalsOf(host_, slopes_);
+    slopes_.distrustsLse = !slopes_.totals && !sink_;
     const Value exact = upstream && tablesMagnifyDelta() ? deltaOverKeys() : Value();
     auto product = [&](Builder& b, ValueRange at) {
       if (exact || !upstream) return read(b, exact, at);

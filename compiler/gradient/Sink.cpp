@@ -1,5 +1,6 @@
 #include "compiler/gradient/Sink.h"
 
+#include "compiler/analysis/FiniteMasks.h"
 #include "compiler/analysis/FusedPasses.h"
 #include "compiler/gradient/Slopes.h"
 #include "compiler/support/Places.h"

@@ -28,9 +28,9 @@ public:
   Value share() {
     const Factors factors(b_, score_.result(), x_);
     if (!factors.varying || (factors.varying != x_.front() && !isBounded(factors.varying, x_)))
-      return b_.fold<math::ExpOp>(minus(b_, score_.result(), floored(b_, ofRow(slopes_.lse))));
+      return b_.fold<math::ExpOp>(minus(b_, score_.result(), floored(b_, lse())));
     const Value log2e = b_.f32(std::numbers::log2e_v<float>);
-    const Value shift = minus(b_, Value(), floored(b_, times(b_, ofRow(slopes_.lse), log2e)));
+    const Value shift = minus(b_, Value(), floored(b_, times(b_, lse(), log2e)));
     return b_.fold<math::Exp2Op>(
         b_.fold<math::FmaOp>(factors.varying, times(b_, orOne(factors.uniform), log2e), shift));
   }
@@ -66,6 +66,18 @@ private:
     return arguments;
   }
 
+  /// One so large that P would have no digits left is NaN, unless something corrects it.
+  Value lse() {
+    const Value stored = ofRow(slopes_.lse);
+    if (!slopes_.distrustsLse) return stored;
+    const Value size = b_.fold<math::AbsFOp>(stored);
+    auto isBelow = [&](Value x, Value y) {
+      return b_.fold<arith::CmpFOp>(arith::CmpFPredicate::OLT, x, y);
+    };
+    return b_.select(b_.both(isBelow(b_.f32(0x1p20F), size), isBelow(size, b_.f32(INFINITY))),
+                     b_.f32(NAN), stored);
+  }
+
   Value orOne(Value x) { return x ? x : b_.f32(1); }
   Value ofRow(Value tensor) { return slopes_.results.read(b_, tensor, at_); }
 
@@ -99,58 +111,7 @@ private:
   Inlined score_, weight_;
 };
 
-/// Whether a number that only a launch knows is added to a score or takes its place: as it is, or
-/// times others like it and a choice. A factor on the product or on a distance is no such number.
-bool addsUnknown(Region& score) {
-  const Value product = score.getArgument(0);
-  llvm::SetVector<Value> terms;
-  terms.insert(yielded(score));
-  auto isDistance = [&](Value x) {
-    return !x.getDefiningOp<arith::SelectOp>() && !dependsOn(x, product) &&
-           dependsOn(x, score.getArguments().take_back(2));
-  };
-  for (size_t n = 0; n < terms.size(); ++n) {
-    Value term = terms[n];
-    Operation* op = term.getDefiningOp();
-    if (term == product || matchPattern(term, m_Constant())) continue;
-    if (term.getParentRegion() != &score || isa<attn::LookupOp>(op)) return true;
-    if (isa<arith::MulFOp, arith::DivFOp>(op)) {
-      const bool scales = dependsOn(term, product);
-      for (const Value factor : op->getOperands())
-        if (scales ? dependsOn(factor, product) : llvm::none_of(op->getOperands(), isDistance))
-          terms.insert(factor);
-    } else if (isa<arith::AddFOp, arith::SubFOp, arith::NegFOp, arith::SelectOp, attn::RoundF16Op,
-                   attn::RoundBf16Op>(op)) {
-      terms.insert_range(op->getOperands().take_back(2));
-    }
-  }
-  return false;
-}
-
 } // namespace
-
-bool mayHideByBias(Region& score) {
-  constexpr float kLarge = 1e4;
-  if (addsUnknown(score)) return true;
-  llvm::SetVector<Value> terms;
-  terms.insert(yielded(score));
-  for (size_t n = 0; n < terms.size(); ++n) {
-    if (APFloat constant(0.0F); matchPattern(terms[n], m_ConstantFloat(&constant)) &&
-                                constant.isFinite() &&
-                                std::abs(constant.convertToFloat()) >= kLarge)
-      return true;
-    Operation* op = terms[n].getDefiningOp();
-    if (isa_and_present<attn::LookupOp>(op) &&
-        dependsOn(terms[n], score.getArguments().take_back(2)))
-      return true;
-    if (isa_and_present<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp, arith::NegFOp,
-                        arith::SelectOp, arith::MaxNumFOp, arith::MaximumFOp, arith::MinNumFOp,
-                        arith::MinimumFOp, attn::NanIfOp, attn::DetachOp, attn::RoundF16Op,
-                        attn::RoundBf16Op>(op))
-      terms.insert_range(op->getOperands().take_back(2));
-  }
-  return false;
-}
 
 Value floored(Builder& b, Value lse) { return b.fold<arith::MaxNumFOp>(lse, b.f32(-FLT_MAX)); }
 

@@ -16,6 +16,7 @@ struct Slopes {
   Value lse;    ///< null for a sum
   Value offset; ///< D for a softmax, and dSum for a sum
   Value totals; ///< of P over each row, by which it is then divided unless it is 0; mostly null
+  bool distrustsLse = false; ///< nothing corrects one that has lost its digits
 
   /// P, before that.
   Value share(Builder& b, mlir::ValueRange x) const;
@@ -31,9 +32,5 @@ struct Slopes {
 
 /// `lse`, made finite where a row has no visible key.
 Value floored(Builder& b, Value lse);
-
-/// Whether all of a row's scores may be so low, as under a bias of -1e9, that its LSE has no bits
-/// left for the count of its keys. Its P then doesn't add up to 1.
-bool mayHideByBias(mlir::Region& score);
 
 } // namespace attnc::gradient

@@ -6,6 +6,9 @@
 
 namespace attnc {
 
+/// Up to here, an LSE's rounding changes the weights by under 2^-16.
+inline constexpr float kPreciseLse = 256;
+
 /// Gives an epilogue a third argument, the residual, and adds that to each difference with the LSE.
 Value takeResidual(mlir::Region& epilogue);
 

@@ -19,6 +19,7 @@ def Attn_Dialect : Dialect {
     and integer arithmetic on them must not overflow.
   }];
   let useDefaultTypePrinterParser = 1;
+  let hasConstantMaterializer = 1;
   let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::math::MathDialect"];
 }
 

@@ -59,6 +59,11 @@ ParseResult parseDim(AsmParser& parser, Dim& dim) {
 
 } // namespace
 
+Operation* AttnDialect::materializeConstant(OpBuilder& builder, Attribute value, Type type,
+                                            Location loc) {
+  return arith::ConstantOp::materialize(builder, value, type, loc);
+}
+
 void AttnDialect::initialize() {
   addTypes<
 #define GET_TYPEDEF_LIST

@@ -1,6 +1,7 @@
 """A cast to 16 bits rounds as PyTorch's does, and costs nothing before a matmul or a result."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -143,3 +144,70 @@ def test_a_matmul_or_a_store_does_the_rounding(name):
         return FREE[name](((q.float() / 3).to(q.dtype) @ k.mT).float(), v)
 
     assert "attn.round" not in str(fuse(layer).graph(*whole_inputs("cpu")))
+
+
+def causal(like, fill):
+    return torch.full((40, 40), fill, dtype=like.dtype, device=like.device).triu(1)
+
+
+def padding(like):
+    return torch.arange(40, device=like.device) < 20
+
+
+def with_sink(s):
+    s = s.masked_fill(padding(s)[:, None], -1e9)
+    return torch.cat([s, torch.full_like(s[..., :1], -1e9)], -1).softmax(-1)[..., :-1]
+
+
+FILLS = {
+    "equal": lambda s: s.masked_fill(causal(s, -1e9) == -1e9, -math.inf).softmax(-1),
+    "cast": lambda s: s.masked_fill(causal(s.float(), -1e4).to(s) <= -1e4, -math.inf).softmax(-1),
+    "tensor": lambda s: s.masked_fill(causal(s, -1e4) <= torch.tensor(-1e4), -math.inf).softmax(-1),
+    "filled": lambda s: (s + causal(s, -1e9).masked_fill(padding(s), -1e9)).softmax(-1),
+    "multiplied": lambda s: (s + causal(s, -1e9) + padding(s).to(s) * -1e9).softmax(-1),
+    "sink": with_sink,
+}
+
+
+@pytest.mark.parametrize("name", FILLS)
+def test_equal_fills_stay_equal(device, name):
+    def layer(q, k, v):
+        return FILLS[name](q @ k.mT / 4) @ v
+
+    inputs = whole_inputs(device)
+    torch.testing.assert_close(fuse(layer)(*inputs), layer(*inputs), atol=0.03, rtol=0.03)
+
+
+def test_top_k_of_rounded_scores_has_no_more_ties(device):
+    def layer(q, k, v):
+        s = scores(q, k).bfloat16()
+        return torch.zeros_like(s).scatter(-1, s.topk(8).indices, 1.0) @ v
+
+    q, k, v = random_inputs(device, 1, 2, 64, 256, 16)
+    assert fuse(layer)(q, k, torch.ones_like(v)).eq(8).all()
+
+
+def test_a_shift_and_a_greatest_score_under_a_cast_train(device):
+    def layer(q, k, v):
+        s = scores(q, k)
+        shifted = (s - s.amax(-1, keepdim=True)).bfloat16()
+        return shifted.softmax(-1) @ v, s.detach().amax((0, 2, 3)).bfloat16()
+
+    leaves = [x.requires_grad_() for x in whole_inputs(device)]
+    results = [f(*leaves) for f in (fuse(layer), layer)]
+    got, want = ((*x, *torch.autograd.grad(x[0].square().sum(), leaves)) for x in results)
+    for ours, theirs in zip(got, want, strict=True):
+        assert (ours - theirs).float().norm() < 3e-2 * theirs.float().norm()
+
+
+def test_a_mask_under_a_cast_still_skips_tiles():
+    def layer(half, q, k, v):
+        i = torch.arange(q.shape[2])
+        s = (scores(q, k) + torch.where(i <= i[:, None], 0, -math.inf)).to(half)
+        return attend(s, v)
+
+    def skipped(half):
+        report = fuse(layer).explain(half, *whole_inputs("cpu", 1024))
+        return re.findall(r"\d+ are hidden and skipped", report)
+
+    assert skipped(torch.bfloat16) == skipped(torch.float32) != []

@@ -190,3 +190,13 @@ def test_wrong_arguments_are_refused():
     with pytest.raises(TypeError, match=r"slots must be a torch\.Tensor"):
         at.write_cache(**good | {"slots": [0, 1, 2]})
     assert pool.equal(before)
+
+
+def test_a_check_names_a_slot_past_the_pool(monkeypatch):
+    monkeypatch.setattr("attnc.torch._eager.writing.ALWAYS_CHECKS", True)
+    rows, pool = torch.ones(2, HEADS, 64).bfloat16(), torch.zeros(PAGES, PAGE, HEADS, 64).bfloat16()
+    with pytest.raises(attnc.InvalidArgumentError, match=rf"slots\[1\] is {SLOTS}"):
+        at.write_cache(rows, rows, pool, pool.clone(), torch.tensor([0, SLOTS]))
+    assert not pool.any()
+    at.write_cache(rows, rows, pool, pool.clone(), torch.tensor([-1, SLOTS - 1]))
+    assert pool.sum() == rows[1].sum()

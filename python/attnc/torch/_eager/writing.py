@@ -10,6 +10,7 @@ from attnc import _library as c
 from attnc._errors import InvalidArgumentError
 from attnc._handles import Format, Layout, Write, compile_write
 from attnc.torch._eager.arguments import Feed, as_given, check_plain, expect, heads_first
+from attnc.torch._eager.checking import ALWAYS_CHECKS, is_capturing
 from attnc.torch._eager.formats import BYTE_CODES, packed_bits, scalar_scale, stored_as, widened
 from attnc.torch._eager.launcher import DTYPES, Launcher, place_of
 from attnc.torch._eager.layouts import compact, expanded
@@ -43,6 +44,15 @@ def check_kinds(given: Written) -> None:
             is_scale and isinstance(item, numbers.Real)
         ):
             check_plain(name, item, "k", given.k)
+
+
+def _check_slots(given: Written) -> None:
+    size = given.k_cache.shape[0] * given.k_cache.shape[1]
+    for row in (given.slots >= size).nonzero()[:1].flatten().tolist():
+        raise InvalidArgumentError(
+            f"slots[{row}] is {int(given.slots[row])}, and the pool has {size}; pass -1 for a row "
+            "that is not to be written"
+        )
 
 
 class PreparedWrite:
@@ -109,6 +119,8 @@ class PreparedWrite:
 
     def run(self, given: list[Any]) -> None:
         """`given` are the fields of a `Written`."""
+        if ALWAYS_CHECKS and not is_capturing(given[0]):
+            _check_slots(Written(*given))
         for n in self._widened:
             given[n] = widened(given[n], self._half)
         addresses, bits = [], 0

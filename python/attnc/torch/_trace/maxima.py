@@ -7,6 +7,7 @@ import torch
 
 from attnc._ir import integers
 from attnc._ir.algebra import substitute
+from attnc._ir.narrowing import before_rounding
 from attnc._ir.nodes import BINDERS, Node, const, intern, variable, walk
 from attnc.torch._trace.roles import index_of
 from attnc.torch._trace.values import Index, Value
@@ -40,7 +41,9 @@ def _unflattened(variables: list[Node], body: Node) -> tuple[list[Node], Node]:
 
 def by_rows(value: Value) -> tuple[Value, Callable[[torch.Tensor], torch.Tensor]] | None:
     """If it is such a maximum: the rows' own, and what makes it of them."""
-    variables, body = _chain(value.at(index_of(value)))
+    variables, body = _chain(
+        before_rounding(value.at(index_of(value)), value.dtype, lambda x: not x.uniform)
+    )
     if not variables or not body.per_score or body.kind != "float":
         return None
     variables, body = _unflattened(variables, body)

@@ -44,7 +44,7 @@ def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
         raise refusal(f"a result is {value.dtype}; it must be float16, bfloat16 or float32")
     graph = lowering.graph
     element, extents, strides = arrange(value)
-    element = thawing(before_rounding(element, value.dtype))
+    element = thawing(before_rounding(element, value.dtype, lambda x: not x.uniform))
     batch, heads, rows, columns = extents
     dims = (
         graph.dim(batch, "B"),

@@ -10,7 +10,7 @@ import torch
 from attnc._errors import Error, InvalidArgumentError
 from attnc._ir import sizes
 from attnc._ir.algebra import apply, at_place, convert, resolve
-from attnc._ir.narrowing import rounded
+from attnc._ir.narrowing import rounded, scores_before_rounding
 from attnc._ir.nodes import (
     Kind,
     Node,
@@ -209,3 +209,12 @@ def written_cast(operand: Any, dtype: torch.dtype) -> Value:
     if dtype not in HALVES or value is operand:
         return value
     return Value(value.shape, dtype, lambda index: rounded(value.at(index), dtype))
+
+
+def unrounded_scores(value: Value) -> Value:
+    """For a softmax or a ranking, which take scores that were cast as they do a 16-bit product."""
+    if value.dtype not in HALVES:
+        return value
+    return Value(
+        value.shape, value.dtype, lambda index: scores_before_rounding(value.at(index), value.dtype)
+    )

@@ -9,13 +9,24 @@ import torch
 
 from attnc._ir import proofs, sizes, uses
 from attnc._ir.algebra import apply, negation
-from attnc._ir.nodes import Node, const, refusal
+from attnc._ir.narrowing import rounded, rounded_fill, scores_before_rounding
+from attnc._ir.nodes import BINDERS, Node, const, refusal, walk
 from attnc.torch._trace.numbers import concrete, node_of, number
 from attnc.torch._trace.ops.division import divided
 from attnc.torch._trace.ops.registry import op
-from attnc.torch._trace.values import Value, cast, kind_of, mistake, narrowed, pointwise, promoted
+from attnc.torch._trace.values import (
+    HALVES,
+    Value,
+    cast,
+    kind_of,
+    mistake,
+    narrowed,
+    pointwise,
+    promoted,
+)
 
 _ON_BOOLS = {"add": "or", "mul": "and", "max": "or", "min": "and"}
+_LEAST_FILL = 1000.0
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
@@ -52,6 +63,24 @@ def _may_be_zero(divisor: Node) -> bool:
     return not any(proofs.never(apply("le", *side)) for side in sides)
 
 
+def _has_scores(node: Node) -> bool:
+    return any(x.op in ("score", *BINDERS) for x in walk(node))
+
+
+def _as_fill(node: Node, dtype: torch.dtype) -> Node:
+    """A number in a 16-bit tensor is rounded, so that fills tie as they do in PyTorch."""
+    return rounded_fill(node, dtype) if dtype in HALVES and node.uniform else node
+
+
+def _factors(a: Node, b: Node, dtype: torch.dtype) -> tuple[Node, Node]:
+    """In `(1 - mask) * -1e9`, the number is a fill too."""
+    for x, fill in (a, b), (b, a):
+        is_large = apply("le", const(_LEAST_FILL), apply("abs", fill))
+        if fill.uniform and not x.uniform and not _has_scores(x) and sizes.decide(is_large):
+            return x, _as_fill(fill, dtype)
+    return a, b
+
+
 def arithmetic(name: str, input: Any, other: Any) -> Value:
     dtype = _floating(input, other) if name == "div" else promoted((input, other))
     kind = kind_of(dtype)
@@ -70,6 +99,8 @@ def arithmetic(name: str, input: Any, other: Any) -> Value:
     def formula(a: Node, b: Node) -> Node:
         if kind == "float" and name in ("floordiv", "mod"):
             return divided(a, b)[name == "mod"]
+        if name == "mul" and dtype in HALVES:
+            a, b = _factors(a, b, dtype)
         result = apply(name, a, b)
         if site and _may_be_zero(b):
             return uses.checked(result, apply("eq", b, const(0)), b, site)
@@ -158,11 +189,18 @@ def compare(name: str, input: Any, other: Any) -> Value:
     input, other = (_wrapped(x, promoted((input, other))) for x in (input, other))
     if kind_of(promoted([input])) == "int":
         other = _whole_limit(name, other)
-    dtype = torch.float32 if promoted((input, other)).is_floating_point else torch.int64
+    common = promoted((input, other))
+    dtype = torch.float32 if common.is_floating_point else torch.int64
     if name in ("gt", "ge"):
         name, input, other = name.replace("g", "l"), other, input
     operands = cast(input, dtype), cast(other, dtype)
-    return pointwise(functools.partial(apply, name), torch.bool, *operands)
+
+    def side(node: Node) -> Node:
+        if common not in HALVES or _has_scores(node):
+            return node
+        return rounded(node, common)
+
+    return pointwise(lambda a, b: apply(name, side(a), side(b)), torch.bool, *operands)
 
 
 def logical(name: str, input: Any, other: Any) -> Value:
@@ -201,7 +239,11 @@ def where(condition: Value, input: Any, other: Any) -> Value:
         raise mistake(f"the condition is {condition.dtype}; it must be boolean")
     dtype = promoted((input, other))
     operands = condition, cast(input, dtype), cast(other, dtype)
-    return pointwise(functools.partial(apply, "select"), dtype, *operands)
+
+    def formula(test: Node, *arms: Node) -> Node:
+        return apply("select", test, *(_as_fill(arm, dtype) for arm in arms))
+
+    return pointwise(formula, dtype, *operands)
 
 
 @op("masked_fill")
@@ -260,7 +302,13 @@ op("__rpow__")(_reflected(power))
 def function(name: str, input: Any) -> Value:
     if name in ("floor", "ceil") and not input.dtype.is_floating_point:
         return cast(input, input.dtype)
-    return _in(_floating(input), functools.partial(apply, name), input)
+    dtype = _floating(input)
+
+    def formula(x: Node) -> Node:
+        is_shifted = name == "exp" and x.op == str(dtype) and x.args[0].op == "sub"
+        return apply(name, scores_before_rounding(x, dtype) if is_shifted else x)
+
+    return _in(dtype, formula, input)
 
 
 for _name in [

@@ -14,7 +14,7 @@ from attnc._ir.nodes import const, refusal
 from attnc.torch._trace.numbers import concrete, node_of
 from attnc.torch._trace.ops import elementwise, layout
 from attnc.torch._trace.ops.registry import check_placement, listed, op
-from attnc.torch._trace.values import Value, as_value, cast, mistake, promoted, written_cast
+from attnc.torch._trace.values import HALVES, Value, as_value, cast, mistake, promoted, written_cast
 
 
 @op("full")
@@ -81,7 +81,8 @@ def arange(
         span = node_of(end - start if stride > 0 else start - end)
         count = integers.floordiv(integers.add(span, abs(stride) - 1), abs(stride))
     positions = Value([sizes.as_size(count)], torch.int64, lambda index: index[0])
-    return written_cast(elementwise.add(elementwise.mul(positions, step), start), dtype or natural)
+    wide = cast(positions, torch.float32) if natural in HALVES else positions
+    return written_cast(elementwise.add(elementwise.mul(wide, step), start), dtype or natural)
 
 
 def _triangle(lower: bool, input: Value, diagonal: Any = 0) -> Value:

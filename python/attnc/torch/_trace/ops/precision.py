@@ -15,7 +15,7 @@ import torch
 from attnc._ir import biases, proofs, sizes
 from attnc._ir.algebra import apply, convert, parts_of
 from attnc._ir.nodes import BINDERS, ROUNDINGS, Node, const, current, intern, refusal, walk
-from attnc.torch._trace.numbers import concrete, is_number, node_of, number
+from attnc.torch._trace.numbers import concrete, is_number
 from attnc.torch._trace.ops import casts, elementwise, layers, reductions  # noqa: F401 (they fill OPS)
 from attnc.torch._trace.ops.registry import OPS
 from attnc.torch._trace.values import HALVES, Value, as_value, cast, kind_of, promoted
@@ -232,10 +232,7 @@ def _sum(function: Callable[..., Value], *args: Any, **options: Any) -> Value:
 
 def _compare(name: str, input: Any, other: Any) -> Value:
     dtype = promoted((input, other))
-    if dtype in HALVES and is_number(other) and input.anywhere().op in ("load", "checked"):
-        # As in `mask == -1e9`, the number is rounded as the tensor's elements were.
-        other = number(apply(str(dtype), convert(node_of(other), "float")))
-    elif dtype == torch.float64 and isinstance(input, Value):
+    if dtype == torch.float64 and isinstance(input, Value):
         if left := _in_integers(input):
             if name in _ORDERS and is_number(other) and math.isfinite(concrete(other)):
                 other = (math.ceil if name in ("lt", "ge") else math.floor)(concrete(other))

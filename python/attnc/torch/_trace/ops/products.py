@@ -61,7 +61,7 @@ def _contract(
         if dtype not in HALVES:
             return widened_dot(var, factors[0], factors[1], rows, dtype)
         precision = intern("precision", "int", attr=dtype)
-        a, b = (before_rounding(factor, dtype, var) for factor in factors)
+        a, b = (before_rounding(factor, dtype, lambda x: name in x.free) for factor in factors)
         return algebra.dot(var, a, b, rows, precision)
 
     return Value([extents[label] for label in kept], dtype, element)

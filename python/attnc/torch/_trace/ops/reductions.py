@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from attnc._ir import algebra, integers, sizes
-from attnc._ir.narrowing import before_rounding
+from attnc._ir.narrowing import scores_before_rounding
 from attnc._ir.nodes import Node, const, intern, refusal, variable
 from attnc.torch._trace.numbers import concrete, node_of, number
 from attnc.torch._trace.ops import elementwise, layout
 from attnc.torch._trace.ops.layout import replaced
 from attnc.torch._trace.ops.registry import listed, op
-from attnc.torch._trace.values import Index, Value, cast, mistake, written_cast
+from attnc.torch._trace.values import Index, Value, cast, mistake, unrounded_scores, written_cast
 
 
 class Found(NamedTuple):
@@ -70,9 +70,8 @@ def _reduce(name: str, input: Value, dim: Any = None, keepdim: bool = False) -> 
     axes, dtype = _axes(input, dim), input.dtype
 
     def reduced(_: Index, var: Node, term: Node) -> Node:
-        sums_weights = name == "sum" and term.per_score
         return algebra.reduce(
-            name, var, before_rounding(term, dtype, var) if sums_weights else term
+            name, var, scores_before_rounding(term, dtype) if name in ("sum", "logsumexp") else term
         )
 
     for axis in reversed(axes):
@@ -209,7 +208,7 @@ def matrix_or_vector_norm(
 
 @op("softmax")
 def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> Value:
-    scores = written_cast(input, dtype or input.dtype)
+    scores = unrounded_scores(written_cast(unrounded_scores(input), dtype or input.dtype))
     if dim is None or not scores.dtype.is_floating_point:
         raise mistake("needs floats, and a dimension")
     if not scores.rank:
@@ -222,7 +221,7 @@ def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> 
 
 @op("log_softmax")
 def log_softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> Value:
-    scores = written_cast(input, dtype or input.dtype)
+    scores = unrounded_scores(written_cast(unrounded_scores(input), dtype or input.dtype))
     return elementwise.sub(scores, logsumexp(scores, dim, keepdim=True))
 
 
@@ -246,7 +245,7 @@ def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool
         values = _ranked(elementwise.neg(input), axis, lambda n: integers.add(n, 1), count, "last")
         return _found(elementwise.neg(values))
     values = _ranked(input, axis, lambda n: integers.add(n, 1), count)
-    return Found(values, TopIndices(input, axis, values))
+    return Found(values, TopIndices(unrounded_scores(input), axis, values))
 
 
 @op("sort")
