@@ -11,7 +11,7 @@ from variant_checks import Work, check_flex, flex_scores, weighted
 import attnc
 from attnc import _handles
 from attnc.torch import flash_attn_func, flex_attention, fuse
-from attnc.torch._trace import constants
+from attnc.torch._eager import constants
 
 
 def sloped(slopes):

@@ -21,8 +21,10 @@ from attnc.torch._eager.arguments import (
     Q,
     result_type,
 )
+from attnc.torch._eager.checking import ALWAYS_CHECKS
 from attnc.torch._flex import flex_attention
 from attnc.torch._fused_function import Fused
+from attnc.torch._inspection import RUNS_PLAINLY
 from attnc.torch._merge import merge_attention
 from attnc.torch._sdpa import scaled_dot_product_attention
 from attnc.torch._serve import attend
@@ -118,6 +120,8 @@ def _places(items: Iterable[Any]) -> list[int]:
 class Described:
     def __init__(self, text: str) -> None:
         self._name, self._args, self._options, self._heads_inside, self._cast = json.loads(text)
+        # Checks read results on the host, and a plain function's tape would hold all its scores.
+        self.may_repeat = not (ALWAYS_CHECKS or RUNS_PLAINLY or self._options.get("check"))
 
     def _decoded(self, tensors: Sequence[Tensor], numbers: Sequence[Any], item: Any) -> Any:
         if type(item) is list:

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import _FlopCounterMode
 
 from attnc._errors import UnsupportedError
 from attnc.torch._compile.described import described
+from attnc.torch._compile.repeats import repeated
 from attnc.torch._eager import replay
 from attnc.torch._eager.subclasses import is_wrapper
 
@@ -21,6 +22,14 @@ _CACHES = 1, 2  # their places among a call's tensors
 _library: Any = torch.library.Library("attnc", "DEF")  # type: ignore[no-untyped-call]
 ops: Any = torch.ops.attnc
 Tensors = Sequence[Tensor]
+_native: Any = torch._C
+# What is left to dispatch on if no mode or subclass is to see the op.
+_PLAIN_KEYS = {
+    _native.DispatchKeySet(getattr(_native.DispatchKey, kind))
+    .add(getattr(_native.DispatchKey, f"Autograd{kind}"))
+    .raw_repr()
+    for kind in ("CPU", "CUDA")
+}
 
 
 def register_ops() -> None:
@@ -44,16 +53,39 @@ def _define(name: str, arguments: str, run: Any, fake: Any, results: str = "Tens
     torch.library.register_torch_dispatch(f"attnc::{name}", _FlopCounterMode, counted, lib=_library)
 
 
-def _attention(call: str, tensors: Tensors, numbers: Any, seeds: Tensors, needed: Any) -> Tensors:
+def _forward(call: str, tensors: Tensors, numbers: Any, seeds: Tensors, needed: Any) -> Tensors:
     return replay.forward(functools.partial(described(call).run, numbers), tensors, seeds, needed)
+
+
+def _attention(call: str, tensors: Tensors, numbers: Any, seeds: Tensors, needed: Any) -> Tensors:
+    run = functools.partial(_forward, call, tensors, numbers, seeds, needed)
+    if not described(call).may_repeat:
+        return run()
+    return repeated(run, (call, *numbers, *needed), [*tensors, *seeds])
 
 
 def _empty_results(call: str, tensors: Tensors, numbers: Any, *_: object) -> Tensors:
     return described(call).empty_results(numbers, tensors)
 
 
-def _gradients(call: str, tensors: Tensors, numbers: Any, *others: Any) -> Tensors:
-    return replay.backward(functools.partial(described(call).run, numbers), tensors, *others)
+def _gradients(
+    call: str,
+    tensors: Tensors,
+    numbers: Any,
+    seeds: Tensors,
+    needed: Any,
+    results: Tensors,
+    upstream: Sequence[Tensor | None],
+) -> Tensors:
+    def run() -> Tensors:
+        function = functools.partial(described(call).run, numbers)
+        return replay.backward(function, tensors, seeds, needed, results, upstream)
+
+    if not described(call).may_repeat:
+        return run()
+    settings = call, *numbers, *needed, tuple([x is None for x in upstream])
+    given = [*tensors, *seeds, *results, *[x for x in upstream if x is not None]]
+    return repeated(run, settings, given)
 
 
 def _empty_gradients(
@@ -62,19 +94,44 @@ def _empty_gradients(
     return [torch.empty_like(x) for x, need in zip(tensors, needed, strict=True) if need]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-    ctx.call, tensors, ctx.numbers, seeds, _ = inputs
-    ctx.needed, ctx.seeds = [x.requires_grad for x in tensors], len(seeds)
-    ctx.save_for_backward(*tensors, *seeds, *output)
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, below: Any, call: str, others: Any, *tensors: Tensor) -> Any:
+        ctx.call, (ctx.numbers, seeds, _) = call, others
+        results = below(call, tensors, *others)
+        ctx.needed, ctx.seeds = [x.requires_grad for x in tensors], len(seeds)
+        ctx.save_for_backward(*tensors, *seeds, *results)
+        ctx.set_materialize_grads(False)  # the LSE's zeros would cost a launch
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        saved, count = ctx.saved_tensors, len(ctx.needed)
+        tensors, seeds, results = (
+            saved[:count],
+            saved[count:][: ctx.seeds],
+            saved[count + ctx.seeds :],
+        )
+        arguments = tensors, ctx.numbers, seeds, ctx.needed, results, upstream
+        found = iter(ops.attention_backward(ctx.call, *arguments))
+        return None, None, None, *(next(found) if need else None for need in ctx.needed)
 
 
-def _backward(ctx: Any, upstream: Tensors) -> Any:
-    saved, count = ctx.saved_tensors, len(ctx.needed)
-    tensors, seeds, results = saved[:count], saved[count:][: ctx.seeds], saved[count + ctx.seeds :]
-    arguments = tensors, ctx.numbers, seeds, ctx.needed, results, upstream
-    found = iter(ops.attention_backward(ctx.call, *arguments))
-    gradients = [next(found) if need else None for need in ctx.needed]
-    return None, gradients, None if ctx.numbers else [], [None] * ctx.seeds, None
+def _below_autograd(keys: Any, *args: Any) -> Any:
+    with _native._AutoDispatchBelowAutograd():
+        return ops.attention.default.redispatch(keys & _native._after_autograd_keyset, *args)
+
+
+def _with_autograd(keys: Any, call: str, tensors: Tensors, *others: Any) -> Tensors:
+    """Compiled code comes here at each step, so plain tensors skip a second dispatch."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        function: Any = _Recorded
+        return list(
+            function.apply(functools.partial(_below_autograd, keys), call, others, *tensors)
+        )
+    if keys.raw_repr() in _PLAIN_KEYS:
+        return _attention(call, tensors, *others)
+    return list(_below_autograd(keys, call, tensors, *others))
 
 
 def _padded(results: Tensors, like: Tensor) -> Any:
@@ -99,7 +156,7 @@ def _writing(function: Any) -> Any:
 
 
 def _append(call: str, tensors: Tensors, numbers: Any, *caches: Tensor) -> Any:
-    return _writing(_attention)(call, tensors, numbers, caches, _CACHES)
+    return _writing(_forward)(call, tensors, numbers, caches, _CACHES)
 
 
 def _empty_append(call: str, tensors: Tensors, numbers: Any, *caches: Tensor) -> Any:
@@ -141,7 +198,7 @@ _PASS = "Tensor[] seeds, bool[] needed"
 _define("attention", _PASS, _attention, _empty_results)
 _define(
     "attention_backward",
-    f"{_PASS}, Tensor[] results, Tensor[] upstream",
+    f"{_PASS}, Tensor[] results, Tensor?[] upstream",
     _gradients,
     _empty_gradients,
 )
@@ -152,8 +209,9 @@ _define(
 _define(
     "write_and_attend",
     "Tensor(a!)[] written, int[] places",
-    _writing(_attention),
+    _writing(_forward),
     _writing(_empty_results),
     _THREE,
 )
-torch.library.register_autograd("attnc::attention", _backward, setup_context=_save, lib=_library)
+_uncompiled = torch.compiler.disable(_with_autograd)  # type: ignore[no-untyped-call]
+_library.impl("attention", _uncompiled, "Autograd", with_keyset=True)

@@ -1,6 +1,6 @@
 """Runs any kernel under autograd, with the backward pass that the compiler derives for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import compress
@@ -12,8 +12,10 @@ from torch import Tensor
 from attnc._errors import InvalidGraphError, UnsupportedError
 from attnc._handles import Layout, backward_graph, compile_backward
 from attnc.torch._eager.arguments import as_given
+from attnc.torch._eager.constants import buffer_for
 from attnc.torch._eager.launcher import Launcher, are_transforms_active, place_of
-from attnc.torch._eager.layouts import compact, output_layout
+from attnc.torch._eager.layouts import compact
+from attnc.torch._eager.tape import supplied
 from attnc.torch._eager.transforms import Forward
 
 _MAX_TENSORS = 64
@@ -61,21 +63,29 @@ def _as_written(tensor: Tensor, strides: Sequence[int], written: Layout) -> Tens
 
 
 @cache
-def _zero(dtype: torch.dtype, device: torch.device, stream: object) -> Tensor:
-    """Filled on that stream, and kept for good, since a CUDA graph may come to read it."""
-    return torch.zeros((), dtype=dtype, device=device)
+def _zero(dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    with torch._C._DisableTorchDispatch():
+        zero = torch.zeros((), dtype=dtype, device="cpu")
+        return buffer_for(zero, device) if device.type == "cuda" else partial(zero.to, device)
 
 
 def _zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """The gradient of an unused result. That is usually the LSE, and then it costs no launch."""
-    if len(shape) == 4 or device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+    if len(shape) == 4:
         return torch.zeros(tuple(shape), dtype=dtype, device=device)
-    return _zero(dtype, device, torch.cuda.current_stream(device).cuda_stream).expand(*shape)
+    return supplied(_zero(dtype, device)).expand(*shape)
 
 
 def _run(launcher: Launcher, inputs: Sequence[Tensor]) -> list[Tensor]:
     addresses = [tensor.data_ptr() for tensor in inputs]
     return launcher.launch(addresses, not any(address % 16 for address in addresses))
+
+
+def _gradient_layout(tensor: Tensor) -> Layout:
+    """Its leading axes in the order of `torch.empty_like`, which compiled code expects."""
+    if tensor.ndim != 4 or _repeats(tensor):
+        return compact(tensor.shape)
+    return compact(tensor.shape, [*sorted(range(3), key=lambda axis: -tensor.stride()[axis]), 3])
 
 
 def _gradients(
@@ -90,10 +100,7 @@ def _gradients(
     launcher = forward.backward.get(key)
     if launcher is None:
         device = given[0].device
-        layouts = [
-            output_layout(as_given(x), tuple(x.shape)) if x.ndim == 4 else compact(x.shape)
-            for x in inputs
-        ]
+        layouts = [*map(_gradient_layout, inputs)]
         results = [(x.dtype, layout) for x, layout in zip(inputs, layouts, strict=True)]
         launcher = forward.backward[key] = Launcher(
             compile_backward(forward.kernel.graph, names, deterministic, place_of(device)),

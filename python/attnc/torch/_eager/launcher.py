@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from attnc import _library as c
 from attnc._errors import UnsupportedError
 from attnc._handles import Attention, Call, Handle, Kernel, Layout, Place, tuners
-from attnc.torch._eager import flops, step
+from attnc.torch._eager import flops, step, tape
 
 DTYPES = {
     torch.float16: (c.CODE_FLOAT, 16, 1),
@@ -190,6 +190,8 @@ class Launcher:
         if forward_ad._current_level >= 0:
             raise UnsupportedError("attnc has no forward-mode derivative; use backward()")
         if _native._len_torch_dispatch_stack() or _native._is_tracing():
+            if recorder := tape.recorder():
+                return recorder.launch(self.launch, addresses, aligned)
             _refuse_recording()
             self._count(addresses)
         if self._on_cpu:

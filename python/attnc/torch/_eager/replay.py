@@ -68,14 +68,17 @@ def backward(
     seeds: Sequence[Tensor],
     needed: Sequence[bool],
     results: Sequence[Tensor],
-    upstream: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
 ) -> list[Tensor]:
     """The gradients of the `needed` tensors. `upstream` are those of the first results."""
     with _recording():
         leaves = _leaves(tensors, needed)
         tokens = given_seeds.set(iter(seeds) if seeds else None), saved_results.set(results)
         try:
-            pairs = [x for x in zip(function(leaves), upstream, strict=False) if x[0].requires_grad]
+            given = zip(function(leaves), upstream, strict=False)
+            pairs = [
+                (x, gradient) for x, gradient in given if x.requires_grad and gradient is not None
+            ]
         finally:
             given_seeds.reset(tokens[0])
             saved_results.reset(tokens[1])

@@ -15,6 +15,7 @@ from attnc.torch._eager.flops import work_of
 from attnc.torch._eager.launcher import Launcher, are_transforms_active, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact
 from attnc.torch._eager.subclasses import refuse_wrapper
+from attnc.torch._eager.tape import supplied
 from attnc.torch._trace.dtypes import LEAST_FLOAT32, stored_as
 from attnc.torch._trace.program import Program, layout_of
 
@@ -165,11 +166,12 @@ def _holding(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype) -> 
     if tensor.dtype == torch.float64:
         tensor = _kept_finite(tensor)
     if (tensor.device.type, device.type) == ("cpu", "cuda") and not tensor.requires_grad:
-        from attnc.torch._trace.constants import buffer_for
+        from attnc.torch._eager.constants import buffer_for
 
-        return buffer_for(tensor.to(dtype).resolve_neg().contiguous(), device)
+        buffer = buffer_for(tensor.to(dtype).resolve_neg().contiguous(), device)
+        return lambda _: supplied(buffer)
     converted = tensor.to(device, dtype).resolve_neg()
-    return lambda _: converted
+    return lambda _: supplied(lambda: converted)
 
 
 def _filled(number: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

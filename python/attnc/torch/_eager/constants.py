@@ -1,4 +1,4 @@
-"""Device memory for the constants of traced functions, which a CUDA graph may come to hold."""
+"""Device memory for constants, such as a traced function's, which a CUDA graph may come to hold."""
 
 import concurrent.futures
 import ctypes
@@ -25,12 +25,12 @@ class Buffer:
         self._index = device.index
         self._streams: set[int] = set()
 
-    def __call__(self, _: object) -> Tensor:
+    def __call__(self) -> Tensor:
         if self in _captured:
             return self._tensor
         if _native._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
-                return self(None)
+                return self()
         if _native._cuda_isCurrentStreamCapturing():
             _captured.add(self)
         elif (stream := _native._cuda_getCurrentRawStream(self._index)) not in self._streams:
