@@ -183,13 +183,16 @@ def compile_write(write: Write, place: Place) -> Kernel:
     return _compile(graph, place, None)
 
 
-@functools.lru_cache(maxsize=512)
-def compile_text(text: str, place: Place, schedule: str | None) -> Kernel:
+def _parsed(text: str) -> Handle:
     source = text.encode()
-    graph = Handle(
+    return Handle(
         library.attnc_graph_parse, library.attnc_graph_destroy, source, len(source), b"traced.mlir"
     )
-    return _compile(graph, place, schedule)
+
+
+@functools.lru_cache(maxsize=512)
+def compile_text(text: str, place: Place, schedule: str | None) -> Kernel:
+    return _compile(_parsed(text), place, schedule)
 
 
 @functools.lru_cache(maxsize=512)
@@ -199,6 +202,13 @@ def backward_graph(forward: Handle, inputs: tuple[str, ...], deterministic: bool
     return Handle(
         create, library.attnc_graph_destroy, forward.pointer, names, len(inputs), deterministic
     )
+
+
+@functools.lru_cache(maxsize=512)
+def backward_passes(text: str, inputs: tuple[str, ...]) -> int:
+    """The passes over the scores for the gradients of `inputs`, before any share a kernel."""
+    graph = backward_graph.__wrapped__(_parsed(text), inputs, False)
+    return int(library.attnc_graph_text(graph.pointer).count(b" = attn.attention "))
 
 
 @functools.lru_cache(maxsize=512)

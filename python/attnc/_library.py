@@ -234,6 +234,7 @@ def _load() -> ctypes.CDLL:
     declare("graph_create_attention", status, POINTER(AttentionOptions), new_handle)
     declare("graph_create_merge", status, POINTER(MergeOptions), new_handle)
     declare("graph_create_write", status, POINTER(WriteOptions), new_handle)
+    declare("graph_text", c_char_p, handle)
     declare("graph_parse", status, c_char_p, c_size_t, c_char_p, new_handle)
     declare(
         "graph_create_backward", status, handle, POINTER(c_char_p), c_size_t, c_int32, new_handle

@@ -12,8 +12,9 @@ from torch.fx import Graph, GraphModule, Node
 from attnc._errors import Error, UnsupportedError
 from attnc.torch._backend import nodes
 from attnc.torch._backend.memory import Memory
-from attnc.torch._backend.nodes import hint, name_of, storages_of, value_of
+from attnc.torch._backend.nodes import name_of, storages_of, value_of
 from attnc.torch._compile import op_calls
+from attnc.torch._compile.examples import Example, hint
 from attnc.torch._fused_function import Fused
 
 
@@ -30,12 +31,7 @@ def _order_of(tensor: Tensor) -> list[int]:
 
 
 def _stand_in(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return hint(value)
-    shape, strides = [*map(hint, value.shape)], [*map(hint, value.stride())]
-    count = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    zeros = torch.zeros(count, dtype=value.dtype, device=value.device)
-    return zeros.as_strided(shape, strides).requires_grad_(value.requires_grad)
+    return Example.of(value).made(torch.zeros) if isinstance(value, Tensor) else hint(value)
 
 
 class Extraction:

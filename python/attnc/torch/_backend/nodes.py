@@ -12,6 +12,8 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from attnc.torch._compile.examples import hint
+
 PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
 SDPA = "scaled_dot_product_attention"
 VIEWS = {
@@ -47,11 +49,6 @@ def tensors_of(node: Any) -> list[Tensor]:
 
 def operands_of(node: Node) -> list[Node]:
     return [x for x in node.all_input_nodes if tensors_of(x)]
-
-
-def hint(number: Any) -> Any:
-    """A symbolic number's value in the call that is being compiled, or None. It adds no guard."""
-    return number.node.hint if hasattr(number, "node") else number
 
 
 def count_of(node: Node) -> int:

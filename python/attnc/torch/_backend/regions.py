@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from attnc.torch._backend import nodes
 from attnc.torch._backend.memory import Memory
-from attnc.torch._backend.nodes import count_of, hint, name_of, operands_of, value_of
+from attnc.torch._backend.nodes import count_of, name_of, operands_of, value_of
+from attnc.torch._compile.examples import hint
 
 _PROJECTIONS = {"linear", "conv1d", "conv2d", "conv3d", "addmm", "mm", "embedding"}
 

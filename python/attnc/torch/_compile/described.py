@@ -23,14 +23,17 @@ from attnc.torch._eager.arguments import (
 )
 from attnc.torch._eager.checking import ALWAYS_CHECKS
 from attnc.torch._flex import flex_attention
-from attnc.torch._fused_function import Fused
-from attnc.torch._inspection import RUNS_PLAINLY
+from attnc.torch._inspection import RUNS_PLAINLY, run_plainly
 from attnc.torch._merge import merge_attention
 from attnc.torch._sdpa import scaled_dot_product_attention
 from attnc.torch._serve import attend
+from attnc.torch._trace import cache
+from attnc.torch._trace.saved_lse import Trainable
+from attnc.torch._trace.tracer import Call
 from attnc.torch._write import write_cache
 
 graphs: dict[str, Callable[..., Any]] = {}  # the user's functions, by a digest of their code
+SavedLse = tuple[int, int]  # it has an entry for each row of a result: its number, and its columns
 
 
 class Closure(NamedTuple):
@@ -55,8 +58,30 @@ def _flex(*operands: Any, return_lse: bool, return_max: bool, **options: Any) ->
     return [out, *(x for x in aux if x is not None)]
 
 
-def _fused(function: Callable[..., Any], **options: Any) -> Any:
-    return Fused(function, **options)()
+def _counts(results: Sequence[Tensor], lses: Sequence[SavedLse]) -> list[Any]:
+    return [results[result].numel() // columns for result, columns in lses]
+
+
+def _fused(
+    function: Callable[..., Any],
+    schedule: str | None,
+    deterministic: bool,
+    lses: Sequence[SavedLse] = (),
+) -> list[Tensor]:
+    """Its results, and then the `lses`. Zeros stand for one that this call's trace doesn't fit."""
+    saved: list[Tensor] = []
+    if RUNS_PLAINLY:
+        results = run_plainly(function, (), {})
+    else:
+        call = Call(function, (), ())
+        traced, launched = cache.launch(cache.family_of(function), call, schedule, deterministic)
+        results, saved = traced.pack(launched), launched[len(traced.program.outputs) :]
+    return results + [  # type: ignore[no-any-return]
+        saved[n]
+        if n < len(saved) and len(saved[n]) == count
+        else results[0].new_zeros(count, dtype=torch.float32)
+        for n, count in enumerate(_counts(results, lses))
+    ]
 
 
 def _mod(graph: Callable[..., Any], captured: Sequence[Any]) -> Callable[..., Any]:
@@ -67,7 +92,12 @@ def _mod(graph: Callable[..., Any], captured: Sequence[Any]) -> Callable[..., An
 
 
 def _whole(graph: Callable[..., Any], captured: Sequence[Any]) -> Callable[..., Any]:
-    return lambda: [x for x in graph(None, *captured) if x is not None]
+    def whole() -> list[Tensor]:
+        """Each of an op's results is one of its kernel's, so none may come twice."""
+        results = [x for x in graph(None, *captured) if x is not None]
+        return [x.clone() if id(x) in map(id, results[:n]) else x for n, x in enumerate(results)]
+
+    return whole
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -173,6 +203,14 @@ class Described:
             out = out.transpose(1, 2).contiguous().transpose(1, 2)
         return [out if self._heads_inside else out.contiguous(), *(x.contiguous() for x in others)]
 
+    def saved_lses(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> list[SavedLse]:
+        """Of a fused function, which it only traces."""
+        args, _ = self._arguments(tensors, numbers)
+        with self._autocast(tensors[0].device):
+            program = cache.trace_anew(Call(args[0], (), ()))[0].program
+        saved = program.saved if isinstance(program, Trainable) else []
+        return [(n, int(program.outputs[n].tensor.dims[-1])) for n, _ in saved]
+
     def empty_results(self, numbers: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         """What `run` gives, for symbolic sizes. Only `run` checks the arguments."""
         args, options = self._arguments(tensors, numbers)
@@ -183,7 +221,9 @@ class Described:
     def _all_results(self, args: Any, options: dict[str, Any], first: Tensor) -> list[Tensor]:
         if self._name == "fuse":
             with torch.no_grad(), self._autocast(first.device), first.device:
-                return [x.new_empty(x.shape) for x in args[0]()]
+                results = [x.new_empty(x.shape) for x in args[0]()]
+            counts = _counts(results, options.get("lses", ()))
+            return results + [results[0].new_empty([n], dtype=torch.float32) for n in counts]
         if self._name == "merge":
             return [parts[0].new_empty(parts[0].shape) for parts in args]
         if self._name == "flash":

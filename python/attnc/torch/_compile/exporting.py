@@ -49,8 +49,9 @@ def _fuse(fused: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
     settings = {"schedule": fused._schedule, "deterministic": fused._deterministic}
     leaves, structure = tree_flatten(result)
     calls = (name for _, name, *_ in json.loads(closure.digest)[1])
-    found = iter(op_calls.fused_as_op(closure, settings, calls))
-    return tree_unflatten([x if x is None else next(found) for x in leaves], structure)
+    distinct = dict.fromkeys(id(x) for x in leaves if x is not None)
+    found = dict(zip(distinct, op_calls.fused_as_op(closure, settings, calls), strict=True))
+    return tree_unflatten([found.get(id(x)) for x in leaves], structure)
 
 
 def exported(name: str, function: Any, args: Any, options: dict[str, Any]) -> Any:

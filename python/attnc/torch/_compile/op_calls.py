@@ -14,6 +14,7 @@ from torch._higher_order_ops.base_hop import BaseHOP
 
 from attnc._errors import UnsupportedError
 from attnc.torch._compile.described import Closure, describe, graphs
+from attnc.torch._compile.lses import lses_of
 from attnc.torch._compile.ops import ops, write
 from attnc.torch._compile.scripting import scripted
 from attnc.torch._eager.arguments import FUNCTION, NEW_KEYS, RETURN_LSE
@@ -71,7 +72,12 @@ def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trai
 def fused_as_op(closure: Closure, options: dict[str, Any], calls: Iterable[Any]) -> list[Tensor]:
     """`calls` are those that the function makes."""
     draws = sum(any(x in str(call) for x in _RANDOM) for call in calls)
-    return list(_emit(*describe("fuse", [closure], options), draws, torch.is_grad_enabled()))
+    call, tensors, numbers = describe("fuse", [closure], options)
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if lses := lses_of(call, tensors, numbers) if trains else []:
+        call = describe("fuse", [closure], options | {"lses": lses})[0]
+    results = _emit(call, tensors, numbers, draws, trains)
+    return list(results[: len(results) - len(lses)])  # only the backward pass reads those
 
 
 def _like(node: Any, result: Tensor) -> Tensor:

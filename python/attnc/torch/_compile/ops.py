@@ -98,8 +98,9 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, below: Any, call: str, others: Any, *tensors: Tensor) -> Any:
         ctx.call, (ctx.numbers, seeds, _) = call, others
-        results = below(call, tensors, *others)
+        # An exported program may be given other tensors that need gradients than it was made with.
         ctx.needed, ctx.seeds = [x.requires_grad for x in tensors], len(seeds)
+        results = below(call, tensors, ctx.numbers, seeds, ctx.needed)
         ctx.save_for_backward(*tensors, *seeds, *results)
         ctx.set_materialize_grads(False)  # the LSE's zeros would cost a launch
         return tuple(results)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_leaves
 
 from attnc._errors import UnsupportedError
 from attnc.torch._compile.described import Closure
@@ -131,9 +131,10 @@ class _Scribe(TorchFunctionMode):
 def scripted(
     function: Callable[[], Any], device: torch.device, others: Sequence[Any]
 ) -> tuple[Closure, Any]:
-    """Also gives its result. The script returns the tensors of that, in order."""
+    """Also gives its result. The script returns each tensor of that once, in order."""
     scribe = _Scribe(device, others)
     with disable_proxy_modes_tracing(), device, scribe:
         result = function()
-    results = [scribe.written(x) for x in tree_flatten(result)[0] if x is not None]
+    distinct = {id(x): x for x in tree_leaves(result) if x is not None}
+    results = [*map(scribe.written, distinct.values())]
     return Closure(json.dumps([len(scribe.inputs), scribe.steps, results]), scribe.inputs), result

@@ -138,6 +138,13 @@ def _backward(
     return _gradients(launcher, names, deterministic, (*inputs, *results), wanted)
 
 
+def _suffices(saved: Sequence[Tensor], launcher: Launcher) -> bool:
+    """An op lacks an LSE if it was exported with no gradients, or at another head size."""
+    pairs = zip(saved, launcher.outputs, strict=False)
+    fits = all(x.shape == shape for x, (shape, _, _) in pairs if x.ndim == len(shape) == 1)
+    return fits and len(saved) >= len(launcher.outputs)
+
+
 def _as_launched(saved: Sequence[Tensor], launcher: Launcher) -> list[Tensor]:
     """A head's maximum is saved without those of its rows, which no gradient reads."""
     outputs = [x.detach() for x in saved]
@@ -151,8 +158,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launcher: Launcher, deterministic: bool, *inputs: Tensor) -> Any:
         saved = saved_results.get()
-        # A program that was exported with no gradients has left its LSE out.
-        if saved and len(saved) >= len(launcher.outputs):
+        if saved and _suffices(saved, launcher):
             outputs = _as_launched(saved, launcher)
         else:
             outputs = _run(launcher, inputs)

@@ -18,6 +18,7 @@ from attnc.torch._eager.subclasses import refuse_wrapper
 from attnc.torch._eager.tape import supplied
 from attnc.torch._trace.dtypes import LEAST_FLOAT32, stored_as
 from attnc.torch._trace.program import Program, layout_of
+from attnc.torch._trace.saved_lse import Trainable
 
 Fetch = Callable[[Any], torch.Tensor]
 
@@ -119,26 +120,38 @@ class Inputs:
 
 
 class Bound:
+    """A call that trains gives the LSEs that it saves after the program's own results."""
+
     def __init__(self, program: Program, slots: Sequence[Any], schedule: str | None) -> None:
+        self._inputs, self._schedule = Inputs(program, slots, program.device), schedule
+        self._plain: Launcher | None = None
+        self._training: Launcher | None = None
+
+    def _launcher(self, program: Program, slots: Sequence[Any]) -> Launcher:
         value = functools.partial(evaluate, symbols=program.symbols, slots=slots)
         device = program.device
-        self._inputs = Inputs(program, slots, device)
         tensors, outputs = list(self._inputs.tensors), []
         for output in program.outputs:
             shape, strides = compact([value(size) for size in output.shape], output.order)
             outputs.append((shape, strides, output.dtype))
             written = Layout(tuple(map(value, output.extents)), tuple(map(value, output.strides)))
             tensors.append((output.dtype, written))
-        kernel = _kernel(program, program.hints(value), place_of(device), schedule)
+        kernel = _kernel(program, program.hints(value), place_of(device), self._schedule)
         work, scalars = work_of(program.graph.matmuls, value), self._inputs.scalars
-        self._launcher = Launcher(kernel, device, tensors, scalars, outputs, lambda _: work)
+        return Launcher(kernel, device, tensors, scalars, outputs, lambda _: work)
 
     def __call__(self, slots: Sequence[Any], deterministic: bool = False) -> list[torch.Tensor]:
+        program = self._inputs.program
         if self._inputs.trains(slots):
-            in_order = bool(deterministic) or self._inputs.program.deterministic
-            return launch_recorded(self._launcher, self._inputs.sources(slots), in_order)
+            if self._training is None:
+                longer = program.for_training if isinstance(program, Trainable) else program
+                self._training = self._launcher(longer, slots)
+            in_order = bool(deterministic) or program.deterministic
+            return launch_recorded(self._training, self._inputs.sources(slots), in_order)
+        if self._plain is None:
+            self._plain = self._launcher(program, slots)
         addresses, bits, _copies = self._inputs.addresses(slots)
-        return self._launcher.launch(addresses, bits & 15 == 0)
+        return self._plain.launch(addresses, bits & 15 == 0)
 
 
 class _BoundWithProducts(Bound):

@@ -94,11 +94,20 @@ def find(
 def run(family: Hashable, call: Call, schedule: str | None, deterministic: bool = False) -> Any:
     if is_dynamo_compiling():
         return _run_uncompiled(family, call, schedule, deterministic)
+    traced, results = launch(family, call, schedule, deterministic)
+    return traced.pack(results)
+
+
+def launch(
+    family: Hashable, call: Call, schedule: str | None, deterministic: bool
+) -> tuple[Recording, list[Any]]:
+    """The kernel's results: the program's own, and then any LSEs that it saves."""
     traced, bound, slots = find(family, call, Program, bind_program, schedule)
     results = bound(slots, deterministic)
     if ALWAYS_CHECKS:
-        blame(traced.program, results, lambda: run_anew(call, schedule))
-    return traced.pack(results)
+        own = results[: len(traced.program.outputs)]
+        blame(traced.program, own, lambda: run_anew(call, schedule))
+    return traced, results
 
 
 def trace_anew(

@@ -36,6 +36,7 @@ class Output(NamedTuple):
     tensor: Tensor
     extents: tuple[Node, ...]
     strides: tuple[Node, ...]
+    element: Node | None = None  # if it has four axes
 
 
 def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
@@ -59,7 +60,7 @@ def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
     graph.multiplies_floats |= value.dtype == torch.float32 and rounds_widened_weights(element)
     tensor = lowering.tensor(convert(element, "float"), frame, frozenset(AXES))
     tensor = lowering.cast(tensor, TYPES[value.dtype], element)
-    return Output(value.shape, value.order, value.dtype, tensor, extents, strides)
+    return Output(value.shape, value.order, value.dtype, tensor, extents, strides, element)
 
 
 def _quoted(text: str) -> str:
@@ -96,7 +97,7 @@ class Program:
 
     def _write(self, results: Sequence[Value], exact: bool) -> None:
         graph = self.graph = Graph(exact)
-        lowering = Lowering(graph)
+        lowering = self.lowering = Lowering(graph)
         thawing = Thawing([value.at(index_of(value)) for value in results])
         self.outputs: list[Output] = []
         for value in results:

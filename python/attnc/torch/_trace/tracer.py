@@ -23,6 +23,7 @@ from attnc.torch._trace.maxima import by_rows
 from attnc.torch._trace.modes import beneath_users_modes
 from attnc.torch._trace.program import Program
 from attnc.torch._trace.roles import index_of
+from attnc.torch._trace.saved_lse import Trainable
 from attnc.torch._trace.side_products import store_side_products
 from attnc.torch._trace.steps import Route
 from attnc.torch._trace.values import Value
@@ -199,6 +200,7 @@ def trace_call(
         results = list(values.values())
         if kind is Program:
             results, pack = _for_a_kernel(results, pack)
-        program = kind(results, exact)
+        may_train = kind is Program and trace.records and not exact
+        program = (Trainable if may_train else kind)(results, exact)
         notes = capture.route(), capture.tensors, capture.kept
         return Recording(program, pack, *notes, trace.reusable), list(trace.slots)
