@@ -13,6 +13,7 @@ from attnc._handles import MAX_HEAD_SIZE
 from attnc.torch._backend import nodes, regions
 from attnc.torch._backend.extraction import Extraction, refusal
 from attnc.torch._backend.flex import take_flex
+from attnc.torch._backend.jagged import is_jagged, take_jagged
 from attnc.torch._backend.memory import Memory
 from attnc.torch._backend.multihead import inline_multihead
 from attnc.torch._backend.nodes import name_of, value_of
@@ -129,6 +130,8 @@ def _rewrite(module: GraphModule) -> Iterator[Finding]:
                 )
             if name_of(node) == "flex_attention":
                 take_flex(module, node)
+            elif is_jagged(node):
+                take_jagged(node)
             elif node in done or not regions.is_seed(node):
                 continue
             elif (region := regions.region_of(node)).is_attention:
