@@ -11,7 +11,6 @@ from attnc._errors import InvalidArgumentError
 from attnc.torch._eager import detours
 from attnc.torch._eager.arguments import RETURN_LSE, Window, as_window
 from attnc.torch._eager.dropout import checked_share
-from attnc.torch._eager.launcher import are_transforms_active
 from attnc.torch._eager.overlap import check_apart
 from attnc.torch._eager.prepared import autocast
 from attnc.torch._eager.subclasses import has_kind
@@ -36,14 +35,7 @@ def _attend(
     if torch._C._is_any_autocast_enabled():
         check_apart(extras.get("out"), "q, k or v", given[:3])
         given = (*map(_autocast, given[:3]), *given[3:])
-    try:
-        results = attend(given, settings, dropout, deterministic, **extras)
-    except RuntimeError:  # a mapped tensor has no address; asking first would cost every call
-        if is_dynamo_compiling() or not are_transforms_active():
-            raise
-        from attnc.torch._mapped import attend_mapped
-
-        results = attend_mapped(given, settings, dropout, deterministic, dict(extras))
+    results = attend(given, settings, dropout, deterministic, **extras)
     if settings[RETURN_LSE]:  # FlashAttention's third result is weights, which attnc never stores
         results = [*results[:2], results[0].new_empty(0), *results[2:]]
     return results[0] if len(results) == 1 else tuple(results)

@@ -11,31 +11,33 @@ from attnc.torch._eager.extents import extents_of
 from attnc.torch._eager.requests import PreparedRequests
 from attnc.torch._trace.mods import bind_mods
 
-_REFUSED = "out", "check", "return_key_weights", "int8_qk"
-
 
 def attend_mapped(
-    leading: tuple[Any, ...],
-    options: tuple[Any, ...],
-    dropout: float,
-    deterministic: bool,
-    extras: dict[str, Any],
+    given: Given, settings: Settings, functions: tuple[Any, Any], check: bool, deterministic: bool
 ) -> list[Tensor]:
-    """`attend`, always by way of autograd, since a mapped tensor hides that it needs a gradient."""
-    refused = [x for x in _REFUSED if extras.get(x) is not None and extras[x] is not False]
-    if refused or leading[0].dtype.itemsize == 1:
+    """Always by way of autograd, since a mapped tensor hides that it needs a gradient.
+
+    `functions` are the score's mod and the mask's.
+    """
+    if settings.function == "kvcache":
         raise UnsupportedError(
-            f"a call with {refused[0] if refused else 'FP8 queries'} doesn't run under torch.vmap "
-            "or torch.func; loop over the entries"
+            "flash_attn_with_kvcache doesn't run under torch.vmap or torch.func; call "
+            "flash_attn_func or flash_attn_varlen_func"
         )
-    if type(block := extras.get("descale_block")) is list:
-        block = tuple(block)
-    given = Given(*leading, **{x: extras.get(x) for x in Given._fields[len(leading) :]})
-    invariant = extras.get("batch_invariant", False)
-    more = False, invariant, extras.get("schedule"), block, False, extras.get("attention_chunk", 0)
-    settings = Settings._make((*options, *more, dropout, True))
+    uses = {
+        "out": given.out is not None,
+        "check": check,
+        "return_key_weights": settings.return_key_weights,
+        "int8_qk": settings.int8_qk,
+        "FP8 queries": given.q.dtype.itemsize == 1,
+    }
+    if refused := next((name for name, is_used in uses.items() if is_used), None):
+        raise UnsupportedError(
+            f"a call with {refused} doesn't run under torch.vmap or torch.func; loop over the "
+            "entries"
+        )
+    settings = settings._replace(trains=True)
     mods = slots = None
-    functions = extras.get("score_mod"), extras.get("mask_mod")
     if functions != (None, None):
         mods, slots = bind_mods(*functions, extents_of(given, settings), given.q.device)
     kinds = (
@@ -47,4 +49,6 @@ def attend_mapped(
     prepared = (is_constant and calls.find(key)) or PreparedRequests(given, settings, mods)
     if is_constant:
         calls.add(key, prepared, None)
-    return prepared.run_recorded(given, slots, False, bool(deterministic or invariant))
+    return prepared.run_recorded(
+        given, slots, False, bool(deterministic or settings.batch_invariant)
+    )

@@ -207,7 +207,7 @@ def attend(
     description: list[object] = [settings]
     at = [0] * len(given)
     mods = slots = None
-    trains = wrapped = False
+    trains = wrapped = mapped = False
     try:
         for n, item in enumerate(given):
             if item is None:
@@ -225,12 +225,9 @@ def attend(
         device = given[Q].device
     except (AttributeError, RuntimeError, TypeError):
         check_kinds(Given(*given), Settings(*settings))
-        if are_transforms_active():
-            raise UnsupportedError(
-                "flash_attn_with_kvcache doesn't run under torch.vmap or torch.func; call "
-                "flash_attn_func or flash_attn_varlen_func"
-            ) from None
-        raise
+        if not are_transforms_active():
+            raise
+        mapped = True  # such a tensor has no address; asking first would cost every call
     if wrapped:
         # fmt: off
         return _rerouted(
@@ -240,11 +237,17 @@ def attend(
             seqused_k, cu_seqlens_k_new, out,
         )
         # fmt: on
+    has_mods = score_mod is not None or mask_mod is not None
+    if mapped or (has_mods and are_transforms_active()):  # a mod may capture a mapped tensor
+        from attnc.torch._mapped import attend_mapped
+
+        functions = score_mod, mask_mod
+        return attend_mapped(Given(*given), Settings(*settings), functions, check, deterministic)
     if given[Q].is_meta:
         at = [start_of(x) if isinstance(x, Tensor) else 0 for x in given]
     cuts = trains and settings[FUNCTION] == "kvcache"
     trains = trains and not cuts
-    if score_mod is not None or mask_mod is not None:
+    if has_mods:
         traced = score_mod, mask_mod, extents_of(given, settings)
         mods, slots = _tracer()(*traced, device)
         if mods.trains(slots):
