@@ -417,6 +417,31 @@ def test_an_op_whose_result_is_unused_still_writes():
     torch.testing.assert_close(compiled(layer)(q), layer(q))
 
 
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_an_unused_norm_still_updates_its_statistics(norm):
+    def layer(q, watcher):
+        out = (q @ q.mT).softmax(-1) @ q
+        watcher(out)
+        return out
+
+    q = torch.randn(2, 9, 16) + 1
+    ours, theirs = (norm(9, track_running_stats=True) for _ in range(2))
+    compiled(layer)(q, ours), layer(q, theirs)
+    torch.testing.assert_close(ours.running_mean, theirs.running_mean, atol=1e-4, rtol=1e-4)
+    assert theirs.running_mean.all() and taken() == [True]
+
+
+def test_an_unused_norm_of_the_weights_that_writes_nothing_doesnt_count():
+    def layer(q):
+        weights = (q @ q.mT).softmax(-1)
+        F.layer_norm(weights, [9]), weights.norm()
+        return weights @ q
+
+    q = torch.randn(2, 9, 16)
+    torch.testing.assert_close(compiled(layer)(q), layer(q), atol=1e-4, rtol=1e-4)
+    assert taken() == [True]
+
+
 def test_attention_with_no_batch_is_taken_and_a_classifier_is_no_attention():
     head = nn.Parameter(torch.randn(5, 16))
 

@@ -1,17 +1,20 @@
 """What a node of Dynamo's graph is and does. That graph has PyTorch's functions, as written."""
 
+import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.func import debug_unwrap
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from attnc.torch._backend.effects import changes_operands
 from attnc.torch._compile.examples import hint
 
 PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum"}
@@ -27,7 +30,7 @@ _UPDATES = {
     *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"),
     *("iand", "ior", "ixor", "ilshift", "irshift"),
 }
-_STATEFUL = "norm", "embedding", "fake_quant", "rrelu"
+_changers: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()  # as far as they were asked about
 _TORCH = Path(torch.__file__).parent
 
 
@@ -107,10 +110,21 @@ def is_opaque(node: Node) -> bool:
     )
 
 
+def _call_method(name: str, owner: Any, /, *args: Any, **options: Any) -> Any:
+    return getattr(owner, name)(*args, **options)
+
+
 def may_keep_state(node: Node) -> bool:
     """Whether it may change an operand with no sign in its name, as running statistics are."""
     name = name_of(node)
-    return is_opaque(node) or name.startswith("_") or any(x in name for x in _STATEFUL)
+    if is_opaque(node) or name.startswith("_"):
+        return True
+    if node not in _changers:
+        args: Any = map_arg((node.args, node.kwargs), value_of)
+        target: Any = node.target
+        function = functools.partial(_call_method, target) if node.op == "call_method" else target
+        _changers[node] = bool(operands_of(node)) and changes_operands(function, *args)
+    return _changers[node]
 
 
 def nodes_within(node: Node) -> list[Node]:
@@ -147,10 +161,7 @@ def written_by(node: Node) -> set[StorageWeakRef]:
     if "out" in node.kwargs:
         return storages_of(tree_leaves(node.kwargs["out"]))
     changed = [x for x in operands_of(node) if any(map(_has_changed, tensors_of(x)))]
-    if may_keep_state(node):
-        return storages_of(changed)
-    is_own_input = any(value_of(x) is value_of(node) for x in changed)  # as under `inplace=True`
-    return storages_of([node]) if is_own_input and name not in VIEWS | CASTS else set()
+    return storages_of(changed) if changed and may_keep_state(node) else set()
 
 
 def _has_changed(tensor: Tensor) -> bool:

@@ -35,8 +35,8 @@ def _simplify(module: GraphModule) -> None:
         x for seed in filter(regions.is_seed, module.graph.nodes) for x in regions.after(seed)
     }
     for node in reversed(module.graph.nodes):
-        is_pure = not (nodes.may_keep_state(node) or nodes.written_by(node))
-        if node in scores and is_pure and not node.users and value_of(node) is not None:
+        is_unused = node in scores and not node.users and value_of(node) is not None
+        if is_unused and not (nodes.written_by(node) or nodes.may_keep_state(node)):
             module.graph.erase_node(node)
 
 
