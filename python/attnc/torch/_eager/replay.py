@@ -1,7 +1,8 @@
 """Splits an eager call into the forward and the backward op that PyTorch's dispatcher wants.
 
 The backward op makes the call again under autograd, with the saved results in the place of the
-forward launch. So both passes take the eager call's kernels, checks and views.
+forward launch. So both passes take the eager call's kernels, checks and views. A `tape` spares
+the later calls all that.
 """
 
 import contextlib
