@@ -155,6 +155,7 @@ class Trace:
         self.alters_gradients: str | None = None  # by what; the graph holds only the values
         self.records = False  # autograd is on where the call starts
         self.needs_gradient: Callable[[int], bool] = lambda _: False  # of a source; it is a guard
+        self.scatters: list[Any] = []  # of numbers at lists of indices
         self.twins: dict[int, int] = {}  # each source's detached one
         self.frozen: dict[Node, Node] = {}  # and each formula's
         self.products: list[Any] = []  # the tensors that matmuls gave

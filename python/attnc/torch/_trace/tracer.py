@@ -23,6 +23,7 @@ from attnc.torch._trace.maxima import by_rows
 from attnc.torch._trace.modes import beneath_users_modes
 from attnc.torch._trace.program import Program
 from attnc.torch._trace.roles import index_of
+from attnc.torch._trace.scatters import as_gathers, as_masks
 from attnc.torch._trace.side_products import store_side_products
 from attnc.torch._trace.steps import Route
 from attnc.torch._trace.values import Value
@@ -154,7 +155,6 @@ def _refuse_identity_of_numbers(capture: Capture) -> None:
 
 def _for_a_kernel(results: list[Value], pack: Pack) -> tuple[list[Value], Pack]:
     """What the kernel is to give, and a `pack` that also does the rest."""
-    store_side_products(results)
     steps: list[tuple[int, Callable[[torch.Tensor], torch.Tensor]]] = []
     for n, value in enumerate(results):
         element = value.at(index_of(value))  # which makes the twins that it reads
@@ -170,6 +170,18 @@ def _for_a_kernel(results: list[Value], pack: Pack) -> tuple[list[Value], Pack]:
         return pack(tensors)
 
     return results, finish if steps else pack
+
+
+def _program(results: list[Value], pack: Pack, exact: bool) -> tuple[Program, Pack]:
+    """A choice of keys that no gather can serve stays the mask that it was written as."""
+    store_side_products(results)
+    with contextlib.suppress(UnsupportedError):
+        if gathered := as_gathers(results, exact):
+            gathered, its_pack = _for_a_kernel(gathered, pack)
+            return Program(gathered, exact), its_pack
+    results, pack = _for_a_kernel(results, pack)
+    with as_masks():
+        return Program(results, exact), pack
 
 
 def trace_call(
@@ -198,7 +210,8 @@ def trace_call(
             raise refusal("returned no tensor")
         results = list(values.values())
         if kind is Program:
-            results, pack = _for_a_kernel(results, pack)
-        program = kind(results, exact)
+            program, pack = _program(results, pack, exact)
+        else:
+            program = kind(results, exact)
         notes = capture.route(), capture.tensors, capture.kept
         return Recording(program, pack, *notes, trace.reusable), list(trace.slots)

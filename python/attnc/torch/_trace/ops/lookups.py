@@ -1,13 +1,13 @@
 """Reads at indices that are themselves tensors, and so may be beyond their tables."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from attnc._ir import integers, proofs, sizes, uses
 from attnc._ir.algebra import apply, resolve
-from attnc._ir.nodes import Node, const, current, intern, refusal, walk
+from attnc._ir.nodes import Node, Site, const, current, intern, refusal, walk
 from attnc.torch._trace.detaching import detached
 from attnc.torch._trace.numbers import is_number, node_of
 from attnc.torch._trace.ops import elementwise, factories, layout, reductions
@@ -15,7 +15,7 @@ from attnc.torch._trace.ops.layout import replaced
 from attnc.torch._trace.ops.registry import op
 from attnc.torch._trace.values import Index, Value, broadcast, cast, kind_of, mistake, narrowed
 
-_MAX_SCATTERED = 256
+MAX_SCATTERED = 256
 
 
 class Lookup:
@@ -168,6 +168,17 @@ def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
     return cast(result, torch.int64)
 
 
+class Scatter(NamedTuple):
+    """`lists` name places along an axis of this size. `hits` reads `mask`, which is true at those."""
+
+    lists: Value
+    axis: int
+    size: Node
+    site: Site
+    mask: Value
+    hits: Value
+
+
 @op("scatter")
 def scatter(input: Value, dim: Any, index: Value, value: Any = None, *, src: Any = None) -> Value:
     axis, value = input.axis(dim), value if src is None else src
@@ -186,11 +197,14 @@ def scatter(input: Value, dim: Any, index: Value, value: Any = None, *, src: Any
     if not 0 < index.rank == input.rank or not all(map(sizes.equate, *others)):
         raise refusal(f"the index must have the sizes of {input} outside dimension {axis}")
     size, count = layout.size(input, axis), layout.size(index, axis)
-    is_short = 0 < count <= _MAX_SCATTERED
+    is_short = 0 < count <= MAX_SCATTERED
     hits = _hits(index, size) if is_short else cast(one_hot(index, size), torch.bool)
     hits = layout.movedim(reductions.amax(hits, axis), -1, axis)
     for step in ("min", "max") if is_short else ():  # tiles are still skipped by these
         hits = _with_extreme_checked(hits, index, axis, step)
+    mask, hits = hits, Value(hits.shape, torch.bool, hits.at)
+    site = uses.new_site(input.shape[axis], f"dimension {axis} of its table")
+    current().scatters.append(Scatter(index, axis, input.shape[axis], site, mask, hits))
     return elementwise.masked_fill(input, hits, value)
 
 
