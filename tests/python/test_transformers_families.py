@@ -49,7 +49,7 @@ def test_a_common_family_matches_eager(model_type):
         ("gemma4_text", GENERATES),  # shares keys, and runs the last queries alone
         ("gemma3", GENERATES),  # an image's tokens see each other
         ("t5", GENERATES),
-        ("deepseek_v32", GENERATES),  # computes with its mask
+        ("deepseek_v32", GENERATES),  # chooses its keys
         ("bigbird_pegasus", GENERATES),  # its encoder has attention of its own
         ("inkling2_text", GENERATES.replace("float16", "autocast only")),  # a sink for each query
         ("modernbert", ENCODES),
@@ -183,18 +183,6 @@ def test_what_a_model_writes_to_its_mask_is_applied(device):
     assert_rows_close(attention(None, q, k, v, ours)[0], reference(q, k, v, theirs == 0))
 
 
-@pytest.mark.parametrize("queries", [70, 2])
-def test_a_query_sees_only_the_keys_that_indices_lists(device, queries):
-    q, k, v = operands(device, queries, 70)
-    indices = torch.randint(-1, 70, (2, queries, 20), device=device)
-    keep = padding("left", device, 70).bool()
-    mask = make_mask(2, queries, 70, 70 - queries, attention_mask=keep, device=device)
-    visible = (indices[:, None, :, :, None] == torch.arange(70, device=device)).any(-2)
-    visible = (visible & keep[:, None, None]).tril(70 - queries)
-    got = attention(None, q, k, v, mask, indices=indices)[0]
-    assert_rows_close(got, reference(q, k, v, visible))
-
-
 def test_a_sink_for_each_query_trains(device):
     inputs = [*operands(device, 70, 70), torch.randn(2, 2, 70, 1, device=device) + 4]
     q, k, v, sinks = (x.requires_grad_() for x in inputs)
@@ -238,10 +226,6 @@ def test_a_model_that_uses_its_mask_compiles(use):
     assert_rows_close(got, reference(*qkv, visible))
 
 
-@pytest.mark.parametrize(
-    ("model_type", "reason"),
-    [("florence2", "heads of size 1024"), ("minimax_m3_vl_text", "no list of blocks")],
-)
-def test_a_layer_that_attnc_cannot_serve_says_why(model_type, reason):
-    result = check(known(model_type))
-    assert result.verdict == "refused when run" and reason in result.note
+def test_a_layer_that_attnc_cannot_serve_says_why():
+    result = check(known("florence2"))
+    assert result.verdict == "refused when run" and "heads of size 1024" in result.note

@@ -39,6 +39,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
     "minimax_m3_vl_text": {
         "num_hidden_layers": 2,
         "layer_types": ["full_attention", "minimax_m3_sparse"],
+        "index_n_heads": 2,
     },
     "blip-2 instructblip instructblipvideo": {"image_token_index": 200, "video_token_index": 201},
     "falcon_h1": {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_head": 32},

@@ -37,7 +37,7 @@ class Lists(Protocol):
 class Choice(NamedTuple):
     """What a pass has become."""
 
-    count: Node
+    entries: Node
     block: Node
     keys: Node
     by_query: bool  # each query has a list of its own
@@ -134,13 +134,15 @@ class Rewriting:
         if not _is_pass(node):
             return None
         new, mark = self._pass(node)
-        return self._lists[mark.attr].checked(mark.args[1:], new)
+        lists: Lists = self._lists[mark.attr]
+        return lists.checked(mark.args[1:], new)
 
     def _as_mask(self, node: Node) -> Node | None:
         if node.op != "listed":
             return None
         place, *index = (_mapped(arg, self._as_mask, {}) for arg in node.args)
-        return self._lists[node.attr].as_mask(index, place)
+        lists: Lists = self._lists[node.attr]
+        return lists.as_mask(index, place)
 
     def _pass(self, node: Node) -> tuple[Node, Node]:
         """Also the mark whose list it goes over."""

@@ -12,10 +12,12 @@ from attnc.transformers._mask import Mask
 from attnc.transformers._masking import make_mask
 from attnc.transformers._models import check_models
 from attnc.transformers._options import UNRELATED_OPTIONS
+from attnc.transformers._selection import defer_masks
 
 __all__ = ["UNRELATED_OPTIONS", "Mask", "attention", "make_mask"]
 
 transformers.AttentionInterface.register("attnc", attention)
 transformers.AttentionMaskInterface.register("attnc", make_mask)
 check_models()
+defer_masks()
 register_batching()

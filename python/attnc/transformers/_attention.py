@@ -1,6 +1,5 @@
 """The attention function. It runs in each layer, so it only picks a call and makes it."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from attnc.torch._eager.prepared import autocast
 from attnc.transformers import _mods
 from attnc.transformers._mask import FEW_QUERIES, Mask
 from attnc.transformers._options import check_options
+from attnc.transformers._selection import Selection
+from attnc.transformers._sparse import as_lists, attend_to_lists, gathering_pays
 from attnc.transformers._terms import NO_WINDOW
 
 _HALVES = torch.float16, torch.bfloat16
@@ -117,12 +118,30 @@ def _run(
     )
 
 
+def _selected(
+    selection: Selection, query: Tensor, key: Tensor
+) -> tuple[Mask | Tensor, Tensor | None]:
+    """The mask and the lists to apply. Where a mask is quicker, the model builds it after all."""
+    if selection.built is not None:
+        return selection.built, None
+    batch, _, queries, keys = selection.shape
+    if gathering_pays(selection.lists, query, key):
+        return Mask((batch, 1, queries, keys), settles_window=True), selection.lists
+    visible = _mods.by_group(selection.booleans(), query.shape[1])
+    return Mask((batch, 1, queries, keys), settles_window=True, custom=visible), None
+
+
+def _one_sink(s_aux: Tensor | None, sinks: Tensor | None, heads: int) -> Tensor | None:
+    """For a head's sink and a query's own."""
+    if s_aux is None:
+        return sinks
+    if s_aux.shape != (heads,):
+        raise InvalidArgumentError(f"s_aux is {list(s_aux.shape)}; it must be [{heads}]")
+    return s_aux[:, None, None] if sinks is None else sinks.logaddexp(s_aux[:, None, None])
+
+
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
     """For a sink of each query's own. The kernels take only one for each head."""
-    if sinks.shape != (*lse.shape, 1):
-        raise InvalidArgumentError(
-            f"sinks is {list(sinks.shape)}; it must be {[*lse.shape, 1]}, with one for each query"
-        )
     return (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype).contiguous()
 
 
@@ -131,7 +150,7 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Mask | Tensor | None = None,
+    attention_mask: Mask | Selection | Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -154,6 +173,8 @@ def attention(
     Raises:
         attnc.UnsupportedError: for an option that it can't apply.
     """
+    if isinstance(attention_mask, Selection):  # it has the tokens of those blocks
+        options.pop("block_indices", None)
     check_options(options)
     query, key, value = in_halves(query, key, value)
     batch, heads, queries, _ = query.shape
@@ -166,8 +187,15 @@ def attention(
     if batch == 1 != key_batch:  # learned queries, as in a pooling head
         batch, query = key_batch, query.expand(key_batch, -1, -1, -1)
     scores = batch, heads, queries, keys
+    if sinks is not None and sinks.shape != (batch, heads, queries, 1):
+        raise InvalidArgumentError(
+            f"sinks is {list(sinks.shape)}; it must be {[batch, heads, queries, 1]}, with one for "
+            "each query"
+        )
 
     score_mod = None
+    if isinstance(attention_mask, Selection):
+        attention_mask, indices = _selected(attention_mask, query, key)
     if isinstance(attention_mask, Mask) and attention_mask.written():
         attention_mask = attention_mask.dense()
     if isinstance(attention_mask, Mask):
@@ -181,11 +209,12 @@ def attention(
         mask = mask.windowed(sliding_window)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = mask.packed(cu_seq_lens_q, cu_seq_lens_k, query, keys)
-    if indices is not None:
-        custom = _mods.both(mask.custom, _mods.selected(indices, scores))
-        mask = dataclasses.replace(mask, custom=custom, left_pads=None)
     if position_bias is not None:
         score_mod = _mods.composed(score_mod, _mods.added("position_bias", position_bias, scores))
+    if indices is not None:
+        chosen = as_lists(indices, scores), mask, score_mod, scaling, softcap or 0.0
+        sink = _one_sink(s_aux, sinks, heads)
+        return attend_to_lists(query, key, value, *chosen, sink, dropout, bool(deterministic)), None
 
     trains = _trains(query, key, value, s_aux, sinks, position_bias, attention_mask)
     settings = scaling, softcap or 0.0, s_aux, dropout, bool(deterministic), trains

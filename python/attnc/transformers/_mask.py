@@ -22,6 +22,8 @@ class Source(Protocol):
     def dtype(self) -> torch.dtype: ...
     @property
     def device(self) -> torch.device: ...
+    @property
+    def use_vmap(self) -> bool: ...
     def dense(self) -> Tensor: ...
     def last(self, queries: int) -> Any: ...
 
@@ -132,6 +134,27 @@ class Mask(DenseOnUse):
         mask = dataclasses.replace(self, shape=shape, sequences=sequences, left_pads=None)
         self._packed = of_queries, of_keys, mask
         return mask
+
+    def restricted(self, places: Tensor, heads: int, keys: int) -> Tensor:
+        """Lists of [batch, groups of heads, queries, count], with `keys` for each hidden entry."""
+        (left, right), (batch, groups, queries, _) = self.window, places.shape
+        right = 0 if self.causal else right
+        if self.mod is None and max(left, right) < 0:
+            return places
+        b, h, i = (torch.arange(n, device=places.device) for n in (batch, heads, queries))
+        b, h, i = b.view(-1, 1, 1, 1, 1), h.view(groups, -1, 1, 1), i[:, None]
+        places = places[:, :, None]
+        j = places.clamp(max=keys - 1)
+        own = i - queries + (self.used or keys if self.lengths is None else self.lengths[b])
+        if left >= 0:
+            places = places.where(j >= own - left, keys)
+        if right >= 0:
+            places = places.where(j <= own + right, keys)
+        if self.mod is not None:
+            is_scalar = self.source is not None and self.source.use_vmap
+            mod = _mods.one_at_a_time(self.mod) if is_scalar else self.mod
+            places = places.where(mod(b, h, i, j), keys)
+        return places.flatten(1, 2)
 
     @property
     def dtype(self) -> torch.dtype:

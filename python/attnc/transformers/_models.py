@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from attnc._errors import UnsupportedError
 from attnc.transformers._attention import attention
+from attnc.transformers._selection import list_tokens
 
 _LOOK_UPS = {"ALL_ATTENTION_FUNCTIONS", "AttentionInterface", "get_interface"}
 
@@ -92,6 +93,7 @@ def _check_built(model: Any) -> None:
     """A part may have attention of its own, as an audio encoder beside a language model does."""
     if any(map(_on_attnc, model.modules())) and not _is_a_part(model):
         _check(model)
+        list_tokens(model)
 
 
 def _post_init(original: Callable[..., None], model: Any) -> None:
@@ -145,6 +147,7 @@ def _set(
         for config, implementation in before:
             config._attn_implementation_internal = implementation
         raise
+    list_tokens(model)
 
 
 def _wrap(name: str, wrapper: Callable[..., Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 from attnc._errors import InvalidArgumentError
 
@@ -51,20 +52,21 @@ def looked_up(name: str, table: Tensor, scores: tuple[int, ...]) -> Mod:
     ]
 
 
-def selected(indices: Tensor, scores: tuple[int, ...]) -> Mod:
-    """Sparse attention lists each query's keys, for all heads or by group. -1 fills a list up."""
-    _, heads, _, keys = scores
-    lists = indices[:, None] if indices.ndim == 3 else indices
-    if lists.ndim != 4 or lists.is_floating_point() or heads % lists.shape[1]:
-        raise InvalidArgumentError(
-            f"indices is {indices.dtype} of {list(indices.shape)}; it must hold integers, and be "
-            "[batch, queries, count] or [batch, groups of heads, queries, count]"
-        )
-    table = lists.new_zeros((*lists.shape[:-1], keys + 1), dtype=torch.bool)
-    table.scatter_(-1, lists.where((lists >= 0) & (lists < keys), keys).long(), True)
-    if lists.shape[1] > 1:
-        table = table.repeat_interleave(heads // lists.shape[1], 1)
-    return looked_up("indices", table[..., :keys], scores)
+def by_group(table: Tensor, heads: int) -> Mod:
+    """An element of a table that has one head for each group of `heads`."""
+    group = heads // table.shape[1]
+    return lambda b, h, i, j: table[b, h // group, i, j]
+
+
+def one_at_a_time(mod: Mod) -> Mod:
+    """Has a function of single indices, which ignores the head, take tensors that broadcast."""
+
+    def each(b: Tensor, _: Tensor, i: Tensor, j: Tensor) -> Any:
+        indices = torch.broadcast_tensors(b, b.new_zeros(()), i, j)
+        with TransformGetItemToIndex():
+            return torch.vmap(mod)(*(x.flatten() for x in indices)).view(indices[0].shape)
+
+    return each
 
 
 def added(name: str, table: Tensor, scores: tuple[int, ...]) -> Mod:

@@ -139,9 +139,9 @@ def _with_element(value: Value, element: Node) -> Value:
 
 def _pays(choice: listed.Choice, heads_share: Callable[[], bool]) -> bool:
     """A short list of blocks is also a cheap mask, whose tiles hold many queries."""
-    if choice.block is const(1) or not _is_short(choice.count):
+    if choice.block is const(1) or not _is_short(choice.entries):
         return True
-    alone = integers.product([choice.count, choice.block, const(_TILE_ROWS)])
+    alone = integers.product([choice.entries, choice.block, const(_TILE_ROWS)])
     return choice.by_query and (heads_share() or sizes.at_most(alone, choice.keys))
 
 

@@ -169,7 +169,7 @@ def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
 
 
 class Scatter(NamedTuple):
-    """`lists` name places along an axis of this size. `hits` reads `mask`, which is true at those."""
+    """`lists` name places along an axis of this size. `mask` is true there, and `hits` reads it."""
 
     lists: Value
     axis: int
