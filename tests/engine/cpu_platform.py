@@ -49,6 +49,7 @@ class Platform(CpuPlatform):
             (vllm_config.scheduler_config, "enable_chunked_prefill"),
             (vllm_config.scheduler_config, "max_num_batched_tokens"),
             (vllm_config.cache_config, "enable_prefix_caching"),
+            (vllm_config.cache_config, "block_size"),
             (vllm_config.compilation_config, "mode"),
             (vllm_config.compilation_config, "backend"),
         ]

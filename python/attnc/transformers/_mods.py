@@ -59,12 +59,12 @@ def by_group(table: Tensor, heads: int) -> Mod:
 
 
 def one_at_a_time(mod: Mod) -> Mod:
-    """Has a function of single indices, which ignores the head, take tensors that broadcast."""
+    """Has a function of single indices, which ignores the head, take tensors of them."""
 
     def each(b: Tensor, _: Tensor, i: Tensor, j: Tensor) -> Any:
-        indices = torch.broadcast_tensors(b, b.new_zeros(()), i, j)
+        indices = (x.expand_as(j).flatten() for x in (b, b.new_zeros(()), i, j))
         with TransformGetItemToIndex():
-            return torch.vmap(mod)(*(x.flatten() for x in indices)).view(indices[0].shape)
+            return torch.vmap(mod)(*indices).view(j.shape)
 
     return each
 

@@ -1,4 +1,4 @@
-"""Attention to the keys that each query's list names. They are gathered as the kernel reads them."""
+"""Attention to the keys that each query's list names, which the kernel gathers."""
 
 import math
 
@@ -36,7 +36,7 @@ def as_lists(indices: Tensor, scores: tuple[int, ...]) -> Tensor:
 
 
 def gathering_pays(lists: Tensor, query: Tensor, key: Tensor) -> bool:
-    """Whether it reads fewer keys than a mask. Only the heads of a list and a KV head share them."""
+    """Whether it reads fewer keys than a mask. Heads that share a list and keys read them once."""
     (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
     gathered = min(heads // max(kv_heads, lists.shape[1]), _GATHERED_ROWS)
     masked = min(queries * (heads // kv_heads), _MASKED_ROWS)

@@ -21,7 +21,7 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """`Backend` is the class for the model that is being loaded: vLLM has one slot for both."""
+    """`Backend` is the class for the model that is being loaded: vLLM has one slot for all."""
     if name != "Backend":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     check_vllm(version("vllm"))
@@ -31,5 +31,11 @@ def __getattr__(name: str) -> Any:
     from attnc.vllm._paged import PagedBackend
 
     config = get_current_vllm_config_or_none()
-    is_latent = config and config.model_config and config.model_config.use_mla
-    return LatentBackend if is_latent else PagedBackend
+    model = config and config.model_config
+    if not (model and model.use_mla):
+        return PagedBackend
+    if getattr(model.hf_text_config, "index_topk", None) is None:
+        return LatentBackend
+    from attnc.vllm._sparse import SparseBackend
+
+    return SparseBackend

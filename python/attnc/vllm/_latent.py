@@ -56,7 +56,9 @@ class LatentStep:
     context: list[Slice] = field(default_factory=list)
 
 
-class LatentImpl(MLAAttentionImpl):
+class CachedLatents(MLAAttentionImpl):
+    """A layer's sizes, and how it writes its cache."""
+
     supports_pcp = False
 
     def __init__(
@@ -106,6 +108,8 @@ class LatentImpl(MLAAttentionImpl):
             parts = pool[..., : self.rank], pool[..., self.rank :]
             write_cache(latents, rotary, *parts, slots, k_descale=scale, v_descale=scale)
 
+
+class LatentImpl(CachedLatents):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, ...], cache: Tensor, attn_metadata: LatentStep, layer: Any
     ) -> tuple[Tensor, None]:
@@ -235,11 +239,11 @@ class LatentBuilder(Builder):
 
 class LatentBackend(Backend):
     @staticmethod
-    def get_impl_cls() -> type[LatentImpl]:
+    def get_impl_cls() -> type[CachedLatents]:
         return LatentImpl
 
     @staticmethod
-    def get_builder_cls() -> type[LatentBuilder]:
+    def get_builder_cls() -> type[Builder]:
         return LatentBuilder
 
     @staticmethod
