@@ -3,7 +3,8 @@
     PYTHONPATH=build/python python examples/gallery.py [NAME...]
 
 runs them on the GPU, or else on the interpreter, and compares each with PyTorch in float64.
-Tensors are [batch, heads, length, size].
+Tensors are [batch, heads, length, size]. The layers that choose their own keys do that in PyTorch,
+and fuse their attention.
 """
 
 import math
@@ -15,6 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attnc.torch import fuse
+
+Variant = Callable[..., Tensor]
+Compiler = Callable[[Variant], Variant]
 
 
 def scores(q: Tensor, k: Tensor) -> Tensor:
@@ -125,7 +129,7 @@ def sigmoid_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return causal(scores(q, k) - 5).sigmoid() @ v
 
 
-def moba(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
+def moba_chosen(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
     """Each query sees its own block of 64 keys, and a few that a router chose."""
     s = scores(q, k)
     i, j = positions(s)
@@ -147,7 +151,7 @@ def deepseek_v4(
 
 
 def nsa_selected(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
-    """NSA's selected branch, with blocks of 4 keys. `q` is [queries, heads, size]."""
+    """NSA's selected branch by indexing, with blocks of 4 keys. `q` is [queries, heads, size]."""
     j = (4 * chosen[..., None] + torch.arange(4, device=q.device)).flatten(1)
     later = j > torch.arange(len(q), device=q.device)[:, None]
     return scores(q, k[j]).masked_fill(later[:, None], -math.inf).softmax(-1) @ v[j]
@@ -159,7 +163,89 @@ def top_k(q: Tensor, k: Tensor, v: Tensor, count: int) -> Tensor:
     return s.masked_fill(s < s.topk(count).values[..., -1:], -math.inf).softmax(-1) @ v
 
 
-def examples(device: str, length: int = 300) -> dict[Callable[..., Tensor], list[object]]:
+def moba(compiled: Compiler, q: Tensor, k: Tensor, v: Tensor, count: int) -> Tensor:
+    """Each query of each head chooses the earlier blocks whose mean keys it scores highest."""
+    with torch.no_grad():
+        gates = q.float() @ k.float().unfold(2, 64, 64).mean(-1).mT
+        i, block = positions(gates)
+        chosen = gates.masked_fill(block >= i // 64, -math.inf).topk(count).indices
+    return compiled(moba_chosen)(q, k, v, chosen)
+
+
+# NSA compresses runs of keys that overlap by half, selects blocks, and has a window.
+RUN, STRIDE, BLOCK, WINDOW = 16, 8, 32, 64
+
+
+def ended(s: Tensor) -> Tensor:
+    """Whether each run of keys ends at or before each query."""
+    i, run = positions(s)
+    return run * STRIDE + RUN - 1 <= i
+
+
+def nsa_compressed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    visible = ended(q.new_zeros(q.shape[2], k.shape[2]))
+    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+
+
+def nsa_blocks(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
+    """`chosen` is [batch, KV heads, length, count]. Its blocks are gathered, with no mask."""
+    blocks = chosen.new_zeros(*chosen.shape[:3], -(-k.shape[2] // BLOCK), dtype=torch.bool)
+    visible = blocks.scatter(3, chosen, True).repeat_interleave(BLOCK, 3)[..., : k.shape[2]]
+    k, v, visible = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v, visible))
+    return causal(scores(q, k).masked_fill(~visible, -math.inf)).softmax(-1) @ v
+
+
+def nsa_window(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    return mistral(q, k, v, WINDOW)
+
+
+@torch.no_grad()
+def nsa_choice(q: Tensor, runs: Tensor, count: int) -> Tensor:
+    """A block earns the weights that a group of heads gives to the runs that overlap it."""
+    s = scores(q.float().unflatten(1, (runs.shape[1], -1)), runs[:, :, None])
+    weights = s.masked_fill(~ended(s), -math.inf).softmax(-1).nan_to_num().sum(2)
+    i, run = positions(s)
+    first, block = run[:, None] * STRIDE, torch.arange(-(-len(i) // BLOCK), device=q.device)
+    overlap = (first + RUN).minimum((block + 1) * BLOCK) - first.maximum(block * BLOCK)
+    merit = weights @ overlap.clamp(min=0).float()
+    merit = merit.masked_fill((block == 0) | (block >= i // BLOCK - 1), math.inf)  # always chosen
+    return merit.masked_fill(block > i // BLOCK, -math.inf).topk(count).indices
+
+
+def nsa(
+    compiled: Compiler, q: Tensor, k: Tensor, v: Tensor, pooling: Tensor, gates: Tensor, count: int
+) -> Tensor:
+    """Native sparse attention. `k`, `v` and `gates` have a first axis for its three branches.
+
+    `pooling` is [2, RUN], the learned weights that compress a run of keys, and one of values.
+    """
+    keys, values = (
+        x[0].float().unfold(2, RUN, STRIDE) @ weights.float()
+        for x, weights in zip((k, v), pooling, strict=True)
+    )
+    branches = (
+        compiled(nsa_compressed)(q, keys.to(q.dtype), values.to(q.dtype)),
+        compiled(nsa_blocks)(q, k[1], v[1], nsa_choice(q, keys, count)),
+        compiled(nsa_window)(q, k[2], v[2]),
+    )
+    return (gates.sigmoid() * torch.stack(branches)).sum(0)
+
+
+def layers(device: str, length: int = 300) -> dict[Variant, list[object]]:
+    """Random arguments for each layer that chooses its own keys, after the first."""
+
+    def randn(*shape: int) -> Tensor:
+        return torch.randn(*shape, device=device).bfloat16()
+
+    q, k, v = randn(1, 8, length, 64), randn(3, 1, 2, length, 64), randn(3, 1, 2, length, 64)
+    return {
+        moba: [q[:, :2], k[0], v[0], 2],
+        nsa: [q, k, v, randn(2, RUN) / 4, randn(3, 1, 8, length, 1), 4],
+    }
+
+
+def examples(device: str, length: int = 300) -> dict[Variant, list[object]]:
     """Random arguments for each variant."""
 
     def randn(*shape: int) -> Tensor:
@@ -184,7 +270,7 @@ def examples(device: str, length: int = 300) -> dict[Callable[..., Tensor], list
         packed_documents: [q, k, v, starts.cumsum(1)],
         diff_transformer: [q, k, v, 0.3],
         sigmoid_attention: [q, k, v],
-        moba: [q, k, v, torch.randint(length // 64, (2, 4, length, 2), device=device)],
+        moba_chosen: [q, k, v, torch.randint(length // 64, (2, 4, length, 2), device=device)],
         deepseek_v4: [tokens, k[0, 0], k[0, 1, :75], lists - 1, randn(4)],
         nsa_selected: [tokens, k[0, 0], v[0, 0], blocks],
         top_k: [q, k, v, 16],
@@ -192,7 +278,9 @@ def examples(device: str, length: int = 300) -> dict[Callable[..., Tensor], list
 
 
 def main(names: list[str]) -> None:
-    variants = examples("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    whole = layers(device)
+    variants = examples(device) | whole
     known = {variant.__name__: variant for variant in variants}
     for name in names or known:
         if name not in known:
@@ -202,7 +290,10 @@ def main(names: list[str]) -> None:
         exact = [
             x.double() if isinstance(x, Tensor) and x.is_floating_point() else x for x in given
         ]
-        got, wanted = fuse(variant)(*given), variant(*exact)
+        if variant in whole:
+            got, wanted = variant(fuse, *given), variant(lambda plain: plain, *exact)
+        else:
+            got, wanted = fuse(variant)(*given), variant(*exact)
         print(f"{name:20} relative error {(got - wanted).norm() / wanted.norm():.1e}")
 
 
