@@ -96,6 +96,14 @@ def all_but_the_listed(q, k, v, lists):
     return F.scaled_dot_product_attention(q, k, v, ~chosen(lists, k.shape[1]))
 
 
+def by_bits(q, k, v, lists):
+    """The last key has the bit that the lists set, too."""
+    bits = chosen(lists, k.shape[1]).int() * 2 + 1 | 2 * (
+        torch.arange(k.shape[1]) == k.shape[1] - 1
+    )
+    return F.scaled_dot_product_attention(q, k, v, bits > 1)
+
+
 def shared(count=20, below=90, kv_heads=1, keys=90):
     kv = kv_heads, keys, 32
     return *floats((4, 7, 32), kv, kv), lists_of(7, count, below=below)
@@ -157,7 +165,7 @@ def test_one_list_for_all_queries(device):
 
 @pytest.mark.parametrize(
     "layer",
-    [or_a_window, masked_after_softmax, only_lowered, all_but_the_listed],
+    [or_a_window, masked_after_softmax, only_lowered, all_but_the_listed, by_bits],
     ids=lambda layer: layer.__name__,
 )
 def test_a_mask_under_which_other_keys_count_stays_one(device, graphs, layer):

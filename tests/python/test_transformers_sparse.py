@@ -9,6 +9,7 @@ from test_transformers import assert_rows_close, compare, padding, tokens
 from test_transformers_families import GENERATES, assert_matches, known, small
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import masking_utils
+from variant_checks import Work
 
 import attnc
 from attnc.transformers import Mask, _attention, attention, make_mask
@@ -190,6 +191,14 @@ def test_no_tensor_has_an_element_for_each_query_and_key(device):
     with Largest() as largest:
         attention(None, *inputs, make_mask(2, 200, 1000, 800, device=device), indices=indices)
     assert 0 < largest.size < 200 * 1000
+
+
+def test_a_longer_cache_takes_the_same_trace(monkeypatch):
+    indices = torch.randint(-1, 70, (2, 1, 20))
+    attention(None, *operands("cpu", 1, 70), indices=indices)
+    work = Work(monkeypatch)
+    attention(None, *operands("cpu", 1, 71), indices=indices)
+    assert (work.traces, work.compiles) == (0, 0)
 
 
 def test_lists_of_no_keys_give_zeros(device):

@@ -16,6 +16,7 @@ from attnc._ir.nodes import BINDERS, HOST, Node, const, intern, variable, walk
 
 _NEUTRAL = {"mix": 0.0, "sum": 0.0, "any": False, "amax": -math.inf, "logsumexp": -math.inf}
 _ABSORBING = {"and": False, "or": True, "add": -math.inf, "mul": 0.0}
+_BY_FIRST = {("softmax", -math.inf): 0.0, ("sub", -math.inf): -math.inf, ("div", 0.0): 0.0}
 _FUNCTIONS: dict[str, Callable[..., Any]] = HOST | {"exp": math.exp, "exp2": lambda x: 2.0**x}
 
 
@@ -68,27 +69,36 @@ class _Unlisted:
             return node.attr
         if op in BINDERS or op in ("var", "load", "listed", "symbol"):
             return None
-        if op in ("checked", "detach", "wrap"):
+        if op in ("checked", "detach"):
             return self(args[0])
         known = list(map(self, args))
-        if op == "select":
-            if known[0] is not None:
-                return known[1 if known[0] else 2]
-            return known[1] if known[1] == known[2] else None
-        if op in _ABSORBING and _ABSORBING[op] in known:
-            return _ABSORBING[op] if node.kind != "int" else 0
-        if known[:1] == [-math.inf] and op in ("softmax", "sub"):
-            return 0.0 if op == "softmax" else -math.inf
-        if known[:1] == [0] and op == "div":
-            return 0.0
-        if op == "mul" and -math.inf in known and None in known:
-            factor = args[known.index(None)]
-            is_positive = factor.uniform and sizes.decide(apply("lt", const(0.0), factor))
-            return -math.inf if is_positive else None
+        if op == "select" and known[0] is not None:
+            return known[1 if known[0] else 2]
+        if None in known:
+            return _absorbed(node, known)
+        if op == "wrap":
+            return known[0] if node.attr[0] <= known[0] <= node.attr[1] else None
         try:
-            return None if None in known else _FUNCTIONS[op](*known)
+            return _FUNCTIONS[op](*known)
         except (KeyError, ArithmeticError, ValueError):
             return None
+
+
+def _absorbed(node: Node, known: list[Any]) -> Any:
+    """The constant that it is, whatever the arguments that aren't known."""
+    op = node.op
+    if op == "select":
+        return known[1] if known[1] == known[2] else None
+    if node.kind == "int":
+        return 0 if op in ("mul", "and") and 0 in known else None
+    if op in _ABSORBING and _ABSORBING[op] in known:
+        return _ABSORBING[op]
+    if op == "mul" and -math.inf in known:
+        factor = node.args[known.index(None)]
+        return (
+            -math.inf if factor.uniform and sizes.decide(apply("lt", const(0.0), factor)) else None
+        )
+    return _BY_FIRST.get((op, known[0])) if known else None
 
 
 def _as_blocks(place: Node, key: Node) -> tuple[Node, Node] | None:
