@@ -11,7 +11,7 @@ add_custom_command(
 add_library(attnc_targets STATIC
   Condition.cpp Gpu.cpp
   choose/AmpereSpec.cpp choose/Choice.cpp choose/Fields.cpp choose/HopperSpec.cpp
-  choose/Schedule.cpp choose/Search.cpp choose/Spec.cpp
+  choose/Schedule.cpp choose/Search.cpp choose/SelectionSpec.cpp choose/Spec.cpp
   cost/CostModel.cpp
   emit/LaunchComment.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/Templates.cpp)
@@ -29,21 +29,22 @@ target_link_libraries(attnc_frontend PUBLIC attnc_targets PRIVATE attnc_llvm)
 add_library(attnc_compiler STATIC
   Program.cpp
   analysis/FiniteMasks.cpp analysis/FusedPasses.cpp analysis/Intervals.cpp
-  analysis/MaskBounds.cpp analysis/RealIntervals.cpp
-  choose/Attribute.cpp choose/Narrowing.cpp choose/Shortlist.cpp
+  analysis/MaskBounds.cpp analysis/RealIntervals.cpp analysis/Separation.cpp
+  choose/Attribute.cpp choose/Narrowing.cpp choose/Selections.cpp choose/Shortlist.cpp
   cost/Prediction.cpp cost/WorkItems.cpp
   emit/ControlFlow.cpp emit/Emit.cpp emit/Kernels.cpp emit/LayoutOps.cpp emit/ListOps.cpp
   emit/NarrowOps.cpp emit/Planner.cpp emit/Scalars.cpp emit/Source.cpp emit/SumOps.cpp
-  emit/TileOps.cpp emit/Wgmma.cpp
+  emit/SelectionOps.cpp emit/TileOps.cpp emit/Wgmma.cpp
   explain/Explanation.cpp explain/Tiles.cpp
-  fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Streaming.cpp fusion/Writer.cpp
+  fusion/Algebra.cpp fusion/Expr.cpp fusion/Reader.cpp fusion/Selection.cpp fusion/Streaming.cpp
+  fusion/Writer.cpp
   gradient/AttentionGradient.cpp gradient/Derivative.cpp gradient/RowsGradient.cpp
   gradient/Sequences.cpp gradient/Sink.cpp gradient/Slopes.cpp gradient/Tape.cpp
   passes/AssignSharedMemory.cpp passes/Canonicalize.cpp passes/ChooseSchedule.cpp
   passes/Differentiate.cpp passes/FuseAttention.cpp passes/Pipeline.cpp passes/ScheduleKernels.cpp
   passes/TileAttention.cpp
   schedule/Ampere.cpp schedule/Band.cpp schedule/Counters.cpp schedule/Instructions.cpp
-  schedule/RowStatistics.cpp
+  schedule/RowStatistics.cpp schedule/Selection.cpp
   schedule/KernelParts.cpp schedule/ListedFacts.cpp schedule/Overlaps.cpp
   schedule/Plans.cpp schedule/Pointwise.cpp schedule/WorkOrder.cpp
   schedule/hopper/Backward.cpp schedule/hopper/BesideDq.cpp schedule/hopper/Consumer.cpp
@@ -56,7 +57,7 @@ add_library(attnc_compiler STATIC
   tiling/Gradient.cpp tiling/Hoisting.cpp tiling/ItemKernel.cpp tiling/KeyBlocks.cpp
   tiling/KeyCheck.cpp tiling/KeyChunks.cpp tiling/Layouts.cpp tiling/LazySoftmax.cpp
   tiling/OuterAccumulator.cpp tiling/PartialSums.cpp tiling/Recurrence.cpp tiling/Rows.cpp
-  tiling/Softmax.cpp tiling/Splitting.cpp tiling/WorkList.cpp)
+  tiling/Selection.cpp tiling/Softmax.cpp tiling/Splitting.cpp tiling/WorkList.cpp)
 target_link_libraries(attnc_compiler
   PUBLIC attnc_targets
   PRIVATE attnc_dialect attnc_interpreter MLIRAsmParser MLIRTransforms)

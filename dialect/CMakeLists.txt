@@ -24,9 +24,9 @@ add_custom_target(attnc_dialect_headers DEPENDS ${generated})
 
 add_library(attnc_dialect STATIC
   attn/AttnDialect.cpp attn/AttnOps.cpp attn/FusedOps.cpp attn/GraphOp.cpp
-  attn/LayoutOps.cpp attn/ScalarOps.cpp
+  attn/LayoutOps.cpp attn/ScalarOps.cpp attn/SelectionOps.cpp
   tile/CountOps.cpp tile/ListOps.cpp tile/NarrowOps.cpp tile/ScheduledOps.cpp tile/SumOps.cpp
-  tile/TileDialect.cpp tile/TiledOps.cpp)
+  tile/SelectionOps.cpp tile/TileDialect.cpp tile/TiledOps.cpp)
 add_dependencies(attnc_dialect attnc_dialect_headers)
 target_link_libraries(attnc_dialect PUBLIC
   attnc_llvm MLIRArithDialect MLIRIR MLIRInferTypeOpInterface MLIRMathDialect MLIRSCFDialect)

@@ -62,6 +62,7 @@ struct FourFloats {
 };
 
 // d (16 x 8) += a b, where `a` has the thread's two rows. The small terms go first.
+template <bool Mirrored = false>
 INLINE void addFloats(float* d, const FourFloats* a, const FourFloats& b) {
   const u32 first[]{a[0].x[0], a[1].x[0], a[0].x[1], a[1].x[1]};
   const u32 second[]{a[0].x[2], a[1].x[2], a[0].x[3], a[1].x[3]};
@@ -75,14 +76,16 @@ INLINE void addFloats(float* d, const FourFloats* a, const FourFloats& b) {
             "r"(b.x[2 * step + 1]));
     }
   } else {
-    Mma<bf16>::run(d, second, b.x);
+    if constexpr (!Mirrored) Mma<bf16>::run(d, second, b.x);
     Mma<bf16>::run(d, first, b.x + 2);
+    if constexpr (Mirrored) Mma<bf16>::run(d, second, b.x);
     Mma<bf16>::run(d, first, b.x);
   }
 }
 
 // a b^T + d
-template <bool Transposed, int Rows, int Columns, int Depth, int APitch, int BPitch>
+template <bool Transposed, bool Mirrored = false, int Rows, int Columns, int Depth, int APitch,
+          int BPitch>
 INLINE Tile<float, Rows, Columns> multiply(const Shared<float, Rows, Depth, APitch>& a,
                                            Shared<float, Columns, Depth, BPitch> b,
                                            Tile<float, Rows, Columns> d) {
@@ -93,7 +96,7 @@ INLINE Tile<float, Rows, Columns> multiply(const Shared<float, Rows, Depth, APit
     UNROLL for (int n = 0; n < Columns / 8; ++n) {
       right.readRow(b, n, k);
       UNROLL for (int m = 0; m < Rows / 16; ++m)
-        addFloats(d.x + m * Columns / 2 + 4 * n, left + 2 * m, right);
+        addFloats<Mirrored>(d.x + m * Columns / 2 + 4 * n, left + 2 * m, right);
     }
   }
   return d;

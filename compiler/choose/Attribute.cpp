@@ -166,7 +166,6 @@ std::optional<Problem> problemOf(attn::AttentionOp op) {
       op.getValue() ? cast<attn::TensorType>(op.getOut().getType()).getDim(attn::kColumn).factor
                     : 0;
   for (const Value operand : op.getOperands()) {
-    if (operand == op.getRank()) continue;
     const auto type = cast<attn::TensorType>(operand.getType());
     const attn::Dim width = type.getDim(attn::kColumn);
     if (fitsQueries(op, operand) && width.isStatic() && width.factor <= widest &&

@@ -108,4 +108,15 @@ void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fix
     rereadAll(op, /*asF16=*/true);
 }
 
+// An attention compares its own scores with a threshold, so they are narrowed alike.
+void narrowOperands(attn::SelectionOp op) {
+  const auto find = op.getRank() ? codesOf : codesBehind;
+  if (!holdsFloats(find(op.getQuery())) || !holdsFloats(find(op.getKey())) ||
+      op->getParentOfType<attn::GraphOp>().getBatchInvariant())
+    return;
+  OpBuilder b(op);
+  op.getQueryMutable().set(reread(b, op.getQuery(), /*asF16=*/false));
+  op.getKeyMutable().set(reread(b, op.getKey(), /*asF16=*/false));
+}
+
 } // namespace attnc

@@ -15,5 +15,7 @@ bool takesByteWeights(attn::AttentionOp op);
 /// Makes the codes of dequantized queries and keys the op's operands, and those of its values too
 /// where it can. Does nothing to codes that are gathered or have scales.
 void narrowOperands(attn::AttentionOp op, const Gpu& gpu, const FixedFields& fixed);
+/// The same for a selection that runs on Hopper's warpgroups, where both operands are e4m3.
+void narrowOperands(attn::SelectionOp op);
 
 } // namespace attnc

@@ -97,7 +97,8 @@ void emitWhile(Source& out, scf::WhileOp op) {
 } // namespace
 
 void emitOp(Source& out, Operation* op) {
-  if (emitLayoutOp(out, op) || emitListOp(out, op) || emitSumOp(out, op) || emitNarrowOp(out, op))
+  if (emitLayoutOp(out, op) || emitListOp(out, op) || emitSumOp(out, op) || emitNarrowOp(out, op) ||
+      emitSelectionOp(out, op))
     return;
   if (auto loop = dyn_cast<scf::ForOp>(op))
     emitFor(out, loop);

@@ -72,6 +72,9 @@ std::string section(attn::GraphOp graph, const Gpu& gpu, uint64_t warps, const S
     if (warps == 1 && keepsCodes(graph)) add(templates::coded);
     if (warps > 1 && narrow) add(templates::transposing);
   }
+  if (hasAny<tile::StoreScoresOp, tile::SelectOp, tile::StoreKthOp, tile::StoreSelectedOp,
+             tile::BarrierOp>(graph))
+    add(templates::selection);
   if (hasAny<tile::SchedulerOp>(graph)) add(templates::lists);
   if (hasAny<tile::FoldOp, tile::MergeOp>(graph)) add(templates::folding);
   if (hasAny<tile::SplitOp, tile::PlanOp, tile::MergeOp>(graph)) {

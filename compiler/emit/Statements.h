@@ -20,6 +20,8 @@ bool emitLayoutOp(Source& out, mlir::Operation* op);
 bool emitListOp(Source& out, mlir::Operation* op);
 bool emitNarrowOp(Source& out, mlir::Operation* op);
 bool emitSumOp(Source& out, mlir::Operation* op);
+/// And for one that chooses keys.
+bool emitSelectionOp(Source& out, mlir::Operation* op);
 
 /// Writes `start`, a region as a lambda, and `end`.
 void emitLambda(Source& out, const std::string& start, mlir::Block& body, const std::string& end);

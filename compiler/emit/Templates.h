@@ -7,6 +7,6 @@ namespace attnc::templates {
 
 extern const std::string_view tiles, memory, tables, biases, ampere, hopper, tma, codes, coded,
     layouts, gathering, splits, plans, lists, folding, merging, spare, sums, tiled, counts,
-    statistics, sharing, exchange, narrow, transposing, accumulation, floats;
+    statistics, sharing, exchange, narrow, transposing, accumulation, floats, selection;
 
 } // namespace attnc::templates

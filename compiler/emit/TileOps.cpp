@@ -130,7 +130,8 @@ public:
   void emit(MatmulOp op) {
     const std::string zeros =
         op.getAddend() ? "" : fmt::format(", filled<{}>(0)", cppType(op.getType()));
-    define("multiply<{}>({}{})", op.getTransposeB(), operands(), zeros);
+    define("multiply<{}{}>({}{})", op.getTransposeB(), op.getMirrored() ? ", true" : "", operands(),
+           zeros);
   }
   void emit(MatmulAsyncOp op) {
     const std::string a =

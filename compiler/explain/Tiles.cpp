@@ -85,7 +85,7 @@ std::set<std::string> dropUnknownTerms(Builder& b, Region& mask, const Scope& kn
 
 /// Whether a kernel visits a tile, and whether it then needs no mask.
 std::pair<Value, Value> emitTests(Builder& b, Region& mask, RowRange rows, IndexRange keys,
-                                  int64_t length, bool maySkip) {
+                                  int64_t length) {
   const MaskBounds bounds(mask);
   const MaskBounds::Reach reach = bounds.reach(b, rows, b.i32(length));
   auto beginOf = [&](KeyRange range) { return range.begin ? range.begin : b.i32(0); };
@@ -94,7 +94,7 @@ std::pair<Value, Value> emitTests(Builder& b, Region& mask, RowRange rows, Index
   Value whole =
       b.both(b.less(keys.last, reach.all.end), b.negate(b.less(keys.first, beginOf(reach.all))));
   for (const Interval term : bounds.termsOver(b, rows, keys)) {
-    if (maySkip) visited = b.both(term.high, visited);
+    visited = b.both(term.high, visited);
     whole = b.both(term.low, whole);
   }
   return {visited, whole};
@@ -155,9 +155,9 @@ TileMap judgeTiles(attn::AttentionOp op, const interpreter::Symbols& symbols,
   const Value row = b.mul(code->getArgument(0), map.tileRows * map.step);
   const Value key = b.mul(code->getArgument(1), map.tileColumns * map.step);
   const Value lastRow = b.min(b.add(row, map.tileRows - 1), b.i32(facts.rows - 1));
-  const auto [visited, whole] = emitTests(b, mask, {b.i32(0), b.i32(0), row, lastRow, map.tileRows},
-                                          {key, b.add(key, map.tileColumns - 1), map.tileColumns},
-                                          facts.columns, op.getReduction() != attn::Reduction::Kth);
+  const auto [visited, whole] =
+      emitTests(b, mask, {b.i32(0), b.i32(0), row, lastRow, map.tileRows},
+                {key, b.add(key, map.tileColumns - 1), map.tileColumns}, facts.columns);
 
   const int64_t columns = llvm::divideCeil(across, map.step);
   std::vector<std::string> judged(llvm::divideCeil(down, map.step));

@@ -35,7 +35,8 @@ struct RowPass {
   attn::Reduction reduction = attn::Reduction::Sum;
   attn::TensorType domain; ///< of what is reduced
   attn::MatmulOp product;
-  Expr score = nullptr, rank = nullptr;
+  Expr score = nullptr;
+  Expr rank = nullptr; ///< of a maximum that counts down from the largest
   /// Set where the pass also multiplies by values, giving a tensor of the type `output`.
   Expr weight = nullptr;
   Value values;
@@ -50,7 +51,7 @@ struct Node {
     Scalar,    ///< `op` on the operands, with `attribute` as a comparison's predicate
     Element,   ///< of the leaf `value`, at operands that are in range wherever it counts
     Lookup,    ///< of the input `value`, at any operands
-    Product,   ///< of queries and keys: the matmul `value`, at the operands
+    Product,   ///< of queries and keys: the matmul or attn.sum_heads `value`, at the operands
     Statistic, ///< of `pass`, for the row at the operands
     Output,    ///< of `pass`, at the operands
   };

@@ -70,11 +70,12 @@ Expr Reader::compute(Operation* op, const Exprs& indices) {
                                 integer(slice.getFrom())});
     return at(slice.getInput(), moved);
   }
-  if (auto matmul = dyn_cast<attn::MatmulOp>(op); matmul && matmul.getTransposeB())
+  if (auto matmul = dyn_cast<attn::MatmulOp>(op);
+      (matmul && matmul.getTransposeB()) || isa<attn::SumHeadsOp>(op))
     return pool_.make({.kind = Node::Kind::Product,
                        .type = pool_.real(0)->type,
                        .operands = indices,
-                       .value = matmul.getResult()});
+                       .value = op->getResult(0)});
   return reduced(op, indices);
 }
 

@@ -6,10 +6,12 @@
 
 namespace attnc::fusion {
 
-/// Whether a tensor is read as it is: an input, or one that another tensor's rows make up.
+/// Whether a tensor is read as it is: an input, one that another tensor's rows make up, or
+/// the keys that an attn.top_k has chosen.
 inline bool isLeaf(Value tensor) {
   mlir::Operation* op = tensor.getDefiningOp();
-  return op == nullptr || llvm::isa<attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op);
+  return op == nullptr ||
+         llvm::isa<attn::GatherOp, attn::ScatterOp, attn::DequantizeOp, attn::TopKOp>(op);
 }
 
 class Reader {
@@ -18,6 +20,8 @@ public:
 
   /// A tensor's element at its plain indices.
   Expr element(Value tensor);
+  /// The same for scores, whose last index is the key's.
+  Expr score(Value tensor) { return at(tensor, plainIndices(pool_, typeOf(tensor), kKey)); }
 
 private:
   using Scope = llvm::DenseMap<Value, Expr>;

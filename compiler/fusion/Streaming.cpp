@@ -12,6 +12,8 @@ namespace {
 using attn::Reduction;
 
 constexpr int kMaxSplits = 4; // levels of sums of attentions
+constexpr const char* kNeedsScores = "this must work on scores, which come from `attn.matmul %q, "
+                                     "%k transpose_b`; compute anything else beforehand";
 
 llvm::SmallSetVector<Expr, 2> productsIn(ArrayRef<Expr> roots) {
   llvm::SmallSetVector<Expr, 2> products;
@@ -90,13 +92,13 @@ RowPass Streaming::passOver(Reduction reduction, Expr score, Expr weight) {
   if (products.empty()) {
     if (attn::MatmulOp product = productBehind(tensor_))
       return {reduction, product.getType(), product, score};
-    if (!domain_.getDim(attn::kColumn).isStatic() || reduction == Reduction::Kth ||
-        weight != nullptr)
-      throw Refusal{location_, "this must work on scores, which come from `attn.matmul %q, %k "
-                               "transpose_b`; compute anything else beforehand"};
+    if (!domain_.getDim(attn::kColumn).isStatic() || weight != nullptr)
+      throw Refusal{location_, kNeedsScores};
     return {reduction, domain_, {}, pool_.replace(score, pool_.index(kKey), pool_.index(kColumn))};
   }
   auto product = products.front()->value.getDefiningOp<attn::MatmulOp>();
+  if (!product)
+    throw Refusal{location_, "scores that are added up over heads can only go to an attn.top_k"};
   if (product.getType().getShape() != domain_.getShape() ||
       products.front()->operands != plainIndices(pool_, domain_, kKey))
     throw Refusal{location_, "it moves scores between rows, keys or heads, which needs the whole "
@@ -188,9 +190,15 @@ Expr Streaming::max(Expr e, bool ignoresNan) {
 }
 
 Expr Streaming::kthLargest(Expr e, Expr rank) {
-  RowPass pass = passOver(Reduction::Kth, e);
+  RowPass pass = selection(e);
   pass.rank = rank;
   return statistic(pass);
+}
+
+RowPass Streaming::selection(Expr e) {
+  const RowPass pass = passOver(Reduction::Max, e);
+  if (!pass.product) throw Refusal{location_, kNeedsScores};
+  return pass;
 }
 
 Expr Streaming::logSumExp(Expr e) {

@@ -37,6 +37,8 @@ public:
   Expr sum(Expr e);
   Expr max(Expr e, bool ignoresNan = false);
   Expr kthLargest(Expr e, Expr rank);
+  /// The pass that ranks these scores.
+  RowPass selection(Expr e);
   Expr logSumExp(Expr e);
   Expr softmax(Expr e);
   /// The row of `weights` times `values`, which gives a tensor of type `output`.

@@ -55,6 +55,7 @@ Value Writer::output(Value tensor) {
 Value Writer::stored(Value tensor) {
   Operation* op = tensor.getDefiningOp();
   if (op == nullptr) return tensor;
+  if (isa<attn::TopKOp>(op)) refuseUseOf(cast<attn::TopKOp>(op));
   if (const Value known = stored_.lookup(tensor)) return known;
   const llvm::SaveAndRestore deeper(depth_, depth_ + 1);
   if (depth_ > kMaxNesting) throw Refusal{op->getLoc(), "at most 16 layouts may feed each other"};
@@ -86,7 +87,7 @@ Value Writer::fresh(Value tensor, Type element) {
   const Expr e = reader_.element(tensor);
   // A statistic that is already in memory can be the output itself, once.
   if (type.getRank() == 3 && e->kind == Node::Kind::Statistic && e->pass->product &&
-      rowsOf(e->pass->domain) == type && e == statisticOf(*e->pass)) {
+      e->pass->rank == nullptr && rowsOf(e->pass->domain) == type && e == statisticOf(*e->pass)) {
     const Value statistic = tensorOf(e);
     if (!llvm::is_contained(host_.getInsertionPoint()->getOperands(), statistic)) return statistic;
   }
@@ -138,7 +139,8 @@ Value Writer::tensorOf(Expr node) {
   const bool isOutput = node->kind == Node::Kind::Output;
   if (const Value known = (isOutput ? outputs_ : statistics_).lookup(&pass)) return known;
   if (!isOutput) {
-    const Value tensor = pass.product
+    const Value tensor = pass.rank != nullptr ? kthLargest(pass)
+                         : pass.product
                              ? attention(pass, {}, nullptr, pool_.real(0)).getStatistic()
                              : rows(rowsOf(pass.domain), statisticOf(pass), host_.getLoc());
     return statistics_[&pass] = tensor;
@@ -268,19 +270,11 @@ attn::AttentionOp Writer::attention(const RowPass& pass, attn::TensorType type, 
   if (checked.holds != nullptr)
     fill(regions[4], indices({}, kKey, "j"), checked.holds, 1, location);
 
-  Value rank;
-  if (pass.rank != nullptr) {
-    DenseMap<Expr, Value> values;
-    for (const Expr node : nodesOf(pass.rank))
-      rank = values[node] =
-          create(host_, node,
-                 llvm::map_to_vector(node->operands, [&](Expr x) { return values.lookup(x); }), 1);
-  }
   SmallVector<Type> results{rowsOf(pass.domain)};
   if (value) results.insert(results.begin(), type);
-  auto op = attn::AttentionOp::create(host_, named(value ? "attended" : "statistic", location),
-                                      results, pass.reduction, query.tensor, key.tensor, {}, value,
-                                      rank, Attribute());
+  auto op =
+      attn::AttentionOp::create(host_, named(value ? "attended" : "statistic", location), results,
+                                pass.reduction, query.tensor, key.tensor, {}, value, Attribute());
   for (auto [target, source] : llvm::zip(op->getRegions(), regions)) target.takeBody(source);
   statistics_.try_emplace(statistic->pass, op.getStatistic());
   return op;

@@ -1,5 +1,5 @@
-// Writes expressions out as fused ops: an attn.attention for each pass over the scores, and an
-// attn.rows for work that no attention can take in.
+// Writes expressions out as fused ops: an attn.attention or an attn.selection for each pass over
+// the scores, and an attn.rows for work that none can take in.
 #pragma once
 
 #include "compiler/fusion/Reader.h"
@@ -13,6 +13,9 @@ public:
 
   /// A new tensor with the elements of `tensor`.
   Value output(Value tensor);
+
+  /// Replaces the graph's outputs that come from `op` by the results of one attn.selection.
+  void selection(attn::TopKOp op);
 
   /// A tensor with the elements of `tensor` that kernels can read. A leaf is itself, once its
   /// operands are such tensors and it stands after them.
@@ -31,6 +34,12 @@ private:
   Expr ownOutput(attn::TensorType type, Expr e);
   attn::AttentionOp attention(const RowPass& pass, attn::TensorType type, Expr output,
                               Expr epilogue);
+  /// An attn.selection on the terms of `pass`, with all its regions but the epilogues. `score` is
+  /// a function of their sum over each group of heads, which is `total`.
+  attn::SelectionOp select(const RowPass& pass, Expr total, Expr score, mlir::TypeRange results,
+                           Value rank);
+  Value kthLargest(const RowPass& pass);
+  [[noreturn]] static void refuseUseOf(attn::TopKOp op);
   Value rows(attn::TensorType type, Expr e, mlir::Location location);
   enum class Role : std::uint8_t { Query, Key, Values };
   /// Values may be the leading columns of `key`.

@@ -27,9 +27,8 @@ attn::AttentionOp plainCopy(Builder& host, attn::AttentionOp op, Value value) {
   SmallVector<Type> results{rowsOf(op.getQuery().getType())};
   if (value)
     results.insert(results.begin(), typeOf(op.getOut()).withElementType(host.getF32Type()));
-  auto copy =
-      host.make<attn::AttentionOp>("recomputed", results, op.getReduction(), op.getQuery(),
-                                   op.getKey(), op.getDp(), value, op.getRank(), Attribute());
+  auto copy = host.make<attn::AttentionOp>("recomputed", results, op.getReduction(), op.getQuery(),
+                                           op.getKey(), op.getDp(), value, Attribute());
   IRMapping mapping;
   op.getScore().cloneInto(&copy.getScore(), mapping);
   op.getMask().cloneInto(&copy.getMask(), mapping);
@@ -45,7 +44,7 @@ Value totalsOf(Builder& host, const Slopes& slopes) {
   attn::AttentionOp op = slopes.op;
   auto pass = host.make<attn::AttentionOp>("totals", TypeRange(rowsOf(op.getQuery().getType())),
                                            Reduction::Sum, op.getQuery(), op.getKey(), Values(),
-                                           Value(), Value(), Attribute(), /*gradient=*/true);
+                                           Value(), Attribute(), /*gradient=*/true);
   const Location at = pass.getLoc();
   fill(pass.getScore(), at, 1, std::bind_front(&Slopes::share, slopes));
   fill(pass.getMask(), at, 0, [&](Builder& b, ValueRange x) {
@@ -261,7 +260,7 @@ private:
 
   Value build(const Pass& pass) {
     auto op = host_.make<attn::AttentionOp>(pass.name, TypeRange(pass.type), Reduction::Sum,
-                                            pass.rows, pass.columns, pass.dp, pass.values, Value(),
+                                            pass.rows, pass.columns, pass.dp, pass.values,
                                             Attribute(), /*gradient=*/true);
     auto original = [&](ValueRange x) {
       Values arguments(x);

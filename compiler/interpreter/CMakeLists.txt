@@ -8,7 +8,8 @@ target_compile_options(attnc_interpreter_loops PRIVATE
 
 add_library(attnc_interpreter STATIC
   GraphOps.cpp Instance.cpp Interpreter.cpp Launch.cpp Layouts.cpp Lists.cpp Merge.cpp Narrow.cpp
-  Parallel.cpp Reference.cpp Ring.cpp Scalars.cpp Scope.cpp Sums.cpp Task.cpp TileTask.cpp
+  Parallel.cpp Reference.cpp Ring.cpp Scalars.cpp Scope.cpp Selection.cpp Sums.cpp Task.cpp
+  TileTask.cpp
   $<TARGET_OBJECTS:attnc_interpreter_loops>)
 target_link_libraries(attnc_interpreter PUBLIC attnc_dialect)
 target_precompile_headers(attnc_interpreter PRIVATE ${PROJECT_SOURCE_DIR}/dialect/tile/Tile.h)

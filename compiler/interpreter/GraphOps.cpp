@@ -6,6 +6,7 @@
 #include "compiler/interpreter/Product.h"
 #include "compiler/interpreter/Rows.h"
 #include "compiler/interpreter/Scalars.h"
+#include "compiler/interpreter/Selection.h"
 
 #include <llvm/ADT/TypeSwitch.h>
 
@@ -50,6 +51,19 @@ Array gatherRows(const Piece& source, const Box& box, function_ref<void(Index&)>
     source.values.spreadRow(source.box.rowOf(index), result.columns(), result.row<std::byte>(r));
   }
   return result;
+}
+
+/// For each head of `box`, the sum of `count` heads of `terms`.
+Array addHeads(const Piece& terms, const Box& box, int64_t count) {
+  Array total;
+  for (int64_t member = 0; member < count; ++member) {
+    const Array own =
+        gatherRows(terms, box, [&](Index& index) { index[kHead] = index[kHead] * count + member; });
+    total = member == 0 ? own
+                        : applyElementwise({attn::ScalarKind::AddF, DType::F32},
+                                           std::array{&std::as_const(total), &own});
+  }
+  return total;
 }
 
 /// The product for each batch and head of `box`. Groups of `group` heads share one of `b`.
@@ -121,12 +135,11 @@ Boxes attentionBoxes(attn::AttentionOp op, const Box& box, const Scope& scope) {
   return boxes;
 }
 
-Array statisticOf(attn::AttentionOp op, const Array& scores, const Scope& scope) {
+Array statisticOf(attn::AttentionOp op, const Array& scores) {
   switch (op.getReduction()) {
   case attn::Reduction::Softmax: return logSumExp(scores);
   case attn::Reduction::Sum: return total(scores);
   case attn::Reduction::Max: return largestOrNan(scores);
-  case attn::Reduction::Kth: return kthLargest(scores, scope.integer(op.getRank()));
   }
   llvm_unreachable("every reduction has a case");
 }
@@ -162,7 +175,7 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
     const Array checked = hide(weights, evaluateWithIndices(op.getCheck(), {}, pairs, scope), kNan);
     weights = keepHidden(checked, weights);
   }
-  const Array statistic = statisticOf(op, weights, scope);
+  const Array statistic = statisticOf(op, weights);
   if (box.rank == 3) return statistic.reshaped(box.rows(), box.columns());
   if (!op.getValue()) return weights.slice(0, box.begin[kColumn], box.rows(), box.columns());
   if (!isSum) {
@@ -175,15 +188,34 @@ Array computeAttention(attn::AttentionOp op, const Box& box, ArrayRef<Piece> ope
   const Box all = withSummedHeads(box, summed);
   const Array mixed = multiply({pairs, weights}, operands.back(), false, all,
                                groupOf(op.getQuery(), op.getValue()));
-  Array total;
-  for (int64_t member = 0; member < summed; ++member) {
-    const Array own = gatherRows(
-        {all, mixed}, box, [&](Index& index) { index[kHead] = index[kHead] * summed + member; });
-    total = member == 0 ? own
-                        : applyElementwise({attn::ScalarKind::AddF, DType::F32},
-                                           std::array{&std::as_const(total), &own});
-  }
-  return evaluateWithIndices(op.getEpilogue(), {total, statistic}, box, scope);
+  return evaluateWithIndices(op.getEpilogue(), {addHeads({all, mixed}, box, summed), statistic},
+                             box, scope);
+}
+
+Boxes selectionBoxes(attn::SelectionOp op, const Box& box, const Scope& scope) {
+  const Box query =
+      withSummedHeads(withWholeRows(box, scope.boxOf(op.getQuery())), op.getSummedHeads());
+  return {query, withSharedHeads(query, groupOf(op.getQuery(), op.getKey()))
+                     .with(kRow, 0, scope.boxOf(op.getKey()).sizes[kRow])};
+}
+
+/// Gives whole rows.
+Array computeSelection(OpResult result, const Box& box, ArrayRef<Piece> operands,
+                       const Scope& scope) {
+  auto op = cast<attn::SelectionOp>(result.getOwner());
+  const Box pairs = operands[0].box.with(kColumn, 0, operands[1].box.sizes[kRow]);
+  const Box rows = withWholeRows(box, pairs);
+  const Array products =
+      multiply(operands[0], operands[1], true, pairs, groupOf(op.getQuery(), op.getKey()));
+  const Array totals = addHeads({pairs, evaluateWithIndices(op.getTerm(), products, pairs, scope)},
+                                rows, op.getSummedHeads());
+  const Array scores = hide(evaluateWithIndices(op.getScore(), totals, rows, scope),
+                            evaluateWithIndices(op.getMask(), {}, rows, scope), -kInfinity);
+  if (op.getRank())
+    return kthRanked(scores, scope.integer(op.getRank())).reshaped(box.rows(), box.columns());
+  const Box whole = withWholeRows(box, scope.boxOf(result));
+  return evaluateWithIndices(op.getEpilogues()[result.getResultNumber()],
+                             topK(scores, whole.columns(), op.getSorted()), whole, scope);
 }
 
 Array computeRows(attn::RowsOp op, const Box& box, const Scope& scope) {
@@ -238,11 +270,15 @@ Boxes operandBoxes(Value result, const Box& box, const Scope& scope) {
   return llvm::TypeSwitch<Operation*, Boxes>(result.getDefiningOp())
       .Case<attn::CastOp, attn::MaskOp>([&](auto) { return Boxes{box}; })
       .Case<attn::SoftmaxOp, attn::LogSumExpOp, attn::SumOp, attn::MaxOp, attn::KthLargestOp,
-            attn::SliceOp>(
+            attn::TopKOp, attn::SliceOp>(
           [&](auto op) { return Boxes{withWholeRows(box, scope.boxOf(op.getInput()))}; })
       .Case([&](attn::RepeatHeadsOp op) {
         return Boxes{withSharedHeads(box, groupOf(op, op.getInput()))};
       })
+      .Case([&](attn::SumHeadsOp op) {
+        return Boxes{withSummedHeads(box, groupOf(op.getInput(), op))};
+      })
+      .Case([&](attn::SelectionOp op) { return selectionBoxes(op, box, scope); })
       .Case([&](attn::MatmulOp op) {
         const Box a = withWholeRows(box, scope.boxOf(op.getA()));
         return Boxes{a, op.getTransposeB() ? a.with(kRow, box.begin[kColumn], box.columns())
@@ -288,6 +324,16 @@ Array computeBox(Value result, const Box& box, ArrayRef<Piece> operands, const S
           })
           .Case([&](attn::KthLargestOp op) {
             return kthLargest(first.values, scope.integer(op.getK()));
+          })
+          .Case(
+              [&](attn::SumHeadsOp op) { return addHeads(first, box, groupOf(op.getInput(), op)); })
+          .Case([&](attn::TopKOp op) {
+            return ownColumns(topK(first.values, static_cast<int64_t>(op.getCount()),
+                                   op.getSorted())[cast<OpResult>(result).getResultNumber()]);
+          })
+          .Case([&](attn::SelectionOp op) {
+            const Array rows = computeSelection(cast<OpResult>(result), box, operands, scope);
+            return op.getRank() ? rows : ownColumns(rows);
           })
           .Case([&](attn::SliceOp op) { return computeSlice(op, box, first.values); })
           .Case([&](attn::ConcatOp op) { return ownColumns(computeConcat(op, operands)); })

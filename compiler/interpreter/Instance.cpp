@@ -31,6 +31,7 @@ bool Instance::execute(Operation* op) {
   if (isa<tile::RoleOp>(op)) return false;
   if (isa<tile::AcquireOp>(op)) return receive(op, portOf(op).acquire());
   if (auto arrival = dyn_cast<tile::AwaitOp>(op)) return await(arrival);
+  if (isa<tile::BarrierOp>(op)) return passBarrier();
   if (isa<tile::PingPongWaitOp>(op)) return waitForPingPong();
   if (auto wait = dyn_cast<tile::AwaitCountOp>(op)) return awaitCount(wait);
   perform(op);
@@ -79,6 +80,9 @@ void Instance::perform(Operation* any) {
       })
       .Case([&](tile::AddProductOp op) {
         if (number_ == peers() - 1) TileTask::execute(op); // for them all
+      })
+      .Case<tile::SelectOp, tile::StoreSelectedOp, tile::StoreKthOp>([&](Operation* op) {
+        if (number_ == 0) TileTask::execute(op); // for them all
       })
       .Case([&](tile::TabulateOp op) { tabulate(op); })
       .Case([&](tile::RowOp op) { readRow(op); })
@@ -155,19 +159,21 @@ bool Instance::receive(Operation* op, std::optional<Slot> slot) {
   return slot.has_value();
 }
 
+bool Instance::passBarrier() {
+  if (!atBarrier_) ++progress_.barriers;
+  atBarrier_ = llvm::any_of(cta_.instances, [&](const std::unique_ptr<Instance>& other) {
+    return other->role_ == role_ && other->progress_.barriers < progress_.barriers;
+  });
+  return !atBarrier_;
+}
+
 bool Instance::await(tile::AwaitOp op) {
   Port& port = portOf(op);
   if (op.getCovered()) {
     port.checkCovered();
   } else if (port.bank().lockstep) {
-    if (!atBarrier_) {
-      port.completeCopies(static_cast<int64_t>(op.getLeaving()));
-      ++progress_.barriers;
-    }
-    atBarrier_ = llvm::any_of(cta_.instances, [&](const std::unique_ptr<Instance>& other) {
-      return other->progress_.barriers < progress_.barriers;
-    });
-    if (atBarrier_) return false;
+    if (!atBarrier_) port.completeCopies(static_cast<int64_t>(op.getLeaving()));
+    if (!passBarrier()) return false;
   }
   return receive(op, port.await());
 }
@@ -266,9 +272,8 @@ void Instance::signalPingPong() {
 
 std::string Instance::describeWait() const {
   if (isa<tile::AcquireOp>(next())) return portOf(next()).describeAcquire();
-  if (isa<tile::AwaitOp>(next()))
-    return atBarrier_ ? "waits for the other instances at a barrier"
-                      : portOf(next()).describeAwait();
+  if (atBarrier_) return "waits for the other instances at a barrier";
+  if (isa<tile::AwaitOp>(next())) return portOf(next()).describeAwait();
   if (auto wait = dyn_cast<tile::AwaitCountOp>(next()))
     return fmt::format("waits for a count of {}, which only later CTAs could raise from {}",
                        scope_.integer(wait.getLeast()), countOf(wait));

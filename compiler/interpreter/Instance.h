@@ -61,6 +61,7 @@ private:
 
   void perform(mlir::Operation* op);
   bool receive(mlir::Operation* op, std::optional<Slot> slot);
+  bool passBarrier();
   bool await(tile::AwaitOp op);
   bool awaitCount(tile::AwaitCountOp op);
   bool waitForPingPong();

@@ -11,6 +11,7 @@
 #include "compiler/interpreter/Product.h"
 #include "compiler/interpreter/Rows.h"
 #include "compiler/interpreter/Scalars.h"
+#include "compiler/interpreter/Selection.h"
 #include "compiler/interpreter/Tables.h"
 
 #include <llvm/ADT/TypeSwitch.h>
@@ -89,6 +90,8 @@ bool TileTask::execute(Operation* op) {
     clearRows(scope_.tensor(rows.getSums()), cornerOf(rows));
   else if (auto range = dyn_cast<tile::LeastOp>(op))
     scope_.bind(range, Array::ofFloat(least(range)));
+  else if (isa<tile::StoreScoresOp, tile::SelectOp, tile::StoreSelectedOp, tile::StoreKthOp>(op))
+    runSelectionOp(op, scope_);
   else if (op->getNumResults() == 1)
     scope_.bind(op->getResult(0), compute(op));
   else

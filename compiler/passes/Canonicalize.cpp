@@ -33,8 +33,8 @@ void copyRepeatedOutputs(attn::GraphOp graph) {
     const Value source = entry->second;
     Operation* op = source.getDefiningOp();
     entry->second =
-        isa<attn::ScatterAddOp>(op)
-            ? host.clone(*op)->getResult(0)
+        isa<attn::ScatterAddOp, attn::SelectionOp>(op)
+            ? host.clone(*op)->getResult(cast<OpResult>(source).getResultNumber())
             : gradient::rows(host, "copy", typeOf(source), [&](Builder& b, ValueRange at) {
                 return gradient::read(b, source, at);
               });

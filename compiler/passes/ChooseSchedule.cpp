@@ -7,6 +7,7 @@
 #include "compiler/choose/Choice.h"
 #include "compiler/choose/Narrowing.h"
 #include "compiler/choose/PerKernel.h"
+#include "compiler/choose/Selections.h"
 #include "compiler/passes/Passes.h"
 
 #include <llvm/ADT/ScopeExit.h>
@@ -90,6 +91,12 @@ LogicalResult verifyAllUsed(attn::GraphOp graph, const LoweringOptions& options,
 LogicalResult chooseSchedules(attn::GraphOp graph, const LoweringOptions& options) {
   if (options.gpu == nullptr) return graph.emitError("choosing a schedule needs a GPU's name");
   const Gpu& gpu = *options.gpu;
+  // Where there is any attention, the fixed fields are meant for that.
+  const bool onlySelects =
+      graph.getOps<attn::AttentionOp>().empty() && !graph.getOps<attn::SelectionOp>().empty();
+  for (const attn::SelectionOp op : graph.getOps<attn::SelectionOp>())
+    if (failed(scheduleSelection(op, gpu, options.schedule, onlySelects))) return failure();
+  if (onlySelects) return success();
   // An op that may lead others chooses before them.
   auto ops = llvm::filter_to_vector(graph.getOps<attn::AttentionOp>(), [](attn::AttentionOp op) {
     return FusedPasses(op).fusable() > 0;

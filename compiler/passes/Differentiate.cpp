@@ -94,6 +94,8 @@ void sweep(attn::GraphOp graph, std::span<const std::string> names) {
       gradient::differentiate(tape, rows);
     else if (attention)
       gradient::differentiate(tape, attention);
+    else if (isa<attn::SelectionOp>(op))
+      throw Refusal{op->getLoc(), "a top-k's gradient isn't supported; detach its values"};
     else if (!isa<attn::ScatterOp>(op) ||
              gradient::Sequences::stored(op->getOperand(0)) != op->getResult(0))
       throw Refusal{op->getLoc(), "gradients of gathered rows pass only through an attention"};

@@ -1,5 +1,5 @@
-// FuseAttention. Needs: a canonical graph. Gives: only attn.attention and attn.rows ops, of which
-// none holds a score matrix, and the layouts through which they read and write.
+// FuseAttention. Needs: a canonical graph. Gives: only attn.attention, attn.selection and attn.rows
+// ops, of which none holds a score matrix, and the layouts through which they read and write.
 #include "compiler/analysis/FiniteMasks.h"
 #include "compiler/fusion/Writer.h"
 #include "compiler/passes/Passes.h"
@@ -33,11 +33,15 @@ LogicalResult fuseAttention(attn::GraphOp graph, const LoweringOptions&) {
     fusion::Reader reader(pool);
     fusion::Writer writer(pool, reader, graph);
     const SmallVector<attn::ScatterOp> scatters(graph.getOps<attn::ScatterOp>());
+    for (const attn::TopKOp op : llvm::to_vector(graph.getOps<attn::TopKOp>()))
+      writer.selection(op);
     // Matrices go first, since their passes give the rows' statistics for free.
     auto rankOf = [](Value tensor) { return cast<attn::TensorType>(tensor.getType()).getRank(); };
     for (const bool matrices : {true, false}) {
       for (OpOperand& output : end->getOpOperands())
-        if ((rankOf(output.get()) == 4) == matrices) output.set(writer.output(output.get()));
+        if ((rankOf(output.get()) == 4) == matrices &&
+            !output.get().getDefiningOp<attn::SelectionOp>())
+          output.set(writer.output(output.get()));
       for (attn::ScatterOp scatter : scatters)
         if (scatter.getTarget() && (rankOf(scatter) == 4) == matrices) writer.stored(scatter);
     }

@@ -20,9 +20,8 @@ constexpr std::array<Pass, 6> kPasses{{
      Stage::Fused, isAt<Stage::Graph>, canonicalize},
     {"fuse-attention",
      "Gives each reduction along the keys a streaming form, and makes it one attn.attention with "
-     "the pointwise work around it. Other work on rows becomes attn.rows. Refuses a graph that "
-     "would "
-     "need the score matrix in memory.",
+     "the pointwise work around it. A top-k becomes an attn.selection, and other work on rows "
+     "attn.rows. Refuses a graph that would need the score matrix in memory.",
      Stage::Fused, isAt<Stage::Graph>, fuseAttention},
     {"choose-schedule",
      "Gives each attention the cheapest schedule that fits the GPU's shared memory and registers, "
@@ -51,9 +50,10 @@ Stage stageOf(attn::GraphOp graph) {
   auto onTensors = [](Operation& op) {
     return isa<attn::AttnDialect>(op.getDialect()) && !attn::scalarKindOf(&op) &&
            !isa<attn::DimOp, attn::ReturnOp, attn::AttentionOp, attn::RowsOp, attn::ScatterAddOp,
-                attn::GatherOp, attn::ScatterOp, attn::DequantizeOp>(op);
+                attn::GatherOp, attn::ScatterOp, attn::DequantizeOp, attn::SelectionOp>(op);
   };
-  const bool fused = llvm::any_of(*graph.getBody(), llvm::IsaPred<attn::AttentionOp, attn::RowsOp>);
+  const bool fused = llvm::any_of(
+      *graph.getBody(), llvm::IsaPred<attn::AttentionOp, attn::SelectionOp, attn::RowsOp>);
   auto kernels = graph.getOps<tile::KernelOp>();
   if (llvm::any_of(*graph.getBody(), onTensors) || (!fused && kernels.empty())) return Stage::Graph;
   if (fused) return Stage::Fused;

@@ -47,6 +47,7 @@ LogicalResult scheduleKernel(tile::KernelOp kernel, const Gpu* target) {
   const Gpu* gpu = gpuOf(kernel);
   if (gpu == nullptr || (target != nullptr && failed(verifyTarget(kernel, *gpu, *target))))
     return failure();
+  if (choosesKeys(kernel)) return scheduleChoosing(kernel, *gpu);
   const std::optional<KernelParts> parts = KernelParts::of(kernel);
   if (!parts) return failure();
   const auto rows = static_cast<int>(tile::ItemsOp(parts->items).getStep());

@@ -4,6 +4,7 @@
 #include "compiler/choose/Attribute.h"
 #include "compiler/passes/Passes.h"
 #include "compiler/tiling/ItemKernel.h"
+#include "compiler/tiling/Selection.h"
 
 #include <llvm/ADT/SetVector.h>
 
@@ -36,6 +37,8 @@ public:
   LogicalResult run() {
     const SmallVector<attn::ScatterAddOp> scatterAdds(graph_.getOps<attn::ScatterAddOp>());
     for (const attn::ScatterAddOp op : scatterAdds) expand(op);
+    for (const attn::SelectionOp op : llvm::to_vector(graph_.getOps<attn::SelectionOp>()))
+      if (gpu_ = tileSelectionOp(op); gpu_ == nullptr) return failure();
     // Tiling an op erases those that are joined to it.
     for (attn::AttentionOp op :
          llvm::filter_to_vector(graph_.getOps<attn::AttentionOp>(),

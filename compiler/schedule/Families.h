@@ -16,6 +16,11 @@ void scheduleForAmpere(Builder& b, const KernelParts& parts, const Schedule& sch
 void schedulePointwise(Builder& b, const KernelParts& parts, const Schedule& schedule,
                        const WorkOrder& order);
 
+/// Whether a kernel scores keys for a selection, or selects among such scores.
+bool choosesKeys(tile::KernelOp kernel);
+/// Replaces such a kernel, in either family.
+mlir::LogicalResult scheduleChoosing(tile::KernelOp kernel, const Gpu& gpu);
+
 /// Sets the attributes that choose among the ways to store, copy, look up and release.
 void selectInstructions(tile::KernelOp kernel);
 

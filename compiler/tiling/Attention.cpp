@@ -67,7 +67,7 @@ public:
     kernel_.enter(cast<tile::ScheduleAttr>(op_.getScheduleAttr()), op_.getQuery().getType(),
                   schedule_.blockM, splittingOf(b_, op_, schedule_, gpu, chunks_));
     if (problem_.byteKeys) recurrence_ = makeRecurrence(); // its scale may be the item's own
-    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, b_.i32(recurrence_->sweeps()), chunks_);
+    KeyBlocks blocks(kernel_, op_, keys, schedule_.blockN, b_.i32(1), chunks_);
     // Which blocks are faint depends on the tile's other rows.
     if (!problem_.invariant) blocks.skipFaint(op_, problem_, packing_.group);
     if (isView(keySource_) || (valueSource_ && isView(valueSource_)))
@@ -123,7 +123,6 @@ private:
     const Type weightType = problem_.weighted ? b_.getF32Type() : weightType_;
     if (op_.getReduction() == Reduction::Sum) return runningSum(b_, schedule_, weightType);
     if (op_.getReduction() == Reduction::Max) return runningMax(b_, schedule_);
-    if (op_.getReduction() == Reduction::Kth) return rankSearch(b_, schedule_, op_.getRank());
     Value scale = b_.f32(1);
     if (auto product = score_.getDefiningOp<arith::MulFOp>();
         product && isPositive(product.getRhs())) {

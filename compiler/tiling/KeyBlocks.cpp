@@ -19,8 +19,7 @@ constexpr int64_t kStagger = 8;
 KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64_t blockSize,
                      Value sweeps, std::optional<KeyChunks> chunks)
     : kernel_(kernel), b_(kernel.b), region_(op.getMask()), mask_(region_), keys_(keys),
-      blockSize_(blockSize), hidesWithZeros_(op.getReduction() == attn::Reduction::Sum),
-      maySkip_(op.getReduction() != attn::Reduction::Kth) {
+      blockSize_(blockSize), hidesWithZeros_(op.getReduction() == attn::Reduction::Sum) {
   MaskBounds::Reach reach = mask_.reach(b_, kernel.rows, keys);
   if (kernel.splits) {
     const KeyRange own = chunks ? chunkSplit(op, *chunks) : evenSplit();
@@ -29,8 +28,8 @@ KeyBlocks::KeyBlocks(ItemKernel& kernel, attn::AttentionOp op, Value keys, int64
   }
   // A list is padded at its end, and a loop that skips nothing else is faster.
   const bool isList = isChosen(op.getKey());
-  if (isList && mask_.hasRemainder() && maySkip_) reach.some.end = endOfShown(reach.some);
-  maySkip_ &= !isList;
+  if (isList && mask_.hasRemainder()) reach.some.end = endOfShown(reach.some);
+  maySkip_ = !isList;
   visible_ = reach.all;
   // With no key in reach, the loop's one block is the one outside.
   const Value size = b_.i32(blockSize), first = reach.some.begin ? reach.some.begin : b_.i32(0);
@@ -176,7 +175,6 @@ Iteration KeyBlocks::iterationOf(Value index) {
   const Value done = b_.sub(index, begin_);
   iteration.sweep =
       setName(last_ ? b_.rem(done, period_) : wrapped(b_.div(done, period_), sweeps_), "sweep");
-  iteration.endsSweep = setName(b_.equal(b_.add(b_.rem(done, period_), 1), period_), "endsSweep");
   return iteration;
 }
 

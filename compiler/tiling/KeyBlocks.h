@@ -88,7 +88,7 @@ private:
   MaskBounds mask_;
   Value keys_;
   int64_t blockSize_;
-  bool hidesWithZeros_, maySkip_, hidesSpareRows_ = false;
+  bool hidesWithZeros_, maySkip_ = true, hidesSpareRows_ = false;
   std::optional<FaintBlocks> faint_;
   KeyRange reach_, visible_;
   Value begin_, iterationsEnd_;

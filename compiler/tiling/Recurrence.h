@@ -11,8 +11,8 @@ namespace attnc {
 /// Where a block stands in the loop.
 struct Iteration {
   Value isFirst;
-  Value sweep, endsSweep; ///< for a recurrence that goes over the keys several times
-  Value startsChunk;      ///< after an earlier one of this item; see KeyChunks
+  Value sweep;       ///< of a loop that goes over the keys several times
+  Value startsChunk; ///< after an earlier one of this item; see KeyChunks
 };
 
 class Recurrence {
@@ -21,9 +21,6 @@ public:
   Recurrence(const Recurrence&) = delete;
   Recurrence& operator=(const Recurrence&) = delete;
   virtual ~Recurrence() = default;
-
-  /// How many times it goes over the keys.
-  [[nodiscard]] virtual int sweeps() const { return 1; }
 
   /// The tiles that the loop carries for it.
   virtual Values start() = 0;
@@ -79,6 +76,5 @@ std::unique_ptr<Recurrence> runningMax(Builder& b, const Schedule& schedule);
 /// `softmax`, with the exact maximum of its scores times `scale` beside it.
 std::unique_ptr<Recurrence> withMaximum(Builder& b, const Schedule& schedule,
                                         std::unique_ptr<Recurrence> softmax, Value scale);
-std::unique_ptr<Recurrence> rankSearch(Builder& b, const Schedule& schedule, Value rank);
 
 } // namespace attnc

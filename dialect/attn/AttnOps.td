@@ -12,7 +12,8 @@ class Attn_TensorOp<string mnemonic, list<Trait> traits = []>
 include "dialect/attn/GraphOp.td"
 
 def Attn_YieldOp : Attn_Op<"yield", [
-    Pure, Terminator, ParentOneOf<["MapOp", "MaskOp", "AttentionOp", "RowsOp", "ScatterAddOp"]>]> {
+    Pure, Terminator,
+    ParentOneOf<["MapOp", "MaskOp", "AttentionOp", "RowsOp", "ScatterAddOp", "SelectionOp"]>]> {
   let summary = "Gives a region's value for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
@@ -325,10 +326,11 @@ def Attn_CastOp : Attn_TensorOp<"cast"> {
 }
 
 include "dialect/attn/LayoutOps.td"
+include "dialect/attn/SelectionOps.td"
 
 def Attn_ReductionAttr : I32EnumAttr<"Reduction", "what is reduced along the keys", [
     I32EnumAttrCase<"Softmax", 0, "softmax">, I32EnumAttrCase<"Sum", 1, "sum">,
-    I32EnumAttrCase<"Max", 2, "max">, I32EnumAttrCase<"Kth", 3, "kth">]> {
+    I32EnumAttrCase<"Max", 2, "max">]> {
   let cppNamespace = "::attnc::attn";
 }
 
@@ -344,7 +346,6 @@ def Attn_AttentionOp : Attn_Op<"attention", [
     | `softmax` | `logsumexp(x)` | `softmax(x)[j] * weight(s[j], b, h, i, j)` |
     | `sum` | `sum(x)` | `x[j]` |
     | `max` | `max(x)`, or NaN if any is | takes no `value` |
-    | `kth` | the `rank`-th largest `x` | takes no `value` |
 
     With a `value`, the first result is `epilogue(sum_j p[j] * value[j, c], statistic, b, h, i, c)`,
     rounded to its type. The statistic, in `f32` with rank 3, is the last result; with a `value` it
@@ -366,14 +367,13 @@ def Attn_AttentionOp : Attn_Op<"attention", [
   }];
   let arguments = (ins Attn_ReductionAttr:$reduction, Attn_Tensor:$query, Attn_Tensor:$key,
                        Variadic<Attn_Tensor>:$dp, Optional<Attn_Tensor>:$value,
-                       Optional<I32>:$rank, OptionalAttr<AnyAttr>:$schedule,
-                       UnitAttr:$gradient);
+                       OptionalAttr<AnyAttr>:$schedule, UnitAttr:$gradient);
   let results = (outs Variadic<Attn_Tensor>:$outputs);
   let regions = (region SizedRegion<1>:$score, SizedRegion<1>:$mask, SizedRegion<1>:$weight,
                         SizedRegion<1>:$epilogue, MaxSizedRegion<1>:$check);
   let assemblyFormat = [{
     $reduction (`gradient` $gradient^)?
-    $query `,` $key (`,` $value^)? (`rank` $rank^)? attr-dict
+    $query `,` $key (`,` $value^)? attr-dict
     `:` type($query) `,` type($key) `` custom<OptionalTensor>(type($value))
     `->` custom<TensorTypes>(type($outputs))
     (`\n` `dp` $dp^ `:` custom<TensorTypes>(type($dp)))? (`\n` `schedule` $schedule^)?

@@ -23,9 +23,8 @@ LogicalResult verifyOperands(AttentionOp op) {
   }
   if (key.getDim(kColumn) != query.getDim(kColumn) || key.getDim(kRow) != value.getDim(kRow))
     return op.emitOpError("needs keys as wide as the queries, and a value for each key");
-  if ((op.getValue() && op.getReduction() > Reduction::Sum) ||
-      static_cast<bool>(op.getRank()) != (op.getReduction() == Reduction::Kth))
-    return op.emitOpError("takes a value only for `softmax` and `sum`, and a rank only for `kth`");
+  if (op.getValue() && op.getReduction() > Reduction::Sum)
+    return op.emitOpError("takes a value only for `softmax` and `sum`");
   return success();
 }
 

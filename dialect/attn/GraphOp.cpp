@@ -85,7 +85,7 @@ LogicalResult verifyByteUses(Operation* op) {
     auto tensor = dyn_cast<TensorType>(type);
     return tensor && isByte(tensor.getElementType());
   };
-  if (isa<DequantizeOp, GatherOp, ScatterOp, AttentionOp>(op) ||
+  if (isa<DequantizeOp, GatherOp, ScatterOp, AttentionOp, SelectionOp>(op) ||
       (op->getName().getDialectNamespace() == "tile" &&
        op->getName().stripDialect() != "summary") ||
       (llvm::none_of(op->getOperandTypes(), holdsBytes) &&

@@ -34,7 +34,8 @@ LogicalResult GatherOp::verify() {
   const Type element = getType().getElementType();
   // A kernel stores into a cache through a gather of it, and may multiply the codes in one.
   const bool staysCodes = llvm::all_of(getResult().getUsers(), [](Operation* user) {
-    return isa<AttentionOp, GatherOp>(user) || user->getName().getDialectNamespace() == "tile";
+    return isa<AttentionOp, SelectionOp, GatherOp>(user) ||
+           user->getName().getDialectNamespace() == "tile";
   });
   if (getSource().getType().getElementType() != element ||
       !(isHalf(element) || element.isF32() || (isByte(element) && staysCodes)))

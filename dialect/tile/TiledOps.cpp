@@ -322,8 +322,7 @@ LogicalResult FillOp::verify() {
 
 LogicalResult IotaOp::verify() {
   const Matrix result = matrixOf(getType());
-  if (result.elementType.isInteger(32) && (result.rows == 1) != (result.columns == 1) &&
-      result.columns != kPartialSums)
+  if (result.elementType.isInteger(32) && (result.rows == 1) != (result.columns == 1))
     return success();
   return emitOpError("gives one row or one column of i32");
 }
@@ -418,6 +417,8 @@ LogicalResult MatmulOp::verify() {
     if (role.getWarps() != 1 || !isa<SharedType>(getB().getType()) ||
         isa<Float8E4M3FNType>(matrixOf(getA()).elementType))
       return emitOpError("needs a role of single warps, `b` in shared memory, and no e4m3 `a`");
+  if (getMirrored() && !(getTransposeB() && matrixOf(getA()).elementType.isF32()))
+    return emitOpError("can be mirrored only with f32 operands and `transpose_b`");
   return verifyProduct(*this, getA(), getB(), getTransposeB(), getAddend());
 }
 

@@ -230,6 +230,8 @@ def Tile_IotaOp : Tile_DeviceOp<"iota", [Pure]> {
     %j = tile.iota %key : <1x64xi32>
     ```
 
+    A row of 4 numbers the columns of partial sums.
+
     `wide` changes no value. It gives each thread runs of eight columns, not two, for 16-byte
     accesses. It is for a kernel with no matmul, or such a branch that no tile enters or leaves, and there
     for all column indices and stores, or none.
@@ -271,7 +273,7 @@ def Tile_MapOp : Tile_DeviceOp<"map", [Pure, SingleBlock, AttrSizedOperandSegmen
 def Tile_YieldOp : Tile_Op<"yield", [
     Pure, Terminator,
     ParentOneOf<["SchedulerOp", "SplitOp", "PlanOp", "MapOp", "LeastOp", "MergeOp", "SeekOp", "SeekOnOp",
-                 "TabulateOp"]>]> {
+                 "TabulateOp", "StoreSelectedOp"]>]> {
   let summary = "Gives the value of a region for one element";
   let arguments = (ins AnyType:$value);
   let assemblyFormat = "$value attr-dict `:` type($value)";
@@ -360,7 +362,8 @@ def Tile_MatmulOp : Tile_DeviceOp<"matmul", [MemoryEffects<[MemRead]>]> {
     At stage 4 this is `mma.sync`, by one warp, with `b` in shared memory. Operands have one 16-bit
     type, or `b` is `!tile.code` that is widened to it. Or both are `f8E4M3FN`, or with no addend both `i8`:
     that takes `transpose_b`, and a multiple of 32 columns. At stage 3, an addend of one row goes to
-    every row.
+    every row. A `mirrored` product of `f32`, with `transpose_b`, has the bits that it would have with `a` and `b`
+    swapped. Those of other types always do.
 
     ```mlir
     %s = tile.matmul %q, %k transpose_b
@@ -368,10 +371,11 @@ def Tile_MatmulOp : Tile_DeviceOp<"matmul", [MemoryEffects<[MemRead]>]> {
     ```
   }];
   let arguments = (ins Tile_Matrix:$a, Tile_Matrix:$b, UnitAttr:$transposeB,
-                       Optional<Tile_Tile>:$addend);
+                       Optional<Tile_Tile>:$addend, UnitAttr:$mirrored);
   let results = (outs Tile_Tile:$result);
   let assemblyFormat = [{
-    $a `,` $b (`transpose_b` $transposeB^)? (`plus` $addend^ `:` type($addend))? attr-dict
+    $a `,` $b (`transpose_b` $transposeB^)? (`mirrored` $mirrored^)?
+    (`plus` $addend^ `:` type($addend))? attr-dict
     `:` type($a) `,` type($b) `->` type($result)
   }];
   let hasVerifier = 1;

@@ -83,6 +83,10 @@ inline int __reduce_max_sync(unsigned lanes, int x) {
     x = max(x, __shfl_xor_sync(lanes, x, flipped));
   return x;
 }
+inline unsigned __reduce_add_sync(unsigned lanes, unsigned x) {
+  for (unsigned flipped = 1; flipped < 32; flipped *= 2) x += __shfl_xor_sync(lanes, x, flipped);
+  return x;
+}
 
 namespace sim {
 
@@ -91,6 +95,13 @@ template <class T> T replace(T* word, T next) {
   const T old = *word;
   *word = next;
   return old;
+}
+
+inline void addShared(u32 address, u32 x) {
+  u32 word = 0;
+  loadShared({&word}, address);
+  word += x;
+  storeShared(address, {&word});
 }
 
 /// As an instruction with `.ftz` takes and gives it.

@@ -36,6 +36,7 @@ _MODELS = {
     r"setp\.eq\.b32": "{0} = {1} == {2}",
     r"setp\.ne\.b32": "{0} = {1} != {2}",
     r"setp\.lt\.s32": "{0} = int({1}) < int({2})",
+    r"setp\.lt\.u32": "{0} = u32({1}) < u32({2})",
     r"bra": "goto {0}",
     # Memory.
     rf"ld\.global{_HINTS}\.[us](?P<t>8|16|32|64)": "{0} = sim::loadGlobal({1}, {t} / 8)",
@@ -52,6 +53,7 @@ _MODELS = {
     ),
     r"ld\.shared(?:\.v[24])?\.[ub]32": "sim::loadShared({{{0:&}}}, {1})",
     r"st\.shared(?:\.v[24])?\.[ub]32": "sim::storeShared({0}, {{{1:&}}})",
+    r"red\.shared\.add\.u32": "sim::addShared({0}, {1})",
     # Whole warps.
     r"elect\.sync": "{0} = sim::elect()",
     r"shfl\.sync\.bfly\.b32": "{0} = __shfl_xor_sync({4}, {1}, {2})",

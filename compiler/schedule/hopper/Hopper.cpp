@@ -56,13 +56,6 @@ Value tensorMapOf(Builder& host, Value tensor, int64_t rows, bool packed = false
   return host.make<tile::TensorMapOp>((nameOf(tensor) + "Map").str(), tensor, rows, packed);
 }
 
-Value sourceOf(Builder& host, Value tensor, int64_t rows) {
-  constexpr int64_t kSwizzleRows = 8, kWarps = 4, kLanes = 32;
-  auto gather = tensor.getDefiningOp<attn::GatherOp>();
-  const int64_t run = gather ? runOf(gather, std::gcd(rows / kWarps, kLanes)) : rows;
-  return run % kSwizzleRows == 0 ? tensorMapOf(host, tensor, run) : tensor;
-}
-
 void makeTensorMaps(Builder& host, HopperPlan& plan) {
   for (Channel& channel : llvm::concat<Channel>(plan.stationary, plan.early, plan.late)) {
     const Value tensor = channel.source = channel.load.getSource();
@@ -150,6 +143,13 @@ Needs needsOf(const HopperPlan& plan) {
 }
 
 } // namespace
+
+Value sourceOf(Builder& host, Value tensor, int64_t rows) {
+  constexpr int64_t kSwizzleRows = 8, kWarps = 4, kLanes = 32;
+  auto gather = tensor.getDefiningOp<attn::GatherOp>();
+  const int64_t run = gather ? runOf(gather, std::gcd(rows / kWarps, kLanes)) : rows;
+  return run % kSwizzleRows == 0 ? tensorMapOf(host, tensor, run) : tensor;
+}
 
 DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan) {
   DenseMap<Value, Value> ports;

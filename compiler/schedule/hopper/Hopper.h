@@ -83,6 +83,10 @@ struct HopperPlan {
   }
 };
 
+/// What a producer copies so many rows of a tensor from: a tensor map, or a gather whose rows TMA
+/// can't take.
+Value sourceOf(Builder& host, Value tensor, int64_t rows);
+
 /// One port for each of the streamed operands' rings, by ring.
 llvm::DenseMap<Value, Value> openStreams(Builder& b, const HopperPlan& plan);
 
