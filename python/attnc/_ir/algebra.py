@@ -187,9 +187,14 @@ def _pieces(var: Node, body: Node) -> list[tuple[Node, Node]] | None:
 
 
 def reduce(op: str, var: Node, body: Node) -> Node:
+    ranked = body.args[0] if body.op == "neg" else body
+    is_top = ranked.op == "top" and ranked.kind == "float" and ranked.args[1].per_score
+    if op == "amax" and is_top and ranked.args[2:] == (var, var.args[0]):  # the first, or the last
+        rank = const(1) if ranked is body else var.args[0]
+        end = intern("kth", "float", (*ranked.args[:2], rank), "first")
+        return end if ranked is body else apply("neg", end)
     if var.args[0] is const(1) and not body.per_score:
         return substitute(body, {var.attr: const(0)})
-    ranked = body.args[0] if body.op == "neg" else body
     if op == "amax" and ranked.op == "kth" and ranked.args[2] is integers.add(var, 1):
         end = const(0) if ranked is body else integers.sub(var.args[0], 1)  # top-k is in order
         return substitute(body, {var.attr: end})

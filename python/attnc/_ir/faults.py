@@ -23,6 +23,7 @@ from attnc._ir.algebra import (
 )
 from attnc._ir.nodes import BINDERS, REDUCTIONS, Node, const, current, intern, walk
 from attnc._ir.proofs import both, either
+from attnc._ir.ranges import INT32
 from attnc._ir.uses import HIDING
 
 # The numbers of the only sites to check, while the one to blame for a NaN is sought.
@@ -93,6 +94,9 @@ class Faults:
     def value(self, node: Node) -> Node:
         return self._visit(node).value
 
+    def value_and_fault(self, node: Node) -> tuple[Node, Node]:
+        return self._visit(node)[:2]
+
     def masked(
         self, mask: Node, value: Node, hidden: float, keeps: bool = True
     ) -> tuple[Node, Node, Node]:
@@ -153,6 +157,8 @@ class Faults:
         value = rebuild(node, values)
         if op == "softmax" or (op in REDUCTIONS and op != "kth" and node.kind == "float"):
             return _summed(value)
+        if op == "top":  # NaN comes first
+            return _summed(intern(op, "float", values, node.attr))._replace(value=value)
         if op in REDUCTIONS:
             body = _nan_if(fault, convert(values[1], "float"))
             fault, exact = _summed(reduce("amax", values[0], body)).fault, False
@@ -280,3 +286,11 @@ def guarded(root: Node) -> Node:
     """`root` as a float with no `checked` node."""
     root = convert(root, "float")
     return biases.guarded_rows(Faults(root).value(root) if root.has_checks else root)
+
+
+def guarded_integer(root: Node) -> Node:
+    """An integer has no NaN, so it is past the end of any table instead. A boolean is true."""
+    if not root.has_checks:
+        return root
+    value, fault = Faults(root).value_and_fault(root)
+    return apply("select", fault, convert(const(INT32[1]), root.kind), value)

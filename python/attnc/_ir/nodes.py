@@ -21,7 +21,7 @@ AXES = "bhrc"  # the names of the variables for batch, head, row and column
 
 # Their arguments are the variable that they run over, then the formulas that use it.
 REDUCTIONS = frozenset({"sum", "amax", "any", "logsumexp", "kth"})
-BINDERS = REDUCTIONS | {"scores", "mix"}
+BINDERS = REDUCTIONS | {"scores", "mix", "top"}
 ROUNDINGS = {"torch.float16": "attn.round_f16", "torch.bfloat16": "attn.round_bf16"}
 
 
@@ -114,7 +114,7 @@ class Source(NamedTuple):
     is_seed: bool = False  # each call draws another in the place of `held`
     is_low_part: bool = False  # it is what rounding the float64 tensor to float32 takes away
     twin_of: int | None = None  # it is that source, detached
-    compute: Callable[[Sequence[Any]], Array] | None = None  # gives it from a call's slots
+    compute: Any = None  # a function or a program, which gives it from a call's slots
 
 
 class Site(NamedTuple):
@@ -159,6 +159,7 @@ class Trace:
         self.twins: dict[int, int] = {}  # each source's detached one
         self.frozen: dict[Node, Node] = {}  # and each formula's
         self.products: list[Any] = []  # the tensors that matmuls gave
+        self.rankings: list[Any] = []  # of each `topk`
         self.revision = 0  # formulas of an earlier one read products that are now stored
 
     def example(self, node: Node) -> Any:

@@ -51,8 +51,10 @@ class Region:
         self._stem = "x"
         self.inputs: dict[Tensor, Operand] = {}
 
-    def write(self, node: Node) -> list[tuple[str, Place | None]]:
+    def write(self, node: Node, kind: str | None = None) -> list[tuple[str, Place | None]]:
+        """An integer may be given as `kind`."""
         result = self._value(node)
+        result = self._as(result, kind or result.type)
         arguments = ", ".join(f"{x.name}: {x.type}" for x in self.inputs.values())
         label = [(f"^bb0({arguments}):", None)] if arguments else []
         return [*label, *self._lines, (f"  attn.yield {result.name} : {result.type}", None)]

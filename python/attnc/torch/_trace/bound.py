@@ -15,8 +15,9 @@ from attnc.torch._eager.flops import work_of
 from attnc.torch._eager.launcher import Launcher, are_transforms_active, place_of, refuse_gradients
 from attnc.torch._eager.layouts import compact
 from attnc.torch._eager.subclasses import refuse_wrapper
-from attnc.torch._trace.dtypes import LEAST_FLOAT32, stored_as
+from attnc.torch._trace.dtypes import CODES, LEAST_FLOAT32, stored_as
 from attnc.torch._trace.program import Program, layout_of
+from attnc.torch._trace.stored_tops import Earlier
 
 Fetch = Callable[[Any], torch.Tensor]
 
@@ -55,7 +56,7 @@ class Inputs:
                 continue
             tensor = slots[source.slot] if source.held is None else source.held
             refuse_wrapper(source.name, tensor)
-            dtype = stored_as(tensor.dtype)
+            dtype = source.dtype if source.element in CODES.values() else stored_as(tensor.dtype)
             fetch: Fetch | None = None
             if source.is_seed:
                 fetch = _drawing(device)
@@ -141,8 +142,17 @@ class Bound:
 
 
 class _BoundWithProducts(Bound):
+    def __init__(self, program: Program, slots: Sequence[Any], schedule: str | None) -> None:
+        super().__init__(program, slots, schedule)
+        earlier = dict.fromkeys(x.program for x in self._inputs.computed if isinstance(x, Earlier))
+        self._earlier = {each: bind(each, slots, None) for each in earlier}
+
     def __call__(self, slots: Sequence[Any], deterministic: bool = False) -> list[torch.Tensor]:
-        products = [compute(slots) for compute in self._inputs.computed]
+        results = {program: bound(slots) for program, bound in self._earlier.items()}
+        products = [
+            results[x.program][x.result] if isinstance(x, Earlier) else x(slots)
+            for x in self._inputs.computed
+        ]
         return super().__call__([*slots, *products[::-1]], deterministic)
 
 

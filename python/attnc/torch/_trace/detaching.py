@@ -59,8 +59,10 @@ def _with_source(load: Node, source: int, rule: Callable[[Node], Node]) -> Node:
     return intern("load", load.kind, [*map(rule, load.args)], source)
 
 
-def _frozen(root: Node) -> Node:
+def frozen(root: Node) -> Node:
     trace = current()
+    if not trace.records:
+        return root
 
     def rule(node: Node) -> Node | None:
         if not _is_tracked(node):
@@ -70,7 +72,7 @@ def _frozen(root: Node) -> Node:
         if node.attr not in trace.twins:
             trace.twins[node.attr] = len(trace.sources)
             trace.sources.append(trace.sources[node.attr]._replace(twin_of=node.attr))
-        return _with_source(node, trace.twins[node.attr], _frozen)
+        return _with_source(node, trace.twins[node.attr], frozen)
 
     return _rewritten(root, trace.frozen, rule)
 
@@ -81,7 +83,7 @@ def detached(item: Any) -> Any:
         return getattr(type(item), "_make", tuple)(map(detached, item))
     if not (isinstance(item, Value) and item.dtype.is_floating_point and current().records):
         return item
-    value = Value(item.shape, item.dtype, lambda index: _frozen(item.at(index)))
+    value = Value(item.shape, item.dtype, lambda index: frozen(item.at(index)))
     value.order, value.name, value.detaches = item.order, item.name, item.detaches or item
     return value
 

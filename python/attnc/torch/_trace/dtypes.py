@@ -11,6 +11,8 @@ TYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+# A selection reads these as they are.
+CODES = {torch.float8_e4m3fn: "f8E4M3FN", torch.float8_e5m2: "f8E5M2"}
 
 
 def stored_as(dtype: torch.dtype) -> torch.dtype:

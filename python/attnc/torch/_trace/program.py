@@ -20,6 +20,7 @@ from attnc.torch._trace.lowering import Lowering
 from attnc.torch._trace.modes import allows_tf32
 from attnc.torch._trace.ops.widened import rounds_widened_weights
 from attnc.torch._trace.roles import arrange, index_of
+from attnc.torch._trace.selections import SelectionLowering, arrange_selection, is_selection
 from attnc.torch._trace.values import Value
 
 MAX_TENSORS = 64
@@ -39,12 +40,7 @@ class Output(NamedTuple):
     strides: tuple[Node, ...]
 
 
-def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
-    if value.dtype not in TYPES or not value.dtype.is_floating_point:
-        raise refusal(f"a result is {value.dtype}; it must be float16, bfloat16 or float32")
-    graph = lowering.graph
-    element, extents, strides = arrange(value)
-    element = thawing(before_rounding(element, value.dtype))
+def _frame_of(graph: Graph, extents: tuple[Node, ...]) -> Frame:
     batch, heads, rows, columns = extents
     dims = (
         graph.dim(batch, "B"),
@@ -52,9 +48,26 @@ def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
         graph.length(rows, "M"),
         str(fixed(columns)),
     )
-    frame = Frame(extents, dims)
+    return Frame(extents, dims)
+
+
+def _lower_selection(value: Value, lowering: SelectionLowering) -> Output:
+    if value.dtype not in TYPES:
+        raise refusal(f"a result is {value.dtype}; give a top-k's indices as int32 or int64")
+    element, extents, strides = arrange_selection(value)
+    tensor = lowering.result(element, _frame_of(lowering.graph, extents), value.dtype)
+    return Output(value.shape, value.order, value.dtype, tensor, extents, strides)
+
+
+def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
+    if value.dtype not in TYPES or not value.dtype.is_floating_point:
+        raise refusal(f"a result is {value.dtype}; it must be float16, bfloat16 or float32")
+    graph = lowering.graph
+    element, extents, strides = arrange(value)
+    element = thawing(before_rounding(element, value.dtype))
+    frame = _frame_of(graph, extents)
     is_lse = element.op == "logsumexp" and element.args[1].per_score
-    if is_lse and value.dtype == torch.float32 and dims[3] == "1":
+    if is_lse and value.dtype == torch.float32 and frame.dims[3] == "1":
         tensor = lowering.reduction(element, frame, keepdim=False)
         return Output(value.shape, value.order, value.dtype, tensor, extents[:3], strides[:3])
     graph.multiplies_floats |= value.dtype == torch.float32 and rounds_widened_weights(element)
@@ -97,11 +110,14 @@ class Program:
 
     def _write(self, results: Sequence[Value], exact: bool) -> None:
         graph = self.graph = Graph(exact)
-        lowering = Lowering(graph)
+        lowering, selecting = Lowering(graph), SelectionLowering(graph)
         thawing = Thawing([value.at(index_of(value)) for value in results])
         self.outputs: list[Output] = []
         for value in results:
             with at_place(value.place):
+                if current().rankings and is_selection(value):
+                    self.outputs.append(_lower_selection(value, selecting))
+                    continue
                 output = _lower(value, lowering, thawing)
             while any(output.tensor == x.tensor for x in self.outputs):  # a graph returns each once
                 output = output._replace(tensor=lowering.copy(output.tensor))

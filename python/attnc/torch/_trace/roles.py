@@ -1,13 +1,13 @@
 """Finds which of a result's indices are the batch, the head, the query and the column."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from attnc._ir import chosen, integers, sizes
 from attnc._ir.algebra import at_place, resolve, substitute
 from attnc._ir.faults import guarded
 from attnc._ir.integers import flat_index, split_index
-from attnc._ir.nodes import AXES, BINDERS, Node, const, refusal, variable, walk
+from attnc._ir.nodes import AXES, BINDERS, Node, Place, const, refusal, variable, walk
 from attnc.torch._trace.values import Value
 
 
@@ -104,8 +104,8 @@ def _groups(variables: list[Node], element: Node, rank: int) -> list[list[Node]]
     rest = [v for v in variables if v not in columns + rows]
     if len(rest) == 1 and rest[0].attr == "o0" and rank >= 3 + bool(columns):
         return [rest, [], rows, columns]
-    grouped = uses is not None and len(rest) > 2 and rest[-1].attr not in uses.keys
-    cut = -2 if grouped else -1
+    is_grouped = uses is not None and len(rest) > 2 and rest[-1].attr not in uses.keys
+    cut = -2 if is_grouped else -1
     return [rest[:cut], rest[cut:], rows, columns]
 
 
@@ -128,8 +128,14 @@ def index_of(value: Value) -> list[Node]:
     return [const(0) if s is const(1) else variable(s, f"o{n}") for n, s in enumerate(shape)]
 
 
-def arrange(value: Value) -> Arranged:
+def offset_of(value: Value) -> Node:
+    """Of its element at those, in memory."""
     shape, index = [sizes.as_size(size) for size in value.shape], index_of(value)
+    return flat_index([index[n] for n in value.order], [shape[n] for n in value.order])
+
+
+def arrange(value: Value) -> Arranged:
+    index = index_of(value)
     variables = [var for var in index if var.op == "var"]
     element = guarded(resolve(value.at(index)))
     if element.per_score:
@@ -144,8 +150,7 @@ def arrange(value: Value) -> Arranged:
             "multiply it by the values, or reduce it along the keys",
             element,
         )
-    offset = flat_index([index[n] for n in value.order], [shape[n] for n in value.order])
-    position = 0
+    offset, position = offset_of(value), 0
     while position < len(variables):
         var = variables[position]
         if parts := _split(element, var):
@@ -154,8 +159,14 @@ def arrange(value: Value) -> Arranged:
             variables[position : position + 1] = parts
         else:
             position += 1
+    return grouped(element, offset, _groupings(variables, element, value), value.place)
 
-    for groups in _groupings(variables, element, value):
+
+def grouped(
+    element: Node, offset: Node, groupings: Iterable[list[list[Node]]], place: Place
+) -> Arranged:
+    """By the first grouping of its variables in which the result has strides."""
+    for groups in groupings:
         extents = tuple(integers.product(var.args[0] for var in group) for group in groups)
         roles: dict[str, Node] = {}
         for name, extent, group in zip(AXES, extents, groups, strict=True):
@@ -164,5 +175,5 @@ def arrange(value: Value) -> Arranged:
         if strides := integers.linear(substitute(offset, roles)):
             steps = tuple(strides[0].get(n, const(0)) for n in AXES)
             return Arranged(substitute(element, roles), extents, steps)
-    with at_place(value.place):
+    with at_place(place):
         raise refusal("no kernel can write this layout; reorder the result outside the function")

@@ -25,6 +25,7 @@ from attnc.torch._trace.program import Program
 from attnc.torch._trace.roles import index_of
 from attnc.torch._trace.side_products import store_side_products
 from attnc.torch._trace.steps import Route
+from attnc.torch._trace.stored_tops import store_tops
 from attnc.torch._trace.values import Value
 
 _RECURSION_LIMIT = 10_000  # a formula is as deep as its function is long
@@ -198,6 +199,7 @@ def trace_call(
             raise refusal("returned no tensor")
         results = list(values.values())
         if kind is Program:
+            store_tops(results, exact)
             results, pack = _for_a_kernel(results, pack)
         program = kind(results, exact)
         notes = capture.route(), capture.tensors, capture.kept

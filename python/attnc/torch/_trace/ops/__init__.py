@@ -10,6 +10,7 @@ from attnc.torch._trace.ops import (
     lookups,
     precision,
     products,
+    ranks,
     reductions,
 )
 from attnc.torch._trace.ops.registry import OPS, VIEWS
@@ -26,5 +27,6 @@ __all__ = [
     "lookups",
     "precision",
     "products",
+    "ranks",
     "reductions",
 ]

@@ -10,7 +10,7 @@ from attnc._ir.algebra import apply, resolve
 from attnc._ir.nodes import Node, const, current, intern, refusal, walk
 from attnc.torch._trace.detaching import detached
 from attnc.torch._trace.numbers import is_number, node_of
-from attnc.torch._trace.ops import elementwise, factories, layout, reductions
+from attnc.torch._trace.ops import elementwise, factories, layout, ranks, reductions
 from attnc.torch._trace.ops.layout import replaced
 from attnc.torch._trace.ops.registry import op
 from attnc.torch._trace.values import Index, Value, broadcast, cast, kind_of, mistake, narrowed
@@ -172,14 +172,15 @@ def one_hot(tensor: Value, num_classes: Any = -1) -> Value:
 def scatter(input: Value, dim: Any, index: Value, value: Any = None, *, src: Any = None) -> Value:
     axis, value = input.axis(dim), value if src is None else src
     if (
-        isinstance(index, reductions.TopIndices)
-        and (axis, layout.size(input)) == (index.along, layout.size(index.source))
-        and (is_number(value) or index.values in (value, value.detaches))
+        isinstance(index, ranks.TopIndices)
+        and (axis, layout.size(input)) == (index.ranking.axis, layout.size(index.ranking.source))
+        and (is_number(value) or index.ranking.values in (value, value.detaches))
+        and not index.ranking.sums_heads()
     ):
-        least = index.least()
-        source = index.source if value is index.values else detached(index.source)
+        best = index.ranking
+        source = best.source if value is best.values else detached(best.source)
         new = cast(value, input.dtype) if is_number(value) else source
-        return elementwise.where(elementwise.compare("lt", index.source, least), input, new)
+        return elementwise.where(best.mask(), new, input)
     if isinstance(value, Value):
         raise refusal("only a number can be scattered; scatter a tensor outside the function")
     others = replaced(index.shape, axis), replaced(input.shape, axis)

@@ -1,4 +1,4 @@
-"""Sums, extremes, softmax and top-k."""
+"""Sums, extremes and softmax."""
 
 import functools
 import math
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnc._ir import algebra, integers, sizes
+from attnc._ir import algebra
 from attnc._ir.narrowing import before_rounding
-from attnc._ir.nodes import Node, const, intern, refusal, variable
-from attnc.torch._trace.numbers import concrete, node_of, number
+from attnc._ir.nodes import Node, const, refusal, variable
+from attnc.torch._trace.numbers import number
 from attnc.torch._trace.ops import elementwise, layout
 from attnc.torch._trace.ops.layout import replaced
 from attnc.torch._trace.ops.registry import listed, op
@@ -24,26 +24,15 @@ class Found(NamedTuple):
     indices: Value
 
 
-def _refuse_indices(_: Index) -> Node:
+def refuse_indices(_: Index) -> Node:
     raise refusal(
-        "its indices can't be fused; compare with its values, as in "
-        "`s < s.topk(k).values[..., -1:]`, or choose the indices outside the function"
+        "only the indices of the largest scores can be fused, as `s.topk(k).indices`; choose "
+        "others outside the function"
     )
 
 
-def _found(values: Value) -> Found:
-    return Found(values, Value(values.shape, torch.int64, _refuse_indices))
-
-
-class TopIndices(Value):
-    """The indices of `topk`. Only `scatter` can use them."""
-
-    def __init__(self, source: Value, along: int, values: Value) -> None:
-        super().__init__(values.shape, torch.int64, _refuse_indices)
-        self.source, self.along, self.values = source, along, values
-
-    def least(self) -> Value:
-        return _ranked(self.source, self.along, lambda _: self.shape[self.along], const(1))
+def found(values: Value) -> Found:
+    return Found(values, Value(values.shape, torch.int64, refuse_indices))
 
 
 def _axes(input: Value, dim: Any) -> list[int]:
@@ -53,7 +42,7 @@ def _axes(input: Value, dim: Any) -> list[int]:
     return sorted({input.axis(d) for d in listed((dim,))}) if input.rank else []
 
 
-def _along(
+def along(
     input: Value, axis: int, formula: Callable[[Index, Node, Node], Node], size: Node
 ) -> Value:
     """`formula` gets the result's index, a variable along the axis, and the element there."""
@@ -76,7 +65,7 @@ def _reduce(name: str, input: Value, dim: Any = None, keepdim: bool = False) -> 
         )
 
     for axis in reversed(axes):
-        input = _along(input, axis, reduced, const(1))
+        input = along(input, axis, reduced, const(1))
     return input if keepdim else layout.squeeze(input, axes)
 
 
@@ -157,7 +146,7 @@ def _extreme(
     if isinstance(dim, Value) or other is not None:
         return elementwise.arithmetic("max" if largest else "min", input, other or dim)
     values = (amax if largest else amin)(input, dim, keepdim)
-    return values if dim is None else _found(values)
+    return values if dim is None else found(values)
 
 
 op("max")(functools.partial(_extreme, True))
@@ -215,7 +204,7 @@ def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> 
     if not scores.rank:
         return layout.squeeze(softmax(layout.unsqueeze(scores, 0), dim))
     axis = scores.axis(dim)
-    return _along(
+    return along(
         scores, axis, lambda i, var, x: algebra.softmax(scores.at(i), var, x), scores.shape[axis]
     )
 
@@ -224,43 +213,3 @@ def softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> 
 def log_softmax(input: Value, dim: Any, dtype: Any = None, _stacklevel: int = 0) -> Value:
     scores = written_cast(input, dtype or input.dtype)
     return elementwise.sub(scores, logsumexp(scores, dim, keepdim=True))
-
-
-def _ranked(
-    input: Value, axis: int, rank: Callable[[Node], Node], count: Node, nan: str = "first"
-) -> Value:
-    """Counts from the largest. `nan` says whether NaN comes first or last."""
-    if not input.rank:
-        raise refusal("needs a dimension; unsqueeze its input")
-
-    def element(index: Index, var: Node, x: Node) -> Node:
-        return intern("kth", x.kind, (var, x, algebra.resolve(rank(index[axis]))), nan)
-
-    return _along(input, axis, element, count)
-
-
-@op("topk")
-def topk(input: Value, k: Any, dim: Any = -1, largest: bool = True, sorted: bool = True) -> Found:
-    axis, count = input.axis(dim), sizes.as_size(node_of(k))
-    if not largest:
-        values = _ranked(elementwise.neg(input), axis, lambda n: integers.add(n, 1), count, "last")
-        return _found(elementwise.neg(values))
-    values = _ranked(input, axis, lambda n: integers.add(n, 1), count)
-    return Found(values, TopIndices(input, axis, values))
-
-
-@op("sort")
-def sort(input: Value, dim: Any = -1, descending: bool = False, stable: bool = False) -> Found:
-    values = topk(input, layout.size(input, dim) if input.rank else 1, dim).values
-    return _found(values if descending else layout.flip(values, dim))
-
-
-@op("kthvalue")
-def kthvalue(input: Value, k: Any, dim: Any = -1, keepdim: bool = False) -> Found:
-    axis = input.axis(dim)
-    size = number(input.shape[axis]) if input.rank else 1
-    if not 1 <= k <= size:
-        raise mistake(f"k is {concrete(k)}, outside dimension {axis} of the shape {input}")
-    rank = node_of(size - k + 1)
-    values = _ranked(input, axis, lambda _: rank, const(1))
-    return _found(values if keepdim else layout.squeeze(values, axis))
