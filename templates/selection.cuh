@@ -119,7 +119,7 @@ template <int Warps, int Rows> struct Team {
     int step, end;
     share(step, end, row.length, kKeysAtOnce);
     ScoreRuns next;
-    if (step < end) next.load(row, step);
+    next.load(row, step); // in any case, or ptxas keeps its registers through the whole kernel
     NO_UNROLL for (; step < end; step += kKeysAtOnce) {
       const ScoreRuns runs = next;
       if (step + kKeysAtOnce < end) next.load(row, step + kKeysAtOnce);

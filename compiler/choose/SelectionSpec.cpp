@@ -69,8 +69,11 @@ std::vector<Schedule> candidatesOf(const SelectionProblem& problem, Family famil
   tries<&Schedule::stages>(all, fixed, hopper ? Values{6, 4, 3, 2} : Values{3, 2});
   tries<&Schedule::queryBuffers>(all, fixed, hopper ? Values{2, 1} : Values{1});
   // With fewer than eight warps, nothing runs under a warp's arithmetic.
-  std::ranges::stable_sort(all, {}, [](const Schedule& s) { return -std::min(warpsOf(s), 8); });
-  return all;
+  std::vector<Schedule> ordered;
+  for (int warps = 8; warps >= 0; --warps)
+    std::ranges::copy_if(all, std::back_inserter(ordered),
+                         [&](const Schedule& s) { return std::min(warpsOf(s), 8) == warps; });
+  return ordered;
 }
 
 void refuseUnused(const FixedFields& fixed) {

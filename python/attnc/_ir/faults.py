@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnc._ir import biases, chosen, uses
+from attnc._ir import biases, chosen, ranking, uses
 from attnc._ir.algebra import (
     apply,
     at_place,
@@ -69,6 +69,14 @@ def _summed(value: Node) -> _Guarded:
     return _Guarded(value, apply("ne", value, value), exact=False)
 
 
+def _of_chosen(top: Node, score: _Guarded) -> _Guarded:
+    """NaN comes first, so a key with a fault is chosen."""
+    value, index = (intern("top", kind, top.args, top.attr) for kind in ("float", "int"))
+    if not score.exact or any(x.op in BINDERS for x in walk(score.fault)):
+        return _summed(value)._replace(value=top)
+    return _Guarded(top, substitute(score.fault, {top.args[0].attr: index}))
+
+
 def _on_each_score(node: Node, fault: Node, var: Node, key: Node) -> Node:
     """Gives the scores in `node` a fault, whose `var` is their key."""
     if node.op == "scores":
@@ -88,6 +96,7 @@ class Faults:
         self._sites = {site: x for site, x in doubtful if only is None or site.number in only}
         current().checks.update((site.number, site) for site in self._sites)
         self._unhidden: set[Node] = set()  # tests that a tensor's element is not -inf, or not 0
+        self._keys = {x.args[0].attr for x in ranking.tops_in(root)}
         self._plain: dict[Node, Node] = {}
         self._guarded: dict[Node, _Guarded] = {}
 
@@ -148,6 +157,8 @@ class Faults:
             if node.kind == "float":
                 value = spoil(value=value, fault=fault)
             return _Guarded(value, fault, exact)
+        if any(ranking.is_head_sum(node, key) for key in self._keys):
+            return self._head_sum(node) or _summed(rebuild(node, values))
         if op in ("scores", "mix"):
             return getattr(self, f"_{op}")(node, parts, fault) or _summed(rebuild(node, values))
         if op == "select":
@@ -157,8 +168,8 @@ class Faults:
         value = rebuild(node, values)
         if op == "softmax" or (op in REDUCTIONS and op != "kth" and node.kind == "float"):
             return _summed(value)
-        if op == "top":  # NaN comes first
-            return _summed(intern(op, "float", values, node.attr))._replace(value=value)
+        if op == "top":
+            return _of_chosen(value, parts[1])
         if op in REDUCTIONS:
             body = _nan_if(fault, convert(values[1], "float"))
             fault, exact = _summed(reduce("amax", values[0], body)).fault, False
@@ -266,6 +277,18 @@ class Faults:
             return None
         moved = either(*filter(None, own))
         return _Guarded(_nan_if(moved, self._unchecked(node)), moved)
+
+    def _head_sum(self, node: Node) -> _Guarded | None:
+        """Tests a key or a query once, and not for each head."""
+        var, term = node.args
+        parts = list(walk(term, lambda x: x.op not in ("scores", "load")))
+        if any(x.op == "select" and x.per_score and not x.args[0].per_score for x in parts):
+            return None  # a mask may hide the fault
+        reads = [self._visit(x) for x in parts if x.op in ("scores", "load", "checked")]
+        fault = either(*(x.fault for x in reads))
+        if var.attr in fault.free or not all(x.exact for x in reads):
+            return None
+        return _Guarded(_nan_if(fault, self._unchecked(node)), fault)
 
     def _mix(self, node: Node, parts: list[_Guarded], _: Node) -> _Guarded | None:
         """A NaN in a hidden row of V would reach the other rows of its tile."""

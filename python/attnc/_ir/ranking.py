@@ -59,26 +59,6 @@ def head_sums_in(score: Node, var: Node) -> list[Node]:
     return [x for x in walk(score, lambda x: x.op not in BINDERS) if is_head_sum(x, var.attr)]
 
 
-def with_checks_outside(total: Node) -> Node:
-    """A sum over heads that is NaN for a bad key or query, in the place of each of its terms."""
-    var, term = total.args
-    faults: list[Node] = []
-
-    def rule(node: Node) -> Node | None:
-        if node.op != "nan_if" or node.attr or not node.per_score:
-            return None
-        fault = node.args[0]
-        if fault.per_score or not fault.free <= total.free:
-            return None
-        faults.append(fault)
-        return node.args[1]
-
-    if any(x.op == "select" and x.per_score and not x.args[0].per_score for x in walk(term)):
-        return total  # a mask may hide the fault
-    bare = intern("sum", "float", (var, rewritten(term, rule)))
-    return intern("nan_if", "float", (either(*faults), bare)) if faults else total
-
-
 def is_among_top(var: Node, row: Node, key: Node, score: Node, count: Node) -> Node:
     """Whether `key`, which has `score`, is one of the `count` best. Of equal ones the first win.
 

@@ -78,6 +78,8 @@ private:
     if (!sizes.empty()) say("Sizes: {}.", listed(sizes));
     say("Predicted time: {}. This is a cost model's estimate, not a measurement.",
         formatSeconds(explanation_.seconds));
+    if (std::ranges::count(explanation_.fused, "attn.selection", &Traffic::op) != 0)
+      say("Of the time that choosing keys takes, it counts only the memory traffic.");
   }
 
   void traffic(const std::vector<Traffic>& ops, const char* title) {

@@ -7,7 +7,7 @@ import torch
 from attnc._ir import integers, ranking
 from attnc._ir.algebra import at_place, resolve, substitute
 from attnc._ir.faults import guarded, guarded_integer
-from attnc._ir.frames import COLUMN, HEAD, Frame, view_of
+from attnc._ir.frames import COLUMN, HEAD, ROW, Frame, view_of
 from attnc._ir.graph import Graph, Tensor, fixed
 from attnc._ir.narrowing import before_rounding
 from attnc._ir.nodes import AXES, BINDERS, Node, const, current, intern, refusal, walk
@@ -114,8 +114,7 @@ class SelectionLowering(Lowering):
             if node.op == "top":
                 return self._top(node, frame)[node.kind == "int"]
             if frame.keys and ranking.is_head_sum(node, "c"):
-                outer = ranking.with_checks_outside(node)
-                return self._sum_heads(node, frame) if outer is node else outer
+                return self._sum_heads(node, frame)
         return super()._outside(node, frame, axes, operand)
 
     def _top(self, node: Node, frame: Frame) -> tuple[Tensor, Tensor]:
@@ -147,6 +146,9 @@ class SelectionLowering(Lowering):
         return self.graph.op(text, frame.dims, "f32", node)
 
     def _rows_for(self, node: Node, frame: Frame, element: str, queries: Frame) -> Tensor:
+        for part in walk(node):
+            if part.op == "floordiv" and part.args[0] is frame.var(ROW) and part.args[1].uniform:
+                fixed(part.args[1])  # TMA copies pages of a known size
         gathered = self._gathers.tensor(node, frame, element, const(1))
         return gathered or self._whole(node, frame, element)
 
