@@ -221,33 +221,38 @@ INLINE void listKeys(const Team& team, const ScoreRow& row, const Boundary& at, 
   });
 }
 
+// Calls `visit` with some listed keys, and a byte of their standings. Lanes with none get -1 and
+// 256.
+template <class Visit>
+INLINE void forEachKey(const ScoreRow& row, const int* list, int begin, int end, int shift,
+                       Visit visit) {
+  constexpr int kAtOnce = 4;
+  NO_UNROLL for (int first = begin; first < end; first += 32 * kAtOnce) {
+    int keys[kAtOnce];
+    u32 digits[kAtOnce];
+    UNROLL for (int n = 0; n < kAtOnce; ++n)
+      keys[n] = first + 32 * n + laneIndex() < end ? list[first + 32 * n + laneIndex()] : -1;
+    UNROLL for (int n = 0; n < kAtOnce; ++n)
+      digits[n] = keys[n] < 0 ? 256 : row.at(keys[n]) >> shift & 255;
+    UNROLL for (int n = 0; n < kAtOnce; ++n)
+      visit(keys[n], digits[n]);
+  }
+}
+
 // A radix sort from the lowest byte up, which keeps ties in their order. It ends in `from`.
 template <int Count, class Team>
 INLINE void sortKeys(const Team& team, const ScoreRow& row, int* from, int* to) {
-  constexpr int kAtOnce = 4;
   int begin, end;
   team.share(begin, end, Count, 32);
   NO_UNROLL for (int shift = 0; shift < 32; shift += 8) {
-    const auto forEachKey = [&](auto visit) {
-      NO_UNROLL for (int first = begin; first < end; first += 32 * kAtOnce) {
-        int keys[kAtOnce];
-        u32 digits[kAtOnce];
-        UNROLL for (int n = 0; n < kAtOnce; ++n)
-          keys[n] = first + 32 * n + laneIndex() < end ? from[first + 32 * n + laneIndex()] : -1;
-        UNROLL for (int n = 0; n < kAtOnce; ++n)
-          digits[n] = keys[n] < 0 ? 256 : row.at(keys[n]) >> shift & 255;
-        UNROLL for (int n = 0; n < kAtOnce; ++n)
-          visit(keys[n], digits[n]);
-      }
-    };
     team.sync();
     team.clear();
-    forEachKey([&](int, u32 digit) { team.count(digit); });
+    forEachKey(row, from, begin, end, shift, [&](int, u32 digit) { team.count(digit); });
     Histogram counts = team.total();
     UNROLL for (int n = 0; n < 8; ++n)
       counts.earlier[n] += counts.before, counts.before += counts.all[n];
     team.setCounts(counts.earlier); // where this warp's next key of each digit goes
-    forEachKey([&](int key, u32 digit) {
+    forEachKey(row, from, begin, end, shift, [&](int key, u32 digit) {
       u32 peers = ~0u, place;
       UNROLL for (int bit = 0; bit < 9; ++bit) {
         const bool isSet = digit >> bit & 1;

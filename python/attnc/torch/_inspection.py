@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnc._errors import Error
@@ -32,6 +33,30 @@ def run_plainly(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[
         return function(*args, **kwargs)
 
 
+def _stable_topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    indices = input.sort(dim=dim, descending=largest, stable=True).indices.narrow(dim, 0, k)
+    indices = indices if sorted else indices.sort(dim).values
+    return torch.return_types.topk((input.gather(dim, indices), indices))
+
+
+class _FirstKeyWins(TorchFunctionMode):
+    """PyTorch leaves the order of a top-k's ties open, and that of an unsorted one."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_topk = func in (torch.topk, Tensor.topk)
+        return (_stable_topk if is_topk else func)(*args, **kwargs or {})
+
+
+def _share_missing(got: Tensor, want: Tensor) -> float:
+    """Of the keys in each row. Rounding swaps some that nearly tie, which moves the others."""
+    got, want = (torch.atleast_1d(x).long().contiguous() for x in (got, want))
+    got = got.sort().values
+    places = torch.searchsorted(got, want).clamp(max=got.shape[-1] - 1)
+    return int((got.gather(-1, places) != want).sum()) / max(want.numel(), 1)
+
+
 def _leaves_behind(results: Sequence[Tensor]) -> list[Tensor]:
     """The arguments, parameters and captured tensors that get a gradient."""
     nodes: list[Any] = [x.grad_fn for x in results if x.grad_fn]
@@ -45,6 +70,8 @@ def _leaves_behind(results: Sequence[Tensor]) -> list[Tensor]:
 
 def _error(got: Tensor, want: Tensor, floor: float = 0) -> float:
     """Where plain PyTorch's isn't finite, as in a row with no key, nothing is compared."""
+    if want.dtype in (torch.int32, torch.int64):
+        return _share_missing(got, want)
     got, want = (x.detach().double().where(want.isfinite(), 0) for x in (got, want))
     return float((got - want).norm() / want.norm().clamp(min=max(floor, 1e-6)))
 
@@ -58,7 +85,9 @@ def check(
         lambda x: own.setdefault(id(x), x.detach().requires_grad_(x.requires_grad)),
         (args, kwargs),
     )
-    got, want = _tensors_in(fused(*args, **kwargs)), _tensors_in(run_plainly(plain, args, kwargs))
+    got = _tensors_in(fused(*args, **kwargs))
+    with _FirstKeyWins():
+        want = _tensors_in(run_plainly(plain, args, kwargs))
     pairs = list(zip(got, want, strict=True))
     errors = {f"result {n}": _error(*pair) for n, pair in enumerate(pairs)}
     if leaves := _leaves_behind(want):

@@ -32,7 +32,7 @@ def is_selection(value: Value) -> bool:
     if not outermost or any(x.op != "top" for x in outermost):
         return False
     var, score, column, count = next(iter(outermost)).args
-    is_whole = column in index_of(value) and (column.args or [const(1)])[0] is count
+    is_whole = count is const(1) or (column in index_of(value) and column.args[:1] == (count,))
     return (
         is_whole
         and all(x.args == (var, score, column, count) for x in outermost)
