@@ -27,6 +27,7 @@ SAMPLE = {
     "int8": "--head-dim 64 --int8-qk",
     "ampere": "--gpu a100 --head-dim 64 --causal",
     "ampere-backward": "--gpu l4 --head-dim 32 --backward --lse",
+    "indexer": str(Path(__file__).parents[1] / "lit/Inputs/indexer.mlir"),
 }
 
 

@@ -13,10 +13,10 @@ namespace {
 /// weight is `j + 1`, and the epilogue adds the head to its argument `kept`.
 NamedValues attend(const std::string& reduction, bool withValue, const std::string& kept = "%x") {
   const std::string out = withValue ? "[1, 2, 2, 1] f32, " : "";
-  return run(fmt::format(R"(
+  return run(
+      fmt::format(R"(
     attn.graph @fused(%q: [1, 2, 2, 1] f16, %k: [1, 1, 2, 1] f16, %v: [1, 2, 2, 1] f16)
         -> ({names}) {{
-      %two = arith.constant 2 : i32
       {results} = attn.attention {reduction} %q, %k {more}
           : [1, 2, 2, 1] f16, [1, 1, 2, 1] f16 {value} -> {out}[1, 2, 2] f32
       score {{
@@ -41,17 +41,13 @@ NamedValues attend(const std::string& reduction, bool withValue, const std::stri
       }}
       attn.return {results} : {out}[1, 2, 2] f32
     }})",
-                         fmt::arg("names", withValue ? "out, statistic" : "statistic"),
-                         fmt::arg("results", withValue ? "%out, %rows" : "%rows"),
-                         fmt::arg("reduction", reduction),
-                         fmt::arg("more", withValue            ? ", %v"
-                                          : reduction == "kth" ? "rank %two"
-                                                               : ""),
-                         fmt::arg("value", withValue ? ", [1, 2, 2, 1] f16" : ""),
-                         fmt::arg("out", out),
-                         fmt::arg("weight", reduction == "softmax" ? "%factor" : "%one"),
-                         fmt::arg("kept", kept)),
-             {{}, {{"q", {1, 1, 2, 2}}, {"k", {2, 4}}, {"v", {4, 8, 16, 32}}}});
+                  fmt::arg("names", withValue ? "out, statistic" : "statistic"),
+                  fmt::arg("results", withValue ? "%out, %rows" : "%rows"),
+                  fmt::arg("reduction", reduction), fmt::arg("more", withValue ? ", %v" : ""),
+                  fmt::arg("value", withValue ? ", [1, 2, 2, 1] f16" : ""), fmt::arg("out", out),
+                  fmt::arg("weight", reduction == "softmax" ? "%factor" : "%one"),
+                  fmt::arg("kept", kept)),
+      {{}, {{"q", {1, 1, 2, 2}}, {"k", {2, 4}}, {"v", {4, 8, 16, 32}}}});
 }
 
 } // namespace
@@ -76,7 +72,6 @@ TEST_CASE("a fused sum takes the scores as its weights") {
 TEST_CASE("a fused pass without values gives its statistic") {
   CHECK(attend("sum", false).at("statistic") == Values{1, 3, 2, 5});
   CHECK(attend("max", false).at("statistic") == Values{1, 2, 2, 3});
-  CHECK(attend("kth", false).at("statistic") == Values{-kInf, 1, -kInf, 2});
 }
 
 TEST_CASE("work on rows passes each reduction to the regions after it") {

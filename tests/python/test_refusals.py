@@ -17,7 +17,7 @@ FUNCTIONS = {
     "item: Python can't branch": lambda q, k, v: q * k.max().item(),
     "softmax: the result holds a value for each pair": lambda q, k, v: (q @ k.mT).softmax(-1),
     "softmax: scores can be reduced along the keys": lambda q, k, v: (q @ k.mT).softmax(2) @ v,
-    "topk: its indices": lambda q, k, v: (q @ k.mT).topk(2).indices.float(),
+    "sort: only the indices": lambda q, k, v: (q @ k.mT).sort().indices.float(),
     "dropout: the share to drop is 2": lambda q, k, v: F.dropout(q @ k.mT, 2) @ v,
     "linear: a projection": lambda q, k, v: F.linear(q, k[0, 0]),
     "matmul: this product is neither": lambda q, k, v: (q @ v.mT) @ (k @ v.mT).mT,

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import zlib
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -93,6 +94,17 @@ BACKWARD = [
     ),
 ]
 
+INDEXER = Path(__file__).parents[1] / "lit/Inputs/indexer.mlir"
+
+# Workers that take several tiles; keys that are split; and fewer keys than are chosen.
+SELECTIONS = [
+    ("h100", "B=2,M=300,N=140", "blockN=32,parts=2"),
+    ("h100", "B=1,M=3,N=2500", "blockM=64"),
+    ("a100", "B=3,M=330,N=70", "blockN=32,stages=3"),
+    ("l4", "B=1,M=2,N=2100", "blockN=16"),
+    ("a100", "B=1,M=19,N=13", "blockM=32"),
+]
+
 
 def with_heads(flags):
     return [*([] if "--heads" in flags else ["--heads", 4, "--kv-heads", 2]), *flags.split()]
@@ -107,6 +119,15 @@ def seed_of(flags):
 def test_forward(attnc, gpu, flags):
     options = "--device", "cuda", "--gpu", gpu, "--check"
     assert "check passed" in attnc("run", *options, *with_heads(flags), **seed_of(flags))
+
+
+@pytest.mark.parametrize(("gpu", "sizes", "schedule"), SELECTIONS)
+def test_selection(attnc, gpu, sizes, schedule):
+    options = "--gpu", gpu, "--size", sizes, "--schedule", schedule, "--check"
+    for device in "cuda", "cpu":
+        assert "check passed" in attnc(
+            "run", INDEXER, "--device", device, *options, **seed_of(sizes)
+        )
 
 
 @pytest.mark.parametrize(("gpu", "flags"), BACKWARD)

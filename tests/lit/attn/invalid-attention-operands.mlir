@@ -32,9 +32,9 @@ attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
 // -----
 
 attn.graph @g(%q: [B, H, M, 64] f16, %k: [B, H, N, 64] f16) {
-  // expected-error @below {{a rank only for `kth`}}
-  %t = attn.attention kth %q, %k
-      : [B, H, M, 64] f16, [B, H, N, 64] f16 -> [B, H, M] f32
+  // expected-error @below {{a value only for `softmax` and `sum`}}
+  %t = attn.attention max %q, %k, %k
+      : [B, H, M, 64] f16, [B, H, N, 64] f16, [B, H, N, 64] f16 -> [B, H, M] f32
       score { ^bb0: } mask { ^bb0: } weight { ^bb0: } epilogue { ^bb0: }
   attn.return %q : [B, H, M, 64] f16
 }

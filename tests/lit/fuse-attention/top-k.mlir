@@ -1,7 +1,7 @@
 // RUN: attnc-opt %s --fuse-attention | FileCheck %s %{no-other-passes}
 // A first pass finds each row's threshold.
 
-// CHECK: %[[KTH:.+]] = attn.attention kth %q, %k rank %n
+// CHECK: %[[KTH:.+]] = attn.selection %q, %k rank %n
 // CHECK: attn.attention softmax %q, %k, %v
 // CHECK: attn.lookup %[[KTH]]
 // CHECK: arith.cmpf olt
