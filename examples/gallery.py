@@ -159,6 +159,20 @@ def top_k(q: Tensor, k: Tensor, v: Tensor, count: int) -> Tensor:
     return s.masked_fill(s < s.topk(count).values[..., -1:], -math.inf).softmax(-1) @ v
 
 
+def deepseek_v32(
+    q: Tensor, latents: Tensor, index_q: Tensor, index_k: Tensor, weights: Tensor
+) -> Tensor:
+    """DeepSeek's whole sparse attention: an indexer chooses 32 keys, and MLA attends to those.
+
+    Both kinds of query are [queries, heads, size], and `weights` has one for each of the indexer's.
+    """
+    index = ((index_q @ index_k.T).float().relu() * weights[..., None]).sum(1)
+    chosen = causal(index).topk(32, sorted=False).indices
+    later = chosen > torch.arange(len(q), device=q.device)[:, None]  # early queries see fewer
+    rows = latents[chosen]
+    return scores(q, rows).masked_fill(later[:, None], -math.inf).softmax(-1) @ rows[..., :48]
+
+
 def examples(device: str, length: int = 300) -> dict[Callable[..., Tensor], list[object]]:
     """Random arguments for each variant."""
 
@@ -188,6 +202,7 @@ def examples(device: str, length: int = 300) -> dict[Callable[..., Tensor], list
         deepseek_v4: [tokens, k[0, 0], k[0, 1, :75], lists - 1, randn(4)],
         nsa_selected: [tokens, k[0, 0], v[0, 0], blocks],
         top_k: [q, k, v, 16],
+        deepseek_v32: [tokens, k[0, 0], randn(length, 16, 64), k[1, 0], randn(length, 16)],
     }
 
 

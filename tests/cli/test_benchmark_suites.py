@@ -17,6 +17,7 @@ from benchmarks.suites import SUITES, drawn, mods
 DENSE = {"batch": 2, "heads": 4, "kv_heads": 2, "seq": 96}
 DECODE = {"lengths": [70, 9], "heads": 4, "kv_heads": 2, "cold_bytes": 1e5}
 PREFILL = {"batch": 2, "length": 160, "heads": 8}
+INDEXER = {"heads": 4, "count": 9, "keys": 64, "size": 32}
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +54,8 @@ def assert_tells_right_from_wrong(contender):
         ("float32", "d64-s4096-causal-forward", DENSE | {"kv_heads": 4}, "attnc"),
         ("float32", "d64-s4096-full-training", DENSE | {"kv_heads": 4}, "attnc"),
         ("sparse", "16-heads", {"count": 40, "queries": 3, "keys": 90}, "attnc"),
+        ("indexer", "32-heads-top-512", INDEXER | {"queries": 64}, "attnc eager"),
+        ("indexer", "fp8-decode", INDEXER | {"batch": 2}, "attnc eager"),
         ("variants", "causal", {"seq": 128}, "attnc plain fa3 fa4"),
         ("variants", "softcap", {"seq": 128}, "attnc fa3 fa4"),
         ("masks", "finfo-min", {"seq": 128}, "attnc plain fa3 fa4"),

@@ -18,6 +18,7 @@ COMMANDS = {
     "greatest-score": ("timing", "forward and backward, with each head's greatest score"),
     "float32": ("timing", "float32 attention, forward and backward"),
     "sparse": ("timing", "attention to chosen keys"),
+    "indexer": ("timing", "choosing each query's best keys"),
     "drawn-forward": ("timing", "the forward pass of open models, on shapes drawn from a seed"),
     "drawn-training": ("timing", "the same, forward and backward"),
     "decode": ("timing", "decoding from pages"),

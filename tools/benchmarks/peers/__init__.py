@@ -14,6 +14,7 @@ class Peer(NamedTuple):
 
 
 PEERS = {
+    "eager": Peer("PyTorch", "torch"),
     "cudnn": Peer("cuDNN", "torch"),
     "flash": Peer("FA2", "torch"),
     "efficient": Peer("memory-efficient", "torch"),
