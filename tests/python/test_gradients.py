@@ -277,7 +277,8 @@ def test_weights(device, name):
 @pytest.mark.parametrize("name", [f.__name__ for f in GALLERY["examples"]("cpu")])
 def test_gallery(device, name):
     variant = GALLERY[name]
-    check_fused(variant, *GALLERY["examples"](device, 140)[variant])
+    of = [0, 1] if name == "deepseek_v32" else None  # an indexer only chooses
+    check_fused(variant, *GALLERY["examples"](device, 140)[variant], of=of)
 
 
 @pytest.mark.parametrize(

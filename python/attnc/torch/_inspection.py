@@ -51,7 +51,7 @@ class _FirstKeyWins(TorchFunctionMode):
 
 def _share_missing(got: Tensor, want: Tensor) -> float:
     """Of the keys in each row. Rounding swaps some that nearly tie, which moves the others."""
-    got, want = (torch.atleast_1d(x).long().contiguous() for x in (got, want))
+    got, want = (x[None].long().contiguous() for x in (got, want))
     got = got.sort().values
     places = torch.searchsorted(got, want).clamp(max=got.shape[-1] - 1)
     return int((got.gather(-1, places) != want).sum()) / max(want.numel(), 1)
