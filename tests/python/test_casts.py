@@ -178,7 +178,7 @@ def test_equal_fills_stay_equal(device, name):
     torch.testing.assert_close(fuse(layer)(*inputs), layer(*inputs), atol=0.03, rtol=0.03)
 
 
-def test_top_k_of_rounded_scores_has_no_more_ties(device):
+def test_top_k_of_rounded_scores_takes_k_of_those_that_tie(device):
     def layer(q, k, v):
         s = scores(q, k).bfloat16()
         return torch.zeros_like(s).scatter(-1, s.topk(8).indices, 1.0) @ v

@@ -14,6 +14,7 @@ from attnc._ir.nodes import Node, Source, const, current, evaluate, intern, refu
 from attnc.torch._trace import recipes
 from attnc.torch._trace.ops.lookups import MAX_SCATTERED, Scatter
 from attnc.torch._trace.roles import arrange, index_of
+from attnc.torch._trace.stored_tops import Earlier
 from attnc.torch._trace.values import Index, Value
 
 # A gather for one query of one head fills one row of a tile, where a mask fills about so many.
@@ -100,7 +101,9 @@ def _can_be_listed(scatter: Scatter) -> bool:
     entry = lists.anywhere()
     ops = {x.op for x in walk(entry)}
     is_data = "load" in ops or not _is_short(lists.shape[scatter.axis])
-    return is_data and "scores" not in ops and not entry.has_checks
+    sources = [current().sources[x.attr] for x in walk(entry) if x.op == "load"]
+    is_ranked = "scores" in ops or any(isinstance(x.compute, Earlier) for x in sources)
+    return is_data and not is_ranked and not entry.has_checks
 
 
 def _mark(number: int, scatter: Scatter) -> Value:

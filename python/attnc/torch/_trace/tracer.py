@@ -27,6 +27,7 @@ from attnc.torch._trace.saved_lse import Trainable
 from attnc.torch._trace.scatters import as_gathers, as_masks
 from attnc.torch._trace.side_products import store_side_products
 from attnc.torch._trace.steps import Route
+from attnc.torch._trace.stored_tops import store_tops
 from attnc.torch._trace.values import Value
 
 _RECURSION_LIMIT = 10_000  # a formula is as deep as its function is long
@@ -212,6 +213,7 @@ def trace_call(
             raise refusal("returned no tensor")
         results = list(values.values())
         if kind is Program:
+            store_tops(results, exact)
             program, pack = _program(results, pack, exact)
         else:
             program = kind(results, exact)

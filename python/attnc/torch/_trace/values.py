@@ -212,7 +212,7 @@ def written_cast(operand: Any, dtype: torch.dtype) -> Value:
 
 
 def unrounded_scores(value: Value) -> Value:
-    """For a softmax or a ranking, which take scores that were cast as they do a 16-bit product."""
+    """For a softmax, which takes scores that were cast as it does a 16-bit product."""
     if value.dtype not in HALVES:
         return value
     return Value(
