@@ -1,4 +1,4 @@
-"""A row that a finite fill hides wholly weighs its keys alike, whatever is done with the weights."""
+"""A row that a finite fill hides wholly weighs its keys alike, in any use of the weights."""
 
 import pytest
 import torch

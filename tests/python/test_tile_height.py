@@ -1,4 +1,4 @@
-"""A launch with few work items makes them lower, and the consumers that it doesn't need stand by."""
+"""A launch with few work items makes them lower, and its other consumers stand by."""
 
 import pytest
 import torch

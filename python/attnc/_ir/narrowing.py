@@ -24,7 +24,9 @@ def rounded_fill(number: Node, dtype: DType) -> Node:
     return apply("select", apply("lt", apply("abs", near), const(math.inf)), near, number)
 
 
-def before_rounding(root: Node, dtype: DType, varies: Callable[[Node], bool]) -> Node:
+def before_rounding(
+    root: Node, dtype: DType, varies: Callable[[Node], bool] = lambda x: not x.uniform
+) -> Node:
     """An element of a 16-bit tensor without its last casts, for an op that rounds as much itself.
 
     Only the parts for which `varies` holds lose theirs. Scores and weights also lose them in each

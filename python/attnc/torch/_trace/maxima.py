@@ -41,9 +41,7 @@ def _unflattened(variables: list[Node], body: Node) -> tuple[list[Node], Node]:
 
 def by_rows(value: Value) -> tuple[Value, Callable[[torch.Tensor], torch.Tensor]] | None:
     """If it is such a maximum: the rows' own, and what makes it of them."""
-    variables, body = _chain(
-        before_rounding(value.at(index_of(value)), value.dtype, lambda x: not x.uniform)
-    )
+    variables, body = _chain(before_rounding(value.at(index_of(value)), value.dtype))
     if not variables or not body.per_score or body.kind != "float":
         return None
     variables, body = _unflattened(variables, body)

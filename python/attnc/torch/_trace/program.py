@@ -65,7 +65,7 @@ def _lower(value: Value, lowering: Lowering, thawing: Thawing) -> Output:
         raise refusal(f"a result is {value.dtype}; it must be float16, bfloat16 or float32")
     graph = lowering.graph
     element, extents, strides = arrange(value)
-    element = thawing(before_rounding(element, value.dtype, lambda x: not x.uniform))
+    element = thawing(before_rounding(element, value.dtype))
     frame = _frame_of(graph, extents)
     is_lse = element.op == "logsumexp" and element.args[1].per_score
     if is_lse and value.dtype == torch.float32 and frame.dims[3] == "1":
