@@ -24,8 +24,9 @@ INLINE void listTiles(int batches, const View<int, 2>& list, Tiles tilesOf, Bloc
       const int blocks = max(blocksOf(batch), 1);
       const int rank = kClasses - 1 - ((__float_as_int(blocks) >> 22) - 254);
       if (const u32 tiles = min(own, 1024u); counts && tiles > 0) {
-        atomicMax(header + 1, min(blocks, 1024));
-        atomicAdd(header + 2, tiles * min(blocks, 1024)), atomicAdd(header + 3, tiles * tiles);
+        const u32 seen = min(blocks, 1024);
+        atomicMax(header + 1, seen);
+        atomicAdd(header + 2, tiles * seen), atomicAdd(header + 3, tiles * tiles);
       }
       int words[kWords]{batch, 0, 0, int(own), factsOf(batch)...};
       const u32 first = atomicAdd(places + (inOrder ? 0 : rank), own);

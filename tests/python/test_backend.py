@@ -382,6 +382,20 @@ def test_dropout_draws_anew_and_its_gradient_has_the_same_pattern():
     assert taken() == [True]
 
 
+def test_no_seed_is_drawn_without_dropout():
+    def layers(q, k, v):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        weights = F.dropout((out @ k.mT / 4).softmax(-1), 0.5, training=False)
+        return F.dropout(weights, 0.0) @ v
+
+    inputs = randn("cpu", 3, 1, 1, 16, 16)
+    fast = compiled(layers)
+    fast(*inputs)
+    before = torch.get_rng_state()
+    fast(*inputs)
+    assert torch.get_rng_state().equal(before) and taken() == [True, True]
+
+
 def test_inductor_takes_the_rest(device):
     def block(q, k, v):
         return textbook(q.sin(), k, v).relu()

@@ -129,8 +129,9 @@ def test_a_buffer_of_ones_and_zeros_is_a_mask(device):
 def test_a_sink_as_low_as_the_fill_is_one_more_key(device, fill, schedule):
     def attend(q, k, v, sink):
         hidden = torch.arange(q.shape[2], device=q.device)[:, None] < 3
-        s = (q @ k.mT / 8).masked_fill(hidden, fill)
-        return torch.cat((s, sink.expand(*s.shape[:3], 1)), -1).softmax(-1)[..., :-1] @ v
+        s = (q @ k.mT / 8).to(sink.dtype).masked_fill(hidden, fill)
+        weights = torch.cat((s, sink.expand(*s.shape[:3], 1)), -1).softmax(-1)
+        return weights[..., :-1].to(v.dtype) @ v
 
     q, k, v = operands(device, 20)
     v, sink = v + 4, torch.tensor([fill], device=device)

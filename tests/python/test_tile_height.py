@@ -18,7 +18,7 @@ SDPA = torch.nn.functional.scaled_dot_product_attention
 )
 def test_dense(cuda, heads, queries, keys, causal):
     inputs = random_inputs(cuda, 1, heads, queries, keys, 16)
-    got = at.scaled_dot_product_attention(*inputs, is_causal=causal, schedule="blockM=192")
+    got = at.scaled_dot_product_attention(*inputs, is_causal=causal, schedule="blockM=256")
     assert_rows_near(got, SDPA(*map(exact, inputs), is_causal=causal))
 
 

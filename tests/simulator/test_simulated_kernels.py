@@ -22,9 +22,9 @@ FORWARD = [
     "--head-dim 64 --seq 700 --scale 0.5",
     "--varlen --batch 3 --seq 200 --causal --lse",
     # So few work items that Hopper's launch makes them lower.
-    "--heads 1 --head-dim 16 --seq 300 --kv-seq 1100",
-    "--heads 44 --head-dim 16 --seq 330 --kv-seq 1100",
-    "--heads 1 --head-dim 32 --varlen --batch 3 --seq 1300 --causal",
+    "--heads 1 --head-dim 16 --seq 300 --kv-seq 1100 --block-m 128",
+    "--heads 44 --head-dim 16 --seq 330 --kv-seq 1100 --block-m 256",
+    "--heads 1 --head-dim 32 --varlen --batch 3 --seq 1300 --causal --block-m 128",
     "--varlen --batch 5 --seq 600 --window 100,20 --head-dim 40",
     "--page-size 16 --batch 2 --seq 150 --kv-seq 400 --causal",
     "--page-size 3 --varlen --batch 3 --seq 100 --kv-seq 200 --causal --head-dim 64",

@@ -48,9 +48,9 @@ def _fuse(fused: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
         _is_fusing.reset(token)
     settings = {"schedule": fused._schedule, "deterministic": fused._deterministic}
     leaves, structure = tree_flatten(result)
-    calls = (name for _, name, *_ in json.loads(closure.digest)[1])
+    draws = sum(op_calls.is_random(name) for _, name, *_ in json.loads(closure.digest)[1])
     distinct = dict.fromkeys(id(x) for x in leaves if x is not None)
-    found = dict(zip(distinct, op_calls.fused_as_op(closure, settings, calls), strict=True))
+    found = dict(zip(distinct, op_calls.fused_as_op(closure, settings, draws), strict=True))
     return tree_unflatten([found.get(id(x)) for x in leaves], structure)
 
 

@@ -5,7 +5,7 @@ guards on the rest. The op hands that graph's code to attnc's own tracer.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -69,9 +69,22 @@ def _emit(call: str, tensors: list[Tensor], numbers: list[Any], draws: int, trai
     return ops.attention(call, tensors, numbers, seeds, needed)
 
 
-def fused_as_op(closure: Closure, options: dict[str, Any], calls: Iterable[Any]) -> list[Tensor]:
-    """`calls` are those that the function makes."""
-    draws = sum(any(x in str(call) for x in _RANDOM) for call in calls)
+def is_random(function: object) -> bool:
+    return any(name in str(function) for name in _RANDOM)
+
+
+def _draws(node: Any) -> bool:
+    """A seed costs a launch, so a call that provably drops nothing gets none."""
+    if node.target is torch.nn.functional.dropout:
+        given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+        return bool(given.get("p", True) and given.get("training", True))
+    if node.target is torch.nn.functional.scaled_dot_product_attention:
+        return bool(node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p"))
+    return is_random(node.target)
+
+
+def fused_as_op(closure: Closure, options: dict[str, Any], draws: int) -> list[Tensor]:
+    """The function needs at most `draws` seeds."""
     call, tensors, numbers = describe("fuse", [closure], options)
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if lses := lses_of(call, tensors, numbers) if trains else []:
@@ -102,7 +115,7 @@ class _Mod(BaseHOP):
 class _Fuse(BaseHOP):
     def __call__(self, subgraph: Any, *operands: Any, **options: Any) -> Any:
         closure, graph = _closure(subgraph, operands), subgraph.graph
-        found = iter(fused_as_op(closure, options, (x.target for x in graph.nodes)))
+        found = iter(fused_as_op(closure, options, sum(map(_draws, graph.nodes))))
         # PyTorch 2.8 keeps a None among the results.
         return tuple(x and _like(x, next(found)) for x in graph.output_node().args[0])
 
