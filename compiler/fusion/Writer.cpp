@@ -23,6 +23,16 @@ bool overColumns(Expr e) { return e->kind == Node::Kind::Statistic && !e->pass->
 /// Such a factor may move from a matmul's operand to its result: all that changes is rounding.
 bool isUniform(Factor factor) { return !factor.value->usesAny(~0U); }
 
+/// Whether each element's place in its run is known when a kernel is compiled. Otherwise reading
+/// whole runs would take local memory.
+bool keepsItsPlace(Expr column) {
+  return llvm::none_of(nodesOf(column), [](Expr e) {
+    if (!e->usesAny(kColumn) || !(e->is(Op::FloorDivSI) || e->is(Op::Remainder))) return false;
+    const auto divisor = dyn_cast_if_present<IntegerAttr>(e->operands[1]->attribute);
+    return divisor && divisor.getInt() % 8 != 0 && !divisor.getValue().isPowerOf2();
+  });
+}
+
 /// A score is rounded anyway, so its costly functions may be the GPU's approximations. Those that
 /// decide something, as in a bucket's number, stay exact.
 void approximate(Region& score) {
@@ -389,7 +399,8 @@ Value Writer::create(Builder& b, Expr node, ValueRange operands, int64_t run) {
   const attn::Dim width = type.getShape().back();
   const bool inRuns = node->kind != Node::Kind::Lookup && node->operands.back()->usesAny(kColumn) &&
                       type.getRank() == 4 && isa<FloatType>(type.getElementType()) &&
-                      width.isStatic() && width.factor % 8 == 0;
+                      width.isStatic() && width.factor % 8 == 0 &&
+                      keepsItsPlace(node->operands.back());
   return read(b, table, operands, inRuns ? run : 1);
 }
 
