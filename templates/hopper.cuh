@@ -174,14 +174,17 @@ struct Port : Buffers<Depth, Bytes, Offset> {
   }
 
   INLINE Slot await() { return advance(reading, full(reading.slot)); }
+  // One lane reads, as one releases. Its words spread by a reduction, which unlike a shuffle
+  // doesn't queue behind the matmuls.
   INLINE Message fetch(Slot slot) const {
-    int a, b, c, d;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+    int a = 0, b = 0, c = 0, d = 0;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff;"
+                 "  @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
                  : "r"(full(slot) + 16)
                  : "memory");
-    __syncwarp(); // one lane releases the slot for all
-    return {{uniform(a), uniform(b), uniform(c), uniform(d)}};
+    const auto spread = [](int x) { return int(__reduce_add_sync(~0u, u32(x))); };
+    return {{spread(a), spread(b), spread(c), spread(d)}};
   }
   // A warpgroup's tiles pass through a slot as they lie in its threads, in runs of words.
   template <class... Tiles> INLINE void put(Slot slot, const Tiles&... tiles) const {
