@@ -178,13 +178,14 @@ def test_equal_fills_stay_equal(device, name):
     torch.testing.assert_close(fuse(layer)(*inputs), layer(*inputs), atol=0.03, rtol=0.03)
 
 
-def test_top_k_of_rounded_scores_takes_k_of_those_that_tie(device):
+@pytest.mark.parametrize("keys", [256, 31])
+def test_top_k_of_rounded_scores_takes_k_of_those_that_tie(device, keys):
     def layer(q, k, v):
         s = scores(q, k).bfloat16()
-        return torch.zeros_like(s).scatter(-1, s.topk(8).indices, 1.0) @ v
+        return torch.zeros_like(s).scatter(-1, s.topk(k.shape[2] // 32).indices, 1.0) @ v
 
-    q, k, v = random_inputs(device, 1, 2, 64, 256, 16)
-    assert fuse(layer)(q, k, torch.ones_like(v)).eq(8).all()
+    q, k, v = random_inputs(device, 1, 2, 64, keys, 16)
+    assert fuse(layer)(q, k, torch.ones_like(v)).eq(keys // 32).all()
 
 
 def test_a_shift_and_a_greatest_score_under_a_cast_train(device):

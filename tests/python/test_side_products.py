@@ -83,6 +83,17 @@ def test_another_length_costs_no_trace(function, monkeypatch):
     assert (work.traces, work.compiles) == (1, 1)
 
 
+def test_the_product_that_top_k_ranks_stays_though_it_comes_second():
+    def layer(q, k, v, a, b):
+        scores, ranked = q @ k.mT / 4, a @ b.mT
+        kept = torch.zeros_like(ranked, dtype=torch.bool).scatter(-1, ranked.topk(8).indices, True)
+        return scores.masked_fill(~kept, -torch.inf).softmax(-1) @ v
+
+    given = torch.randn(5, 1, 2, 80, 16, generator=torch.Generator().manual_seed(0)).half()
+    got = at.fuse(layer)(*given)
+    torch.testing.assert_close(got.float(), layer(*given.float()), atol=0.02, rtol=0.02)
+
+
 class Largest(TorchDispatchMode):
     count = 0
 

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from attnc._errors import UnsupportedError
 from attnc._ir import sizes
 from attnc._ir.algebra import resolve, substitute
 from attnc._ir.nodes import BINDERS, Node, Source, const, current, intern, variable, walk
@@ -95,7 +96,10 @@ def store_side_products(results: Sequence[Value]) -> None:
     choices.sort(key=lambda x: sum(math.prod(map(sizes.example, y.shape)) for y in x))
     for chosen in choices:
         _store(tables, chosen)
-        passes = list(_passes(results))
+        try:
+            passes = list(_passes(results))
+        except UnsupportedError:  # as where top-k would rank a table
+            continue
         is_plain = all(len(x) == 1 and _is_plain(node, x[0]) for node, x in passes)
         if is_plain and {node.args[0].attr for node, _ in passes} >= keys:
             return

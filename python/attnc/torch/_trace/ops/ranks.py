@@ -7,6 +7,7 @@ import torch
 
 from attnc._ir import algebra, integers, ranking, sizes
 from attnc._ir.nodes import Node, const, current, intern, refusal, variable
+from attnc._ir.proofs import both
 from attnc.torch._trace.detaching import detached
 from attnc.torch._trace.numbers import concrete, node_of, number
 from attnc.torch._trace.ops import elementwise, layout
@@ -85,7 +86,10 @@ class Ranking:
             if not row.per_score or row.kind != "float":
                 refuse_indices(at)
             count = algebra.resolve(self._count)
-            return ranking.is_among_top(var, row, at[self.axis], self._frozen.at(at), count)
+            if number(count) < 0:
+                raise mistake(f"k is {concrete(count)}; it must not be negative")
+            among = ranking.is_among_top(var, row, at[self.axis], self._frozen.at(at), count)
+            return both(algebra.apply("lt", const(0), count), among)
 
         chosen = along(self._frozen, self.axis, element, self.source.shape[self.axis])
         return Value(chosen.shape, torch.bool, chosen.at)
