@@ -1,5 +1,6 @@
 #include "compiler/explain/Tiles.h"
 
+#include "compiler/analysis/FiniteMasks.h"
 #include "compiler/analysis/MaskBounds.h"
 #include "compiler/interpreter/Scalars.h"
 
@@ -145,6 +146,8 @@ TileMap judgeTiles(attn::AttentionOp op, const interpreter::Symbols& symbols,
   std::set<std::string> needed = fillRequests(b, mask, std::max(facts.rows, facts.columns));
   map.fillsRequests = !needed.empty();
   needed.merge(dropUnknownTerms(b, mask, known));
+  if (maskedExponentOf(op) && !facts.problem.chosen && !facts.problem.keepsBits())
+    needed.insert("the scores beside a finite mask");
   llvm::append_range(map.dependsOn, needed);
 
   const int64_t down = llvm::divideCeil(std::max<int64_t>(facts.rows, 1), map.tileRows);

@@ -53,6 +53,13 @@ def test_a_paged_cache_counts_its_codes(cli, no_nvrtc):
     assert "depend on key_lengths" in cli("explain", *H100, *flags.split()).stdout
 
 
+def test_tiles_under_a_finite_mask_are_not_called_visible(cli, no_nvrtc):
+    graph = explained(cli, *H100, "--seq", 1024, "--score", "where(j <= i, s, -1e9)")
+    tiles = graph["attentions"][0]["tiles"]
+    assert tiles["depends_on"] == ["the scores beside a finite mask"]
+    assert tiles["visible"] == 0
+
+
 def predicted(cli, flags):
     return explained(cli, *H100, *flags.split())["predicted_seconds"]
 
