@@ -22,6 +22,22 @@ WIDTHS = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
 YARN = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 0.7}
 ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = {"rope_parameters": ROTARY | {"mrope_section": [8, 12, 12], "partial_rotary_factor": 0.5}}
+COMPRESSED = ["compressed_sparse_attention", "heavily_compressed_attention"]
+
+# With these a query chooses fewer keys than there are tokens.
+FEW_KEYS = {
+    "index_topk": 4,
+    "index_kpool": 2,
+    "index_topk_blocks": 2,
+    "index_block_size": 3,
+    "index_num_local_tokens": 2,
+    "index_num_sink_tokens": 1,
+    "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+    "compress_rates": dict(zip(COMPRESSED, [1, 5], strict=True)),
+    "index_layers": None,  # which follows from the layers, as this does
+    "kv_source_layers": None,
+}
 
 # What the default config of a family lacks to run.
 MISSING = {
@@ -30,7 +46,11 @@ MISSING = {
         "ffn_config": {"hidden_size": 2048, "ffn_hidden_size": 64},
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "deepseek_v4": {"layer_types": ["sliding_attention"] * 43},
+    "deepseek_v4": {"layer_types": [*COMPRESSED, "sliding_attention"], "num_hidden_layers": 3}
+    | {"mlp_layer_types": None},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"] * 30},
+    "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+    | {"indexer_budget": 2048, "indexer_compress_ratio": 4},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "esm": {"vocab_size": 33, "pad_token_id": 1},
     "chameleon": {"vocabulary_map": {"<image>": 2}},
@@ -135,6 +155,7 @@ def small(fields):
             fields[name] = 2
         elif type(value) is int and value > 6 and re.search("window|local_att|chunk_size", name):
             fields[name] = 6
+    fields |= {name: value for name, value in FEW_KEYS.items() if name in fields}
     if "use_sliding_window" in fields:
         fields |= {"use_sliding_window": True, "sliding_window": 6, "layer_types": None}
     if "attention_types" in fields:
@@ -180,13 +201,18 @@ def shaped_values_for(name, count):
             [[["local"], 1], [["global"], count - 1]],
         ],
         "attention_windows": [[3 * is_odd for is_odd in odd]],
+        "compress_ratios": [[[0, 4, 128][layer % 3] for layer in range(count + 1)]],
         "full_attn_idxs": [[1, count - 1]],
         "hybrid_override_pattern": [("M*-*" * count)[:count]],
         "layer_types": [kinds],
         "layers_block_type": [kinds],
         "linear_attn_config": [{"full_attn_layers": [1], "kda_layers": [*range(2, count + 1)]}],
         "pos_att_type": [["p2c", "c2p"], "c2p"],
-        "sparse_attention_config": [{"sparse_attention_freq": odd}],
+        "sparse_attention_config": [
+            {"sparse_attention_freq": odd},
+            {"sparse_attention_freq": odd, "sparse_block_size": 4, "sparse_topk_blocks": 3},
+        ],
+        "use_dsa": [True, False, None],
     }.get(name, [])
 
 

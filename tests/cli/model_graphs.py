@@ -6,7 +6,11 @@ import subprocess
 from dataclasses import replace
 
 from model_configs import count_of, filled, nest_of
-from model_probe import Layer, rounded
+from model_probe import TOKENS, Layer, rounded
+
+
+# Heads have their own keys in Transformers, and some lists grow with the tokens.
+AS_PROBED = ("--no-latent", "--seq", TOKENS)
 
 
 def run(program, fields, *flags):
@@ -34,7 +38,7 @@ def layer_in(graph, tokens):
         else number(r"%window_right: i32 {default = (\d+)", tokens)
     )
     chunk = number(r"%size = arith.constant (\d+)", tokens)
-    kv_heads = int(number(r"hints {B = 1, H = (\d+)", 0))
+    kv_heads = int(number(r"hints {B = \d+, H = (\d+)", 0))
     return Layer(
         heads=kv_heads * int(number(r"%q: \[B, (\d+)\*H", 1)),
         kv_heads=kv_heads,
@@ -44,6 +48,7 @@ def layer_in(graph, tokens):
         softcap=rounded(number(r"%softcap: f32 {default = ([\d.e+-]+)", 0)),
         sinks="%sinks:" in graph,
         bias="alibi" if "%slopes:" in graph else "",
+        most=int(number(r"hints {.*W = (\d+)", 0)),
         seen=tuple(
             (max(i - left, i - i % chunk), min(i + right, i - i % chunk + chunk - 1, tokens - 1))
             for i in range(tokens)
@@ -58,18 +63,24 @@ def layer_count(fields):
 
 
 def is_same(ours, theirs):
+    if ours.most:  # lists can name any keys, and must be as long as the longest that's needed
+        if theirs.most != ours.most < theirs.keys:
+            return False
+        ours = replace(ours, seen=theirs.seen)
     return replace(ours, scale=theirs.scale) == theirs and abs(ours.scale / theirs.scale - 1) < 2e-3
 
 
 def verdict(program, fields, observed, *flags):
     """ "right", "refused", or what is wrong."""
+    flags = (*flags, *AS_PROBED)
     result = run(program, fields, *flags)
     if not result.stdout:
         return "refused"
     graphs = result.stdout.split("// -----")
     if not observed:
         return "a graph for a model with no attention"
-    tokens, count = len(observed[0].seen or [0]), layer_count(fields) or layer_count(filled(fields))
+    tokens = max(len(layer.seen or [0]) for layer in observed)
+    count = layer_count(fields) or layer_count(filled(fields))
     if len(graphs) == 1 and len(observed) >= count and "leaves out" not in result.stderr:
         graphs *= len(observed)
     else:  # those that are refused have no attention, or aren't listed

@@ -38,6 +38,9 @@ class Layer:
     sinks: bool
     bias: str  # "", "alibi" or "other"
     seen: tuple  # of each query: its first and last key. None where keys between them are hidden
+    keys: int = field(default=0, compare=False)  # that the queries could see
+    most: int = field(default=0, compare=False)  # that any one of them does
+    latent: int = field(default=0, compare=False)  # the size of a token in MLA's cache
     number: int = field(default=-1, compare=False)  # among all the model's layers
 
 
@@ -65,9 +68,12 @@ def trail_of(tensor):
 
 def bias_of(rest, visible):
     """`rest` is what was added to the scores. A number for a whole row changes nothing."""
-    rest = (rest - rest.diagonal(dim1=1, dim2=2)[..., None]).where(visible, 0)
-    if rest.abs().max() < 2e-3:
+    first = rest.gather(2, visible.int().argmax(2, keepdim=True))
+    if (rest - first).where(visible, 0).abs().max() < 2e-3:
         return ""
+    if rest.shape[1] != rest.shape[2]:
+        return "other"
+    rest = (rest - rest.diagonal(dim1=1, dim2=2)[..., None]).where(visible, 0)
     places = torch.arange(rest.shape[-1])
     distance = (places[:, None] - places).abs() * visible
     slopes = -(rest * distance).sum((1, 2), keepdim=True) / distance.square().sum((1, 2))[0]
@@ -78,10 +84,10 @@ def bias_of(rest, visible):
 def layer_of(scores):
     trail = trail_of(scores)
     product, keys, early = trail.product
-    count = product.shape[-1]
-    if product.shape[-2] != count:
+    queries, count = product.shape[-2:]
+    if count < queries:
         return Layer(0, 0, 0, 0, 0, 0, False, "other", None)  # its keys aren't the tokens
-    product = product.reshape(-1, count, count)
+    product = product.reshape(-1, queries, count)
     sinks = scores.shape[-1] == count + 1
     scores = scores[..., :count].reshape(product.shape).float()
     visible = scores > -5e3
@@ -89,6 +95,7 @@ def layer_of(scores):
     scale = trail.factor * (trail.inner or 1)
     first, last = visible[0].int().argmax(1), count - 1 - visible[0].flip(1).int().argmax(1)
     is_band = (visible == visible[0]).all() and visible[0].sum(1).equal(last - first + 1)
+    is_band &= count == queries
     return Layer(
         heads=len(product),
         kv_heads=len(keys.reshape(-1, *keys.shape[-2:]).sum((1, 2)).unique()),
@@ -99,6 +106,8 @@ def layer_of(scores):
         sinks=sinks,
         bias=bias_of(scores - made, visible),
         seen=tuple(zip(first.tolist(), last.tolist(), strict=True)) if is_band else None,
+        keys=count,
+        most=int(visible.sum(2).max()),
     )
 
 
@@ -114,7 +123,7 @@ class Weightless(TorchFunctionMode):
 class Recorder(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.layers, self.number, self.has_lse = [], -1, False
+        self.layers, self.number, self.has_lse, self.latent = [], -1, False, 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__.strip("_"), kwargs or {}
@@ -146,7 +155,7 @@ class Recorder(TorchFunctionMode):
         trail = trail_of(source)
         if name == "softmax" and trail.product:
             trail = Trail(layer=len(self.layers))
-            self.layers.append(replace(layer_of(source), number=self.number))
+            self.layers.append(replace(layer_of(source), number=self.number, latent=self.latent))
         elif name == "logsumexp" and trail.product:  # which only a sink needs
             self.has_lse = True
         elif name == "tanh":
@@ -163,6 +172,10 @@ class Recorder(TorchFunctionMode):
 
     def enter(self, number, *_):
         self.number = number
+
+    def expand(self, function, latent, rotary):
+        self.latent = latent.shape[-1] + rotary.shape[-1]
+        return function(latent, rotary)
 
     def multiply(self, a, b):
         result = a @ b
@@ -228,6 +241,8 @@ def record(model, side="encoder"):
     for name, module in model.named_modules():
         if found := re.fullmatch(r"\D*layers\.(\d+)", name):
             module.register_forward_pre_hook(functools.partial(recorder.enter, int(found[1])))
+        if hasattr(module, "indexer") and hasattr(module, "expand_kv"):
+            module.expand_kv = functools.partial(recorder.expand, module.expand_kv)
     with torch.no_grad(), recorder:
         model(**inputs)
     return recorder.layers

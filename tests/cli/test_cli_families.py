@@ -180,8 +180,6 @@ def test_a_bare_thinker_has_its_default_language_model(cli, family):
     ("family", "says"),
     [
         ("t5", "'t5' isn't verified(.|\n)*--heads 8 (.|\n)*a relative position bias"),
-        ("deepseek_v32", "--heads 128(.|\n)*a sparse choice of keys|indexed_attention"),
-        ("deepseek_v4", "'heavily_compressed_attention' layers, which no standard graph"),
         ("paligemma", "'paligemma' isn't verified"),
     ],
 )

@@ -152,7 +152,10 @@ def test_an_unverified_model_is_refused_with_the_flags_that_it_suggests(cli, con
 @pytest.mark.parametrize(
     ("model_type", "field", "value"),
     [
-        ("minimax_m3_vl_text", "sparse_attention_config", {"sparse_attention_freq": [0, 1]}),
+        ("deepseek_v4", "compress_ratios", [0, 8]),
+        ("deepseek_v4", "compress_ratios", 4),
+        ("deepseek_v32", "index_topk", 0),
+        ("dots3_note_text", "use_sliding_window", False),
         ("ultrabert", "attention_windows", [3, 0]),
         ("deberta", "talking_head", True),
         ("deberta", "pos_att_type", "c2p|p2c"),

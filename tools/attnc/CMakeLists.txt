@@ -3,7 +3,8 @@ find_package(CLI11 REQUIRED CONFIG)
 # The readers of the user's files, which are also fuzzed.
 add_library(attnc_readers STATIC
   inputs/Files.cpp inputs/HostTensor.cpp inputs/Safetensors.cpp
-  model/ModelAttention.cpp model/ModelConfig.cpp model/ModelFamilies.cpp model/ModelLayers.cpp)
+  model/ModelAttention.cpp model/ModelChosenKeys.cpp model/ModelConfig.cpp model/ModelFamilies.cpp
+  model/ModelLayers.cpp)
 target_link_libraries(attnc_readers PUBLIC attnc_runtime attnc_llvm)
 
 file(READ model/families.txt families)

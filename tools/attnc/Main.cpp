@@ -141,7 +141,7 @@ void addServingFlags(CLI::App& command, GraphOptions& graph) {
                "Type of the scales (f16 for groups of codes, else f32)");
   flags.either("latent", serving.latent,
                "Absorbed MLA: the values are the first --v-dim (512) of the keys' --head-dim (576)",
-               "Don't, although --decode is given and --model has MLA");
+               "Don't, although --model has MLA, and decodes or chooses its keys");
   flags.toggle("--key-weights", graph.direct.returnsKeyWeights, true,
                "Also return each key's attention weight, summed over the queries");
   flags.toggle("--batch-invariant", graph.direct.isBatchInvariant, true,

@@ -103,7 +103,7 @@ std::vector<GraphSource> sourcesOf(const GraphOptions& options) {
     return {readGraph(*options.file)};
   }
   std::vector<GraphSource> sources;
-  for (const GraphOptions& graph : withModel(options))
+  for (const GraphOptions& graph : withModel(options, kSizesToCompile.seq))
     sources.push_back(buildStandardGraph(graph, kSizesToCompile));
   return sources;
 }

@@ -75,7 +75,7 @@ GraphOptions withShapesOf(const SafetensorsFile& file, GraphOptions options) {
   const Shape v = isLatent ? k : shapeOf(file, "v");
   takeFormat(file, serving, q[3]);
   const bool sharesHeads = k[1] != 0 && q[1] != 0 && q[1] % k[1] == 0 && k[1] == v[1];
-  const bool sharesBatch = q[0] == k[0] || serving.pageSize || serving.varlen;
+  const bool sharesBatch = q[0] == k[0] || serving.pageSize || serving.varlen || serving.topK;
   if (!sharesBatch || k[0] != v[0] || !sharesHeads || k[2] != v[2] ||
       q[3] != rowSize(serving, k[3]))
     refuse("the shapes in {} don't fit together: q is {}, k is {} and v is {}; save them as "
@@ -105,7 +105,8 @@ GraphOptions withShapesOf(const SafetensorsFile& file, GraphOptions options) {
     if (*serving.pageSize != k[2])
       refuse("--page-size is {}, but k in {} is {}; save it as [pages, kv-heads, page-size, dim]",
              *serving.pageSize, file.path(), formatShape(k));
-    const std::int64_t pages = shapeOf(file, "page_table", 2, "[batch, pages of a request]")[1];
+    const std::int64_t pages =
+        serving.topK ? k[0] : shapeOf(file, "page_table", 2, "[batch, pages of a request]")[1];
     takeLength("--kv-seq", options.kvSeq, std::min(pages, kMaxSize / k[2]) * k[2], true);
   } else {
     takeLength("--kv-seq", options.kvSeq, k[2], serving.varlen && !serving.hasCache());

@@ -22,7 +22,7 @@ std::vector<GraphSource> sourcesOf(GraphOptions flags, const SafetensorsFile* fi
         !flags.type && byteSize(stored) == 2)
       flags.type = stored;
   std::vector<GraphSource> sources;
-  for (const GraphOptions& graph : withModel(flags))
+  for (const GraphOptions& graph : withModel(flags, kSizesToRun.seq))
     sources.push_back(
         buildStandardGraph(file != nullptr ? withShapesOf(*file, graph) : graph, kSizesToRun));
   return sources;
@@ -110,8 +110,12 @@ SymbolValues symbolsOf(const SafetensorsFile& file, const Signature& signature,
 std::vector<Problem> Problem::allOf(const RunOptions& options) {
   const File file = options.inputs ? std::make_shared<SafetensorsFile>(*options.inputs) : nullptr;
   std::vector<Problem> problems;
-  for (GraphSource& source : sourcesOf(options.graph, file.get()))
-    problems.push_back({options, file, std::move(source)});
+  for (GraphSource& source : sourcesOf(options.graph, file.get())) {
+    RunOptions own = options; // a model may choose keys in only some of its layers
+    const bool chooses = source.standard && source.standard->keyLayout == KeyLayout::Chosen;
+    own.graph.serving.topK = chooses ? source.standard->keyLengthHint : std::nullopt;
+    problems.push_back({own, file, std::move(source)});
+  }
   return problems;
 }
 

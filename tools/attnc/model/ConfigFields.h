@@ -39,6 +39,9 @@ public:
     return false;
   }
 
+  /// As a value or as null.
+  [[nodiscard]] bool isGiven(const char* name) const { return has({name}) || isNull(name); }
+
   [[nodiscard]] std::optional<std::int64_t> size(Names names) const {
     return read(names, fmt::format("a whole number from 1 to {}", kMaxSize),
                 [](const Value& value) {

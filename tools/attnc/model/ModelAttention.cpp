@@ -111,6 +111,7 @@ ModelAttention attentionOf(const ConfigFields& fields) {
   model.valueDim = fields.size({"v_head_dim"}).value_or(model.headDim);
   model.latentDim = fields.sizeUnlessOff({"kv_lora_rank"});
   if (model.latentDim) model.rotaryDim = fields.sizeUnlessOff({"qk_rope_head_dim"}).value_or(0);
+  model.valuesAreKeys = fields.flag({"compresses_keys"}) == true;
   model.causal = isCausal(fields);
   model.scale = scaleOf(fields, model.headDim);
   model.reach = reachOf(fields, model.causal != false);
@@ -122,7 +123,7 @@ ModelAttention attentionOf(const ConfigFields& fields) {
   return model;
 }
 
-std::vector<std::string> otherFeaturesOf(const ConfigFields& fields) {
+std::vector<std::string> otherFeaturesOf(const ConfigFields& fields, bool takesTopK) {
   std::vector<std::string> features;
   if (fields.has({"relative_attention_num_buckets"}) ||
       fields.flag({"relative_attention", "use_relative_position_bias"}) == true ||
@@ -130,7 +131,8 @@ std::vector<std::string> otherFeaturesOf(const ConfigFields& fields) {
     features.emplace_back("a relative position bias");
   if (fields.flag({"scale_attn_by_inverse_layer_idx"}) == true)
     features.emplace_back("a scale that differs by layer");
-  if (fields.has({"index_topk", "blocksparse_block_size", "attention_window", "num_random_blocks"}))
+  if (fields.has({"blocksparse_block_size", "attention_window", "num_random_blocks"}) ||
+      (fields.has({"index_topk"}) && !takesTopK))
     features.emplace_back("a sparse choice of keys");
   return features;
 }

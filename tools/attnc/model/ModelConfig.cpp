@@ -91,8 +91,9 @@ Model modelOf(const LanguageModel& language, ModelSide side) {
               .dtype = language.dtype,
               .encoderDecoder = fields.flag({"is_encoder_decoder"}) == true,
               .scalesAlibi = fields.flag({"scales_alibi"}) == true,
-              .doubt = language.firstDoubt,
-              .otherFeatures = otherFeaturesOf(ConfigFields(language.config).under(implied))};
+              .doubt = language.firstDoubt};
+  const bool takesTopK = language.family ? fields.has({"index_topk"}) : model.layers.chooseKeys();
+  model.otherFeatures = otherFeaturesOf(ConfigFields(language.config).under(implied), takesTopK);
   if (model.doubt.empty() && !model.otherFeatures.empty())
     model.doubt = "it has " + model.otherFeatures[0];
   // Where a family's code takes them by layer, it lists the field.

@@ -1,6 +1,7 @@
 #include "tools/attnc/model/ModelLayers.h"
 
 #include "tools/attnc/model/ConfigFields.h"
+#include "tools/attnc/model/ModelChosenKeys.h"
 
 #include <fmt/ranges.h>
 #include <llvm/ADT/STLExtras.h>
@@ -40,8 +41,8 @@ Rule slidingRule(const ConfigFields& fields, std::int64_t count) {
   return [=](std::int64_t layer) { return layer >= boundary; };
 }
 
-/// Llama 4's layers with a rotary embedding are the chunked ones.
-Rule chunkedRule(const ConfigFields& fields) {
+/// The layers with a rotary embedding. In Llama 4 they are the chunked ones.
+Rule rotaryRule(const ConfigFields& fields) {
   if (const llvm::json::Array* marks = fields.array({"no_rope_layers"});
       marks != nullptr && !marks->empty())
     return [=](std::int64_t layer) { return (*marks)[layer % marks->size()].getAsInteger() != 0; };
@@ -62,7 +63,7 @@ std::function<std::string(std::int64_t)> namingRule(const ConfigFields& fields,
     return [=](std::int64_t layer) {
       return cycle[layer % cycle.size()] == "attention" ? local : cycle[layer % cycle.size()];
     };
-  Rule isLocal = attention.reach ? slidingRule(fields, count) : chunkedRule(fields);
+  Rule isLocal = attention.reach ? slidingRule(fields, count) : rotaryRule(fields);
   if (const auto period = fields.size({"full_attention_interval"}))
     local = kLinear, isLocal = allButEvery(*period);
   const bool startsFull = fields.flag({"first_layer_is_full"}) == true;
@@ -105,12 +106,18 @@ std::vector<std::string> listedNames(const ConfigFields& fields) {
 }
 
 std::vector<std::string> layerNames(const ConfigFields& fields) {
+  const auto layerCount = [&] {
+    return fields.sizeUnlessOff({"num_hidden_layers", "n_layer", "n_layers", "num_layers"})
+        .value_or(kMaxLayers);
+  };
   std::vector<std::string> names = listedNames(fields);
+  if (names.empty()) names = sparseLayerNames(fields, std::min(layerCount(), kMaxLayers));
   if (names.size() > kMaxLayers) refuse("it lists more than {} layers", kMaxLayers);
+  // DeepSeek V4's lists go on with the layers that predict further tokens.
+  if (fields.flag({"compresses_keys"}) == true && std::ssize(names) > layerCount())
+    names.resize(layerCount());
   if (names.empty()) {
-    const std::int64_t count =
-        fields.sizeUnlessOff({"num_hidden_layers", "n_layer", "n_layers", "num_layers"})
-            .value_or(kMaxLayers);
+    const std::int64_t count = layerCount();
     const auto nameOf = namingRule(fields, count);
     for (std::int64_t layer = 0; layer < std::min(count, kMaxLayers); ++layer)
       names.push_back(nameOf(layer));
@@ -135,12 +142,46 @@ std::map<std::size_t, const Object*> overridesOf(const ConfigFields& fields) {
 /// Gemma 4's first configs give the sizes of the full layers so, in place of `per_layer_config`.
 Object globalSizesOf(const ConfigFields& fields) {
   Object sizes;
-  if (fields.has({"per_layer_config"}) || fields.isNull("per_layer_config")) return sizes;
+  if (fields.isGiven("per_layer_config")) return sizes;
   if (const auto size = fields.size({"global_head_dim"})) sizes["head_dim"] = *size;
   if (const auto heads = fields.size({"num_global_key_value_heads"});
       heads && fields.flag({"attention_k_eq_v"}) != false)
     sizes["num_key_value_heads"] = *heads;
   return sizes;
+}
+
+/// Dots 3's first configs give the sizes of the sliding layers so.
+Object slidingSizesOf(const ConfigFields& fields) {
+  Object sizes;
+  if (fields.flag({"has_swa_sizes"}) != true || fields.isGiven("per_layer_config")) return sizes;
+  const auto sizeOf = [&](const std::string& name) {
+    const std::string field = "swa_" + name;
+    if (const auto size = fields.size({field.c_str()})) return *size;
+    refuse("it has no '{}'", field);
+  };
+  for (const char* name : {"num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"})
+    sizes[name] = sizeOf(name);
+  sizes["qk_rope_head_dim"] = fields.has({"swa_qk_rope_head_dim"})
+                                  ? sizeOf("qk_rope_head_dim")
+                                  : sizeOf("head_dim") - sizeOf("qk_nope_head_dim");
+  return sizes;
+}
+
+void checkGroups(const ModelAttention& attention) {
+  if (attention.heads % attention.kvHeads != 0)
+    refuse("its {} heads are not a multiple of its {} key and value heads", attention.heads,
+           attention.kvHeads);
+}
+
+LayerKind choosingKind(const std::string& name, const ConfigFields& fields) {
+  ModelAttention attention = attentionOf(fields);
+  checkGroups(attention);
+  attention.lists = listsOf(name, attention, fields);
+  attention.causal = false;
+  attention.reach.reset();
+  attention.chunk.reset();
+  if (!attention.lists) return {.name = name, .withoutLists = attention};
+  return {name, attention};
 }
 
 LayerKind kindOf(const std::string& name, const ConfigFields& fields) {
@@ -151,17 +192,21 @@ LayerKind kindOf(const std::string& name, const ConfigFields& fields) {
       !fields.texts(kLists).empty())
     return {kLinear, {}, false};
   const bool slides = isOneOf({kSliding, "local"});
-  if (!slides && !isOneOf({kChunked, kFull, "global", "attention", "hybrid"}))
+  if (const std::string kind = choosingKindOf(name, fields); !kind.empty())
+    return choosingKind(kind, fields);
+  // Such a family's only dense layers are those with a window.
+  const bool mayBeDense =
+      fields.flag({"full_layers_choose"}) != true || (slides && attentionOf(fields).reach);
+  if (!mayBeDense ||
+      (!slides && !isOneOf({kChunked, kFull, "global", "attention", "hybrid", kIndexed})))
     return {printable(name), {}, !isOneOf({kLinear, "mamba", "recurrent", "conv", "mlp", "moe"})};
-  const Object sizes = slides ? Object() : globalSizesOf(fields);
+  const Object sizes = slides ? slidingSizesOf(fields) : globalSizesOf(fields);
   ModelAttention attention = attentionOf(fields.under(sizes));
   if (!slides) attention.reach.reset();
   if (name != kChunked) attention.chunk.reset();
   if (slides && fields.flag({"sliding_layers_have_sinks"}) == true) attention.sinks = true;
   if (slides) attention.kvHeads *= fields.size({"sliding_kv_factor"}).value_or(1);
-  if (attention.heads % attention.kvHeads != 0)
-    refuse("its {} heads are not a multiple of its {} key and value heads", attention.heads,
-           attention.kvHeads);
+  checkGroups(attention);
   return {attention.reach ? kSliding : attention.chunk ? kChunked : kFull, attention};
 }
 
@@ -177,6 +222,9 @@ ModelLayers layersOf(const ConfigFields& fields) {
     Object own = overrides.contains(layer) ? *overrides.at(layer) : Object();
     if (heads != nullptr && layer < heads->size()) own["num_attention_heads"] = (*heads)[layer];
     LayerKind kind = kindOf(name, fields.under(own));
+    if (kind.attention && fields.flag({"latent_drops_rope"}) == true &&
+        !rotaryRule(fields)(static_cast<std::int64_t>(layer)))
+      kind.attention->rotaryDim = 0;
     const auto found = std::ranges::find_if(layers.kinds, [&](const LayerKind& other) {
       return other.attention == kind.attention && (kind.attention || other.name == kind.name);
     });
@@ -188,6 +236,8 @@ ModelLayers layersOf(const ConfigFields& fields) {
   if (fields.flag({"is_hybrid"}) == true && fields.texts(kLists).empty()) layers.order.clear();
   return layers;
 }
+
+bool ModelLayers::chooseKeys() const { return std::ranges::any_of(kinds, &LayerKind::choosesKeys); }
 
 const LayerKind& ModelLayers::find(const std::string& layer) const {
   if (std::size_t number = 0;

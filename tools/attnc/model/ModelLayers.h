@@ -11,6 +11,10 @@ struct LayerKind {
   std::string name; ///< as in `layer_types`: full_attention, sliding_attention, ...
   std::optional<ModelAttention> attention; ///< empty where no standard graph describes it
   bool hasSoftmax = true;                  ///< unlike a recurrence, a convolution or an MLP
+  /// In place of `attention`, where the queries choose keys and the config doesn't tell how many.
+  std::optional<ModelAttention> withoutLists;
+
+  [[nodiscard]] bool choosesKeys() const { return attention && attention->lists; }
 };
 
 struct ModelLayers {
@@ -19,6 +23,9 @@ struct ModelLayers {
 
   /// The kind that `--layer` names, by its name or by a layer's number. Throws Error.
   [[nodiscard]] const LayerKind& find(const std::string& layer) const;
+
+  /// Whether the queries of some layer do.
+  [[nodiscard]] bool chooseKeys() const;
 };
 
 ModelLayers layersOf(const ConfigFields& fields);
