@@ -33,8 +33,8 @@ std::optional<std::int64_t> indexedKeysOf(const ConfigFields& fields) {
 /// DeepSeek V4 has one softmax over a window of tokens and rows that stand for several each.
 std::optional<KeyLists> compressedListsOf(const std::string& kind, const ModelAttention& dense,
                                           const ConfigFields& fields) {
-  if (!dense.reach) return std::nullopt;
-  KeyLists lists{.keys = (dense.causal == false ? 2 : 1) * *dense.reach + 1, .hasWindow = true};
+  if (!dense.reach || dense.causal != true) return std::nullopt;
+  KeyLists lists{.keys = *dense.reach + 1, .hasWindow = true};
   if (kind == kHeavilyCompressed) {
     lists.tokensPerRow = fields.size({"compress_rate_hca", kHeavilyCompressed});
     return lists.tokensPerRow ? std::optional(lists) : std::nullopt;
@@ -80,8 +80,10 @@ std::string choosingKindOf(const std::string& name, const ConfigFields& fields) 
 
 std::optional<KeyLists> listsOf(const std::string& kind, const ModelAttention& dense,
                                 const ConfigFields& fields) {
+  const bool isCompressed = kind != kIndexed;
+  if (isCompressed != (fields.flag({"compresses_keys"}) == true)) return std::nullopt;
   std::optional<KeyLists> lists;
-  if (kind != kIndexed)
+  if (isCompressed)
     lists = compressedListsOf(kind, dense, fields);
   else if (const auto keys = indexedKeysOf(fields))
     lists = KeyLists{.keys = *keys};
