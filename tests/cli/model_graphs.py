@@ -8,7 +8,6 @@ from dataclasses import replace
 from model_configs import count_of, filled, nest_of
 from model_probe import TOKENS, Layer, rounded
 
-
 # Heads have their own keys in Transformers, and some lists grow with the tokens.
 AS_PROBED = ("--no-latent", "--seq", TOKENS)
 
