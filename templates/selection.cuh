@@ -254,7 +254,8 @@ INLINE void sortKeys(const Team& team, const ScoreRow& row, int* from, int* to) 
     team.setCounts(counts.earlier); // where this warp's next key of each digit goes
     forEachKey(row, from, begin, end, shift, [&](int key, u32 digit) {
       u32 peers = ~0u, place;
-      UNROLL for (int bit = 0; bit < 9; ++bit) {
+      // NVRTC 12.4 crashes on nine such votes in a row.
+      _Pragma("unroll 3") for (int bit = 0; bit < 9; ++bit) {
         const bool isSet = digit >> bit & 1;
         peers &= __ballot_sync(~0u, isSet) ^ (isSet ? 0 : ~0u);
       }
