@@ -169,12 +169,12 @@ INLINE void summarize(const View<T, Rank>& table, const View<Bound, Rank + 1>& s
   UNROLL for (int axis = 0; axis < kLast; ++axis)
     starts |= table.sizes[axis] > 1 ? table.strides[axis] : 0;
   if (kRun > 1 && table.strides[kLast] == 1 && starts % kRun == 0) {
-    // With no branch among them, several loads are in flight.
+    // With no branch among them, several loads are in flight. Room in the L1 would limit them.
     NO_UNROLL for (u32 base = thread * kRun; base < kElements; base += kAtOnce * Threads * kRun) {
       constexpr u32 kNeeded = (kElements + Threads * kRun - 1) / (Threads * kRun);
       u32 words[kNeeded < kAtOnce ? kNeeded : kAtOnce][4], n = base;
       UNROLL for (u32* const x : words) {
-        asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
                      : "l"(rowOfRun(n) + first[kLast] + min(int(n % kCell[kLast]), width - kRun)));
         n += Threads * kRun;
