@@ -78,6 +78,17 @@ def tempered(q, k, v, warmth, cap=20.0):
     return {"out": (cap * torch.tanh(s / cap)).softmax(-1).to(v.dtype) @ v}
 
 
+def from_one_projection(q, k, v, warmth):
+    return tempered(*torch.cat(swapped(q, k, v), -1).chunk(3, -1), warmth)
+
+
+def mod_on_views(q, k, v, table):
+    scales, slopes = torch.stack([table + 1, table]).unbind()
+    return at.flash_attn_func(
+        q, k, v, score_mod=lambda s, b, h, i, j: s * scales[h] + slopes[h] * (j - i)
+    )
+
+
 CASES = {
     "causal": lambda q, k, v, _: sdpa(
         *swapped(q, k[:, :, :2], v[:, :, :2]), None, 0, True, 0.2, True
@@ -92,6 +103,8 @@ CASES = {
     "flex": flex,
     "flash_with_mods": flash_with_mods,
     "fuse": lambda q, k, v, warmth: tempered(*swapped(q, k, v), warmth),
+    "fuse_on_views": from_one_projection,
+    "mod_on_views": mod_on_views,
 }
 
 
@@ -109,6 +122,21 @@ def test_one_graph_serves_all_lengths(case):
         assert_same(with_gradients(compiled, inputs), with_gradients(CASES[case], inputs))
         counts.append(backend.frame_count)
     assert counts[0] == counts[1]
+
+
+def test_a_tensor_that_is_returned_twice_stays_one():
+    @at.fuse
+    def twice(q, k, v):
+        out = (q @ k.mT).softmax(-1) @ v
+        return out, out
+
+    def model(x):
+        first, second = twice(x, x, x)
+        second.zero_()
+        return first
+
+    compiled = torch.compile(model, backend="aot_eager")
+    assert not compiled(randn("cpu", 1, 2, 12, 32)).any()
 
 
 def decoding_step(q, k, v, cache, length):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.output_graph import AliasingInfo
 from torch._dynamo.utils import (
     _disable_side_effect_safety_checks_for_current_subtracer as _with_side_effects,
 )
@@ -37,10 +38,18 @@ def _leave_mode() -> None:
     torch._C._pop_torch_function_stack()
 
 
+def _tracer(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.current_tracer
+
+
 def _forget_side_effects(context: Any) -> None:
     """The two above cancel out. Dynamo would otherwise return all of the mod's intermediates."""
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    translator.output.current_tracer.traced_with_externally_visible_side_effects = False
+    _tracer(context).traced_with_externally_visible_side_effects = False
+
+
+def _allow_aliases(context: Any) -> None:
+    """The op only reads its operands, so they may share memory, as slices of one projection do."""
+    _tracer(context).has_aliasing = lambda **_: AliasingInfo(False, "")
 
 
 def _lifted(mod: Callable[..., Any], takes_score: bool, device: torch.device) -> Any:
@@ -49,6 +58,7 @@ def _lifted(mod: Callable[..., Any], takes_score: bool, device: torch.device) ->
         result = mod(*arguments)
         _with_side_effects(_leave_mode)
         comptime(_forget_side_effects)
+        comptime(_allow_aliases)
         if not isinstance(result, Tensor):
             result = torch.full((), result, device=device)
         return (result.clone(),)
@@ -109,6 +119,10 @@ def _fuse(fused: Any, args: Any, options: dict[str, Any]) -> Any:
     def body() -> Any:
         results = fused.__wrapped__(*args, **options)
         leaves, structure = tree_flatten(results)
+        tensors = [x for x in leaves if x is not None]
+        # One that is returned twice would come back as two, so that graph must break.
+        if not any(x is y for n, x in enumerate(tensors) for y in tensors[:n]):
+            comptime(_allow_aliases)
         return tree_unflatten([x if x is None else x.contiguous() for x in leaves], structure)
 
     _state["fusing"] = True
