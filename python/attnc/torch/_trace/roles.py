@@ -128,6 +128,11 @@ def index_of(value: Value) -> list[Node]:
     return [const(0) if s is const(1) else variable(s, f"o{n}") for n, s in enumerate(shape)]
 
 
+def element_of(value: Value) -> Node:
+    """Its element at those."""
+    return resolve(value.at(index_of(value)))
+
+
 def offset_of(value: Value) -> Node:
     """Of its element at those, in memory."""
     shape, index = [sizes.as_size(size) for size in value.shape], index_of(value)

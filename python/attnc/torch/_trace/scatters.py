@@ -10,12 +10,12 @@ from attnc._errors import UnsupportedError
 from attnc._ir import integers, listed, proofs, sizes, uses
 from attnc._ir.algebra import apply, at_place, negation, resolve, substitute
 from attnc._ir.frames import ROW
-from attnc._ir.nodes import Node, Source, const, current, evaluate, intern, refusal, walk
+from attnc._ir.nodes import Node, Source, const, current, evaluate, refusal, walk
 from attnc.torch._trace import recipes
 from attnc.torch._trace.ops.lookups import MAX_SCATTERED, Scatter
-from attnc.torch._trace.roles import arrange, index_of
+from attnc.torch._trace.roles import arrange, element_of, index_of
 from attnc.torch._trace.stored_tops import Earlier
-from attnc.torch._trace.values import Index, Value
+from attnc.torch._trace.values import Index, Value, load_from
 
 # A gather for one query of one head fills one row of a tile, where a mask fills about so many.
 _TILE_ROWS = 64
@@ -64,9 +64,7 @@ class _Lists:
     def _read(self, index: Sequence[Node], n: Node) -> Node:
         if self._table is None:
             return self._scatter.lists.at(self._placed(index, n))
-        shape = map(resolve, current().sources[self._table].shape)
-        own = [const(0) if s is const(1) else i for i, s in zip((*index, n), shape, strict=True)]
-        return intern("load", "int", own, self._table)
+        return load_from(self._table, "int", (*index, n))
 
     def _each(self, index: Sequence[Node]) -> list[Node]:
         return [self._read(index, const(n)) for n in range(sizes.specialize(self.count))]
@@ -121,7 +119,7 @@ def _marked(results: Sequence[Value], scatters: Sequence[Scatter]) -> list[Node]
         scatter.hits.stored = _mark(number, scatter)
     current().revision += 1
     try:
-        return [resolve(value.at(index_of(value))) for value in results]
+        return list(map(element_of, results))
     finally:
         for scatter in scatters:
             scatter.hits.stored = None

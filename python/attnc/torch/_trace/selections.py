@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from attnc._ir import integers, ranking
-from attnc._ir.algebra import at_place, resolve, substitute
+from attnc._ir.algebra import at_place, substitute
 from attnc._ir.faults import guarded, guarded_integer
 from attnc._ir.frames import COLUMN, HEAD, ROW, Frame, view_of
 from attnc._ir.graph import Graph, Tensor, fixed
@@ -15,14 +15,10 @@ from attnc._ir.regions import Region
 from attnc.torch._trace.detaching import frozen, has_gradient
 from attnc.torch._trace.dtypes import CODES, TYPES
 from attnc.torch._trace.lowering import Lowering
-from attnc.torch._trace.roles import Arranged, grouped, index_of, offset_of
+from attnc.torch._trace.roles import Arranged, element_of, grouped, index_of, offset_of
 from attnc.torch._trace.values import HALVES, Value, narrowed
 
 _CODES_AT_ONCE = 16
-
-
-def element_of(value: Value) -> Node:
-    return resolve(value.at(index_of(value)))
 
 
 def is_selection(value: Value) -> bool:

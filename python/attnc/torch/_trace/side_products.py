@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 
 from attnc._errors import UnsupportedError
 from attnc._ir import sizes
-from attnc._ir.algebra import resolve, substitute
-from attnc._ir.nodes import BINDERS, Node, Source, const, current, intern, variable, walk
+from attnc._ir.algebra import substitute
+from attnc._ir.nodes import BINDERS, Node, Source, current, variable, walk
 from attnc.torch._trace import recipes
 from attnc.torch._trace.detaching import Thawing, has_gradient
 from attnc.torch._trace.dtypes import TYPES
-from attnc.torch._trace.roles import index_of, is_pass
-from attnc.torch._trace.values import Value
+from attnc.torch._trace.roles import element_of, is_pass
+from attnc.torch._trace.values import Value, table_value
 
 _MAX_PRODUCTS = 8
 _LINEAR = ("mul", "div", "neg", "select", "checked")
@@ -36,7 +36,7 @@ def _terms(weights: Node) -> Iterator[Node]:
 
 def _passes(results: Sequence[Value]) -> Iterator[tuple[Node, list[Node]]]:
     """Each, with the distinct products that it needs."""
-    elements = [resolve(value.at(index_of(value))) for value in results]
+    elements = list(map(element_of, results))
     thawing = Thawing(elements)
 
     def operands(product: Node) -> tuple[Node, ...]:
@@ -63,16 +63,9 @@ def _is_plain(node: Node, product: Node) -> bool:
 
 
 def _table(value: Value) -> Value:
-    trace = current()
-    number, shape = len(trace.sources), value.shape
     element, compute = TYPES[value.dtype], recipes.computing(value)
-    trace.sources.append(Source("product", 0, shape, value.dtype, element, True, compute=compute))
-
-    def load(index: tuple[Node, ...]) -> Node:
-        own = [const(0) if n is const(1) else i for i, n in zip(index, value.shape, strict=True)]
-        return intern("load", "float", own, number)
-
-    return Value(shape, value.dtype, load)
+    source = Source("product", 0, value.shape, value.dtype, element, True, compute=compute)
+    return table_value(source, "float")
 
 
 def _store(tables: dict[Value, Value], chosen: Sequence[Value]) -> None:

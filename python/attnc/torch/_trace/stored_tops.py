@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from attnc._ir.nodes import BINDERS, Node, Source, const, current, intern, refusal, walk
+from attnc._ir.nodes import BINDERS, Source, current, refusal, walk
 from attnc.torch._trace.detaching import has_gradient
 from attnc.torch._trace.dtypes import TYPES
 from attnc.torch._trace.ops.ranks import Ranking
 from attnc.torch._trace.program import Program
-from attnc.torch._trace.selections import element_of, is_selection
-from attnc.torch._trace.values import Index, Value
+from attnc.torch._trace.roles import element_of
+from attnc.torch._trace.selections import is_selection
+from attnc.torch._trace.values import Value, kind_of, table_value
 
 
 class Earlier(NamedTuple):
@@ -29,18 +30,6 @@ def _kinds_used(best: Ranking, users: Sequence[Value]) -> set[str]:
     return {x.kind for x in tops if x.args[0].attr == best.key}
 
 
-def _table(source: Source, like: Value) -> Value:
-    sources = current().sources
-    sources.append(source)
-    number = len(sources) - 1
-
-    def load(index: Index) -> Node:
-        own = [const(0) if n is const(1) else i for i, n in zip(index, like.shape, strict=True)]
-        return intern("load", "float" if like.dtype.is_floating_point else "int", own, number)
-
-    return Value(like.shape, like.dtype, load)
-
-
 def _store(best: Ranking, kinds: set[str], exact: bool) -> None:
     parts = {"values": (best.values, torch.float32), "indices": (best.indices, torch.int32)}
     wanted = [name for name, kind in (("values", "float"), ("indices", "int")) if kind in kinds]
@@ -51,7 +40,7 @@ def _store(best: Ranking, kinds: set[str], exact: bool) -> None:
     for n, name in enumerate(wanted):
         value, dtype = parts[name]
         source = Source(name, 0, value.shape, dtype, TYPES[dtype], True)
-        value.stored = _table(source._replace(compute=Earlier(program, n)), value)
+        value.stored = table_value(source._replace(compute=Earlier(program, n)), kind_of(dtype))
     current().revision += 1
 
 

@@ -90,6 +90,21 @@ def kind_of(dtype: torch.dtype) -> Kind:
     return "bool" if dtype == torch.bool else "float" if dtype.is_floating_point else "int"
 
 
+def load_from(number: int, kind: Kind, index: Sequence[Node]) -> Node:
+    """An element of one of the trace's sources, whose axes of size 1 broadcast."""
+    shape = map(resolve, current().sources[number].shape)
+    own = [const(0) if size is const(1) else i for i, size in zip(index, shape, strict=True)]
+    return intern("load", kind, own, number)
+
+
+def table_value(source: Source, kind: Kind) -> Value:
+    """Adds a source that is computed before the kernel runs."""
+    sources = current().sources
+    sources.append(source)
+    number = len(sources) - 1
+    return Value(source.shape, source.dtype, lambda index: load_from(number, kind, index))
+
+
 def source_value(name: str, tensor: torch.Tensor, slot: int | None) -> Value:
     """A tensor that the kernel reads. One in no slot is held by the trace, and has fixed sizes."""
     trace = current()
